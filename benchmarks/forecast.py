@@ -11,10 +11,14 @@ import timeit
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.universe import Cosmology
 from clustercal.forecast.paper import figure_4
-from clustercal.theory import counts, halos
-from clustercal.theory.cosmology import Cosmology, camb_universe
-from clustercal.theory.richness import RichnessModel, log_richness
+from clustercal.halos.bias import tinker10_bias
+from clustercal.halos.mass_function import tinker08_multiplicity
+from clustercal.halos.table import halo_counts, halo_table, mass_nodes
+from clustercal.selection.binning import BinnedHalos, bin_halos, bin_probability, redshift_rule
+from clustercal.selection.richness import RichnessModel, log_richness
 
 
 def command_seconds(survey: str, *options: str) -> float:
@@ -29,13 +33,13 @@ def command_seconds(survey: str, *options: str) -> float:
 
 def forward_model_seconds(z_edges: list[float], richness_edges: list[float]) -> float:
     """Return the CPU time from a halo table to counts, masses and biases, with photo-z."""
-    rule, ln_edges = counts.redshift_rule(z_edges, 0.01), np.log(richness_edges)
-    table = counts.halo_table(camb_universe(Cosmology(), 0.5), rule.z, counts.mass_nodes())
+    rule, ln_edges = redshift_rule(z_edges, 0.01), np.log(richness_edges)
+    table = halo_table(camb_universe(Cosmology(), 0.5), rule.z, mass_nodes())
 
-    def call() -> counts.BinnedHalos:
-        selection = counts.bin_probability(log_richness(table, RichnessModel()), ln_edges)
-        number = counts.halo_counts(table, halos.tinker08_multiplicity)
-        return counts.bin_halos(table, rule, selection, number, halos.tinker10_bias(table.sigma))
+    def call() -> BinnedHalos:
+        selection = bin_probability(log_richness(table, RichnessModel()), ln_edges)
+        number = halo_counts(table, tinker08_multiplicity)
+        return bin_halos(table, rule, selection, number, tinker10_bias(table.sigma))
 
     return min(timeit.repeat(call, timer=time.process_time, number=500)) / 500
 

@@ -16,10 +16,11 @@ import numpy as np
 
 from clustercal import load_pipeline
 from clustercal.arrays import FloatArray
+from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.universe import Cosmology
+from clustercal.host.guards import stages_of
 from clustercal.inference.chains import read_chains
-from clustercal.inference.checks import stages_of
 from clustercal.inference.posterior import Posterior
-from clustercal.theory.cosmology import Cosmology, camb_universe
 
 PIPELINE = "pipelines/joint_cosmology.ini"
 

@@ -9,8 +9,8 @@ from clustercal.version import VERSION as __version__  # noqa: N811
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
     "measure_wtheta": "clustercal.measure:measure",
-    "read_datavector": "clustercal.datavector:read_datavector",
-    "write_datavector": "clustercal.datavector:write_datavector",
+    "read_datavector": "clustercal.data:read_datavector",
+    "write_datavector": "clustercal.data:write_datavector",
     "load_pipeline": "clustercal.inference.posterior:load_pipeline",
     "best_fit": "clustercal.inference.fitting:best_fit",
     "sample": "clustercal.inference.fitting:sample",

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from clustercal.datavector import read_datavector
+from clustercal.data import read_datavector
 from clustercal.errors import InputError
 
 _DATA = "output/demo_wtheta.fits"

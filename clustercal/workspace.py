@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from clustercal.datavector import Sample, read_datavector
+from clustercal.data import Sample, read_datavector
 from clustercal.errors import InputError
 from clustercal.files import atomic_path, shipped_root
-from clustercal.inference.bias_stage import free_samples
-from clustercal.inference.parameters import free_bias_parameters, values_lines
+from clustercal.host.bias_stage import free_samples
+from clustercal.host.parameters import free_bias_parameters, values_lines
 
 _FOLDERS = ("pipelines", "values", "priors", "measurement", "data")
 

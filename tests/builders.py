@@ -3,7 +3,7 @@
 import numpy as np
 
 from clustercal.arrays import ARCMIN
-from clustercal.datavector import Correlations, Nodes, Sample, Window
+from clustercal.data import Correlations, Nodes, Sample, Window
 
 
 def volume_sample(universe, z_low, z_high, sigma, slice_index=0):

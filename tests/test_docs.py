@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from clustercal import cli, load_pipeline, read_chains
-from clustercal.inference import checks, options, stage
+from clustercal.host import guards, options, stage
 from tests.pipelines import COSMOSIS
 
 ROOT = Path(__file__).parents[1]
@@ -93,7 +93,7 @@ def test_each_module_yaml_lists_what_the_module_uses(workspace, monkeypatch):
         pipeline = posterior.pipeline
         listed = set().union(*(documented(module.name)[1] for module in pipeline.modules))
         written = set(posterior._first.keys()) - {(p.section, p.name) for p in pipeline.parameters}
-        read = {(p.section, p.name) for each in checks.stages_of(pipeline) for p in each.parameters}
+        read = {(p.section, p.name) for each in guards.stages_of(pipeline) for p in each.parameters}
         assert {generic("/".join(key)) for key in written | read} <= listed
     del asked["clustercal"]
     assert asked == {module: documented(module)[0] for module in asked}

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.clustering.points import Points
-from clustercal.datavector import Dropped
+from clustercal.data import Dropped
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from clustercal.arrays import BoolArray, IntArray
 from clustercal.catalogs.tables import Columns, Table
-from clustercal.datavector import Dropped
+from clustercal.data import Dropped
 from clustercal.errors import InputError
 
 # Groups of usual names, best first. Two matches in one group are ambiguous.

@@ -12,7 +12,7 @@ from clustercal.arrays import FloatArray
 from clustercal.catalogs.healpix import Frame, MapFile, Ordering, SkyMap, read_map
 from clustercal.clustering.jackknife import hartlap_factor, jackknife_covariance
 from clustercal.clustering.points import blocks
-from clustercal.datavector import Trend
+from clustercal.data import Trend
 from clustercal.errors import InputError
 
 # A map's rarest values, such as dust in a few clouds, would otherwise set the slope.

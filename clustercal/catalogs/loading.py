@@ -21,7 +21,7 @@ from clustercal.catalogs.columns import (
 )
 from clustercal.catalogs.tables import Columns, Table, open_table
 from clustercal.clustering.points import unit_vectors
-from clustercal.datavector import Dropped
+from clustercal.data import Dropped
 from clustercal.errors import InputError
 
 # What each quantity may be. The limits are wide, and serve to catch sentinels such as -1 or 99.

@@ -18,7 +18,7 @@ from clustercal.catalogs.columns import (
     row_list,
 )
 from clustercal.catalogs.tables import Table, open_table
-from clustercal.datavector import DeltaSummary, Dropped
+from clustercal.data import DeltaSummary, Dropped
 from clustercal.errors import InputError
 
 _FACTORS: list[Names] = [[["pfree", "p_free"]], [["theta_i", "tlum"]], [["theta_r", "trad"]]]

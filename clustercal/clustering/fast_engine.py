@@ -46,7 +46,7 @@ _MAX_TASKS = 512
 _MAX_TASK_VALUES = 20_000_000  # at wide angles, each task returns sums for every patch and bin
 
 
-class _Bins(NamedTuple):
+class _Tally(NamedTuple):
     """The bin edges as chords, and working space.
 
     Row k of `histogram` sums, lane by lane, the pairs that have k edges at or below them. For
@@ -73,7 +73,7 @@ def count(
 
     def count_from(task: int) -> tuple[IntArray, FloatArray]:
         first, last = task * n_patches // n_tasks, (task + 1) * n_patches // n_tasks
-        bins = _Bins(chords, aligned_zeros(n_bins + 2), aligned_zeros(2))
+        bins = _Tally(chords, aligned_zeros(n_bins + 2), aligned_zeros(2))
         sums, touched = np.zeros((n_patches, 2, n_bins)), np.zeros(n_patches, np.bool_)
         _count_patches(a, b, a is b, first, last, bins, sums, touched)
         advance(1 / n_tasks)
@@ -92,7 +92,7 @@ def _count_patches(
     auto: bool,
     first: int,
     last: int,
-    bins: _Bins,
+    bins: _Tally,
     sums: FloatArray,
     touched: BoolArray,
 ) -> None:
@@ -144,7 +144,7 @@ def _add(histogram: FloatArray, row: int, values: Any) -> None:
 
 @inlined
 def _count_twigs(
-    a: Tree, twig_a: np.record, b: Tree, twig_b: np.record, auto: bool, bins: _Bins
+    a: Tree, twig_a: np.record, b: Tree, twig_b: np.record, auto: bool, bins: _Tally
 ) -> None:
     """Add two twigs' pairs to the histogram, taking each leaf of `b` with all the leaves of `a`."""
     edges, histogram, spans = bins
@@ -218,7 +218,7 @@ def _count_leaves(
     orders: float,
     low: int,
     high: int,
-    bins: _Bins,
+    bins: _Tally,
 ) -> None:
     """Add two leaves' pairs to the histogram, comparing them with edges `low` to `high` - 1.
 
@@ -251,7 +251,7 @@ def _sweep(
     weights: Any,
     low: int,
     before: Any,
-    bins: _Bins,
+    bins: _Tally,
 ) -> Any:
     """Fill the bins below up to four edges, and return the others' weight within the last."""
     edges, histogram, _ = bins

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clustercal.arrays import ARCMIN, FloatArray
-from clustercal.datavector import Sample, make_nodes, make_window
-from clustercal.datavector.window import occupied_range, smooth_shares
+from clustercal.data import Sample, make_nodes, make_window
+from clustercal.data.window import occupied_range, smooth_shares
 from clustercal.errors import InputError
 
 MAX_SLICES = 50

@@ -9,7 +9,7 @@ from clustercal.errors import InputError
 from clustercal.forecast.direct_fit import DirectFit, fit_without_assembly_bias
 from clustercal.forecast.fisher import fisher_matrix, marginal_errors, shift_from_wrong_covariance
 from clustercal.forecast.model import Cells, CountsModel, differences
-from clustercal.theory.cells import shot_noise
+from clustercal.probes.cells import shot_noise
 
 _WORST_CONDITION = 1e11
 

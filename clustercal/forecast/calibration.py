@@ -11,26 +11,36 @@ from scipy.linalg import solve_triangular
 from scipy.optimize import least_squares
 
 from clustercal.arrays import SQUARE_DEGREE, FloatArray
-from clustercal.datavector import Correlations
+from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.universe import DEFAULT_K_MAX, Universe
+from clustercal.data import Correlations
 from clustercal.errors import InputError
 from clustercal.forecast.fiducial import Fiducial
 from clustercal.forecast.fisher import shift_from_wrong_mean
 from clustercal.forecast.planned import Population, planned_rows, population, round_sampling
 from clustercal.forecast.survey import RICHNESS, Survey
-from clustercal.theory import bias
-from clustercal.theory.cosmology import DEFAULT_K_MAX, Universe, camb_universe
-from clustercal.theory.covariance import (
+from clustercal.halos.variance import mass_variance
+from clustercal.probes.wtheta import (
+    cluster_wtheta,
+    matter_templates,
+    plan_projection,
+    redshift_range,
+)
+from clustercal.probes.wtheta_covariance import (
     FEWEST_PAIRS_KEPT,
     plan_covariance,
     project_rings,
     wtheta_covariance,
 )
-from clustercal.theory.halos import mass_variance
-from clustercal.theory.projection import (
-    cluster_wtheta,
-    matter_templates,
-    plan_projection,
-    redshift_range,
+from clustercal.selection.mass_richness import (
+    AssemblyBias,
+    Blending,
+    MassRichness,
+    Value,
+    cluster_sum,
+    mass_richness_bias,
+    power_law_terms,
+    tabulate_halo_bias,
 )
 
 PARAMETERS = ("ln_a", "alpha", "beta")
@@ -65,17 +75,17 @@ def _bias_model(
 ) -> Callable[[FloatArray, float], FloatArray]:
     """Return the samples' biases as a function of `PARAMETERS` and of b_scaling."""
     points, variance = (
-        bias.cluster_sum([s.nodes for s in clusters.samples]),
+        cluster_sum([s.nodes for s in clusters.samples]),
         mass_variance(universe),
     )
-    halo_bias = bias.tabulate_halo_bias(
+    halo_bias = tabulate_halo_bias(
         lambda ln_mass, z: survey.halo_bias(variance.sigma(ln_mass, z)), points.z
     )
 
     def model(values: FloatArray, b_scaling: float) -> FloatArray:
-        relation = bias.MassRichness(values[0], values[1], values[2], clusters.relation.sigma)
-        return bias.mass_richness_bias(
-            points, halo_bias, relation, bias.Blending(), bias.AssemblyBias(), b_scaling
+        relation = MassRichness(values[0], values[1], values[2], clusters.relation.sigma)
+        return mass_richness_bias(
+            points, halo_bias, relation, Blending(), AssemblyBias(), b_scaling
         )
 
     return model
@@ -84,7 +94,7 @@ def _bias_model(
 def _mean_log_mass_row(clusters: Population) -> FloatArray:
     """Return the derivatives, by `PARAMETERS`, of the clusters' mean ln <M | richness, z>."""
     means = [
-        sample.nodes.weight @ bias.power_law_terms(sample.nodes.richness, sample.nodes.z)
+        sample.nodes.weight @ power_law_terms(sample.nodes.richness, sample.nodes.z)
         for sample in clusters.samples
     ]
     return np.average(means, axis=0, weights=clusters.counts)
@@ -144,7 +154,7 @@ def forecast_calibration(survey: Survey, fiducial: Fiducial) -> Calibration:
     is_free = np.array([True, len(survey.ln_edges) > 2, len(survey.z_edges) > 2])
     axes = np.eye(3)[is_free]
 
-    def wtheta(shift: FloatArray, b_scaling: float = 0.0, boost: bias.Value = 1.0) -> FloatArray:
+    def wtheta(shift: FloatArray, b_scaling: float = 0.0, boost: Value = 1.0) -> FloatArray:
         b = boost * biases(truth + shift @ axes, b_scaling)
         return cluster_wtheta(terms, b[rows.first], b[rows.second])
 

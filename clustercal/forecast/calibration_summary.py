@@ -7,7 +7,7 @@ import numpy as np
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE, FloatArray
 from clustercal.forecast.calibration import Calibration
 from clustercal.forecast.summary import disagrees, page, table_lines
-from clustercal.theory.bias import PIVOT_RICHNESS, PIVOT_Z
+from clustercal.selection.mass_richness import PIVOT_RICHNESS, PIVOT_Z
 from clustercal.version import VERSION
 
 # Beyond this error in ln M, the bias is far from linear in it.

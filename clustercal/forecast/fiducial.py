@@ -14,8 +14,9 @@ from scipy.special import hyp2f1
 
 from clustercal.arrays import FloatArray
 from clustercal.cache import Arrays, cached_arrays
-from clustercal.theory.cosmology import CRITICAL_DENSITY, HUBBLE_DISTANCE, Cosmology, camb_universe
-from clustercal.theory.halos import mass_variance, sigma_8
+from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.universe import CRITICAL_DENSITY, HUBBLE_DISTANCE, Cosmology
+from clustercal.halos.variance import mass_variance, sigma_8
 
 PIVOT_WAVENUMBER = 0.05  # 1 / Mpc
 SHAPE_STEP = 0.02

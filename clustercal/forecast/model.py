@@ -16,17 +16,11 @@ from clustercal.forecast.fiducial import (
     camb_spectra,
 )
 from clustercal.forecast.survey import Survey, Values
-from clustercal.theory.cells import cylinder_variance, sample_covariance, shot_noise
-from clustercal.theory.counts import (
-    HaloTable,
-    bin_halos,
-    bin_probability,
-    bin_sum,
-    halo_counts,
-    redshift_rule,
-)
-from clustercal.theory.halos import log_collapse_mass
-from clustercal.theory.secondary import excess_selection
+from clustercal.halos.table import HaloTable, halo_counts
+from clustercal.halos.variance import log_collapse_mass
+from clustercal.probes.cells import cylinder_variance, sample_covariance, shot_noise
+from clustercal.selection.assembly_bias import excess_selection
+from clustercal.selection.binning import bin_halos, bin_probability, bin_sum, redshift_rule
 
 COSMOLOGICAL = tuple(field.name for field in fields(Fiducial))
 

@@ -30,9 +30,10 @@ from clustercal.forecast.figures import (
 from clustercal.forecast.fisher import marginal_errors
 from clustercal.forecast.model import CountsModel
 from clustercal.forecast.settings import read_forecast
+from clustercal.halos.bias import sheth01_bias
+from clustercal.halos.variance import log_collapse_mass
 from clustercal.report.figures import save_figure
-from clustercal.theory.halos import log_collapse_mass, sheth01_bias
-from clustercal.theory.secondary import wechsler06_secondary_bias
+from clustercal.selection.assembly_bias import wechsler06_secondary_bias
 
 TABLE_3_PARAMETERS = ("omega_de", "w", "ln_m_bias", "var_ln_m")
 # The errors of those parameters with r fixed; then with r free, followed by that of r.

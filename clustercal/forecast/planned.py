@@ -7,13 +7,13 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.clustering.samples import Bins
-from clustercal.datavector import Correlations, Sample, Window, make_nodes
+from clustercal.data import Correlations, Sample, Window, make_nodes
 from clustercal.errors import InputError
 from clustercal.forecast.fiducial import Fiducial
 from clustercal.forecast.model import CountsModel
 from clustercal.forecast.survey import Survey, WthetaSettings
-from clustercal.theory.bias import PIVOT_RICHNESS, MassRichness, power_law_terms
-from clustercal.theory.covariance import Sampling, blank_rows, kept_in_round_survey
+from clustercal.probes.wtheta_covariance import Sampling, blank_rows, kept_in_round_survey
+from clustercal.selection.mass_richness import PIVOT_RICHNESS, MassRichness, power_law_terms
 
 MOST_ROWS = 5000
 _STEPS_IN_SLICE = 6

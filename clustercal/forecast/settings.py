@@ -21,9 +21,10 @@ from clustercal.forecast.survey import (
     Values,
     WthetaSettings,
 )
-from clustercal.theory.halos import HALO_BIASES, MASS_FUNCTIONS
-from clustercal.theory.richness import RichnessModel
-from clustercal.theory.secondary import SECONDARY_BIASES, SecondarySeries, secondary_series
+from clustercal.halos.bias import HALO_BIASES
+from clustercal.halos.mass_function import MASS_FUNCTIONS
+from clustercal.selection.assembly_bias import SECONDARY_BIASES, SecondarySeries, secondary_series
+from clustercal.selection.richness import RichnessModel
 
 SURVEYS = Path(__file__).with_name("surveys")
 COSMOLOGIES = Path(__file__).with_name("cosmologies")

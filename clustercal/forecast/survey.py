@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from clustercal.arrays import FloatArray
-from clustercal.theory.counts import HaloTable, LogNormal
-from clustercal.theory.halos import Multiplicity
-from clustercal.theory.richness import (
+from clustercal.halos.mass_function import Multiplicity
+from clustercal.halos.table import HaloTable
+from clustercal.selection.assembly_bias import SecondarySeries
+from clustercal.selection.richness import (
+    LogNormal,
     ObservedMassModel,
     RichnessModel,
     log_observed_mass,
     log_richness,
 )
-from clustercal.theory.secondary import SecondarySeries
 
 Values = Mapping[str, float]
 

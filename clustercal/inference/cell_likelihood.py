@@ -7,8 +7,8 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from clustercal.arrays import FloatArray
-from clustercal.datavector import Sample
-from clustercal.datavector.cells import Cells, mean_counts
+from clustercal.data import Sample
+from clustercal.data.cells import Cells, mean_counts
 from clustercal.errors import InputError
 from clustercal.inference.likelihood import Likelihood, build_likelihood
 

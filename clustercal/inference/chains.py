@@ -10,9 +10,9 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
+from clustercal.host.outputs import INPUTS
 from clustercal.inference.chainfile import ChainFile, read_chain_file
 from clustercal.inference.convergence import diagnose
-from clustercal.inference.outputs import INPUTS
 
 MIN_EFFECTIVE_SAMPLES = 400
 MARKOV_SAMPLERS = ("emcee", "zeus", "metropolis")
@@ -63,18 +63,18 @@ def markov_chain(
     names: list[str],
     sampler: str,
     positions: FloatArray,
-    heights: FloatArray,
+    log_posteriors: FloatArray,
     effective_samples: float = MIN_EFFECTIVE_SAMPLES,
 ) -> Chain:
     """Judge steps indexed [step, walker, parameter], and drop their burn-in."""
-    diagnosis = diagnose(positions, heights)
-    heights = heights[diagnosis.burn_in :].ravel()
+    diagnosis = diagnose(positions, log_posteriors)
+    log_posteriors = log_posteriors[diagnosis.burn_in :].ravel()
     return Chain(
         names,
         sampler,
-        positions[diagnosis.burn_in :].reshape(len(heights), -1),
-        np.full(len(heights), 1 / len(heights)),
-        heights,
+        positions[diagnosis.burn_in :].reshape(len(log_posteriors), -1),
+        np.full(len(log_posteriors), 1 / len(log_posteriors)),
+        log_posteriors,
         diagnosis.ess,
         diagnosis.problem(names, effective_samples),
     )

@@ -27,7 +27,7 @@ def default_walkers(size: int) -> int:
 
 @dataclass
 class Ensemble:
-    """A run of the sampler. To resume one, fill `positions` and `heights` with its past steps.
+    """A run of the sampler. To resume, fill `positions` and `log_posteriors` with past steps.
 
     `evaluate` takes points indexed [point, parameter] and returns rows that start with the log
     posterior; any further columns are carried along.
@@ -40,11 +40,11 @@ class Ensemble:
     max_steps: int = MAX_STEPS
     report: Callable[[str], None] = print
     positions: list[FloatArray] = field(default_factory=list)
-    heights: list[FloatArray] = field(default_factory=list)
+    log_posteriors: list[FloatArray] = field(default_factory=list)
 
     def diagnosis(self) -> Diagnosis:
         """Judge the steps so far."""
-        return diagnose(np.array(self.positions), np.array(self.heights))
+        return diagnose(np.array(self.positions), np.array(self.log_posteriors))
 
     def problem(self) -> str:
         """Return why the run has not converged, or nothing if it has."""
@@ -62,7 +62,7 @@ class Ensemble:
         moves = emcee.moves.DEMove(sigma=0.1, gamma0=0.8 * 2.38 / np.sqrt(2 * size))
         sampler = emcee.EnsembleSampler(walkers, size, self.evaluate, moves=moves)
         # emcee's own evaluation handles one point at a time, and prints over our error messages.
-        sampler.compute_log_prob = self._heights_and_rows
+        sampler.compute_log_prob = self._evaluate
         # A resumed run must not repeat the random numbers of its first part.
         random = np.random.RandomState([self.seed, len(self.positions)])
         state = emcee.State(start, random_state=random.get_state())
@@ -75,7 +75,7 @@ class Ensemble:
                 state, iterations=count, store=False, skip_initial_state_check=done > 0
             ):
                 self.positions.append(state.coords.copy())
-                self.heights.append(state.log_prob.copy())
+                self.log_posteriors.append(state.log_prob.copy())
                 yield state.coords, state.blobs
                 if time.monotonic() > reported + _SECONDS_BETWEEN_REPORTS:
                     reported = time.monotonic()
@@ -83,6 +83,6 @@ class Ensemble:
             if not np.isfinite(state.log_prob).any():
                 raise InputError(NOTHING_FINITE)
 
-    def _heights_and_rows(self, points: FloatArray) -> tuple[FloatArray, FloatArray]:
+    def _evaluate(self, points: FloatArray) -> tuple[FloatArray, FloatArray]:
         rows = self.evaluate(points)
         return rows[:, 0].copy(), rows

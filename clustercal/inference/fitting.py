@@ -112,5 +112,5 @@ def sample(
     )
     for _ in run.steps(start):
         pass
-    positions, heights = np.array(run.positions), np.array(run.heights)
-    return markov_chain(posterior.names, "emcee", positions, heights, effective_samples)
+    positions, log_posteriors = np.array(run.positions), np.array(run.log_posteriors)
+    return markov_chain(posterior.names, "emcee", positions, log_posteriors, effective_samples)

@@ -8,7 +8,7 @@ from scipy.special import kl_div
 
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.clustering.jackknife import hartlap_factor
-from clustercal.datavector import Correlations
+from clustercal.data import Correlations
 from clustercal.errors import InputError
 
 CORRECTIONS = ("hartlap", "sellentin", "percival", "none")

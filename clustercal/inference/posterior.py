@@ -18,13 +18,13 @@ from cosmosis.runtime.prior import UniformPrior
 from numpy.typing import ArrayLike
 
 from clustercal.arrays import BoolArray, FloatArray
-from clustercal.datavector import DataVector
-from clustercal.datavector.earlier import earlier_versions
+from clustercal.data import DataSet
+from clustercal.data.earlier import earlier_versions
 from clustercal.errors import InputError, suggest
 from clustercal.files import shipped_root
-from clustercal.inference import batch, checks
+from clustercal.host import batch, guards
+from clustercal.host.outputs import MODEL_KEY, file_digest, model_digest
 from clustercal.inference.chainfile import ChainFile
-from clustercal.inference.outputs import MODEL_KEY, file_digest, model_digest
 
 Settings = Mapping[str, Any]
 log = logging.getLogger("clustercal")
@@ -60,7 +60,7 @@ class Posterior:
         if self._first is None:
             raise InputError("The model rules out the start in the values file. Move it.")
         self.likelihoods: list[str] = list(pipeline.likelihood_names)
-        self.data: DataVector = checks.stages_of(pipeline)[0].data
+        self.data: DataSet = guards.stages_of(pipeline)[0].data
 
     @property
     def is_fast(self) -> bool:
@@ -165,7 +165,7 @@ class Posterior:
         """Return rows of the log posterior, the log prior and the pipeline's ``extra_output``."""
         prior = self.log_prior(points)
         inside = np.isfinite(prior)
-        found = self._log_likelihood_and(points[inside], *checks.extra_outputs(self.pipeline))
+        found = self._log_likelihood_and(points[inside], *guards.extra_outputs(self.pipeline))
         self.pipeline.run_count += len(found[0])
         self.pipeline.run_count_ok += np.isfinite(found[0]).sum()
         rows = np.full((len(points), 2 + self.pipeline.number_extra), -np.inf)
@@ -197,11 +197,11 @@ def _build(ini: Any, options: Settings | None, changes: Settings | None, **files
             f"The pipeline cannot be set up: {error}. Its paths are relative to the working "
             "folder, which must be the one that holds pipelines/."
         ) from error
-    if not checks.stages_of(pipeline):
+    if not guards.stages_of(pipeline):
         raise InputError("The pipeline has no clustercal module. Give one of those in pipelines/.")
     # A report's overrides go to all of its chains, which may run different modules.
-    checks.check_options(pipeline, () if files else _overrides(options))
-    checks.check_parameters(pipeline)
+    guards.check_options(pipeline, () if files else _overrides(options))
+    guards.check_parameters(pipeline)
     return Posterior(pipeline)
 
 

@@ -10,7 +10,7 @@ from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs.columns import as_numbers, row_list
 from clustercal.catalogs.tables import open_table
 from clustercal.errors import InputError
-from clustercal.theory.halo_bias import HaloBiasModel, bias_from_masses, bias_from_peak_heights
+from clustercal.halos.bias import HaloBiasModel, bias_from_masses, bias_from_peak_heights
 
 MAX_ROWS = 10_000
 MAX_LENSING_ROWS = 200

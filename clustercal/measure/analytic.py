@@ -11,12 +11,14 @@ from threadpoolctl import threadpool_limits
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray
 from clustercal.cache import Arrays, cached_arrays
 from clustercal.clustering.points import blocks
-from clustercal.datavector import Correlations, Sample
+from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.universe import Cosmology, Universe
+from clustercal.data import Correlations, Sample
 from clustercal.errors import InputError
 from clustercal.measure.area import paired_areas
 from clustercal.measure.pairing import Paired
-from clustercal.theory.cosmology import Cosmology, Universe, camb_universe
-from clustercal.theory.covariance import (
+from clustercal.probes.wtheta import cluster_wtheta, redshift_range
+from clustercal.probes.wtheta_covariance import (
     CORE_SEPARATION,
     FEWEST_PAIRS_KEPT,
     CovariancePlan,
@@ -26,7 +28,6 @@ from clustercal.theory.covariance import (
     project_rings,
     wtheta_covariance,
 )
-from clustercal.theory.projection import cluster_wtheta, redshift_range
 
 # The prior on ln(amplitude): its level, its slopes with ln(richness) and ln(1 + z), their widths,
 # and the width of each sample's own departure.

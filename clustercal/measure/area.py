@@ -7,9 +7,9 @@ import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE, FloatArray
 from clustercal.catalogs.footprint import Footprint
-from clustercal.datavector import Correlations, Sample, Survey
+from clustercal.data import Correlations, Sample, Survey
 from clustercal.measure.settings import Settings
-from clustercal.theory.covariance import annulus_area
+from clustercal.probes.wtheta_covariance import annulus_area
 
 # Limits on the effective area over that which the randoms show. Small holes only lower the ratio.
 _IMPOSSIBLE_ABOVE = 1.15

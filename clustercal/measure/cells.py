@@ -9,7 +9,7 @@ from clustercal.arrays import FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.healpix import centre_of, pixel_of
 from clustercal.clustering.points import Points, blocks, random_keys, select_rows, unit_vectors
-from clustercal.datavector.cells import Cells, cell_width, mean_counts
+from clustercal.data.cells import Cells, cell_width, mean_counts
 from clustercal.measure.pairing import Paired
 
 # The least coverage of each kind of cell, relative to a typical cell. Slivers are left out: their

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from clustercal.catalogs.tables import has_keyword
 from clustercal.config import read_config
-from clustercal.datavector import DataVector
-from clustercal.datavector.earlier import replace_datavector
-from clustercal.datavector.export import write_sacc
+from clustercal.data import DataSet
+from clustercal.data.earlier import replace_datavector
+from clustercal.data.export import write_sacc
 from clustercal.errors import InputError
 from clustercal.measure.core import measure_catalogue
 from clustercal.measure.inputs import read_inputs
@@ -17,7 +17,7 @@ from clustercal.measure.settings import Settings, read_settings
 from clustercal.measure.summary import summary
 
 
-def measure(config_path: str | Path, overrides: Sequence[str] = ()) -> DataVector:
+def measure(config_path: str | Path, overrides: Sequence[str] = ()) -> DataSet:
     """Return the data vector of a config, with overrides ``section.key=value``. Write nothing."""
     settings = read_settings(read_config(config_path, overrides))
     return measure_catalogue(read_inputs(settings), settings)

@@ -10,8 +10,8 @@ import numpy as np
 from clustercal.arrays import SQUARE_DEGREE, FloatArray
 from clustercal.clustering.patches import patch_centres
 from clustercal.clustering.samples import make_samples
-from clustercal.datavector import DataVector, Patches, Survey
-from clustercal.datavector.checks import check_datavector
+from clustercal.data import DataSet, Patches, Survey
+from clustercal.data.checks import check_datavector
 from clustercal.measure import diagnostics
 from clustercal.measure.analytic import with_analytic_covariance
 from clustercal.measure.area import check_area, effective_areas, paired_areas
@@ -27,7 +27,7 @@ log = logging.getLogger("clustercal")
 
 def measure_catalogue(
     inputs: Inputs, settings: Settings, *, centres: FloatArray | None = None, comm: Any = None
-) -> DataVector:
+) -> DataSet:
     """Measure w(theta) and its covariance, reading and writing no file.
 
     Parameters
@@ -67,7 +67,7 @@ def measure_catalogue(
         rows, doubts = with_analytic_covariance(paired, samples, rows, random_share, beside)
         cautions += doubts
     _caution(cautions, comm)
-    data = DataVector(
+    data = DataSet(
         samples=samples,
         wtheta=rows.select(fitted),
         config=settings.text,

@@ -11,7 +11,7 @@ from clustercal.clustering.estimator import Estimate, estimate_wtheta
 from clustercal.clustering.jackknife import jackknife_covariance
 from clustercal.clustering.limits import MAX_SAMPLES
 from clustercal.clustering.splitting import RANDOMS_PER_CLUSTER
-from clustercal.datavector import Correlations, Patches
+from clustercal.data import Correlations, Patches
 from clustercal.errors import InputError
 from clustercal.measure.pairing import Paired
 from clustercal.measure.settings import Settings

@@ -13,7 +13,7 @@ from clustercal.catalogs.region import Region
 from clustercal.clustering.patches import nearest_patch
 from clustercal.clustering.points import blocks, select_rows
 from clustercal.clustering.samples import bin_index
-from clustercal.datavector import Abundance, DeltaSummary, Patches, Trend
+from clustercal.data import Abundance, DeltaSummary, Patches, Trend
 from clustercal.errors import InputError
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.pairing import Paired

@@ -10,7 +10,7 @@ from clustercal.catalogs.footprint import Footprint
 from clustercal.catalogs.randoms import depth_randoms, uniform_randoms
 from clustercal.clustering.points import Points, blocks, select_rows
 from clustercal.clustering.samples import Bins
-from clustercal.datavector import Dropped
+from clustercal.data import Dropped
 from clustercal.errors import InputError
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.selection import Labels, sample_labels, select_clusters

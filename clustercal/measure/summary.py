@@ -3,10 +3,10 @@
 import numpy as np
 
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE
-from clustercal.datavector import Correlations, DataVector, whole_slices
+from clustercal.data import Correlations, DataSet, whole_slices
 
 
-def summary(data: DataVector) -> str:
+def summary(data: DataSet) -> str:
     """Describe what was dropped, the samples, the diagnostics and the vector."""
     survey, rows = data.survey, data.wtheta
     lines = [f"Dropped: {lost.count:,} {lost.reason}" for lost in survey.dropped]
@@ -41,7 +41,7 @@ def summary(data: DataVector) -> str:
     return "\n".join([*lines, *between, vector])
 
 
-def _between_slices(data: DataVector, rows: Correlations | None) -> list[str]:
+def _between_slices(data: DataSet, rows: Correlations | None) -> list[str]:
     if rows is None:
         return []
     merged, _ = whole_slices(data.samples, rows)

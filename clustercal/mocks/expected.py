@@ -13,10 +13,10 @@ from scipy.spatial import KDTree
 from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray
-from clustercal.datavector import Correlations, Sample
+from clustercal.cosmology.correlation import correlation_table
+from clustercal.data import Correlations, Sample
 from clustercal.mocks import population, redshifts
 from clustercal.mocks.lightcone import MockPlan
-from clustercal.theory.correlation import correlation_table
 
 _SHELL = 3.0  # Mpc
 _SEPARATIONS = np.geomspace(0.1, 20_000, 1500)

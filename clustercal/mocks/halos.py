@@ -11,11 +11,11 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.clustering.points import unit_vectors
 from clustercal.errors import InputError
 from clustercal.mocks import population, redshifts
+from clustercal.mocks.draws import draws_of
 from clustercal.mocks.halo_file import read_halos
-from clustercal.mocks.luck import luck_of
 from clustercal.mocks.settings import MockSettings, Relation, Schechter
 from clustercal.mocks.sky import Sky, mock_sky
-from clustercal.theory.bias import MassRichness, mean_log_mass, power_law_terms
+from clustercal.selection.mass_richness import MassRichness, mean_log_mass, power_law_terms
 
 _COMPLETE = 2.5  # standard deviations, from the lightest halo to the poorest cluster's mean mass
 _SURELY_MISSING = 30  # halos
@@ -62,11 +62,11 @@ def clusters_from_halos(settings: MockSettings, sky: Sky | None = None) -> Catal
     halos = halos.select(sky.finds(halos.ra, halos.dec, rng.random(len(halos))))
     z, mass = halos["z"], halos.columns["mass"]
     richness = draw_richness(np.log(mass), z, settings.mass_richness, settings.richness, rng)
-    luck = luck_of(np.arange(len(z)), rng)
+    draws = draws_of(np.arange(len(z)), rng)
     clusters = replace(
         halos,
         richness=richness,
-        delta=population.draw_delta(settings, luck),
+        delta=population.draw_delta(settings, draws),
         columns={"z_spec": z, "mass": mass},
         truth=settings.truth("mass_richness", "halo_bias", "assembly_bias") | {"projection--f": 0},
     )
@@ -74,7 +74,7 @@ def clusters_from_halos(settings: MockSettings, sky: Sky | None = None) -> Catal
     kept = (richness >= poorest) & (richness < richest)
     density = population.schechter_density(settings.richness)
     mean = redshifts.mean_deviate(settings, redshifts.mock_universe(settings), density)
-    return redshifts.observe(clusters.select(kept), settings, sky, mean, luck[kept])
+    return redshifts.observe(clusters.select(kept), settings, sky, mean, draws[kept])
 
 
 def realised_relation(clusters: Catalogue) -> tuple[Relation, FloatArray] | None:

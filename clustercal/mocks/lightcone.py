@@ -8,15 +8,15 @@ from scipy.special import ndtri
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
+from clustercal.cosmology.correlation import correlation_table
+from clustercal.cosmology.universe import Universe
 from clustercal.errors import InputError
 from clustercal.mocks import population, redshifts
+from clustercal.mocks.draws import Draws, draws_of
 from clustercal.mocks.field import Field, displacements, draw_peaks, enclosing_box, plan_field
-from clustercal.mocks.luck import Luck, luck_of
 from clustercal.mocks.population import OfCluster
 from clustercal.mocks.settings import MockSettings
 from clustercal.mocks.sky import Sky, mock_sky
-from clustercal.theory.correlation import correlation_table
-from clustercal.theory.cosmology import Universe
 
 MAX_CLUSTERS = 30_000_000
 MAX_BIAS = 30.0
@@ -163,9 +163,9 @@ def draw_clusters(plan: MockPlan, seed: int) -> Catalogue:
             f"{MAX_CLUSTERS:,}. Raise the low end of [richness] range, or narrow [region]."
         )
     peaks = draw_peaks(field, rng)
-    cells = luck_of(np.ravel_multi_index(tuple(peaks), box.shape), rng)
+    cells = draws_of(np.ravel_multi_index(tuple(peaks), box.shape), rng)
     parent, inside = cells.offspring(expected / np.prod(box.shape) / field.filling)
-    _, anywhere = luck_of(np.arange(1), rng).offspring(expected)
+    _, anywhere = draws_of(np.arange(1), rng).offspring(expected)
     in_peaks = peaks[:, parent] + [inside.uniform() for _ in box.shape]
     in_box = np.array([side * anywhere.uniform() for side in box.shape])
     parts = [
@@ -179,11 +179,11 @@ def draw_clusters(plan: MockPlan, seed: int) -> Catalogue:
     z_spec = z + rate * growth * radial / plan.universe.distance_slope(z) if len(z) else z
     columns = {"z_true": z, "z_spec": z_spec, "bias": bias}
     clusters = Catalogue(ra, dec, richness=richness, delta=delta, columns=columns, truth=plan.truth)
-    return redshifts.observe(clusters, settings, plan.sky, plan.mean_deviate, Luck(state))
+    return redshifts.observe(clusters, settings, plan.sky, plan.mean_deviate, Draws(state))
 
 
 def _candidates(
-    plan: MockPlan, places: FloatArray, widest: FloatArray, luck: Luck, *, clustered: bool
+    plan: MockPlan, places: FloatArray, widest: FloatArray, draws: Draws, *, clustered: bool
 ) -> list[Any]:
     """Thin points to the clusters that lie in peaks, or to those that lie anywhere.
 
@@ -196,23 +196,25 @@ def _candidates(
     position = plan.field.box.positions(places)
     chi = np.linalg.norm(position, axis=0)
     in_shell = (chi > plan.chi[0]) & (chi < plan.chi[-1])
-    rows, luck, chi, x, y, height = thin(in_shell, np.arange(len(chi)), luck, chi, *position)
+    rows, draws, chi, x, y, height = thin(in_shell, np.arange(len(chi)), draws, chi, *position)
     ra, dec = np.arctan2(y, x) % (2 * np.pi), np.arcsin(height / chi)
     z = np.interp(chi, plan.chi, plan.z)
-    rows, luck, ra, dec, z = thin(plan.sky.finds(ra, dec, luck.uniform()), rows, luck, ra, dec, z)
+    rows, draws, ra, dec, z = thin(
+        plan.sky.finds(ra, dec, draws.uniform()), rows, draws, ra, dec, z
+    )
 
-    step = np.searchsorted(np.cumsum(widest[:-1]), widest.sum() * luck.uniform())
+    step = np.searchsorted(np.cumsum(widest[:-1]), widest.sum() * draws.uniform())
     width = np.log(plan.richness[1] / plan.richness[0])
-    richness = plan.richness[step] * np.exp(width * luck.uniform())
+    richness = plan.richness[step] * np.exp(width * draws.uniform())
     density = population.tabulated(plan.richness, plan.z, plan.density)(richness, z)
-    exists = luck.uniform() * widest[step] < density * width
-    rows, luck, ra, dec, z, richness = thin(exists, rows, luck, ra, dec, z, richness)
+    exists = draws.uniform() * widest[step] < density * width
+    rows, draws, ra, dec, z, richness = thin(exists, rows, draws, ra, dec, z, richness)
 
-    delta = population.draw_delta(plan.settings, luck)
+    delta = population.draw_delta(plan.settings, draws)
     bias = population.tabulated(plan.richness, plan.z, plan.bias)(richness, z)
     bias = np.maximum(bias * population.delta_factor(plan.settings, delta), 0)
     highest = plan.field.bias / np.interp(z, plan.z, plan.growth)
     chance = share_excess(bias / highest, np.lexsort((-richness, z // _BAND)), 1.0)
-    kept = (luck.uniform() < chance) == clustered
-    columns = thin(kept, luck.state, ra, dec, z, richness, delta, chance * highest)
+    kept = (draws.uniform() < chance) == clustered
+    columns = thin(kept, draws.state, ra, dec, z, richness, delta, chance * highest)
     return [places[:, rows[kept]], *columns]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from clustercal.arrays import SQUARE_DEGREE, FloatArray
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.datavector import DataVector
+from clustercal.data import DataSet
 from clustercal.measure import Inputs, Settings, measure_catalogue
 from clustercal.mocks.lightcone import MockPlan
 
@@ -15,7 +15,7 @@ def measure_mock(
     settings: Settings,
     seed: int,
     centres: FloatArray | None = None,
-) -> DataVector:
+) -> DataSet:
     """Return the data vector of clusters from `draw_clusters`.
 
     The mock's footprint and region replace those of `settings`, whose files are not read. Randoms

@@ -7,12 +7,24 @@ from scipy.integrate import quad
 from scipy.interpolate import RectBivariateSpline
 
 from clustercal.arrays import FloatArray
-from clustercal.datavector import Nodes
-from clustercal.mocks.luck import Luck
+from clustercal.cosmology.universe import Universe
+from clustercal.data import Nodes
+from clustercal.halos.bias import tinker10_bias
+from clustercal.halos.mass_function import tinker08_multiplicity
+from clustercal.halos.table import halo_counts, halo_table, mass_nodes
+from clustercal.halos.variance import mass_variance
+from clustercal.mocks.draws import Draws
 from clustercal.mocks.settings import MockSettings, Schechter
-from clustercal.theory import bias, counts, halos
-from clustercal.theory.cosmology import Universe
-from clustercal.theory.richness import RichnessModel, log_richness
+from clustercal.selection.mass_richness import (
+    PIVOT_Z,
+    AssemblyBias,
+    Blending,
+    ClusterSum,
+    MassRichness,
+    cluster_sum,
+    mass_richness_bias,
+)
+from clustercal.selection.richness import RichnessModel, log_richness
 
 # A function of richness and true redshift, whose arguments broadcast.
 OfCluster = Callable[[FloatArray, FloatArray], FloatArray]
@@ -35,7 +47,7 @@ def schechter_density(model: Schechter) -> OfCluster:
 
     above = quad(lambda x: shape(np.exp(x)), np.log(RICH), np.log(max(model.range[1], 2 * RICH)))[0]
     return lambda richness, z: (
-        model.density / above * shape(richness) * ((1 + z) / (1 + bias.PIVOT_Z)) ** model.evolution
+        model.density / above * shape(richness) * ((1 + z) / (1 + PIVOT_Z)) ** model.evolution
     )
 
 
@@ -47,19 +59,19 @@ def tabulated(richness: FloatArray, z: FloatArray, table: FloatArray) -> OfClust
 
 def model_bias(settings: MockSettings, universe: Universe) -> OfCluster:
     """Return the mean bias at fixed richness and redshift: Baxter et al. (2016), Eq. 38."""
-    variance = halos.mass_variance(universe)
+    variance = mass_variance(universe)
 
     def mean_bias(richness: FloatArray, z: FloatArray) -> FloatArray:
         richness, z = np.broadcast_arrays(richness, z)
         # One sample of one cluster, with the others on the axis that points of a chain take.
-        one = bias.cluster_sum([Nodes(np.ones(1), np.zeros(1), np.ones(1), np.zeros(1))])
+        one = cluster_sum([Nodes(np.ones(1), np.zeros(1), np.ones(1), np.zeros(1))])
         column = z[..., np.newaxis]
-        return bias.mass_richness_bias(
-            bias.ClusterSum(richness[..., np.newaxis], column, one.scatter, one.weight, one.delta),
-            lambda ln_mass: halos.tinker10_bias(variance.sigma(ln_mass, column)),
-            bias.MassRichness(**vars(settings.mass_richness)),
-            bias.Blending(**vars(settings.projection)),
-            bias.AssemblyBias(**vars(settings.assembly_bias)),
+        return mass_richness_bias(
+            ClusterSum(richness[..., np.newaxis], column, one.scatter, one.weight, one.delta),
+            lambda ln_mass: tinker10_bias(variance.sigma(ln_mass, column)),
+            MassRichness(**vars(settings.mass_richness)),
+            Blending(**vars(settings.projection)),
+            AssemblyBias(**vars(settings.assembly_bias)),
             settings.halo_bias.b_scaling,
         )[..., 0]
 
@@ -73,21 +85,21 @@ def forward_tables(
 
     Halos have the mass function of Tinker et al. (2008) and the bias of Tinker et al. (2010).
     """
-    table = counts.halo_table(universe, z, counts.mass_nodes(1e11, 2e16, 0.03))
+    table = halo_table(universe, z, mass_nodes(1e11, 2e16, 0.03))
     observed = log_richness(table, RichnessModel(**vars(settings.richness_mass)))
     deviates = observed.deviates(np.log(richness))
     # The cap keeps a richness that no halo reaches from having no bias at all.
     chance = np.exp(-np.minimum(deviates**2, 1000) / 2)
-    number = counts.halo_counts(table, halos.tinker08_multiplicity) / table.volume[:, np.newaxis]
+    number = halo_counts(table, tinker08_multiplicity) / table.volume[:, np.newaxis]
     number = number / np.sqrt(2 * np.pi * observed.variance)
     density = np.einsum("zrm,zm->rz", chance, number)
-    biased = np.einsum("zrm,zm->rz", chance, number * halos.tinker10_bias(table.sigma))
+    biased = np.einsum("zrm,zm->rz", chance, number * tinker10_bias(table.sigma))
     return density, (1 + settings.halo_bias.b_scaling) * biased / density
 
 
-def draw_delta(settings: MockSettings, luck: Luck) -> FloatArray:
+def draw_delta(settings: MockSettings, draws: Draws) -> FloatArray:
     """Draw member concentrations, whose mean is zero at every richness and redshift (Eq. 22)."""
-    return settings.members.delta_scatter * luck.normal().clip(-_DELTA_LIMIT, _DELTA_LIMIT)
+    return settings.members.delta_scatter * draws.normal().clip(-_DELTA_LIMIT, _DELTA_LIMIT)
 
 
 def delta_factor(settings: MockSettings, delta: FloatArray) -> FloatArray:

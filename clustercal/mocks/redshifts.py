@@ -6,12 +6,13 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.catalogs.catalogue import Catalogue
+from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.universe import Universe
 from clustercal.errors import InputError
-from clustercal.mocks.luck import Luck
+from clustercal.mocks.draws import Draws
 from clustercal.mocks.population import OfCluster
 from clustercal.mocks.settings import MockSettings
 from clustercal.mocks.sky import Sky
-from clustercal.theory.cosmology import Universe, camb_universe
 
 _PIVOT_RICHNESS = 30.0
 _STEP = 1e-4
@@ -68,12 +69,12 @@ def observe(
     settings: MockSettings,
     sky: Sky,
     mean: OfCluster,
-    luck: Luck,
+    draws: Draws,
 ) -> Catalogue:
     """Add errors to ``z_spec``; return the clusters that the survey holds, richest first."""
     z = z_spec = clusters.columns["z_spec"]
-    richness, spread = clusters["richness"], np.exp(settings.photoz.scatter * luck.normal())
-    deviate = spread * mean(richness, z_spec) + luck.normal()
+    richness, spread = clusters["richness"], np.exp(settings.photoz.scatter * draws.normal())
+    deviate = spread * mean(richness, z_spec) + draws.normal()
     # An error that belongs to the observed redshift is found by iteration.
     for _ in range(12 if settings.photoz.unbiased_at == "observed" else 1):
         z_err = spread * typical_error(settings, richness, z)

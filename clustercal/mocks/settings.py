@@ -10,9 +10,9 @@ import numpy as np
 from clustercal.catalogs.healpix import Frame, Ordering
 from clustercal.catalogs.region import Region
 from clustercal.config import read_config
+from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError
-from clustercal.theory.cosmology import Cosmology
-from clustercal.theory.richness import RichnessModel
+from clustercal.selection.richness import RichnessModel
 
 
 @dataclass(frozen=True)

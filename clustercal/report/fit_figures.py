@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from clustercal.arrays import ARCMIN, BoolArray
-from clustercal.datavector import Correlations, DataVector
+from clustercal.data import Correlations, DataSet
 from clustercal.report.figures import GREY, colour, literal, log_x, panels
 from clustercal.report.nulls import BetweenSlices
 from clustercal.report.page import Plot
@@ -42,7 +42,7 @@ def _method(rows: Correlations) -> str:
     return rows.covariance_method
 
 
-def _pair_grid(data: DataVector, block: BoolArray) -> tuple[Figure, dict[tuple[int, int], Axes]]:
+def _pair_grid(data: DataSet, block: BoolArray) -> tuple[Figure, dict[tuple[int, int], Axes]]:
     """Lay out a panel for each pair of samples, by hand: a layout engine is slow for so many."""
     rows = data.wtheta
     pairs = sorted(set(zip(rows.first[block].tolist(), rows.second[block].tolist(), strict=True)))

@@ -7,8 +7,8 @@ from importlib.metadata import version
 import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE
-from clustercal.datavector import DataVector
-from clustercal.inference.checks import own_options, stages_of
+from clustercal.data import DataSet
+from clustercal.host.guards import own_options, stages_of
 from clustercal.report.nulls import NullTest
 from clustercal.report.page import Finding, Item, Listing
 from clustercal.report.priors import AT_EDGE, BY_PRIOR
@@ -128,7 +128,7 @@ def null_table(tests: Sequence[NullTest]) -> list[Table]:
     return [Table("null_tests", caption, header, rows)] if rows else []
 
 
-def survey_items(data: DataVector) -> list[Item]:
+def survey_items(data: DataSet) -> list[Item]:
     """Say where the data come from, and list the samples."""
     survey = data.survey
     area = f" Effective area: {survey.area / SQUARE_DEGREE:,.0f} deg²." if survey.area else ""

@@ -10,10 +10,10 @@ import numpy as np
 from scipy.special import chdtrc
 
 from clustercal.arrays import FloatArray
-from clustercal.datavector import Abundance, Correlations, Survey, whole_slices, write_datavector
+from clustercal.data import Abundance, Correlations, Survey, whole_slices, write_datavector
 from clustercal.errors import InputError
+from clustercal.host.outputs import file_digest
 from clustercal.inference.likelihood import build_likelihood
-from clustercal.inference.outputs import file_digest
 from clustercal.inference.posterior import chain_posterior
 from clustercal.report.results import Result, module_section, without_surrogate
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from clustercal.arrays import FloatArray
-from clustercal.datavector import DataVector, Sample
-from clustercal.datavector.nodes import richness_limits
+from clustercal.data import DataSet, Sample
+from clustercal.data.nodes import richness_limits
+from clustercal.host.guards import stages_of
 from clustercal.inference.chains import Chain
-from clustercal.inference.checks import stages_of
 from clustercal.inference.posterior import Posterior
-from clustercal.theory.bias import PIVOT_RICHNESS, PIVOT_Z, power_law_terms
+from clustercal.selection.mass_richness import PIVOT_RICHNESS, PIVOT_Z, power_law_terms
 
 SECTION = "mass_richness"
 POWER_LAW = [f"{SECTION}--{name}" for name in ("ln_a", "alpha", "beta")]
@@ -139,7 +139,7 @@ def chain_relation(chain: Chain, posterior: Posterior, draws: FloatArray) -> Rel
     return None
 
 
-def is_sdss_redmapper(data: DataVector) -> bool:
+def is_sdss_redmapper(data: DataSet) -> bool:
     """Say whether the clusters are real SDSS redMaPPer ones, whose richness others calibrated."""
     origin = data.origin.lower()
     named = "redmapper" in origin and ("sdss" in origin or "dr8" in origin)

@@ -13,7 +13,7 @@ from scipy.special import chdtrc
 
 from clustercal.arrays import FloatArray
 from clustercal.config import Config
-from clustercal.datavector import Correlations
+from clustercal.data import Correlations
 from clustercal.errors import InputError
 from clustercal.inference.chainfile import ChainFile
 from clustercal.inference.chains import POINT_SAMPLERS, Chain, read_chains

@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib.ticker import FuncFormatter
 
 from clustercal.arrays import ARCMIN
-from clustercal.datavector import DataVector, Survey
+from clustercal.data import DataSet, Survey
+from clustercal.probes.wtheta import redshift_range
 from clustercal.report.figures import GREY, colour, literal, log_x, panels
 from clustercal.report.page import Plot
 from clustercal.report.tables import interval, richness_bin, with_error
-from clustercal.theory.projection import redshift_range
 
 
 def footprint_plot(survey: Survey) -> list[Plot]:
@@ -57,7 +57,7 @@ def footprint_plot(survey: Survey) -> list[Plot]:
     return [Plot("footprint", caption, figure)]
 
 
-def redshift_plot(data: DataVector) -> Plot:
+def redshift_plot(data: DataSet) -> Plot:
     """Draw each sample's distribution of true redshift."""
     low, high = redshift_range([sample.window for sample in data.samples], 0.7)
     edges = np.linspace(low - 0.01 * (high - low), high + 0.01 * (high - low), 300).clip(1e-6)
@@ -138,7 +138,7 @@ def delta_plot(survey: Survey) -> list[Plot]:
     return [Plot("concentration", f"{caption} (Fig. 3).", figure)]
 
 
-def abundance_plot(data: DataVector) -> list[Plot]:
+def abundance_plot(data: DataSet) -> list[Plot]:
     """Draw the density of clusters against richness, in each region of the sky."""
     abundances = data.survey.abundances
     if not abundances:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from clustercal.datavector import Sample
+from clustercal.data import Sample
 
 _SYMBOLS = {
     "mass_richness--ln_a": "ln A",

@@ -11,18 +11,18 @@ import numpy as np
 from clustercal import measure
 from clustercal.arrays import FloatArray
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.datavector import DataVector, DeltaSummary, make_nodes
+from clustercal.data import DataSet, DeltaSummary, make_nodes
 from clustercal.errors import InputError
 from clustercal.files import shipped_root, write_text
+from clustercal.host.stage import Stage
 from clustercal.inference.fitting import best_fit
 from clustercal.inference.posterior import Posterior, load_pipeline
-from clustercal.inference.stage import Stage
 from clustercal.measure.selection import Labels, sample_labels, select_clusters
 from clustercal.report.results import fitted_rows, module_section
 from clustercal.report.verdict import covariance_findings
+from clustercal.selection.mass_richness import PIVOT_RICHNESS, MassRichness, mean_log_mass
 from clustercal.studies import fits
 from clustercal.studies.study import Json, Study
-from clustercal.theory.bias import PIVOT_RICHNESS, MassRichness, mean_log_mass
 
 INTRINSIC_SCATTER = 0.3
 _FEWEST_FOR_SCATTER = 10
@@ -46,7 +46,7 @@ def maximally_correlated_log_mass(
     return mean + delta / sigma_delta * sigma
 
 
-def _pipeline(study: Study, data: DataVector, free: bool, values: Mapping[str, Any]) -> Posterior:
+def _pipeline(study: Study, data: DataSet, free: bool, values: Mapping[str, Any]) -> Posterior:
     """Set up the pipeline on other samples: its w_M, then its own biases or `free` ones."""
     base = study.base
     modules = {module.name: module for module in base.pipeline.modules}
@@ -88,8 +88,8 @@ def _pipeline(study: Study, data: DataVector, free: bool, values: Mapping[str, A
 
 
 def _with_masses(
-    data: DataVector, clusters: Catalogue, sample: Labels, richness: FloatArray
-) -> DataVector:
+    data: DataSet, clusters: Catalogue, sample: Labels, richness: FloatArray
+) -> DataSet:
     """Return the data vector with other richnesses, which stand for the clusters' masses."""
     z, weight = clusters["z"].astype(float), clusters["weight"]
     samples = []

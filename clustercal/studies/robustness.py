@@ -10,7 +10,7 @@ import numpy as np
 from clustercal import measure
 from clustercal.catalogs.region import Region
 from clustercal.config import parse_config
-from clustercal.datavector import DataVector
+from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.measure.diagnostics import halves
 from clustercal.report.page import Finding, Item
@@ -67,7 +67,7 @@ def _other_maps(study: Study, usual: dict[str, bool]) -> Json:
     return changes
 
 
-def _regions(data: DataVector, settings: measure.Settings) -> dict[str, Region]:
+def _regions(data: DataSet, settings: measure.Settings) -> dict[str, Region]:
     """Return the config's subregions or, with none, the survey's two halves in RA."""
     if settings.subregions or data.survey.patches is None:
         return settings.subregions
@@ -79,9 +79,7 @@ def _regions(data: DataVector, settings: measure.Settings) -> dict[str, Region]:
     return {"west": Region((start, middle), dec), "east": Region((middle, stop), dec)}
 
 
-def _region_changes(
-    data: DataVector, settings: measure.Settings, name: str, region: Region
-) -> Json:
+def _region_changes(data: DataSet, settings: measure.Settings, name: str, region: Region) -> Json:
     """Measure one region, with patches of the usual size where that leaves enough of them."""
     shares = [each.relative_area for each in data.survey.abundances if each.region == name]
     share, patches = shares[0] if shares else 1.0, settings.jackknife.patches

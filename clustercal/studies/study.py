@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from clustercal.config import Config, parse_config
-from clustercal.datavector import DataVector, write_datavector
+from clustercal.data import DataSet, write_datavector
 from clustercal.errors import InputError
 from clustercal.files import write_text
-from clustercal.inference.outputs import file_digest, fingerprint
+from clustercal.host.outputs import file_digest, fingerprint
+from clustercal.host.sampler import EmceeSampler
+from clustercal.host.universe import SECTION as COSMOLOGY
 from clustercal.inference.posterior import Posterior, load_pipeline
-from clustercal.inference.sampler import EmceeSampler
-from clustercal.inference.universe import SECTION as COSMOLOGY
 from clustercal.report.page import Finding, Item, Listing, Section, check_folder, plain, write_page
 from clustercal.report.results import (
     fitted_rows,
@@ -66,7 +66,7 @@ class Study:
         self.notes.append(Finding(f"Cosmology is held at its start: {listed}.", "caution"))
         return self.load()
 
-    def on(self, data: DataVector) -> Json:
+    def on(self, data: DataSet) -> Json:
         """Return the option that has the pipeline fit another data vector."""
         path = self.scratch / f"vector_{len(list(self.scratch.iterdir()))}.fits"
         write_datavector(path, data)

@@ -3,11 +3,11 @@
 from cosmosis import DataBlock
 
 from clustercal.arrays import FloatArray
-from clustercal.inference.bias_stage import BiasStage
-from clustercal.inference.host import module_functions
-from clustercal.inference.parameters import Parameter, read_parameters
-from clustercal.inference.stage import Setup
-from clustercal.theory.bias import cluster_sum, power_law_bias
+from clustercal.host.bias_stage import BiasStage
+from clustercal.host.parameters import Parameter, read_parameters
+from clustercal.host.patches import module_functions
+from clustercal.host.stage import Setup
+from clustercal.selection.mass_richness import cluster_sum, power_law_bias
 
 PARAMETERS = [
     Parameter("bias_richness", "a", "0.5  3.5  10.0", low=0.0),

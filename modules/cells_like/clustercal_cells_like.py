@@ -6,13 +6,13 @@ import numpy as np
 from cosmosis import DataBlock
 
 from clustercal.errors import InputError
+from clustercal.host.matter_terms import matter_terms
+from clustercal.host.parameters import Parameter, read_parameters
+from clustercal.host.patches import module_functions
+from clustercal.host.stage import Setup, Stage, put_data, put_fit, read_vector
 from clustercal.inference.cell_likelihood import CellLikelihood, ExcessVariance, slice_cells
-from clustercal.inference.host import module_functions
-from clustercal.inference.matter_terms import matter_terms
-from clustercal.inference.parameters import Parameter, read_parameters
-from clustercal.inference.stage import Setup, Stage, put_data, put_fit, read_vector
-from clustercal.theory.cell_projection import cell_average, plan_cell_projection
-from clustercal.theory.projection import Physics, cluster_wtheta
+from clustercal.probes.cells import cell_average, plan_cell_projection
+from clustercal.probes.wtheta import Physics, cluster_wtheta
 
 SKEWNESS = Parameter("cells", "skewness", "0.5  2.5  5.5", 0.0, 6.0)
 

@@ -6,13 +6,13 @@ import numpy as np
 from cosmosis import DataBlock
 
 from clustercal.errors import InputError
-from clustercal.inference.bias_stage import FREE_BELOW
-from clustercal.inference.host import module_functions
+from clustercal.host.bias_stage import FREE_BELOW
+from clustercal.host.patches import module_functions
+from clustercal.host.stage import Setup, Stage, put_data, put_fit, read_vector
+from clustercal.host.universe import per_cosmology
 from clustercal.inference.likelihood import counts_likelihood
-from clustercal.inference.stage import Setup, Stage, put_data, put_fit, read_vector
-from clustercal.inference.universe import per_cosmology
-from clustercal.theory.forward import require_filled
-from clustercal.theory.survey_variance import counts_covariance, plan_variance, survey_variance
+from clustercal.probes.counts import counts_covariance, plan_variance, survey_variance
+from clustercal.selection.binning import require_filled
 
 
 class CountsLikelihood(Stage):

@@ -1,8 +1,8 @@
 """CosmoSIS module: one free bias per sample (Baxter et al. 2016, Table 2)."""
 
-from clustercal.inference.bias_stage import BiasStage
-from clustercal.inference.host import module_functions
-from clustercal.inference.stage import Setup
+from clustercal.host.bias_stage import BiasStage
+from clustercal.host.patches import module_functions
+from clustercal.host.stage import Setup
 
 
 class FreeBias(BiasStage):

@@ -6,12 +6,12 @@ import numpy as np
 from cosmosis import DataBlock
 
 from clustercal.errors import InputError
-from clustercal.inference.host import module_functions
+from clustercal.host.parameters import read_parameters
+from clustercal.host.patches import module_functions
+from clustercal.host.stage import Setup, Stage, read_vector
+from clustercal.host.universe import REQUIRED
 from clustercal.inference.likelihood import build_likelihood
-from clustercal.inference.parameters import read_parameters
-from clustercal.inference.stage import Setup, Stage, read_vector
 from clustercal.inference.tables import read_lensing
-from clustercal.inference.universe import REQUIRED
 
 
 class LensingLikelihood(Stage):

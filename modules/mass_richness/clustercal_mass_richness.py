@@ -5,12 +5,20 @@ from functools import partial
 from cosmosis import DataBlock
 
 from clustercal.arrays import FloatArray
-from clustercal.inference.bias_stage import BiasStage, halo_bias_model
-from clustercal.inference.host import module_functions
-from clustercal.inference.parameters import Parameter, read_parameters
-from clustercal.inference.stage import Setup
-from clustercal.inference.universe import per_cosmology
-from clustercal.theory import bias
+from clustercal.host.bias_stage import BiasStage, halo_bias_model
+from clustercal.host.parameters import Parameter, read_parameters
+from clustercal.host.patches import module_functions
+from clustercal.host.stage import Setup
+from clustercal.host.universe import per_cosmology
+from clustercal.selection.mass_richness import (
+    AssemblyBias,
+    Blending,
+    MassRichness,
+    cluster_sum,
+    halo_bias_grid,
+    interpolate_halo_bias,
+    mass_richness_bias,
+)
 
 PARAMETERS = [
     Parameter("mass_richness", "ln_a", "30.0  33.7  35.0"),
@@ -32,25 +40,25 @@ class MassRichnessBias(BiasStage):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.parameters += PARAMETERS
-        self.points = bias.cluster_sum([sample.nodes for sample in self.modelled])
+        self.points = cluster_sum([sample.nodes for sample in self.modelled])
 
         model, z = halo_bias_model(setup), self.points.z
         self.halo_bias = per_cosmology(
             self,
             setup,
-            lambda universe: bias.halo_bias_grid(partial(model, universe), z),
-            lambda grid: bias.interpolate_halo_bias(grid, z),
+            lambda universe: halo_bias_grid(partial(model, universe), z),
+            lambda grid: interpolate_halo_bias(grid, z),
         )
 
     def model_bias(self, block: DataBlock) -> FloatArray:
         """Return Eq. 38."""
         *relation, f, q, g, mean_delta, c1, b_scaling = read_parameters(block, PARAMETERS)
-        return bias.mass_richness_bias(
+        return mass_richness_bias(
             self.points,
             self.halo_bias(block),
-            bias.MassRichness(*relation),
-            bias.Blending(f, q, g),
-            bias.AssemblyBias(mean_delta, c1),
+            MassRichness(*relation),
+            Blending(f, q, g),
+            AssemblyBias(mean_delta, c1),
             b_scaling,
         )
 

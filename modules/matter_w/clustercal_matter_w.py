@@ -4,10 +4,10 @@ from functools import partial
 
 from cosmosis import DataBlock
 
-from clustercal.inference.host import module_functions
-from clustercal.inference.matter_terms import matter_terms
-from clustercal.inference.stage import Setup, Stage
-from clustercal.theory.projection import Physics, plan_projection
+from clustercal.host.matter_terms import matter_terms
+from clustercal.host.patches import module_functions
+from clustercal.host.stage import Setup, Stage
+from clustercal.probes.wtheta import Physics, plan_projection
 
 
 class MatterW(Stage):

@@ -8,17 +8,26 @@ import numpy as np
 from cosmosis import DataBlock
 
 from clustercal.arrays import FloatArray
+from clustercal.cosmology.universe import Universe
 from clustercal.errors import InputError
-from clustercal.inference.bias_stage import BiasStage, halo_bias_model
-from clustercal.inference.host import module_functions
-from clustercal.inference.parameters import Parameter, read_parameters
-from clustercal.inference.stage import Setup
-from clustercal.inference.universe import SECTION, per_cosmology, wtheta_tolerance
-from clustercal.theory import counts, forward
-from clustercal.theory.bias import PIVOT_RICHNESS, PIVOT_Z
-from clustercal.theory.cosmology import Universe
-from clustercal.theory.halos import MASS_FUNCTIONS
-from clustercal.theory.richness import RichnessModel, log_richness
+from clustercal.halos.mass_function import MASS_FUNCTIONS
+from clustercal.halos.table import HaloTable, halo_counts, halo_table, table_at
+from clustercal.host.bias_stage import BiasStage, halo_bias_model
+from clustercal.host.parameters import Parameter, read_parameters
+from clustercal.host.patches import module_functions
+from clustercal.host.stage import Setup
+from clustercal.host.universe import SECTION, per_cosmology, wtheta_tolerance
+from clustercal.selection.binning import (
+    make_bins,
+    mass_weights,
+    masses_for,
+    predict_bins,
+    require_filled,
+    sample_bins,
+)
+from clustercal.selection.boost import scale_dependent_boost, selection_boost
+from clustercal.selection.mass_richness import PIVOT_RICHNESS, PIVOT_Z
+from clustercal.selection.richness import RichnessModel, log_richness
 
 RELATION = [
     Parameter("richness_mass", "ln_richness", "3.0  4.2  5.5", 0.0, 10.0),
@@ -49,7 +58,7 @@ class RichnessMass(BiasStage):
                 f"The samples are split by a column, of which [{options.section}] knows nothing. "
                 "Measure again without the split, or use the mass_richness module."
             )
-        forward.require_filled(self.modelled)
+        require_filled(self.modelled)
         self.is_given = [(each.section, each.name) in setup.limits for each in OPTIONAL]
         self.given = list(compress(OPTIONAL, self.is_given))
         self.parameters += RELATION + self.given
@@ -63,18 +72,18 @@ class RichnessMass(BiasStage):
             options.choice("mass_function", MASS_FUNCTIONS, "tinker08")
         ]
         unbiased_at = options.choice("photoz_unbiased_at", ("observed", "true_z"), "observed")
-        self.bins = [forward.sample_bins(samples, unbiased_at == "observed")]
+        self.bins = [sample_bins(samples, unbiased_at == "observed")]
         if name := setup.shared.text("lensing_file", ""):
             from clustercal.inference.tables import read_lensing  # slow to import
 
             lensing = read_lensing(Path(name))
-            self.bins.append(forward.make_bins(lensing.z_ranges, lensing.richness_ranges))
+            self.bins.append(make_bins(lensing.z_ranges, lensing.richness_ranges))
 
         # One table holds the nodes of each set of bins, and then the pivot.
         self.z = np.concatenate([*(bins.rule.z for bins in self.bins), [PIVOT_Z]])
         ends = np.cumsum([len(bins.rule.z) for bins in self.bins]).tolist()
         self.nodes = list(map(slice, [0, *ends], ends))
-        self.ln_mass = forward.masses_for(self.bins)
+        self.ln_mass = masses_for(self.bins)
         self.tables = self._tabulate(setup)
 
     def _tabulate(self, setup: Setup) -> Any:
@@ -82,7 +91,7 @@ class RichnessMass(BiasStage):
         mean_z = np.array([each.mean_z for each in samples])
 
         def compute(universe: Universe) -> tuple[FloatArray, ...]:
-            table = counts.halo_table(universe, self.z, self.ln_mass)
+            table = halo_table(universe, self.z, self.ln_mass)
             return (
                 table.sigma,
                 table.slope,
@@ -93,10 +102,10 @@ class RichnessMass(BiasStage):
 
         def finish(arrays: tuple[FloatArray, ...]) -> tuple[Any, ...]:
             sigma, slope, background, bias, distance = arrays
-            table = counts.HaloTable(
+            table = HaloTable(
                 self.z, self.ln_mass, sigma, slope, background[:-2], *background[-2:].tolist()
             )
-            return table, counts.halo_counts(table, self.multiplicity), bias, distance
+            return table, halo_counts(table, self.multiplicity), bias, distance
 
         # Counts go as about the fourth power of sigma, and are known to their shot noise at best.
         for_counts = 0.05 / np.sqrt(max(each.count for each in samples))
@@ -113,9 +122,9 @@ class RichnessMass(BiasStage):
             next(values) if given else default
             for given, default in zip(self.is_given, OPTIONAL.values(), strict=True)
         )
-        bias = bias * forward.selection_boost(table, b0, mass_slope)
+        bias = bias * selection_boost(table, b0, mass_slope)
         samples, *lensing = (
-            forward.predict_bins(bins, table, richness.at(nodes), halos[nodes], bias[..., nodes, :])
+            predict_bins(bins, table, richness.at(nodes), halos[nodes], bias[..., nodes, :])
             for bins, nodes in zip(self.bins, self.nodes, strict=True)
         )
         block.put_double_array_1d("cluster_counts", "density", (1 + scaling) * samples.counts)
@@ -124,7 +133,7 @@ class RichnessMass(BiasStage):
             block.put_double_array_1d("cluster_mass", "lensing", each.mass * table.h0)
 
         pivot = slice(-1, None)
-        weight = forward.mass_weights(richness.at(pivot), halos[pivot], np.array([PIVOT_RICHNESS]))
+        weight = mass_weights(richness.at(pivot), halos[pivot], np.array([PIVOT_RICHNESS]))
         block.put_double(
             "cluster_mass", "ln_a", np.log(weight @ np.exp(self.ln_mass))[..., 0, 0][()]
         )
@@ -135,7 +144,7 @@ class RichnessMass(BiasStage):
             rows = self.data.wtheta
             sample = np.concatenate([rows.first, rows.second])
             separation = np.tile((rows.theta_min + rows.theta_max) / 2, 2) * distance[sample]
-            boost = forward.scale_dependent_boost(separation, b0, excess, r0)
+            boost = scale_dependent_boost(separation, b0, excess, r0)
             block.put_double_array_1d(
                 "cluster_bias", "row_factors", np.where(self.is_free[sample], 1.0, boost)
             )
@@ -145,10 +154,10 @@ class RichnessMass(BiasStage):
         self, block: DataBlock, richness: FloatArray, z: FloatArray
     ) -> tuple[FloatArray, FloatArray]:
         """Return ln <M200m / Msun> and the standard deviation of ln M, each as [z, richness]."""
-        table = forward.table_at(self.tables(block)[0], np.asarray(z, dtype=float))
-        weight = forward.mass_weights(
+        table = table_at(self.tables(block)[0], np.asarray(z, dtype=float))
+        weight = mass_weights(
             log_richness(table, RichnessModel(*read_parameters(block, RELATION))),
-            counts.halo_counts(table, self.multiplicity),
+            halo_counts(table, self.multiplicity),
             np.asarray(richness, dtype=float),
         )
         offset = table.ln_mass - (weight @ table.ln_mass)[..., np.newaxis]

@@ -4,16 +4,16 @@ import numpy as np
 from cosmosis import DataBlock
 
 from clustercal.arrays import ARCMIN, BoolArray
-from clustercal.datavector import Correlations, DataVector
+from clustercal.data import Correlations, DataSet
 from clustercal.errors import InputError
-from clustercal.inference.host import module_functions
+from clustercal.host.options import Options
+from clustercal.host.patches import module_functions
+from clustercal.host.stage import Setup, Stage, read_vector
 from clustercal.inference.likelihood import CORRECTIONS, build_likelihood, of_pair, within_angles
-from clustercal.inference.options import Options
-from clustercal.inference.stage import Setup, Stage, read_vector
-from clustercal.theory.projection import cluster_wtheta
+from clustercal.probes.wtheta import cluster_wtheta
 
 
-def kept_rows(options: Options, data: DataVector) -> BoolArray:
+def kept_rows(options: Options, data: DataSet) -> BoolArray:
     """Return the rows that the scale and pair cuts leave."""
     rows = data.wtheta
     slices = np.array([sample.slice_index for sample in data.samples])

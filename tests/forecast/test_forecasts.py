@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from clustercal.cosmology.camb import camb_universe
 from clustercal.forecast import CountsModel, forecast, paper, read_forecast
 from clustercal.forecast.analysis import assembly_bias_shift, standard_analysis
 from clustercal.forecast.summary import summarise
-from clustercal.theory import counts, halos
-from clustercal.theory.cells import cylinder_variance
-from clustercal.theory.cosmology import camb_universe
-from clustercal.theory.richness import RichnessModel, log_richness
+from clustercal.halos.bias import tinker10_bias
+from clustercal.halos.mass_function import tinker08_multiplicity
+from clustercal.halos.table import halo_counts, halo_table, mass_nodes
+from clustercal.probes.cells import cylinder_variance
+from clustercal.selection.binning import bin_halos, bin_probability, redshift_rule
+from clustercal.selection.richness import RichnessModel, log_richness
 
 REFERENCE = json.loads(Path(__file__).with_name("independent_code.json").read_text())
 CASES = [
@@ -132,11 +135,11 @@ def test_the_model_follows_camb_far_from_the_fiducial():
     model = CountsModel(survey, fiducial)
     cells = model.cells({**model.truth, **asdict(moved)})
 
-    universe, rule = camb_universe(moved.cosmology(), 0.8), counts.redshift_rule(survey.z_edges)
-    table = counts.halo_table(universe, rule.z, counts.mass_nodes())
-    selection = counts.bin_probability(log_richness(table, RichnessModel()), survey.ln_edges)
-    number = survey.cell_area * counts.halo_counts(table, halos.tinker08_multiplicity)
-    direct = counts.bin_halos(table, rule, selection, number, halos.tinker10_bias(table.sigma))
+    universe, rule = camb_universe(moved.cosmology(), 0.8), redshift_rule(survey.z_edges)
+    table = halo_table(universe, rule.z, mass_nodes())
+    selection = bin_probability(log_richness(table, RichnessModel()), survey.ln_edges)
+    number = survey.cell_area * halo_counts(table, tinker08_multiplicity)
+    direct = bin_halos(table, rule, selection, number, tinker10_bias(table.sigma))
     assert_allclose(cells.counts, direct.counts, 0.004)
     assert_allclose(cells.bias, direct.bias, 0.001)
 

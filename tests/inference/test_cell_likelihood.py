@@ -7,8 +7,8 @@ from scipy.special import logsumexp
 from scipy.stats import norm, poisson
 
 import clustercal
-from clustercal.datavector import read_datavector, write_datavector
-from clustercal.datavector.cells import mean_counts
+from clustercal.data import read_datavector, write_datavector
+from clustercal.data.cells import mean_counts
 from clustercal.errors import InputError
 from clustercal.inference.cell_likelihood import (
     CellLikelihood,

@@ -8,12 +8,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 from clustercal import load_pipeline
-from clustercal.datavector import read_datavector, write_datavector
+from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.universe import Cosmology
+from clustercal.data import read_datavector, write_datavector
 from clustercal.errors import InputError
-from clustercal.inference.checks import stages_of
+from clustercal.halos.bias import tinker10_bias
+from clustercal.host.guards import stages_of
 from clustercal.inference.fitting import best_fit
-from clustercal.theory.cosmology import Cosmology, camb_universe
-from clustercal.theory.halos import tinker10_bias
 from tests.pipelines import SDSS
 
 pytestmark = pytest.mark.usefixtures("workspace")

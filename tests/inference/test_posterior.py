@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import clustercal
 from clustercal.arrays import ARCMIN
-from clustercal.datavector.earlier import replace_datavector
+from clustercal.data.earlier import replace_datavector
 from clustercal.errors import InputError
 from clustercal.inference.posterior import chain_posterior
 from tests.pipelines import NUISANCE, SDSS, SHORT, add_module, run

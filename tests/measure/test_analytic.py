@@ -5,13 +5,22 @@ import pytest
 from numpy.testing import assert_allclose
 
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE
-from clustercal.datavector import read_datavector
+from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.universe import Cosmology
+from clustercal.data import read_datavector
 from clustercal.errors import InputError
 from clustercal.measure import analytic, run
 from clustercal.measure.analytic import fit_amplitudes, measured_sampling
-from clustercal.theory import covariance
-from clustercal.theory.cosmology import Cosmology, camb_universe
-from clustercal.theory.projection import cluster_wtheta, matter_templates, plan_projection
+from clustercal.probes.wtheta import cluster_wtheta, matter_templates, plan_projection
+from clustercal.probes.wtheta_covariance import (
+    Sampling,
+    annulus_area,
+    blank_rows,
+    kept_in_round_survey,
+    plan_covariance,
+    project_rings,
+    wtheta_covariance,
+)
 
 ANALYTIC = ("covariance.method=analytic", "bins.redshift=0.2 0.3", "bins.theta_min=20")
 
@@ -48,8 +57,8 @@ def test_angles_where_it_does_not_hold_are_cautioned_against(toy):
 
 @pytest.mark.parametrize("edges", [(30, 50, 100), (200, 300, 450, 700, 1000, 1500), (30, 40)])
 def test_the_area_is_read_from_the_random_pairs(edges):
-    area, rows = 900 * SQUARE_DEGREE, covariance.blank_rows([(0, 0)], np.array(edges) * ARCMIN)
-    share = covariance.kept_in_round_survey(area, rows.theta) * covariance.annulus_area(rows) / area
+    area, rows = 900 * SQUARE_DEGREE, blank_rows([(0, 0)], np.array(edges) * ARCMIN)
+    share = kept_in_round_survey(area, rows.theta) * annulus_area(rows) / area
     sampling = measured_sampling(rows, share, np.array([[1 / 500]]))
     assert_allclose(sampling.area, area, 0.025)
     assert_allclose(sampling.noise, area / 500, 0.025)
@@ -58,11 +67,11 @@ def test_the_area_is_read_from_the_random_pairs(edges):
 def test_the_amplitudes_that_made_a_vector_are_recovered(baseline):
     samples, bias = baseline.samples[:2], np.array([2.5, 4.0])
     universe = camb_universe(Cosmology(), 0.5)
-    rows = covariance.blank_rows([(0, 0), (0, 1), (1, 1)], np.geomspace(30, 100, 4) * ARCMIN)
+    rows = blank_rows([(0, 0), (0, 1), (1, 1)], np.geomspace(30, 100, 4) * ARCMIN)
     terms = matter_templates(plan_projection(samples, rows), universe)[0]
     rows = replace(rows, w=cluster_wtheta(terms, bias[rows.first], bias[rows.second]))
-    sampling = covariance.Sampling(np.eye(2) * 1e-5, np.full(9, 12.0), np.ones(9))
-    plan = covariance.plan_covariance(covariance.project_rings(samples, universe), rows, sampling)
+    sampling = Sampling(np.eye(2) * 1e-5, np.full(9, 12.0), np.ones(9))
+    plan = plan_covariance(project_rings(samples, universe), rows, sampling)
     assert_allclose(fit_amplitudes(plan, samples)[0], bias, 0.01)
 
 
@@ -76,11 +85,11 @@ def test_scatter_that_the_model_lacks_is_found_by_the_jackknife(toy):
 
 
 def test_only_the_amplitude_is_widened_and_only_by_enough_patches(baseline):
-    rings = covariance.project_rings(baseline.samples[:1], camb_universe(Cosmology(), 0.5))
-    rows, bias = covariance.blank_rows([(0, 0)], np.geomspace(30, 100, 5) * ARCMIN), np.full(1, 3.0)
-    sampling = covariance.Sampling(np.eye(1) * 1e-3, np.ones(4), np.ones(4))
-    plan = covariance.plan_covariance(rings, rows, sampling)
-    plain = covariance.wtheta_covariance(plan, bias)
+    rings = project_rings(baseline.samples[:1], camb_universe(Cosmology(), 0.5))
+    rows, bias = blank_rows([(0, 0)], np.geomspace(30, 100, 5) * ARCMIN), np.full(1, 3.0)
+    sampling = Sampling(np.eye(1) * 1e-3, np.ones(4), np.ones(4))
+    plan = plan_covariance(rings, rows, sampling)
+    plain = wtheta_covariance(plan, bias)
     w = cluster_wtheta(rings.row_terms(rows), bias, bias)
     wider = plain + 0.04 * np.outer(w, w)
     for jackknife, patches, expected in (

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from astropy.table import Table
 
-from clustercal.datavector import read_datavector
-from clustercal.datavector.earlier import earlier_versions
+from clustercal.data import read_datavector
+from clustercal.data.earlier import earlier_versions
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.measure import measure, run

@@ -7,7 +7,7 @@ import pytest
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.catalogs.footprint import Footprint
 from clustercal.catalogs.healpix import SkyMap
-from clustercal.datavector import whole_slices
+from clustercal.data import whole_slices
 from clustercal.errors import InputError
 
 LON, LAT = hp.pix2ang(64, np.arange(12 * 64**2), nest=True, lonlat=True)

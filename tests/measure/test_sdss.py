@@ -3,7 +3,7 @@ import pytest
 from astropy.io import fits
 from astropy.table import Table
 
-from clustercal.datavector import read_datavector, whole_slices
+from clustercal.data import read_datavector, whole_slices
 from clustercal.files import shipped_root
 from clustercal.measure import measure
 

@@ -7,7 +7,7 @@ import pytest
 from astropy.table import Table
 
 from clustercal.arrays import SQUARE_DEGREE
-from clustercal.datavector import read_datavector
+from clustercal.data import read_datavector
 from clustercal.files import shipped_root
 from clustercal.measure import run
 

@@ -11,12 +11,15 @@ from clustercal import mocks
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.config import parse_config
 from clustercal.errors import InputError
+from clustercal.halos.bias import tinker10_bias
+from clustercal.halos.mass_function import tinker08_multiplicity
+from clustercal.halos.table import halo_counts, halo_table, mass_nodes
 from clustercal.measure import read_settings
 from clustercal.mocks import population
 from clustercal.mocks.lightcone import share_excess
-from clustercal.theory import counts, halos
-from clustercal.theory.projection import cluster_wtheta, matter_templates, plan_projection
-from clustercal.theory.richness import RichnessModel, log_richness
+from clustercal.probes.wtheta import cluster_wtheta, matter_templates, plan_projection
+from clustercal.selection.binning import bin_halos, bin_probability, redshift_rule
+from clustercal.selection.richness import RichnessModel, log_richness
 
 BINS = """[bins]
 richness = 15 30 inf
@@ -130,15 +133,15 @@ def test_the_forward_model_gives_the_theorys_counts_and_biases(catalog_config, d
     )
     plan = mocks.plan_mock(mocks.read_mock_settings(catalog_config, overrides))
     number, bias = mocks.expected_samples(plan, data.samples)
-    rule = counts.redshift_rule([0.18, 0.26, 0.33], 0.01)
-    table = counts.halo_table(plan.universe, rule.z, counts.mass_nodes())
+    rule = redshift_rule([0.18, 0.26, 0.33], 0.01)
+    table = halo_table(plan.universe, rule.z, mass_nodes())
     richness = log_richness(table, RichnessModel(mass_slope=0.8))
-    theory = counts.bin_halos(
+    theory = bin_halos(
         table,
         rule,
-        counts.bin_probability(richness, np.log([15, 30, 1000])),
-        plan.sky.area * counts.halo_counts(table, halos.tinker08_multiplicity),
-        halos.tinker10_bias(table.sigma),
+        bin_probability(richness, np.log([15, 30, 1000])),
+        plan.sky.area * halo_counts(table, tinker08_multiplicity),
+        tinker10_bias(table.sigma),
     )
     assert number == pytest.approx(theory.counts.ravel(), rel=0.01)
     assert bias == pytest.approx(theory.bias.ravel(), rel=0.005)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import chi2_contingency, norm
 
-from clustercal.datavector import Abundance
+from clustercal.data import Abundance
 from clustercal.report.nulls import abundance_test
 from clustercal.report.priors import AT_EDGE, BY_PRIOR, Prior
 from clustercal.report.relation import power_law, simet17

@@ -17,12 +17,13 @@ from clustercal import mocks
 from clustercal.catalogs.randoms import uniform_randoms
 from clustercal.clustering.patches import patch_centres
 from clustercal.config import read_config
-from clustercal.datavector import read_datavector, write_datavector
+from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.universe import Cosmology
+from clustercal.data import read_datavector, write_datavector
 from clustercal.files import shipped_root
 from clustercal.measure import read_settings
 from clustercal.measure.analytic import fit_amplitudes, measured_sampling, widened_covariance
-from clustercal.theory.cosmology import Cosmology, camb_universe
-from clustercal.theory.covariance import plan_covariance, project_rings
+from clustercal.probes.wtheta_covariance import plan_covariance, project_rings
 
 CONFIGS = shipped_root() / "measurement"
 # The plain jackknife's errors vary little, so every tenth mock is enough for their mean.

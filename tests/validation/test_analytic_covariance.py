@@ -8,12 +8,13 @@ from numpy.testing import assert_allclose
 
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.config import parse_config
+from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.universe import Cosmology
 from clustercal.files import shipped_root
 from clustercal.measure import Inputs, measure, measure_catalogue, read_settings
-from clustercal.theory.cosmology import Cosmology, camb_universe
-from clustercal.theory.covariance import project_rings
+from clustercal.probes.wtheta_covariance import project_rings
 from tests.builders import volume_sample
-from tests.theory.pixel_survey import cap_pixels, compare
+from tests.probes.pixel_survey import cap_pixels, compare
 from tests.validation.mock_suite import SDSS, SMALL
 
 pytestmark = pytest.mark.validation

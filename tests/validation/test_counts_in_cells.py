@@ -13,7 +13,7 @@ from clustercal.arrays import SQUARE_DEGREE
 from clustercal.catalogs.footprint import Footprint
 from clustercal.catalogs.healpix import SkyMap
 from clustercal.config import parse_config
-from clustercal.datavector import Correlations
+from clustercal.data import Correlations
 from clustercal.files import shipped_root
 from clustercal.inference.cell_likelihood import ExcessVariance, slice_cells
 from clustercal.measure import Inputs, measure_catalogue, read_settings

@@ -9,11 +9,12 @@ from numpy.testing import assert_allclose
 from scipy.stats import chi2
 
 from clustercal import load_pipeline, mocks
-from clustercal.datavector import write_datavector
+from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.universe import Cosmology
+from clustercal.data import write_datavector
 from clustercal.inference.fitting import best_fit, sample
-from clustercal.theory.cosmology import Cosmology, camb_universe
-from clustercal.theory.projection import cluster_wtheta, matter_templates, plan_projection
-from clustercal.theory.survey_variance import counts_covariance, plan_variance, survey_variance
+from clustercal.probes.counts import counts_covariance, plan_variance, survey_variance
+from clustercal.probes.wtheta import cluster_wtheta, matter_templates, plan_projection
 from tests.validation.mock_suite import SDSS, Suite
 
 pytestmark = pytest.mark.validation

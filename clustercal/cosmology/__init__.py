@@ -1,0 +1,1 @@
+"""Cosmological parameters, distances and power spectra, from CAMB or its surrogate."""

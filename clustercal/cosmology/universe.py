@@ -1,0 +1,127 @@
+"""Cosmological parameters, and the distances and power spectra that follow from them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import scipy  # loads scipy.interpolate, which is slow to import, on first use
+from numpy.typing import ArrayLike
+
+from clustercal.arrays import FloatArray
+from clustercal.errors import InputError
+
+CRITICAL_DENSITY = 2.77536627e11  # Msun / Mpc^3, for h = 1
+HUBBLE_DISTANCE = 2997.92458  # Mpc, for h = 1
+GROWTH_WAVENUMBER = 0.1  # 1 / Mpc; neutrinos make growth depend slightly on scale
+DEFAULT_K_MAX = 10.0  # 1 / Mpc; enough for Halofit and for sigma(M) of groups and clusters
+PRIMORDIAL = ("a_s", "sigma_8", "n_s")
+
+
+@dataclass(frozen=True)
+class Cosmology:
+    """A flat cosmology; by default that of Baxter et al. (2016), section 8.
+
+    `omega_m` includes the one massive neutrino of `mnu` eV. `sigma_8`, of total matter, replaces
+    `a_s` where it is given.
+    """
+
+    omega_m: float = 0.3089
+    h0: float = 0.6774
+    omega_b: float = 0.0486
+    n_s: float = 0.9667
+    a_s: float = 2.141e-9
+    sigma_8: float | None = None
+    mnu: float = 0.06
+    w: float = -1.0
+    wa: float = 0.0
+    nnu: float = 3.044
+
+
+class UnphysicalCosmologyError(InputError):
+    """Parameters that describe no universe; a sampler should reject the point."""
+
+
+@dataclass(frozen=True, eq=False)
+class Universe:
+    """Tables of distances and power spectra for the matter that halos trace.
+
+    `hubble` is H / c in 1 / Mpc, on the grid `z`. The spectra are indexed [z_power, k]. `omega_m`
+    is that of all matter, `omega_traced` that of the matter in the spectra.
+    """
+
+    h0: float
+    omega_m: float
+    omega_traced: float
+    z: FloatArray
+    chi: FloatArray
+    hubble: FloatArray
+    z_power: FloatArray
+    k: FloatArray
+    linear: FloatArray
+    nonlinear: FloatArray
+
+    @property
+    def mean_density(self) -> float:
+        """The comoving density of the traced matter, in Msun / Mpc^3."""
+        return CRITICAL_DENSITY * self.h0**2 * self.omega_traced
+
+    def require(self, z: ArrayLike) -> None:
+        """Refuse redshifts outside the tables."""
+        low, high = max(self.z[0], self.z_power[0]), min(self.z[-1], self.z_power[-1])
+        if np.min(z) < low - 1e-9 or np.max(z) > high + 1e-9:
+            raise InputError(
+                f"The clusters, with their photo-z scatter, span z = {np.min(z):.3f} to "
+                f"{np.max(z):.3f}, but distances and P(k) are tabulated from {low:.3f} to "
+                f"{high:.3f}. Widen the redshift range of the module that writes them."
+            )
+
+    def distance(self, z: ArrayLike) -> FloatArray:
+        """Return the comoving distance."""
+        self.require(z)
+        return scipy.interpolate.CubicSpline(self.z, self.chi)(z)
+
+    def distance_slope(self, z: ArrayLike) -> FloatArray:
+        """Return d chi / dz = c / H(z)."""
+        self.require(z)
+        return 1 / scipy.interpolate.CubicSpline(self.z, self.hubble)(z)
+
+    def matter_fraction(self, z: ArrayLike) -> FloatArray:
+        """Return Omega(z) of the traced matter."""
+        inverse_rate = self.distance_slope(z) * self.h0 / HUBBLE_DISTANCE
+        return self.omega_traced * (1 + np.asarray(z)) ** 3 * inverse_rate**2
+
+    def growth_rate(self, z: ArrayLike) -> FloatArray:
+        """Return f = d ln D / d ln a."""
+        self.require(z)
+        return -self._log_growth(np.log1p(z), 1)
+
+    def power(self, k: FloatArray, z: FloatArray, *, nonlinear: bool = False) -> FloatArray:
+        """Return P(k) in Mpc^3, indexed [z, k].
+
+        Beyond the tabulated wavenumbers it continues as a power law. Callers keep their integrals
+        insensitive to that: see `correlation.K_MAX_TIMES_SEPARATION` and `halos.mass_variance`.
+        """
+        self.require(z)
+        table = np.log(self.nonlinear if nonlinear else self.linear)
+        at_z = scipy.interpolate.CubicSpline(np.log1p(self.z_power), table)(np.log1p(z))
+        spline = scipy.interpolate.CubicSpline(np.log(self.k), at_z, axis=1)
+        inside = np.log(np.clip(k, self.k[0], self.k[-1]))
+        return np.exp(spline(inside) + spline(inside, 1) * (np.log(k) - inside))
+
+    @cached_property
+    def _log_growth(self) -> "scipy.interpolate.CubicSpline":
+        power = self.power(np.array([GROWTH_WAVENUMBER]), self.z_power)[:, 0]
+        return scipy.interpolate.CubicSpline(np.log1p(self.z_power), np.log(power) / 2)
+
+
+def without_neutrinos(total: Universe, linear: FloatArray, omega_nu: float) -> Universe:
+    """Return the tables for CDM and baryons, given their linear spectrum.
+
+    Halofit is calibrated for total matter, so its spectrum is scaled by the linear ratio.
+    """
+    return replace(
+        total,
+        omega_traced=total.omega_m - omega_nu,
+        linear=linear,
+        nonlinear=total.nonlinear * linear / total.linear,
+    )

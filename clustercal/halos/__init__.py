@@ -1,0 +1,1 @@
+"""The abundance and bias of dark-matter halos."""

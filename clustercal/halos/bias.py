@@ -1,0 +1,186 @@
+"""Published fits for the large-scale bias of halos, b(M200m, z). Masses and redshifts broadcast."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.special import gammaln
+
+from clustercal.arrays import FloatArray
+from clustercal.cosmology.universe import Universe
+from clustercal.halos.variance import (
+    COLLAPSE_THRESHOLD,
+    OVERDENSITY,
+    mass_variance,
+    sigma_8,
+)
+
+HaloBiasModel = Callable[[Universe, FloatArray, FloatArray], FloatArray]
+
+_LN_MASS_STEP = 0.02
+
+
+def sheth01_bias(sigma: FloatArray) -> FloatArray:
+    """Large-scale bias from ellipsoidal collapse, for friends-of-friends or virial masses.
+
+    Notes
+    -----
+    Sheth, Mo & Tormen (2001), Eq. 8, with (a, b, c) = (0.707, 0.5, 0.6).
+    """
+    a, b, c = 0.707, 0.5, 0.6
+    x = a * (COLLAPSE_THRESHOLD / sigma) ** 2
+    x_c = x**c
+    barrier = x_c / (x_c + b * (1 - c) * (1 - c / 2))
+    return 1 + (x + b * x / x_c - barrier / np.sqrt(a)) / COLLAPSE_THRESHOLD
+
+
+def tinker10_bias(sigma: FloatArray) -> FloatArray:
+    """Large-scale bias of halos of mass M200m.
+
+    Notes
+    -----
+    Tinker et al. (2010), Eq. 6 and Table 2. Calibrated for peak heights of about 0.4 to 4 and
+    z < 2.5, with 6% scatter between simulations.
+    """
+    nu = COLLAPSE_THRESHOLD / sigma
+    y = np.log10(OVERDENSITY)
+    cutoff = np.exp(-((4 / y) ** 4))
+    a = 0.44 * y - 0.88
+    return (
+        1
+        - (1 + 0.24 * y * cutoff) * nu**a / (nu**a + COLLAPSE_THRESHOLD**a)
+        + 0.183 * nu**1.5
+        + (0.019 + 0.107 * y + 0.19 * cutoff) * nu**2.4
+    )
+
+
+HALO_BIASES: dict[str, Callable[[FloatArray], FloatArray]] = {
+    "sheth01": sheth01_bias,
+    "tinker10": tinker10_bias,
+}
+
+
+def peak_height(universe: Universe, ln_mass: FloatArray, z: FloatArray) -> FloatArray:
+    """Return nu = 1.686 / sigma(M, z)."""
+    return COLLAPSE_THRESHOLD / mass_variance(universe).sigma(ln_mass, z)
+
+
+def _of_sigma(fit: Callable[[FloatArray], FloatArray]) -> HaloBiasModel:
+    return lambda universe, ln_mass, z: fit(mass_variance(universe).sigma(ln_mass, z))
+
+
+def log_virial_mass(universe: Universe, ln_mass: FloatArray, z: FloatArray) -> FloatArray:
+    """Convert ln M200m to ln M_vir, for an NFW profile.
+
+    Notes
+    -----
+    The virial overdensity is that of Bryan & Norman (1998), and the concentration that of Duffy
+    et al. (2008) for all halos: 10.14 (M / 2e12 Msun/h)^-0.081 (1 + z)^-1.01.
+    """
+    omega = universe.matter_fraction(z)
+    virial = (18 * np.pi**2 + 82 * (omega - 1) - 39 * (omega - 1) ** 2) / omega
+    concentration = 10.14 * (np.exp(ln_mass) * universe.h0 / 2e12) ** -0.081 * (1 + z) ** -1.01
+
+    def enclosed(x: FloatArray) -> FloatArray:
+        return np.log1p(x) - x / (1 + x)
+
+    # Each pass shrinks the error in the radius by a factor of at least 1.5, and 3 for clusters.
+    ratio = np.ones_like(concentration)
+    for _ in range(12):
+        radius = np.cbrt(ratio * OVERDENSITY / virial)
+        ratio = enclosed(concentration * radius) / enclosed(concentration)
+    return ln_mass + np.log(ratio)
+
+
+def _castro23_log_multiplicity(nu: FloatArray, slope: FloatArray, omega: FloatArray) -> FloatArray:
+    """Return ln(nu f(nu)), up to a constant, where `slope` is d ln sigma / d ln R.
+
+    Notes
+    -----
+    Castro et al. (2023), with the parameters for ROCKSTAR halos.
+    """
+    a = (0.7962 + 0.1449 * (slope + 0.6125) ** 2) * omega**-0.0658
+    p = -0.5612 - 0.4743 * (slope + 0.5)
+    q = (0.3688 - 0.2804 * (slope + 0.5)) * omega**0.0251
+    x = a * nu**2
+    norm = q / 2 * np.log(2) + np.logaddexp(gammaln(q / 2), gammaln(q / 2 - p) - p * np.log(2))
+    return q / 2 * np.log(x) - x / 2 + np.log1p(x**-p) - norm
+
+
+def castro24_virial_bias(universe: Universe, ln_mass: FloatArray, z: FloatArray) -> FloatArray:
+    """Large-scale bias of halos of a given virial mass.
+
+    Notes
+    -----
+    Castro et al. (2024): the peak-background split of the mass function of Castro et al. (2023),
+    times 1.150 (1 + 0.0929 Omega_m(z)) (1 + 0.256 s + 0.173 s^2) (1 - 0.0372 S_8), where s is
+    d ln sigma / d ln R. The derivative with nu is taken along the mass axis, so s changes with it.
+    """
+    variance, omega = mass_variance(universe), universe.matter_fraction(z)
+    threshold = COLLAPSE_THRESHOLD * (1 + 0.012299 * np.log10(omega))
+
+    def log_multiplicity(at: FloatArray) -> FloatArray:
+        nu = threshold / variance.sigma(at, z)
+        return _castro23_log_multiplicity(nu, 3 * variance.slope(at, z), omega)
+
+    rise = log_multiplicity(ln_mass + _LN_MASS_STEP) - log_multiplicity(ln_mass - _LN_MASS_STEP)
+    s = 3 * variance.slope(ln_mass, z)
+    split = 1 + rise / (2 * _LN_MASS_STEP * s / 3) / threshold
+    s_8 = sigma_8(universe) * np.sqrt(universe.omega_traced / 0.3)
+    return (
+        split * 1.150 * (1 + 0.0929 * omega) * (1 + 0.256 * s + 0.173 * s**2) * (1 - 0.0372 * s_8)
+    )
+
+
+def _tinker10_beyond(inside: HaloBiasModel, low: float, high: float) -> HaloBiasModel:
+    """Continue a model beyond a range of mass with the shape of Tinker's."""
+    tinker = _of_sigma(tinker10_bias)
+
+    def bias(universe: Universe, ln_mass: FloatArray, z: FloatArray) -> FloatArray:
+        within = np.clip(ln_mass, np.log(low), np.log(high))
+        ratio = inside(universe, within, z) / tinker(universe, within, z)
+        return ratio * tinker(universe, ln_mass, z)
+
+    return bias
+
+
+def _castro24(universe: Universe, ln_mass: FloatArray, z: FloatArray) -> FloatArray:
+    return castro24_virial_bias(universe, log_virial_mass(universe, ln_mass, z), z)
+
+
+def bias_from_peak_heights(nu: FloatArray, bias: FloatArray) -> HaloBiasModel:
+    """Return the model for a table of b(nu), with nu rising.
+
+    What is interpolated is the ratio to Tinker et al. (2010), which is smooth, so that a few rows
+    suffice. Beyond the table that ratio is constant.
+    """
+    ratio = bias / tinker10_bias(COLLAPSE_THRESHOLD / nu)
+    return _of_sigma(
+        lambda sigma: tinker10_bias(sigma) * np.interp(COLLAPSE_THRESHOLD / sigma, nu, ratio)
+    )
+
+
+def bias_from_masses(ln_mass: FloatArray, z: FloatArray, bias: FloatArray) -> HaloBiasModel:
+    """Return the model for rows of b(M, z), with mass rising at each redshift.
+
+    Each redshift's rows are turned into b(nu). That is interpolated linearly in z, and holds
+    unchanged beyond the table's redshifts.
+    """
+    redshifts = np.unique(z)
+
+    def model(universe: Universe, at_mass: FloatArray, at_z: FloatArray) -> FloatArray:
+        nu = peak_height(universe, ln_mass, z)
+        parts = [
+            np.interp(at_z, redshifts, redshifts == each)
+            * bias_from_peak_heights(nu[z == each], bias[z == each])(universe, at_mass, at_z)
+            for each in redshifts
+        ]
+        return np.sum(parts, axis=0)
+
+    return model
+
+
+HALO_BIAS_MODELS: dict[str, HaloBiasModel] = {
+    **{name: _of_sigma(fit) for name, fit in HALO_BIASES.items()},
+    # The fit means nothing at the far ends of the masses that a wide prior reaches.
+    "castro24": _tinker10_beyond(_castro24, 1e11, 3e16),
+}

@@ -1,0 +1,74 @@
+"""Published fits for the abundance of halos."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from clustercal.arrays import FloatArray
+from clustercal.halos.variance import (
+    COLLAPSE_THRESHOLD,
+    OVERDENSITY,
+)
+
+Multiplicity = Callable[[FloatArray, ArrayLike], FloatArray]
+
+
+def jenkins01_multiplicity(sigma: FloatArray, z: ArrayLike) -> FloatArray:
+    """Multiplicity f(sigma) of friends-of-friends halos (linking length 0.2), the same at every z.
+
+    Notes
+    -----
+    Jenkins et al. (2001), Eq. 9. Good to 20% for -1.2 < ln(1 / sigma) < 1.05.
+    """
+    return 0.315 * np.exp(-(np.abs(0.61 - np.log(sigma)) ** 3.8))
+
+
+def tinker08_multiplicity(sigma: FloatArray, z: ArrayLike) -> FloatArray:
+    """Multiplicity f(sigma) of halos of mass M200m.
+
+    Notes
+    -----
+    Tinker et al. (2008), Eqs. 3 and 5-8. Good to 5% for 1e11 < M h / Msun < 1e15 at z = 0, and
+    calibrated to z = 2.5.
+    """
+    expansion = 1 + np.asarray(z)
+    alpha = 10 ** -((0.75 / np.log10(OVERDENSITY / 75)) ** 1.2)
+    amplitude = 0.186 * expansion**-0.14
+    a = 1.47 * expansion**-0.06
+    b = 2.57 * expansion**-alpha
+    return amplitude * ((sigma / b) ** -a + 1) * np.exp(-1.19 / sigma**2)
+
+
+def tinker10_multiplicity(sigma: FloatArray, z: ArrayLike) -> FloatArray:
+    """Multiplicity f(sigma) of halos of mass M200m, as CosmoLike uses it.
+
+    Notes
+    -----
+    Tinker et al. (2010), Eqs. 8-12 and Table 4, for z < 3, with the amplitude held at its value
+    for z = 0. At z = 0.3 it gives 7% more clusters than `tinker08_multiplicity`.
+    """
+    nu, expansion = COLLAPSE_THRESHOLD / sigma, 1 + np.asarray(z)
+    beta, gamma = 0.589 * expansion**0.2, 0.864 * expansion**-0.01
+    phi, eta = -0.729 * expansion**-0.08, -0.243 * expansion**0.27
+    shape = (1 + (beta * nu) ** (-2 * phi)) * nu ** (1 + 2 * eta)
+    return 0.368 * shape * np.exp(-gamma * nu**2 / 2)
+
+
+def mass_function(
+    multiplicity: FloatArray, ln_mass: ArrayLike, slope: FloatArray, mean_density: float
+) -> FloatArray:
+    """Return dn / d ln M per comoving Mpc^3, where `slope` is d ln sigma / d ln M.
+
+    Notes
+    -----
+    Tinker et al. (2008), Eq. 2.
+    """
+    return -multiplicity * slope * mean_density / np.exp(ln_mass)
+
+
+MASS_FUNCTIONS: dict[str, Multiplicity] = {
+    "jenkins01": jenkins01_multiplicity,
+    "tinker08": tinker08_multiplicity,
+    "tinker10": tinker10_multiplicity,
+}

@@ -1,0 +1,1 @@
+"""Everything that knows CosmoSIS: stages, guards and patches."""

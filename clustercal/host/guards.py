@@ -1,0 +1,234 @@
+"""Refuse the slips in a pipeline's files that CosmoSIS would pass over in silence."""
+
+import difflib
+import inspect
+import re
+from collections.abc import Collection
+from configparser import ConfigParser
+
+import numpy as np
+from cosmosis import DataBlock, Inifile, LikelihoodPipeline, Sampler
+from cosmosis.runtime.prior import Prior
+
+from clustercal.errors import InputError, suggest
+from clustercal.host.stage import Stage
+from clustercal.host.universe import COSMOLOGY, SECTION
+
+OUR_SECTIONS = {
+    "mass_richness",
+    "projection",
+    "halo_bias",
+    "assembly_bias",
+    "bias_richness",
+    "cluster_bias",
+    "photoz",
+    "mass_function",
+    "cells",
+    "richness_mass",
+    "selection_bias",
+}
+COSMOSIS_OPTIONS = {
+    "runtime": "sampler root resume verbosity output pre_script post_script pool_stdout "
+    "import_samplers global",
+    "pipeline": "modules values priors likelihoods extra_output debug timing quiet shortcut "
+    "fast_slow first_fast_module failure_log",
+    "output": "filename format delimiter lock privacy blinding-header verbosity",
+}
+
+
+def stages_of(pipeline: LikelihoodPipeline) -> list[Stage]:
+    """Return the pipeline's modules that are ours."""
+    return [module.data for module in pipeline.modules if isinstance(module.data, Stage)]
+
+
+def own_options(ini: ConfigParser, section: str) -> list[str]:
+    """Return the names in a section, without those that it inherits from [DEFAULT]."""
+    names = ini.options(section) if ini.has_section(section) else []
+    return [name for name in names if name not in ini.defaults()]
+
+
+def extra_outputs(pipeline: LikelihoodPipeline) -> list[tuple[str, str]]:
+    """Return the entries of the datablock that ``[pipeline] extra_output`` adds to the chain."""
+    return [(section.lower(), name.lower().split("#")[0]) for section, name in pipeline.extra_saves]
+
+
+def _near(name: str, known: Collection[str]) -> list[str]:
+    return difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+
+
+def sampler_options(sampler: type[Sampler]) -> set[str]:
+    """Return the options that a sampler's source reads; its documentation lists only some."""
+    source = "".join(map(inspect.getsource, sampler.__mro__[:-1]))
+    names = re.findall(r"read_ini\w*\(\s*['\"](\w+)", source)
+    return {name.lower() for name in names} | ({"resume"} if sampler.internal_resume else set())
+
+
+def check_options(
+    pipeline: LikelihoodPipeline,
+    overridden: Collection[tuple[str, str]],
+    samplers: Collection[type[Sampler]] = (),
+) -> None:
+    """Refuse unknown names in CosmoSIS's own sections, and sections that nothing reads.
+
+    `overridden` has the (section, name) of each option that was given with ``-p``.
+    """
+    ini = pipeline.options
+    known = {section: set(names.split()) for section, names in COSMOSIS_OPTIONS.items()}
+    # A user's own sampler may read its options in ways that we cannot see.
+    built_in = [each for each in samplers if each.__module__.startswith(("cosmosis", "clustercal"))]
+    known |= {sampler.name: sampler_options(sampler) for sampler in built_in}
+    if "emcee" in known and ini.has_option("emcee", "effective_samples"):
+        known["emcee"].remove("a")  # The scale of the stretch move, which is then not used.
+    for section, names in known.items():
+        for name in set(own_options(ini, section)) - names:
+            raise InputError(f"[{section}] has no option {name}. {suggest(name, names)}")
+
+    all_ours = len(stages_of(pipeline)) == len(pipeline.modules)
+    if all_ours and ini.getboolean("pipeline", "fast_slow", fallback=False):
+        raise InputError(
+            "[pipeline] fast_slow can confuse two points, and gains nothing here. Remove it: "
+            "clustercal's modules cache their slow work themselves."
+        )
+
+    modules = [module.name for module in pipeline.modules]
+    in_use = {"clustercal", *known, *modules}
+    parameters = {each.section for each in pipeline.parameters}
+    # A file may describe modules that it does not run, but an override of one is a slip.
+    meant = () if ("pipeline", "modules") in overridden else [section for section, _ in overridden]
+    # Other people's modules and samplers may read any section.
+    no_other_reader = all_ours and not ini.get("runtime", "import_samplers", fallback="")
+    for section in sorted(set(ini.sections()) - in_use - set(Sampler.registry)):
+        if ini.has_option(section, "file") and section not in meant:
+            continue
+        if section in parameters:
+            raise InputError(
+                f"[{section}] belongs in the values file, and does nothing in the pipeline file. "
+                "On the command line, set parameters with -v, not -p."
+            )
+        if near := _near(section, in_use):
+            raise InputError(f"Nothing reads the section [{section}]. Did you mean [{near[0]}]?")
+        if no_other_reader:
+            raise InputError(
+                f"Nothing reads the section [{section}]: this pipeline runs {', '.join(modules)}. "
+                "Give the option to one of those, or remove it."
+            )
+
+
+def _check_ranges(pipeline: LikelihoodPipeline) -> None:
+    stages = stages_of(pipeline)
+    meanings = {
+        (each.section, each.name): each
+        for stage in stages
+        for each in stage.parameters + stage.scalar_parameters
+    }
+    for given in pipeline.parameters:
+        low, high = given.limits
+        where = f"[{given.section}] {given.name}"
+        if not low <= given.start <= high:
+            raise InputError(
+                f"{where} starts at {given.start:g}, outside its range of {low:g} to {high:g}. "
+                "Write the three values as: minimum start maximum."
+            )
+        meaning = meanings.get((given.section, given.name))
+        if meaning and not meaning.low <= low <= high <= meaning.high:
+            raise InputError(
+                f"{where} reaches {low if low < meaning.low else high:g}, but the model takes "
+                f"{meaning.low:g} to {meaning.high:g}. "
+                f"For example: {given.name} = {meaning.example}"
+            )
+
+
+def _names_read(block: DataBlock) -> set[tuple[str, str]]:
+    log = map(block.get_log_entry, range(block.get_log_count()))
+    return {(entry[1].lower(), entry[2].lower()) for entry in log if entry[0] == "READ-OK"}
+
+
+def _is_ours_to_judge(pipeline: LikelihoodPipeline, section: str, name: str) -> bool:
+    """Other people's modules may read their parameters only now and then, or not at all."""
+    if len(stages_of(pipeline)) == len(pipeline.modules):
+        return True
+    if section == SECTION:
+        names = [each.name for each in COSMOLOGY]
+        return name not in names and bool(_near(name, names))
+    return bool(_near(section, OUR_SECTIONS | {SECTION}))
+
+
+def _refuse_stray(
+    file: str, stray: tuple[str, str], known: Collection[tuple[str, str]], fault: str
+) -> None:
+    section, name = stray
+    if section == "cluster_bias" and re.fullmatch(r"b_z\d+_r\d+(_s\d+)?", name):
+        raise InputError(
+            f"{file} has [{section}] {name}, which {fault}. Was it written for other bins? "
+            "`clustercal init DIR --data FILE` writes values files that match a data vector."
+        )
+    if near := _near(f"[{section}] {name}", [f"[{s}] {n}" for s, n in known]):
+        raise InputError(
+            f"{file} has [{section}] {name}, which {fault}. Did you mean {near[0]}? "
+            "If not, remove it."
+        )
+    raise InputError(f"{file} has [{section}] {name}, which {fault}. Remove it.")
+
+
+def check_parameters(pipeline: LikelihoodPipeline) -> None:
+    """Run the pipeline once, and refuse parameters and priors that play no part in it."""
+    _check_ranges(pipeline)
+    varied = {(each.section, each.name) for each in pipeline.varied_params}
+    if pipeline.shortcut_module:
+        for section, name in varied:
+            if section in (SECTION, "photoz") or _skips_a_bias(pipeline):
+                raise InputError(
+                    f"[pipeline] shortcut would freeze {name}, which is varied. Remove shortcut: "
+                    "clustercal's modules cache their slow work themselves."
+                )
+
+    given = {(each.section, each.name) for each in pipeline.parameters}
+    block = pipeline.build_starting_block(pipeline.start_vector())
+    finished = all(module.execute(block) == 0 for module in pipeline.modules)
+    if finished:
+        _check_extra_outputs(pipeline, block)
+        if all(block.has_value("likelihoods", f"{name}_like") for name in ("cells", "wtheta")):
+            raise InputError(
+                "cells_like and wtheta_like measure the same pairs of clusters, so together they "
+                "would count them twice. Keep one."
+            )
+        read = _names_read(block)
+        optional = {(SECTION, each.name) for each in COSMOLOGY} - given
+        for stray in sorted(given - read):
+            if _is_ours_to_judge(pipeline, *stray) or (stray in varied and stray[0] == SECTION):
+                _refuse_stray(
+                    "The values file", stray, (read & given) | optional, "no module reads"
+                )
+    for file in pipeline.priors_files:
+        for stray in sorted(Prior.load_priors([file]).keys() - given):
+            if _is_ours_to_judge(pipeline, *stray):
+                label = "The priors file" if isinstance(file, Inifile) else file
+                _refuse_stray(label, stray, given, "is not in the values file")
+
+
+def _check_extra_outputs(pipeline: LikelihoodPipeline, block: DataBlock) -> None:
+    written = ["/".join(key) for key in block.keys()]  # noqa: SIM118
+    for key, (_, asked) in zip(extra_outputs(pipeline), pipeline.extra_saves, strict=True):
+        name = "/".join(key)
+        if not block.has_value(*key):
+            hint = f"Did you mean {near[0]}?" if (near := _near(name, written)) else "Remove it."
+            raise InputError(f"[pipeline] extra_output has {name}, which no module writes. {hint}")
+        if (size := np.size(block[key])) != int(asked.partition("#")[2] or 1):
+            raise InputError(f"[pipeline] extra_output: {name} has {size} values. Add #{size}.")
+
+
+def _skips_a_bias(pipeline: LikelihoodPipeline) -> bool:
+    skipped = pipeline.modules[: pipeline.shortcut_module]
+    return any(isinstance(module.data, Stage) and module.data.parameters for module in skipped)
+
+
+def check_fisher_start(pipeline: LikelihoodPipeline) -> None:
+    """Refuse a start so near an edge that the Fisher sampler's stencil would leave the prior."""
+    reach = 2 * pipeline.options.getfloat("fisher", "step_size", fallback=0.01)
+    for each in pipeline.varied_params:
+        if not reach <= each.normalize(each.start) <= 1 - reach:
+            raise InputError(
+                f"{each} starts at {each.start:g}, too near the edge of its range for the Fisher "
+                f"sampler, which steps {reach * each.width():.3g} each way. Move the start "
+                "inwards, fix the parameter or lower [fisher] step_size."
+            )

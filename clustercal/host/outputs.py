@@ -1,0 +1,169 @@
+"""Keep chains from being overwritten, or resumed with other inputs."""
+
+import fcntl
+import glob
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from cosmosis import Inifile, LikelihoodPipeline, Sampler
+
+from clustercal.errors import InputError
+from clustercal.host.guards import own_options
+from clustercal.inference.chainfile import ChainFile, keep_first_rows, read_chain_file
+
+# Samplers write their columns to many digits, but CAMB is not the same to the last on all machines.
+SAME_POSTERIOR = 0.2
+MODEL_KEY = "clustercal_model"
+INPUTS = {
+    "clustercal_data": "the data vector",
+    "clustercal_parameters": "the parameters or their ranges",
+    "clustercal_priors": "the priors",
+    MODEL_KEY: "the modules or their options",
+    "clustercal_layout": "the sampler, its walkers, its processes or the extra outputs",
+}
+
+
+def _hash(content: bytes) -> str:
+    """Return a short hash, prefixed so that it never reads as a number."""
+    return "sha-" + hashlib.sha256(content).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    """Return a hash of a file's bytes."""
+    return _hash(path.read_bytes())
+
+
+def _digest(items: Iterable[object]) -> str:
+    return _hash("\n".join(map(str, items)).encode())
+
+
+def model_digest(pipeline: LikelihoodPipeline) -> str:
+    """Return a hash of the modules, their options and the files that those name."""
+    ini = pipeline.options
+    model = [module.name + Path(module.filename).name for module in pipeline.modules]
+    model.append(ini.get("pipeline", "likelihoods", fallback=""))
+    for section in ["clustercal", *(module.name for module in pipeline.modules)]:
+        for name in sorted(set(own_options(ini, section)) - {"file", "data_file", "overwrite"}):
+            value = ini.get(section, name)
+            is_file = len(value) < 255 and Path(value).is_file()
+            model.append(f"{section}.{name}={file_digest(Path(value)) if is_file else value}")
+    return _digest(model)
+
+
+def fingerprint(pipeline: LikelihoodPipeline, sampler: type[Sampler], files: int) -> dict[str, str]:
+    """Return a hash of each kind of input that must not change within a chain."""
+    ini = pipeline.options
+    digests = [
+        file_digest(Path(ini.gettyped("clustercal", "data_file"))),
+        _digest((each, *map(float, each.limits)) for each in pipeline.parameters),
+        _digest(each.prior for each in pipeline.varied_params),
+        model_digest(pipeline),
+        _digest(
+            [
+                sampler.name,
+                ini.get(sampler.name, "walkers", fallback=""),
+                files,
+                *pipeline.output_names(),
+            ]
+        ),
+    ]
+    return dict(zip(INPUTS, digests, strict=True))
+
+
+def lock_chain(path: Path, use_locks: bool) -> IO[bytes]:
+    """Open the chain without emptying it, and hold it against other runs until it is closed."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        handle = path.open("ab")
+        if use_locks:
+            # CosmoSIS's own kind of lock is lost whenever its process reads the file, so hold ours.
+            fcntl.lockf(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(handle, fcntl.LOCK_UN)
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(
+            f"Another run is writing {path}. Wait for it or stop it, or choose another name with "
+            "-p output.filename=NAME. Under mpirun, give cosmosis the --mpi flag."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be opened and locked ({error.strerror}). Set [output] filename to "
+            "another folder, or [output] lock = F on a file system without locks."
+        ) from error
+    return handle
+
+
+def prepare_chain(
+    path: Path,
+    pipeline: LikelihoodPipeline,
+    sampler: type[Sampler],
+    inputs: dict[str, str],
+    resume: bool,
+    overwrite: bool,
+) -> bool:
+    """Decide whether the run goes on from what `path` holds, and leave the file ready for that."""
+    if not path.stat().st_size or (overwrite and not resume):
+        return _start_afresh(path)
+    chain = read_chain_file(path) if path.suffix == ".txt" else None
+    # Nested samplers keep their work in files of their own until the end.
+    if chain and not len(chain.rows) and not (sampler.internal_resume and _state_files(path)):
+        return _start_afresh(path)
+    can_resume = sampler.supports_resume or sampler.internal_resume
+    if not (chain and resume and can_resume):
+        if overwrite:
+            return _start_afresh(path)
+        more = "-p runtime.resume=T to go on with it, " if can_resume else ""
+        raise InputError(
+            f"{path} already holds a chain. Run again with {more}-p output.filename=NAME "
+            "to write another, or -p clustercal.overwrite=T to replace it."
+        )
+    changed = [INPUTS[key] for key in inputs if chain.metadata.get(key) != inputs[key]]
+    if not changed and (drift := _drift(chain, pipeline)) > SAME_POSTERIOR:
+        changed = [f"a module's code or inputs, so that the log posterior differs by {drift:.2g}"]
+    if changed:
+        raise InputError(
+            f"{path} cannot be resumed, because these have changed: {'; '.join(changed)}. "
+            "Restore them, or start a new chain with -p output.filename=NAME."
+        )
+    if sampler.internal_resume:
+        return True
+    whole = len(chain.rows) - len(chain.rows) % int(chain.metadata.get("walkers", 1))
+    if not whole:
+        return _start_afresh(path)
+    keep_first_rows(path, whole)
+    return True
+
+
+def _drift(chain: ChainFile, pipeline: LikelihoodPipeline) -> float:
+    """Return how far the log posterior has moved at the last sample, which no hash can tell."""
+    if "post" not in chain.columns or not np.isfinite(stored := chain.column("post")).any():
+        return 0.0
+    last = np.flatnonzero(np.isfinite(stored))[-1]
+    return abs(pipeline.posterior(chain.rows[last, : pipeline.nvaried])[0] - stored[last])
+
+
+def _state_files(path: Path) -> list[Path]:
+    return list(path.parent.glob(f"{glob.escape(path.stem)}.sampler_status*"))
+
+
+def name_sampler_state(ini: Inifile, sampler: str, path: Path) -> None:
+    """Have the compiled samplers keep their state beside the chain, so that they can resume."""
+    state = f"{path.stem}.sampler_status"
+    defaults: dict[str, dict[str, object]] = {
+        "multinest": {"multinest_outfile_root": path.parent / f"{state}."},
+        "polychord": {"polychord_outfile_root": state, "base_dir": path.parent},
+    }
+    for name, value in defaults.get(sampler, {}).items():
+        if not ini.has_option(sampler, name):
+            ini.set(sampler, name, str(value))
+
+
+def _start_afresh(path: Path) -> bool:
+    """Remove the state of an earlier run, which a later resume would take for this one's."""
+    for state in _state_files(path):
+        if state.is_file():
+            state.unlink()
+    return False

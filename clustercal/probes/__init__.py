@@ -1,0 +1,1 @@
+"""One file for each statistic: its prediction and its analytic covariance."""

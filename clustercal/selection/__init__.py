@@ -1,0 +1,1 @@
+"""How the observed clusters relate to halos: richness and mass, either way round."""

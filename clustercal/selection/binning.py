@@ -1,0 +1,249 @@
+"""Counts, mean masses and biases of halos in bins of redshift and of an observable."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial import Polynomial
+from numpy.polynomial.legendre import leggauss
+from numpy.typing import ArrayLike
+from scipy.special import ndtr
+
+from clustercal.arrays import FloatArray, lagrange_basis
+from clustercal.data import Sample
+from clustercal.data.nodes import richness_limits
+from clustercal.errors import InputError
+from clustercal.halos.table import HaloTable, mass_nodes
+from clustercal.selection.richness import LogNormal
+
+# Keeps the mean mass and bias of a bin that no halo reaches finite.
+_FEWEST_COUNTS = 1e-100
+_PHOTOZ_REACH = 4.0
+_FINE_NODES = 48
+
+_WIDE_SLICE = 0.21
+_LEAST_VOLUME = 0.99
+_FEWEST_FOR_A_GAP = 20
+
+
+@dataclass(frozen=True, eq=False)
+class RedshiftRule:
+    """Nodes in true redshift, and the weights in dz that integrate over each observed slice.
+
+    `weight` is indexed [slice, bin, z]; its middle axis has length 1 if all bins share it. With
+    photo-z scatter, single weights may be negative.
+    """
+
+    z: FloatArray
+    weight: FloatArray
+
+
+@dataclass(frozen=True, eq=False)
+class BinnedHalos:
+    """The number of clusters, their mean mass and their mean bias, indexed [..., slice, bin]."""
+
+    counts: FloatArray
+    mass: FloatArray
+    bias: FloatArray
+
+
+def redshift_rule(
+    edges: ArrayLike,
+    sigma_z: ArrayLike | Callable[[FloatArray], FloatArray] = 0.0,
+    points: int = 4,
+    calibrated: bool = False,
+) -> RedshiftRule:
+    """Build the rule for adjoining slices, with `points` nodes in each.
+
+    `sigma_z` is the photo-z error: one value, an array that broadcasts to [slice, bin], or a
+    function of true redshift that puts the bins on a new first axis. The error has zero mean at
+    fixed true redshift or, if `calibrated`, at fixed observed redshift.
+
+    Notes
+    -----
+    A polynomial through each slice's nodes stands for the counts per unit true redshift. Each
+    weight is the integral of one basis polynomial times the chance of being observed in a slice,
+    so sharp edges cost no extra nodes. Without scatter this is the Gauss-Legendre rule.
+
+    Scatter turns n(z) into n + (sigma^2 n)'' / 2, to second order. With calibrated redshifts it is
+    the observed distribution that scatters into the true one, so the correction changes sign.
+    """
+    edges = np.asarray(edges, dtype=float)
+    reach = _PHOTOZ_REACH * max(np.max(sigma_z(edges) if callable(sigma_z) else sigma_z), 1e-12)
+    (nodes, _), (fine, fine_weight) = leggauss(points), leggauss(_FINE_NODES)
+
+    # Fine nodes crowd towards every edge. Beyond the outer edges, the outer polynomials carry on.
+    pieces = np.concatenate([[max(edges[0] - reach, 0.0)], edges, [edges[-1] + reach]])
+    width = np.diff(pieces)[:, np.newaxis] / 2
+    z = pieces[:-1, np.newaxis] + width * (fine + 1)
+    offset = edges.reshape(-1, 1, 1, 1) - z
+    sigma = sigma_z(z) if callable(sigma_z) else np.atleast_2d(sigma_z)[..., np.newaxis, np.newaxis]
+    sigma = np.maximum(sigma, 1e-12)
+    chance = ndtr(offset[1:] / sigma) - ndtr(offset[:-1] / sigma)
+    if calibrated:
+        chance = 2 * ((offset[1:] > 0) & (offset[:-1] <= 0)) - chance
+
+    panels = np.delete(pieces, [1, -2])
+    start, half = panels[:-1, np.newaxis], np.diff(panels)[:, np.newaxis] / 2
+    panel = np.clip(np.arange(len(z)) - 1, 0, len(start) - 1)
+    basis = lagrange_basis(nodes, (z - start[panel]) / half[panel] - 1)
+    shares = np.einsum("sbpf,pfn->sbpn", chance * width * fine_weight, basis)
+    weight = np.add.reduceat(shares, [0, *range(2, len(start) + 1)], axis=2)
+    return RedshiftRule((start + half * (nodes + 1)).ravel(), weight.reshape(*weight.shape[:2], -1))
+
+
+def bin_probability(observable: LogNormal, ln_edges: FloatArray) -> FloatArray:
+    """Return the chance that a halo falls in each bin, indexed [..., z, bin, mass].
+
+    The top edge may be infinite.
+
+    Notes
+    -----
+    Wu, Rozo & Wechsler (2008), Eq. 10.
+    """
+    above = ndtr(-observable.deviates(ln_edges))
+    return above[..., :-1, :] - above[..., 1:, :]
+
+
+def bin_sum(rule: RedshiftRule, selection: FloatArray, quantity: FloatArray) -> FloatArray:
+    """Sum a quantity indexed [..., z, mass] over the halos of each [..., slice, bin]."""
+    at_z = np.vecdot(selection, quantity[..., np.newaxis, :])
+    return np.vecdot(rule.weight, at_z.mT[..., np.newaxis, :, :])
+
+
+def bin_halos(
+    table: HaloTable, rule: RedshiftRule, selection: FloatArray, halos: FloatArray, bias: FloatArray
+) -> BinnedHalos:
+    """Return each bin's counts, mean mass and mean bias.
+
+    `halos` is `halo_counts` times an area. `bias` is any b(M, z) on the table's nodes.
+
+    Notes
+    -----
+    Wu, Rozo & Wechsler (2008), Eqs. 9 and 11, integrated over each slice.
+    """
+    counts = np.maximum(bin_sum(rule, selection, halos), _FEWEST_COUNTS)
+    return BinnedHalos(
+        counts=counts,
+        mass=bin_sum(rule, selection, halos * np.exp(table.ln_mass)) / counts,
+        bias=bin_sum(rule, selection, halos * bias) / counts,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class HaloBins:
+    """Ranges of redshift and richness, each a union of the cells of one grid.
+
+    `holds` is 1 where a cell lies in a range, and is indexed [cell, range]. It is None if the
+    ranges are the cells.
+    """
+
+    rule: RedshiftRule
+    ln_edges: FloatArray
+    holds: FloatArray | None
+
+
+def _cells_within(ranges: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Return the distinct edges of some ranges, and which cells each holds: [cell, range]."""
+    edges = np.unique(ranges)
+    within = (edges[:-1, np.newaxis] >= ranges[:, 0]) & (edges[1:, np.newaxis] <= ranges[:, 1])
+    return edges, within.astype(float)
+
+
+def make_bins(
+    z_ranges: FloatArray,
+    richness_ranges: FloatArray,
+    sigma_z: float | Callable[[FloatArray], FloatArray] = 0.0,
+    calibrated: bool = False,
+) -> HaloBins:
+    """Return the bins for ranges indexed [range, end]. The rest is as for `redshift_rule`."""
+    z_edges, in_z = _cells_within(z_ranges)
+    edges, in_richness = _cells_within(richness_ranges)
+    points = 4 if np.diff(z_edges).max() < _WIDE_SLICE else 7
+    rule = redshift_rule(z_edges, sigma_z, points, calibrated)
+    holds = (in_z[:, np.newaxis] * in_richness).reshape(-1, len(z_ranges))
+    same = np.array_equal(holds, np.eye(len(z_ranges)))
+    return HaloBins(rule, np.log(np.maximum(edges, 1e-10)), None if same else holds)
+
+
+def _photoz_trend(samples: Sequence[Sample]) -> Callable[[FloatArray], FloatArray]:
+    """Return the rms photo-z error of these samples as a smooth function of redshift."""
+    z, rms = [], []
+    for window in (sample.window for sample in samples):
+        middle, group = np.unique((window.z_low + window.z_high) / 2, return_inverse=True)
+        weight = np.maximum(window.weight, 1e-30)
+        z += list(middle)
+        rms += list(
+            np.sqrt(np.bincount(group, weight * window.sigma**2) / np.bincount(group, weight))
+        )
+    low, high, margin = min(z), max(z), 2 * max(rms)
+    trend = Polynomial.fit(
+        z, np.log(np.maximum(rms, 1e-5)), min(2, len(z) - 1), domain=[low, high + 1e-6]
+    )
+    return lambda at: np.exp(trend(np.clip(at, low - margin, high + margin)))
+
+
+def require_filled(samples: Sequence[Sample]) -> None:
+    """Refuse a catalogue that stops inside a bin, since the model counts halos over all of it."""
+    for sample in samples:
+        z = np.array([sample.window.z_low.min(), sample.window.z_high.max()])
+        poorest, edge = richness_limits(sample.nodes)[0], sample.richness_range[0]
+        spacing = float(sample.nodes.weight @ sample.nodes.richness - poorest) / sample.count
+        if np.ptp(z**3) < _LEAST_VOLUME * np.ptp(np.power(sample.z_range, 3)):
+            key, found = "redshift", f"span only z = {z[0]:.3f} to {z[1]:.3f}"
+        # Richnesses may be whole numbers, and chance leaves a gap of a few spacings.
+        elif poorest - edge > max(0.99, 20 * spacing) and sample.count >= _FEWEST_FOR_A_GAP:
+            key, found = "richness", f"start at a richness of {poorest:.3g}, not {edge:g}"
+        else:
+            continue
+        raise InputError(
+            f"The clusters of {sample.name} {found}, but the model of counts fills the whole bin. "
+            f"Measure again with the edges of [bins] {key} within the catalogue's own limits."
+        )
+
+
+def sample_bins(samples: Sequence[Sample], calibrated: bool = True) -> HaloBins:
+    """Return the samples' bins, with each richness bin's photo-z errors."""
+    richness = np.array([sample.richness_range for sample in samples])
+    trends = [
+        _photoz_trend(
+            [sample for sample, held in zip(samples, cell, strict=True) if held] or samples
+        )
+        for cell in _cells_within(richness)[1]
+    ]
+    z = np.array([sample.z_range for sample in samples])
+    return make_bins(z, richness, lambda at: np.array([trend(at) for trend in trends]), calibrated)
+
+
+def masses_for(every: Sequence[HaloBins]) -> FloatArray:
+    """Return nodes in ln M that reach low enough for the poorest of these bins."""
+    poorest = np.exp(min(bins.ln_edges[0] for bins in every))
+    return mass_nodes(low=2e12 * np.clip(poorest / 20, 0.1, 1) ** 2)
+
+
+def predict_bins(
+    bins: HaloBins, table: HaloTable, richness: LogNormal, halos: FloatArray, bias: FloatArray
+) -> BinnedHalos:
+    """Return the counts, mean mass and mean bias of each range, on the last axis."""
+    cells = bin_halos(table, bins.rule, bin_probability(richness, bins.ln_edges), halos, bias)
+
+    number, mass, bias = (each.reshape(*each.shape[:-2], -1) for each in vars(cells).values())
+    if bins.holds is None:
+        return BinnedHalos(number, mass, bias)
+    total = number @ bins.holds
+    return BinnedHalos(
+        total, number * mass @ bins.holds / total, number * bias @ bins.holds / total
+    )
+
+
+def mass_weights(richness: LogNormal, halos: FloatArray, at: FloatArray) -> FloatArray:
+    """Return P(mass node | richness, z) for each richness in `at`: [..., z, richness, mass].
+
+    Notes
+    -----
+    By Bayes' theorem it goes as P(ln richness | M, z) dn / d ln M.
+    """
+    exponent = -(richness.deviates(np.log(at)) ** 2) / 2
+    exponent -= exponent.max(axis=-1, keepdims=True)
+    weight = np.exp(exponent) * (halos / np.sqrt(richness.variance))[..., np.newaxis, :] + 1e-300
+    return weight / weight.sum(axis=-1, keepdims=True)

@@ -1,0 +1,187 @@
+"""The bias of cluster samples in the models of Baxter et al. (2016).
+
+A parameter is a float, or a column of shape (points, 1) to evaluate many points at once.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial.hermite_e import hermegauss
+from scipy.linalg import block_diag
+
+from clustercal.arrays import FloatArray
+from clustercal.data import Nodes
+from clustercal.errors import InputError
+from clustercal.halos.variance import LN_MASS_RANGE
+
+PIVOT_RICHNESS = 35.0
+PIVOT_Z = 0.25
+
+Value = float | FloatArray
+HaloBias = Callable[[FloatArray], FloatArray]
+
+_LN_MASS_STEP = 0.04
+_LN_MASS = np.arange(*LN_MASS_RANGE, _LN_MASS_STEP)
+
+
+@dataclass(frozen=True)
+class MassRichness:
+    """The mean mass at fixed richness (Eq. 14), and the log-normal scatter about it."""
+
+    ln_a: Value
+    alpha: Value
+    beta: Value
+    sigma: Value
+
+
+@dataclass(frozen=True)
+class Blending:
+    """Projections (Eq. 20): a fraction `f` of clusters are two halos, the larger with share `q`."""
+
+    f: Value = 0.0
+    q: Value = 1.0
+    g: Value = 0.0
+
+
+@dataclass(frozen=True)
+class AssemblyBias:
+    """The slope `c1` of bias with Delta, and the mean of Delta at fixed mass (Eqs. 23 and 27)."""
+
+    mean_delta: Value = 0.0
+    c1: Value = 0.0
+
+
+@dataclass(frozen=True)
+class ClusterSum:
+    """Points in richness, z and mass scatter, and the matrices that average them over samples.
+
+    `scatter` is in standard deviations. `weight` and `delta` are indexed [point, sample].
+    """
+
+    richness: FloatArray
+    z: FloatArray
+    scatter: FloatArray
+    weight: FloatArray
+    delta: FloatArray
+
+
+def cluster_sum(samples: Sequence[Nodes], scatter_points: int = 4) -> ClusterSum:
+    """Join the samples' nodes with a Gauss-Hermite rule for the integral over mass (Eq. 12)."""
+    scatter, share = hermegauss(scatter_points)
+    share = share[:, np.newaxis] / share.sum()
+    richness = np.concatenate([nodes.richness for nodes in samples])
+    return ClusterSum(
+        richness=np.tile(richness, scatter_points),
+        z=np.tile(np.concatenate([nodes.z for nodes in samples]), scatter_points),
+        scatter=np.repeat(scatter, len(richness)),
+        weight=np.kron(share, block_diag(*(nodes.weight for nodes in samples)).T),
+        delta=np.kron(share, block_diag(*(nodes.delta for nodes in samples)).T),
+    )
+
+
+def log_power_law(
+    richness: FloatArray, z: FloatArray, ln_amplitude: Value, alpha: Value, beta: Value
+) -> FloatArray:
+    """Logarithm of the power law in richness and 1 + z that Eqs. 10 and 14 share."""
+    return (
+        ln_amplitude
+        + alpha * np.log(richness / PIVOT_RICHNESS)
+        + beta * np.log((1 + z) / (1 + PIVOT_Z))
+    )
+
+
+def power_law_terms(richness: FloatArray, z: FloatArray) -> FloatArray:
+    """Return what multiplies each of `log_power_law`'s three parameters, on a last axis."""
+    return np.stack([log_power_law(richness, z, *unit) for unit in np.eye(3)], axis=-1)
+
+
+def mean_log_mass(richness: FloatArray, z: FloatArray, relation: MassRichness) -> FloatArray:
+    """Mean of ln(M200m / Msun) at fixed richness and redshift.
+
+    Notes
+    -----
+    Baxter et al. (2016), Eq. 15. The amplitude refers to the mean mass, hence the scatter term.
+    """
+    ln_median = relation.ln_a - relation.sigma**2 / 2
+    return log_power_law(richness, z, ln_median, relation.alpha, relation.beta)
+
+
+def power_law_bias(points: ClusterSum, a: Value, alpha: Value, beta: Value) -> FloatArray:
+    """Return each sample's bias.
+
+    Notes
+    -----
+    Baxter et al. (2016), Eqs. 10 and 11.
+    """
+    return a * np.exp(log_power_law(points.richness, points.z, 0.0, alpha, beta)) @ points.weight
+
+
+def halo_bias_grid(
+    bias: Callable[[FloatArray, FloatArray], FloatArray], z: FloatArray
+) -> FloatArray:
+    """Return b(ln M, z) on a fine grid in mass, at each distinct one of the redshifts."""
+    return bias(_LN_MASS, np.unique(z)[:, np.newaxis])
+
+
+def tabulate_halo_bias(
+    bias: Callable[[FloatArray, FloatArray], FloatArray], z: FloatArray
+) -> HaloBias:
+    """Turn b(ln M, z) into a fast function of ln M, whose last axis goes with the redshifts `z`."""
+    return interpolate_halo_bias(halo_bias_grid(bias, z), z)
+
+
+def interpolate_halo_bias(grid: FloatArray, z: FloatArray) -> HaloBias:
+    """Return `tabulate_halo_bias` from the values that `halo_bias_grid` gave."""
+    row = np.searchsorted(np.unique(z), z)
+    table = np.log(grid).ravel()
+    rise = np.diff(table)
+    offset = row * len(_LN_MASS) - _LN_MASS[0] / _LN_MASS_STEP
+    low, high = _LN_MASS[0], _LN_MASS[-2]
+
+    def halo_bias(ln_mass: FloatArray) -> FloatArray:
+        if not low < ln_mass.min() <= ln_mass.max() < high:
+            raise InputError(
+                f"The mass-richness parameters give ln M from {ln_mass.min():.1f} to "
+                f"{ln_mass.max():.1f}, outside {low:.0f} to {high:.0f}. Masses are in Msun, so "
+                "ln_a is near 33: narrow the ranges in the values file."
+            )
+        position = ln_mass * (1 / _LN_MASS_STEP) + offset
+        index = position.astype(np.intp)
+        return np.exp(table.take(index) + rise.take(index) * (position - index))
+
+    return halo_bias
+
+
+def blended_log_mass_shift(alpha: Value, blending: Blending) -> Value:
+    """Return ln of a blend's effective mass over that of a single halo of the same richness.
+
+    Notes
+    -----
+    Baxter et al. (2016), Eq. 20. At q = 1 there is no second halo, whatever the sign of alpha.
+    """
+    q = blending.q
+    companion = (q < 1) * ((1 - q) / q + (q == 1)) ** alpha
+    return alpha * np.log(q) + np.log1p(blending.g * companion)
+
+
+def mass_richness_bias(
+    points: ClusterSum,
+    halo_bias: HaloBias,
+    relation: MassRichness,
+    blending: Blending,
+    assembly: AssemblyBias,
+    b_scaling: Value,
+) -> FloatArray:
+    """Return each sample's bias.
+
+    Notes
+    -----
+    Baxter et al. (2016), Eq. 38, with the factor 1 + b_scaling of section 5.3.2.
+    """
+    ln_mass = mean_log_mass(points.richness, points.z, relation) + relation.sigma * points.scatter
+    single = halo_bias(ln_mass)
+    blended = halo_bias(ln_mass + blended_log_mass_shift(relation.alpha, blending))
+    bias = single + blending.f * (blended - single)
+    c0 = 1 - assembly.c1 * assembly.mean_delta
+    return (1 + b_scaling) * (c0 * (bias @ points.weight) + assembly.c1 * (bias @ points.delta))

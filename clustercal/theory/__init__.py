@@ -1,1 +1,0 @@
-"""Cosmology, halos, the projection to w(theta), bias models and counts."""

@@ -1,0 +1,235 @@
+import subprocess
+import sys
+from dataclasses import is_dataclass, replace
+
+import numpy as np
+import pytest
+from astropy.io import fits
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from clustercal.arrays import ARCMIN
+from clustercal.clustering.samples import Bins, make_samples
+from clustercal.data import (
+    Cells,
+    Correlations,
+    DataSet,
+    DeltaSummary,
+    Survey,
+    Trend,
+    read_datavector,
+    write_datavector,
+)
+from clustercal.data.cards import get_text, put_text
+from clustercal.data.export import write_sacc
+from clustercal.errors import InputError
+from clustercal.files import shipped_root
+
+SHIPPED = shipped_root() / "data" / "sdss_dr8_ngc.fits"
+
+
+@pytest.fixture(scope="module")
+def data():
+    return read_datavector(SHIPPED)
+
+
+def assert_same(a, b):
+    assert type(a) is type(b)
+    if is_dataclass(a):
+        a, b = tuple(vars(a).values()), tuple(vars(b).values())
+    if isinstance(a, tuple):
+        for x, y in zip(a, b, strict=True):
+            assert_same(x, y)
+    elif isinstance(a, np.ndarray | float):
+        np.testing.assert_allclose(a, b, rtol=1e-14, strict=True)
+    else:
+        assert a == b
+
+
+def test_everything_survives_a_round_trip(data, tmp_path):
+    three, two = np.arange(3.0), np.arange(2.0)
+    trends = tuple(
+        Trend(name, len(v) == 3, v, v, v, v, v, 1.0, 2.0, 2, 0.5, -1.0, 0.1)
+        for name, v in [("étoiles ", three), ("dust", two)]
+    )
+    delta = DeltaSummary(5, 0.1, 0.01, two, three, np.ones((1, 2)), two[:1], np.array([np.nan]))
+    survey = replace(
+        data.survey,
+        trends=trends,
+        delta=delta,
+        sz_delta=delta,
+        split="Δ",
+        notes=("a", "b's &"),
+        slice_areas=(1.0, 0.5),
+    )
+    full = replace(
+        data,
+        samples=tuple(replace(s, split_index=0, split_range=(-0.1, 0.2)) for s in data.samples),
+        config="[clusters]\nfile = données/" + "x'" * 3000 + " \n",
+        origin="模拟",
+        truth={"mass_richness--ln_a": 33.15},
+        survey=survey,
+    )
+    write_datavector(tmp_path / "a.fits", full)
+    assert_same(read_datavector(tmp_path / "a.fits"), full)
+
+
+def any_cells(rng, n_cells, n_samples, n_slices):
+    return Cells(
+        nside=8,
+        pixel=np.arange(n_cells),
+        counts=rng.poisson(2, (n_cells, n_samples)) / 1.5,
+        share=rng.random((n_cells, n_samples)),
+        kind=rng.integers(-1, 5, (n_cells, n_slices)),
+        theta_edges=np.linspace(0, 0.1, 7),
+        separations=rng.random((n_slices, 5, 6)),
+        noise=rng.random((n_slices, 5)),
+        redundancy=1 + rng.random(n_slices),
+    )
+
+
+@given(
+    shape=st.tuples(*[st.integers(1, 3)] * 3),
+    n_cells=st.integers(0, 3),
+    area=st.none() | st.floats(1e-4, 12.0),
+    text=st.text(max_size=100),
+    seed=st.integers(0, 1000),
+)
+def test_a_data_vector_of_any_shape_survives_a_round_trip(
+    shape, n_cells, area, text, seed, tmp_path_factory
+):
+    (n_slices, n_richness, n_theta), rng = shape, np.random.default_rng(seed)
+    bins = Bins(
+        (*(20.0 * 2 ** np.arange(n_richness)).tolist(), np.inf),
+        tuple((0.1 * np.arange(1, n_slices + 2)).tolist()),
+        theta_min=(10.0,),
+        theta_max=(100.0,),
+        n_theta=n_theta,
+    )
+    n = n_slices * n_richness
+    label = np.repeat(np.arange(n), rng.integers(2, 40, n))
+    u = rng.random((5, len(label)))
+    richness, z = 20 * 2 ** (label % n_richness + u[0]), 0.1 * (1 + label // n_richness + u[1])
+    samples = make_samples(bins, label, richness, z, 0.02 * u[2], 1 + u[3], u[4] - 0.5)
+    sample, angle = np.divmod(np.arange(n * n_theta), n_theta)
+    edges, draws = bins.angular_edges(0), rng.normal(size=(len(sample), 60))
+    rows = Correlations(
+        sample,
+        sample,
+        angle,
+        edges[angle],
+        edges[angle + 1],
+        *draws.T[:2],
+        np.cov(draws).reshape(len(sample), -1),
+        "simple jackknife",
+        seed,
+    )
+    holds = np.where(angle == n_theta - 1, 1, np.nan)
+    original = DataSet(
+        samples,
+        replace(rows, analytic=2 * rows.covariance * np.outer(holds, holds)) if seed % 2 else rows,
+        config=text,
+        origin=text[::-1],
+        cells=any_cells(rng, n_cells, n, n_slices) if n_cells else None,
+        survey=Survey(area, area / 30 if area else 0.0),
+    )
+    path = tmp_path_factory.mktemp("round") / "a.fits"
+    write_datavector(path, original)
+    assert_same(read_datavector(path), original)
+
+
+@given(st.text(max_size=300))
+@example(" " * 200 + "&\r\n%20'" + "a" * 65 + " b\udcff")
+def test_any_text_survives_a_header(text):
+    header = fits.Header()
+    put_text(header, "CFG", text)
+    assert get_text(fits.Header.fromstring(header.tostring()), "CFG") == text
+
+
+def test_the_twopoint_package_reads_our_file(data, tmp_path):
+    twopoint = pytest.importorskip("twopoint")
+    write_datavector(tmp_path / "a.fits", data)
+    file = twopoint.TwoPointFile.from_fits(str(tmp_path / "a.fits"))
+    spectrum, kernel = file.get_spectrum("wtheta"), file.get_kernel("nz_cluster")
+    np.testing.assert_array_equal(spectrum.value, data.wtheta.w)
+    np.testing.assert_array_equal(file.covmat, data.wtheta.covariance)
+    assert list(zip(spectrum.bin1, spectrum.bin2, strict=True))[:16:4] == [
+        (1, 1),
+        (1, 2),
+        (1, 3),
+        (2, 2),
+    ]
+    assert spectrum.angle_min[0] == pytest.approx(39)
+    assert np.trapezoid(kernel.nzs, kernel.z) == pytest.approx(np.ones(6), abs=1e-5)
+
+
+def test_sacc_reads_our_export(data, tmp_path):
+    import sacc
+
+    write_sacc(tmp_path / "a.sacc", data)
+    file = sacc.Sacc.load_fits(str(tmp_path / "a.sacc"))
+    theta, w, covariance = file.get_theta_xi(
+        "cluster_density_xi", "z1_r1", "z1_r2", return_cov=True
+    )
+    np.testing.assert_allclose(theta * ARCMIN, data.wtheta.theta[4:8])
+    np.testing.assert_array_equal(w, data.wtheta.w[4:8])
+    np.testing.assert_array_equal(covariance, data.wtheta.analytic[4:8, 4:8])
+    assert file.metadata["covariance_method"] == "analytic"
+    assert file.get_tracer("z2_r3").metadata["richness_min"] == 41
+
+
+def _set(name, key, value, column=None):
+    def edit(hdus):
+        (hdus[name].data if column is None else hdus[name].data[column])[key] = value
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda hdus: hdus[0].header.set("CLCALFMT", 2), "format 2.*Upgrade"),
+        (lambda hdus: hdus[0].header.remove("CLCALFMT"), "twopoint file that clustercal did not"),
+        (_set("COVMAT", (2, 2), np.nan), "covariance is not finite in row 3"),
+        (_set("COVMAT", np.s_[:2, :2], 0.01), "positive definite"),
+        (_set("COVMAT", (0, 1), 0.001), "symmetric"),
+        (lambda hdus: setattr(hdus["COVMAT"], "data", np.eye(40)), "48 rows but a covariance"),
+        (_set("wtheta", 4, np.inf, "VALUE"), "w is not finite in row 5"),
+        (_set("ANALYTIC_COVMAT", (0, 1), 1.0), "analytic covariance is damaged"),
+        (_set("CELLS", 4, -1.0, "COUNTS"), "counts in cells are damaged"),
+        (_set("wtheta", 4, 7, "BIN2"), "not among 1 to 6"),
+        (_set("nz_cluster", np.s_[200:220], 1.0, "BIN2"), "nz_cluster BIN2 disagrees"),
+    ],
+)
+def test_a_file_that_a_fit_cannot_trust_is_refused(edit, message, tmp_path):
+    with fits.open(SHIPPED) as hdus:
+        edit(hdus)
+        hdus.writeto(tmp_path / "a.fits")
+    with pytest.raises(InputError, match=message):
+        read_datavector(tmp_path / "a.fits")
+
+
+def test_later_additions_are_ignored(data, tmp_path):
+    with fits.open(SHIPPED) as hdus:
+        hdus.append(fits.ImageHDU(np.eye(2), name="LATER"))
+        hdus.writeto(tmp_path / "a.fits")
+    assert_same(read_datavector(tmp_path / "a.fits"), data)
+
+
+def test_a_file_cut_anywhere_is_refused(tmp_path):
+    whole = SHIPPED.read_bytes()
+    for size in [*range(0, len(whole), 3 * 2880), 100, 50_001, len(whole) - 2880]:
+        (tmp_path / "a.fits").write_bytes(whole[:size])
+        with pytest.raises(InputError, match="truncated"):
+            read_datavector(tmp_path / "a.fits")
+
+
+def test_another_codes_twopoint_file_is_refused(public_data):
+    with pytest.raises(InputError, match=r"did not write.*xi_plus"):
+        read_datavector(public_data / "formats" / "cfhtlens_heymans13.fits")
+
+
+def test_importing_the_data_vector_stays_light():
+    heavy = "{'numba', 'treecorr', 'healpy', 'sacc', 'pandas'} & set(sys.modules)"
+    code = f"import sys, clustercal.data; sys.exit(str({heavy}) if {heavy} else 0)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=shipped_root())
