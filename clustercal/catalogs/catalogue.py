@@ -18,6 +18,7 @@ class Catalogue:
     Clusters need `z`, `richness` and `z_err`; randoms need none of them. `columns` holds further
     columns under the names that the settings use. For messages, `source` names the file and `row`
     holds each point's row in it, from 0. `dropped` counts the rows left out so far.
+    `z_spec` is NaN for a cluster without a spectrum, and None if the file has no such column.
     Delta is taken from `member_radius` where that is given. `truth` holds a mock's parameters.
     """
 
@@ -27,6 +28,7 @@ class Catalogue:
     z: FloatArray | None = None
     richness: FloatArray | None = None
     z_err: FloatArray | None = None
+    z_spec: FloatArray | None = None
     delta: FloatArray | None = None
     member_radius: FloatArray | None = None
     identifier: NDArray[Any] | None = None

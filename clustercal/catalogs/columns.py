@@ -22,7 +22,16 @@ DEC: Names = [
     ["dec", "dej2000", "decj2000", "dec_deg", "decdeg", "dedeg", "declination"],
     ["_dej2000"],
 ]
-REDSHIFT: Names = [["z_lambda", "zlambda"], ["z", "redshift"]]
+SPECTROSCOPIC: Names = [
+    ["z_spec", "zspec", "spec_z", "specz", "z_sp", "zsp"],
+    ["z_spec_bcg", "bcg_spec_z", "bcg_z_spec", "cg_spec_z"],
+]
+REDSHIFT: Names = [
+    ["z_lambda", "zlambda"],
+    ["z", "redshift"],
+    ["z_phot", "zphot", "z_photo", "photo_z", "photoz", "zph"],
+    *SPECTROSCOPIC,
+]
 RICHNESS: Names = [["lambda", "lambda_chisq", "richness"]]
 WEIGHT: Names = [["weight", "weights"]]
 IDENTIFIER: Names = [["mem_match_id"], ["id"]]
@@ -45,8 +54,8 @@ def find_column(table: Table, section: str, key: str, given: str, usual: Names =
         return None
     if table.names.count(given) == 1 and given:
         return given
-    for group in [[_plain(given)]] if given else usual:
-        found = [name for name in table.names if _plain(name) in group]
+    for group in [[plain(given)]] if given else usual:
+        found = [name for name in table.names if plain(name) in group]
         if len(found) > 1:
             raise InputError(
                 f"{table.path}: {' and '.join(found)} could each be the {key} column, among "
@@ -72,7 +81,7 @@ def need_column(table: Table, section: str, key: str, given: str, usual: Names =
     return name
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     """Ignore letter case, spaces for underscores and a unit of degrees in brackets."""
     name = re.sub(r"[(\[]\s*deg\w*\s*[)\]]", "", name.lower())
     return re.sub(r"[\s-]+", "_", name.strip())

@@ -17,6 +17,7 @@ from clustercal.catalogs.columns import (
     find_column,
     need_column,
     passing_rows,
+    plain,
     row_list,
 )
 from clustercal.catalogs.tables import Columns, Table, open_table
@@ -62,6 +63,7 @@ class ClusterFile(CatalogueFile):
 
     z_err: str = ""
     sigma_z: float | None = None
+    z_spec: str = ""
     delta: str = ""
     id: str = ""
     name: str = ""
@@ -77,10 +79,8 @@ def read_clusters(
     """Read clusters. `further` maps the names of more columns to the ``section.key`` that asks."""
     section = "clusters"
     with _open(source, section) as table:
-        found: dict[str, str | None] = {
-            "z": (z := need_column(table, section, "z", source.z, usual.REDSHIFT)),
+        found = _redshift_columns(table, source) | {
             "richness": need_column(table, section, "richness", source.richness, usual.RICHNESS),
-            "z_err": _error_column(table, source, z),
             "weight": find_column(table, section, "weight", source.weight, usual.WEIGHT),
             "delta": find_column(table, section, "delta", source.delta, [["delta"]]),
         }
@@ -94,8 +94,9 @@ def read_clusters(
         cards = ((key.split(), value) for key, value in table.header.items())
         truth = {k[1].lower(): float(v) for k, v in cards if len(k) == 2 and k[0] == "TRUTH"}
     clusters = replace(clusters, truth=truth)
-    if source.sigma_z is not None:
-        clusters = replace(clusters, z_err=source.sigma_z * (1 + clusters["z"].astype(float)))
+    if not found["z_err"]:
+        sigma_z = source.sigma_z or 0.0
+        clusters = replace(clusters, z_err=sigma_z * (1 + clusters["z"].astype(float)))
     # Members, which are what asks for identifiers, give their own Delta.
     if found["delta"] and not (source.delta or identifiers):
         _check_unnamed_delta(clusters, found["delta"])
@@ -133,17 +134,37 @@ def _further(table: Table, further: Mapping[str, str]) -> dict[str, str]:
     return {name: need_column(table, section, key, name) for name, (section, key) in asked.items()}
 
 
-def _error_column(table: Table, source: ClusterFile, z: str) -> str | None:
-    """Find the error that goes with this redshift column, not that of some other redshift."""
+def _redshift_columns(table: Table, source: ClusterFile) -> dict[str, str | None]:
+    """Find the redshift, the spectroscopic one, and the error of the first and of no other."""
+    section = "clusters"
+    named = [[plain(source.z_spec)]] if source.z_spec else []
+    z = need_column(table, section, "z", source.z, [*usual.REDSHIFT, *named])
+    spectroscopic = any(plain(z) in group for group in usual.SPECTROSCOPIC)
+    z_spec = find_column(
+        table,
+        section,
+        "z_spec",
+        source.z_spec,
+        [[plain(z)]] if spectroscopic else usual.SPECTROSCOPIC,
+    )
+    found = {"z": z, "z_spec": z_spec, "z_err": None}
+    stated = source.z_err.lower() not in ("", "none")
     if source.sigma_z is not None:
-        if source.z_err.lower() not in ("", "none") or not 0 <= source.sigma_z < 0.5:
+        if stated or not 0 <= source.sigma_z < 0.5:
             raise InputError("[clusters] sigma_z must be from 0 to 0.5, and z_err then left out.")
-        return None
-    stems = ["z", "redshift"] if z.lower() in ("z", "redshift") else [z.lower().replace(" ", "_")]
+        return found
+    stems = ["z", "redshift"] if plain(z) in ("z", "redshift") else [plain(z)]
     forms = ("{}_err", "{}_e", "{}err", "{}_error", "e_{}")
-    names = [[form.format(stem) for stem in stems for form in forms]]
-    if name := find_column(table, "clusters", "z_err", source.z_err, names):
-        return name
+    own = [form.format(stem) for stem in stems for form in forms]
+    if spectroscopic or z == z_spec:
+        if stated and plain(source.z_err) not in own:
+            raise InputError(
+                f"{table.path}: {z} is spectroscopic, so {source.z_err} is not its error. "
+                "Leave [clusters] z_err out."
+            )
+        return found | {"z_err": find_column(table, section, "z_err", source.z_err)}
+    if name := find_column(table, section, "z_err", source.z_err, [own]):
+        return found | {"z_err": name}
     raise InputError(
         f"{table.path}: no column for the error of {z} among {', '.join(table.names)}. Set "
         "[clusters] z_err to its name, or [clusters] sigma_z to the photo-z error over (1 + z); "
@@ -196,7 +217,11 @@ def _quantities(rows: Rows, names: Mapping[str, str]) -> Columns:
     if rows.section == "clusters":
         unknown = np.isin(values["richness"], [0, *_SENTINELS])
         rows.refuse(names["richness"], unknown, "a measured richness")
-        labels = {q: as_text(rows.columns[n]) for q, n in names.items() if q not in _LIMITS}
+        rows.refuse(names["z"], values["z"] == 0, "a measured redshift")
+        if "z_spec" in names:
+            z_spec = as_numbers(rows.columns[names["z_spec"]])
+            values["z_spec"] = np.where((z_spec > 0) & (z_spec <= _LIMITS["z"][1]), z_spec, np.nan)
+        labels = {q: as_text(rows.columns[n]) for q, n in names.items() if q not in values}
         values |= labels | {"row": rows.numbers}
     return values
 

@@ -263,3 +263,30 @@ def test_a_column_that_only_shares_the_name_delta_is_not_taken_unasked(tmp_path)
     assert read_clusters(ClusterFile(path, delta="DELTA")).delta[0] == 0.9
     content["DELTA"] -= 1
     assert read_clusters(ClusterFile(written(tmp_path, content, "zero.fits"))).delta[1] == 0
+
+
+@pytest.mark.parametrize("suffix", ["fits", "csv", "ecsv"])
+@pytest.mark.parametrize("none", [np.nan, 0, -1, np.ma.masked])
+def test_clusters_without_a_spectrum_have_nan(none, suffix, tmp_path):
+    content = Table(table(), masked=True)
+    content["Z_SPEC"] = [0.26, 0.13, 0.51]
+    content["Z_SPEC"][1] = none
+    assert_clean(path := written(tmp_path, content, f"a.{suffix}"))
+    np.testing.assert_equal(read_clusters(ClusterFile(path)).z_spec, [0.26, np.nan, 0.51])
+    assert read_clusters(ClusterFile(path, z_spec="none")).z_spec is None
+    with pytest.raises(InputError, match=r"Z_SPEC is not .* row 2"):
+        read_clusters(ClusterFile(path, z="z_spec"))
+
+
+@pytest.mark.parametrize(
+    ("name", "photometric", "keys"),
+    [("Z_SPEC", True, {"z": "z_spec"}), ("zspec", False, {}), ("ZS", False, {"z_spec": "zs"})],
+)
+def test_a_spectroscopic_redshift_has_no_error(name, photometric, keys, tmp_path):
+    content = table() if photometric else table()["RA", "DEC", "LAMBDA", "Z_LAMBDA_ERR"]
+    content[name] = [0.26, 0.13, 0.51]
+    clusters = read_clusters(ClusterFile(path := written(tmp_path, content), **keys))
+    np.testing.assert_equal([clusters.z, clusters.z_spec], [content[name]] * 2)
+    np.testing.assert_equal(clusters.z_err, 0)
+    with pytest.raises(InputError, match="Z_LAMBDA_ERR is not its error"):
+        read_clusters(ClusterFile(path, z_err="Z_LAMBDA_ERR", **keys))
