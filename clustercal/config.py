@@ -6,18 +6,27 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from clustercal.errors import InputError, suggest
 
 Section = TypeVar("Section")
 
-_BOOLEANS = {"t": True, "y": True, "f": False, "n": False} | dict(
-    configparser.ConfigParser.BOOLEAN_STATES
-)
+_NOT_A_NUMBER = "{input} is not a number. Write it with a decimal point and no unit."
+# Our words for pydantic's kinds of error.
+_CURES = {
+    "bool_parsing": "write T or F.",
+    "float_parsing": _NOT_A_NUMBER,
+    "int_parsing": _NOT_A_NUMBER,
+    "int_from_float": "give a whole number.",
+    "finite_number": "give a whole number.",
+    "missing": "give {length} values, separated by spaces.",
+    "too_long": "give {length} values, separated by spaces.",
+    "literal_error": "not a known choice. {choices}",
+}
 
 
 @dataclass(frozen=True)
@@ -48,12 +57,13 @@ class Config:
     def section(self, name: str, kind: type[Section]) -> Section:
         """Build the dataclass `kind` from a section, converting by its fields' annotations.
 
-        These may be bool, int, float, str, Path or a Literal; a tuple of one of them; or any of
-        those ``| None``. A key that is absent or empty takes its field's default.
+        These may be bool, int, float, str, Path or a Literal, with any limits that pydantic
+        takes in ``Annotated``; a tuple of one of them; or a union. A key that is absent or empty
+        takes its field's default.
         """
         given = self.sections.get(name, {})
         known = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
-        hints, values = get_type_hints(kind), {}
+        hints, values = get_type_hints(kind, include_extras=True), {}
         for key, text in given.items():
             if key not in known:
                 raise InputError(
@@ -119,30 +129,29 @@ def parse_config(text: str, overrides: Sequence[str] = (), name: str = "config")
 
 
 def _convert(text: str, kind: Any) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):
-        return _convert(text, next(option for option in arguments if option is not NoneType))
-    if origin is tuple:
-        items = _split(text, arguments[0])
-        if arguments[-1] is not ... and len(items) != len(arguments):
-            raise ValueError(f"give {len(arguments)} values, separated by spaces.")
-        return tuple(_convert(item, arguments[0]) for item in items)
-    text = re.sub(r"""^(["'])(.*)\1$""", r"\2", text)
-    if origin is Literal:
-        if text.lower() not in arguments:
-            raise ValueError(f"not a known choice. {suggest(text.lower(), arguments)}")
-        return text.lower()
-    if kind is bool:
-        if text.lower() not in _BOOLEANS:
-            raise ValueError("write T or F.")
-        return _BOOLEANS[text.lower()]
-    if kind in (int, float):
-        return _number(text, kind)
-    return Path(os.path.expanduser(os.path.expandvars(text))) if kind is Path else text  # noqa: PTH111
+    from pydantic import TypeAdapter, ValidationError  # slow to import
+
+    parts = _parts(kind)
+    sequence = next((part for part in parts if get_origin(part) is tuple), None)
+    value = [_tidy(x, parts) for x in _split(text, parts)] if sequence else _tidy(text, parts)
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        choices = suggest(str(fault["input"]), [x for x in parts if isinstance(x, str)])
+        cure = _CURES.get(fault["type"], "{msg}.")
+        raise ValueError(
+            cure.format(**fault, length=len(get_args(sequence)), choices=choices)
+        ) from None
 
 
-def _split(text: str, kind: Any) -> list[str]:
-    if kind not in (int, float):
+def _parts(kind: Any) -> list[Any]:
+    """Return a type, and all the types and choices within it."""
+    return [kind, *(part for inner in get_args(kind) for part in _parts(inner))]
+
+
+def _split(text: str, parts: list[Any]) -> list[str]:
+    if int not in parts and float not in parts:
         return [item.rstrip(",") for item in shlex.split(text)]
     items = text.strip("[]()\"'").replace(",", " ").split()
     if re.search(r"\d,\d", text) and (len(items) == 2 or len(text.split()) > 1):
@@ -150,13 +159,16 @@ def _split(text: str, kind: Any) -> list[str]:
     return items
 
 
-def _number(text: str, kind: Any) -> float:
-    try:
-        number = float(text.replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        number = math.nan
-    if math.isnan(number):
-        raise ValueError(f"{text} is not a number. Write it with a decimal point and no unit.")
-    if kind is int and not number.is_integer():
-        raise ValueError("give a whole number.")
-    return int(text) if kind is int and text.isdecimal() else kind(number)
+def _tidy(text: str, parts: list[Any]) -> str | float:
+    """Undo the ways of writing a value that ini files allow and pydantic does not."""
+    text = re.sub(r"""^(["'])(.*)\1$""", r"\2", text)
+    if (int in parts or float in parts) and not text.isdecimal():
+        with suppress(ValueError):
+            number = float(text.replace("\N{MINUS SIGN}", "-"))
+            if not math.isnan(number):
+                return number
+        if "nan" in text.lower():
+            raise ValueError(_NOT_A_NUMBER.format(input=text))
+    if Path in parts:
+        return os.path.expanduser(os.path.expandvars(text))  # noqa: PTH111
+    return text if str in parts and text.lower() not in parts else text.lower()

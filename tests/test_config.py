@@ -1,8 +1,9 @@
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
+from pydantic import Field
 
 from clustercal.config import parse_config, read_config
 from clustercal.errors import InputError
@@ -80,6 +81,17 @@ def test_overrides_replace_add_and_unset_keys_and_are_recorded():
 def test_a_mistake_is_named(text, message):
     with pytest.raises(InputError, match=message):
         bins(text)
+
+
+def test_limits_and_unions_are_honoured():
+    @dataclass(frozen=True)
+    class Options:
+        size: Annotated[int, Field(ge=1)] = 1
+        pivot: float | Literal["auto"] = 1.0
+
+    assert parse_config("[a]\npivot = Auto").section("a", Options).pivot == "auto"
+    with pytest.raises(InputError, match=r"size = 0: .* greater than or equal to 1"):
+        parse_config("[a]\nsize = 0").section("a", Options)
 
 
 def test_a_bad_override_or_missing_file_is_named(tmp_path):

@@ -29,9 +29,11 @@ def test_a_version_1_data_vector_loses_nothing_in_being_read(tmp_path):
     assert "[condition_test]" in data.config
     write_datavector(tmp_path / "again.fits", data)
     with fits.open(FROZEN / "wtheta_v1.fits") as old, fits.open(tmp_path / "again.fits") as new:
+        moved = {"COVMAT": "JACKKNIFE_COVMAT", "ANALYTIC_COVMAT": "COVMAT"}
         for hdu in old[1:]:
+            again = numbers(new[moved.get(hdu.name, hdu.name)])
             for name, values in numbers(hdu).items():
-                assert_allclose(numbers(new[hdu.name])[name], values, 1e-9, 1e-12, err_msg=name)
+                assert_allclose(again[name], values, 1e-9, 1e-12, err_msg=name)
 
 
 def test_a_version_1_chain_opens_and_rebuilds_its_posterior():

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from clustercal.arrays import ARCMIN, FloatArray
 from clustercal.data import Sample, make_nodes, make_window
-from clustercal.data.window import occupied_range, smooth_shares
+from clustercal.data.samples import occupied_range, smooth_shares
 from clustercal.errors import InputError
 
 MAX_SLICES = 50

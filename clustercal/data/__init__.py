@@ -1,13 +1,11 @@
-"""The data vector and its FITS file: all that measurement and theory share."""
+"""The data set and its files: all that measurement and theory share."""
 
 from clustercal.data.cells import Cells
-from clustercal.data.contents import Correlations, DataSet, Nodes, Sample, Window
-from clustercal.data.nodes import make_nodes
-from clustercal.data.reading import read_datavector
-from clustercal.data.slices import whole_slices
+from clustercal.data.correlations import Correlations, Jackknife, whole_slices
+from clustercal.data.dataset import DataSet
+from clustercal.data.files import read_datavector, write_datavector
+from clustercal.data.samples import Nodes, Sample, Window, make_nodes, make_window, richness_limits
 from clustercal.data.survey import Abundance, DeltaSummary, Dropped, Patches, Survey, Trend
-from clustercal.data.window import make_window
-from clustercal.data.writing import write_datavector
 
 __all__ = [
     "Abundance",
@@ -16,6 +14,7 @@ __all__ = [
     "DataSet",
     "DeltaSummary",
     "Dropped",
+    "Jackknife",
     "Nodes",
     "Patches",
     "Sample",
@@ -25,6 +24,7 @@ __all__ = [
     "make_nodes",
     "make_window",
     "read_datavector",
+    "richness_limits",
     "whole_slices",
     "write_datavector",
 ]

@@ -10,7 +10,7 @@ from cosmosis import DataBlock
 from scipy.interpolate import RectBivariateSpline
 
 from clustercal.arrays import FloatArray
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import DEFAULT_K_MAX, camb_universe
 from clustercal.cosmology.prior_box import PriorBox
 from clustercal.cosmology.surrogate import Surrogate, train_surrogate
 from clustercal.cosmology.universe import Cosmology, Universe, without_neutrinos
@@ -63,7 +63,8 @@ def _cosmology_limits(setup: Setup) -> tuple[tuple[str, float, float], ...]:
 
 def wtheta_tolerance(data: DataSet) -> float:
     """Return the relative error that moves w(theta) by 0.05 sigma, and so chi2 by about 0.1."""
-    rows = data.wtheta.for_fitting()
+    if (rows := data.wtheta) is None:
+        return 0.005
     return 0.05 / max(float(np.sqrt(rows.w @ np.linalg.solve(rows.covariance, rows.w))), 10.0)
 
 
@@ -144,7 +145,9 @@ class _CambSource:
         reach = redshift_range(windows, max(1.0, photoz_scale_limits(setup)[1]))[1]
         # Rounded up, so that modules and similar data vectors share their CAMB runs.
         self.z_max = float(np.ceil(10 * max(reach + 0.02, z_max))) / 10
-        self.k_max = wavenumber_needed(samples, setup.data.wtheta)
+        self.k_max = (
+            wavenumber_needed(samples, setup.data.wtheta) if setup.data.wtheta else DEFAULT_K_MAX
+        )
         self.total_matter = total_matter
         self.is_chosen = setup.shared.text("power", "").lower() == "camb"
         self.parameters: list[Parameter] = []

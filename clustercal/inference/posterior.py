@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data import DataSet
-from clustercal.data.earlier import earlier_versions
+from clustercal.data.files import earlier_versions
 from clustercal.errors import InputError, suggest
 from clustercal.files import shipped_root
 from clustercal.host import batch, guards

@@ -1,7 +1,6 @@
 """From catalogues to a data vector: `clustercal measure`."""
 
-from clustercal.measure.command import measure, run
-from clustercal.measure.core import measure_catalogue
+from clustercal.measure.command import measure, measure_catalogue, run
 from clustercal.measure.inputs import Inputs, read_inputs
 from clustercal.measure.settings import Settings, read_settings
 

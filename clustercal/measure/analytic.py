@@ -10,20 +10,19 @@ from threadpoolctl import threadpool_limits
 
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray
 from clustercal.cache import Arrays, cached_arrays
-from clustercal.clustering.points import blocks
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology, Universe
-from clustercal.data import Correlations, Sample
+from clustercal.data import Correlations, DataSet, Sample
+from clustercal.data.correlations import join_rows
+from clustercal.data.dataset import with_notes, with_rows
 from clustercal.errors import InputError
-from clustercal.measure.area import paired_areas
-from clustercal.measure.pairing import Paired
+from clustercal.measure.area import pair_density, paired_areas
 from clustercal.probes.wtheta import cluster_wtheta, redshift_range
 from clustercal.probes.wtheta_covariance import (
     CORE_SEPARATION,
     FEWEST_PAIRS_KEPT,
     CovariancePlan,
     Sampling,
-    annulus_area,
     plan_covariance,
     project_rings,
     wtheta_covariance,
@@ -41,49 +40,35 @@ _PATCHES_FOR_A_CHECK = 100
 _LARGEST_EXCESS = 0.2
 
 
-def with_analytic_covariance(
-    paired: Paired,
-    samples: Sequence[Sample],
-    rows: Correlations,
-    random_share: FloatArray,
-    beside: BoolArray | None = None,
-) -> tuple[Correlations, list[str]]:
-    """Return the rows with the analytic covariance, and cautions on where it does not hold.
+def add_analytic_covariance(data: DataSet, *, keep_jackknife: bool = True) -> DataSet:
+    """Return a measured data set with the analytic covariance for its w(theta).
 
-    `random_share` is the fraction of all pairs of randoms that lies in each row. Where `beside`
-    gives the rows to be fitted, the jackknife is kept, and the analytic covariance goes beside it.
+    Unless the jackknife is kept, the unfitted rows between slices get it too. Cautions on where
+    it does not hold join the survey's notes. No catalogue is needed.
     """
-    clusters = _inverse_numbers(paired.sample, paired.clusters["weight"], len(samples))
-    randoms = _inverse_numbers(paired.group, paired.randoms["weight"], len(samples))
-    shared = paired.serving[:, np.newaxis] == paired.serving
-    inverse_numbers = np.diag(clusters) + shared * randoms[paired.serving]
-    sampling = measured_sampling(rows, random_share, inverse_numbers)
-
-    # Beside a jackknife, the rows that are not fitted need nothing.
-    wanted = np.ones(len(rows.w), dtype=bool) if beside is None else beside
-    sampling = replace(sampling, area=sampling.area[wanted], kept=sampling.kept[wanted])
+    rows, n = data.require("wtheta").with_jackknife(), len(data.require("wtheta").w)
+    if data.shot_noise is None:
+        raise InputError("The data vector does not record its sampling. Measure it again.")
+    if not keep_jackknife and data.cross_slices and data.cross_covariance is not None:
+        rows = join_rows(rows, data.cross_slices, data.cross_covariance)
+    sampling = measured_sampling(rows, data.shot_noise)
     # One thread keeps the file the same whatever the number of cores.
     with threadpool_limits(1, "blas"):
-        rings = project_rings(samples, _universe(samples))
-        plan = plan_covariance(rings, rows.select(wanted), sampling)
-        holds = _holds(plan)
+        plan = plan_covariance(project_rings(data.samples, _universe(data.samples)), rows, sampling)
         if not _fitted(plan).any():
-            if beside is None:
+            if not keep_jackknife:
                 raise InputError(" ".join(_cautions(plan, 0.0)))
-            return rows, _cautions(plan, 0.0)
-        amplitude, error = fit_amplitudes(plan, samples)
-        lower, higher = (
-            np.diag(wtheta_covariance(plan, each))[holds] for each in (amplitude, amplitude + error)
-        )
-        covariance = widened_covariance(plan, amplitude)
-    analytic = replace(plan.rows, covariance=covariance, covariance_method="analytic", patches=0)
-    cautions = _cautions(plan, float(np.sqrt(higher / lower).max() - 1))
-    cautions += _against_jackknife(plan, analytic, samples)
-    if beside is None:
-        return analytic, cautions
-    stored, index = np.full(rows.covariance.shape, np.nan), np.flatnonzero(beside)[holds]
-    stored[np.ix_(index, index)] = covariance[np.ix_(holds, holds)]
-    return replace(rows, analytic=stored), cautions
+            return with_notes(data, _cautions(plan, 0.0))
+        amplitude, error = fit_amplitudes(plan, data.samples)
+        covariance, higher = (wtheta_covariance(plan, b) for b in (amplitude, amplitude + error))
+        doubt = np.sqrt(np.diag(higher) / np.diag(covariance))[_holds(plan)].max() - 1
+        covariance += amplitude_scatter(plan, amplitude, covariance)
+    analytic = rows.with_analytic(covariance, ~_holds(plan))
+    cautions = _cautions(plan, doubt) + _against_jackknife(plan, analytic, data.samples)
+    if keep_jackknife:
+        return with_notes(replace(data, wtheta=analytic), cautions)
+    fitted = np.arange(len(rows.w)) < n
+    return with_notes(with_rows(data, replace(analytic, jackknife=None), fitted), cautions)
 
 
 def _universe(samples: Sequence[Sample]) -> Universe:
@@ -98,30 +83,15 @@ def _universe(samples: Sequence[Sample]) -> Universe:
     return Universe(**fields)
 
 
-def _inverse_numbers(label: np.ndarray, weight: FloatArray, n: int) -> FloatArray:
-    """Return 1 / the effective number of points of each label from 0 to `n` - 1; -1 is unused."""
-    total, squares = (
-        sum(
-            np.bincount(label[part] + 1, weight[part].astype(float) ** power, n + 1)[1:]
-            for part in blocks(len(label))
-        )
-        for power in (1, 2)
-    )
-    return squares / np.maximum(total, 1e-100) ** 2
-
-
-def measured_sampling(
-    rows: Correlations, random_share: FloatArray, inverse_numbers: FloatArray
-) -> Sampling:
+def measured_sampling(rows: Correlations, shot_noise: FloatArray) -> Sampling:
     """Return the sampling that the randoms show.
 
-    `inverse_numbers` is `Sampling.noise` over the area. An error in the area leaves the shot
-    noise exact.
+    `shot_noise` is `Sampling.noise` over the area, so an error in the area leaves it exact.
     """
-    area = paired_areas(rows, random_share)
+    area = paired_areas(rows)
     root = np.sqrt(np.outer(area, area))
     row_area = root[rows.first, rows.second]
-    return Sampling(inverse_numbers * root, row_area, random_share / annulus_area(rows) * row_area)
+    return Sampling(shot_noise * root, row_area, pair_density(rows) * row_area)
 
 
 def _in_core(plan: CovariancePlan) -> BoolArray:
@@ -185,8 +155,8 @@ def fit_amplitudes(
     return bias, bias * np.sqrt(np.diag(np.linalg.inv(fit.jac.T @ fit.jac)))
 
 
-def widened_covariance(plan: CovariancePlan, bias: FloatArray) -> FloatArray:
-    """Return the analytic covariance, with any more scatter in amplitude that the jackknife finds.
+def amplitude_scatter(plan: CovariancePlan, bias: FloatArray, covariance: FloatArray) -> FloatArray:
+    """Return the scatter in amplitude that the jackknife finds and `covariance` lacks.
 
     Notes
     -----
@@ -194,9 +164,9 @@ def widened_covariance(plan: CovariancePlan, bias: FloatArray) -> FloatArray:
     of a long vector is noisy, but that of one amplitude per slice is not. The added term lies
     along the model itself, so it widens a fit's errors without pulling on it.
     """
-    rows, covariance = plan.rows, wtheta_covariance(plan, bias)
+    rows = plan.rows
     if rows.patches < _PATCHES_FOR_A_CHECK:
-        return covariance
+        return 0 * covariance
     used = _fitted(plan)
     model = cluster_wtheta(plan.rings.row_terms(rows), bias[rows.first], bias[rows.second])
     slices, both = plan.rings.slices[rows.first], np.ix_(used, used)
@@ -208,8 +178,7 @@ def widened_covariance(plan: CovariancePlan, bias: FloatArray) -> FloatArray:
     weights /= np.vecdot(weights, shapes)[:, np.newaxis]
     predicted, found = (np.vecdot(weights @ x, weights) for x in (covariance, rows.covariance))
     roots = shapes.T * np.sqrt(max(found.sum() / predicted.sum() - 1, 0) * predicted)
-    covariance += roots @ roots.T
-    return covariance
+    return roots @ roots.T
 
 
 def _cautions(plan: CovariancePlan, doubt: float) -> list[str]:

@@ -9,7 +9,6 @@ from clustercal.arrays import SQUARE_DEGREE, FloatArray
 from clustercal.catalogs.footprint import Footprint
 from clustercal.data import Correlations, Sample, Survey
 from clustercal.measure.settings import Settings
-from clustercal.probes.wtheta_covariance import annulus_area
 
 # Limits on the effective area over that which the randoms show. Small holes only lower the ratio.
 _IMPOSSIBLE_ABOVE = 1.15
@@ -28,8 +27,14 @@ def effective_areas(
     return area, () if footprint.depth is None else tuple((area * shares).tolist())
 
 
-def paired_areas(rows: Correlations, random_share: FloatArray) -> FloatArray:
-    """Return the area that each sample's randoms cover, given their share of pairs in each row.
+def pair_density(rows: Correlations) -> FloatArray:
+    """Return each measured row's share of all pairs of randoms, per steradian of its annulus."""
+    assert rows.random_share is not None
+    return rows.random_share / rows.solid_angle
+
+
+def paired_areas(rows: Correlations) -> FloatArray:
+    """Return the area that each sample's randoms cover, from their pairs in each measured row.
 
     Notes
     -----
@@ -37,7 +42,8 @@ def paired_areas(rows: Correlations, random_share: FloatArray) -> FloatArray:
     area. It falls linearly at small angles, so a line through it gives the area. Holes much
     smaller than the angles do not show.
     """
-    density = random_share / annulus_area(rows)
+    density = pair_density(rows)
+    random_share = density * rows.solid_angle
     autos = ((rows.first == each) & (rows.second == each) for each in np.unique(rows.first))
     return np.array([_area(rows.theta[own], density[own], random_share[own]) for own in autos])
 

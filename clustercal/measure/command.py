@@ -1,20 +1,50 @@
-"""Measure from a config file."""
+"""The steps of a measurement in order, and the command that runs them, under mpirun or not."""
 
 import os
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from clustercal.catalogs.tables import has_keyword
+from clustercal.arrays import FloatArray
 from clustercal.config import read_config
 from clustercal.data import DataSet
-from clustercal.data.earlier import replace_datavector
-from clustercal.data.export import write_sacc
-from clustercal.errors import InputError
-from clustercal.measure.core import measure_catalogue
-from clustercal.measure.inputs import read_inputs
-from clustercal.measure.mpi import mpi_job
+from clustercal.data.dataset import check_datavector
+from clustercal.data.files import is_ours, replace_datavector
+from clustercal.errors import InputError, abort_job
+from clustercal.measure.analytic import add_analytic_covariance
+from clustercal.measure.core import caution, measure_statistics
+from clustercal.measure.inputs import Inputs, read_inputs
 from clustercal.measure.settings import Settings, read_settings
 from clustercal.measure.summary import summary
+
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+
+
+def measure_catalogue(
+    inputs: Inputs, settings: Settings, *, centres: FloatArray | None = None, comm: Any = None
+) -> DataSet:
+    """Measure w(theta) and its covariance, reading and writing no file.
+
+    Parameters
+    ----------
+    inputs
+        The survey. The files named in `settings` are not used.
+    settings
+        The bins and all other choices.
+    centres
+        Jackknife patch centres as unit vectors, to save finding them for each of many mocks.
+    comm
+        An mpi4py communicator, among whose ranks the pair counts are divided.
+    """
+    data = measure_statistics(inputs, settings, centres=centres, comm=comm)
+    if (method := settings.covariance.method) != "jackknife":
+        told = len(data.survey.notes)
+        data = add_analytic_covariance(data, keep_jackknife=method == "both")
+        caution(data.survey.notes[told:], comm)
+    check_datavector(data, inputs.clusters.source)
+    return data
 
 
 def measure(config_path: str | Path, overrides: Sequence[str] = ()) -> DataSet:
@@ -30,21 +60,20 @@ def run(config_path: str | Path, overrides: Sequence[str] = ()) -> None:
         _check_outputs(settings, Path(config_path))
         data = measure_catalogue(read_inputs(settings), settings, comm=comm)
         if comm is None or comm.rank == 0:
-            output = settings.output
-            kept = replace_datavector(output.file, data)
-            print(summary(data), f"Wrote {output.file}", sep="\n")
-            if kept:
-                print(f"The data vector that it replaced is kept as {kept}")
-            if output.sacc:
-                write_sacc(output.sacc, data)
-                print(f"Wrote {output.sacc}")
+            print(summary(data))
+            for path, as_sacc in ((settings.output.file, False), (settings.output.sacc, True)):
+                if path is not None:
+                    kept = replace_datavector(path, data, as_sacc=as_sacc)
+                    print(f"Wrote {path}")
+                    if kept:
+                        print(f"The data vector that it replaced is kept as {kept}")
 
 
 def _check_outputs(settings: Settings, config_path: Path) -> None:
     """Refuse, before any work, an output that would destroy something or cannot be written."""
     output = settings.output
     taken = {path.resolve() for path in (config_path, *settings.input_files)}
-    for key, path, mark in (("file", output.file, "CLCALFMT"), ("sacc", output.sacc, "SACCFVER")):
+    for key, path in (("file", output.file), ("sacc", output.sacc)):
         if path is None:
             continue
         folder = next(parent for parent in path.resolve().parents if parent.exists())
@@ -54,9 +83,35 @@ def _check_outputs(settings: Settings, config_path: Path) -> None:
             fault = "is a folder"
         elif not (folder.is_dir() and os.access(folder, os.W_OK)):
             fault = f"cannot be written in {folder}"
-        elif path.exists() and path.stat().st_size and not has_keyword(path, mark):
-            fault = "exists and is not a data vector, so it will not be overwritten"
+        elif path.exists() and path.stat().st_size and not is_ours(path):
+            fault = "exists and is not a data vector of clustercal's, so it will not be overwritten"
         else:
             taken.add(path.resolve())
             continue
         raise InputError(f"[output] {key} = {path} {fault}. Choose another name.")
+
+
+@contextmanager
+def mpi_job() -> Iterator[Any]:
+    """Yield the world communicator, or None for one process. An error on any rank ends them all."""
+    comm = _communicator()
+    try:
+        yield comm
+    except BaseException as error:
+        if comm is None:
+            raise
+        is_input = isinstance(error, InputError)
+        abort_job(comm, f"clustercal: {error}" if is_input else traceback.format_exc())
+
+
+def _communicator() -> Any:
+    sizes = [os.environ[name] for name in _SIZE_VARIABLES if name in os.environ]
+    if not any(size != "1" for size in sizes) and "PMIX_RANK" not in os.environ:
+        return None
+    try:
+        from mpi4py import MPI
+    except ImportError as error:
+        if not sizes or set(sizes) == {"1"}:
+            return None
+        raise InputError("Started by mpirun, but mpi4py is not installed. Install it.") from error
+    return MPI.COMM_WORLD if MPI.COMM_WORLD.size > 1 else None

@@ -1,6 +1,7 @@
 """The measurement itself, from catalogues in memory to a data vector."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,8 @@ from clustercal.arrays import SQUARE_DEGREE, FloatArray
 from clustercal.clustering.patches import patch_centres
 from clustercal.clustering.samples import make_samples
 from clustercal.data import DataSet, Patches, Survey
-from clustercal.data.checks import check_datavector
+from clustercal.data.dataset import with_rows
 from clustercal.measure import diagnostics
-from clustercal.measure.analytic import with_analytic_covariance
 from clustercal.measure.area import check_area, effective_areas, paired_areas
 from clustercal.measure.cells import count_cells
 from clustercal.measure.correlations import measure_blocks, plan_blocks
@@ -25,22 +25,10 @@ from clustercal.measure.settings import Settings
 log = logging.getLogger("clustercal")
 
 
-def measure_catalogue(
+def measure_statistics(
     inputs: Inputs, settings: Settings, *, centres: FloatArray | None = None, comm: Any = None
 ) -> DataSet:
-    """Measure w(theta) and its covariance, reading and writing no file.
-
-    Parameters
-    ----------
-    inputs
-        The survey. The files named in `settings` are not used.
-    settings
-        The bins and all other choices.
-    centres
-        Jackknife patch centres as unit vectors, to save finding them for each of many mocks.
-    comm
-        An mpi4py communicator, among whose ranks the pair counts are divided.
-    """
+    """Count and estimate, with the jackknife as covariance. Arguments are `measure_catalogue`'s."""
     paired = pair_up(inputs, settings)
     notes = check_randoms(paired)
     paired = check_coverage(paired, settings, drawn=inputs.randoms is None)
@@ -52,37 +40,31 @@ def measure_catalogue(
     survey = _survey(paired, inputs, settings, patches)
     paired, trends = diagnostics.weigh_randoms(paired, inputs, settings, centres)
     notes += diagnostics.jackknife_notes(settings, patches) + diagnostics.trend_notes(trends)
-    _caution(notes, comm)
+    caution(notes, comm)
 
-    rows, fitted, random_share = measure_blocks(
+    rows, fitted = measure_blocks(
         paired, plan_blocks(paired, settings, patches), centres, settings, comm
     )
     clusters = paired.clusters
     delta = np.zeros(len(clusters)) if clusters.delta is None else clusters.delta
     quantities = (clusters[name] for name in ("richness", "z", "z_err", "weight"))
     samples = make_samples(paired.bins, paired.sample, *quantities, delta)  # type: ignore[call-arg]
-    survey, cautions = check_area(survey, samples, paired_areas(rows, random_share))
-    if (method := settings.covariance.method) != "jackknife":
-        beside = fitted if method == "both" else None
-        rows, doubts = with_analytic_covariance(paired, samples, rows, random_share, beside)
-        cautions += doubts
-    _caution(cautions, comm)
+    survey, cautions = check_area(survey, samples, paired_areas(rows))
+    caution(cautions, comm)
     data = DataSet(
         samples=samples,
-        wtheta=rows.select(fitted),
         config=settings.text,
         origin=settings.output.origin or f"Measured from {Path(clusters.source).name}",
         truth=clusters.truth,
-        cross_slices=None if fitted.all() else replace(rows, analytic=None).select(~fitted),
-        cross_covariance=None if fitted.all() else rows.covariance[np.ix_(fitted, ~fitted)],
+        shot_noise=paired.shot_noise(),
         cells=count_cells(paired, settings.cells.nside) if settings.cells.nside else None,
         survey=replace(survey, trends=trends, notes=(*notes, *cautions)),
     )
-    check_datavector(data, clusters.source)
-    return data
+    return with_rows(data, rows, fitted)
 
 
-def _caution(notes: list[str], comm: Any) -> None:
+def caution(notes: Sequence[str], comm: Any) -> None:
+    """Print cautions, from one rank."""
     if comm is None or comm.rank == 0:
         for note in notes:
             log.warning("Caution: %s", note)

@@ -84,11 +84,8 @@ def _slice_pairs(paired: Paired, settings: Settings, patches: Patches) -> list[t
 
 def measure_blocks(
     paired: Paired, blocks: list[Block], centres: FloatArray, settings: Settings, comm: Any = None
-) -> tuple[Correlations, BoolArray, FloatArray]:
-    """Return every block's rows with their joint covariance, and which of them are fitted.
-
-    Last comes the fraction of all pairs of randoms that lies in each row.
-    """
+) -> tuple[Correlations, BoolArray]:
+    """Return every block's rows with their joint covariance, and which of them are fitted."""
     estimates = [_estimate(paired, block, centres, settings, comm) for block in blocks]
     rows = [
         (*pair, k, block.edges[k], block.edges[k + 1], block.fitted)
@@ -98,7 +95,6 @@ def measure_blocks(
     ]
     first, second, angle_bin, low, high, fitted = map(np.array, zip(*rows, strict=True))
     realisations = np.hstack([e.realisations.reshape(len(centres), -1) for e in estimates])
-    random_share = np.concatenate([estimate.random_share.ravel() for estimate in estimates])
     measured = Correlations(
         first=first,
         second=second,
@@ -110,8 +106,9 @@ def measure_blocks(
         covariance=jackknife_covariance(realisations),
         covariance_method=f"{settings.jackknife.method} jackknife",
         patches=len(centres),
+        random_share=np.concatenate([estimate.random_share.ravel() for estimate in estimates]),
     )
-    return measured, fitted, random_share
+    return measured, fitted
 
 
 def _estimate(

@@ -51,6 +51,13 @@ class Paired:
         )
         return np.bincount(self.sample, minlength=n), np.asarray(randoms)[1:][self.serving]
 
+    def shot_noise(self) -> np.ndarray:
+        """Return `DataSet.shot_noise`, from the weights of the clusters and of their randoms."""
+        clusters = _inverse_numbers(self.sample, self.clusters["weight"], len(self.serving))
+        randoms = _inverse_numbers(self.group, self.randoms["weight"], len(self.serving))
+        shared = self.serving[:, np.newaxis] == self.serving
+        return np.diag(clusters) + shared * randoms[self.serving]
+
     def served(self) -> np.ndarray:
         """Return the number of clusters, in all slices, that each sample's randoms stand for."""
         return np.bincount(self.serving[self.sample])[self.serving]
@@ -63,6 +70,18 @@ class Paired:
         total = sum(np.bincount(self.group[b] + 1, weight[b], n) for b in blocks(len(weight)))
         scale = served / np.where(served > 0, total, 1)
         return np.append(scale[1:], 0).astype(np.float32)[self.group] * weight
+
+
+def _inverse_numbers(label: Labels, weight: np.ndarray, n: int) -> np.ndarray:
+    """Return 1 / the effective number of points of each label from 0 to `n` - 1; -1 is unused."""
+    total, squares = (
+        sum(
+            np.bincount(label[part] + 1, weight[part].astype(float) ** power, n + 1)[1:]
+            for part in blocks(len(label))
+        )
+        for power in (1, 2)
+    )
+    return squares / np.maximum(total, 1e-100) ** 2
 
 
 def pair_up(inputs: Inputs, settings: Settings) -> Paired:

@@ -1,14 +1,12 @@
 """The few lines that a measurement prints."""
 
-import numpy as np
-
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE
 from clustercal.data import Correlations, DataSet, whole_slices
 
 
 def summary(data: DataSet) -> str:
     """Describe what was dropped, the samples, the diagnostics and the vector."""
-    survey, rows = data.survey, data.wtheta
+    survey, rows = data.survey, data.require("wtheta")
     lines = [f"Dropped: {lost.count:,} {lost.reason}" for lost in survey.dropped]
     lines.append("sample     redshift      richness    clusters   sigma_z")
     for sample in data.samples:
@@ -35,9 +33,9 @@ def summary(data: DataSet) -> str:
         between = ["Correlations between slices were not measured; see [cross_slices] pairs."]
     source = f", {rows.patches} patches" if rows.patches else " covariance"
     vector = f"{len(rows.w)} values of w(theta); {rows.covariance_method}{source}"
-    if rows.analytic is not None:
-        holds = np.isfinite(np.diag(rows.analytic)).sum()
-        vector += f"; analytic covariance for {'all' if holds == len(rows.w) else holds} of them"
+    if rows.jackknife:
+        vector += f" for {'all' if rows.usable.all() else rows.usable.sum()} of them"
+        vector += f"; {rows.jackknife.method}, {rows.jackknife.patches} patches"
     return "\n".join([*lines, *between, vector])
 
 

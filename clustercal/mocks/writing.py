@@ -10,7 +10,7 @@ from astropy.io import fits
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.randoms import depth_randoms
 from clustercal.catalogs.tables import has_keyword
-from clustercal.data.cards import table
+from clustercal.data.records import table
 from clustercal.errors import InputError
 from clustercal.files import atomic_path
 from clustercal.mocks.settings import MockSettings

@@ -62,18 +62,13 @@ class Rings:
     def row_terms(self, rows: Correlations) -> FloatArray:
         """Return the terms averaged over each row's angles, indexed [term, row]."""
         inside = np.clip(self.edges, rows.theta_min[:, np.newaxis], rows.theta_max[:, np.newaxis])
-        share = np.diff(cap_area(inside)) / annulus_area(rows)[:, np.newaxis]
+        share = np.diff(cap_area(inside)) / rows.solid_angle[:, np.newaxis]
         return np.vecdot(self.terms[:, rows.first, rows.second], share)
 
 
 def cap_area(radius: FloatArray) -> FloatArray:
     """Return the solid angle within an angular radius."""
     return 4 * np.pi * np.sin(radius / 2) ** 2
-
-
-def annulus_area(rows: Correlations) -> FloatArray:
-    """Return the solid angle of each row's angular bin."""
-    return cap_area(rows.theta_max) - cap_area(rows.theta_min)
 
 
 def cap_overlap(a: FloatArray, b: FloatArray, distance: FloatArray) -> FloatArray:

@@ -33,7 +33,7 @@ def _angle_axis(panel: Axes, rows: Correlations, chosen: BoolArray) -> None:
 def _used_rows(shown: Sequence[Result]) -> Correlations:
     """Return the first chain's fitted rows, with the covariance that it used."""
     fitted = (fitted_rows(each.posterior) for each in shown)
-    return next(filter(None, fitted), shown[0].posterior.data.wtheta)
+    return next(filter(None, fitted), shown[0].posterior.data.require("wtheta"))
 
 
 def _method(rows: Correlations) -> str:
@@ -44,7 +44,7 @@ def _method(rows: Correlations) -> str:
 
 def _pair_grid(data: DataSet, block: BoolArray) -> tuple[Figure, dict[tuple[int, int], Axes]]:
     """Lay out a panel for each pair of samples, by hand: a layout engine is slow for so many."""
-    rows = data.wtheta
+    rows = data.require("wtheta")
     pairs = sorted(set(zip(rows.first[block].tolist(), rows.second[block].tolist(), strict=True)))
     down, across = (sorted(set(side)) for side in zip(*pairs, strict=True))
     width, height = max(_PANEL[0] * len(across), 3.6) + 1.2, _PANEL[1] * len(down) + 1.3
@@ -82,7 +82,7 @@ def _pair_grid(data: DataSet, block: BoolArray) -> tuple[Figure, dict[tuple[int,
 def wtheta_plots(results: Sequence[Result], shown: Sequence[Result]) -> list[Plot]:
     """Draw w(theta) for every pair of samples, a figure to a slice, with each chain's best fit."""
     data = shown[0].posterior.data
-    rows, slices = data.wtheta, np.array([sample.slice_index for sample in data.samples])
+    rows, slices = data.require("wtheta"), np.array([sample.slice_index for sample in data.samples])
     fitting = [each for each in shown if fitted_rows(each.posterior)]
     kept = fitting[0].posterior.kept_rows if fitting else np.ones(len(rows.w), dtype=bool)
     used = _used_rows(shown)

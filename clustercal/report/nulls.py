@@ -11,6 +11,7 @@ from scipy.special import chdtrc
 
 from clustercal.arrays import FloatArray
 from clustercal.data import Abundance, Correlations, Survey, whole_slices, write_datavector
+from clustercal.data.correlations import join_rows
 from clustercal.errors import InputError
 from clustercal.host.outputs import file_digest
 from clustercal.inference.likelihood import build_likelihood
@@ -47,11 +48,9 @@ class BetweenSlices:
 def _predict_unfitted(result: Result, cross: Correlations, options: dict[str, Any]) -> FloatArray:
     """Run the chain's pipeline on a copy of its data vector that has these rows as well."""
     data = result.posterior.data
-    columns = ("first", "second", "angle_bin", "theta_min", "theta_max", "w", "pairs")
-    joined: dict[str, Any] = {
-        key: np.append(getattr(data.wtheta, key), getattr(cross, key)) for key in columns
-    }
-    rows = replace(cross, **joined, covariance=np.eye(len(joined["w"])), patches=0)
+    fitted = data.require("wtheta")
+    rows = join_rows(fitted, cross, np.zeros((len(fitted.w), len(cross.w))))
+    rows = replace(rows, covariance=np.eye(len(rows.w)), patches=0)
     section = module_section(result.posterior, "wtheta_like")
     uncut = {"theta_min": 0, "theta_max": 10_800, "covariance": "analytic", "correction": "none"}
     options = options | {f"{section}.{key}": value for key, value in uncut.items()}

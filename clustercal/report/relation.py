@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from clustercal.arrays import FloatArray
-from clustercal.data import DataSet, Sample
-from clustercal.data.nodes import richness_limits
+from clustercal.data import DataSet, Sample, richness_limits
 from clustercal.host.guards import stages_of
 from clustercal.inference.chains import Chain
 from clustercal.inference.posterior import Posterior

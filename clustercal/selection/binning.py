@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray, lagrange_basis
-from clustercal.data import Sample
-from clustercal.data.nodes import richness_limits
+from clustercal.data import Sample, richness_limits
 from clustercal.errors import InputError
 from clustercal.halos.table import HaloTable, mass_nodes
 from clustercal.selection.richness import LogNormal

@@ -47,7 +47,7 @@ def _options(study: Study, model: str) -> Json:
 def _w_change(study: Study, old: list[float], new: list[float]) -> Json:
     """Return the fractional change in w(theta) within each slice."""
     data = study.base.data
-    rows = data.wtheta.select(study.base.kept_rows)
+    rows = data.require("wtheta").select(study.base.kept_rows)
     slices = np.array([sample.slice_index for sample in data.samples])
     within = np.where(slices[rows.first] == slices[rows.second], slices[rows.first], -1)
     changes = {}

@@ -29,7 +29,7 @@ TENSE = 3.0
 def _scale_cut(study: Study, end: int) -> Json:
     """Fit without the first (`end` = 0) or last (-1) angular bin that the pipeline uses."""
     data, kept = study.base.data, study.base.kept_rows
-    rows, keep = data.wtheta, np.ones(len(kept), dtype=bool)
+    rows, keep = data.require("wtheta"), np.ones(len(kept), dtype=bool)
     pair = rows.first * len(data.samples) + rows.second
     for each in np.unique(pair[kept]):
         if len(used := np.flatnonzero(kept & (pair == each))) > 1:

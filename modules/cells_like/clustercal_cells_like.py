@@ -22,12 +22,7 @@ class CellsLikelihood(Stage):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        samples, cells = self.data.samples, self.data.cells
-        if cells is None:
-            raise InputError(
-                f"{setup.shared.text('data_file')} has no counts in cells. Make it again with "
-                "`clustercal measure`, and a [cells] nside other than 0."
-            )
+        samples, cells = self.data.samples, self.data.require("cells")
         if ("selection_bias", "excess") in setup.limits:
             raise InputError(
                 f"[{setup.options.section}] takes one bias for all scales. Remove "

@@ -18,7 +18,7 @@ class MatterW(Stage):
         physics = Physics(
             **{name: setup.options.flag(name, default) for name, default in vars(Physics()).items()}
         )
-        plan = partial(plan_projection, self.data.samples, self.data.wtheta)
+        plan = partial(plan_projection, self.data.samples, self.data.require("wtheta"))
         self.terms = matter_terms(self, setup, physics, plan)
 
     def run(self, block: DataBlock) -> None:

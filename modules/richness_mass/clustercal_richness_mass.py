@@ -141,7 +141,7 @@ class RichnessMass(BiasStage):
             sigma_8, omega_m = read_parameters(block, S_8_PARAMETERS)
             block.put_double(SECTION, "s_8", sigma_8 * (omega_m / 0.3) ** 0.5)
         if self.by_scale:
-            rows = self.data.wtheta
+            rows = self.data.require("wtheta")
             sample = np.concatenate([rows.first, rows.second])
             separation = np.tile((rows.theta_min + rows.theta_max) / 2, 2) * distance[sample]
             boost = scale_dependent_boost(separation, b0, excess, r0)

@@ -15,7 +15,7 @@ from clustercal.probes.wtheta import cluster_wtheta
 
 def kept_rows(options: Options, data: DataSet) -> BoolArray:
     """Return the rows that the scale and pair cuts leave."""
-    rows = data.wtheta
+    rows = data.require("wtheta")
     slices = np.array([sample.slice_index for sample in data.samples])
     n_slices = slices.max() + 1
     low, high = (
@@ -49,13 +49,14 @@ def kept_rows(options: Options, data: DataSet) -> BoolArray:
 
 def with_chosen_covariance(options: Options, rows: Correlations) -> Correlations:
     """Return the rows with the covariance to fit by. A correction implies the jackknife."""
-    best = rows.for_fitting()
-    estimated = best.patches or (rows.patches and "correction" in options)
+    estimated = rows.patches or (
+        rows.jackknife and ("correction" in options or not rows.usable.all())
+    )
     choice = options.choice(
         "covariance", ("analytic", "jackknife"), "jackknife" if estimated else "analytic"
     )
-    chosen = best if choice == "analytic" else rows
-    if bool(chosen.patches) != (choice == "jackknife"):
+    chosen = rows if choice == "analytic" else rows.with_jackknife()
+    if bool(chosen.patches) != (choice == "jackknife") or not chosen.usable.all():
         raise InputError(
             f"[{options.section}] covariance = {choice}, but the data vector has no such "
             "covariance for all the rows kept. Remove that line, or measure again."
@@ -80,7 +81,9 @@ class WthetaLikelihood(Stage):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.keep = kept_rows(setup.options, self.data)
-        self.rows = with_chosen_covariance(setup.options, self.data.wtheta.select(self.keep))
+        self.rows = with_chosen_covariance(
+            setup.options, self.data.require("wtheta").select(self.keep)
+        )
         self.likelihood = build_likelihood(
             self.rows.w,
             self.rows.covariance,

@@ -1,6 +1,7 @@
+import io
 import subprocess
 import sys
-from dataclasses import is_dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from astropy.io import fits
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from clustercal.arrays import ARCMIN
+from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.clustering.samples import Bins, make_samples
 from clustercal.data import (
     Cells,
@@ -20,12 +21,11 @@ from clustercal.data import (
     read_datavector,
     write_datavector,
 )
-from clustercal.data.cards import get_text, put_text
-from clustercal.data.export import write_sacc
+from clustercal.data.records import get_text, put_text, read_records, record_tables
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 
-SHIPPED = shipped_root() / "data" / "sdss_dr8_ngc.fits"
+SHIPPED = shipped_root() / "tests/released/work/data" / "sdss_dr8_ngc.fits"
 
 
 @pytest.fixture(scope="module")
@@ -40,13 +40,16 @@ def assert_same(a, b):
     if isinstance(a, tuple):
         for x, y in zip(a, b, strict=True):
             assert_same(x, y)
+    elif isinstance(a, np.ndarray) and a.dtype.kind != "f":
+        np.testing.assert_array_equal(a, b, strict=True)
     elif isinstance(a, np.ndarray | float):
         np.testing.assert_allclose(a, b, rtol=1e-14, strict=True)
     else:
         assert a == b
 
 
-def test_everything_survives_a_round_trip(data, tmp_path):
+@pytest.mark.parametrize("name", ["a.fits", "a.sacc"])
+def test_everything_survives_a_round_trip(data, tmp_path, name):
     three, two = np.arange(3.0), np.arange(2.0)
     trends = tuple(
         Trend(name, len(v) == 3, v, v, v, v, v, 1.0, 2.0, 2, 0.5, -1.0, 0.1)
@@ -70,8 +73,45 @@ def test_everything_survives_a_round_trip(data, tmp_path):
         truth={"mass_richness--ln_a": 33.15},
         survey=survey,
     )
-    write_datavector(tmp_path / "a.fits", full)
-    assert_same(read_datavector(tmp_path / "a.fits"), full)
+    write_datavector(tmp_path / name, full)
+    assert_same(read_datavector(tmp_path / name), full)
+
+
+@pytest.mark.parametrize("name", ["a.fits", "a.sacc"])
+def test_no_statistic_is_mandatory(data, tmp_path, name):
+    bare = DataSet(data.samples, survey=data.survey)
+    write_datavector(tmp_path / name, bare)
+    assert_same(found := read_datavector(tmp_path / name), bare)
+    with pytest.raises(InputError, match=r"has no w\(theta\)"):
+        found.require("wtheta")
+
+
+@dataclass(frozen=True)
+class Inner:
+    matrix: FloatArray
+    mask: BoolArray | None = None
+
+
+@dataclass(frozen=True)
+class Outer:
+    index: IntArray
+    inner: Inner | None = None
+    several: tuple[Inner, ...] = ()
+    names: tuple[str, ...] = ()
+    span: tuple[float, float] | None = None
+    flag: bool = False
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_any_dataclass_of_arrays_survives_a_round_trip(count):
+    one, two = Inner(np.ones((1, 1)), np.array([True, False])), Inner(np.eye(2, 3))
+    records = (
+        Outer(np.arange(1), two, (one, two), ("é ", ""), (0.1, np.inf), True),
+        Outer(np.arange(0)),
+        Outer(np.arange(6).reshape(1, 2, 3).ravel(), one, (two,)),
+    )[:count]
+    fits.HDUList([fits.PrimaryHDU(), *record_tables("X", records)]).writeto(file := io.BytesIO())
+    assert_same(read_records(fits.HDUList.fromstring(file.getvalue()), "X", Outer), records)
 
 
 def any_cells(rng, n_cells, n_samples, n_slices):
@@ -124,10 +164,9 @@ def test_a_data_vector_of_any_shape_survives_a_round_trip(
         "simple jackknife",
         seed,
     )
-    holds = np.where(angle == n_theta - 1, 1, np.nan)
     original = DataSet(
         samples,
-        replace(rows, analytic=2 * rows.covariance * np.outer(holds, holds)) if seed % 2 else rows,
+        rows.with_analytic(2 * rows.covariance, angle < n_theta - 1) if seed % 2 else rows,
         config=text,
         origin=text[::-1],
         cells=any_cells(rng, n_cells, n, n_slices) if n_cells else None,
@@ -152,7 +191,7 @@ def test_the_twopoint_package_reads_our_file(data, tmp_path):
     file = twopoint.TwoPointFile.from_fits(str(tmp_path / "a.fits"))
     spectrum, kernel = file.get_spectrum("wtheta"), file.get_kernel("nz_cluster")
     np.testing.assert_array_equal(spectrum.value, data.wtheta.w)
-    np.testing.assert_array_equal(file.covmat, data.wtheta.covariance)
+    np.testing.assert_array_equal(file.covmat, fits.getdata(SHIPPED, "ANALYTIC_COVMAT"))
     assert list(zip(spectrum.bin1, spectrum.bin2, strict=True))[:16:4] == [
         (1, 1),
         (1, 2),
@@ -163,21 +202,6 @@ def test_the_twopoint_package_reads_our_file(data, tmp_path):
     assert np.trapezoid(kernel.nzs, kernel.z) == pytest.approx(np.ones(6), abs=1e-5)
 
 
-def test_sacc_reads_our_export(data, tmp_path):
-    import sacc
-
-    write_sacc(tmp_path / "a.sacc", data)
-    file = sacc.Sacc.load_fits(str(tmp_path / "a.sacc"))
-    theta, w, covariance = file.get_theta_xi(
-        "cluster_density_xi", "z1_r1", "z1_r2", return_cov=True
-    )
-    np.testing.assert_allclose(theta * ARCMIN, data.wtheta.theta[4:8])
-    np.testing.assert_array_equal(w, data.wtheta.w[4:8])
-    np.testing.assert_array_equal(covariance, data.wtheta.analytic[4:8, 4:8])
-    assert file.metadata["covariance_method"] == "analytic"
-    assert file.get_tracer("z2_r3").metadata["richness_min"] == 41
-
-
 def _set(name, key, value, column=None):
     def edit(hdus):
         (hdus[name].data if column is None else hdus[name].data[column])[key] = value
@@ -185,17 +209,22 @@ def _set(name, key, value, column=None):
     return edit
 
 
+def _shrink_covariance(hdus):
+    hdus["COVMAT"].data = np.eye(40)
+    hdus["ANALYTIC_COVMAT"].name = "UNKNOWN"
+
+
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda hdus: hdus[0].header.set("CLCALFMT", 2), "format 2.*Upgrade"),
+        (lambda hdus: hdus[0].header.set("CLCALFMT", 3), "format 3.*Upgrade"),
         (lambda hdus: hdus[0].header.remove("CLCALFMT"), "twopoint file that clustercal did not"),
         (_set("COVMAT", (2, 2), np.nan), "covariance is not finite in row 3"),
-        (_set("COVMAT", np.s_[:2, :2], 0.01), "positive definite"),
+        (_set("ANALYTIC_COVMAT", np.s_[:2, :2], 0.01), "positive definite"),
         (_set("COVMAT", (0, 1), 0.001), "symmetric"),
-        (lambda hdus: setattr(hdus["COVMAT"], "data", np.eye(40)), "48 rows but a covariance"),
+        (_shrink_covariance, "48 rows but a covariance"),
         (_set("wtheta", 4, np.inf, "VALUE"), "w is not finite in row 5"),
-        (_set("ANALYTIC_COVMAT", (0, 1), 1.0), "analytic covariance is damaged"),
+        (_set("ANALYTIC_COVMAT", (0, 1), 1.0), "symmetric"),
         (_set("CELLS", 4, -1.0, "COUNTS"), "counts in cells are damaged"),
         (_set("wtheta", 4, 7, "BIN2"), "not among 1 to 6"),
         (_set("nz_cluster", np.s_[200:220], 1.0, "BIN2"), "nz_cluster BIN2 disagrees"),

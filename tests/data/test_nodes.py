@@ -3,8 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clustercal.data import make_nodes
-from clustercal.data.nodes import richness_limits
+from clustercal.data import make_nodes, richness_limits
 
 
 @given(

@@ -3,7 +3,7 @@ import pytest
 from scipy.special import ndtr
 
 from clustercal.data import make_window
-from clustercal.data.window import occupied_range
+from clustercal.data.samples import occupied_range
 
 SLICE = (0.18, 0.26)
 GRID = np.linspace(0.05, 0.4, 701)

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import clustercal
 from clustercal.arrays import ARCMIN
-from clustercal.data.earlier import replace_datavector
+from clustercal.data.files import replace_datavector
 from clustercal.errors import InputError
 from clustercal.inference.posterior import chain_posterior
 from tests.pipelines import NUISANCE, SDSS, SHORT, add_module, run
@@ -53,7 +53,7 @@ def test_cuts_keep_data_theory_and_covariance_aligned(choice):
     assert keep.sum() == 33
     assert np.array_equal(cut.kept_rows, keep)
     residual = (whole.predict(whole.start) - rows.w)[keep]
-    covariance = rows.covariance * 799 / (800 - 33 - 2) if choice else rows.analytic
+    covariance = rows.jackknife.covariance * 799 / (800 - 33 - 2) if choice else rows.covariance
     chi2 = residual @ np.linalg.solve(covariance[np.ix_(keep, keep)], residual)
     assert_allclose(cut.log_likelihood(cut.start), -chi2 / 2)
 
@@ -61,8 +61,8 @@ def test_cuts_keep_data_theory_and_covariance_aligned(choice):
 def test_the_jackknife_serves_until_rows_without_an_analytic_covariance_are_cut():
     data = clustercal.read_datavector("data/sdss_dr8_ngc.fits")
     innermost = data.wtheta.angle_bin == 0
-    data.wtheta.analytic[innermost] = data.wtheta.analytic[:, innermost] = np.nan
-    clustercal.write_datavector("partial.fits", data)
+    rows = data.wtheta.with_jackknife().with_analytic(data.wtheta.covariance, innermost)
+    clustercal.write_datavector("partial.fits", replace(data, wtheta=rows))
 
     def covariance(**options):
         options = {f"wtheta_like.{name}": value for name, value in options.items()}

@@ -14,7 +14,6 @@ from clustercal.measure.analytic import fit_amplitudes, measured_sampling
 from clustercal.probes.wtheta import cluster_wtheta, matter_templates, plan_projection
 from clustercal.probes.wtheta_covariance import (
     Sampling,
-    annulus_area,
     blank_rows,
     kept_in_round_survey,
     plan_covariance,
@@ -58,8 +57,8 @@ def test_angles_where_it_does_not_hold_are_cautioned_against(toy):
 @pytest.mark.parametrize("edges", [(30, 50, 100), (200, 300, 450, 700, 1000, 1500), (30, 40)])
 def test_the_area_is_read_from_the_random_pairs(edges):
     area, rows = 900 * SQUARE_DEGREE, blank_rows([(0, 0)], np.array(edges) * ARCMIN)
-    share = kept_in_round_survey(area, rows.theta) * annulus_area(rows) / area
-    sampling = measured_sampling(rows, share, np.array([[1 / 500]]))
+    share = kept_in_round_survey(area, rows.theta) * rows.solid_angle / area
+    sampling = measured_sampling(replace(rows, random_share=share), np.array([[1 / 500]]))
     assert_allclose(sampling.area, area, 0.025)
     assert_allclose(sampling.noise, area / 500, 0.025)
 
@@ -98,15 +97,15 @@ def test_only_the_amplitude_is_widened_and_only_by_enough_patches(baseline):
         (plain / 2, 800, plain),
     ):
         measured = replace(plan, rows=replace(rows, covariance=jackknife, patches=patches))
-        assert_allclose(analytic.widened_covariance(measured, bias), expected)
+        assert_allclose(plain + analytic.amplitude_scatter(measured, bias, plain), expected)
 
 
 def test_beside_a_jackknife_it_is_left_out_wherever_it_does_not_hold(toy):
     both = ("covariance.method=both", "bins.theta_min=2", "cross_slices.pairs=none")
     data = toy.measure(*both, "bins.theta_max=10 80")
-    missing = np.isnan(np.diag(data.wtheta.analytic))
+    missing = data.wtheta.rough
     assert (missing == (data.wtheta.theta < 10 * ARCMIN)).all()
     assert 0 < missing.sum() < len(missing)
     nowhere = toy.measure(*both, "bins.theta_max=8")
-    assert nowhere.wtheta.analytic is None
+    assert nowhere.wtheta.patches == 40
     assert "does not hold within 4 Mpc" in nowhere.survey.notes[-1]

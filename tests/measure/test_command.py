@@ -10,7 +10,7 @@ import pytest
 from astropy.table import Table
 
 from clustercal.data import read_datavector
-from clustercal.data.earlier import earlier_versions
+from clustercal.data.files import earlier_versions
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.measure import measure, run
@@ -25,7 +25,8 @@ def test_run_writes_the_measurement_and_logs_its_cuts(config, toy, capsys):
     assert "cuts = ID >= 100" in data.config
     assert "Dropped: 100 clusters fail ID >= 100" in capsys.readouterr().out
     assert b"100 clusters fail ID >= 100" in Path("new/w.fits").read_bytes()[:5760]
-    run(config, overrides)
+    run(config, [*overrides, "output.origin=again"])
+    assert read_datavector("new/replaced/w.1.sacc").origin == data.origin
 
 
 def test_a_data_vector_is_kept_when_a_different_one_replaces_it(config, capsys):
@@ -46,6 +47,16 @@ def test_the_output_never_replaces_another_file(config, output):
     with pytest.raises(InputError, match="Choose another name"):
         run(config, [f"output.file={output}"])
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_another_codes_sacc_file_is_never_replaced(config):
+    import sacc
+
+    file = sacc.Sacc()
+    file.add_tracer("survey", "mine", 100.0)
+    file.save_fits("mine.sacc")
+    with pytest.raises(InputError, match="not a data vector of clustercal's"):
+        run(config, ["output.sacc=mine.sacc"])
 
 
 def test_members_give_delta_for_splits_nodes_and_the_sz_sample(config, toy):

@@ -35,7 +35,7 @@ def shipped():
 def test_the_shipped_vector_agrees_with_an_independent_measurement(shipped):
     assert [sample.count for sample in shipped.samples] == COUNTS
     assert np.all(np.abs(shipped.wtheta.w - W) < 0.3 * ERROR)
-    assert np.mean(shipped.wtheta.error / ERROR) == pytest.approx(1, abs=0.1)
+    assert np.mean(shipped.wtheta.with_jackknife().error / ERROR) == pytest.approx(1, abs=0.1)
 
 
 def measure_sdss(public_data, *overrides):
@@ -49,12 +49,14 @@ def measure_sdss(public_data, *overrides):
 def test_the_shipped_config_remakes_the_shipped_vector(shipped, public_data):
     data = measure_sdss(public_data)
     np.testing.assert_allclose(
-        np.diag(data.wtheta.analytic), np.diag(shipped.wtheta.analytic), 0.05
+        np.diag(data.wtheta.covariance), np.diag(shipped.wtheta.covariance), 0.05
     )
     np.testing.assert_array_equal(data.cells.counts, shipped.cells.counts)
     np.testing.assert_allclose(data.wtheta.w, shipped.wtheta.w, atol=1e-8)
     # Another build of TreeCorr may settle on other patches.
-    assert np.mean(data.wtheta.error / shipped.wtheta.error) == pytest.approx(1, abs=0.02)
+    assert np.mean(
+        data.wtheta.with_jackknife().error / shipped.wtheta.with_jackknife().error
+    ) == pytest.approx(1, abs=0.02)
     for ours, theirs in zip(data.samples, shipped.samples, strict=True):
         np.testing.assert_allclose(ours.window.weight, theirs.window.weight, rtol=1e-5)
         np.testing.assert_allclose(ours.nodes.weight, theirs.nodes.weight, atol=1e-10)

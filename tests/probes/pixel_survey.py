@@ -6,7 +6,6 @@ import numpy as np
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.probes.wtheta_covariance import (
     Sampling,
-    annulus_area,
     blank_rows,
     cap_area,
     plan_covariance,
@@ -42,7 +41,7 @@ def compare(rings, bias, count, pixels, nside, edges, skies):
 
     rows = blank_rows([(0, 0)], edges)
     area = n * pixel_area
-    kept = share * area / annulus_area(rows)
+    kept = share * area / rows.solid_angle
     sampling = Sampling(np.eye(len(rings.slices)) * area / count, np.full(len(kept), area), kept)
     analytic = wtheta_covariance(
         plan_covariance(rings, rows, sampling), np.full(len(rings.slices), bias)

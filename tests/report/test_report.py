@@ -117,7 +117,7 @@ def test_a_mock_has_its_truth_and_no_lensing_mass(tmp_path):
 
 def test_a_mass_from_weak_data_is_not_passed_off_as_a_measurement(tmp_path):
     data = read_datavector("data/sdss_dr8_ngc.fits")
-    data.wtheta.analytic[:] *= 20
+    data.wtheta.covariance[:] *= 20
     write_datavector(tmp_path / "weak.fits", data)
     result = sampled(tmp_path / "c.txt", {"clustercal.data_file": tmp_path / "weak.fits"})
     assert "too weak to quote" in verdict(result)

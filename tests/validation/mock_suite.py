@@ -17,37 +17,14 @@ from clustercal import mocks
 from clustercal.catalogs.randoms import uniform_randoms
 from clustercal.clustering.patches import patch_centres
 from clustercal.config import read_config
-from clustercal.cosmology.camb import camb_universe
-from clustercal.cosmology.universe import Cosmology
 from clustercal.data import read_datavector, write_datavector
 from clustercal.files import shipped_root
 from clustercal.measure import read_settings
-from clustercal.measure.analytic import fit_amplitudes, measured_sampling, widened_covariance
-from clustercal.probes.wtheta_covariance import plan_covariance, project_rings
+from clustercal.measure.analytic import add_analytic_covariance
 
 CONFIGS = shipped_root() / "measurement"
 # The plain jackknife's errors vary little, so every tenth mock is enough for their mean.
 PLAIN_EVERY = 10
-
-
-def own_covariances(vectors, randoms_per_cluster):
-    """Return each mock's analytic covariance, with the amplitudes that it shows itself."""
-    rows, samples = vectors[0].wtheta, vectors[0].samples
-    counts = np.array([[sample.count for sample in data.samples] for data in vectors])
-    # All samples share their randoms, whose pairs the densest one's own pairs give back.
-    slices = np.array([sample.slice_index for sample in samples])
-    densest = np.searchsorted(slices, slices)[rows.first]
-    source = np.searchsorted(rows.first, densest) + rows.angle_bin
-    chance = np.array([data.wtheta.pairs / (1 + data.wtheta.w + 1e-9) for data in vectors])
-    share = np.mean(2 * chance[:, source] / counts[:, densest] ** 2, axis=0)
-    rings = project_rings(samples, camb_universe(Cosmology(), 0.6))
-    covariances = []
-    for data, count in zip(vectors, counts, strict=True):
-        randoms = randoms_per_cluster * np.bincount(slices, count).max()
-        sampling = measured_sampling(rows, share, np.diag(1 / count) + 1 / randoms)
-        plan = plan_covariance(rings, data.wtheta, sampling)
-        covariances.append(widened_covariance(plan, fit_amplitudes(plan, data.samples)[0]))
-    return np.array(covariances)
 
 
 @dataclass(frozen=True)
@@ -108,7 +85,7 @@ class Suite:
 
     @cached_property
     def analytic_covariances(self):
-        return own_covariances(self.vectors, self.settings.randoms.multiple)
+        return np.array([add_analytic_covariance(data).wtheta.covariance for data in self.vectors])
 
     @cached_property
     def plain_vectors(self):

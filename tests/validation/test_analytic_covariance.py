@@ -108,7 +108,7 @@ def test_errors_are_not_too_small_for_dense_halos(public_data):
     sine = rng.uniform(np.sin(np.radians(60)), 1, 200_000)
     inputs = Inputs(halos, Catalogue(rng.uniform(0, 2 * np.pi, len(sine)), np.arcsin(sine)))
     settings = read_settings(parse_config(LIGHT_CONE))
-    jackknife = measure_catalogue(inputs, settings).wtheta
+    jackknife = measure_catalogue(inputs, settings).wtheta.with_jackknife()
     settings = replace(settings, covariance=replace(settings.covariance, method="analytic"))
     ratio = measure_catalogue(inputs, settings).wtheta.error / jackknife.error
     print(f"\nPinocchio, analytic over jackknife errors: {ratio.mean():.3f} +- {ratio.std():.3f}")

@@ -93,7 +93,7 @@ def test_the_suites_analytic_covariance_is_that_of_a_default_measurement(suite):
     clusters = mocks.draw_clusters(suite.plan, 1)
     data = mocks.measure_mock(suite.plan, clusters, settings, 1, suite.centres)
     errors = np.sqrt(np.diag(suite.analytic_covariances[0]))
-    assert data.wtheta.for_fitting().error == pytest.approx(errors, rel=0.05)
+    assert data.wtheta.error == pytest.approx(errors, rel=0.05)
 
 
 @cache

@@ -1,0 +1,267 @@
+"""A sample of clusters as theory sees it: nodes in (richness, z), and a redshift window."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial import Polynomial, chebyshev, legendre
+from scipy.special import log_softmax, ndtr
+
+from clustercal.arrays import FloatArray, lagrange_basis
+
+STEEPEST_RICHNESS_POWER = 1.5
+STEEPEST_REDSHIFT_POWER = 10.0
+N_TOP_HATS = 32
+HIGHEST_ORDER = 10
+CLUSTERS_PER_ORDER = 20
+CLUSTERS_FOR_A_TILT = 300
+# Narrower towards the largest errors, which are the most spread out.
+ERROR_QUANTILES = np.array([0.0, 0.25, 0.55, 0.8, 0.95, 1.0])
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """A quadrature rule that stands for a sample's clusters (Baxter et al. 2016, Eq. 11).
+
+    For any smooth f, the weighted mean over clusters of f(richness, z) is ``weight @ f`` at the
+    nodes, and that of Delta f(richness, z) is ``delta @ f``. Single weights may be negative.
+    """
+
+    richness: FloatArray
+    z: FloatArray
+    weight: FloatArray
+    delta: FloatArray
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sample's redshift distribution: top-hats in observed z, each with its photo-z scatter."""
+
+    z_low: FloatArray
+    z_high: FloatArray
+    sigma: FloatArray
+    weight: FloatArray
+
+    def support(self, scatter_scale: float = 1.0) -> tuple[float, float]:
+        """Return the range of true redshift outside which the window is negligible."""
+        reach, used = 5 * scatter_scale * self.sigma, self.weight != 0
+        low, high = (self.z_low - reach)[used].min(), (self.z_high + reach)[used].max()
+        return max(float(low), 0.0), float(high)
+
+    def cumulative(self, z: FloatArray, scatter_scale: float = 1.0) -> FloatArray:
+        """Return the fraction of clusters whose true redshift lies between 0 and each `z`.
+
+        `scatter_scale` multiplies the photo-z errors; 0 takes observed redshifts as true.
+        """
+        sigma = np.maximum(scatter_scale * self.sigma, 1e-9)
+
+        def smoothed_ramp(offset: FloatArray) -> FloatArray:
+            x = offset / sigma
+            return sigma * (x * ndtr(x) + np.exp(-(x**2) / 2) / np.sqrt(2 * np.pi))
+
+        z = np.append(0.0, z)[:, np.newaxis]
+        ramps = smoothed_ramp(z - self.z_low) - smoothed_ramp(z - self.z_high)
+        below = ramps @ (self.weight / (self.z_high - self.z_low))
+        return (below[1:] - below[0]) / (self.weight.sum() - below[0])
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The clusters of one redshift slice and one richness bin. Bins count from 0.
+
+    Where samples are also split by a column, such as Delta, `split_index` and `split_range` give
+    that bin. `mean_weight` is the mean of the clusters' weights.
+    """
+
+    slice_index: int
+    richness_index: int
+    z_range: tuple[float, float]
+    richness_range: tuple[float, float]
+    count: int
+    nodes: Nodes
+    window: Window
+    split_index: int | None = None
+    split_range: tuple[float, float] = (-np.inf, np.inf)
+    mean_weight: float = 1.0
+
+    @property
+    def name(self) -> str:
+        """The name that users type, ``z1_r2`` or ``z1_r2_s1``; its free bias is ``b_z1_r2``."""
+        split = "" if self.split_index is None else f"_s{self.split_index + 1}"
+        return f"z{self.slice_index + 1}_r{self.richness_index + 1}{split}"
+
+    @property
+    def mean_z(self) -> float:
+        """The clusters' mean observed redshift."""
+        return float(self.nodes.weight @ self.nodes.z)
+
+    @property
+    def mean_sigma_z(self) -> float:
+        """Their mean photo-z error."""
+        return float(np.average(self.window.sigma, weights=self.window.weight))
+
+
+def make_nodes(
+    richness: FloatArray,
+    z: FloatArray,
+    z_range: tuple[float, float],
+    weight: FloatArray | None = None,
+    delta: FloatArray | None = None,
+) -> Nodes:
+    """Return the quadrature rule for the weighted mean over these clusters.
+
+    Samples given the same `z_range`, which must hold every `z`, share their redshift nodes.
+
+    Notes
+    -----
+    A function is interpolated on a Chebyshev grid in (ln richness, ln(1 + z)), so the weight of a
+    node is the clusters' mean of its Lagrange polynomial. The grid is as fine as it takes to
+    give the mean of richness^1.5 (1 + z)^10, or of any shallower power law, to 1e-4.
+    """
+    share = np.ones(len(z)) if weight is None else np.asarray(weight, dtype=float)
+    share = share / share.sum()
+    x, y = np.log(richness, dtype=float), np.log1p(z, dtype=float)
+    x_nodes, x_basis = _lagrange(x, x.min(), x.max(), STEEPEST_RICHNESS_POWER, 5e-5)
+    y_low, y_high = np.log1p(z_range)
+    y_nodes, y_basis = _lagrange(y, y_low, y_high, STEEPEST_REDSHIFT_POWER, 1e-4)
+
+    def spread(values: FloatArray) -> FloatArray:
+        return (x_basis.T @ (values[:, np.newaxis] * y_basis)).ravel()
+
+    return Nodes(
+        richness=np.repeat(np.exp(x_nodes), len(y_nodes)),
+        z=np.tile(np.expm1(y_nodes), len(x_nodes)),
+        weight=spread(share),
+        delta=spread(share * (0.0 if delta is None else delta)),
+    )
+
+
+def richness_limits(nodes: Nodes) -> tuple[float, float]:
+    """Return the least and greatest richness of the clusters that `nodes` stand for."""
+    x = np.log(np.unique(nodes.richness))
+    half = np.ptp(x) / 2 / np.cos(np.pi / (2 * len(x)))
+    return float(np.exp(x.mean() - half)), float(np.exp(x.mean() + half))
+
+
+def _lagrange(
+    x: FloatArray, low: float, high: float, power: float, tolerance: float
+) -> tuple[FloatArray, FloatArray]:
+    """Return Chebyshev nodes on [low, high], and each one's Lagrange polynomial at each `x`."""
+    middle, half = (low + high) / 2, (high - low) / 2
+    reach = power * half
+    n = 1
+    # The greatest relative error of interpolating exp(power x) through n nodes.
+    while 2 * (reach / 2) ** n / math.factorial(n) * math.exp(reach) > tolerance:
+        n += 1
+    unit_nodes = chebyshev.chebpts1(n)
+    return middle + half * unit_nodes, lagrange_basis(unit_nodes, (x - middle) / (half or 1.0))
+
+
+def occupied_range(z: FloatArray, z_range: tuple[float, float]) -> tuple[float, float]:
+    """Return `z_range`, less any end that the catalogue plainly does not reach."""
+    if len(z) < CLUSTERS_PER_ORDER or np.ptp(z) == 0:
+        return z_range
+    ordered = np.sort(z)
+    # Gaps between the outermost clusters set the scale of a gap that chance could leave.
+    low_gap, high_gap = (ordered[10] - ordered[0]) / 10, (ordered[-1] - ordered[-11]) / 10
+    low, high = z_range
+    if ordered[0] - low > 30 * low_gap:
+        low = float(ordered[0] - low_gap)
+    if high - ordered[-1] > 30 * high_gap:
+        high = float(ordered[-1] + high_gap)
+    return low, high
+
+
+def make_window(
+    z: FloatArray,
+    z_err: FloatArray,
+    z_range: tuple[float, float],
+    weight: FloatArray | None = None,
+    *,
+    shape: FloatArray | None = None,
+) -> Window:
+    """Return the smooth window of clusters with observed redshifts `z` and errors `z_err`.
+
+    `shape` is the first guess at the share of each top-hat, as `smooth_shares` gives for the whole
+    slice. A small sample keeps it unless its redshifts plainly say otherwise.
+
+    Notes
+    -----
+    w goes as the integral of W^2, which noise in W would inflate. So the density is fitted, and
+    the errors are a smooth function of z times a few quantile groups.
+    """
+    weight = np.ones(len(z)) if weight is None else np.asarray(weight, dtype=float)
+    edges = np.linspace(*z_range, N_TOP_HATS + 1)
+    shares = smooth_shares(z, z_range, weight, shape)
+    sigma, group_shares = _error_groups(z, z_err, weight, (edges[:-1] + edges[1:]) / 2)
+    return Window(
+        z_low=np.tile(edges[:-1], len(sigma)),
+        z_high=np.tile(edges[1:], len(sigma)),
+        sigma=sigma.ravel(),
+        weight=np.outer(group_shares, shares).ravel(),
+    )
+
+
+def smooth_shares(
+    z: FloatArray, z_range: tuple[float, float], weight: FloatArray, shape: FloatArray | None = None
+) -> FloatArray:
+    """Return the smoothed share of the clusters in each of equal top-hats across `z_range`.
+
+    Notes
+    -----
+    The density is `shape` (by default z^2) times the exponential of a polynomial, fitted by
+    maximum likelihood, with its order chosen by the Bayesian information criterion. Each order
+    adds 1/N to the integral of W^2, but a missed tilt changes it at first order, so all but the
+    smallest samples get a tilt.
+    """
+    edges = np.linspace(*z_range, N_TOP_HATS + 1)
+    observed = np.histogram(z, edges, weights=weight)[0] / weight.sum()
+    log_shape = np.log(np.diff(edges**3) if shape is None else np.maximum(shape, 1e-300))
+    n = weight.sum() ** 2 / np.sum(weight**2)
+    highest = min(HIGHEST_ORDER, int(n / CLUSTERS_PER_ORDER), int(np.sum(observed > 0)) // 2)
+    lowest = min(int(n >= CLUSTERS_FOR_A_TILT), highest)
+    fits = {k: _log_shares(observed, log_shape, k) for k in range(lowest, highest + 1)}
+    best = min(fits, key=lambda order: order * np.log(n) - 2 * n * observed @ fits[order])
+    return np.exp(fits[best])
+
+
+def _log_shares(observed: FloatArray, log_shape: FloatArray, order: int) -> FloatArray:
+    """Maximise the multinomial likelihood, which is concave, by damped Newton steps."""
+    basis = legendre.legvander(np.linspace(-1, 1, len(observed)), order)[:, 1:]
+    fit = log_softmax(log_shape)
+    for _ in range(50 if order else 0):
+        centred = basis - np.exp(fit) @ basis
+        curvature = centred.T @ (np.exp(fit)[:, np.newaxis] * centred)
+        step = basis @ np.linalg.solve(curvature + 1e-10 * np.eye(order), observed @ centred)
+        trials = log_softmax(fit + np.outer(0.5 ** np.arange(20), step), axis=1)
+        better = trials[np.argmax(trials @ observed)]
+        if observed @ (better - fit) < 1e-14:
+            break
+        fit = better
+    return fit
+
+
+def _error_groups(
+    z: FloatArray, z_err: FloatArray, weight: FloatArray, z_grid: FloatArray
+) -> tuple[FloatArray, FloatArray]:
+    """Return the photo-z error of each quantile group at each `z_grid`, and the groups' shares."""
+    photometric = z_err > 0
+    if not photometric.any():
+        return np.zeros((1, len(z_grid))), np.ones(1)
+    known = z[photometric]
+    degree = min(3, len(np.unique(known)) // CLUSTERS_PER_ORDER)
+    trend = Polynomial.fit(
+        known, np.log(z_err[photometric]), degree, domain=[known.min(), known.max() + 1e-6]
+    )
+
+    def typical(at: FloatArray) -> FloatArray:
+        return np.exp(trend(np.clip(at, known.min(), known.max())))
+
+    ratio = z_err / typical(z)
+    quantiles = ERROR_QUANTILES if np.ptp(ratio) > 0.02 else np.array([0.0, 1.0])
+    order = np.argsort(ratio)
+    share = weight[order] / weight.sum()
+    below = np.interp(
+        quantiles, np.append(0, np.cumsum(share)), np.append(0, np.cumsum(share * ratio[order]))
+    )
+    return np.outer(np.diff(below) / np.diff(quantiles), typical(z_grid)), np.diff(quantiles)
