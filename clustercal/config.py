@@ -133,6 +133,8 @@ def _convert(text: str, kind: Any) -> Any:
 
     parts = _parts(kind)
     sequence = next((part for part in parts if get_origin(part) is tuple), None)
+    if sequence and "none" in parts and _tidy(text, parts) == "none":
+        return "none"
     value = [_tidy(x, parts) for x in _split(text, parts)] if sequence else _tidy(text, parts)
     try:
         return TypeAdapter(kind).validate_python(value)

@@ -78,6 +78,10 @@ def possible_pairs(a: Patched, b: Patched) -> PatchSums:
     -----
     A point does not pair with itself, so a catalogue has (sum w)^2 - sum w^2 pairs.
     """
-    inside = a.weight * b.weight - (a.squared_weight if a is b else 0)
-    crossing = a.weight * (b.weight.sum() - b.weight) + b.weight * (a.weight.sum() - a.weight)
-    return PatchSums(inside[:, np.newaxis], crossing[:, np.newaxis])
+    return pairs_by_patch(a.weight, b.weight, a.squared_weight if a is b else 0.0)
+
+
+def pairs_by_patch(a: FloatArray, b: FloatArray, own: FloatArray | float) -> PatchSums:
+    """Pair two catalogues' sums of weights in each patch, less each point's pair with itself."""
+    crossing = a * (b.sum(axis=0) - b) + b * (a.sum(axis=0) - a)
+    return PatchSums((a * b - own)[..., np.newaxis], crossing[..., np.newaxis])

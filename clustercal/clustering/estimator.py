@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clustercal.arrays import ARCMIN, FloatArray, IntArray
+from clustercal.arrays import ARCMIN, BoolArray, FloatArray
 from clustercal.clustering.counting import PairCounts, count_pairs
 from clustercal.clustering.engines import load_engine
 from clustercal.clustering.jackknife import PatchSums, dropped_fraction
@@ -107,7 +107,7 @@ def estimate_wtheta(
         four = [counts[term] for term in terms[k]]
         label = names[i] if i == j else f"{names[i]} with {names[j]}"
         _check_counts(four, dropped, edges, label)
-        dd, dr, rd, rr = (_normalised(term, dropped) for term in four)
+        dd, dr, rd, rr = (normalised(term, dropped) for term in four)
         w[:, k], random_share[k] = landy_szalay(dd, dr, rd, rr), rr[0]
         n_pairs[k] = four[0].binned.total() / (2 if clusters[i] is clusters[j] else 1)
     return Estimate(w[0], n_pairs, w[1:], random_share)
@@ -123,13 +123,18 @@ def landy_szalay(dd: FloatArray, dr: FloatArray, rd: FloatArray, rr: FloatArray)
     return (dd - dr - rd) / rr + 1
 
 
-def _normalised(counts: PairCounts, dropped: float) -> FloatArray:
+def normalised(counts: PairCounts, dropped: float) -> FloatArray:
     """Return the fraction of pairs in each bin: for the whole sky, then without each patch."""
     binned, possible = (
-        np.vstack([sums.total(), sums.without_each_patch(dropped)])
+        np.vstack([sums.total()[np.newaxis], sums.without_each_patch(dropped)])
         for sums in (counts.binned, counts.possible)
     )
     return binned / possible
+
+
+def emptied(sums: PatchSums, dropped: float) -> BoolArray:
+    """Say which sums are left with no pairs without each patch."""
+    return sums.without_each_patch(dropped) <= _ROUNDING * sums.total()
 
 
 def _check_edges(edges: FloatArray) -> None:
@@ -165,20 +170,17 @@ def _check_counts(
     def angles(k: int) -> str:
         return f"angular bin {k + 1} ({edges[k] / ARCMIN:.4g}' to {edges[k + 1] / ARCMIN:.4g}')"
 
-    def emptied(sums: PatchSums) -> IntArray:
-        return np.argwhere(sums.without_each_patch(dropped) <= _ROUNDING * sums.total())
-
     if len(empty := np.flatnonzero(rr.binned.total() <= 0)):
         raise InputError(
             f"{label}: {angles(empty[0])} has no random pairs. Use more randoms, or change "
             "[bins] theta_min, theta_max or n_theta."
         )
-    if len(lost := emptied(rr.binned)):
+    if len(lost := np.argwhere(emptied(rr.binned, dropped))):
         raise InputError(
             f"{label}: without jackknife patch {int(lost[0, 0]) + 1}, {angles(int(lost[0, 1]))} "
             "has no random pairs. Use more randoms, or wider angular bins."
         )
-    if any(len(emptied(term.possible)) for term in four):
+    if any(emptied(term.possible, dropped).any() for term in four):
         raise InputError(
             f"{label}: too few clusters, or all in one jackknife patch, so that no pair is left "
             "when a patch is removed. Widen or remove that bin in [bins]."

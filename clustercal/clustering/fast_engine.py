@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.arrays import BoolArray, FloatArray
 from clustercal.clustering.compiled import compiled, inlined
 from clustercal.clustering.jackknife import PatchSums
 from clustercal.clustering.lanes import (
@@ -26,6 +26,7 @@ from clustercal.clustering.lanes import (
     store,
     where_below,
 )
+from clustercal.clustering.tasks import sum_over_patches
 from clustercal.clustering.tree import (
     RADIUS,
     TWIG_SIZE,
@@ -40,10 +41,6 @@ from clustercal.clustering.tree import (
 from clustercal.clustering.workers import Workers
 
 prepare = build_tree
-
-_POINTS_PER_TASK = 32_768
-_MAX_TASKS = 512
-_MAX_TASK_VALUES = 20_000_000  # at wide angles, each task returns sums for every patch and bin
 
 
 class _Tally(NamedTuple):
@@ -61,28 +58,18 @@ class _Tally(NamedTuple):
 def count(
     a: Tree, b: Tree, edges: FloatArray, workers: Workers, advance: Callable[[float], Any]
 ) -> PatchSums:
-    """Count ordered pairs. The tasks, and so the order of summation, depend on the data alone."""
-    size_a, size_b = (int(tree.patches["n_points"].sum()) for tree in (a, b))
-    if size_a < size_b:
+    """Count ordered pairs."""
+    if a.size < b.size:
         a, b = b, a  # the denser catalogue has the fuller leaves, so it takes the lanes
     n_patches, n_bins = len(a.patches), len(edges) - 1
-    # A power of two divides evenly among the usual numbers of threads.
-    wanted = 2 << (isqrt(size_a * size_b) // _POINTS_PER_TASK).bit_length()
-    n_tasks = min(wanted, n_patches, _MAX_TASKS, _MAX_TASK_VALUES // (n_patches * n_bins))
     chords = 2 * np.sin(edges / 2)
 
-    def count_from(task: int) -> tuple[IntArray, FloatArray]:
-        first, last = task * n_patches // n_tasks, (task + 1) * n_patches // n_tasks
+    def count_from(first: int, last: int, sums: FloatArray, touched: BoolArray) -> None:
         bins = _Tally(chords, aligned_zeros(n_bins + 2), aligned_zeros(2))
-        sums, touched = np.zeros((n_patches, 2, n_bins)), np.zeros(n_patches, np.bool_)
         _count_patches(a, b, a is b, first, last, bins, sums, touched)
-        advance(1 / n_tasks)
-        return np.flatnonzero(touched), sums[touched]
+        advance((last - first) / n_patches)
 
-    total = np.zeros((n_patches, 2, n_bins))
-    for patches, sums in workers.map_shared(count_from, range(n_tasks)):
-        total[patches] += sums
-    return PatchSums(inside=total[:, 0], crossing=total[:, 1])
+    return sum_over_patches(count_from, n_patches, n_bins, isqrt(a.size * b.size), workers)
 
 
 @compiled

@@ -65,6 +65,21 @@ def store(typer: Any, array: Any, row: Any, values: Any) -> Any:
 
 
 @intrinsic
+def store_indices(typer: Any, array: Any, row: Any, values: Any) -> Any:
+    """Write whole numbers to a row of a contiguous uint32 array with shape (n, WIDTH)."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.VectorType(ir.IntType(32), WIDTH)
+        pointer = builder.bitcast(
+            _row_pointer(context, builder, signature, args), kind.as_pointer()
+        )
+        builder.store(builder.fptosi(args[2], kind), pointer, align=4)
+        return context.get_dummy_value()
+
+    return types.none(array, row, _LANES), build
+
+
+@intrinsic
 def spread(typer: Any, value: Any) -> Any:
     """Copy one number into every lane."""
 
@@ -106,15 +121,21 @@ def first_lane(typer: Any, bits: Any) -> Any:
     return types.int64(types.int64), build
 
 
-@intrinsic
-def sqrt(typer: Any, values: Any) -> Any:
-    """Return the square root of each lane."""
+def _lanewise(function: str) -> Any:
+    """Return one of LLVM's functions of a number, applied to each lane."""
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind, name = ir.FunctionType(_VECTOR, [_VECTOR]), f"llvm.sqrt.v{WIDTH}f64"
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+    @intrinsic
+    def apply(typer: Any, values: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            kind, name = ir.FunctionType(_VECTOR, [_VECTOR]), f"llvm.{function}.v{WIDTH}f64"
+            return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
-    return _LANES(_LANES), build
+        return _LANES(_LANES), build
+
+    return apply
+
+
+sqrt, absolute = _lanewise("sqrt"), _lanewise("fabs")
 
 
 @intrinsic

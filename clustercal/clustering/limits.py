@@ -6,6 +6,7 @@ MAX_PATCHES = 10_000
 MAX_SAMPLES = 40
 MAX_THETA_BINS = 200
 MAX_JACKKNIFE_VALUES = 50_000_000
+MAX_SEPARATION_ROWS = 20_000
 
 
 def check_size(n_patches: int, n_samples: int, n_theta: int) -> None:

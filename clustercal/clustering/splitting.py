@@ -14,9 +14,9 @@ MIN_GROUP_SIZE = 50_000
 _SEED = 2**32  # not a seed that people choose for the patches, whose subsample uses the same keys
 
 
-def group_count(n_randoms: int, n_clusters: int) -> int:
+def group_count(n_randoms: int, n_clusters: int, per_cluster: int = RANDOMS_PER_CLUSTER) -> int:
     """Return the number of groups for a random catalogue that serves so many clusters."""
-    return max(n_randoms // max(RANDOMS_PER_CLUSTER * n_clusters, MIN_GROUP_SIZE), 1)
+    return max(n_randoms // max(per_cluster * n_clusters, MIN_GROUP_SIZE), 1)
 
 
 def group_rows(randoms: Points, n_groups: int) -> list[IntArray] | list[slice]:

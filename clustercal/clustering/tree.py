@@ -54,6 +54,11 @@ class Tree(NamedTuple):
     points: FloatArray
 
     @property
+    def size(self) -> int:
+        """The number of points."""
+        return int(self.patches["n_points"].sum())
+
+    @property
     def weight(self) -> FloatArray:
         """The sum of the weights in each patch."""
         return self.patches["weight"]

@@ -2,11 +2,26 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from scipy.special import hyp2f1
+
 from clustercal.arrays import FloatArray, IntArray
 
 # Redshifts become distances in this flat cosmology, of matter and a cosmological constant.
 FIDUCIAL_OMEGA_M = 0.3089
 FIDUCIAL_H0 = 0.6774
+_HUBBLE_DISTANCE = 2997.92458 / FIDUCIAL_H0
+
+
+def fiducial_distance(z: FloatArray) -> FloatArray:
+    """Return the comoving distance to each redshift in the fiducial cosmology, in Mpc."""
+
+    def horizon(a: FloatArray) -> FloatArray:
+        """Integrate da / (a^2 E) from 0, without radiation."""
+        series = hyp2f1(1 / 2, 1 / 6, 7 / 6, (1 - 1 / FIDUCIAL_OMEGA_M) * a**3)
+        return 2 * np.sqrt(a / FIDUCIAL_OMEGA_M) * series
+
+    return _HUBBLE_DISTANCE * (horizon(np.ones(())) - horizon(1 / (1 + np.asarray(z, np.float64))))
 
 
 @dataclass(frozen=True)

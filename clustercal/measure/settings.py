@@ -1,6 +1,7 @@
 """The measurement config: a class for each section. docs/measurement_config.md has the keys."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +21,7 @@ from clustercal.errors import InputError, suggest
 # Percival et al.'s correction, the most demanding, is finite only beyond this many spare patches.
 SPARE_PATCHES = 5
 WHOLE_SKY = 41253
+MAX_SEPARATION_BINS = 50
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,43 @@ class CrossSlices:
 
 
 @dataclass(frozen=True)
+class LineOfSight:
+    """The section [line_of_sight]: the edges of the bins in pi and in R, in comoving Mpc/h."""
+
+    edges: tuple[float, ...] | Literal["none"] = (
+        0,
+        30,
+        45,
+        60,
+        80,
+        100,
+        130,
+        160,
+        200,
+        260,
+        340,
+        500,
+    )
+    r_edges: tuple[float, ...] = (6, 10, 16, 25, 40)
+
+    def __post_init__(self) -> None:
+        for key, edges in (("edges", self.pi_edges or (0, 1)), ("r_edges", self.r_edges)):
+            rising = all(0 <= low < high <= 10_000 for low, high in pairwise(edges))
+            if not (rising and 1 < len(edges) <= MAX_SEPARATION_BINS + 1):
+                raise InputError(
+                    f"[line_of_sight] {key} must be 2 to {MAX_SEPARATION_BINS + 1} rising edges, "
+                    "from 0 to 10,000 comoving Mpc/h."
+                )
+        if self.r_edges[0] == 0:
+            raise InputError("[line_of_sight] r_edges must start above 0. Raise the first.")
+
+    @property
+    def pi_edges(self) -> tuple[float, ...]:
+        """`edges`, or no edges if the statistic is left out."""
+        return () if self.edges == "none" else self.edges
+
+
+@dataclass(frozen=True)
 class CellGrid:
     """The section [cells]."""
 
@@ -107,6 +146,7 @@ class Settings:
     covariance: Covariance = field(default_factory=Covariance)
     counting: Counting = field(default_factory=Counting)
     cross_slices: CrossSlices = field(default_factory=CrossSlices)
+    line_of_sight: LineOfSight = field(default_factory=LineOfSight)
     cells: CellGrid = field(default_factory=CellGrid)
     members: MemberFile = field(default_factory=MemberFile)
     sz: SzFile = field(default_factory=SzFile)
@@ -143,6 +183,7 @@ SECTIONS: dict[str, type] = {
     "covariance": Covariance,
     "counting": Counting,
     "cross_slices": CrossSlices,
+    "line_of_sight": LineOfSight,
     "cells": CellGrid,
     "members": MemberFile,
     "sz": SzFile,

@@ -1,0 +1,89 @@
+"""The tree of several samples together, whose points have distances as well as directions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from clustercal.arrays import FloatArray, IntArray
+from clustercal.clustering.lanes import WIDTH, aligned_zeros
+from clustercal.clustering.points import Points
+from clustercal.clustering.tree import WEIGHT, Tree, build_tree
+from clustercal.clustering.workers import Workers
+
+DISTANCE, SAMPLE = range(2)
+NEAR, FAR = range(2)
+
+
+@dataclass(frozen=True, eq=False)
+class Located:
+    """Points with their comoving distances, which are above 0."""
+
+    points: Points
+    distance: FloatArray
+
+
+class DeepTree(NamedTuple):
+    """Some samples, ready for counting.
+
+    Attributes
+    ----------
+    sky
+        The tree of all their directions. Only its points have weights, not its cells.
+    points
+        Two more rows for each leaf, with a lane for each point: DISTANCE and SAMPLE.
+    leaves
+        Two more rows for each twig, with a lane for each leaf: its NEAR and FAR distances.
+    twigs, patches
+        The NEAR and FAR distances of each.
+    weight, squared_weight
+        Their sums, with shape (n_patches, n_samples).
+    """
+
+    sky: Tree
+    points: FloatArray
+    leaves: FloatArray
+    twigs: FloatArray
+    patches: FloatArray
+    weight: FloatArray
+    squared_weight: FloatArray
+
+
+def build_deep_tree(samples: Sequence[Located], centres: FloatArray, workers: Workers) -> DeepTree:
+    """Put the points of some samples in one tree, so that one pass counts every pair of them."""
+    ra, dec, weight = (
+        np.concatenate([getattr(sample.points, name) for sample in samples], dtype=np.float64)
+        for name in ("ra", "dec", "weight")
+    )
+    distance = np.concatenate([sample.distance for sample in samples], dtype=np.float64)
+    label = np.repeat(np.arange(len(samples)), [len(sample.distance) for sample in samples])
+    # Each point takes its number through the tree in place of its weight. Spare lanes get 0.
+    sky = build_tree(Points(ra, dec, np.arange(1.0, len(ra) + 1)), centres, workers)
+    number = sky.points[WEIGHT::4].astype(np.int64)
+    rows = np.where(number > 0, number, number[:, :1]) - 1
+    sky.points[WEIGHT::4] = weight = weight[rows] * (number > 0)
+    points = aligned_zeros(2 * len(rows))
+    points[DISTANCE::2], points[SAMPLE::2] = distance, label = distance[rows], label[rows]
+
+    twig, lane = _owners(sky.twigs["first_leaf"], len(rows))
+    leaves = aligned_zeros(2 * len(sky.twigs))
+    leaves[NEAR::2] = np.inf
+    leaves[2 * twig + NEAR, lane] = distance.min(axis=1)
+    leaves[2 * twig + FAR, lane] = distance.max(axis=1)
+    twigs = np.column_stack([leaves[NEAR::2].min(axis=1), leaves[FAR::2].max(axis=1)])
+    patch, _ = _owners(sky.patches["first_twig"], len(twigs))
+    patches = np.tile([np.inf, 0.0], (len(centres), 1))
+    np.minimum.at(patches[:, NEAR], patch, twigs[:, NEAR])
+    np.maximum.at(patches[:, FAR], patch, twigs[:, FAR])
+
+    cell = np.repeat(patch[twig], WIDTH) * len(samples) + label.ravel()
+    sums = (np.bincount(cell, weight.ravel() ** k, len(centres) * len(samples)) for k in (1, 2))
+    total, squared = (np.reshape(s, (len(centres), -1)).astype(np.float64) for s in sums)
+    return DeepTree(sky, points, leaves, twigs, patches, total, squared)
+
+
+def _owners(first: IntArray, n_members: int) -> tuple[IntArray, IntArray]:
+    """Return the cell that holds each member and its place there, given each cell's first."""
+    owner = np.repeat(np.arange(len(first)), np.diff(first, append=n_members))
+    return owner, np.arange(n_members) - first[owner]

@@ -1,0 +1,159 @@
+"""The Landy-Szalay estimate of xi(R, pi), for any tracers with their own randoms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import NamedTuple
+
+import numpy as np
+
+from clustercal.arrays import BoolArray, FloatArray
+from clustercal.clustering.counting import PairCounts, pairs_by_patch
+from clustercal.clustering.cylinders import count_cylinders
+from clustercal.clustering.deep_tree import DeepTree, Located, build_deep_tree
+from clustercal.clustering.estimator import emptied, landy_szalay, normalised
+from clustercal.clustering.jackknife import PatchSums, dropped_fraction
+from clustercal.clustering.points import select_rows
+from clustercal.clustering.splitting import group_rows, matched_groups
+from clustercal.clustering.workers import Workers
+
+# RR divides the estimate. With fewer pairs, its noise would be over 20% and its bias over 4%.
+MIN_RANDOM_PAIRS = 25
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Samples that are counted together, such as a slice's: their data, and groups of randoms."""
+
+    data: DeepTree
+    randoms: list[DeepTree]
+
+
+@dataclass(frozen=True, eq=False)
+class SeparationEstimate:
+    """The correlations of two layers, each with shape [sample of first, of second, R, pi].
+
+    Attributes
+    ----------
+    defined
+        Where there are enough random pairs for an estimate. Elsewhere the rest mean nothing.
+    xi, pairs, random_share, shot_variance
+        As in `clustercal.data.line_of_sight.SeparationRows`.
+    realisations
+        `xi` with each patch left out, on a further first axis.
+    """
+
+    defined: BoolArray
+    xi: FloatArray
+    pairs: FloatArray
+    random_share: FloatArray
+    shot_variance: FloatArray
+    realisations: FloatArray
+
+
+def build_layer(
+    data: Sequence[Located],
+    randoms: Sequence[Located],
+    n_groups: int,
+    centres: FloatArray,
+    workers: Workers,
+) -> Layer:
+    """Prepare samples, given the data and randoms of each. RR is counted within `n_groups`."""
+    dealt = [group_rows(own.points, n_groups) for own in randoms]
+    groups = (
+        [
+            Located(select_rows(own.points, rows[g]), own.distance[rows[g]])
+            for own, rows in zip(randoms, dealt, strict=True)
+        ]
+        for g in range(n_groups)
+    )
+    return Layer(
+        build_deep_tree(data, centres, workers),
+        [build_deep_tree(group, centres, workers) for group in groups],
+    )
+
+
+def estimate_xi(
+    first: Layer,
+    second: Layer,
+    r_edges: FloatArray,
+    pi_edges: FloatArray,
+    workers: Workers,
+    method: str = "corrected",
+) -> SeparationEstimate:
+    """Correlate every sample of one layer with every sample of another, or of itself.
+
+    Parameters
+    ----------
+    r_edges, pi_edges
+        Of the bins [low, high), in the unit of the distances. `r_edges` start above 0.
+    method
+        The jackknife: ``corrected`` or ``simple``.
+    """
+    dropped = dropped_fraction(method, len(first.data.patches))
+
+    def term(ours: list[DeepTree], theirs: list[DeepTree]) -> _Term:
+        trees = [(ours[g], theirs[h]) for g, h in matched_groups(len(ours), len(theirs))]
+        binned = reduce(add, (count_cylinders(a, b, r_edges, pi_edges, workers) for a, b in trees))
+        possible = reduce(add, (_possible_pairs(a, b) for a, b in trees))
+        squares = sum(_squared_pair_weight(a, b) for a, b in trees)
+        return _Term(
+            normalised(PairCounts(binned, possible), dropped),
+            possible.total(),
+            squares / possible.total() ** 2,
+            emptied(binned, dropped).sum(axis=0) == 0,
+            emptied(possible, dropped).sum(axis=0) == 0,
+        )
+
+    # Empty samples and bins divide by zero, and are then not `defined`.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        dd, rr = term([first.data], [second.data]), term(first.randoms, second.randoms)
+        dr = term([first.data], second.randoms)
+        rd = dr.transposed() if first is second else term(first.randoms, [second.data])
+        xi = landy_szalay(dd.share, dr.share, rd.share, rr.share)
+        # A sample with itself has each pair in both orders.
+        orders = 1 + (first is second) * np.eye(*xi.shape[1:3])[..., np.newaxis, np.newaxis]
+        enough = rr.share[0] / (orders * rr.noise) >= MIN_RANDOM_PAIRS
+        return SeparationEstimate(
+            defined=enough & rr.filled & dd.paired & dr.paired & rd.paired,
+            xi=xi[0],
+            pairs=dd.share[0] * dd.possible / orders,
+            random_share=rr.share[0],
+            shot_variance=orders * (dd.noise + dr.noise + rd.noise + rr.noise) / rr.share[0],
+            realisations=xi[1:],
+        )
+
+
+class _Term(NamedTuple):
+    """One of DD, DR, RD and RR. The last four axes of each array are those of the estimate.
+
+    `share` is the fraction of the `possible` pairs in each bin: for the whole sky, then without
+    each patch. `noise` is one over the effective number of possible pairs. Whichever patch is left
+    out, `filled` bins still hold pairs, and `paired` samples still have some at any separation.
+    """
+
+    share: FloatArray
+    possible: FloatArray
+    noise: FloatArray
+    filled: BoolArray
+    paired: BoolArray
+
+    def transposed(self) -> "_Term":
+        """Return the term with its two layers exchanged."""
+        return _Term._make(np.swapaxes(values, -4, -3) for values in self)
+
+
+def _possible_pairs(a: DeepTree, b: DeepTree) -> PatchSums:
+    """Return the ordered pairs at any separation, with shape [patch, of a, of b, 1, 1]."""
+    own = a.squared_weight[..., np.newaxis] * np.eye(a.weight.shape[1]) if a is b else 0.0
+    sums = pairs_by_patch(a.weight[:, :, np.newaxis], b.weight[:, np.newaxis], own)
+    return PatchSums(sums.inside[..., np.newaxis], sums.crossing[..., np.newaxis])
+
+
+def _squared_pair_weight(a: DeepTree, b: DeepTree) -> FloatArray:
+    """Return the sum of (w_i w_j)^2 over ordered pairs, with shape [of a, of b, 1, 1]."""
+    squares = np.outer(a.squared_weight.sum(axis=0), b.squared_weight.sum(axis=0))
+    if a is b:  # less the points with themselves, as if their weights were equal
+        squares -= np.diag(np.diag(squares) ** 1.5 / a.weight.sum(axis=0) ** 2)
+    return squares[..., np.newaxis, np.newaxis]
