@@ -17,8 +17,9 @@ from clustercal.forecast.paper import figure_4
 from clustercal.halos.bias import tinker10_bias
 from clustercal.halos.mass_function import tinker08_multiplicity
 from clustercal.halos.table import halo_counts, halo_table, mass_nodes
-from clustercal.selection.binning import BinnedHalos, bin_halos, bin_probability, redshift_rule
-from clustercal.selection.richness import RichnessModel, log_richness
+from clustercal.parameters import RICHNESS_MASS
+from clustercal.selection.binning import BinnedHalos, bin_halos, redshift_rule
+from clustercal.selection.richness import log_richness
 
 
 def command_seconds(survey: str, *options: str) -> float:
@@ -37,7 +38,7 @@ def forward_model_seconds(z_edges: list[float], richness_edges: list[float]) -> 
     table = halo_table(camb_universe(Cosmology(), 0.5), rule.z, mass_nodes())
 
     def call() -> BinnedHalos:
-        selection = bin_probability(log_richness(table, RichnessModel()), ln_edges)
+        selection = log_richness(table, *(each.default for each in RICHNESS_MASS)).chance(ln_edges)
         number = halo_counts(table, tinker08_multiplicity)
         return bin_halos(table, rule, selection, number, tinker10_bias(table.sigma))
 

@@ -13,9 +13,10 @@ import numpy as np
 from cosmosis import Inifile, LikelihoodPipeline
 
 from clustercal.arrays import FloatArray
+from clustercal.host.pipeline import PipelinePosterior as Posterior
+from clustercal.host.pipeline import load_pipeline
 from clustercal.inference.convergence import diagnose
 from clustercal.inference.fitting import sample
-from clustercal.inference.posterior import Posterior, load_pipeline
 from clustercal.workspace import init
 
 PIPELINE = "pipelines/mass_richness.ini"

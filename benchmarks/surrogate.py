@@ -19,8 +19,8 @@ from clustercal.arrays import FloatArray
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.host.guards import stages_of
+from clustercal.host.pipeline import PipelinePosterior as Posterior
 from clustercal.inference.chains import read_chains
-from clustercal.inference.posterior import Posterior
 
 PIPELINE = "pipelines/joint_cosmology.ini"
 
@@ -79,9 +79,8 @@ def main() -> None:
     start = time.process_time()
     posterior = load_pipeline(PIPELINE)
     print(f"set-up, with any training {time.process_time() - start:6.1f} s")
-    for module in posterior.pipeline.modules:
-        for each in module.data.surrogates:
-            print(f"  {module.name}: {each.runs} runs, test error {each.error.max():.1e}")
+    for name, each in posterior.model.context.surrogates.items():
+        print(f"  {name}: {each.runs} runs, test error {each.error.max():.1e}")
     direct = load_pipeline(PIPELINE, {"clustercal.power": "camb"})
     time_calls(posterior, direct)
     if arguments.chain:

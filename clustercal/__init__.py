@@ -8,10 +8,12 @@ from clustercal.version import VERSION as __version__  # noqa: N811
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
+    "Model": "clustercal.model:Model",
+    "DataSet": "clustercal.data:DataSet",
     "measure_wtheta": "clustercal.measure:measure",
     "read_datavector": "clustercal.data:read_datavector",
     "write_datavector": "clustercal.data:write_datavector",
-    "load_pipeline": "clustercal.inference.posterior:load_pipeline",
+    "load_pipeline": "clustercal.host.pipeline:load_pipeline",
     "best_fit": "clustercal.inference.fitting:best_fit",
     "sample": "clustercal.inference.fitting:sample",
     "read_chains": "clustercal.inference.chains:read_chains",

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 FloatArray = NDArray[np.float64]
 IntArray = NDArray[np.int64]
 BoolArray = NDArray[np.bool_]
+Arrays = dict[str, FloatArray]
 
 ARCMIN = np.pi / (180 * 60)
 SQUARE_DEGREE = (np.pi / 180) ** 2

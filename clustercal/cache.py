@@ -9,12 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import Arrays
 from clustercal.errors import InputError
 from clustercal.files import atomic_path
 from clustercal.version import VERSION
-
-Arrays = dict[str, FloatArray]
 
 
 def cache_folder() -> Path:

@@ -3,8 +3,10 @@
 import difflib
 import sys
 import time
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+Choice = TypeVar("Choice")
 
 
 class InputError(Exception):
@@ -17,6 +19,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if near := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean {near[0]}?"
     return f"Choose from: {', '.join(names)}." if names else "Remove it."
+
+
+def choose(table: Mapping[str, Choice], name: str, setting: str) -> Choice:
+    """Return the entry of a table that a setting names, in any letter case."""
+    if name.lower() not in table:
+        raise InputError(f"{setting} = {name} is unknown. {suggest(name.lower(), table)}")
+    return table[name.lower()]
 
 
 def abort_job(comm: Any, message: str) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from clustercal.data import Sample, read_datavector
 from clustercal.errors import InputError
 from clustercal.files import atomic_path, shipped_root
-from clustercal.host.bias_stage import free_samples
-from clustercal.host.parameters import free_bias_parameters, values_lines
+from clustercal.parameters import free_bias, values_lines
+from clustercal.selection.population import free_samples
 
 _FOLDERS = ("pipelines", "values", "priors", "measurement", "data")
 
@@ -26,7 +26,7 @@ def _set_option(text: str, name: str, path: Path) -> str:
 
 def _set_free_biases(text: str, samples: Sequence[Sample]) -> str:
     """Replace the lines of a values file's ``[cluster_bias]`` section, if it has one."""
-    lines = values_lines(free_bias_parameters(samples)) or "[cluster_bias]\n"
+    lines = values_lines(free_bias(sample.name) for sample in samples) or "[cluster_bias]\n"
     return re.sub(r"(?m)^\[cluster_bias\]\n(b_.*\n)*", lambda _: lines, text)
 
 

@@ -1,6 +1,8 @@
 """The manual against the code."""
 
+import os
 import re
+import runpy
 import shlex
 import subprocess
 from pathlib import Path
@@ -9,7 +11,6 @@ import pytest
 import yaml
 
 from clustercal import cli, load_pipeline, read_chains
-from clustercal.host import guards, options, stage
 from tests.pipelines import COSMOSIS
 
 ROOT = Path(__file__).parents[1]
@@ -55,58 +56,27 @@ def test_the_python_page_runs():
 
 
 def test_the_example_of_a_bias_model_runs(workspace):
-    environment = {"PATH": f"{Path(COSMOSIS).parent}:/usr/bin:/bin"}
+    environment = os.environ | {"PATH": f"{Path(COSMOSIS).parent}:/usr/bin:/bin"}
     subprocess.run(["bash", "-ec", blocks("own_modules.md", "sh")[0]], env=environment, check=True)
     [chain] = read_chains([workspace / "output/log_bias_maxlike.txt"])
     assert 3.5 < chain.best[0] < 4.7
 
 
-def documented(module):
-    """Return a module's options, and the section/name of all that it reads and writes."""
-    text = yaml.safe_load(MODULES[module].read_text())
-    sections = [*(text["inputs"] or {}).items(), *text["outputs"].items()]
-    entries = {f"{section}/{name}" for section, names in sections for name in names}
-    return set(text["params"] or ()), entries
+def test_the_reference_and_module_files_follow_the_declarations():
+    generated = runpy.run_path(str(ROOT / "scripts/write_reference.py"))["generated"]()
+    stale = [path.name for path, text in generated.items() if path.read_text() != text]
+    assert not stale, "run scripts/write_reference.py"
 
 
-def generic(name):
-    return re.sub(r"range_\d+_\d+", "range_I_J", re.sub(r"b_z\d+_r\d+", "b_zI_rJ", name))
-
-
-def test_each_module_yaml_lists_what_the_module_uses(workspace, monkeypatch):
-    asked = {}
-    refuse_unknown = options.Options.refuse_unknown
-
-    def record(self, also_known=()):
-        asked.setdefault(self.section, set()).update(map(generic, self._known))
-        refuse_unknown(self, also_known)
-
-    monkeypatch.setattr(options.Options, "refuse_unknown", record)
-    for name in (
-        "mass_richness",
-        "free_bias",
-        "bias_richness",
-        "counts_in_cells",
-        "selection_bias",
-    ):
-        posterior = load_pipeline(f"pipelines/{name}.ini")
-        pipeline = posterior.pipeline
-        listed = set().union(*(documented(module.name)[1] for module in pipeline.modules))
-        written = set(posterior._first.keys()) - {(p.section, p.name) for p in pipeline.parameters}
-        read = {(p.section, p.name) for each in guards.stages_of(pipeline) for p in each.parameters}
-        assert {generic("/".join(key)) for key in written | read} <= listed
-    del asked["clustercal"]
-    assert asked == {module: documented(module)[0] for module in asked}
-
-
-def test_the_reference_lists_all_that_the_module_files_do():
-    text = PAGES["reference.md"].read_text()
-    named = set(re.findall(r"`([\w/]+)`", text))
-    rows = re.findall(r"(?m)^\| `\[(\w+)\]` \| (.*?) \|", text)
-    named |= {f"{section}/{name}" for section, names in rows for name in re.findall(r"\w+", names)}
-    for module in MODULES:
-        section = re.search(rf"(?ms)^### {module}$(.*?)(?=^#|\Z)", text)[1]
-        given = set(re.findall(r"(?m)^\| `(\w+)` \|", section))
-        assert given == documented(module)[0]
-        assert {each for each in documented(module)[1] if "data_vector/" not in each} <= named
-    assert set(stage.SHARED_OPTIONS) <= named
+@pytest.mark.parametrize("name", ["free_bias", "counts_in_cells", "selection_bias", "sdss_dr8"])
+def test_each_module_yaml_lists_what_the_module_writes(workspace, name):
+    posterior = load_pipeline(f"pipelines/{name}.ini")
+    pipeline = posterior.pipeline
+    listed = {
+        (section, entry)
+        for module in pipeline.modules
+        for section, entries in yaml.safe_load(MODULES[module.name].read_text())["outputs"].items()
+        for entry in entries
+    }
+    given = {(each.section, each.name) for each in pipeline.parameters}
+    assert set(posterior._first.keys()) - given <= listed

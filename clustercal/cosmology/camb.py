@@ -77,6 +77,7 @@ def camb_universes(
             k=k,
             linear=linear,
             nonlinear=spectrum("delta_tot", nonlinear=True)[2],
+            cosmology=cosmology,
         )
         if total_matter:
             return total

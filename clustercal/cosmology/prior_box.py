@@ -3,15 +3,15 @@
 import math
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
 import scipy  # loads scipy.stats, which is slow to import, on first use
 from tqdm import tqdm
 
-from clustercal.arrays import FloatArray
-from clustercal.cache import Arrays, cached_arrays
+from clustercal.arrays import Arrays, FloatArray
+from clustercal.cache import cached_arrays
 from clustercal.cosmology.camb import camb_universes
 from clustercal.cosmology.universe import PRIMORDIAL, Cosmology, Universe, UnphysicalCosmologyError
 from clustercal.errors import InputError
@@ -58,20 +58,20 @@ class PriorBox:
         """The number of cosmologies in each CAMB run."""
         return max((len(self.varied) - self.n_slow) * (4 if self.n_slow else 16), 1)
 
-    def position(self, values: dict[str, float]) -> FloatArray:
+    def position(self, cosmology: Cosmology) -> FloatArray:
         """Return a cosmology's place in the cube from -1 to 1, and refuse one outside the box."""
+        values = vars(cosmology)
         for name, low, high in self.limits:
-            if not low <= values.get(name, np.nan) <= high:
+            if values[name] is None or not low <= values[name] <= high:
                 raise InputError(
-                    f"{name} = {values.get(name, np.nan):g} is outside the surrogate's box, "
-                    f"{low:g} to {high:g}. Widen its range in the values file, or set "
+                    f"{name} = {values[name]} is outside the surrogate's box, {low:g} to "
+                    f"{high:g}. Widen its range in the values file, or set "
                     "[clustercal] power = camb."
                 )
-        if len(values) > len(self.limits):
-            names = ", ".join(sorted(values.keys() - {name for name, _, _ in self.limits}))
+        if names := [name for name, usual in self._defaults if values[name] != usual]:
             raise InputError(
-                f"An earlier module sets {names}, but the surrogate takes its box from the values "
-                "file. Give the cosmology there, or set [clustercal] power = camb."
+                f"An earlier module sets {', '.join(names)}, but the surrogate takes its box from "
+                "the values file. Give the cosmology there, or set [clustercal] power = camb."
             )
         return np.array(
             [
@@ -81,6 +81,12 @@ class PriorBox:
                 for name, low, high in self.varied
             ]
         )
+
+    @cached_property
+    def _defaults(self) -> list[tuple[str, float | None]]:
+        """The parameters that the box leaves out, with the values that CAMB is given for them."""
+        given = {name for name, _, _ in self.limits}
+        return [item for item in vars(Cosmology()).items() if item[0] not in given]
 
     @cached_property
     def _training_points(self) -> FloatArray:
@@ -126,7 +132,6 @@ class PriorBox:
 def universes(box: PriorBox, run: int) -> list[Universe]:
     """Return the universes of one CAMB run, which the disk cache keeps."""
     inputs = (box.cosmologies(run), box.z_max, box.k_max, box.total_matter)
-    names = [each.name for each in fields(Universe)]
 
     def compute() -> Arrays:
         try:
@@ -136,7 +141,10 @@ def universes(box: PriorBox, run: int) -> list[Universe]:
                 f"The surrogate needs every cosmology within the ranges of the values file, but "
                 f"{error} Narrow the ranges, or set [clustercal] power = camb."
             ) from None
-        return {name: np.array([getattr(each, name) for each in found]) for name in names}
+        return {name: np.array([each.tables[name] for each in found]) for name in found[0].tables}
 
     tables = cached_arrays("camb", inputs, compute)
-    return [Universe(*row) for row in zip(*(tables[name] for name in names), strict=True)]
+    return [
+        Universe.of(cosmology, {name: table[index] for name, table in tables.items()})
+        for index, cosmology in enumerate(inputs[0])
+    ]

@@ -1,7 +1,7 @@
 """Stand in for a function of the universe with a polynomial, trained on CAMB and tested on it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lstsq, svd
 
-from clustercal.arrays import FloatArray, IntArray
-from clustercal.cache import Arrays, cached_arrays
+from clustercal.arrays import Arrays, FloatArray, IntArray
+from clustercal.cache import cached_arrays
 from clustercal.cosmology.prior_box import MAX_RUNS, PriorBox, progress, universes
 from clustercal.cosmology.universe import Universe
 from clustercal.errors import InputError
@@ -127,14 +127,13 @@ class Surrogate:
 
     polynomial: Polynomial
     coding: _Coding
-    is_tuple: bool
+    names: list[str]
     runs: int
     error: FloatArray
 
-    def __call__(self, position: FloatArray) -> Any:
+    def __call__(self, position: FloatArray) -> Arrays:
         """Return what the function would, at a `PriorBox.position`."""
-        arrays = self.coding.decode(self.polynomial(position))
-        return tuple(arrays) if self.is_tuple else arrays[0]
+        return dict(zip(self.names, self.coding.decode(self.polynomial(position)), strict=True))
 
 
 def _exponents(box: PriorBox, runs: int) -> IntArray:
@@ -155,7 +154,7 @@ def _train(
     box: PriorBox,
     outputs: Callable[[Universe], Outputs],
     tolerance: FloatArray,
-    signed: bool,
+    signed: list[bool],
     name: str,
 ) -> Arrays:
     """Double the CAMB runs until the test points are within the tolerance."""
@@ -169,9 +168,7 @@ def _train(
         for run in progress(new, f"Surrogate: {name}"):
             known[run] = [outputs(universe) for universe in universes(box, run)]
         every = [each for run in known.values() for each in run]
-        signs = np.array(
-            [_common_sign(arrays) * (not signed) for arrays in zip(*every, strict=True)]
-        )
+        signs = np.where(signed, 0.0, list(map(_common_sign, zip(*every, strict=True))))
         coding = _Coding.of(every[0], signs)
 
         x, test_x = (np.concatenate(list(map(box.points, each))) for each in (range(runs), tests))
@@ -207,35 +204,32 @@ def _common_sign(arrays: Outputs) -> float:
 
 def train_surrogate(
     box: PriorBox,
-    compute: Callable[[Universe], Any],
-    tolerance: float | Sequence[float],
-    signed: bool,
+    compute: Callable[[Universe], Arrays],
+    tolerance: float | Mapping[str, float],
+    signed: Collection[str],
     name: str,
 ) -> Surrogate:
-    """Return a tested surrogate for `compute`, which gives an array or a tuple of them.
+    """Return a tested surrogate for `compute`. `Context.per_cosmology` describes the arguments.
 
     The disk cache knows `compute` by its results in four universes, which reflect the data
     vector, the module's options, the files that it reads and its code.
     """
     probes = [compute(universes(box, run)[index]) for run in (0, -1) for index in (0, -1)]
-    is_tuple = isinstance(probes[0], tuple)
-
-    def as_outputs(result: Any) -> Outputs:
-        return result if is_tuple else (result,)
-
-    example = as_outputs(probes[0])
+    names, example = list(probes[0]), list(probes[0].values())
     if not all(isinstance(each, np.ndarray | float) for each in example):
         raise InputError(f"[{name}] cannot use a surrogate. Set [clustercal] power = camb.")
+    allowed = np.array(
+        [tolerance[k] if isinstance(tolerance, Mapping) else tolerance for k in names]
+    )
+    is_signed = [each in signed for each in names]
     # Single precision, so that the rounding of another processor gives the same key.
-    results = [np.frexp(each) for probe in probes for each in (*as_outputs(probe), tolerance)]
-    inputs = (box, signed, [(np.float32(digits), power) for digits, power in results])
+    results = [np.frexp(each) for probe in probes for each in (*probe.values(), allowed)]
+    inputs = (box, is_signed, [(np.float32(digits), power) for digits, power in results])
     stored: dict[str, Any] = cached_arrays(
         "surrogate",
         inputs,
-        lambda: _train(
-            box, lambda each: as_outputs(compute(each)), np.array(tolerance), signed, name
-        ),
+        lambda: _train(box, lambda each: list(compute(each).values()), allowed, is_signed, name),
     )
     polynomial = Polynomial(*(stored[each.name] for each in fields(Polynomial)))
     coding = _Coding.of(example, stored["signs"])
-    return Surrogate(polynomial, coding, is_tuple, int(stored["runs"]), stored["error"])
+    return Surrogate(polynomial, coding, names, int(stored["runs"]), stored["error"])

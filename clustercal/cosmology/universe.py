@@ -1,14 +1,17 @@
 """Cosmological parameters, and the distances and power spectra that follow from them."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
 from numpy.typing import ArrayLike
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import Arrays, FloatArray
 from clustercal.errors import InputError
+from clustercal.parameters import A_S, COSMOLOGY_SECTION, H0, MNU, N_S, NNU, OMEGA_B, OMEGA_M, WA, W
 
 CRITICAL_DENSITY = 2.77536627e11  # Msun / Mpc^3, for h = 1
 HUBBLE_DISTANCE = 2997.92458  # Mpc, for h = 1
@@ -25,16 +28,32 @@ class Cosmology:
     `a_s` where it is given.
     """
 
-    omega_m: float = 0.3089
-    h0: float = 0.6774
-    omega_b: float = 0.0486
-    n_s: float = 0.9667
-    a_s: float = 2.141e-9
+    omega_m: float = OMEGA_M.default
+    h0: float = H0.default
+    omega_b: float = OMEGA_B.default
+    n_s: float = N_S.default
+    a_s: float = A_S.default
     sigma_8: float | None = None
-    mnu: float = 0.06
-    w: float = -1.0
-    wa: float = 0.0
-    nnu: float = 3.044
+    mnu: float = MNU.default
+    w: float = W.default
+    wa: float = WA.default
+    nnu: float = NNU.default
+
+    @classmethod
+    def of(cls, values: Mapping[str, float]) -> "Cosmology":
+        """Return the cosmology of the parameters in a values file, by name."""
+        values = dict(values)
+        values.pop("tau", None)  # Reionisation leaves the matter spectrum alone.
+        require_flat(values.pop("omega_k", 0.0))
+        if "a_s" in values and "sigma_8" in values:
+            raise InputError(f"[{COSMOLOGY_SECTION}] sets both a_s and sigma_8. Keep one of them.")
+        return cls(**values)
+
+
+def require_flat(omega_k: float) -> None:
+    """Refuse curvature."""
+    if abs(omega_k) > 1e-8:
+        raise InputError(f"omega_k = {omega_k:g}, but the models are for flat space. Set it to 0.")
 
 
 class UnphysicalCosmologyError(InputError):
@@ -46,7 +65,8 @@ class Universe:
     """Tables of distances and power spectra for the matter that halos trace.
 
     `hubble` is H / c in 1 / Mpc, on the grid `z`. The spectra are indexed [z_power, k]. `omega_m`
-    is that of all matter, `omega_traced` that of the matter in the spectra.
+    is that of all matter, `omega_traced` that of the matter in the spectra. `cosmology` holds the
+    parameters that made the tables, unless they came from someone else's module.
     """
 
     h0: float
@@ -59,6 +79,18 @@ class Universe:
     k: FloatArray
     linear: FloatArray
     nonlinear: FloatArray
+    cosmology: Cosmology | None = None
+
+    @property
+    def tables(self) -> Arrays:
+        """All but `cosmology`, for a cache; ``Universe.of(cosmology, tables)`` restores it."""
+        return {each.name: np.asarray(getattr(self, each.name)) for each in fields(self)[:-1]}
+
+    @classmethod
+    def of(cls, cosmology: Cosmology, tables: Arrays) -> "Universe":
+        """Return the universe with these `tables`."""
+        values: dict[str, Any] = {name: np.asarray(table)[()] for name, table in tables.items()}
+        return cls(**values, cosmology=cosmology)
 
     @property
     def mean_density(self) -> float:

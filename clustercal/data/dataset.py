@@ -8,6 +8,7 @@ import numpy as np
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data.cells import Cells
 from clustercal.data.correlations import Correlations, is_positive_definite
+from clustercal.data.lensing import LensingMasses
 from clustercal.data.samples import Sample
 from clustercal.data.survey import Survey
 from clustercal.errors import InputError
@@ -16,6 +17,7 @@ from clustercal.errors import InputError
 STATISTICS = {
     "wtheta": ("w(theta)", "Make it with `clustercal measure`"),
     "cells": ("counts in cells", "Measure again with a [cells] nside other than 0"),
+    "lensing_masses": ("lensing masses", "Set [clustercal] lensing_file"),
 }
 _CURE = "Make the file again with `clustercal measure`."
 
@@ -53,6 +55,7 @@ class DataSet:
     cells: Cells | None = None
     survey: Survey = field(default_factory=Survey)
     shot_noise: FloatArray | None = None
+    lensing_masses: LensingMasses | None = None
 
     @overload
     def require(self, name: Literal["wtheta"]) -> Correlations: ...

@@ -20,7 +20,7 @@ from clustercal.forecast.fisher import shift_from_wrong_mean
 from clustercal.forecast.planned import Population, planned_rows, population, round_sampling
 from clustercal.forecast.survey import RICHNESS, Survey
 from clustercal.halos.variance import mass_variance
-from clustercal.probes.wtheta import (
+from clustercal.probes.projection import (
     cluster_wtheta,
     matter_templates,
     plan_projection,

@@ -12,8 +12,8 @@ from numpy.polynomial.legendre import leggauss
 from numpy.typing import ArrayLike
 from scipy.special import hyp2f1
 
-from clustercal.arrays import FloatArray
-from clustercal.cache import Arrays, cached_arrays
+from clustercal.arrays import Arrays, FloatArray
+from clustercal.cache import cached_arrays
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import CRITICAL_DENSITY, HUBBLE_DISTANCE, Cosmology
 from clustercal.halos.variance import mass_variance, sigma_8

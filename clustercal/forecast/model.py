@@ -20,7 +20,7 @@ from clustercal.halos.table import HaloTable, halo_counts
 from clustercal.halos.variance import log_collapse_mass
 from clustercal.probes.cells import cylinder_variance, sample_covariance, shot_noise
 from clustercal.selection.assembly_bias import excess_selection
-from clustercal.selection.binning import bin_halos, bin_probability, bin_sum, redshift_rule
+from clustercal.selection.binning import bin_halos, bin_sum, redshift_rule
 
 COSMOLOGICAL = tuple(field.name for field in fields(Fiducial))
 
@@ -108,7 +108,7 @@ class CountsModel:
         survey = self.survey
         halos = self._halos(Fiducial(*(values[name] for name in COSMOLOGICAL)))
         observable = survey.observable.distribution(halos.table, values)
-        selection = bin_probability(observable, survey.ln_edges)
+        selection = observable.chance(survey.ln_edges)
         binned = bin_halos(halos.table, self._rule, selection, halos.per_cell, halos.bias)
         bias = binned.bias
         if values["r"]:

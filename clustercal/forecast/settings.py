@@ -23,8 +23,8 @@ from clustercal.forecast.survey import (
 )
 from clustercal.halos.bias import HALO_BIASES
 from clustercal.halos.mass_function import MASS_FUNCTIONS
+from clustercal.parameters import PARAMETERS
 from clustercal.selection.assembly_bias import SECONDARY_BIASES, SecondarySeries, secondary_series
-from clustercal.selection.richness import RichnessModel
 
 SURVEYS = Path(__file__).with_name("surveys")
 COSMOLOGIES = Path(__file__).with_name("cosmologies")
@@ -82,10 +82,10 @@ class _ObservedMass:
 @dataclass(frozen=True)
 class _Richness:
     edges: tuple[float, ...]
-    ln_richness: float = float(RichnessModel.ln_richness)
-    mass_slope: float = float(RichnessModel.mass_slope)
-    z_slope: float = float(RichnessModel.z_slope)
-    scatter: float = float(RichnessModel.scatter)
+    ln_richness: float = PARAMETERS["richness_mass.ln_richness"].default
+    mass_slope: float = PARAMETERS["richness_mass.mass_slope"].default
+    z_slope: float = PARAMETERS["richness_mass.z_slope"].default
+    scatter: float = PARAMETERS["richness_mass.scatter"].default
 
 
 @dataclass(frozen=True)

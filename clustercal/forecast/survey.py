@@ -12,7 +12,6 @@ from clustercal.selection.assembly_bias import SecondarySeries
 from clustercal.selection.richness import (
     LogNormal,
     ObservedMassModel,
-    RichnessModel,
     log_observed_mass,
     log_richness,
 )
@@ -40,8 +39,8 @@ def _observed_mass(table: HaloTable, values: Values) -> LogNormal:
 
 def _richness(table: HaloTable, values: Values) -> LogNormal:
     scatter = np.sqrt(values["var_ln_richness"])
-    model = RichnessModel(values["ln_richness"], values["mass_slope"], values["z_slope"], scatter)
-    return log_richness(table, model)
+    model = (values["ln_richness"], values["mass_slope"], values["z_slope"], scatter)
+    return log_richness(table, *model)
 
 
 OBSERVED_MASS = Observable(_observed_mass, "var_ln_m")

@@ -1,5 +1,6 @@
 """Run our stages on many points at once, with no datablock."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -62,21 +63,18 @@ def _run_chunk(pipeline: LikelihoodPipeline, points: FloatArray, batched: bool) 
 
 
 def run_points(
-    pipeline: LikelihoodPipeline, points: FloatArray, shapes: dict[Key, tuple[int, ...]]
+    pipeline: LikelihoodPipeline,
+    points: FloatArray,
+    read: Callable[[Any], list[FloatArray]],
+    blank: list[FloatArray],
 ) -> list[FloatArray]:
-    """Return the entries named in `shapes` at each point.
-
-    Where a point is ruled out, its likelihoods are -inf and its other entries NaN.
-    """
+    """Return what `read` takes from each point's finished block, or `blank` if it is ruled out."""
     batched = can_batch(pipeline)
-    results = [
-        np.full((len(points), *shape), -np.inf if section == "likelihoods" else np.nan)
-        for (section, _), shape in shapes.items()
-    ]
+    results = [np.full((len(points), *each.shape), each) for each in blank]
     step = _CHUNK if batched else 1
     for start in range(0, len(points), step):
         chunk = slice(start, start + step)
         if (block := _run_chunk(pipeline, points[chunk], batched)) is not None:
-            for result, key in zip(results, shapes, strict=True):
-                result[chunk] = block[key]
+            for result, found in zip(results, read(block), strict=True):
+                result[chunk] = found
     return results

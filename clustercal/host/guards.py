@@ -4,29 +4,17 @@ import difflib
 import inspect
 import re
 from collections.abc import Collection
-from configparser import ConfigParser
 
 import numpy as np
 from cosmosis import DataBlock, Inifile, LikelihoodPipeline, Sampler
 from cosmosis.runtime.prior import Prior
 
 from clustercal.errors import InputError, suggest
-from clustercal.host.stage import Stage
-from clustercal.host.universe import COSMOLOGY, SECTION
+from clustercal.host.stage import Stage, own_options
+from clustercal.parameters import COSMOLOGY, PARAMETERS
+from clustercal.parameters import COSMOLOGY_SECTION as SECTION
 
-OUR_SECTIONS = {
-    "mass_richness",
-    "projection",
-    "halo_bias",
-    "assembly_bias",
-    "bias_richness",
-    "cluster_bias",
-    "photoz",
-    "mass_function",
-    "cells",
-    "richness_mass",
-    "selection_bias",
-}
+OUR_SECTIONS = {"cluster_bias", *(each.section for each in PARAMETERS.values())}
 COSMOSIS_OPTIONS = {
     "runtime": "sampler root resume verbosity output pre_script post_script pool_stdout "
     "import_samplers global",
@@ -39,12 +27,6 @@ COSMOSIS_OPTIONS = {
 def stages_of(pipeline: LikelihoodPipeline) -> list[Stage]:
     """Return the pipeline's modules that are ours."""
     return [module.data for module in pipeline.modules if isinstance(module.data, Stage)]
-
-
-def own_options(ini: ConfigParser, section: str) -> list[str]:
-    """Return the names in a section, without those that it inherits from [DEFAULT]."""
-    names = ini.options(section) if ini.has_section(section) else []
-    return [name for name in names if name not in ini.defaults()]
 
 
 def extra_outputs(pipeline: LikelihoodPipeline) -> list[tuple[str, str]]:
@@ -130,11 +112,12 @@ def _check_ranges(pipeline: LikelihoodPipeline) -> None:
                 "Write the three values as: minimum start maximum."
             )
         meaning = meanings.get((given.section, given.name))
-        if meaning and not meaning.low <= low <= high <= meaning.high:
+        if meaning and not meaning.limits[0] <= low <= high <= meaning.limits[1]:
+            least, most = meaning.limits
             raise InputError(
-                f"{where} reaches {low if low < meaning.low else high:g}, but the model takes "
-                f"{meaning.low:g} to {meaning.high:g}. "
-                f"For example: {given.name} = {meaning.example}"
+                f"{where} reaches {low if low < least else high:g}, but the model takes "
+                f"{least:g} to {most:g}. "
+                f"For example: {given.name} = {meaning.usual}"
             )
 
 
@@ -150,7 +133,7 @@ def _is_ours_to_judge(pipeline: LikelihoodPipeline, section: str, name: str) -> 
     if section == SECTION:
         names = [each.name for each in COSMOLOGY]
         return name not in names and bool(_near(name, names))
-    return bool(_near(section, OUR_SECTIONS | {SECTION}))
+    return bool(_near(section, OUR_SECTIONS))
 
 
 def _refuse_stray(
@@ -175,7 +158,7 @@ def check_parameters(pipeline: LikelihoodPipeline) -> None:
     _check_ranges(pipeline)
     varied = {(each.section, each.name) for each in pipeline.varied_params}
     if pipeline.shortcut_module:
-        for section, name in varied:
+        for section, name in sorted(varied):
             if section in (SECTION, "photoz") or _skips_a_bias(pipeline):
                 raise InputError(
                     f"[pipeline] shortcut would freeze {name}, which is varied. Remove shortcut: "
@@ -193,7 +176,8 @@ def check_parameters(pipeline: LikelihoodPipeline) -> None:
                 "would count them twice. Keep one."
             )
         read = _names_read(block)
-        optional = {(SECTION, each.name) for each in COSMOLOGY} - given
+        known = [*COSMOLOGY, *(each for stage in stages_of(pipeline) for each in stage.parameters)]
+        optional = {(each.section, each.name) for each in known} - given
         for stray in sorted(given - read):
             if _is_ours_to_judge(pipeline, *stray) or (stray in varied and stray[0] == SECTION):
                 _refuse_stray(

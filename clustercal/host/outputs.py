@@ -11,19 +11,14 @@ import numpy as np
 from cosmosis import Inifile, LikelihoodPipeline, Sampler
 
 from clustercal.errors import InputError
-from clustercal.host.guards import own_options
-from clustercal.inference.chainfile import ChainFile, keep_first_rows, read_chain_file
-
-# Samplers write their columns to many digits, but CAMB is not the same to the last on all machines.
-SAME_POSTERIOR = 0.2
-MODEL_KEY = "clustercal_model"
-INPUTS = {
-    "clustercal_data": "the data vector",
-    "clustercal_parameters": "the parameters or their ranges",
-    "clustercal_priors": "the priors",
-    MODEL_KEY: "the modules or their options",
-    "clustercal_layout": "the sampler, its walkers, its processes or the extra outputs",
-}
+from clustercal.host.stage import own_options
+from clustercal.inference.chainfile import (
+    INPUTS,
+    SAME_POSTERIOR,
+    ChainFile,
+    keep_first_rows,
+    read_chain_file,
+)
 
 
 def _hash(content: bytes) -> str:

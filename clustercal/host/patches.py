@@ -23,7 +23,7 @@ from clustercal.cosmology.universe import UnphysicalCosmologyError
 from clustercal.errors import InputError, abort_job
 from clustercal.host import guards, outputs
 from clustercal.host.sampler import EmceeSampler
-from clustercal.host.stage import Stage, build_stage
+from clustercal.host.stage import Stage, pipeline_setup, read_options
 from clustercal.inference.chainfile import CHAIN_FORMAT, FORMAT_KEY
 from clustercal.inference.ensemble import NOTHING_FINITE
 from clustercal.version import VERSION
@@ -49,15 +49,15 @@ def module_functions(
         ini = pipeline.options
         ours = ini.has_option("emcee", "effective_samples")
         Sampler.registry["emcee"] = EmceeSampler if ours else StockEmcee
-        limits = {(each.section, each.name): each.limits for each in pipeline.parameters}
-        detailed = bool(
-            {"fisher", "test"} & set(ini.get("runtime", "sampler", fallback="test").split())
-        )
         # We refuse unknown options ourselves, and CosmoSIS would call the known ones unused.
         for _, name in config.keys("module_options"):
             config["module_options", name]
         try:
-            return build_stage(stage, config, limits, detailed)
+            if not hasattr(pipeline, "clustercal_setup"):
+                pipeline.clustercal_setup = pipeline_setup(pipeline)
+            shared, section = pipeline.clustercal_setup, config["pipeline", "current_module"]
+            options = read_options(pipeline, section, stage.options_for(shared.model.data))
+            return stage(shared, options)
         except InputError as error:
             raise PipelineError(str(error)) from None
 

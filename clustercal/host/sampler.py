@@ -10,9 +10,9 @@ from cosmosis.samplers.emcee import emcee_sampler
 
 from clustercal.arrays import FloatArray
 from clustercal.host.batch import can_batch
+from clustercal.host.pipeline import PipelinePosterior
 from clustercal.inference.chainfile import read_chain_file
 from clustercal.inference.ensemble import EFFECTIVE_SAMPLES, MAX_STEPS, Ensemble, default_walkers
-from clustercal.inference.posterior import Posterior
 
 
 def evaluate_point(point: FloatArray) -> list[float]:
@@ -51,7 +51,7 @@ class EmceeSampler(emcee_sampler.EmceeSampler):
             return lambda points: np.array(list(mapper(evaluate_point, points)))
         if self.pool:
             logs.overview("This pipeline is fastest on one process, so the others will wait.")
-        return Posterior(self.pipeline).chain_columns
+        return PipelinePosterior(self.pipeline).chain_columns
 
     def resume(self) -> None:
         """Take up the steps that the chain file holds."""

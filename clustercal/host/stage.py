@@ -1,56 +1,162 @@
-"""What all of our CosmoSIS modules have in common."""
+"""What all of our CosmoSIS modules have in common: each is one part of the pipeline's model."""
 
-import os
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from configparser import ConfigParser
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any, ClassVar, Literal
 
-from cosmosis import DataBlock
-from cosmosis.datablock import BlockError
+from cosmosis import DataBlock, LikelihoodPipeline
 
 from clustercal.arrays import FloatArray
-from clustercal.cosmology.surrogate import Surrogate
+from clustercal.config import Config
+from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.data import DataSet, read_datavector
 from clustercal.errors import InputError
-from clustercal.host.options import Options
-from clustercal.host.parameters import Parameter
+from clustercal.host.block import put_data, put_fit, read_parameters, read_vector
+from clustercal.host.spectra import ParameterSource, TableSource
 from clustercal.inference.likelihood import Likelihood
+from clustercal.model import POPULATIONS, Model
+from clustercal.parameters import A_S, COSMOLOGY, COSMOLOGY_SECTION, SIGMA_8, Parameter
+from clustercal.parts import NoOptions, Point, option
+from clustercal.selection.population import Clusters, HaloOptions
 
-SHARED_OPTIONS = ("data_file", "power", "matter", "lensing_file", "overwrite")
+_NO_COSMOLOGY = Cosmology()
+
+
+@dataclass(frozen=True)
+class SharedOptions:
+    """The section [clustercal]."""
+
+    data_file: str = option("", "The data vector, for all modules")
+    power: Literal["camb", "block", "surrogate"] | None = option(
+        None, "Where distances and P(k) come from: camb (the default), block or surrogate"
+    )
+    matter: Literal["cdm_baryon", "total"] = option(
+        "cdm_baryon", "What halos trace: cdm_baryon or total"
+    )
+    lensing_file: str = option("", "A table of lensing masses")
+    overwrite: bool = option(False, "Replace a finished chain")
+
+
+def own_options(ini: ConfigParser, section: str) -> list[str]:
+    """Return the names in a section, without those that it inherits from [DEFAULT]."""
+    names = ini.options(section) if ini.has_section(section) else []
+    return [name for name in names if name not in ini.defaults()]
+
+
+def read_options(pipeline: LikelihoodPipeline, section: str, kind: type) -> Any:
+    """Build the dataclass `kind` from a section of the pipeline, and refuse unknown names."""
+    ini, known = pipeline.options, {each.name for each in fields(kind)}
+    given = set(own_options(ini, section)) - {"file"}
+    for each in pipeline.parameters:
+        if each.section == section and each.name in given - known:
+            raise InputError(
+                f"[{section}] {each.name} is a parameter, and belongs in the values file. On the "
+                "command line, set it with -v, not -p."
+            )
+    given |= {name for name in known if ini.has_option(section, name)}
+    texts = {name: ini.get(section, name).strip() for name in sorted(given)}
+    return Config("The pipeline", {section: texts}).section(section, kind)
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What a module is given once: its own options, those of ``[clustercal]``, and the data.
+    """What all of a pipeline's modules share.
 
-    `limits` has the range of each parameter of the values file, by (section, name). `detailed`
-    asks for outputs that only a Fisher matrix or a person needs.
+    `cosmology` reads that of a block. `detailed` asks for outputs that only a Fisher matrix or a
+    person needs.
     """
 
-    options: Options
-    shared: Options
-    data: DataSet
-    limits: dict[tuple[str, str], tuple[float, float]]
+    shared: SharedOptions
+    model: Model
+    cosmology: Callable[[DataBlock], Cosmology | Universe]
     detailed: bool
 
 
+def pipeline_setup(pipeline: LikelihoodPipeline) -> Setup:
+    """Read ``[clustercal]`` and the data, and start the pipeline's model with no parts."""
+    shared = read_options(pipeline, "clustercal", SharedOptions)
+    if not shared.data_file:
+        raise InputError("[clustercal] has no data_file. Add a line `data_file = ...` to it.")
+    data = read_datavector(shared.data_file)
+    if shared.lensing_file:
+        from clustercal.inference.tables import read_lensing  # slow to import
+
+        data = replace(data, lensing_masses=read_lensing(Path(shared.lensing_file)))
+    ranges = {
+        f"{each.section}.{each.name}": (float(each.limits[0]), float(each.limits[1]))
+        for each in pipeline.parameters
+    }
+    total, from_block = shared.matter == "total", shared.power == "block"
+    if not from_block and A_S.key in ranges and SIGMA_8.key in ranges:
+        raise InputError(f"[{COSMOLOGY_SECTION}] sets both a_s and sigma_8. Keep one of them.")
+    model = Model(data, None, ranges, total_matter=total, surrogate=shared.power == "surrogate")
+    source = TableSource(total) if from_block else ParameterSource(shared.power == "camb")
+    samplers = pipeline.options.get("runtime", "sampler", fallback="test").split()
+    return Setup(shared, model, source, bool({"fisher", "test"} & set(samplers)))
+
+
+class PointReader:
+    """Reads some parameters from a block: those that are required, and any others that it has."""
+
+    def __init__(self, setup: Setup, parameters: Sequence[Parameter], cosmology: bool) -> None:
+        self.parameters = parameters
+        self.cosmology = setup.cosmology if cosmology else None
+        self.given: list[Parameter] | None = None
+        self.keys: list[str] = []
+
+    def __call__(self, block: DataBlock) -> Point:
+        """Return a block's point."""
+        if self.given is None:
+            self.given = [
+                each
+                for each in self.parameters
+                if each.required or block.has_value(each.section, each.name)
+            ]
+            self.keys = [each.key for each in self.given]
+        values = dict(zip(self.keys, read_parameters(block, self.given), strict=True))
+        return Point(values, self.cosmology(block) if self.cosmology else _NO_COSMOLOGY)
+
+
 class Stage:
-    """One step of a pipeline.
+    """One step of a pipeline, which reads the block, calls the model and writes the block.
 
     `run` is given CosmoSIS's datablock or, from Python, a block that holds many points at once.
     There each varied parameter is a column of shape (points, 1), and arrays gain a first axis.
+    `parameters` lists all that it may read, and `Options` is the dataclass of its section.
     """
 
-    def __init__(self, setup: Setup) -> None:
-        self.data = setup.data
-        self.detailed = setup.detailed
-        self.parameters: list[Parameter] = []
-        # Parameters that cannot be columns; where one is varied, points run one at a time.
-        self.scalar_parameters: list[Parameter] = []
-        self.surrogates: list[Surrogate] = []
+    Options: ClassVar[type] = NoOptions
+    parameters: tuple[Parameter, ...] = ()
+    uses_cosmology = True
+
+    def __init__(self, setup: Setup, options: Any) -> None:
+        self.setup, self.options = setup, options
+        self.model, self.data, self.detailed = setup.model, setup.model.data, setup.detailed
+
+    @classmethod
+    def options_for(cls, data: DataSet) -> type:
+        """Return `Options`, with any that depend on the data's samples."""
+        return cls.Options
+
+    @property
+    def scalar_parameters(self) -> tuple[Parameter, ...]:
+        """Those that cannot be columns; where one is varied, points run one at a time."""
+        return COSMOLOGY if self.uses_cosmology else ()
+
+    @cached_property
+    def point(self) -> PointReader:
+        """The function that gives a block's point."""
+        return PointReader(self.setup, self.parameters, self.uses_cosmology)
+
+    def clusters(self, block: DataBlock) -> Clusters:
+        """Return the biases that an earlier module wrote, which may be a user's own."""
+        return Clusters(read_vector(block, "cluster_bias", "bias", len(self.data.samples)))
 
     def run(self, block: DataBlock) -> None:
-        """Read the block, call the library and write the block."""
+        """Do this step."""
         raise NotImplementedError
 
     def put_likelihood(
@@ -63,63 +169,49 @@ class Stage:
             put_data(block, name, likelihood.data, likelihood.inverse_covariance)
 
 
-def put_fit(
-    block: DataBlock, name: str, log_likelihood: FloatArray, chi2: FloatArray, theory: FloatArray
-) -> None:
-    """Write what a likelihood gives at every point."""
-    block.put_double("likelihoods", f"{name}_like", log_likelihood)
-    block.put_double("data_vector", f"{name}_chi2", chi2)
-    block.put_double_array_1d("data_vector", f"{name}_theory", theory)
+class PopulationStage(Stage):
+    """Writes what the model's `relation` says of each sample."""
 
+    relation: ClassVar[str]
 
-def put_data(block: DataBlock, name: str, data: FloatArray, inverse_covariance: FloatArray) -> None:
-    """Write what a likelihood gives only for a Fisher matrix or a person."""
-    block.put_double_array_1d("data_vector", f"{name}_data", data)
-    block.put_double_array_nd("data_vector", f"{name}_inverse_covariance", inverse_covariance)
+    def __init_subclass__(cls) -> None:
+        cls.Options = POPULATIONS[cls.relation].Options
+        cls.parameters = POPULATIONS[cls.relation].parameters
+        cls.uses_cosmology = issubclass(cls.Options, HaloOptions)
 
+    def __init__(self, setup: Setup, options: Any) -> None:
+        super().__init__(setup, options)
+        self.population = self.model.use(self.relation, options, *self._halo_bias_table())
+        self.parameters = self.population.parameters
 
-def read_vector(block: DataBlock, section: str, name: str, size: int) -> FloatArray:
-    """Return a vector that an earlier module wrote, which may be a user's own."""
-    try:
-        vector = block.get_double_array_1d(section, name)
-    except (BlockError, KeyError, ValueError):
-        raise InputError(
-            f"No module has written {section}/{name}, as a vector of floats. Put the one that "
-            "does earlier in [pipeline] modules."
-        ) from None
-    if vector.shape[-1] != size:
-        raise InputError(
-            f"{section}/{name} has {vector.shape[-1]} values, but this data vector needs {size}. "
-            "Mend the module that writes it."
-        )
-    return vector
-
-
-@lru_cache(maxsize=1)
-def _read_once(path: Path, contents: bytes) -> DataSet:
-    """Parse the data vector for the first module alone; `contents` notices a changed file."""
-    return read_datavector(path)
-
-
-def build_stage(
-    stage: type[Stage],
-    config: DataBlock,
-    limits: dict[tuple[str, str], tuple[float, float]],
-    detailed: bool,
-) -> Stage:
-    """Set up a stage from the whole ini file, and refuse the options that it did not ask for."""
-    shared = Options(config, "clustercal")
-    shared.refuse_unknown(SHARED_OPTIONS)
-    options = Options(config, config["pipeline", "current_module"])
-    path = Path(shared.text("data_file"))
-    readable = path.is_file() and os.access(path, os.R_OK)
-    data = _read_once(path, path.read_bytes()) if readable else read_datavector(path)
-    built = stage(Setup(options, shared, data, limits, detailed))
-    for section, name in limits:
-        if section == options.section and options.is_unasked(name):
+    def _halo_bias_table(self) -> list[Any]:
+        """Return the user's b(M) if the options name one, since the model reads no files."""
+        options = self.options
+        if not isinstance(options, HaloOptions):
+            return []
+        if (options.halo_bias.lower() == "table") != bool(options.halo_bias_file):
             raise InputError(
-                f"[{section}] {name} is a parameter, and belongs in the values file. On the "
-                "command line, set it with -v, not -p."
+                f"[{self.relation}] halo_bias = table and halo_bias_file go together. Set both, "
+                "or neither."
             )
-    options.refuse_unknown(["file"])
-    return built
+        if not options.halo_bias_file:
+            return []
+        from clustercal.inference.tables import read_halo_bias  # slow to import
+
+        varied = self.model.context.cosmology_varies
+        return [read_halo_bias(Path(options.halo_bias_file), self.relation, varied)]
+
+    def run(self, block: DataBlock) -> None:
+        """Write the biases of all samples, and whatever else the relation gives."""
+        clusters = self.population.clusters(self.point(block))
+        for key, vector in (
+            (("cluster_bias", "bias"), clusters.bias),
+            (("cluster_bias", "row_factors"), clusters.row_factors),
+            (("cluster_counts", "density"), clusters.density),
+            (("cluster_mass", "mean"), clusters.mass),
+            (("cluster_mass", "lensing"), clusters.lensing_mass),
+        ):
+            if vector is not None:
+                block.put_double_array_1d(*key, vector)
+        if clusters.ln_a is not None:
+            block.put_double("cluster_mass", "ln_a", clusters.ln_a)

@@ -12,6 +12,16 @@ from clustercal.errors import InputError
 
 CHAIN_FORMAT = 1
 FORMAT_KEY = "clustercal_chain_format"
+# Samplers write their columns to many digits, but CAMB is not the same to the last on all machines.
+SAME_POSTERIOR = 0.2
+MODEL_KEY = "clustercal_model"
+INPUTS = {
+    "clustercal_data": "the data vector",
+    "clustercal_parameters": "the parameters or their ranges",
+    "clustercal_priors": "the priors",
+    MODEL_KEY: "the modules or their options",
+    "clustercal_layout": "the sampler, its walkers, its processes or the extra outputs",
+}
 
 
 @dataclass(frozen=True)

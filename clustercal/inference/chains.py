@@ -10,8 +10,7 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
-from clustercal.host.outputs import INPUTS
-from clustercal.inference.chainfile import ChainFile, read_chain_file
+from clustercal.inference.chainfile import INPUTS, ChainFile, read_chain_file
 from clustercal.inference.convergence import diagnose
 
 MIN_EFFECTIVE_SAMPLES = 400

@@ -1,7 +1,6 @@
 """The small tables that modules read: lensing masses, and a user's halo bias."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs.columns import as_numbers, row_list
 from clustercal.catalogs.tables import open_table
+from clustercal.data.lensing import LensingMasses
 from clustercal.errors import InputError
 from clustercal.halos.bias import HaloBiasModel, bias_from_masses, bias_from_peak_heights
 
@@ -56,21 +56,6 @@ class _Columns:
         """Stop if any row is bad."""
         if bad.any():
             raise InputError(f"{self.path}: {fault} in {row_list(np.flatnonzero(bad))}. {cure}")
-
-
-@dataclass(frozen=True, eq=False)
-class LensingMasses:
-    """Mean masses in bins, as log10(M200m h / Msun). The ranges are indexed [row, end].
-
-    The masses were measured for `omega_m`, and change with it by `slope`.
-    """
-
-    z_ranges: FloatArray
-    richness_ranges: FloatArray
-    log10_mass: FloatArray
-    covariance: FloatArray
-    omega_m: FloatArray
-    slope: FloatArray
 
 
 def read_lensing(path: Path) -> LensingMasses:

@@ -1,15 +1,14 @@
 """Give measured rows the analytic covariance, with the geometry and amplitudes that they show."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import scipy  # loads scipy.optimize, which is slow to import, on first use
 from threadpoolctl import threadpool_limits
 
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray
-from clustercal.cache import Arrays, cached_arrays
+from clustercal.cache import cached_arrays
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.data import Correlations, DataSet, Sample
@@ -17,7 +16,7 @@ from clustercal.data.correlations import join_rows
 from clustercal.data.dataset import with_notes, with_rows
 from clustercal.errors import InputError
 from clustercal.measure.area import pair_density, paired_areas
-from clustercal.probes.wtheta import cluster_wtheta, redshift_range
+from clustercal.probes.projection import cluster_wtheta, redshift_range
 from clustercal.probes.wtheta_covariance import (
     CORE_SEPARATION,
     FEWEST_PAIRS_KEPT,
@@ -75,12 +74,10 @@ def _universe(samples: Sequence[Sample]) -> Universe:
     """Return the default cosmology's tables, to a round redshift so that runs can share them."""
     z_max = float(np.ceil(2 * redshift_range([each.window for each in samples])[1] + 0.04) / 2)
 
-    def compute() -> Arrays:
-        return asdict(camb_universe(Cosmology(), z_max))
-
-    tables = cached_arrays("covariance", (Cosmology(), z_max), compute)
-    fields: dict[str, Any] = {name: np.asarray(table)[()] for name, table in tables.items()}
-    return Universe(**fields)
+    tables = cached_arrays(
+        "universe", (Cosmology(), z_max), lambda: camb_universe(Cosmology(), z_max).tables
+    )
+    return Universe.of(Cosmology(), tables)
 
 
 def measured_sampling(rows: Correlations, shot_noise: FloatArray) -> Sampling:

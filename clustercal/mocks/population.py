@@ -1,6 +1,7 @@
 """What a mock's clusters are like: their number, bias and Delta."""
 
 from collections.abc import Callable
+from dataclasses import astuple
 
 import numpy as np
 from scipy.integrate import quad
@@ -24,7 +25,7 @@ from clustercal.selection.mass_richness import (
     cluster_sum,
     mass_richness_bias,
 )
-from clustercal.selection.richness import RichnessModel, log_richness
+from clustercal.selection.richness import log_richness
 
 # A function of richness and true redshift, whose arguments broadcast.
 OfCluster = Callable[[FloatArray, FloatArray], FloatArray]
@@ -86,7 +87,7 @@ def forward_tables(
     Halos have the mass function of Tinker et al. (2008) and the bias of Tinker et al. (2010).
     """
     table = halo_table(universe, z, mass_nodes(1e11, 2e16, 0.03))
-    observed = log_richness(table, RichnessModel(**vars(settings.richness_mass)))
+    observed = log_richness(table, *astuple(settings.richness_mass))
     deviates = observed.deviates(np.log(richness))
     # The cap keeps a richness that no halo reaches from having no bias at all.
     chance = np.exp(-np.minimum(deviates**2, 1000) / 2)

@@ -12,7 +12,7 @@ from clustercal.catalogs.region import Region
 from clustercal.config import read_config
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError
-from clustercal.selection.richness import RichnessModel
+from clustercal.parameters import PARAMETERS
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,10 @@ class PhotoZ:
 class Forward:
     """The section [richness_mass]: richness at fixed mass, for [richness] model = forward."""
 
-    ln_richness: float = float(RichnessModel.ln_richness)
-    mass_slope: float = float(RichnessModel.mass_slope)
-    z_slope: float = float(RichnessModel.z_slope)
-    scatter: float = float(RichnessModel.scatter)
+    ln_richness: float = PARAMETERS["richness_mass.ln_richness"].default
+    mass_slope: float = PARAMETERS["richness_mass.mass_slope"].default
+    z_slope: float = PARAMETERS["richness_mass.z_slope"].default
+    scatter: float = PARAMETERS["richness_mass.scatter"].default
 
 
 @dataclass(frozen=True)

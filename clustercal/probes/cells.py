@@ -1,8 +1,9 @@
 """Counts in cells: their variance in cylinders, and in a survey's own cells."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from scipy.interpolate import CubicSpline
@@ -10,7 +11,13 @@ from scipy.special import j1
 
 from clustercal.arrays import FloatArray, lagrange_basis
 from clustercal.data import Cells, Correlations, Sample
-from clustercal.probes.wtheta import Physics, Projection, plan_projection
+from clustercal.errors import InputError
+from clustercal.parameters import EXCESS, PHOTOZ_SCALE
+from clustercal.parts import Context, Point, option
+from clustercal.probes.probe import Probe
+from clustercal.probes.projection import Physics, Projection, cluster_wtheta, plan_projection
+from clustercal.probes.wtheta import matter_terms
+from clustercal.selection.population import Clusters
 
 _LN_STEP = 0.15
 _FINE_POINTS = 128
@@ -105,3 +112,37 @@ def cell_average(samples: Sequence[Sample], cells: Cells) -> FloatArray:
     # theta w(theta) is nearly flat, so that is what the spline follows.
     spline = CubicSpline(np.log(nodes), np.diag(nodes))(np.log(centres)) / centres[:, np.newaxis]
     return (cells.separations @ spline)[[sample.slice_index for sample in samples]].swapaxes(0, 1)
+
+
+@dataclass(frozen=True)
+class CellOptions:
+    """The physics in the variance of cells."""
+
+    photoz: bool = option(True, "Include photo-z scatter")
+    rsd: bool = option(True, "Include redshift-space distortions")
+
+
+class CellProbe(Probe):
+    """Predicts the variance of each sample's density contrast between the survey's cells."""
+
+    Options = CellOptions
+    parameters = (PHOTOZ_SCALE,)
+
+    def __init__(self, context: Context, options: Any = None) -> None:
+        super().__init__(context, options)
+        samples, cells = self.data.samples, self.data.require("cells")
+        if EXCESS.key in context.ranges:
+            raise InputError(
+                "Counts in cells take one bias for all scales. Remove [selection_bias] excess "
+                "from the values file, and use b0."
+            )
+        self.cells, self.average = cells, cell_average(samples, cells)
+        plan = partial(plan_cell_projection, samples, cells)
+        self.matter = matter_terms(context, "cells", Physics(**vars(self.options)), plan)
+
+    def predict(self, point: Point, clusters: Clusters) -> FloatArray:
+        """Return the variance, indexed [..., kind of cell, sample]."""
+        bias, terms = clusters.bias[..., np.newaxis], self.matter(point)
+        terms = terms.reshape(*terms.shape[:-1], 4, *self.average.shape[1:])
+        w = cluster_wtheta(np.moveaxis(terms, -3, 0), bias, bias)
+        return np.maximum(np.vecdot(self.average, w[..., np.newaxis, :, :]), 0)

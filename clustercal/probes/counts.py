@@ -1,7 +1,8 @@
-"""The variance of matter over a whole footprint, which gives the sample variance of counts."""
+"""The number of clusters in each sample, and its sample variance over a whole footprint."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.polynomial.legendre import legvander
@@ -10,7 +11,12 @@ from scipy.special import spherical_jn
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.cosmology.universe import GROWTH_WAVENUMBER, HUBBLE_DISTANCE, Universe
 from clustercal.data import Patches, Sample
-from clustercal.probes.wtheta import cluster_wtheta, redshift_range
+from clustercal.errors import InputError
+from clustercal.parts import Context, Point, option
+from clustercal.probes.probe import Probe
+from clustercal.probes.projection import cluster_wtheta, redshift_range
+from clustercal.selection.binning import require_filled
+from clustercal.selection.population import FREE_BELOW, Clusters
 
 # Shorter waves add about 1% to the variance of a slice 200 Mpc deep.
 _K_MAX = 0.11  # 1 / Mpc
@@ -109,3 +115,60 @@ def counts_covariance(variance: FloatArray, slice_of: IntArray, bias: FloatArray
     pairs = variance.take(slice_of, 1).take(slice_of, 3)
     terms = pairs[0, :, 0], pairs[0, :, 1], pairs[1, :, 0], pairs[1, :, 1]
     return cluster_wtheta(terms, bias[..., np.newaxis], bias[..., np.newaxis, :])
+
+
+@dataclass(frozen=True)
+class CountsOptions:
+    """The samples whose counts are used."""
+
+    richness_min: float = option(FREE_BELOW, "Richness bins that start below this are left out")
+
+
+class CountsProbe(Probe):
+    """Predicts the catalogue's rows in each of the samples `kept`, and how their means scatter."""
+
+    Options = CountsOptions
+
+    def __init__(self, context: Context, options: Any = None) -> None:
+        super().__init__(context, options)
+        samples, survey, lowest = self.data.samples, self.data.survey, self.options.richness_min
+        self.kept = np.flatnonzero([each.richness_range[0] >= lowest for each in samples])
+        if not len(self.kept):
+            raise InputError(
+                f"Every richness bin starts below richness_min = "
+                f"{lowest:g}, so no counts are left. Lower richness_min."
+            )
+        kept = [samples[index] for index in self.kept]
+        require_filled(kept)
+        slices = np.array([each.slice_index for each in kept])
+        weight = np.array([each.mean_weight for each in kept])
+        if not 0.5 < weight.min() <= weight.max() < 2:
+            raise InputError(
+                f"The clusters' weights average {weight.min():.3g} to {weight.max():.3g}, but "
+                "counts take a weight as the number of clusters that a row stands for. Scale them "
+                "to mean that, or measure with [clusters] weight = none."
+            )
+        # The rows that are counted are the Poisson variable, and each stands for `weight` clusters.
+        self.area = survey.areas(samples[-1].slice_index + 1)[slices] / weight
+        self.observed = np.array([float(each.count) for each in kept])
+        whole = survey.area or float(self.area.max())
+        self.area_variance = (survey.area_error / whole) ** 2
+        self.plan = plan_variance(kept, whole, survey.patches)
+        self.variance = context.per_cosmology(
+            "counts",
+            lambda universe: {"variance": survey_variance(self.plan, universe)},
+            lambda arrays: arrays["variance"],
+            tolerance=0.005,
+            signed=["variance"],
+        )
+
+    def predict(self, point: Point, clusters: Clusters) -> FloatArray:
+        """Return the mean counts."""
+        if clusters.density is None:
+            raise InputError("Counts need a forward model of richness. Use richness_mass.")
+        return self.area * clusters.density[..., self.kept]
+
+    def relative_covariance(self, point: Point, clusters: Clusters) -> FloatArray:
+        """Return the covariance from sample variance and the area, over the means' products."""
+        variance, bias = self.variance(point.cosmology), clusters.bias[..., self.kept]
+        return counts_covariance(variance, self.plan.slice_of, bias) + self.area_variance

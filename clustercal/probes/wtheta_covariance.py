@@ -13,7 +13,7 @@ from numpy.polynomial.legendre import leggauss
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.cosmology.universe import Universe
 from clustercal.data import Correlations, Sample
-from clustercal.probes.wtheta import (
+from clustercal.probes.projection import (
     Physics,
     cluster_wtheta,
     matter_templates,

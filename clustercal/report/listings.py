@@ -8,7 +8,7 @@ import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.data import DataSet
-from clustercal.host.guards import own_options, stages_of
+from clustercal.host.stage import own_options
 from clustercal.report.nulls import NullTest
 from clustercal.report.page import Finding, Item, Listing
 from clustercal.report.priors import AT_EDGE, BY_PRIOR
@@ -200,7 +200,7 @@ def citations(results: Sequence[Result]) -> list[Item]:
             correction = options.get("correction", "hartlap")
             if rows.patches and correction in _CORRECTIONS:
                 works.append(f"The estimated covariance: {_CORRECTIONS[correction]}")
-        forward = any(hasattr(stage, "mean_mass") for stage in stages_of(posterior.pipeline))
+        forward = posterior.model.relation == "richness_mass"
         if forward or has_power_law(posterior):
             works.append(_HALO_FITS.get(options.get("halo_bias", "tinker10"), "Your own halo bias"))
         if forward and (fit := options.get("mass_function", "tinker08")) in _MASS_FUNCTIONS:

@@ -14,8 +14,8 @@ from clustercal.data import Abundance, Correlations, Survey, whole_slices, write
 from clustercal.data.correlations import join_rows
 from clustercal.errors import InputError
 from clustercal.host.outputs import file_digest
+from clustercal.host.pipeline import chain_posterior
 from clustercal.inference.likelihood import build_likelihood
-from clustercal.inference.posterior import chain_posterior
 from clustercal.report.results import Result, module_section, without_surrogate
 
 FAILS_BELOW = 0.01

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from clustercal.arrays import FloatArray
-from clustercal.inference.posterior import Posterior
+from clustercal.host.pipeline import PipelinePosterior as Posterior
 
 AT_EDGE = "against its prior's edge"
 BY_PRIOR = "set by its prior"

@@ -8,9 +8,8 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.data import DataSet, Sample, richness_limits
-from clustercal.host.guards import stages_of
+from clustercal.host.pipeline import PipelinePosterior as Posterior
 from clustercal.inference.chains import Chain
-from clustercal.inference.posterior import Posterior
 from clustercal.selection.mass_richness import PIVOT_RICHNESS, PIVOT_Z, power_law_terms
 
 SECTION = "mass_richness"
@@ -87,8 +86,7 @@ def power_law(mean: FloatArray, covariance: FloatArray, scatter: float = 0.0) ->
 
 def has_power_law(posterior: Posterior) -> bool:
     """Say whether one of our modules takes Eq. 14, so that the parameters mean what we say."""
-    stages = stages_of(posterior.pipeline)
-    return any(each.section == SECTION for stage in stages for each in stage.parameters)
+    return posterior.model.relation == SECTION
 
 
 def _fitted_power_law(chain: Chain, posterior: Posterior, draws: FloatArray) -> MassFunction:
@@ -105,15 +103,15 @@ def _fitted_power_law(chain: Chain, posterior: Posterior, draws: FloatArray) -> 
     return power_law(values[:3] @ weights, covariance, float(np.sqrt(weights @ values[3] ** 2)))
 
 
-def _tabulated(
-    stage: Any, posterior: Posterior, draws: FloatArray, samples: Sequence[Sample]
-) -> MassFunction:
+def _tabulated(posterior: Posterior, draws: FloatArray, samples: Sequence[Sample]) -> MassFunction:
     """Tabulate the masses of a forward model of richness, and go on as a power law beyond."""
     from scipy.interpolate import RegularGridInterpolator
 
     richness, z = np.geomspace(*_richness_range(samples), 16), np.linspace(*_z_range(samples), 4)
-    blocks = map(posterior.pipeline.run_parameters, draws[:_MOST_DRAWS])
-    ln_mass, scatter = np.stack([stage.mean_mass(block, richness, z) for block in blocks], axis=1)
+    ln_mass, scatter = posterior.evaluate(
+        draws[:_MOST_DRAWS],
+        lambda point, _: np.stack(posterior.model.masses(point, richness, z), -3),
+    ).swapaxes(0, 1)
     table = np.stack([ln_mass.mean(0), ln_mass.std(0), np.sqrt(np.mean(scatter**2, 0))], axis=-1)
     between = RegularGridInterpolator(
         (np.log1p(z), np.log(richness)), table, bounds_error=False, fill_value=None
@@ -129,13 +127,13 @@ def _tabulated(
 
 def chain_relation(chain: Chain, posterior: Posterior, draws: FloatArray) -> Relation | None:
     """Return the relation of a model that has one. `draws` are points of equal weight."""
-    for stage in stages_of(posterior.pipeline):
-        samples = getattr(stage, "modelled", posterior.data.samples)
-        if hasattr(stage, "mean_mass"):
-            return Relation(_tabulated(stage, posterior, draws, samples), samples)
-        if any(each.section == SECTION for each in stage.parameters):
-            return Relation(_fitted_power_law(chain, posterior, draws), samples)
-    return None
+    population = posterior.model.population
+    if population is None or not posterior.model.has_masses:
+        return None
+    samples = population.modelled
+    if has_power_law(posterior):
+        return Relation(_fitted_power_law(chain, posterior, draws), samples)
+    return Relation(_tabulated(posterior, draws, samples), samples)
 
 
 def is_sdss_redmapper(data: DataSet) -> bool:

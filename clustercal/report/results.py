@@ -15,10 +15,11 @@ from clustercal.arrays import FloatArray
 from clustercal.config import Config
 from clustercal.data import Correlations
 from clustercal.errors import InputError
+from clustercal.host.pipeline import PipelinePosterior as Posterior
+from clustercal.host.pipeline import chain_posterior
 from clustercal.inference.chainfile import ChainFile
 from clustercal.inference.chains import POINT_SAMPLERS, Chain, read_chains
 from clustercal.inference.fitting import Fit, best_fit, fit_at
-from clustercal.inference.posterior import Posterior, chain_posterior
 from clustercal.report.priors import Prior, priors_of
 from clustercal.report.relation import Relation, chain_relation
 

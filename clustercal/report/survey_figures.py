@@ -7,7 +7,7 @@ from matplotlib.ticker import FuncFormatter
 
 from clustercal.arrays import ARCMIN
 from clustercal.data import DataSet, Survey
-from clustercal.probes.wtheta import redshift_range
+from clustercal.probes.projection import redshift_range
 from clustercal.report.figures import GREY, colour, literal, log_x, panels
 from clustercal.report.page import Plot
 from clustercal.report.tables import interval, richness_bin, with_error

@@ -4,25 +4,10 @@ import math
 from dataclasses import dataclass
 
 from clustercal.data import Sample
+from clustercal.parameters import PARAMETERS
 
-_SYMBOLS = {
-    "mass_richness--ln_a": "ln A",
-    "mass_richness--alpha": "α",
-    "mass_richness--beta": "β",
-    "mass_richness--sigma": "σ(ln M)",
-    "assembly_bias--mean_delta": "⟨Δ⟩",
-    "assembly_bias--c1": "c₁",
-    "bias_richness--a": "A(λ)",
-    "bias_richness--alpha": "α(λ)",
-    "bias_richness--beta": "β(λ)",
-    "cosmological_parameters--omega_m": "Ωₘ",
-    "cosmological_parameters--sigma_8": "σ₈",
-    "cosmological_parameters--s_8": "S₈",
-    "cluster_mass--ln_a": "ln A",
-    "selection_bias--mass_slope": "selection mass_slope",
-    "mass_function--scaling": "n(M) scaling",
-    "cosmological_parameters--h0": "h",
-}
+_SYMBOLS = {f"{each.section}--{each.name}": each.symbol for each in PARAMETERS.values()}
+_SYMBOLS |= {"cosmological_parameters--s_8": "S₈", "cluster_mass--ln_a": "ln A"}
 _MATHS = {
     "α": r"\alpha",
     "β": r"\beta",
@@ -43,7 +28,13 @@ _MATHS = {
     "☉": r"_\odot",
     "²": "^2",
     "ₘ": "_m",
+    "ₛ": "_s",
+    "ₐ": "_a",
+    "ₖ": "_k",
+    "τ": r"\tau",
+    "₀": "_0",
     "₁": "_1",
+    "₃": "_3",
     "₈": "_8",
     "′": "'",
     "−": "-",

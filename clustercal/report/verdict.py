@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from clustercal.data import Correlations
-from clustercal.host.outputs import SAME_POSTERIOR
+from clustercal.inference.chainfile import SAME_POSTERIOR
 from clustercal.report.nulls import FAILS_BELOW, NullTest
 from clustercal.report.page import Finding
 from clustercal.report.priors import AT_EDGE, BY_PRIOR

@@ -81,7 +81,7 @@ def excess_selection(
 ) -> FloatArray:
     """Return the mean over c' of (b_c - 1) times the chance of each bin: [..., z, bin, mass].
 
-    `r` correlates c' with the observable's intrinsic scatter. Summed like `bin_probability`, with
+    `r` correlates c' with the observable's intrinsic scatter. Summed like `LogNormal.chance`, with
     the halos' counts times their bias, it gives what assembly bias adds to counts times bias.
 
     Notes

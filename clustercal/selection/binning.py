@@ -13,7 +13,7 @@ from clustercal.arrays import FloatArray, lagrange_basis
 from clustercal.data import Sample, richness_limits
 from clustercal.errors import InputError
 from clustercal.halos.table import HaloTable, mass_nodes
-from clustercal.selection.richness import LogNormal
+from clustercal.selection.richness import Observable
 
 # Keeps the mean mass and bias of a bin that no halo reaches finite.
 _FEWEST_COUNTS = 1e-100
@@ -91,19 +91,6 @@ def redshift_rule(
     return RedshiftRule((start + half * (nodes + 1)).ravel(), weight.reshape(*weight.shape[:2], -1))
 
 
-def bin_probability(observable: LogNormal, ln_edges: FloatArray) -> FloatArray:
-    """Return the chance that a halo falls in each bin, indexed [..., z, bin, mass].
-
-    The top edge may be infinite.
-
-    Notes
-    -----
-    Wu, Rozo & Wechsler (2008), Eq. 10.
-    """
-    above = ndtr(-observable.deviates(ln_edges))
-    return above[..., :-1, :] - above[..., 1:, :]
-
-
 def bin_sum(rule: RedshiftRule, selection: FloatArray, quantity: FloatArray) -> FloatArray:
     """Sum a quantity indexed [..., z, mass] over the halos of each [..., slice, bin]."""
     at_z = np.vecdot(selection, quantity[..., np.newaxis, :])
@@ -133,13 +120,13 @@ def bin_halos(
 class HaloBins:
     """Ranges of redshift and richness, each a union of the cells of one grid.
 
-    `holds` is 1 where a cell lies in a range, and is indexed [cell, range]. It is None if the
+    `member` is 1 where a cell lies in a range, and is indexed [cell, range]. It is None if the
     ranges are the cells.
     """
 
     rule: RedshiftRule
     ln_edges: FloatArray
-    holds: FloatArray | None
+    member: FloatArray | None
 
 
 def _cells_within(ranges: FloatArray) -> tuple[FloatArray, FloatArray]:
@@ -160,9 +147,9 @@ def make_bins(
     edges, in_richness = _cells_within(richness_ranges)
     points = 4 if np.diff(z_edges).max() < _WIDE_SLICE else 7
     rule = redshift_rule(z_edges, sigma_z, points, calibrated)
-    holds = (in_z[:, np.newaxis] * in_richness).reshape(-1, len(z_ranges))
-    same = np.array_equal(holds, np.eye(len(z_ranges)))
-    return HaloBins(rule, np.log(np.maximum(edges, 1e-10)), None if same else holds)
+    member = (in_z[:, np.newaxis] * in_richness).reshape(-1, len(z_ranges))
+    same = np.array_equal(member, np.eye(len(z_ranges)))
+    return HaloBins(rule, np.log(np.maximum(edges, 1e-10)), None if same else member)
 
 
 def _photoz_trend(samples: Sequence[Sample]) -> Callable[[FloatArray], FloatArray]:
@@ -221,28 +208,28 @@ def masses_for(every: Sequence[HaloBins]) -> FloatArray:
 
 
 def predict_bins(
-    bins: HaloBins, table: HaloTable, richness: LogNormal, halos: FloatArray, bias: FloatArray
+    bins: HaloBins, table: HaloTable, richness: Observable, halos: FloatArray, bias: FloatArray
 ) -> BinnedHalos:
     """Return the counts, mean mass and mean bias of each range, on the last axis."""
-    cells = bin_halos(table, bins.rule, bin_probability(richness, bins.ln_edges), halos, bias)
+    cells = bin_halos(table, bins.rule, richness.chance(bins.ln_edges), halos, bias)
 
     number, mass, bias = (each.reshape(*each.shape[:-2], -1) for each in vars(cells).values())
-    if bins.holds is None:
+    if bins.member is None:
         return BinnedHalos(number, mass, bias)
-    total = number @ bins.holds
+    total = number @ bins.member
     return BinnedHalos(
-        total, number * mass @ bins.holds / total, number * bias @ bins.holds / total
+        total, number * mass @ bins.member / total, number * bias @ bins.member / total
     )
 
 
-def mass_weights(richness: LogNormal, halos: FloatArray, at: FloatArray) -> FloatArray:
+def mass_weights(richness: Observable, halos: FloatArray, at: FloatArray) -> FloatArray:
     """Return P(mass node | richness, z) for each richness in `at`: [..., z, richness, mass].
 
     Notes
     -----
     By Bayes' theorem it goes as P(ln richness | M, z) dn / d ln M.
     """
-    exponent = -(richness.deviates(np.log(at)) ** 2) / 2
+    exponent = richness.log_density(np.log(at))
     exponent -= exponent.max(axis=-1, keepdims=True)
-    weight = np.exp(exponent) * (halos / np.sqrt(richness.variance))[..., np.newaxis, :] + 1e-300
+    weight = np.exp(exponent) * halos[..., np.newaxis, :] + 1e-300
     return weight / weight.sum(axis=-1, keepdims=True)

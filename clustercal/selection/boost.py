@@ -4,7 +4,7 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.halos.table import HaloTable
-from clustercal.selection.mass_richness import Value
+from clustercal.parts import Value
 from clustercal.selection.richness import PIVOT_MASS
 
 

@@ -5,6 +5,8 @@ A parameter is a float, or a column of shape (points, 1) to evaluate many points
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.polynomial.hermite_e import hermegauss
@@ -13,12 +15,15 @@ from scipy.linalg import block_diag
 from clustercal.arrays import FloatArray
 from clustercal.data import Nodes
 from clustercal.errors import InputError
+from clustercal.halos.bias import HaloBiasModel
 from clustercal.halos.variance import LN_MASS_RANGE
+from clustercal.parameters import ASSEMBLY_BIAS, B_SCALING, BIAS_RICHNESS, BLENDING, MASS_RICHNESS
+from clustercal.parts import Context, Point, Value
+from clustercal.selection.population import Clusters, HaloPopulation, MassesAt, Population
 
 PIVOT_RICHNESS = 35.0
 PIVOT_Z = 0.25
 
-Value = float | FloatArray
 HaloBias = Callable[[FloatArray], FloatArray]
 
 _LN_MASS_STEP = 0.04
@@ -185,3 +190,57 @@ def mass_richness_bias(
     bias = single + blending.f * (blended - single)
     c0 = 1 - assembly.c1 * assembly.mean_delta
     return (1 + b_scaling) * (c0 * (bias @ points.weight) + assembly.c1 * (bias @ points.delta))
+
+
+def bias_at_point(points: ClusterSum, halo_bias: HaloBias, point: Point) -> FloatArray:
+    """Return `mass_richness_bias` with the parameters of a point."""
+    return mass_richness_bias(
+        points,
+        halo_bias,
+        MassRichness(*point.each(MASS_RICHNESS)),
+        Blending(*point.each(BLENDING)),
+        AssemblyBias(*point.each(ASSEMBLY_BIAS)),
+        point.get(B_SCALING),
+    )
+
+
+class MassRichnessPopulation(HaloPopulation):
+    """Averages the halo bias over the masses of each sample's clusters."""
+
+    parameters = (*MASS_RICHNESS, *BLENDING, *ASSEMBLY_BIAS, B_SCALING)
+
+    def __init__(
+        self, context: Context, options: Any = None, halo_bias: HaloBiasModel | None = None
+    ) -> None:
+        super().__init__(context, options, halo_bias)
+        self.points = cluster_sum([sample.nodes for sample in self.modelled])
+        z = self.points.z
+        self.tables = context.per_cosmology(
+            "mass_richness",
+            lambda universe: {"bias": halo_bias_grid(partial(self.halo_bias, universe), z)},
+            lambda arrays: interpolate_halo_bias(arrays["bias"], z),
+        )
+
+    def modelled_clusters(self, point: Point) -> Clusters:
+        """Return the samples' biases."""
+        return Clusters(bias_at_point(self.points, self.tables(point.cosmology), point))
+
+    def masses(self, point: Point, richness: FloatArray, z: FloatArray) -> MassesAt:
+        """Return Baxter et al. (2016), Eq. 14."""
+        *slopes, sigma = (np.asarray(each)[..., np.newaxis] for each in point.each(MASS_RICHNESS))
+        ln_mass = log_power_law(richness, z[:, np.newaxis], *slopes)
+        return MassesAt(*np.broadcast_arrays(ln_mass, sigma))
+
+
+class BiasRichness(Population):
+    """Bias as a power law in richness and redshift, with no masses."""
+
+    parameters = BIAS_RICHNESS
+
+    def __init__(self, context: Context, options: Any = None) -> None:
+        super().__init__(context, options)
+        self.points = cluster_sum([sample.nodes for sample in self.modelled], scatter_points=1)
+
+    def modelled_clusters(self, point: Point) -> Clusters:
+        """Return the samples' biases."""
+        return Clusters(power_law_bias(self.points, *point.each(BIAS_RICHNESS)))

@@ -3,15 +3,36 @@
 A parameter is a float, or a column of shape (points, 1) to evaluate many points at once.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray
 from clustercal.halos.table import HaloTable
+from clustercal.parameters import RICHNESS_MASS, Parameter
+from clustercal.parts import Value
 
 PIVOT_MASS = 5e14  # Msun / h
 FORWARD_PIVOT_Z = 0.45
+
+
+class Observable(Protocol):
+    """The distribution of an observable at fixed mass, on the nodes [..., z, mass] of a table."""
+
+    def at(self, nodes: slice) -> "Observable":
+        """Return the part at some of the redshifts."""
+
+    def chance(self, ln_edges: FloatArray) -> FloatArray:
+        """Return the chance of each bin, indexed [..., z, bin, mass]. The top edge may be inf."""
+
+    def log_density(self, ln_values: FloatArray) -> FloatArray:
+        """Return ln of the probability per unit logarithm, indexed [..., z, value, mass]."""
+
+    def draw(self, rng: np.random.Generator) -> FloatArray:
+        """Return the logarithm of one random value at each node."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,34 +55,38 @@ class LogNormal:
         offset = ln_edges[:, np.newaxis] - self.mean[..., np.newaxis, :]
         return offset / np.sqrt(self.variance)[..., np.newaxis, :]
 
+    def chance(self, ln_edges: FloatArray) -> FloatArray:
+        """Return the chance of each bin: Wu, Rozo & Wechsler (2008), Eq. 10."""
+        above = ndtr(-self.deviates(ln_edges))
+        return above[..., :-1, :] - above[..., 1:, :]
 
-@dataclass(frozen=True)
-class RichnessModel:
-    """The mean of ln(richness) at fixed mass and its intrinsic scatter; by default, DES's."""
+    def log_density(self, ln_values: FloatArray) -> FloatArray:
+        """Return ln of the probability per unit logarithm."""
+        norm = np.log(2 * np.pi * self.variance)[..., np.newaxis, :]
+        return -(self.deviates(ln_values) ** 2 + norm) / 2
 
-    ln_richness: float | FloatArray = 4.26
-    mass_slope: float | FloatArray = 0.943
-    z_slope: float | FloatArray = 0.207
-    scatter: float | FloatArray = 0.15
+    def draw(self, rng: np.random.Generator) -> FloatArray:
+        """Return the logarithm of one random value at each node."""
+        return rng.normal(self.mean, np.sqrt(self.variance))
 
 
 @dataclass(frozen=True)
 class ObservedMassModel:
     """The offset and scatter of ln M_obs at z = 0, and their slopes with ln(1 + z)."""
 
-    ln_m_bias: float | FloatArray = 0.0
-    scatter: float | FloatArray = 0.2
-    bias_evolution: float | FloatArray = 0.0
-    scatter_evolution: float | FloatArray = 0.0
+    ln_m_bias: Value = 0.0
+    scatter: Value = 0.2
+    bias_evolution: Value = 0.0
+    scatter_evolution: Value = 0.0
 
 
-def _on_nodes(*parameters: float | FloatArray) -> list[FloatArray]:
+def _on_nodes(*parameters: Value) -> list[FloatArray]:
     """Shape parameters to broadcast against [z, mass]."""
     return [np.asarray(value)[..., np.newaxis] for value in parameters]
 
 
-def log_richness(table: HaloTable, model: RichnessModel) -> LogNormal:
-    """Return the distribution of ln(richness) at each node.
+def log_richness(table: HaloTable, *parameters: Value) -> LogNormal:
+    """Return the distribution of ln(richness) at each node, given `RICHNESS_MASS`.
 
     Notes
     -----
@@ -69,12 +94,10 @@ def log_richness(table: HaloTable, model: RichnessModel) -> LogNormal:
     The variance is scatter^2 + (e^m - 1) / e^(2m); the second term is the Poisson scatter of the
     satellites, which is zero for a halo too small to have any.
     """
-    ln_richness, mass_slope, z_slope, scatter = _on_nodes(
-        model.ln_richness, model.mass_slope, model.z_slope, model.scatter
-    )
-    mean = (
-        ln_richness + z_slope * np.log((1 + table.z[:, np.newaxis]) / (1 + FORWARD_PIVOT_Z))
-    ) + (mass_slope * (table.ln_mass - np.log(PIVOT_MASS / table.h0)))
+    ln_richness, mass_slope, z_slope, scatter = _on_nodes(*parameters)
+    ln_expansion = np.log((1 + table.z[:, np.newaxis]) / (1 + FORWARD_PIVOT_Z))
+    ln_mass = table.ln_mass - np.log(PIVOT_MASS / table.h0)
+    mean = (ln_richness + z_slope * ln_expansion) + mass_slope * ln_mass
     inverse = np.exp(-np.maximum(mean, 1e-6))
     return LogNormal(mean, scatter**2 + inverse * (1 - inverse), scatter**2)
 
@@ -96,3 +119,13 @@ def log_observed_mass(table: HaloTable, model: ObservedMassModel) -> LogNormal:
     mean = table.ln_mass + (np.log(table.h0) + ln_m_bias + bias_evolution * np.log(expansion))
     variance = (scatter * expansion**scatter_evolution) ** 2
     return LogNormal(mean, variance, variance)
+
+
+class RichnessModel(NamedTuple):
+    """A family of `Observable`. `distribution` takes a table, then the `parameters`' values."""
+
+    parameters: tuple[Parameter, ...]
+    distribution: Callable[..., Observable]
+
+
+RICHNESS_MODELS = {"lognormal": RichnessModel(RICHNESS_MASS, log_richness)}

@@ -144,7 +144,7 @@ def _tables(result: Json) -> list[Item]:
 def run(study: Study) -> Outcome:
     """Measure the modelled clusters again in bins of Delta, and fit for d1."""
     base, section = study.base, module_section(study.base, "mass_richness")
-    modelled = next(m.data.modelled for m in base.pipeline.modules if m.name == section)
+    modelled = next(m.data.population.modelled for m in base.pipeline.modules if m.name == section)
     edges = np.array([sample.richness_range for sample in modelled])
     changes = {
         "bins.richness": f"{edges.min()} {edges.max()}",

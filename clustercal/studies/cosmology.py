@@ -7,7 +7,7 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
-from clustercal.host.universe import SECTION
+from clustercal.parameters import COSMOLOGY_SECTION as SECTION
 from clustercal.report.figures import GREY, colour, literal, panels
 from clustercal.report.page import Finding, Item, Plot
 from clustercal.report.tables import Table, signed, symbol, to_precision

@@ -14,9 +14,10 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.data import DataSet, DeltaSummary, make_nodes
 from clustercal.errors import InputError
 from clustercal.files import shipped_root, write_text
+from clustercal.host.pipeline import PipelinePosterior as Posterior
+from clustercal.host.pipeline import load_pipeline
 from clustercal.host.stage import Stage
 from clustercal.inference.fitting import best_fit
-from clustercal.inference.posterior import Posterior, load_pipeline
 from clustercal.measure.selection import Labels, sample_labels, select_clusters
 from clustercal.report.results import fitted_rows, module_section
 from clustercal.report.verdict import covariance_findings

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from clustercal.errors import InputError
+from clustercal.host.pipeline import PipelinePosterior as Posterior
 from clustercal.inference.fitting import best_fit, fit_at
-from clustercal.inference.posterior import Posterior
 from clustercal.report.figures import GREY, colour, literal, panels
 from clustercal.report.page import Finding, Plot
 from clustercal.report.priors import priors_of

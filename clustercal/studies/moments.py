@@ -7,9 +7,9 @@ from scipy.stats import chi2, multivariate_t, norm, qmc
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
+from clustercal.host.pipeline import PipelinePosterior as Posterior
 from clustercal.inference.chains import Chain
 from clustercal.inference.fitting import sample
-from clustercal.inference.posterior import Posterior
 from clustercal.report.priors import BY_PRIOR, priors_of
 
 _PILOT_SAMPLES = 200

@@ -15,9 +15,10 @@ from clustercal.data import DataSet, write_datavector
 from clustercal.errors import InputError
 from clustercal.files import write_text
 from clustercal.host.outputs import file_digest, fingerprint
+from clustercal.host.pipeline import PipelinePosterior as Posterior
+from clustercal.host.pipeline import load_pipeline
 from clustercal.host.sampler import EmceeSampler
-from clustercal.host.universe import SECTION as COSMOLOGY
-from clustercal.inference.posterior import Posterior, load_pipeline
+from clustercal.parameters import COSMOLOGY_SECTION as COSMOLOGY
 from clustercal.report.page import Finding, Item, Listing, Section, check_folder, plain, write_page
 from clustercal.report.results import (
     fitted_rows,

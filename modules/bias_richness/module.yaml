@@ -1,5 +1,5 @@
 name: bias_richness
-version: '0.1'
+version: 0.1.0
 purpose: Bias as a power law in richness and redshift
 url: ''
 interface: clustercal_bias_richness.py
@@ -7,8 +7,7 @@ attribution:
 - The clustercal developers
 rules: BSD 3-clause licence
 cite:
-- Baxter et al. 2016, Constraining the Mass-Richness Relationship of redMaPPer Clusters with Angular
-  Clustering
+- Baxter et al. 2016, Constraining the Mass-Richness Relationship of redMaPPer Clusters with Angular Clustering
 assumptions:
 - Linear bias
 explanation: Averages Eq. 10 of Baxter et al. over the clusters of each sample (Eq. 11).
@@ -23,14 +22,14 @@ inputs:
       meaning: Bias at richness 35 and z = 0.25
       type: real
     alpha:
-      meaning: Slope with richness
+      meaning: Slope of ln b with ln(richness)
       type: real
     beta:
-      meaning: Slope with 1 + z
+      meaning: Slope of ln b with ln(1 + z)
       type: real
   cluster_bias:
     b_zI_rJ:
-      meaning: Free bias of slice I and richness bin J, for the samples that no model covers
+      meaning: Free bias of slice I and richness bin J, from 1; b_zI_rJ_sK if samples are split
       type: real
 outputs:
   cluster_bias:

@@ -1,5 +1,5 @@
 name: cells_like
-version: '0.1'
+version: 0.1.0
 purpose: Likelihood of the counts of clusters in cells, given each sample's total
 url: ''
 interface: clustercal_cells_like.py
@@ -16,7 +16,7 @@ explanation: The variance of a sample in a cell is its w(theta), averaged over t
   so use one of the two. docs/counts_in_cells.md has the method.
 params:
   photoz:
-    meaning: Include the photo-z scatter
+    meaning: Include photo-z scatter
     type: bool
     default: true
   rsd:
@@ -26,15 +26,48 @@ params:
 inputs:
   cosmological_parameters:
     omega_m:
-      meaning: With the other parameters that matter_w reads
+      meaning: Matter density, neutrinos included
       type: real
-  photoz:
-    scatter_scale:
-      meaning: Optional factor on every photo-z error
+    h0:
+      meaning: Hubble constant over 100 km/s/Mpc
+      type: real
+    omega_b:
+      meaning: Baryon density
+      type: real
+    n_s:
+      meaning: Spectral index
+      type: real
+    a_s:
+      meaning: Scalar amplitude at 0.05/Mpc; or give sigma_8
+      type: real
+    sigma_8:
+      meaning: Amplitude of all matter today; or give a_s
+      type: real
+    mnu:
+      meaning: 'Mass of the one massive neutrino, in eV (optional: 0.06)'
+      type: real
+    w:
+      meaning: 'Dark energy''s equation of state today (optional: -1)'
+      type: real
+    wa:
+      meaning: 'Its slope with 1 - a (optional: 0)'
+      type: real
+    nnu:
+      meaning: 'Effective number of neutrinos (optional: 3.044)'
+      type: real
+    tau:
+      meaning: 'Optical depth, which has no effect here (optional: 0.066)'
+      type: real
+    omega_k:
+      meaning: 'Curvature, which must be 0 (optional: 0)'
       type: real
   cells:
     skewness:
-      meaning: <delta^3> / <delta^2>^2 of a cell's density at small variance; 3 is lognormal
+      meaning: Reduced skewness of a cell's density; 3 is log-normal
+      type: real
+  photoz:
+    scatter_scale:
+      meaning: 'Factor on every photo-z error (optional: 1)'
       type: real
   cluster_bias:
     bias:

@@ -1,5 +1,5 @@
 name: counts_like
-version: '0.1'
+version: 0.1.0
 purpose: Likelihood of the number of clusters in each sample
 url: ''
 interface: clustercal_counts_like.py
@@ -36,11 +36,26 @@ inputs:
     a_s:
       meaning: Scalar amplitude at 0.05/Mpc; or give sigma_8
       type: real
+    sigma_8:
+      meaning: Amplitude of all matter today; or give a_s
+      type: real
     mnu:
-      meaning: 'Optional: mass of the one massive neutrino in eV (0.06)'
+      meaning: 'Mass of the one massive neutrino, in eV (optional: 0.06)'
       type: real
     w:
-      meaning: 'Optional: dark energy equation of state (-1); wa and nnu are optional too'
+      meaning: 'Dark energy''s equation of state today (optional: -1)'
+      type: real
+    wa:
+      meaning: 'Its slope with 1 - a (optional: 0)'
+      type: real
+    nnu:
+      meaning: 'Effective number of neutrinos (optional: 3.044)'
+      type: real
+    tau:
+      meaning: 'Optical depth, which has no effect here (optional: 0.066)'
+      type: real
+    omega_k:
+      meaning: 'Curvature, which must be 0 (optional: 0)'
       type: real
   cluster_counts:
     density:

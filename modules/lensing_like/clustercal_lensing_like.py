@@ -1,44 +1,53 @@
 """CosmoSIS module: the likelihood of mean masses from weak lensing."""
 
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 from cosmosis import DataBlock
 
 from clustercal.errors import InputError
-from clustercal.host.parameters import read_parameters
+from clustercal.host.block import read_vector
 from clustercal.host.patches import module_functions
-from clustercal.host.stage import Setup, Stage, read_vector
-from clustercal.host.universe import REQUIRED
+from clustercal.host.stage import Setup, Stage
 from clustercal.inference.likelihood import build_likelihood
-from clustercal.inference.tables import read_lensing
+from clustercal.parts import option
+from clustercal.selection.population import Clusters
+
+
+@dataclass(frozen=True)
+class LensingOptions:
+    """The section [lensing_like]."""
+
+    catalogue: str = option(
+        "",
+        "A word that the data vector's origin or config must hold, so that the masses are not "
+        "used with another catalogue",
+    )
 
 
 class LensingLikelihood(Stage):
     """Compares the model's mean masses with those of ``[clustercal] lensing_file``."""
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        path = Path(setup.shared.text("lensing_file"))
+    Options = LensingOptions
+
+    def __init__(self, setup: Setup, options: LensingOptions) -> None:
+        super().__init__(setup, options)
+        table, catalogue = self.data.require("lensing_masses"), options.catalogue
         # Richness means something else in each catalogue, and nothing in a fit would show it.
-        catalogue = setup.options.text("catalogue", "")
         if catalogue.lower() not in f"{self.data.origin}\n{self.data.config}".lower():
             raise InputError(
-                f"{path} is meant for the catalogue {catalogue}, which the data vector's origin "
-                "and config do not name. Set [clustercal] lensing_file to a table for your own "
-                f"catalogue, and [{setup.options.section}] catalogue to a word of its name or to "
-                "nothing."
+                f"{setup.shared.lensing_file} is meant for the catalogue {catalogue}, which the "
+                "data vector's origin and config do not name. Set [clustercal] lensing_file to a "
+                "table for your own catalogue, and [lensing_like] catalogue to a word of its name "
+                "or to nothing."
             )
-        self.table = read_lensing(path)
-        self.likelihood = build_likelihood(self.table.log10_mass, self.table.covariance)
+        self.probe = self.model.use("lensing")
+        self.likelihood = build_likelihood(table.log10_mass, table.covariance)
 
     def run(self, block: DataBlock) -> None:
         """Write the likelihood ``lensing`` and its theory vector."""
-        table = self.table
-        mass = read_vector(block, "cluster_mass", "lensing", len(table.log10_mass))
-        [omega_m] = read_parameters(block, REQUIRED[:1])
-        # The masses that lensing would infer, in the cosmology that the table assumed.
-        theory = np.log10(np.maximum(mass, 1.0)) - table.slope * (omega_m - table.omega_m)
+        mass = read_vector(block, "cluster_mass", "lensing", len(self.likelihood.data))
+        theory = self.probe.predict(self.point(block), Clusters(np.empty(0), lensing_mass=mass))
         self.put_likelihood(block, "lensing", self.likelihood, theory)
 
 

@@ -1,5 +1,5 @@
 name: lensing_like
-version: '0.1'
+version: 0.1.0
 purpose: Likelihood of mean masses from weak lensing
 url: ''
 interface: clustercal_lensing_like.py
@@ -15,14 +15,47 @@ explanation: Compares the model's mean masses with the table in [clustercal] len
   errors that its rows share and for the change of its masses with Omega_m.
 params:
   catalogue:
-    meaning: A word that the data vector's origin or config must hold, so that the table is not used with
-      another catalogue
+    meaning: A word that the data vector's origin or config must hold, so that the masses are not used
+      with another catalogue
     type: str
     default: ''
 inputs:
   cosmological_parameters:
     omega_m:
       meaning: Matter density, neutrinos included
+      type: real
+    h0:
+      meaning: Hubble constant over 100 km/s/Mpc
+      type: real
+    omega_b:
+      meaning: Baryon density
+      type: real
+    n_s:
+      meaning: Spectral index
+      type: real
+    a_s:
+      meaning: Scalar amplitude at 0.05/Mpc; or give sigma_8
+      type: real
+    sigma_8:
+      meaning: Amplitude of all matter today; or give a_s
+      type: real
+    mnu:
+      meaning: 'Mass of the one massive neutrino, in eV (optional: 0.06)'
+      type: real
+    w:
+      meaning: 'Dark energy''s equation of state today (optional: -1)'
+      type: real
+    wa:
+      meaning: 'Its slope with 1 - a (optional: 0)'
+      type: real
+    nnu:
+      meaning: 'Effective number of neutrinos (optional: 3.044)'
+      type: real
+    tau:
+      meaning: 'Optical depth, which has no effect here (optional: 0.066)'
+      type: real
+    omega_k:
+      meaning: 'Curvature, which must be 0 (optional: 0)'
       type: real
   cluster_mass:
     lensing:

@@ -1,5 +1,5 @@
 name: mass_richness
-version: '0.1'
+version: 0.1.0
 purpose: Bias from the mass-richness relation
 url: ''
 interface: clustercal_mass_richness.py
@@ -20,11 +20,11 @@ params:
     type: real
     default: 20.0
   halo_bias:
-    meaning: 'b(M): tinker10, sheth01, castro24 or table'
+    meaning: 'b(M): sheth01, tinker10, castro24 or table'
     type: str
     default: tinker10
   halo_bias_file:
-    meaning: 'With halo_bias = table: columns nu and bias, or mass_msun, z and bias'
+    meaning: 'With table: columns nu and bias, or mass_msun, z and bias'
     type: str
     default: ''
 inputs:
@@ -44,49 +44,64 @@ inputs:
     a_s:
       meaning: Scalar amplitude at 0.05/Mpc; or give sigma_8
       type: real
+    sigma_8:
+      meaning: Amplitude of all matter today; or give a_s
+      type: real
     mnu:
-      meaning: 'Optional: mass of the one massive neutrino in eV (0.06)'
+      meaning: 'Mass of the one massive neutrino, in eV (optional: 0.06)'
       type: real
     w:
-      meaning: 'Optional: dark energy equation of state (-1); wa and nnu are optional too'
+      meaning: 'Dark energy''s equation of state today (optional: -1)'
+      type: real
+    wa:
+      meaning: 'Its slope with 1 - a (optional: 0)'
+      type: real
+    nnu:
+      meaning: 'Effective number of neutrinos (optional: 3.044)'
+      type: real
+    tau:
+      meaning: 'Optical depth, which has no effect here (optional: 0.066)'
+      type: real
+    omega_k:
+      meaning: 'Curvature, which must be 0 (optional: 0)'
       type: real
   mass_richness:
     ln_a:
-      meaning: ln of the mean mass at richness 35 and z = 0.25
+      meaning: ln of the mean M200m / Msun at richness 35 and z = 0.25
       type: real
     alpha:
-      meaning: Slope with richness
+      meaning: Slope of ln M with ln(richness)
       type: real
     beta:
-      meaning: Slope with 1 + z
+      meaning: Slope of ln M with ln(1 + z)
       type: real
     sigma:
       meaning: Scatter in ln M at fixed richness
       type: real
   projection:
     f:
-      meaning: Fraction of clusters that are two halos
+      meaning: 'Fraction of clusters that are blends of two halos (optional: 0)'
       type: real
     q:
-      meaning: Share of the richness in the larger halo
+      meaning: 'The larger halo''s share of a blend''s richness (optional: 0.75)'
       type: real
     g:
-      meaning: Share of the smaller halo's mass that adds to the bias
+      meaning: 'How much of the smaller halo''s mass counts (optional: 0.5)'
       type: real
   assembly_bias:
     mean_delta:
-      meaning: Mean of Delta at fixed mass
+      meaning: 'Mean of the member concentration Delta at fixed mass (optional: 0)'
       type: real
     c1:
-      meaning: Slope of bias with Delta
+      meaning: 'Slope of bias with Delta (optional: 0)'
       type: real
   halo_bias:
     b_scaling:
-      meaning: Fractional error of b(M)
+      meaning: 'Fractional error of b(M) (optional: 0)'
       type: real
   cluster_bias:
     b_zI_rJ:
-      meaning: Free bias of slice I and richness bin J, for the samples that no model covers
+      meaning: Free bias of slice I and richness bin J, from 1; b_zI_rJ_sK if samples are split
       type: real
 outputs:
   cluster_bias:

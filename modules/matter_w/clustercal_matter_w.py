@@ -1,29 +1,26 @@
 """CosmoSIS module: the angular correlation of matter, through each pair of redshift windows."""
 
-from functools import partial
-
 from cosmosis import DataBlock
 
-from clustercal.host.matter_terms import matter_terms
 from clustercal.host.patches import module_functions
 from clustercal.host.stage import Setup, Stage
-from clustercal.probes.wtheta import Physics, plan_projection
+from clustercal.parameters import PHOTOZ_SCALE
+from clustercal.probes.projection import Physics
 
 
 class MatterW(Stage):
     """Writes ``matter_w/terms``: w_dd, w_dv, w_vd and w_vv for every row, end to end."""
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        physics = Physics(
-            **{name: setup.options.flag(name, default) for name, default in vars(Physics()).items()}
-        )
-        plan = partial(plan_projection, self.data.samples, self.data.require("wtheta"))
-        self.terms = matter_terms(self, setup, physics, plan)
+    Options = Physics
+    parameters = (PHOTOZ_SCALE,)
+
+    def __init__(self, setup: Setup, options: Physics) -> None:
+        super().__init__(setup, options)
+        self.terms = self.model.use("wtheta", options).matter
 
     def run(self, block: DataBlock) -> None:
         """Write the four terms."""
-        block.put_double_array_1d("matter_w", "terms", self.terms(block))
+        block.put_double_array_1d("matter_w", "terms", self.terms(self.point(block)))
 
 
 setup, execute = module_functions(MatterW)

@@ -1,5 +1,5 @@
 name: matter_w
-version: '0.1'
+version: 0.1.0
 purpose: Angular correlation of matter through each pair of redshift windows
 url: ''
 interface: clustercal_matter_w.py
@@ -7,8 +7,7 @@ attribution:
 - The clustercal developers
 rules: BSD 3-clause licence
 cite:
-- Baxter et al. 2016, Constraining the Mass-Richness Relationship of redMaPPer Clusters with Angular
-  Clustering
+- Baxter et al. 2016, Constraining the Mass-Richness Relationship of redMaPPer Clusters with Angular Clustering
 - Lewis, Challinor & Lasenby 2000 (CAMB)
 - Takahashi et al. 2012 (Halofit)
 assumptions:
@@ -23,7 +22,7 @@ params:
     type: bool
     default: false
   photoz:
-    meaning: Include photo-z scatter in the windows
+    meaning: Include photo-z scatter
     type: bool
     default: true
   rsd:
@@ -51,19 +50,34 @@ inputs:
     a_s:
       meaning: Scalar amplitude at 0.05/Mpc; or give sigma_8
       type: real
+    sigma_8:
+      meaning: Amplitude of all matter today; or give a_s
+      type: real
     mnu:
-      meaning: 'Optional: mass of the one massive neutrino in eV (0.06)'
+      meaning: 'Mass of the one massive neutrino, in eV (optional: 0.06)'
       type: real
     w:
-      meaning: 'Optional: dark energy equation of state (-1); wa and nnu are optional too'
+      meaning: 'Dark energy''s equation of state today (optional: -1)'
+      type: real
+    wa:
+      meaning: 'Its slope with 1 - a (optional: 0)'
+      type: real
+    nnu:
+      meaning: 'Effective number of neutrinos (optional: 3.044)'
+      type: real
+    tau:
+      meaning: 'Optical depth, which has no effect here (optional: 0.066)'
+      type: real
+    omega_k:
+      meaning: 'Curvature, which must be 0 (optional: 0)'
       type: real
   photoz:
     scatter_scale:
-      meaning: 'Optional: factor on every cluster''s photo-z error (1)'
+      meaning: 'Factor on every photo-z error (optional: 1)'
       type: real
 outputs:
   matter_w:
     terms:
-      meaning: w_dd, w_dv, w_vd and w_vv of every row, end to end; w = b_a b_b w_dd + b_a w_dv + b_b
-        w_vd + w_vv
+      meaning: w_dd, w_dv, w_vd and w_vv of every row, end to end; w = b_a b_b w_dd + b_a w_dv + b_b w_vd
+        + w_vv
       type: real 1d

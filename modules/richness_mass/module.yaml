@@ -1,5 +1,5 @@
 name: richness_mass
-version: '0.1'
+version: 0.1.0
 purpose: Counts, mean masses and biases from a forward model of richness
 url: ''
 interface: clustercal_richness_mass.py
@@ -19,27 +19,30 @@ explanation: Sums the halo mass function over the chance that a halo is observed
   scatter included. If [clustercal] lensing_file is set, it also gives the mean masses in the bins of
   that table.
 params:
-  mass_function:
-    meaning: tinker08, tinker10 or jenkins01
-    type: str
-    default: tinker08
-  halo_bias:
-    meaning: 'b(M): tinker10, sheth01, castro24 or table'
-    type: str
-    default: tinker10
-  halo_bias_file:
-    meaning: 'With halo_bias = table: columns nu and bias, or mass_msun, z and bias'
-    type: str
-    default: ''
-  photoz_unbiased_at:
-    meaning: observed if the photo-z error has zero mean at fixed observed redshift, as the windows of
-      w(theta) assume; true_z if at fixed true redshift
-    type: str
-    default: observed
   free_below:
     meaning: Richness bins that start below this get a free bias
     type: real
     default: 20.0
+  halo_bias:
+    meaning: 'b(M): sheth01, tinker10, castro24 or table'
+    type: str
+    default: tinker10
+  halo_bias_file:
+    meaning: 'With table: columns nu and bias, or mass_msun, z and bias'
+    type: str
+    default: ''
+  mass_function:
+    meaning: jenkins01, tinker08, tinker10
+    type: str
+    default: tinker08
+  richness_model:
+    meaning: 'P(richness | M): lognormal'
+    type: str
+    default: lognormal
+  photoz_unbiased_at:
+    meaning: 'Where the photo-z error has zero mean: at fixed observed redshift, or true_z'
+    type: str
+    default: observed
 inputs:
   cosmological_parameters:
     omega_m:
@@ -57,11 +60,26 @@ inputs:
     a_s:
       meaning: Scalar amplitude at 0.05/Mpc; or give sigma_8
       type: real
+    sigma_8:
+      meaning: Amplitude of all matter today; or give a_s
+      type: real
     mnu:
-      meaning: 'Optional: mass of the one massive neutrino in eV (0.06)'
+      meaning: 'Mass of the one massive neutrino, in eV (optional: 0.06)'
       type: real
     w:
-      meaning: 'Optional: dark energy equation of state (-1); wa and nnu are optional too'
+      meaning: 'Dark energy''s equation of state today (optional: -1)'
+      type: real
+    wa:
+      meaning: 'Its slope with 1 - a (optional: 0)'
+      type: real
+    nnu:
+      meaning: 'Effective number of neutrinos (optional: 3.044)'
+      type: real
+    tau:
+      meaning: 'Optical depth, which has no effect here (optional: 0.066)'
+      type: real
+    omega_k:
+      meaning: 'Curvature, which must be 0 (optional: 0)'
       type: real
   richness_mass:
     ln_richness:
@@ -78,28 +96,28 @@ inputs:
       type: real
   selection_bias:
     b0:
-      meaning: 'Optional: factor on the large-scale bias at 5e14 Msun/h (1)'
+      meaning: 'Factor on the bias of halos of 5e14 Msun/h (optional: 1)'
       type: real
     mass_slope:
-      meaning: 'Optional: power of mass in that factor (0)'
+      meaning: 'Power of mass in that factor (optional: 0)'
       type: real
     excess:
-      meaning: 'Optional: amount added to b0 at zero separation (0)'
+      meaning: 'Amount added to b0 at zero separation (optional: 0)'
       type: real
     r0:
-      meaning: 'Optional: separation over which the excess falls by e, in comoving Mpc/h (30)'
+      meaning: 'Separation over which the excess falls by e, in comoving Mpc/h (optional: 30)'
       type: real
   halo_bias:
     b_scaling:
-      meaning: 'Optional: fractional error of b(M) (0)'
+      meaning: 'Fractional error of b(M) (optional: 0)'
       type: real
   mass_function:
     scaling:
-      meaning: 'Optional: fractional error of the mass function (0)'
+      meaning: 'Fractional error of the mass function (optional: 0)'
       type: real
   cluster_bias:
     b_zI_rJ:
-      meaning: Free bias of slice I and richness bin J, for the samples that no model covers
+      meaning: Free bias of slice I and richness bin J, from 1; b_zI_rJ_sK if samples are split
       type: real
 outputs:
   cluster_counts:

@@ -1,5 +1,5 @@
 name: wtheta_like
-version: '0.1'
+version: 0.1.0
 purpose: Likelihood of the measured w(theta)
 url: ''
 interface: clustercal_wtheta_like.py
@@ -15,30 +15,29 @@ assumptions:
 - The covariance does not depend on the parameters
 explanation: Applies the biases to the matter terms and compares with the data. Cuts keep the bins that
   lie wholly within them. Samples count from 1, richness fastest, and a pair may be named in either order.
+  The option angle_range_I_J gives the smallest and largest angle for samples I and J.
 params:
   covariance:
-    meaning: analytic or jackknife. By default analytic, where the data vector has one that holds for
-      all the rows kept and no correction is set
+    meaning: analytic (the default) or jackknife
     type: str
-    default: analytic
-  correction:
-    meaning: 'For an estimated covariance: hartlap, sellentin, percival or none'
-    type: str
-    default: hartlap
-  theta_min:
-    meaning: Smallest angle in arcmin; one value, or one per slice
-    type: real 1d
-    default: 0.0
-  theta_max:
-    meaning: Largest angle in arcmin; one value, or one per slice
-    type: real 1d
-    default: .inf
-  angle_range_I_J:
-    meaning: Smallest and largest angle for samples I and J
-    type: real 1d
     default: null
+  correction:
+    meaning: 'For the jackknife''s noise: hartlap (the default), sellentin, percival or none. Setting
+      it selects the jackknife'
+    type: str
+    default: null
+  theta_min:
+    meaning: In arcmin; one value, or one per slice
+    type: real 1d
+    default:
+    - 0.0
+  theta_max:
+    meaning: Likewise
+    type: real 1d
+    default:
+    - .inf
   cut_pairs:
-    meaning: Pairs to leave out, such as 1,1 1,2
+    meaning: Pairs of samples to leave out, such as 1,1 1,2
     type: str
     default: ''
 inputs:

@@ -22,7 +22,12 @@ def toy(cosmology):
 
 
 def quantities(universe):
-    return -universe.linear.reshape(5, 6), universe.linear * np.cos(K * (1 + universe.omega_m))
+    mixed = universe.linear * np.cos(K * (1 + universe.omega_m))
+    return {"negative": -universe.linear.reshape(5, 6), "mixed": mixed}
+
+
+def position(values, box=BOX):
+    return box.position(Cosmology(**values))
 
 
 @pytest.fixture
@@ -43,14 +48,14 @@ def runs(tmp_path, monkeypatch):
 
 def train(compute=quantities, tolerance=2e-3, box=BOX):
     prior_box.universes.cache_clear()  # as in a new process
-    return train_surrogate(box, compute, tolerance, False, "toy")
+    return train_surrogate(box, compute, tolerance, (), "toy")
 
 
 def test_it_gives_arrays_of_either_sign_within_the_tolerance(runs):
-    found = train()(BOX.position(POINT))
-    negative, mixed = quantities(toy(Cosmology(**POINT)))
-    assert_allclose(found[0], negative, 2e-3)
-    assert_allclose(found[1], mixed, atol=2e-3 * abs(mixed).max())
+    found = train()(position(POINT))
+    negative, mixed = quantities(toy(Cosmology(**POINT))).values()
+    assert_allclose(found["negative"], negative, 2e-3)
+    assert_allclose(found["mixed"], mixed, atol=2e-3 * abs(mixed).max())
 
 
 def test_a_tighter_tolerance_adds_runs_and_repeats_none(runs):
@@ -71,15 +76,15 @@ def test_a_second_start_computes_only_the_key(runs):
     runs.clear()
     second = train(lambda universe: calls.append(1) or quantities(universe))
     assert (len(runs), len(calls)) == (0, 4)
-    assert_allclose(second(BOX.position(POINT))[1], first(BOX.position(POINT))[1], 0)
+    assert_allclose(second(position(POINT))["mixed"], first(position(POINT))["mixed"], 0)
 
 
 def test_another_function_shares_the_runs_but_not_the_fit(runs):
-    first = train(lambda universe: universe.linear)
+    first = train(lambda universe: {"p": universe.linear})
     runs.clear()
-    second = train(lambda universe: 1.0001 * universe.linear)
+    second = train(lambda universe: {"p": 1.0001 * universe.linear})
     assert not runs
-    assert_allclose(second(BOX.position(POINT)) / first(BOX.position(POINT)), 1.0001, 1e-5)
+    assert_allclose(second(position(POINT))["p"] / first(position(POINT))["p"], 1.0001, 1e-5)
 
 
 def test_another_box_is_trained_afresh(runs):
@@ -88,25 +93,27 @@ def test_another_box_is_trained_afresh(runs):
     wider = PriorBox((("omega_m", 0.15, 0.6), *LIMITS[1:]), 0.5, 10.0, False)
     far = POINT | {"omega_m": 0.58}
     assert_allclose(
-        train(box=wider)(wider.position(far))[0].ravel(), -toy(Cosmology(**far)).linear, 2e-3
+        train(box=wider)(position(far, wider))["negative"].ravel(),
+        -toy(Cosmology(**far)).linear,
+        2e-3,
     )
     assert runs
 
 
 def test_what_it_cannot_learn_is_refused(runs):
     with pytest.raises(InputError, match=r"not good enough.*power = camb"):
-        train(lambda universe: universe.linear * (1 + (universe.omega_m > 0.3)))
+        train(lambda universe: {"p": universe.linear * (1 + (universe.omega_m > 0.3))})
 
 
 @pytest.mark.parametrize("change", [{"omega_m": 0.501}, {"h0": 0.71}, {"w": -1.6}, {"mnu": 0.1}])
 def test_points_outside_the_box_are_refused(change):
     with pytest.raises(InputError, match=f"{next(iter(change))}.*power = camb"):
-        BOX.position(POINT | change)
+        position(POINT | change)
 
 
 def test_the_corners_are_inside_the_box():
-    assert_allclose(BOX.position({name: high for name, _, high in LIMITS}), 1)
-    assert_allclose(BOX.position({name: low for name, low, _ in LIMITS}), -1)
+    assert_allclose(position({name: high for name, _, high in LIMITS}), 1)
+    assert_allclose(position({name: low for name, low, _ in LIMITS}), -1)
 
 
 def test_a_box_with_impossible_universes_is_refused(runs, monkeypatch):

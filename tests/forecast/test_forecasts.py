@@ -14,9 +14,10 @@ from clustercal.forecast.summary import summarise
 from clustercal.halos.bias import tinker10_bias
 from clustercal.halos.mass_function import tinker08_multiplicity
 from clustercal.halos.table import halo_counts, halo_table, mass_nodes
+from clustercal.parameters import RICHNESS_MASS
 from clustercal.probes.cells import cylinder_variance
-from clustercal.selection.binning import bin_halos, bin_probability, redshift_rule
-from clustercal.selection.richness import RichnessModel, log_richness
+from clustercal.selection.binning import bin_halos, redshift_rule
+from clustercal.selection.richness import log_richness
 
 REFERENCE = json.loads(Path(__file__).with_name("independent_code.json").read_text())
 CASES = [
@@ -137,7 +138,9 @@ def test_the_model_follows_camb_far_from_the_fiducial():
 
     universe, rule = camb_universe(moved.cosmology(), 0.8), redshift_rule(survey.z_edges)
     table = halo_table(universe, rule.z, mass_nodes())
-    selection = bin_probability(log_richness(table, RichnessModel()), survey.ln_edges)
+    selection = log_richness(table, *(each.default for each in RICHNESS_MASS)).chance(
+        survey.ln_edges
+    )
     number = survey.cell_area * halo_counts(table, tinker08_multiplicity)
     direct = bin_halos(table, rule, selection, number, tinker10_bias(table.sigma))
     assert_allclose(cells.counts, direct.counts, 0.004)

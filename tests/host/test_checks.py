@@ -3,7 +3,7 @@ import re
 import pytest
 
 from clustercal.errors import InputError
-from clustercal.inference.posterior import load_pipeline
+from clustercal.host.pipeline import load_pipeline
 from tests.pipelines import SHORT, add_module, edit, run
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -18,7 +18,7 @@ def refused(message, options=None, values=None):
     ("option", "value", "message"),
     [
         ("matter_w.limbr", "T", "Did you mean limber?"),
-        ("matter_w.limber", "maybe", "Write T or F"),
+        ("matter_w.limber", "maybe", "write T or F"),
         ("matter_ww.limber", "T", "Did you mean [matter_w]?"),
         ("richness_mass.halo_bias", "sheth01", "runs matter_w, mass_richness, wtheta_like"),
         ("clustercal.datafile", "x.fits", "Did you mean data_file?"),
@@ -27,7 +27,7 @@ def refused(message, options=None, values=None):
         ("clustercal.power", "block", "no earlier module wrote the distances"),
         ("wtheta_like.correction", "hartlapp", "Did you mean hartlap?"),
         ("wtheta_like.theta_min", "200", "leave no data"),
-        ("wtheta_like.theta_min", "1 2 3", "1 or 2 number"),
+        ("wtheta_like.theta_min", "1 2 3", "one for each of the 2 slices"),
         ("wtheta_like.cut_pairs", "1,4", "not a pair"),
         ("emcee.walker", "64", "Did you mean walkers?"),
         ("runtime.resum", "T", "Did you mean resume?"),
@@ -72,9 +72,13 @@ def test_an_override_of_a_module_that_does_not_run_is_refused():
 
 
 def test_a_renamed_value_gets_the_near_miss_and_the_line_to_add():
-    edit("values/sdss_dr8.ini", "mean_delta", "mean_detla")
-    refused("It has [assembly_bias] mean_detla: did you mean [assembly_bias] mean_delta?")
-    refused("[assembly_bias]\nmean_delta = 0.011  0.032  0.053")
+    edit("values/sdss_dr8.ini", "alpha", "aplha")
+    refused("It has [mass_richness] aplha: did you mean [mass_richness] alpha?")
+    refused("[mass_richness]\nalpha = -0.5  1.2  4.0")
+
+
+def test_a_misspelt_optional_parameter_is_refused():
+    refused("Did you mean [photoz] scatter_scale?", values={"photoz.scater_scale": 1.1})
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,9 @@ def test_selection_changes_the_biases_as_its_formulas_say():
 def test_the_mass_at_the_pivot_is_what_the_stage_gives_there():
     posterior = load_pipeline(JOINT, PLANCK | NO_W)
     block = posterior.pipeline.run_parameters(posterior.start)
-    ln_mass, sd = stages_of(posterior.pipeline)[0].mean_mass(block, [150.0, 35.0], [0.25])
+    ln_mass, sd = posterior.model.masses(
+        stages_of(posterior.pipeline)[0].point(block), [150.0, 35.0], [0.25]
+    )
     assert ln_mass[0, 1] == pytest.approx(block["cluster_mass", "ln_a"], abs=1e-3)
     # In rich clusters, the scatter in ln M is near that in ln(richness) over the slope.
     assert sd[0, 0] == pytest.approx(np.sqrt(0.2**2 + 1 / 150) / 0.75, 0.1)
@@ -143,7 +145,7 @@ def test_a_users_table_replaces_the_halo_bias(pipeline, module):
     own = {f"{module}.halo_bias": "table", f"{module}.halo_bias_file": "bias.txt"}
     found, usual = (load_pipeline(pipeline, alone | each).at_start(*BIAS) for each in (own, {}))
     assert_allclose(found, 1.1 * usual, 1e-6)
-    with pytest.raises(InputError, match="does nothing"):
+    with pytest.raises(InputError, match="go together"):
         load_pipeline(pipeline, alone | own | {f"{module}.halo_bias": "castro24"})
 
 
@@ -153,7 +155,7 @@ def test_the_surrogate_gives_the_chi2_of_camb_and_keeps_to_its_box():
     values = {f"{section}.{name}": value for name, value in fixed.items()}
     surrogate = load_pipeline(JOINT, values=values)
     direct = load_pipeline(JOINT, {"clustercal.power": "camb"}, values)
-    assert len([each for stage in stages_of(surrogate.pipeline) for each in stage.surrogates]) == 3
+    assert len(surrogate.model.context.surrogates) == 3
     assert surrogate.chi2(surrogate.start) == pytest.approx(direct.chi2(direct.start), abs=0.02)
     with pytest.raises(InputError, match="outside the surrogate's box"):
         surrogate.chi2(surrogate.point({f"{section}.sigma_8": 1.25}))

@@ -11,7 +11,7 @@ from clustercal.data import read_datavector
 from clustercal.errors import InputError
 from clustercal.measure import analytic, run
 from clustercal.measure.analytic import fit_amplitudes, measured_sampling
-from clustercal.probes.wtheta import cluster_wtheta, matter_templates, plan_projection
+from clustercal.probes.projection import cluster_wtheta, matter_templates, plan_projection
 from clustercal.probes.wtheta_covariance import (
     Sampling,
     blank_rows,

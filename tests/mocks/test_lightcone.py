@@ -17,9 +17,9 @@ from clustercal.halos.table import halo_counts, halo_table, mass_nodes
 from clustercal.measure import read_settings
 from clustercal.mocks import population
 from clustercal.mocks.lightcone import share_excess
-from clustercal.probes.wtheta import cluster_wtheta, matter_templates, plan_projection
-from clustercal.selection.binning import bin_halos, bin_probability, redshift_rule
-from clustercal.selection.richness import RichnessModel, log_richness
+from clustercal.probes.projection import cluster_wtheta, matter_templates, plan_projection
+from clustercal.selection.binning import bin_halos, redshift_rule
+from clustercal.selection.richness import log_richness
 
 BINS = """[bins]
 richness = 15 30 inf
@@ -135,11 +135,11 @@ def test_the_forward_model_gives_the_theorys_counts_and_biases(catalog_config, d
     number, bias = mocks.expected_samples(plan, data.samples)
     rule = redshift_rule([0.18, 0.26, 0.33], 0.01)
     table = halo_table(plan.universe, rule.z, mass_nodes())
-    richness = log_richness(table, RichnessModel(mass_slope=0.8))
+    richness = log_richness(table, 4.26, 0.8, 0.207, 0.15)
     theory = bin_halos(
         table,
         rule,
-        bin_probability(richness, np.log([15, 30, 1000])),
+        richness.chance(np.log([15, 30, 1000])),
         plan.sky.area * halo_counts(table, tinker08_multiplicity),
         tinker10_bias(table.sigma),
     )

@@ -13,7 +13,7 @@ from clustercal.probes.cells import (
     sample_covariance,
     shot_noise,
 )
-from clustercal.probes.wtheta import Physics, cluster_wtheta, matter_templates
+from clustercal.probes.projection import Physics, cluster_wtheta, matter_templates
 from tests.builders import volume_sample
 
 

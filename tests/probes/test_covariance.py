@@ -8,7 +8,7 @@ from scipy.special import legendre_p_all
 from clustercal.arrays import ARCMIN
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology
-from clustercal.probes.wtheta import matter_templates, plan_projection
+from clustercal.probes.projection import matter_templates, plan_projection
 from clustercal.probes.wtheta_covariance import (
     Rings,
     Sampling,

@@ -9,7 +9,7 @@ from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.correlation import correlation_table, kaiser_terms
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError
-from clustercal.probes.wtheta import Physics, cluster_wtheta, matter_templates, plan_projection
+from clustercal.probes.projection import Physics, cluster_wtheta, matter_templates, plan_projection
 from tests.builders import empty_rows, volume_sample
 
 

@@ -14,7 +14,7 @@ from clustercal.probes.counts import (
     plan_variance,
     survey_variance,
 )
-from clustercal.probes.wtheta import cluster_wtheta, matter_templates, plan_projection
+from clustercal.probes.projection import cluster_wtheta, matter_templates, plan_projection
 from tests.builders import empty_rows, volume_sample
 
 

@@ -13,16 +13,16 @@ from clustercal.halos.bias import HALO_BIASES, tinker10_bias
 from clustercal.halos.mass_function import MASS_FUNCTIONS
 from clustercal.halos.table import halo_counts, halo_table, mass_nodes
 from clustercal.halos.variance import log_collapse_mass, mass_variance
-from clustercal.selection.binning import bin_halos, bin_probability, redshift_rule
+from clustercal.parameters import RICHNESS_MASS
+from clustercal.selection.binning import bin_halos, redshift_rule
 from clustercal.selection.richness import (
     ObservedMassModel,
-    RichnessModel,
     log_observed_mass,
     log_richness,
 )
 
 H = 0.69
-DES = RichnessModel()
+DES = [each.default for each in RICHNESS_MASS]
 AREA = 4143 * SQUARE_DEGREE
 EDGES = np.array([20, 30, 45, 60, 500])
 
@@ -50,7 +50,7 @@ def universe(ccl):
 
 def predict(universe, rule, model=DES, edges=EDGES, mass_function="tinker08"):
     table = halo_table(universe, rule.z, mass_nodes())
-    selection = bin_probability(log_richness(table, model), np.log(edges))
+    selection = log_richness(table, *model).chance(np.log(edges))
     number = AREA * halo_counts(table, MASS_FUNCTIONS[mass_function])
     return bin_halos(table, rule, selection, number, tinker10_bias(table.sigma))
 
@@ -100,9 +100,9 @@ def test_photoz_weights_hold_the_moments_of_a_smeared_slice():
 def test_columns_of_parameters_give_the_results_of_each_row(universe):
     rule = redshift_rule([0.1, 0.2, 0.3], 0.01)
     rows = np.array([[4.0, 0.9, 0.0, 0.2], [4.4, 1.1, -0.5, 0.1], [4.2, 0.8, 1.0, 0.4]])
-    together = predict(universe, rule, RichnessModel(*rows.T[..., None]))
+    together = predict(universe, rule, rows.T[..., None])
     for index, row in enumerate(rows):
-        alone = predict(universe, rule, RichnessModel(*row))
+        alone = predict(universe, rule, row)
         assert_allclose(together.counts[index], alone.counts)
         assert_allclose(together.mass[index], alone.mass)
 

@@ -16,9 +16,9 @@ from clustercal.selection.binning import (
     predict_bins,
     sample_bins,
 )
-from clustercal.selection.richness import RichnessModel, log_richness
+from clustercal.selection.richness import log_richness
 
-MODEL = RichnessModel(4.0, 0.75, 0.3, 0.2)
+MODEL = (4.0, 0.75, 0.3, 0.2)
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def predict(universe, z, richness):
     table = halo_table(universe, bins.rule.z, masses_for([bins]))
     number = halo_counts(table, tinker08_multiplicity)
     bias = tinker10_bias(table.sigma)
-    return predict_bins(bins, table, log_richness(table, MODEL), number, bias)
+    return predict_bins(bins, table, log_richness(table, *MODEL), number, bias)
 
 
 def test_overlapping_ranges_give_what_each_gives_alone(universe):
@@ -47,7 +47,7 @@ def test_the_mean_mass_at_one_richness_is_that_of_a_narrow_bin(universe):
     nodes = halo_table(universe, np.linspace(0.16, 0.38, 8), mass_nodes())
     table = table_at(nodes, np.array([0.05, 0.25, 0.49]))
     number = halo_counts(table, tinker08_multiplicity)
-    weight = mass_weights(log_richness(table, MODEL), number, np.array([80.0]))
+    weight = mass_weights(log_richness(table, *MODEL), number, np.array([80.0]))
     narrow = predict(universe, np.add.outer(table.z, [-1e-3, 1e-3]), [(79.9, 80.1)] * 3)
     assert_allclose(weight[:, 0] @ np.exp(table.ln_mass), narrow.mass, 1e-3)
 

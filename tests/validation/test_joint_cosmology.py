@@ -14,7 +14,7 @@ from clustercal.cosmology.universe import Cosmology
 from clustercal.data import write_datavector
 from clustercal.inference.fitting import best_fit, sample
 from clustercal.probes.counts import counts_covariance, plan_variance, survey_variance
-from clustercal.probes.wtheta import cluster_wtheta, matter_templates, plan_projection
+from clustercal.probes.projection import cluster_wtheta, matter_templates, plan_projection
 from tests.validation.mock_suite import SDSS, Suite
 
 pytestmark = pytest.mark.validation

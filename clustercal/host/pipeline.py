@@ -1,0 +1,236 @@
+"""A CosmoSIS pipeline as a `Posterior`, from its ini file or from the header of its chain."""
+
+import contextlib
+import io
+import logging
+import os
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cosmosis import CosmosisConfigurationError, Inifile, LikelihoodPipeline
+from cosmosis.runtime import logs
+from cosmosis.runtime.module import SetupError
+from cosmosis.runtime.parameter import Parameter
+from cosmosis.runtime.prior import UniformPrior
+from numpy.typing import ArrayLike
+
+from clustercal.arrays import FloatArray
+from clustercal.data.files import earlier_versions
+from clustercal.errors import InputError
+from clustercal.files import shipped_root
+from clustercal.host import batch, guards
+from clustercal.host.outputs import file_digest, model_digest
+from clustercal.host.stage import PointReader
+from clustercal.inference.chainfile import MODEL_KEY, ChainFile
+from clustercal.inference.posterior import Posterior, Settings
+from clustercal.parts import Point
+from clustercal.selection.population import Clusters
+
+log = logging.getLogger("clustercal")
+
+
+def _overrides(settings: Settings | None) -> dict[tuple[str, str], str]:
+    """Turn ``{"section.name": value}`` into CosmoSIS's form."""
+    result = {}
+    for key, value in (settings or {}).items():
+        section, _, name = key.replace("--", ".").partition(".")
+        if not name:
+            raise InputError(f"{key} is not a setting. Write it as section.name.")
+        words = value if isinstance(value, list | tuple | np.ndarray) else [value]
+        result[section, name] = " ".join(map(str, words))
+    return result
+
+
+class PipelinePosterior(Posterior):
+    """Evaluates a pipeline that CosmoSIS has set up."""
+
+    def __init__(self, pipeline: LikelihoodPipeline) -> None:
+        self.pipeline = pipeline
+        self.names = [str(each) for each in pipeline.varied_params]
+        self.fixed = {str(each): float(each.start) for each in pipeline.fixed_params}
+        self.start: FloatArray = pipeline.start_vector()
+        self.lower: FloatArray = pipeline.min_vector()
+        self.upper: FloatArray = pipeline.max_vector()
+        self._first = pipeline.run_parameters(self.start)
+        if self._first is None:
+            raise InputError("The model rules out the start in the values file. Move it.")
+        self.likelihoods: list[str] = list(pipeline.likelihood_names)
+        self.stages = guards.stages_of(pipeline)
+        self.model, self.is_fast = self.stages[0].model, batch.can_batch(pipeline)
+
+    @cached_property
+    def prior_sd(self) -> FloatArray:
+        """The standard deviation of each parameter's prior."""
+        quantiles = (np.arange(200) + 0.5) / 200
+        return np.array(
+            [
+                np.std([each.denormalize_from_prior(q) for q in quantiles])
+                for each in self.pipeline.varied_params
+            ]
+        )
+
+    def writes(self, section: str, name: str) -> bool:
+        """Say whether the pipeline has this output."""
+        return bool(self._first.has_value(section, name))
+
+    def at_start(self, section: str, name: str) -> Any:
+        """Return an entry of the datablock at the start, such as ``wtheta_inverse_covariance``."""
+        if not self.writes(section, name):
+            raise InputError(f"The pipeline does not write {section}/{name}.")
+        return self._first[section, name]
+
+    def outputs(self, points: ArrayLike, *keys: tuple[str, str]) -> list[FloatArray]:
+        """Return entries of the datablock, such as ``("cluster_bias", "bias")``, at each point."""
+        points = self._as_points(points)
+        # Where a point is ruled out, its likelihoods are -inf and its other entries NaN.
+        blank = [
+            np.full(np.shape(self.at_start(*key)), -np.inf if key[0] == "likelihoods" else np.nan)
+            for key in keys
+        ]
+        results = batch.run_points(
+            self.pipeline, np.atleast_2d(points), lambda block: [block[key] for key in keys], blank
+        )
+        return [each[0] for each in results] if points.ndim == 1 else results
+
+    def evaluate(
+        self, points: ArrayLike, function: Callable[[Point, Clusters], FloatArray]
+    ) -> FloatArray:
+        """Return a function of the model's point and of the samples' biases, at each point."""
+        points, first = self._as_points(points), self.stages[0]
+        parameters = [each for stage in self.stages for each in stage.parameters]
+        uses_cosmology = any(stage.uses_cosmology for stage in self.stages)
+        point = PointReader(first.setup, parameters, uses_cosmology)
+
+        def read(block: Any) -> list[FloatArray]:
+            return [function(point(block), first.clusters(block))]
+
+        blank = [np.full(np.shape(read(self._first)[0]), np.nan)]
+        [result] = batch.run_points(self.pipeline, np.atleast_2d(points), read, blank)
+        return result[0] if points.ndim == 1 else result
+
+    def log_prior(self, points: ArrayLike) -> FloatArray:
+        """Return the log prior, which is -inf outside the ranges of the values file."""
+        points = self._as_points(points)
+        rows = np.atleast_2d(points)
+        lower, upper, height = self._flat_priors
+        total = np.where(np.all((rows >= lower) & (rows <= upper), axis=1), height, -np.inf)
+        for index, each in enumerate(self.pipeline.varied_params):
+            if not isinstance(each.prior, UniformPrior):
+                total += [each.prior(value) for value in rows[:, index].tolist()]
+        return total.reshape(points.shape[:-1])[()]
+
+    @cached_property
+    def _flat_priors(self) -> tuple[FloatArray, FloatArray, float]:
+        """The box that the ranges and the flat priors leave, and their log density in it."""
+        lower, upper, height = self.lower.copy(), self.upper.copy(), 0.0
+        for index, each in enumerate(self.pipeline.varied_params):
+            if isinstance(each.prior, UniformPrior):
+                lower[index] = max(lower[index], each.prior.a)
+                upper[index] = min(upper[index], each.prior.b)
+                height += each.prior.norm
+        return lower, upper, height
+
+    def chain_columns(self, points: FloatArray) -> FloatArray:
+        """Return rows of the log posterior, the log prior and the pipeline's ``extra_output``."""
+        prior = self.log_prior(points)
+        inside = np.isfinite(prior)
+        found = self._log_likelihood_and(points[inside], *guards.extra_outputs(self.pipeline))
+        self.pipeline.run_count += len(found[0])
+        self.pipeline.run_count_ok += np.isfinite(found[0]).sum()
+        rows = np.full((len(points), 2 + self.pipeline.number_extra), -np.inf)
+        rows[inside] = np.column_stack([prior[inside] + found[0], prior[inside], *found[1:]])
+        return rows
+
+
+def _build(
+    ini: Any, options: Settings | None, changes: Settings | None, **files: Any
+) -> PipelinePosterior:
+    logs.set_verbosity("muted")
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            ini = Inifile(ini, override=_overrides(options) | {("runtime", "sampler"): "test"})
+            if files:
+                _use_installed_modules(ini)
+            pipeline = LikelihoodPipeline(ini, override=_overrides(changes), **files)
+    except (OSError, ValueError, SetupError, CosmosisConfigurationError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(
+            f"The pipeline cannot be set up: {error}. Its paths are relative to the working "
+            "folder, which must be the one that holds pipelines/."
+        ) from error
+    if not guards.stages_of(pipeline):
+        raise InputError("The pipeline has no clustercal module. Give one of those in pipelines/.")
+    # A report's overrides go to all of its chains, which may run different modules.
+    guards.check_options(pipeline, () if files else _overrides(options))
+    guards.check_parameters(pipeline)
+    return PipelinePosterior(pipeline)
+
+
+def load_pipeline(
+    path: str | Path, options: Settings | None = None, values: Settings | None = None
+) -> PipelinePosterior:
+    """Set up a pipeline file, with the same checks as the cosmosis command.
+
+    `options` and `values` are its ``-p`` and ``-v``: for example ``{"matter_w.rsd": False}``, and
+    ``{"projection.f": 0.1, "mass_richness.beta": (-5, 0, 5)}`` to fix one and vary another.
+    """
+    return _build(str(path), options, values)
+
+
+def _use_installed_modules(ini: Inifile) -> None:
+    """Point our modules at this installation, since a chain may come from another machine."""
+    for module in ini.get("pipeline", "modules").split():
+        for path in shipped_root().glob("modules/*/*.py"):
+            if path.name == Path(ini.get(module, "file")).name:
+                ini.set(module, "file", str(path).replace("%", "%%"))
+
+
+def chain_posterior(chain: ChainFile, options: Settings | None = None) -> PipelinePosterior:
+    """Set up the pipeline that a chain's header records, with the very data that it fitted."""
+    params, values, priors = (
+        Inifile(io.StringIO(chain.ini(part))) for part in ("params", "values", "priors")
+    )
+    if not params.has_option("clustercal", "data_file"):
+        raise InputError(f"{chain.path} was not made by a clustercal pipeline. Give one that was.")
+    # `cosmosis --only` fixes parameters without saying so in the values.
+    fixed = {
+        f"{section}.{name}": Parameter.parse_parameter(text)[0]
+        for (section, name), text in values
+        if f"{section}--{name}".lower() not in chain.columns
+    }
+    if moved := (options or {}).get("clustercal.data_file"):
+        options = {**(options or {}), "clustercal.data_file": Path(moved).resolve()}
+    name = (options or {}).get("clustercal.data_file") or params.gettyped("clustercal", "data_file")
+    folder, data_file = _find_data(chain, name)
+    changes = dict(options or {})
+    if data_file != folder / name:
+        log.warning(
+            "Caution: %s has been measured again since %s was run. The chain's own data are in %s.",
+            *(name, chain.path, os.path.relpath(data_file)),
+        )
+        changes["clustercal.data_file"] = data_file
+    with contextlib.chdir(folder):
+        posterior = _build(params, changes, fixed, values=values, priors=priors)
+        if not options and model_digest(posterior.pipeline) != chain.metadata[MODEL_KEY]:
+            raise InputError(
+                f"A table that the pipeline of {chain.path} reads has changed since the "
+                "chain was run. Restore it, or run the chain again."
+            )
+    return posterior
+
+
+def _find_data(chain: ChainFile, name: str | Path) -> tuple[Path, Path]:
+    """Return the folder that the chain ran in, and the data vector that it fitted."""
+    beside = chain.path.resolve().parent / chain.metadata.get("clustercal_workdir", ".")
+    for folder in filter(Path.is_dir, (beside, Path.cwd())):
+        for path in (folder / name, *earlier_versions(folder / name)):
+            if path.is_file() and file_digest(path) == chain.metadata.get("clustercal_data"):
+                return folder, path
+    raise InputError(
+        f"{chain.path} was fitted to a data vector that is not at {name}, or has changed since. "
+        "Say where the original is with -p clustercal.data_file=PATH."
+    )

@@ -1,0 +1,155 @@
+"""The model: any statistic of a data set, and the mass at any richness and redshift."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from clustercal.arrays import FloatArray
+from clustercal.cosmology.universe import DEFAULT_K_MAX, Cosmology
+from clustercal.data import DataSet
+from clustercal.errors import InputError, choose, suggest
+from clustercal.parameters import COSMOLOGY_SECTION, PARAMETERS, PHOTOZ_SCALE
+from clustercal.parts import Context, Part, Point, Ranges
+from clustercal.probes.cells import CellProbe
+from clustercal.probes.counts import CountsProbe
+from clustercal.probes.lensing_masses import LensingMassProbe
+from clustercal.probes.probe import Probe
+from clustercal.probes.projection import redshift_range, wavenumber_needed
+from clustercal.probes.wtheta import WthetaProbe, clustering_tolerance
+from clustercal.selection.mass_richness import BiasRichness, MassRichnessPopulation
+from clustercal.selection.population import (
+    Clusters,
+    FreeBias,
+    HaloPopulation,
+    MassesAt,
+    Population,
+)
+from clustercal.selection.richness_mass import RichnessMass
+
+POPULATIONS: dict[str, type[Population]] = {
+    "mass_richness": MassRichnessPopulation,
+    "richness_mass": RichnessMass,
+    "bias_richness": BiasRichness,
+    "free_bias": FreeBias,
+}
+PROBES: dict[str, type[Probe]] = {
+    "wtheta": WthetaProbe,
+    "counts": CountsProbe,
+    "cells": CellProbe,
+    "lensing": LensingMassProbe,
+}
+PARTS: dict[str, Callable[..., Part]] = {**POPULATIONS, **PROBES}
+Values = Mapping[str, ArrayLike] | Point
+
+
+class Model:
+    """Predicts the statistics of a data set, for one point or a batch.
+
+    Parameters
+    ----------
+    data
+        Its samples and bins are used, and none of its measured values.
+    relation
+        How clusters relate to halos: mass_richness, richness_mass, bias_richness or free_bias.
+    ranges
+        The least and greatest value of each varied parameter, by ``section.name``. Only the
+        surrogate and the scale of the photo-z errors need theirs.
+    total_matter
+        Whether halos trace all matter, rather than CDM and baryons.
+    surrogate
+        Whether a trained surrogate stands in for CAMB, within `ranges`.
+
+    Examples
+    --------
+    >>> model = Model(read_datavector("data/sdss_dr8_ngc.fits"))
+    >>> model.predict({"mass_richness.ln_a": [33.4, 33.6]}, "wtheta").shape
+    (2, 48)
+    """
+
+    def __init__(
+        self,
+        data: DataSet,
+        relation: str | None = "mass_richness",
+        ranges: Ranges | None = None,
+        *,
+        total_matter: bool = False,
+        surrogate: bool = False,
+    ) -> None:
+        self.data, self.relation, ranges = data, relation, dict(ranges or {})
+        widest = max(1.0, *ranges.get(PHOTOZ_SCALE.key, (1.0,)))
+        z_max = redshift_range([sample.window for sample in data.samples], widest)[1] + 0.02
+        k_max = wavenumber_needed(data.samples, data.wtheta) if data.wtheta else DEFAULT_K_MAX
+        tolerance = clustering_tolerance(data)
+        self.context = Context(data, ranges, z_max, k_max, total_matter, surrogate, tolerance)
+        self.parts: dict[str, Any] = {}
+        self._settings: dict[str, tuple[Any, ...]] = {}
+
+    def use(self, name: str, *settings: Any) -> Any:
+        """Set up a population or a probe with its options, and return it."""
+        self._settings[name] = settings
+        self.parts[name] = choose(PARTS, name, "The model's part")(self.context, *settings)
+        if name in POPULATIONS:
+            self.relation = name
+        return self.parts[name]
+
+    def part(self, name: str) -> Any:
+        """Return a population or a probe, with its default options unless `use` gave others."""
+        return self.parts.get(name) or self.use(name, *self._settings.get(name, ()))
+
+    def with_data(self, data: DataSet) -> "Model":
+        """Return the same physics for other samples or bins, with CAMB in place of a surrogate."""
+        context = self.context
+        model = Model(data, self.relation, context.ranges, total_matter=context.total_matter)
+        model._settings = dict(self._settings)
+        return model
+
+    @property
+    def population(self) -> Population | None:
+        """The model of the clusters, or None where someone else's module gives their bias."""
+        return self.part(self.relation) if self.relation else None
+
+    @property
+    def has_masses(self) -> bool:
+        """Whether the model relates clusters to halo masses."""
+        return isinstance(self.population, HaloPopulation)
+
+    def point(self, values: Values) -> Point:
+        """Check parameters given by ``section.name``. Any but the cosmology may be 1-D arrays."""
+        if isinstance(values, Point):
+            return values
+        free = self.population.free if self.population else ()
+        known = [*PARAMETERS, *(each.key for each in free)]
+        point: dict[str, Any] = {}
+        cosmology: dict[str, float] = {}
+        for key, value in values.items():
+            if key not in known:
+                raise InputError(f"{key} is not a parameter. {suggest(key, known)}")
+            array, (section, name) = np.asarray(value, dtype=float), key.split(".")
+            if section != COSMOLOGY_SECTION:
+                point[key] = array[:, np.newaxis] if array.ndim else float(array)
+            elif array.ndim:
+                raise InputError(f"{key} takes one value. Evaluate each cosmology in turn.")
+            else:
+                cosmology[name] = float(array)
+        return Point(point, Cosmology.of(cosmology))
+
+    def clusters(self, values: Values) -> Clusters:
+        """Return each sample's bias and, for a forward model, its density and mean mass."""
+        if self.population is None:
+            raise InputError("This model has no relation of its own. Give it one.")
+        return self.population.clusters(self.point(values))
+
+    def predict(self, values: Values, statistic: str = "wtheta") -> FloatArray:
+        """Return every row of a statistic, on the last axis. Parameters left out take defaults."""
+        choose(PROBES, statistic, "The statistic")
+        point = self.point(values)
+        return self.part(statistic).predict(point, self.clusters(point))
+
+    def masses(self, values: Values, richness: ArrayLike, z: ArrayLike) -> MassesAt:
+        """Return ln <M200m / Msun> and the scatter of ln M, each indexed [..., z, richness]."""
+        if not isinstance(self.population, HaloPopulation):
+            raise InputError("This model has no masses. Use mass_richness or richness_mass.")
+        grid = (np.atleast_1d(np.asarray(each, dtype=float)) for each in (richness, z))
+        return self.population.masses(self.point(values), *grid)

@@ -1,0 +1,171 @@
+"""Every parameter of the model, declared once.
+
+The guards, the mock and forecast configs, each ``module.yaml``, the labels of figures and the
+manual's reference are all derived from these declarations.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A name in the values file.
+
+    Attributes
+    ----------
+    default
+        Its value where a config leaves it out. A pipeline must give one that is `required`.
+    limits
+        The range in which the model has a meaning.
+    usual
+        A usual right-hand side for the values file: a value, or minimum, start and maximum.
+    """
+
+    section: str
+    name: str
+    symbol: str
+    meaning: str
+    default: float
+    limits: tuple[float, float]
+    usual: str
+    required: bool = False
+    source: str = ""
+
+    @cached_property
+    def key(self) -> str:
+        """The name in Python and on the command line, ``section.name``."""
+        return f"{self.section}.{self.name}"
+
+
+_ANY = (-math.inf, math.inf)
+_BAXTER = "Baxter et al. (2016)"
+COSMOLOGY_SECTION = "cosmological_parameters"
+
+# Each row is: name, symbol, meaning, default, limits, usual.
+_Row = tuple[str, str, str, float, tuple[float, float], str]
+PARAMETERS: dict[str, Parameter] = {}
+
+
+def _declare(
+    section: str, *rows: _Row, required: bool = False, source: str = ""
+) -> tuple[Parameter, ...]:
+    declared = tuple(Parameter(section, *row, required, source) for row in rows)
+    PARAMETERS.update({each.key: each for each in declared})
+    return declared
+
+
+# fmt: off
+OMEGA_M, H0, OMEGA_B, N_S, A_S, SIGMA_8 = _declare(
+    COSMOLOGY_SECTION,
+    ("omega_m", "Ωₘ", "Matter density, neutrinos included", 0.3089, (0.01, 1), "0.3089"),
+    ("h0", "h", "Hubble constant over 100 km/s/Mpc", 0.6774, (0.2, 1.5), "0.6774"),
+    ("omega_b", "Ω(b)", "Baryon density", 0.0486, (0.001, 0.3), "0.0486"),
+    ("n_s", "nₛ", "Spectral index", 0.9667, (0, 2), "0.9667"),
+    ("a_s", "Aₛ", "Scalar amplitude at 0.05/Mpc; or give sigma_8",
+     2.141e-9, (1e-11, 1e-7), "2.141e-9"),
+    ("sigma_8", "σ₈", "Amplitude of all matter today; or give a_s", 0.816, (0.1, 3), "0.816"),
+    required=True,
+)
+OPTIONAL_COSMOLOGY = MNU, W, WA, NNU, TAU, OMEGA_K = _declare(
+    COSMOLOGY_SECTION,
+    ("mnu", "neutrino mass", "Mass of the one massive neutrino, in eV", 0.06, (0, 5), "0.06"),
+    ("w", "w", "Dark energy's equation of state today", -1.0, _ANY, "-1.0"),
+    ("wa", "wₐ", "Its slope with 1 - a", 0.0, _ANY, "0.0"),
+    ("nnu", "N(eff)", "Effective number of neutrinos", 3.044, (1, 10), "3.044"),
+    ("tau", "τ", "Optical depth, which has no effect here", 0.066, _ANY, "0.066"),
+    ("omega_k", "Ωₖ", "Curvature, which must be 0", 0.0, (0, 0), "0.0"),
+)
+COSMOLOGY = tuple(PARAMETERS.values())
+
+MASS_RICHNESS = LN_A, ALPHA, BETA, SIGMA = _declare(
+    "mass_richness",
+    ("ln_a", "ln A", "ln of the mean M200m / Msun at richness 35 and z = 0.25",
+     33.15, (25, 40), "30.0  33.7  35.0"),
+    ("alpha", "α", "Slope of ln M with ln(richness)", 1.0, _ANY, "-0.5  1.2  4.0"),
+    ("beta", "β", "Slope of ln M with ln(1 + z)", 1.0, _ANY, "-20.0  2.0  20.0"),
+    ("sigma", "σ(ln M)", "Scatter in ln M at fixed richness", 0.2, (0, 1.2), "0.05  0.25  0.5"),
+    required=True, source=f"{_BAXTER}, Eq. 14",
+)
+BLENDING = _declare(
+    "projection",
+    ("f", "f", "Fraction of clusters that are blends of two halos", 0.0, (0, 1), "0.0  0.1  1.0"),
+    ("q", "q", "The larger halo's share of a blend's richness", 0.75, (0.5, 1), "0.5  0.75  1.0"),
+    ("g", "g", "How much of the smaller halo's mass counts", 0.5, (0, 1), "0.0  0.5  1.0"),
+    source=f"{_BAXTER}, Eq. 20",
+)
+ASSEMBLY_BIAS = _declare(
+    "assembly_bias",
+    ("mean_delta", "⟨Δ⟩", "Mean of the member concentration Delta at fixed mass",
+     0.0, (-0.5, 0.5), "0.011  0.032  0.053"),
+    ("c1", "c₁", "Slope of bias with Delta", 0.0, _ANY, "0.95  2.45  3.95"),
+    source=f"{_BAXTER}, Eqs. 23 and 27",
+)
+[B_SCALING] = _declare(
+    "halo_bias",
+    ("b_scaling", "b(M) scaling", "Fractional error of b(M)",
+     0.0, (-1, math.inf), "-0.5  0.0  0.5"),
+    source=f"{_BAXTER}, section 5.3.2",
+)
+BIAS_RICHNESS = _declare(
+    "bias_richness",
+    ("a", "A(λ)", "Bias at richness 35 and z = 0.25", 3.5, (0, math.inf), "0.5  3.5  10.0"),
+    ("alpha", "α(λ)", "Slope of ln b with ln(richness)", 0.6, _ANY, "-1.0  0.6  2.0"),
+    ("beta", "β(λ)", "Slope of ln b with ln(1 + z)", 2.0, _ANY, "-10.0  2.0  15.0"),
+    required=True, source=f"{_BAXTER}, Eq. 10",
+)
+RICHNESS_MASS = _declare(
+    "richness_mass",
+    ("ln_richness", "ln λ₀", "Mean of ln(richness) at 5e14 Msun/h and z = 0.45",
+     4.26, (0, 10), "3.0  4.2  5.5"),
+    ("mass_slope", "A(M)", "Its slope with ln M", 0.943, (0.1, 2), "0.4  0.75  1.3"),
+    ("z_slope", "B(z)", "Its slope with ln(1 + z)", 0.207, _ANY, "-3.0  0.0  3.0"),
+    ("scatter", "σ(ln λ)", "Intrinsic scatter in ln(richness) at fixed mass",
+     0.15, (0, 1.5), "0.05  0.2  0.5"),
+    required=True, source="To & Krause (2021)",
+)
+[MASS_FUNCTION_SCALING] = _declare(
+    "mass_function",
+    ("scaling", "n(M) scaling", "Fractional error of the mass function",
+     0.0, (-0.99, math.inf), "-0.3  0.0  0.3"),
+)
+SELECTION_FACTOR = B0, B0_MASS_SLOPE, EXCESS, R0 = _declare(
+    "selection_bias",
+    ("b0", "b₀", "Factor on the bias of halos of 5e14 Msun/h",
+     1.0, (0.01, math.inf), "0.7  1.2  2.0"),
+    ("mass_slope", "b₀ mass slope", "Power of mass in that factor", 0.0, _ANY, "-0.5  0.0  0.5"),
+    ("excess", "b₀ excess", "Amount added to b0 at zero separation", 0.0, _ANY, "0.0  0.2  1.0"),
+    ("r0", "r₀", "Separation over which the excess falls by e, in comoving Mpc/h",
+     30.0, (0.1, math.inf), "30.0"),
+    source="To & Krause (2021); DES Year 6",
+)
+[PHOTOZ_SCALE] = _declare(
+    "photoz",
+    ("scatter_scale", "photo-z scale", "Factor on every photo-z error",
+     1.0, (0, 10), "0.5  1.0  2.0"),
+)
+[SKEWNESS] = _declare(
+    "cells",
+    ("skewness", "S₃", "Reduced skewness of a cell's density; 3 is log-normal",
+     2.5, (0, 6), "0.5  2.5  5.5"),
+    required=True,
+)
+# fmt: on
+
+
+def free_bias(sample_name: str) -> Parameter:
+    """Return the parameter that is the bias of one sample, such as ``z1_r2``."""
+    meaning = "Free bias of slice I and richness bin J, from 1; b_zI_rJ_sK if samples are split"
+    name = f"b_{sample_name}"
+    return Parameter("cluster_bias", name, name, meaning, 3.0, _ANY, "0.2  3.0  10.0", True)
+
+
+def values_lines(parameters: Iterable[Parameter]) -> str:
+    """Return the text that adds these parameters to a values file."""
+    return "\n".join(
+        f"[{section}]\n" + "".join(f"{each.name} = {each.usual}\n" for each in group)
+        for section, group in groupby(parameters, lambda each: each.section)
+    )

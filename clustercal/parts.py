@@ -1,0 +1,158 @@
+"""What the parts of a model share: the point that they evaluate, and the data and ranges."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from clustercal.arrays import Arrays, FloatArray
+from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.prior_box import PriorBox
+from clustercal.cosmology.surrogate import Surrogate, train_surrogate
+from clustercal.cosmology.universe import Cosmology, Universe
+from clustercal.data import DataSet
+from clustercal.errors import InputError
+from clustercal.parameters import COSMOLOGY, Parameter
+
+# A float, or a column of shape (points, 1) to evaluate many points at once.
+Value = float | FloatArray
+Ranges = Mapping[str, tuple[float, float]]
+Result = TypeVar("Result")
+
+
+class Point(NamedTuple):
+    """Parameters by ``section.name``, and the one cosmology that all of a batch shares."""
+
+    values: Mapping[str, Value]
+    cosmology: Cosmology | Universe = Cosmology()
+
+    def get(self, parameter: Parameter) -> Value:
+        """Return a parameter's value, or else its default."""
+        return self.values.get(parameter.key, parameter.default)
+
+    def each(self, parameters: Iterable[Parameter]) -> list[Any]:
+        """Return `get` of several parameters."""
+        values = self.values
+        return [values.get(each.key, each.default) for each in parameters]
+
+    def has(self, parameter: Parameter) -> bool:
+        """Say whether a parameter is given."""
+        return parameter.key in self.values
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """The data that a model describes, the ranges of its parameters, and how CAMB is run.
+
+    `tolerance` is the relative error in clustering that these data can bear.
+    """
+
+    data: DataSet
+    ranges: Ranges
+    z_max: float
+    k_max: float
+    total_matter: bool
+    use_surrogate: bool
+    tolerance: float
+    surrogates: dict[str, Surrogate] = field(default_factory=dict)
+
+    def range_of(self, parameter: Parameter) -> tuple[float, float]:
+        """Return the least and greatest value that a parameter will take."""
+        return self.ranges.get(parameter.key, (parameter.default, parameter.default))
+
+    def within_range(self, point: Point, parameter: Parameter) -> Value:
+        """Return the value of a parameter over whose range a part has made its tables."""
+        value, (low, high) = point.get(parameter), self.range_of(parameter)
+        ends = (value, value) if isinstance(value, float) else (value.min(), value.max())
+        if ends[0] < low or ends[1] > high:
+            raise InputError(
+                f"{parameter.key} lies outside {low:g} to {high:g}, for which the model was set "
+                "up. Give its range in the values file, or in the ranges of Model."
+            )
+        return value
+
+    @property
+    def cosmology_limits(self) -> tuple[tuple[str, float, float], ...]:
+        """The range of each given parameter on which distances or spectra depend."""
+        given = {each.name: self.range_of(each) for each in COSMOLOGY if each.key in self.ranges}
+        return tuple((name, *given[name]) for name in vars(Cosmology()) if name in given)
+
+    @property
+    def cosmology_varies(self) -> bool:
+        """Whether any of them is varied."""
+        return any(high > low for _, low, high in self.cosmology_limits)
+
+    def per_cosmology(
+        self,
+        name: str,
+        compute: Callable[[Universe], Arrays],
+        finish: Callable[[Arrays], Result],
+        *,
+        z_max: float = 0.0,
+        tolerance: float | Mapping[str, float] | None = None,
+        signed: Collection[str] = (),
+    ) -> Callable[[Cosmology | Universe], Result]:
+        """Return ``finish(compute(universe))`` as a cached function of the cosmology.
+
+        Parameters
+        ----------
+        name
+            Names the work in messages.
+        compute
+            Gives named arrays of fixed shapes, smooth in cosmology. The surrogate stands in for it.
+        z_max
+            Extends the tables beyond the samples' redshifts.
+        tolerance
+            The relative error allowed to the surrogate, for all arrays or for each.
+        signed
+            The arrays whose entries can come near zero. Their errors are relative to their rms.
+        """
+        # Rounded up, so that all parts, and similar data, share their CAMB runs.
+        z_max = math.ceil(10 * max(self.z_max, z_max)) / 10
+        tables = (z_max, self.k_max, self.total_matter)
+        box = PriorBox(self.cosmology_limits, *tables)
+        emulated = self.use_surrogate and self.cosmology_varies
+
+        @lru_cache(maxsize=8)
+        def evaluate(cosmology: Cosmology | Universe) -> Result:
+            if isinstance(cosmology, Universe):
+                return finish(compute(cosmology))
+            if not emulated:
+                return finish(compute(camb_universe(cosmology, *tables)))
+            position = _position(box, cosmology)
+            # Training waits for the first point, by when the pipeline's files have been checked.
+            if name not in self.surrogates:
+                allowed = self.tolerance if tolerance is None else tolerance
+                self.surrogates[name] = train_surrogate(box, compute, allowed, signed, name)
+            return finish(self.surrogates[name](position))
+
+        return evaluate
+
+
+# All parts place the same point in the same box.
+_position = lru_cache(maxsize=1)(PriorBox.position)
+
+
+def option(default: Any, meaning: str) -> Any:
+    """Declare a field of a dataclass of options, with its line in the reference."""
+    return field(default=default, metadata={"meaning": meaning})
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    """The options of a part that has none."""
+
+
+class Part:
+    """A population of clusters or a probe of them, set up for one data set.
+
+    `Options` is the dataclass of its settings, and `parameters` lists all that it may read.
+    """
+
+    Options: ClassVar[type] = NoOptions
+    parameters: tuple[Parameter, ...] = ()
+
+    def __init__(self, context: Context, options: Any = None) -> None:
+        self.context, self.data = context, context.data
+        self.options = self.Options() if options is None else options

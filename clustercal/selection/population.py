@@ -1,0 +1,133 @@
+"""What every model of the clusters gives, and free biases for the samples that it leaves out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from clustercal.arrays import FloatArray
+from clustercal.data import Sample
+from clustercal.errors import InputError, choose
+from clustercal.halos.bias import HALO_BIAS_MODELS, HaloBiasModel
+from clustercal.parameters import free_bias
+from clustercal.parts import Context, NoOptions, Part, Point, option
+
+FREE_BELOW = 20.0
+
+
+@dataclass
+class Clusters:
+    """What the samples are like at a point. The last axis of each array is the sample.
+
+    Attributes
+    ----------
+    bias
+        Large-scale halo bias.
+    density
+        Clusters per steradian.
+    mass
+        Mean M200m, in Msun.
+    lensing_mass
+        Mean M200m in each row of the table of lensing masses, in Msun/h.
+    ln_a
+        ln of the mean M200m / Msun at the pivot.
+    row_factors
+        Factors on the first sample's bias in every row of w(theta), then on the second's.
+    """
+
+    bias: FloatArray
+    density: FloatArray | None = None
+    mass: FloatArray | None = None
+    lensing_mass: FloatArray | None = None
+    ln_a: FloatArray | None = None
+    row_factors: FloatArray | None = None
+
+
+class MassesAt(NamedTuple):
+    """ln <M200m / Msun> and the standard deviation of ln M, each indexed [..., z, richness]."""
+
+    ln_mass: FloatArray
+    scatter: FloatArray
+
+
+@dataclass(frozen=True)
+class PopulationOptions:
+    """The options of any model of bias."""
+
+    free_below: float = option(FREE_BELOW, "Richness bins that start below this get a free bias")
+
+
+@dataclass(frozen=True)
+class HaloOptions(PopulationOptions):
+    """The options of a model that goes through halo masses."""
+
+    halo_bias: str = option("tinker10", f"b(M): {', '.join(HALO_BIAS_MODELS)} or table")
+    halo_bias_file: str = option("", "With table: columns nu and bias, or mass_msun, z and bias")
+
+
+def free_samples(samples: Sequence[Sample], free_below: float = FREE_BELOW) -> list[Sample]:
+    """Return the samples that reach below a richness, where clusters and halos match poorly."""
+    return [sample for sample in samples if sample.richness_range[0] < free_below]
+
+
+class Population(Part):
+    """A model of the samples. Subclasses give `modelled_clusters`."""
+
+    Options: ClassVar[type] = PopulationOptions
+
+    def __init__(self, context: Context, options: Any = None) -> None:
+        super().__init__(context, options)
+        samples, free_below = self.data.samples, getattr(self.options, "free_below", np.inf)
+        names = [sample.name for sample in free_samples(samples, free_below)]
+        self.free = tuple(map(free_bias, names))
+        self.parameters = (*self.free, *self.parameters)
+        self.is_free = np.array([sample.name in names for sample in samples])
+        self.modelled = [sample for sample in samples if sample.name not in names]
+        if not self.modelled and free_below < np.inf:
+            raise InputError(
+                f"Every richness bin starts below free_below = {free_below:g}, so the model would "
+                "describe none of them. Lower free_below."
+            )
+        self._place_free, self._place_modelled = (
+            np.eye(len(samples))[chosen] for chosen in (self.is_free, ~self.is_free)
+        )
+
+    def modelled_clusters(self, point: Point) -> Clusters:
+        """Return `clusters`, with the biases of the `modelled` samples alone."""
+        raise NotImplementedError
+
+    def clusters(self, point: Point) -> Clusters:
+        """Return the properties of all samples, free and modelled, in the data's order."""
+        found = self.modelled_clusters(point)
+        if self.free:
+            found.bias = found.bias @ self._place_modelled
+            for value, place in zip(point.each(self.free), self._place_free, strict=True):
+                found.bias = found.bias + value * place
+        return found
+
+
+class FreeBias(Population):
+    """One bias per sample: Baxter et al. (2016), Table 2."""
+
+    Options = NoOptions
+
+    def modelled_clusters(self, point: Point) -> Clusters:
+        """Return no samples."""
+        return Clusters(np.empty(0))
+
+
+class HaloPopulation(Population):
+    """A model that gives clusters their masses. `halo_bias` replaces the b(M) of the options."""
+
+    Options = HaloOptions
+
+    def __init__(
+        self, context: Context, options: Any = None, halo_bias: HaloBiasModel | None = None
+    ) -> None:
+        super().__init__(context, options)
+        self.halo_bias = halo_bias or choose(HALO_BIAS_MODELS, self.options.halo_bias, "halo_bias")
+
+    def masses(self, point: Point, richness: FloatArray, z: FloatArray) -> MassesAt:
+        """Return the masses of clusters on a grid of richness and redshift."""
+        raise NotImplementedError

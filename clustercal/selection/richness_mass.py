@@ -1,0 +1,181 @@
+"""The forward model: halos from the mass function, each with a richness drawn at fixed mass."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from clustercal.arrays import Arrays, FloatArray
+from clustercal.cosmology.universe import Universe
+from clustercal.errors import InputError, choose
+from clustercal.halos.bias import HaloBiasModel
+from clustercal.halos.mass_function import MASS_FUNCTIONS, Multiplicity
+from clustercal.halos.table import HaloTable, halo_counts, halo_table, table_at
+from clustercal.parameters import (
+    B0,
+    B0_MASS_SLOPE,
+    B_SCALING,
+    EXCESS,
+    MASS_FUNCTION_SCALING,
+    R0,
+    RICHNESS_MASS,
+    SELECTION_FACTOR,
+)
+from clustercal.parts import Context, Point, option
+from clustercal.selection.binning import (
+    make_bins,
+    mass_weights,
+    masses_for,
+    predict_bins,
+    require_filled,
+    sample_bins,
+)
+from clustercal.selection.boost import scale_dependent_boost, selection_boost
+from clustercal.selection.mass_richness import PIVOT_RICHNESS, PIVOT_Z
+from clustercal.selection.population import Clusters, HaloOptions, HaloPopulation, MassesAt
+from clustercal.selection.richness import RICHNESS_MODELS, Observable
+
+# Whether a photo-z error has zero mean at fixed observed redshift.
+UNBIASED_AT = {"observed": True, "true_z": False}
+
+
+@dataclass(frozen=True)
+class ForwardOptions(HaloOptions):
+    """The options of the forward model."""
+
+    mass_function: str = option("tinker08", ", ".join(MASS_FUNCTIONS))
+    richness_model: str = option("lognormal", f"P(richness | M): {', '.join(RICHNESS_MODELS)}")
+    photoz_unbiased_at: str = option(
+        "observed", "Where the photo-z error has zero mean: at fixed observed redshift, or true_z"
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Halos:
+    """The halos on a table's nodes, indexed [z, mass]. `number` is per steradian and unit z."""
+
+    table: HaloTable
+    number: FloatArray
+    bias: FloatArray
+
+
+def halo_arrays(
+    universe: Universe, z: FloatArray, ln_mass: FloatArray, halo_bias: HaloBiasModel
+) -> Arrays:
+    """Return all that `Halos` needs of a universe, in a form that the surrogate can learn."""
+    table = halo_table(universe, z, ln_mass)
+    return {
+        "sigma": table.sigma,
+        "slope": table.slope,
+        "background": np.append(table.volume, [table.mean_density, table.h0]),
+        "bias": halo_bias(universe, ln_mass, z[:, np.newaxis]),
+    }
+
+
+def halos_from(
+    arrays: Arrays, z: FloatArray, ln_mass: FloatArray, multiplicity: Multiplicity
+) -> Halos:
+    """Return the halos, given `halo_arrays` on the same nodes."""
+    volume, constants = arrays["background"][:-2], arrays["background"][-2:].tolist()
+    table = HaloTable(z, ln_mass, arrays["sigma"], arrays["slope"], volume, *constants)
+    return Halos(table, halo_counts(table, multiplicity), arrays["bias"])
+
+
+def at_richness(
+    halos: Halos, observable: Observable, richness: FloatArray
+) -> tuple[FloatArray, FloatArray]:
+    """Return the clusters per comoving Mpc^3 and ln(richness), and their bias: [z, richness]."""
+    per_volume = halos.number / halos.table.volume[:, np.newaxis]
+    density = np.exp(observable.log_density(np.log(richness))) @ per_volume[..., np.newaxis]
+    bias = mass_weights(observable, halos.number, richness) @ halos.bias[..., np.newaxis]
+    return density[..., 0], bias[..., 0]
+
+
+class RichnessMass(HaloPopulation):
+    """Sums the halos that a richness model puts in each sample, and in each lensing bin."""
+
+    Options = ForwardOptions
+    parameters = (*RICHNESS_MASS, *SELECTION_FACTOR, B_SCALING, MASS_FUNCTION_SCALING)
+
+    def __init__(
+        self, context: Context, options: Any = None, halo_bias: HaloBiasModel | None = None
+    ) -> None:
+        super().__init__(context, options, halo_bias)
+        samples, options = self.data.samples, self.options
+        if self.data.survey.split or any(each.split_index is not None for each in samples):
+            raise InputError(
+                "The samples are split by a column, of which richness_mass knows nothing. "
+                "Measure again without the split, or use the mass_richness module."
+            )
+        if R0.key in context.ranges and EXCESS.key not in context.ranges:
+            raise InputError(
+                "[selection_bias] r0 does nothing without excess. Add that, or remove r0."
+            )
+        require_filled(self.modelled)
+        self.multiplicity = choose(MASS_FUNCTIONS, options.mass_function, "mass_function")
+        self.richness = choose(RICHNESS_MODELS, options.richness_model, "richness_model")
+        others = [each for each in self.parameters if each not in RICHNESS_MASS]
+        self.parameters = (*self.richness.parameters, *others)
+        calibrated = choose(UNBIASED_AT, options.photoz_unbiased_at, "photoz_unbiased_at")
+        self.bins = [sample_bins(samples, calibrated)]
+        if lensing := self.data.lensing_masses:
+            self.bins.append(make_bins(lensing.z_ranges, lensing.richness_ranges))
+
+        # One table holds the nodes of each set of bins, and then the pivot.
+        z = np.concatenate([*(bins.rule.z for bins in self.bins), [PIVOT_Z]])
+        ends = np.cumsum([len(bins.rule.z) for bins in self.bins]).tolist()
+        self.nodes = list(map(slice, [0, *ends], ends))
+        ln_mass, mean_z = masses_for(self.bins), np.array([each.mean_z for each in samples])
+
+        def compute(universe: Universe) -> Arrays:
+            distance = universe.distance(mean_z) * universe.h0
+            return halo_arrays(universe, z, ln_mass, self.halo_bias) | {"distance": distance}
+
+        # Counts go as about the fourth power of sigma, and are known to their shot noise at best.
+        for_counts = 0.05 / np.sqrt(max(each.count for each in samples))
+        self.tables = context.per_cosmology(
+            "richness_mass",
+            compute,
+            lambda arrays: (halos_from(arrays, z, ln_mass, self.multiplicity), arrays["distance"]),
+            z_max=z.max(),
+            tolerance={"sigma": for_counts / 4, "slope": for_counts, "background": for_counts}
+            | {"bias": context.tolerance / 2, "distance": context.tolerance},
+        )
+
+    def modelled_clusters(self, point: Point) -> Clusters:
+        """Return the samples' counts, masses and biases."""
+        halos, distance = self.tables(point.cosmology)
+        table, number = halos.table, halos.number
+        richness = self.richness.distribution(table, *point.each(self.richness.parameters))
+        bias = halos.bias * selection_boost(table, point.get(B0), point.get(B0_MASS_SLOPE))
+        samples, *lensing = (
+            predict_bins(bins, table, richness.at(nodes), number[nodes], bias[..., nodes, :])
+            for bins, nodes in zip(self.bins, self.nodes, strict=True)
+        )
+        pivot = slice(-1, None)
+        weight = mass_weights(richness.at(pivot), number[pivot], np.array([PIVOT_RICHNESS]))
+        return Clusters(
+            bias=(1 + point.get(B_SCALING)) * samples.bias[..., ~self.is_free],
+            density=(1 + point.get(MASS_FUNCTION_SCALING)) * samples.counts,
+            mass=samples.mass,
+            lensing_mass=lensing[0].mass * table.h0 if lensing else None,
+            ln_a=np.log(weight @ np.exp(table.ln_mass))[..., 0, 0][()],
+            row_factors=self._row_factors(point, distance) if point.has(EXCESS) else None,
+        )
+
+    def _row_factors(self, point: Point, distance: FloatArray) -> FloatArray:
+        rows = self.data.require("wtheta")
+        sample = np.concatenate([rows.first, rows.second])
+        separation = np.tile((rows.theta_min + rows.theta_max) / 2, 2) * distance[sample]
+        factor = scale_dependent_boost(separation, *point.each((B0, EXCESS, R0)))
+        return np.where(self.is_free[sample], 1.0, factor)
+
+    def masses(self, point: Point, richness: FloatArray, z: FloatArray) -> MassesAt:
+        """Return the masses of clusters on a grid of richness and redshift."""
+        table = table_at(self.tables(point.cosmology)[0].table, z)
+        observable = self.richness.distribution(table, *point.each(self.richness.parameters))
+        weight = mass_weights(observable, halo_counts(table, self.multiplicity), richness)
+        offset = table.ln_mass - (weight @ table.ln_mass)[..., np.newaxis]
+        return MassesAt(
+            np.log(weight @ np.exp(table.ln_mass)), np.sqrt(np.vecdot(weight, offset**2))
+        )
