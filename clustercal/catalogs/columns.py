@@ -11,16 +11,18 @@ from numpy.typing import NDArray
 
 from clustercal.arrays import BoolArray, IntArray
 from clustercal.catalogs.tables import Columns, Table
+from clustercal.catalogs.units import split_unit
 from clustercal.data import Dropped
-from clustercal.errors import InputError
+from clustercal.errors import InputError, suggest
 
 # Groups of usual names, best first. Two matches in one group are ambiguous.
 Names = Sequence[Sequence[str]]
 
-RA: Names = [["ra", "raj2000", "ra_deg", "radeg", "right_ascension"], ["_raj2000"]]
+RA: Names = [["ra", "raj2000", "ra_deg", "radeg", "right_ascension"], ["_raj2000"], ["rahms"]]
 DEC: Names = [
     ["dec", "dej2000", "decj2000", "dec_deg", "decdeg", "dedeg", "declination"],
     ["_dej2000"],
+    ["dedms"],
 ]
 SPECTROSCOPIC: Names = [
     ["z_spec", "zspec", "spec_z", "specz", "z_sp", "zsp"],
@@ -45,15 +47,18 @@ _COMPARISONS: dict[str, Callable[[Any, Any], BoolArray]] = {
     ">": operator.gt,
     "=": operator.eq,
 }
+_FLAGS = {"t": 1, "true": 1, "f": 0, "false": 0}
 _CUT = re.compile(rf"([^&<>=!]+?)\s*(?:&\s*(\d+)\s*)?({'|'.join(_COMPARISONS)})\s*([^<>=!]+)")
 
 
 def find_column(table: Table, section: str, key: str, given: str, usual: Names = ()) -> str | None:
-    """Return the column that the config names, or else the one with a usual name, if any."""
+    """Return the column that the config names or numbers, or else one with a usual name."""
     if given.lower() == "none":
         return None
     if table.names.count(given) == 1 and given:
         return given
+    if given.isdecimal() and 0 < int(given) <= len(table.names):
+        return table.names[int(given) - 1]
     for group in [[plain(given)]] if given else usual:
         found = [name for name in table.names if plain(name) in group]
         if len(found) > 1:
@@ -74,6 +79,11 @@ def find_column(table: Table, section: str, key: str, given: str, usual: Names =
 def need_column(table: Table, section: str, key: str, given: str, usual: Names = ()) -> str:
     """Return what `find_column` finds, and refuse a table without it."""
     if (name := find_column(table, section, key, given, usual)) is None:
+        if table.names[:1] == ["1"]:
+            raise InputError(
+                f"{table.path}: has no line of column names. Name the columns in the first line, "
+                f"or set [{section}] {key} to a column's number, from 1."
+            )
         raise InputError(
             f"{table.path}: no {key} column among {', '.join(table.names)}. "
             f"Set [{section}] {key} to its name."
@@ -82,9 +92,8 @@ def need_column(table: Table, section: str, key: str, given: str, usual: Names =
 
 
 def plain(name: str) -> str:
-    """Ignore letter case, spaces for underscores and a unit of degrees in brackets."""
-    name = re.sub(r"[(\[]\s*deg\w*\s*[)\]]", "", name.lower())
-    return re.sub(r"[\s-]+", "_", name.strip())
+    """Ignore letter case, spaces for underscores and a unit in brackets."""
+    return re.sub(r"[\s-]+", "_", split_unit(name)[0].lower().strip())
 
 
 def as_text(values: NDArray[Any]) -> NDArray[np.str_]:
@@ -151,8 +160,9 @@ def passing_rows(
     table: Table, section: str, names: Sequence[str], cuts: str, dropped: list[Dropped]
 ) -> Iterator[Rows]:
     """Yield the rows that pass `cuts`, and finally add the counts of the others to `dropped`."""
-    tests = {text: _parse_cut(table, section, text) for text in _cut_texts(cuts)}
-    wanted = list(dict.fromkeys([*names, *(name for name, _ in tests.values())]))
+    texts = [text.strip() for text in re.split(r",|\sand\s", cuts, flags=re.I) if text.strip()]
+    tests = {text: _Cut(table, section, text) for text in texts}
+    wanted = list(dict.fromkeys([*names, *(cut.name for cut in tests.values())]))
     selected = None if table.selected is None else np.sort(table.selected)
     unselected = f"are not in {table.selection}"
     lost = dict.fromkeys([unselected] * (selected is not None) + [f"fail {t}" for t in tests], 0)
@@ -165,7 +175,7 @@ def passing_rows(
                     f"Name a column with one in [{section}]."
                 )
         numbers = np.arange(total, total + len(columns[wanted[0]]))
-        passes = {f"fail {text}": test(columns[name]) for text, (name, test) in tests.items()}
+        passes = {f"fail {text}": cut.passes(columns[cut.name]) for text, cut in tests.items()}
         if selected is not None:
             start, stop = np.searchsorted(selected, [total, total + len(numbers)])
             passes = {unselected: np.isin(numbers, selected[start:stop])} | passes
@@ -178,6 +188,12 @@ def passing_rows(
             numbers, columns = numbers[keep], {name: columns[name][keep] for name in names}
         if len(numbers):
             yield Rows(table, section, numbers, columns)
+    for text, cut in tests.items():
+        if total and not cut.matched:
+            raise InputError(
+                f"{table.path}: no row of {cut.name} holds {cut.value}, as the cut {text!r} "
+                f"expects. {suggest(cut.word, cut.seen)} Change [{section}] cuts."
+            )
     dropped += [Dropped(count, f"{section} {reason}") for reason, count in lost.items()]
     if total == sum(lost.values()):
         why = "; ".join(f"{count:,} {reason}" for reason, count in lost.items())
@@ -185,37 +201,43 @@ def passing_rows(
         raise InputError(f"{table.path}: no rows {cure}")
 
 
-def _cut_texts(cuts: str) -> list[str]:
-    return [text.strip() for text in re.split(r",|\sand\s", cuts, flags=re.I) if text.strip()]
+class _Cut:
+    """One comparison. Words match in any letter case; `matched` says whether one has so far."""
 
-
-def _parse_cut(
-    table: Table, section: str, text: str
-) -> tuple[str, Callable[[NDArray[Any]], BoolArray]]:
-    if not (parts := _CUT.fullmatch(text)):
-        raise InputError(
-            f"[{section}] cuts: cannot understand {text!r}. Write comparisons with commas between, "
-            "such as: SNR > 5, FLAGS & 4 == 0"
-        )
-    column, bits, symbol, value = parts.groups()
-    name, compare = need_column(table, section, "cuts", column), _COMPARISONS[symbol]
-    truths = {"t": 1.0, "true": 1.0, "f": 0.0, "false": 0.0}
-
-    def test(values: NDArray[Any]) -> BoolArray:
-        numeric = values.dtype.kind in "fiub"
+    def __init__(self, table: Table, section: str, text: str) -> None:
+        if not (parts := _CUT.fullmatch(text)):
+            raise InputError(
+                f"[{section}] cuts: cannot understand {text!r}. Write comparisons with commas "
+                "between, such as: SNR > 5, FLAGS & 4 == 0"
+            )
+        column, self.bits, symbol, self.value = parts.groups()
+        self.name, self.compare = need_column(table, section, "cuts", column), _COMPARISONS[symbol]
+        self.word = self.value.strip("'\" ").lower()
+        self.seen: set[str] = set()
         try:
-            limit = truths[value.lower()] if numeric and value.lower() in truths else float(value)
+            self.number: float | None = (
+                int(self.value) if self.value.isdecimal() else float(self.value)
+            )
         except ValueError:
-            if numeric or bits or compare not in (operator.eq, operator.ne):
+            self.number = _FLAGS.get(self.word)
+            if self.bits or self.compare not in (operator.eq, operator.ne):
                 raise InputError(
-                    f"[{section}] cuts: in {text!r}, {value} is not a number."
+                    f"[{section}] cuts: in {text!r}, {self.value} is not a number."
                 ) from None
-            return compare(as_text(values), value.strip("'\""))
+        self.matched = self.number is not None or not self.word
+
+    def passes(self, values: NDArray[Any]) -> BoolArray:
+        if self.number is None or (self.word in _FLAGS and values.dtype.kind not in "fiub"):
+            words = np.strings.lower(as_text(values))
+            if self.number is not None:
+                same = [word for word, flag in _FLAGS.items() if flag == self.number]
+                return self.compare(np.isin(words, [*same, str(self.number)]), True) & (words != "")
+            self.seen |= set(words[:100].tolist())
+            self.matched |= self.word in words
+            return self.compare(words, self.word)
         if values.dtype.kind not in "iu":
             values = as_numbers(values)
         known = np.isfinite(values)
-        if bits:
-            values = np.where(known, values, 0).astype(np.int64) & int(bits)
-        return compare(values, limit) & known
-
-    return name, test
+        if self.bits:
+            values = np.where(known, values, 0).astype(np.int64) & int(self.bits)
+        return self.compare(values, self.number) & known

@@ -124,11 +124,7 @@ def read_footprint(
     source: MapFile, vetoes: Sequence[Path] = (), min_coverage: float = 0.0
 ) -> Footprint:
     """Read a footprint and its vetoes, each as mangle polygons or a HEALPix map."""
-    veto_files = [MapFile(path, source.section, ordering=source.ordering) for path in vetoes]
-    holes = tuple(
-        read_polygons(file.path) if is_mangle(file.path) else read_map(file)[0]
-        for file in veto_files
-    )
+    holes = tuple(_read_veto(replace(source, path=path, field="", shared=True)) for path in vetoes)
     if is_mangle(source.path):
         mask = read_polygons(source.path)
         return Footprint(mask, None, holes, min_coverage, source=str(source.path))
@@ -150,3 +146,15 @@ def read_footprint(
         measures_area=partial,
         source=str(source.path),
     )
+
+
+def _read_veto(source: MapFile) -> SkyMap | Polygons:
+    if not is_mangle(source.path):
+        return read_map(source)[0]
+    veto = read_polygons(source.path)
+    if veto.weights.any() and not veto.weights.all():
+        raise InputError(
+            f"{source.path}: some polygons have the weight 0 and some do not, so it is unclear "
+            "which are the vetoes. Keep only those, or give the file as the footprint."
+        )
+    return veto

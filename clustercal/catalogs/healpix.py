@@ -9,8 +9,8 @@ from astropy.io import fits
 from numpy.typing import NDArray
 
 from clustercal.arrays import FloatArray, IntArray
-from clustercal.catalogs.columns import Names, find_column, need_column
-from clustercal.catalogs.tables import Table, file_format, open_bytes, open_table, reading
+from clustercal.catalogs.columns import Names, as_numbers, as_text, find_column, need_column
+from clustercal.catalogs.tables import Table, file_format, open_table, reading
 from clustercal.errors import InputError
 
 Ordering = Literal["ring", "nest", "nested"]
@@ -89,7 +89,10 @@ def _rotate(lon: FloatArray, lat: FloatArray, old: str, new: str) -> tuple[Float
 
 @dataclass(frozen=True)
 class MapFile:
-    """A map's file, with what the config `section` says where the file does not."""
+    """A map's file, with what the config `section` says where the file does not.
+
+    With `shared`, the config speaks of another map too, so this one's header may differ from it.
+    """
 
     path: Path
     section: str
@@ -97,29 +100,55 @@ class MapFile:
     ordering: str | None = None
     frame: str | None = None
     nside: int | None = None
+    shared: bool = False
 
 
 def read_map(source: MapFile, usual: Names = (), also: Names = ()) -> list[SkyMap]:
     """Return the map of the named, `usual` or only field; then that of the field `also`, if any."""
-    with reading(source.path):
-        if file_format(source.path) != "fits":
-            return _assemble(source, {}, None, [_text_values(source.path)])
-        with fits.open(source.path, memmap=False) as hdus:
-            first = hdus[0].header
-            if first.get("PIXTYPE") == "HEALSPARSE":
-                return _healsparse(source, usual, also)
-            if first["NAXIS"]:
-                return _assemble(source, first, None, [np.array(hdus[0].data).ravel()])
-        with open_table(source.path, source.section) as table:
+    path, header = source.path, {}
+    with reading(path):
+        kind = file_format(path)
+        if kind == "fits":
+            with fits.open(path, memmap=False) as hdus:
+                header = dict(hdus[0].header)
+                first = hdus[0 if header["NAXIS"] or len(hdus) == 1 else 1]
+                if first.is_image and first.size and header.get("PIXTYPE") != "HEALSPARSE":
+                    return _assemble(
+                        source, header | dict(first.header), None, [first.data.ravel()]
+                    )
+        elif kind == "hdf5":
+            import h5py
+
+            with h5py.File(path) as file:
+                if "map" in file and "nside_sparse" in file["map"].attrs:
+                    header["PIXTYPE"] = "HEALSPARSE"
+        if kind == "folder" or header.get("PIXTYPE") == "HEALSPARSE":
+            return _healsparse(source, usual, also)
+        with open_table(path, source.section) as table:
             pixel = find_column(table, source.section, "pixel", "", _PIXEL)
-            others = [name for name in table.names if name != pixel]
+            others = [name for name in table.names if name not in (pixel, "")]
             names = _fields(replace(table, names=others), source, usual, also)
             chunks = list(table.read([*names, pixel] if pixel else names))
             if not chunks:
                 raise EOFError("its table has no rows")
-            whole = {n: np.concatenate([c.pop(n).ravel() for c in chunks]) for n in list(chunks[0])}
-            header = dict(first) | dict(table.header)
+            whole = {
+                name: np.concatenate([_numbers(path, c.pop(name).ravel()) for c in chunks])
+                for name in list(chunks[0])
+            }
+            header |= {str(key).upper(): value for key, value in table.header.items()}
+        if pixel and "_" in pixel:
+            header.setdefault("ORDERING", pixel.partition("_")[2])
         return _assemble(source, header, whole.get(pixel or ""), [whole[name] for name in names])
+
+
+def _numbers(path: Path, cells: NDArray[Any]) -> NDArray[Any]:
+    if cells.dtype.kind in "fiub":
+        return cells
+    values = as_numbers(cells)
+    words = set(np.strings.lower(as_text(cells[np.isnan(values)])).tolist())
+    if words := words - {"", "nan", "null", "n/a", "--", "unseen"}:
+        raise InputError(f"{path}: {min(words)} is not a number. Mend it, or write nan.")
+    return values
 
 
 def _fields(table: Table, source: MapFile, usual: Names, also: Names) -> list[str]:
@@ -127,17 +156,6 @@ def _fields(table: Table, source: MapFile, usual: Names, also: Names) -> list[st
     second = find_column(table, source.section, "field", "", also)
     first = need_column(table, source.section, "field", only, usual)
     return [first, second] if second else [first]
-
-
-def _text_values(path: Path) -> FloatArray:
-    with open_bytes(path) as file:
-        lines = file.read().decode("utf-8-sig").splitlines()
-    if not any(lines):
-        raise EOFError("it is empty")
-    values = np.loadtxt(lines, ndmin=1)
-    if values.ndim > 1:
-        raise InputError(f"{path}: a text map must have one number on each line.")
-    return values
 
 
 def _healsparse(source: MapFile, usual: Names, also: Names) -> list[SkyMap]:
@@ -155,7 +173,8 @@ def _healsparse(source: MapFile, usual: Names, also: Names) -> list[SkyMap]:
         fields = [values[name] for name in _fields(table, source, usual, also)]
     else:
         fields = [values.any(axis=1) if values.ndim > 1 else values]
-    return _assemble(source, {"NSIDE": sparse.nside_sparse, "ORDERING": "NEST"}, pixels, fields)
+    header = dict(sparse.metadata or {}) | {"NSIDE": sparse.nside_sparse, "ORDERING": "NEST"}
+    return _assemble(source, header, pixels, fields)
 
 
 def _check_size(source: MapFile, n_pixels: int) -> None:
@@ -172,11 +191,14 @@ def _assemble(
     import healpy
 
     _check_size(source, len(fields[0]))
+    header = {k: v.decode() if isinstance(v, bytes) else v for k, v in header.items()}
     nside, nested = _nside(source, header, pixels, len(fields[0])), _is_nested(source, header)
     frame = _frame(source, header)
     fields = [values.astype(np.result_type(values.dtype.type, np.float32)) for values in fields]
     for values in fields:
         values[~(np.abs(values) < 1e29)] = np.nan  # UNSEEN is -1.6375e30
+        if "BAD_DATA" in header:
+            values[values == float(header["BAD_DATA"])] = np.nan
     if pixels is None:
         return [
             SkyMap(nside, None, v if nested else healpy.reorder(v, r2n=True), frame) for v in fields
@@ -191,7 +213,7 @@ def _assemble(
 
 
 def _agreed(source: MapFile, key: str, in_file: Any, in_config: Any) -> Any:
-    if in_file is not None and in_config is not None and in_file != in_config:
+    if None not in (in_file, in_config) and in_file != in_config and not source.shared:
         raise InputError(
             f"{source.path}: its header gives another {key} than [{source.section}] {key} does. "
             "Remove that key, or mend the header."
@@ -202,7 +224,7 @@ def _agreed(source: MapFile, key: str, in_file: Any, in_config: Any) -> Any:
 def _nside(source: MapFile, header: Any, pixels: IntArray | None, length: int) -> int:
     nside = _agreed(source, "nside", header.get("NSIDE"), source.nside)
     if pixels is None:
-        nside = nside or round((length / 12) ** 0.5)
+        nside = (header.get("NSIDE") if source.shared else nside) or round((length / 12) ** 0.5)
         if length != 12 * nside**2:
             raise InputError(
                 f"{source.path}: {length:,} values are not a whole HEALPix map, which has "

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs import columns as usual
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.columns import (
@@ -20,6 +21,7 @@ from clustercal.catalogs.columns import (
     plain,
     row_list,
 )
+from clustercal.catalogs.positions import positions, to_radians
 from clustercal.catalogs.tables import Columns, Table, open_table
 from clustercal.clustering.points import unit_vectors
 from clustercal.data import Dropped
@@ -27,15 +29,13 @@ from clustercal.errors import InputError
 
 # What each quantity may be. The limits are wide, and serve to catch sentinels such as -1 or 99.
 _LIMITS = {
-    "ra": (-360.0, 360.0, "a right ascension in degrees"),
-    "dec": (-90.0, 90.0, "a declination in degrees"),
     "z": (0.0, 8.0, "a redshift from 0 to 8"),
     "z_err": (0.0, 0.5, "a redshift error from 0 to 0.5"),
-    "richness": (0.0, 5000.0, "a richness from 0 to 5000"),
+    "richness": (0.0, np.inf, "a richness of 0 or more"),
     "delta": (-1.0, 8.0, "a member concentration Delta from -1 to 8"),
     "weight": (0.0, 1e20, "a weight of 0 or more"),
 }
-_SENTINELS = (-9999, -999, 999, 9999, -99999, 99999)
+_SENTINELS = (-999, 999, -9999, 9999, -99999, 99999, -999999, 999999)
 _SAME_POSITION = np.radians(0.1 / 3600)
 _SAME_REDSHIFT = 0.005
 _DELTA_MEAN = 0.03
@@ -91,7 +91,7 @@ def read_clusters(
         if names:
             found["name"] = find_column(table, section, "name", source.name, [["name"]])
         clusters = read_points(table, section, source, found, _further(table, further))
-        cards = ((key.split(), value) for key, value in table.header.items())
+        cards = ((str(key).split(), value) for key, value in table.header.items())
         truth = {k[1].lower(): float(v) for k, v in cards if len(k) == 2 and k[0] == "TRUTH"}
     clusters = replace(clusters, truth=truth)
     if not found["z_err"]:
@@ -180,85 +180,52 @@ def read_points(
     further: Mapping[str, str],
 ) -> Catalogue:
     """Read positions, the quantities `found` in the named columns, and `further` columns."""
-    names = {
-        "ra": need_column(table, section, "ra", source.ra, usual.RA),
-        "dec": need_column(table, section, "dec", source.dec, usual.DEC),
-    } | {quantity: name for quantity, name in found.items() if name}
+    ra = need_column(table, section, "ra", source.ra, usual.RA)
+    dec = need_column(table, section, "dec", source.dec, usual.DEC)
+    names = {quantity: name for quantity, name in found.items() if name}
     dropped: list[Dropped] = []
-    wanted = [*names.values(), *further.values()]
+    wanted = [ra, dec, *names.values(), *further.values()]
     chunks = [
-        _quantities(rows, names) | {f"+{key}": _any_number(rows, n) for key, n in further.items()}
+        positions(rows, ra, dec, source.angle_unit)
+        | _quantities(rows, names)
+        | {f"+{key}": _any_number(rows, n) for key, n in further.items()}
         for rows in passing_rows(table, section, wanted, source.cuts, dropped)
     ]
     # One column at a time, so that the table is never held twice.
     whole: dict[str, Any] = {
         key: np.concatenate([chunk.pop(key) for chunk in chunks]) for key in list(chunks[0])
     }
-    if not _in_radians(table, section, source, names, whole):
-        for angle in ("ra", "dec"):
-            np.radians(whole[angle], out=whole[angle])
+    to_radians(table, section, {ra: whole["ra"], dec: whole["dec"]}, source.angle_unit)
     whole["ra"] %= 2 * np.pi
     more = {key: whole.pop(f"+{key}") for key in further}
     return Catalogue(**whole, columns=more, source=str(table.path), dropped=tuple(dropped))
 
 
 def _quantities(rows: Rows, names: Mapping[str, str]) -> Columns:
-    ra, dec = (as_numbers(rows.columns[names[angle]]) for angle in ("ra", "dec"))
-    beyond_poles = (dec > 90) & (dec <= 360)
-    if beyond_poles.any() and np.all(np.abs(ra) <= 90) and beyond_poles.mean() > 0.01:
-        where = row_list(rows.numbers[beyond_poles])
-        raise InputError(
-            f"{rows.table.path}: {names['dec']} passes 90 in {where} "
-            f"while {names['ra']} never does, so RA and Dec look swapped. Set [{rows.section}] "
-            f"ra = {names['dec']} and dec = {names['ra']}."
-        )
     values = {q: rows.checked(n, *_LIMITS[q]) for q, n in names.items() if q in _LIMITS}
-    values |= {angle: values[angle].astype(np.float64) for angle in ("ra", "dec")}
+    if "z_spec" in names:
+        z_spec = as_numbers(rows.columns[names["z_spec"]])
+        values["z_spec"] = np.where((z_spec > 0) & (z_spec <= _LIMITS["z"][1]), z_spec, np.nan)
     if rows.section == "clusters":
-        unknown = np.isin(values["richness"], [0, *_SENTINELS])
-        rows.refuse(names["richness"], unknown, "a measured richness")
+        richness = values["richness"].astype(float)
+        absurd = (richness == 0) | (richness > 1e6 * (np.median(richness) or np.inf))
+        rows.refuse(names["richness"], absurd | _sentinels(richness), "a measured richness")
         rows.refuse(names["z"], values["z"] == 0, "a measured redshift")
-        if "z_spec" in names:
-            z_spec = as_numbers(rows.columns[names["z_spec"]])
-            values["z_spec"] = np.where((z_spec > 0) & (z_spec <= _LIMITS["z"][1]), z_spec, np.nan)
         labels = {q: as_text(rows.columns[n]) for q, n in names.items() if q not in values}
         values |= labels | {"row": rows.numbers}
     return values
 
 
-def _any_number(rows: Rows, name: str) -> Any:
+def _sentinels(values: FloatArray, *more: float) -> BoolArray:
+    """Find the stand-ins for no value. 999 is ordinary in a column whose others come near it."""
+    suspect = np.isin(values, [*more, *_SENTINELS])
+    return suspect & (np.abs(values) > 2 * np.abs(values[~suspect]).max(initial=0))
+
+
+def _any_number(rows: Rows, name: str) -> FloatArray:
     values = rows.checked(name, -1e29, 1e29, "a number")
-    # 999 is an ordinary value in a column whose other values come near it.
-    suspect = np.isin(values, [-99, 99, *_SENTINELS])
-    reach = np.abs(values[~suspect]).max(initial=0)
-    rows.refuse(name, suspect & (np.abs(values) > 2 * reach), "a measured value")
+    rows.refuse(name, _sentinels(values, -99, 99), "a measured value")
     return values
-
-
-def _in_radians(
-    table: Table, section: str, source: CatalogueFile, names: Mapping[str, str], whole: Columns
-) -> bool:
-    stated = {table.units.get(names[angle], "").lower()[:3] for angle in ("ra", "dec")} - {""}
-    if not source.angle_unit and (len(stated) > 1 or stated - {"deg", "rad"}):
-        raise InputError(
-            f"{table.path}: {names['ra']} and {names['dec']} are in {table.units[names['ra']]!r} "
-            f"and {table.units[names['dec']]!r}. Convert both to degrees."
-        )
-    unit = (source.angle_unit or "".join(stated))[:3]
-    reach = {a: max(whole[a].max(), -whole[a].min()) for a in ("ra", "dec")}
-    small = reach["ra"] <= 2 * np.pi + 1e-6 and reach["dec"] <= np.pi / 2 + 1e-6
-    if small and not unit:
-        raise InputError(
-            f"{table.path}: every {names['ra']} is within 2 pi and every {names['dec']} within "
-            f"pi/2, so they look like radians. Set [{section}] angle_unit = radian, or degree if "
-            "the field really is that small."
-        )
-    if unit == "rad" and not small:
-        raise InputError(
-            f"{table.path}: {names['ra']} reaches {reach['ra']:.4g} and {names['dec']} "
-            f"{reach['dec']:.4g}, too much for radians. Set [{section}] angle_unit = degree."
-        )
-    return unit == "rad"
 
 
 def _check_unnamed_delta(clusters: Catalogue, name: str) -> None:

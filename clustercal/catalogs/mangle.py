@@ -10,7 +10,7 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.catalogs.healpix import SkyMap
-from clustercal.catalogs.tables import open_bytes, reading
+from clustercal.catalogs.tables import file_format, open_bytes, reading
 from clustercal.errors import InputError
 
 _POLYGON = re.compile(r"polygon\s+(-?\d+)\s*\(\s*(\d+)\s*caps?\b([^)]*)\)\s*:?", re.I)
@@ -20,16 +20,16 @@ _MOST_POLYGONS_TO_COVER = 3000
 
 @dataclass(frozen=True, eq=False)
 class Polygons:
-    """A pymangle mask, each polygon's caps as rows (x, y, z, cm), and the greatest weight."""
+    """A pymangle mask, each polygon's caps as rows (x, y, z, cm), and its weight."""
 
     mask: Any
     caps: list[FloatArray]
-    top_weight: float
+    weights: FloatArray
 
     def at(self, ra: FloatArray, dec: FloatArray) -> FloatArray:
         """Return the weight over the greatest weight, or NaN outside every polygon."""
         polygon, weight = self.mask.polyid_and_weight(np.degrees(ra), np.degrees(dec))
-        return np.where(polygon >= 0, weight.astype(float) / (self.top_weight or 1), np.nan)
+        return np.where(polygon >= 0, weight.astype(float) / (self.weights.max() or 1), np.nan)
 
     def cover(self) -> SkyMap:
         """Return 1 in every coarse pixel that could touch a polygon."""
@@ -50,29 +50,29 @@ class Polygons:
 
 def is_mangle(path: Path) -> bool:
     """Say whether a file starts as a polygon file does."""
-    with reading(path), open_bytes(path) as file:
-        start = file.read(1 << 14).decode(errors="replace")
-    return not start.startswith("SIMPLE") and bool(_POLYGON.search(start))
+    with reading(path):
+        if file_format(path) != "text":
+            return False
+        with open_bytes(path) as file:
+            return bool(_POLYGON.search(file.read(1 << 16).decode(errors="replace")))
 
 
 def read_polygons(path: Path) -> Polygons:
     """Read a polygon file.
 
     pymangle's parser reports little and accepts one spelling, so it gets a checked, tidy copy.
+    That is in reverse order: where polygons overlap, mangle takes the last and pymangle the first.
     """
     import pymangle
 
     with reading(path), open_bytes(path) as file:
-        text = re.sub(r"#.*", "", file.read().decode("utf-8-sig"))
+        text = re.sub(r"#.*", "", file.read().decode("utf-8-sig", "replace"))
         head, *parts = _POLYGON.split(text)
         stated = re.search(r"(\d+)\s+polygons", head, re.I)
         if stated and int(stated[1]) != len(parts) // 4:
             raise EOFError(f"it announces {stated[1]} polygons and holds {len(parts) // 4}")
-        lines = [f"{len(parts) // 4} polygons"]
-        if pixelization := re.search(r"pixelization\s+\d+s", head, re.I):
-            lines.append(" ".join(pixelization[0].lower().split()))
-        caps, weights = [], []
-        for start in range(0, len(parts), 4):
+        lines, caps, weights, pixels = [], [], [], []
+        for start in reversed(range(0, len(parts), 4)):
             number, n_caps, properties, body = parts[start : start + 4]
             numbers = body.split()
             if len(numbers) != 4 * int(n_caps):
@@ -80,14 +80,20 @@ def read_polygons(path: Path) -> Polygons:
             caps.append(np.array(numbers, dtype=float).reshape(-1, 4))
             said = {k.lower(): v for v, k in re.findall(r"([^\s,]+)\s+([A-Za-z]+)", properties)}
             weights.append(float(said.get("weight", 1)))
+            pixels.append(int(said.get("pixel", 0)))
             lines.append(
                 f"polygon {abs(int(number))} ( {n_caps} caps, {weights[-1]} weight, "
-                f"{int(said.get('pixel', 0))} pixel, {float(said.get('str', 0))} str):"
+                f"{pixels[-1]} pixel, {float(said.get('str', 0))} str):"
             )
             lines += [" ".join(numbers[i : i + 4]) for i in range(0, len(numbers), 4)]
         if not np.all(np.array(weights) >= 0):
             raise InputError(f"{path}: a polygon has a negative weight. Set it to 0.")
+        # pymangle looks only among the polygons of a point's own pixel, so each must have one.
+        if level := re.search(r"pixelization\s+(\d+)s", head, re.I):
+            first = (4 ** int(level[1]) - 1) // 3
+            if first <= min(pixels) and max(pixels) <= 4 * first:
+                lines.insert(0, f"pixelization {level[1]}s")
         with tempfile.TemporaryDirectory() as folder:
             tidy = Path(folder) / "mask.ply"
-            tidy.write_text("\n".join(lines) + "\n")
-            return Polygons(pymangle.Mangle(str(tidy)), caps, max(weights))
+            tidy.write_text("\n".join([f"{len(caps)} polygons", *lines, ""]))
+            return Polygons(pymangle.Mangle(str(tidy)), caps, np.array(weights))

@@ -9,7 +9,8 @@ import numpy as np
 from clustercal.arrays import ARCMIN, BoolArray
 from clustercal.catalogs import columns as usual
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.catalogs.columns import as_numbers, as_text, find_column, need_column, passing_rows
+from clustercal.catalogs.columns import as_text, find_column, need_column, passing_rows
+from clustercal.catalogs.loading import CatalogueFile, read_points
 from clustercal.catalogs.tables import Table, open_table
 from clustercal.clustering.points import unit_vectors
 from clustercal.errors import InputError
@@ -24,6 +25,7 @@ class SzFile:
     cuts: str = ""
     match: Literal["name", "position"] | None = None
     name: str = ""
+    angle_unit: Literal["degree", "radian"] | None = None
     ra: str = ""
     dec: str = ""
     z: str = ""
@@ -47,7 +49,7 @@ def match_sz(source: SzFile, clusters: Catalogue) -> BoolArray:
         chunks = passing_rows(table, "sz", [name], source.cuts, [])
         listed = np.concatenate([as_text(rows.columns[name]) for rows in chunks])
     ours, theirs = (
-        np.array(["".join(name.split()) for name in names.tolist()])
+        np.array(["".join(name.lower().split()) for name in names.tolist()])
         for names in (clusters.name, listed)
     )
     return np.isin(ours, theirs) & (ours != "")
@@ -57,21 +59,16 @@ def _by_position(table: Table, source: SzFile, clusters: Catalogue) -> BoolArray
     """Take the richest cluster near each SZ source. Sources without a redshift match nothing."""
     from scipy.spatial import KDTree
 
-    ra = need_column(table, "sz", "ra", source.ra, usual.RA)
-    dec = need_column(table, "sz", "dec", source.dec, usual.DEC)
     redshift = need_column(table, "sz", "z", source.z, usual.REDSHIFT)
-    tree = KDTree(unit_vectors(clusters.points).T)
+    layout = CatalogueFile(
+        cuts=source.cuts, angle_unit=source.angle_unit, ra=source.ra, dec=source.dec
+    )
+    sources = read_points(table, "sz", layout, {"z_spec": redshift}, {})
+    nearby = KDTree(unit_vectors(clusters.points).T).query_ball_point(
+        unit_vectors(sources.points).T, 2 * np.sin(source.radius * ARCMIN / 2)
+    )
     matched = np.zeros(len(clusters), dtype=bool)
-    for rows in passing_rows(table, "sz", [ra, dec, redshift], source.cuts, []):
-        sources = Catalogue(
-            np.radians(rows.checked(ra, -360, 360, "a right ascension in degrees")),
-            np.radians(rows.checked(dec, -90, 90, "a declination in degrees")),
-        )
-        nearby = tree.query_ball_point(
-            unit_vectors(sources.points).T, 2 * np.sin(source.radius * ARCMIN / 2)
-        )
-        for near, z in zip(nearby, as_numbers(rows.columns[redshift]), strict=True):
-            near = [i for i in near if abs(clusters["z"][i] - z) < source.z_tolerance * (1 + z)]
-            if near and z > 0:
-                matched[max(near, key=lambda i: clusters["richness"][i])] = True
+    for near, z in zip(nearby, sources["z_spec"], strict=True):
+        if near := [i for i in near if abs(clusters["z"][i] - z) < source.z_tolerance * (1 + z)]:
+            matched[max(near, key=lambda i: clusters["richness"][i])] = True
     return matched

@@ -1,26 +1,48 @@
-"""Tables in FITS, HDF5, Parquet, ECSV or text, read a few columns and many rows at a time."""
+"""Tables in any format, read a few columns and many rows at a time."""
 
-import gzip
+import lzma
+import re
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
+from functools import partial
+from io import TextIOWrapper
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from astropy.io import fits
+from astropy.utils.data import get_readable_fileobj
 from astropy.utils.exceptions import AstropyWarning
 from numpy.typing import NDArray
 
 from clustercal.catalogs.text import text_chunks, text_layout
+from clustercal.catalogs.units import split_unit, tidy_unit
 from clustercal.errors import InputError, suggest
 
 Columns = dict[str, NDArray[Any]]
 
 CHUNK_BYTES = 1 << 25
 CHUNK_ROWS = 1 << 20
+_BAD_FILE = OSError, EOFError, ValueError, TypeError, zlib.error, lzma.LZMAError, fits.VerifyError
+# How each format starts. astropy itself goes by the file's name, or guesses.
+_MARKS = {
+    "fits": rb"SIMPLE  =",
+    "hdf5": rb"\x89HDF",
+    "parquet": rb"PAR1",
+    "numpy": rb"\x93NUMPY|PK\x03\x04(?s:.{26})[^/]+?\.npy",
+    "votable": rb"\s*<(?s:.*)VOTABLE",
+    "ecsv": rb"# %ECSV",
+    "cds": rb"(?:[^#\n].*\n|\n)*?Byte-by-byte Description",
+    "ipac": rb"(?:\\.*\n|\r?\n)*(?:\|.*\|[ \r]*\n)+ +\S",
+    "sextractor": rb"(?:# +\d+ +\w.*\n){2,} *[-+\d]",
+}
+_READERS = {"ecsv": "Ecsv", "cds": "Cds", "ipac": "Ipac", "sextractor": "SExtractor"}
+# The CDS gives each part of a sexagesimal angle its own column.
+_JOINED = {"RAhms": ("RAh", "RAm", "RAs"), "DEdms": ("DE-", "DEd", "DEm", "DEs")}
 # Where DES Y3 keeps each kind of table, and the index of the rows to use.
 _DES_Y3 = {
     "clusters": ("catalog/cluster", "index/redmapper/lgt20/select"),
@@ -33,6 +55,7 @@ _DES_Y3 = {
 class Table:
     """An open table. `read` yields consecutive runs of rows of the named columns.
 
+    What the file marks as missing is NaN, blank or None.
     `selected` lists the rows to use, counted from 0, if the file itself says so in `selection`.
     """
 
@@ -48,13 +71,12 @@ class Table:
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turn whatever a library raises about a bad file into one message."""
-    if not path.is_file():
+    if not path.exists():
         raise InputError(f"{path}: no such file. Paths are relative to the working folder.")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", AstropyWarning)
+        with warnings.catch_warnings(action="ignore", category=AstropyWarning):
             yield
-    except (OSError, EOFError, zlib.error, ValueError, TypeError, fits.VerifyError) as error:
+    except _BAD_FILE as error:
         raise InputError(
             f"{path}: cannot be read; it is truncated, damaged or of an unknown format "
             f"({' '.join(str(error).split())[:200]}). Download or write it again."
@@ -70,19 +92,18 @@ def has_keyword(path: Path, keyword: str) -> bool:
         return False
 
 
-def open_bytes(path: Path) -> Any:
-    """Open a file for reading, through gzip if it is compressed."""
-    with path.open("rb") as file:
-        compressed = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if compressed else path.open("rb")
+def open_bytes(path: Path) -> AbstractContextManager[IO[bytes]]:
+    """Open a file for reading, whether or not it is compressed."""
+    return get_readable_fileobj(path.absolute(), encoding="binary")
 
 
 def file_format(path: Path) -> str:
-    """Return fits, hdf5, parquet, ecsv or text, going by the content and not the name."""
+    """Name a file's format, going by its content and not its name."""
+    if path.is_dir():
+        return "folder"
     with open_bytes(path) as file:
-        start = file.read(16).removeprefix(b"\xef\xbb\xbf")
-    marks = {b"SIMPLE  =": "fits", b"\x89HDF": "hdf5", b"PAR1": "parquet", b"# %ECSV": "ecsv"}
-    return next((name for mark, name in marks.items() if start.startswith(mark)), "text")
+        start = file.read(1 << 16).removeprefix(b"\xef\xbb\xbf")
+    return next((name for name, mark in _MARKS.items() if re.match(mark, start)), "text")
 
 
 @contextmanager
@@ -94,45 +115,106 @@ def open_table(
     With `verbatim`, the cells of a text file stay text.
     """
     with reading(path):
-        kind = file_format(path)
-        if kind == "fits":
-            with fits.open(path, memmap=False) as hdus:
-                yield _fits_table(path, hdus, section, table)
-        elif kind == "hdf5":
+        if (kind := file_format(path)) == "folder":
+            raise InputError(f"{path}: is a folder. Name the table's file in [{section}].")
+        if kind == "hdf5":
             import h5py
 
             with h5py.File(path) as file:
-                yield _hdf5_table(path, file, section, table, select)
-        elif kind == "text":
-            with open_bytes(path) as file:
-                layout = text_layout(file, path)
-                yield Table(path, layout.names, lambda n: text_chunks(file, layout, n, verbatim))
+                yield _completed(_hdf5_table(path, file, section, table, select))
+        elif kind == "fits":
+            yield _completed(_fits_table(path, section, table))
+        elif kind in ("parquet", "numpy"):
+            yield _completed(_parquet_table(path) if kind == "parquet" else _numpy_table(path))
         else:
-            yield _parquet_table(path) if kind == "parquet" else _ecsv_table(path)
+            with open_bytes(path) as file:
+                yield _completed(_text_table(path, file, kind, section, table, verbatim))
 
 
-def _fits_table(path: Path, hdus: fits.HDUList, section: str, wanted: str) -> Table:
-    tables = {
-        str(number): hdu
-        for number, hdu in enumerate(hdus)
-        if isinstance(hdu, fits.BinTableHDU | fits.TableHDU)
-    }
-    if not tables:
+def _completed(table: Table) -> Table:
+    """Apply what any format can say by its columns' names: units, astropy's masks, CDS angles."""
+    joined = {name: parts for name, parts in _JOINED.items() if set(parts) <= set(table.names)}
+
+    def read(names: Sequence[str]) -> Iterator[Columns]:
+        masks = {name: f"{name}.mask" for name in names if f"{name}.mask" in table.names}
+        stored = [part for name in (*names, *masks.values()) for part in joined.get(name, [name])]
+        for chunk in table.read(list(dict.fromkeys(stored))):
+            for name in joined.keys() & set(names):
+                *sign, whole, minutes, seconds = (chunk[part].astype(str) for part in joined[name])
+                minus = np.where(np.strings.strip(sign[0]) == "-", "-", "") if sign else ""
+                chunk[name] = minus + whole + ":" + minutes + ":" + seconds
+            yield {n: _filled(chunk[n], n in masks and chunk[masks[n]] != 0) for n in names}
+
+    units = {n: tidy_unit(table.units.get(n)) or split_unit(n)[1] for n in table.names}
+    return replace(table, names=[*table.names, *joined], read=read, units=units)
+
+
+def _filled(values: NDArray[Any], missing: Any) -> NDArray[Any]:
+    if not np.any(missing):
+        return values
+    # A float cannot hold a long identifier.
+    fits_float = values.dtype.kind in "fb" or (values.dtype.kind in "iu" and values.max() < 2**53)
+    return np.where(missing, np.array(np.float32("nan") if fits_float else None), values)
+
+
+def _choose(path: Path, section: str, wanted: str, names: Mapping[int, str]) -> int:
+    """Return the number of the table that `wanted` names or numbers, or of the only one."""
+    if not names:
         raise EOFError("it holds no table")
-    chosen = [h for n, h in tables.items() if wanted.upper() in ("", n, h.name.upper())]
+    chosen = [k for k, name in names.items() if wanted.lower() in ("", str(k), name.lower())]
     if len(chosen) != 1:
-        listed = ", ".join(f"{number} {hdu.name}".strip() for number, hdu in tables.items())
-        raise InputError(
-            f"{path}: holds the tables {listed}. Set [{section}] table to one of them."
-        )
-    hdu = chosen[0]
-    n_rows, width = hdu.header["NAXIS2"], hdu.header["NAXIS1"]
+        listed = ", ".join(f"{number} {name}".strip() for number, name in names.items())
+        raise InputError(f"{path}: holds the tables {listed}. Set [{section}] table to one.")
+    return chosen[0]
+
+
+def _array_table(path: Path, arrays: Mapping[str, Any], **known: Any) -> Table:
+    """Serve columns that can be sliced, and may be masked."""
+
+    def read(names: Sequence[str]) -> Iterator[Columns]:
+        if len(lengths := {len(arrays[name]) for name in names}) > 1:
+            raise ValueError("its columns differ in length")
+        n_rows, selected = lengths.pop(), known.get("selected")
+        if selected is not None and np.any((selected < 0) | (selected >= n_rows)):
+            raise ValueError(f"{known['selection']} points outside the {n_rows} rows")
+        for start in range(0, n_rows, CHUNK_ROWS):
+            chunk = {name: arrays[name][start : start + CHUNK_ROWS] for name in names}
+            yield {name: _filled(_native(v), np.ma.getmask(v)) for name, v in chunk.items()}
+
+    return Table(path, list(arrays), read, **known)
+
+
+def _native(values: NDArray[Any]) -> NDArray[Any]:
+    return np.array(values, dtype=values.dtype.newbyteorder("="))
+
+
+def _fits_table(path: Path, section: str, wanted: str) -> Table:
+    with fits.open(path, memmap=False) as hdus:
+        kinds = fits.BinTableHDU | fits.TableHDU
+        names = {number: hdu.name for number, hdu in enumerate(hdus) if isinstance(hdu, kinds)}
+        hdu = hdus[_choose(path, section, wanted, names)]
+        header, columns, offset = hdu.header.copy(), hdu.columns, hdu.fileinfo()["datLoc"]
+    n_rows, width = header["NAXIS2"], header["NAXIS1"]
+    for number, column in enumerate(columns, start=1):
+        # Rows are read without the heap, so an array of varying length becomes its two pointers.
+        if pointer := re.match(r"1?([PQ])", column.format):
+            header[f"TFORM{number}"] = "2J" if pointer[1] == "P" else "2K"
+            header.remove(f"TDIM{number}", ignore_missing=True)
+
+    def values(rows: fits.FITS_rec, name: str) -> NDArray[Any]:
+        found, stored = _native(rows[name]), np.asarray(rows)[name]
+        if (null := columns[name].null) in (None, ""):
+            return found
+        if stored.dtype.kind == "S":
+            return _filled(found, np.strings.strip(stored) == str(null).strip().encode())
+        # A null is the stored value, but for unsigned integers astropy writes the scaled one.
+        return _filled(found, (stored == null) | ((found == null) & (found.dtype.kind == "u")))
 
     # A memory map would keep every column resident, and cannot see inside gzip.
     def read(names: Sequence[str]) -> Iterator[Columns]:
-        header, step = hdu.header.copy(), max(CHUNK_BYTES // max(width, 1), 1)
+        step = max(CHUNK_BYTES // max(width, 1), 1)
         with open_bytes(path) as file:
-            file.seek(hdu.fileinfo()["datLoc"])
+            file.seek(offset)
             for start in range(0, n_rows, step):
                 count = min(step, n_rows - start)
                 body = file.read(count * width)
@@ -140,38 +222,37 @@ def _fits_table(path: Path, hdus: fits.HDUList, section: str, wanted: str) -> Ta
                     raise EOFError(f"it ends in row {start + len(body) // width + 1} of {n_rows}")
                 header.update(NAXIS2=count, PCOUNT=0)
                 rows = type(hdu).fromstring(header.tostring().encode() + body, uint=True).data
-                yield {name: _native(rows[name]) for name in names}
+                yield {name: values(rows, name) for name in names}
 
-    units = {column.name: column.unit or "" for column in hdu.columns}
-    return Table(path, hdu.columns.names, read, units, hdu.header)
+    return Table(path, columns.names, read, {c.name: c.unit for c in columns}, hdu.header)
 
 
-def _native(values: NDArray[Any]) -> NDArray[Any]:
-    return np.array(values, dtype=values.dtype.newbyteorder("="))
+def _astropy_notes(lines: Sequence[bytes]) -> tuple[dict[str, str], dict[str, Any]]:
+    """Return the units and the header that astropy keeps beside HDF5 and Parquet columns."""
+    from astropy.table.meta import get_header_from_yaml
+
+    notes = get_header_from_yaml(line.decode() for line in lines) or {}
+    units = {column["name"]: column.get("unit") for column in notes.get("datatype", ())}
+    return units, dict(notes.get("meta", {}))
 
 
 def _hdf5_table(path: Path, file: Any, section: str, wanted: str, select: str) -> Table:
     import h5py
 
-    groups: dict[str, list[str]] = {}
-
-    def note(name: str, item: Any) -> None:
-        if isinstance(item, h5py.Dataset) and item.ndim >= 1:
-            parent, _, column = name.rpartition("/")
-            if item.dtype.names:
-                groups[name] = list(item.dtype.names)
-            else:
-                groups.setdefault(parent or "/", []).append(column)
-
-    file.visititems(note)
+    found = set()
+    file.visititems(
+        lambda name, item: (
+            found.add(name if item.dtype.names else name.rpartition("/")[0] or "/")
+            if getattr(item, "shape", ()) and not name.endswith(".__table_column_meta__")
+            else None
+        )
+    )
     usual, usual_select = _DES_Y3.get(section, ("", ""))
-    name = wanted.strip("/") or wanted or (next(iter(groups)) if len(groups) == 1 else usual)
-    if name in file and isinstance(file[name], h5py.Group):  # visititems does not follow links
-        groups[name] = [key for key, item in file[name].items() if isinstance(item, h5py.Dataset)]
-    if name not in groups:
+    name = wanted.strip("/") or wanted or (min(found) if len(found) == 1 else usual)
+    if not name or name not in file or getattr(file[name], "dtype", np.dtype([])).names is None:
         raise InputError(
             f"{path}: set [{section}] table to the group that holds the columns. "
-            + suggest(name, groups)
+            + suggest(name, found)
         )
     select = select or (usual_select if name == usual and usual_select in file else "none")
     if select != "none" and select not in file:
@@ -179,20 +260,19 @@ def _hdf5_table(path: Path, file: Any, section: str, wanted: str, select: str) -
     selected = None if select == "none" else np.asarray(file[select])
     if selected is not None and selected.dtype == bool:
         selected = np.flatnonzero(selected)
-
-    def read(names: Sequence[str]) -> Iterator[Columns]:
-        group = file[name]
-        compound = isinstance(group, h5py.Dataset)
-        columns = {key: group.fields(key) if compound else group[key] for key in names}
-        if len(lengths := {len(column) for column in columns.values()}) > 1:
-            raise ValueError(f"the columns of {name} differ in length")
-        n_rows = lengths.pop()
-        if selected is not None and np.any((selected < 0) | (selected >= n_rows)):
-            raise ValueError(f"{select} points outside the {n_rows} rows of {name}")
-        for start in range(0, n_rows, CHUNK_ROWS):
-            yield {key: _native(data[start : start + CHUNK_ROWS]) for key, data in columns.items()}
-
-    return Table(path, groups[name], read, selected=selected, selection=select)
+    group = file[name]
+    units, header = _astropy_notes(file.get(f"{name}.__table_column_meta__", ()))
+    if isinstance(group, h5py.Dataset):
+        arrays = {key: group.fields(key) for key in group.dtype.names}
+    else:
+        arrays = {key: item for key, item in group.items() if getattr(item, "shape", ())}
+        for key, item in arrays.items():
+            stated = (v for k, v in item.attrs.items() if k.lower() in ("unit", "units"))
+            units[key] = np.ravel(next(stated, ""))[0]
+    header |= dict(group.attrs)
+    return _array_table(
+        path, arrays, units=units, header=header, selected=selected, selection=select
+    )
 
 
 def _parquet_table(path: Path) -> Table:
@@ -203,23 +283,62 @@ def _parquet_table(path: Path) -> Table:
             for batch in file.iter_batches(CHUNK_ROWS, columns=list(names)):
                 yield {name: batch[name].to_numpy(zero_copy_only=False) for name in names}
 
-    return Table(path, parquet.read_schema(path).names, read)
+    schema = parquet.read_schema(path)
+    units, header = _astropy_notes(
+        (schema.metadata or {}).get(b"table_meta_yaml", b"").splitlines()
+    )
+    units |= {
+        c.name: v for c in schema for k, v in (c.metadata or {}).items() if k in (b"unit", b"units")
+    }
+    return Table(path, schema.names, read, units, header)
 
 
-def _ecsv_table(path: Path) -> Table:
-    from astropy.io import ascii as astropy_ascii
+def _numpy_table(path: Path) -> Table:
+    """Read named fields or arrays, or number the columns of a bare array."""
+    content = np.load(path, mmap_mode="r")
+    if not isinstance(content, np.ndarray):
+        with content:
+            return _array_table(path, dict(content))
+    if content.dtype.names:
+        return _array_table(path, {name: content[name] for name in content.dtype.names})
+    return _array_table(path, {str(k + 1): v for k, v in enumerate(np.atleast_2d(content.T))})
 
-    with open_bytes(path) as file:
-        table = astropy_ascii.read(file.read().decode("utf-8-sig").splitlines(), format="ecsv")
 
-    def filled(column: Any) -> NDArray[Any]:
-        if not np.ma.is_masked(column):
-            return np.asarray(column)
-        text = column.dtype.kind in "US"
-        return np.asarray(column.filled("") if text else column.astype(float).filled(np.nan))
+def _text_table(
+    path: Path, file: IO[bytes], kind: str, section: str, wanted: str, verbatim: bool
+) -> Table:
+    if kind == "votable":
+        from astropy.io import votable
 
-    def read(names: Sequence[str]) -> Iterator[Columns]:
-        yield {name: filled(table[name]) for name in names}
+        tables = dict(enumerate(votable.parse(file).iter_tables(), start=1))
+        chosen = _choose(path, section, wanted, {k: t.name or "" for k, t in tables.items()})
+        table = tables[chosen].to_table(use_names_over_ids=True)
+    else:
+        text = TextIOWrapper(file, encoding="utf-8-sig", errors="replace")
+        layout = text_layout(text, path) if kind == "text" else None
+        # The CDS describes a file of bare columns in a ReadMe beside it.
+        readme, name = path.with_name("ReadMe"), path.name.removesuffix(".gz")
+        if layout and not (layout.names[0] == "1" and _describes(readme, name)):
+            read = partial(text_chunks, text, layout, verbatim=verbatim)
+            return Table(path, layout.names, read, layout.units)
+        from astropy.io import ascii as astropy_ascii
 
-    units = {name: str(table[name].unit or "") for name in table.colnames}
-    return Table(path, table.colnames, read, units)
+        reader = astropy_ascii.get_reader(
+            getattr(astropy_ascii, "Cds" if layout else _READERS[kind]),
+            fill_values=[("", "0")],
+            **({"readme": str(readme)} if layout else {}),
+        )
+        reader.data.table_name = name
+        text.seek(0)
+        table = reader.read(text.read().splitlines())
+    units = {name: getattr(column, "unit", "") for name, column in table.items()}
+    arrays = {name: getattr(column, "value", column) for name, column in table.items()}
+    return _array_table(path, arrays, units=units, header=table.meta)
+
+
+def _describes(readme: Path, name: str) -> bool:
+    pattern = rb"Byte-by-byte Description of file:(.*)"
+    listed = re.findall(pattern, readme.read_bytes(), re.I) if readme.is_file() else []
+    return any(
+        fnmatch(name, each) for each in re.split("[, ]+", b" ".join(listed).decode().strip())
+    )

@@ -1,25 +1,28 @@
-"""Delimited text tables, as spreadsheets, VizieR and `numpy.savetxt` write them."""
+"""Delimited text. pandas reads the rows; no library finds the names among titles and units."""
 
 import csv
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from io import TextIOBase, TextIOWrapper
+from io import TextIOBase
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from numpy.typing import NDArray
 
+from clustercal.catalogs.units import degrees_in, is_unit, tidy_unit
 from clustercal.errors import InputError
 
-_SEPARATORS = ("\t", ";", "|", ",", " ")
-_LINES_TO_SEARCH = 2000
-_CHUNK_ROWS = 200_000
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+SEXAGESIMAL = r"([-+]?) ?(\d+)([:hd° ]) *(\d+\.?\d*)(?:[:m'′ ]+(\d+\.?\d*))?[ms'′\"″]*"
+_NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
+_VALUE = re.compile(f"{_NUMBER}|{SEXAGESIMAL}")
+_POSITION = re.compile(r"_?(ra|dec?)(j2000|deg)?(\b|_)|right.asc|declin", re.I)
 # A spreadsheet's errors, such as #N/A and #REF!, are values and not comments.
 _COMMENT_LINE = re.compile(r"^[ \t]*#(?!N/A|[A-Z/0]+[!?]).*", re.MULTILINE)
+_LINES_TO_SEARCH = 2000
+_CHUNK_ROWS = 200_000
 
 
 @dataclass(frozen=True)
@@ -28,71 +31,86 @@ class Layout:
 
     path: Path
     names: list[str]
+    units: dict[str, str]
     separator: str
     decimal: str
     skip: int
 
 
-def text_layout(file: IO[bytes], path: Path) -> Layout:
-    """Find the first row of numbers, and the line above it that names the columns."""
-    text = TextIOWrapper(file, encoding="utf-8-sig", errors="replace")
+def text_layout(text: IO[str], path: Path) -> Layout:
+    """Find the first row of numbers, and the names and units above it, or number the columns."""
     lines = [line.rstrip("\n") for line in islice(text, _LINES_TO_SEARCH)]
-    text.detach()
     if any("\0" in line for line in lines):
-        raise InputError(
-            f"{path}: neither UTF-8 text nor FITS, HDF5 or Parquet. Save it as one of those."
-        )
-    for separator in _SEPARATORS:
+        raise InputError(f"{path}: not UTF-8 text or a known table. Save it as CSV or FITS.")
+    plain = [bool(line.strip()) and not _COMMENT_LINE.match(line) for line in lines]
+    bare = None
+    for separator in "\t;|, ":
         rows = [_fields(line, separator) for line in lines]
-        for skip, row in enumerate(rows):
-            if _numbers(row) < 2 or _COMMENT_LINE.match(lines[skip]):
-                continue
-            header = _header(rows[:skip], row)
-            if not header or (separator == " " and re.search("[,;]", "".join(header))):
-                continue
-            # A faulty row above the first sound one is still data, to be read or refused.
-            below = range(skip - rows[:skip][::-1].index(header), skip + 1)
-            start = next(
-                k for k in below if _numbers(rows[k]) and not _COMMENT_LINE.match(lines[k])
-            )
-            body = (cell for cells in rows[start:] for cell in cells if _NUMBER.fullmatch(cell))
-            commas = separator != "," and any("," in cell for cell in body)
-            names = header + [""] * (len(row) - len(header))
-            return Layout(path, names, separator, "," if commas else ".", start)
-    raise InputError(
-        f"{path}: found no line of column names followed by rows of as many values. "
-        "Name the columns in the first line, such as: ra,dec,z,richness"
-    )
+        numbers = [sum(bool(_VALUE.fullmatch(cell)) for cell in row) for row in rows]
+        data = [k for k, count in enumerate(numbers) if count and plain[k]]
+        words = [k for k, count in enumerate(numbers) if not count and any(rows[k])]
+        cells = " ".join(c for k in data for c in rows[k] if _VALUE.fullmatch(c))
+        decimal = "," if separator != "," and cells.count(",") > cells.count(".") else "."
+        for first in islice((k for k in data if numbers[k] > 1), 50):
+            fitting = [k for k in words if k < first and _could_name(rows[k], rows[first])]
+            if fitting:
+                top = max(fitting, key=lambda k: (*_merit(rows[k], plain[k]), k))
+                # A faulty row above the first sound one is still data, to be read or refused.
+                start = next(k for k in data if k > top)
+                names = rows[top] + [""] * (len(rows[first]) - len(rows[top]))
+                near = [(rows[k], plain[k]) for k in words if top - 2 < k < start and k != top]
+                return Layout(path, names, _units(path, names, near), separator, decimal, start)
+        if data and not any(plain[: data[0]]) and (numbers[data[0]] > 1 or separator == " "):
+            names = [str(number + 1) for number in range(len(rows[data[0]]))]
+            bare = bare or Layout(path, names, {}, separator, decimal, data[0])
+    if bare is None:
+        raise InputError(
+            f"{path}: found no line of column names followed by rows of as many values. "
+            "Name the columns in the first line, such as: ra,dec,z,richness"
+        )
+    return bare
 
 
 def _fields(line: str, separator: str) -> list[str]:
     line = re.sub(r"^\s*#+ *", "", line)[:100_000]
     if separator == " ":
-        line = " ".join(line.split())
+        line = re.sub(r"(?<=[a-zA-Z]) (?=[\[(][^-])", "", " ".join(line.split()))
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     return [cell.strip() for cell in cells]
 
 
-def _numbers(row: list[str]) -> int:
-    return sum(bool(_NUMBER.fullmatch(cell)) for cell in row)
+def _could_name(row: list[str], data: list[str]) -> bool:
+    fits = not any(data[len(row) :]) and not any(row[len(data) :])
+    return fits and _merit(row, True)[-1] > 1 and not any(c.endswith((",", ";")) for c in row)
 
 
-def _header(above: list[list[str]], data: list[str]) -> list[str]:
-    """Choose among the lines above the data, which may also be a title, units or dashes."""
-    width = max(i for i, cell in enumerate(data) if cell) + 1
-    lines = [row for row in above if any(row)][-4:]
-    fitting = [
-        row
-        for row in lines
-        if width <= len(row) and not any(row[len(data) :]) and not _numbers(row)
-    ]
+def _merit(row: list[str], plain: bool) -> tuple[bool, bool, int]:
+    """Rank a line as the one with the names, against titles, comments, units and dashes."""
+    words = {cell.lower() for cell in row if re.search(r"[^\W\d]", cell) and not is_unit(cell)}
+    return sum(bool(_POSITION.match(word)) for word in words) > 1, plain, len(words)
 
-    def merit(row: list[str]) -> tuple[int, int]:
-        words = {cell.lower() for cell in row if re.search(r"[^\W\d]", cell)}
-        return len(words - {"deg", "degree", "degrees", "rad", "mpc"}), len(words)
 
-    best = max(reversed(fitting), key=merit, default=[])
-    return best if merit(best)[0] >= 2 else []
+def _units(path: Path, names: list[str], near: list[tuple[list[str], bool]]) -> dict[str, str]:
+    """Find the row of units. Unlike a remark, it is mostly units or stands in a line of its own."""
+    for row, plain in near:
+        stated = [unit for unit in map(tidy_unit, row) if unit]
+        known = sum(map(is_unit, stated))
+        if known and len(row) >= len(names) and (plain or known >= min(2, len(stated))):
+            return dict(zip(names, row, strict=False))
+        # Spaces cannot show which columns have no unit.
+        angles, positions = (
+            [u for u in stated if degrees_in(u)],
+            list(filter(_POSITION.match, names)),
+        )
+        if angles and 2 * known > len(stated):
+            if len(angles) == len(positions):
+                return dict(zip(positions, angles, strict=True))
+            if {degrees_in(unit) for unit in angles} != {1}:
+                raise InputError(
+                    f"{path}: has the units {' '.join(row)} for {len(names)} columns. Write one "
+                    "for each column, with - for none."
+                )
+    return {}
 
 
 class _WithoutComments(TextIOBase):
@@ -107,47 +125,42 @@ class _WithoutComments(TextIOBase):
 
 
 def text_chunks(
-    file: IO[bytes], layout: Layout, names: Sequence[str], verbatim: bool = False
+    text: IO[str], layout: Layout, names: Sequence[str], verbatim: bool = False
 ) -> Iterator[dict[str, NDArray[Any]]]:
     """Yield the named columns for consecutive runs of rows, leaving out wholly blank rows."""
     import pandas as pd
 
-    file.seek(0)
-    text = TextIOWrapper(file, encoding="utf-8-sig", errors="replace")
+    def values(column: pd.Series) -> NDArray[Any]:
+        # pandas leaves the decimal commas in a column that also holds words.
+        if layout.decimal == "," and column.dtype.kind == "O" and not verbatim:
+            cells = column.astype("string").str
+            number = cells.fullmatch(rf"{_NUMBER}|[-+\d: ,]+", na=False)
+            number &= column.map(type).eq(str)
+            column = column.mask(number, cells.translate(str.maketrans(",.", ".,")))
+        return column.to_numpy()
+
+    text.seek(0)
     for _ in range(layout.skip):
         text.readline()
-    # One column more than the header has, so that a row with too many values shows itself.
-    width = len(layout.names)
-    options = {
-        "sep": r"\s+" if layout.separator == " " else layout.separator,
-        "names": range(width + 1),
-        "comment": "#" if layout.separator == " " else None,
-        "decimal": layout.decimal,
-        "dtype": str if verbatim else None,
-        "skipinitialspace": layout.separator != "\t",
-    }
-    done = 0
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", pd.errors.DtypeWarning)
-            for frame in pd.read_csv(
-                _WithoutComments(text),
-                keep_default_na=False,
-                na_values=[""],
-                chunksize=_CHUNK_ROWS,
-                **options,
-            ):
-                frame = frame.dropna(how="all")
-                ragged = frame[width].notna()
-                if layout.separator == " ":
-                    ragged |= frame[width - 1].isna()
-                if ragged.any():
-                    raise InputError(
-                        f"{layout.path}: row {done + ragged.argmax() + 1} does not have one value "
-                        f"for each of the {width} columns. Mend or remove it."
-                    )
-                done += len(frame)
-                yield {name: frame[layout.names.index(name)].to_numpy() for name in names}
-    finally:
-        if not file.closed:
-            text.detach()
+    spaces, width, done = layout.separator == " ", len(layout.names), 0
+    with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+        for frame in pd.read_csv(
+            _WithoutComments(text),
+            sep=r"\s+" if spaces else layout.separator,
+            names=range(width + 1),  # one more, so that a row with too many values shows itself
+            comment="#" if spaces else None,
+            decimal=layout.decimal,
+            dtype=str if verbatim else None,
+            skipinitialspace=layout.separator != "\t",
+            keep_default_na=False,
+            na_values=[""],
+            chunksize=_CHUNK_ROWS,
+        ):
+            frame = frame.dropna(how="all")
+            if (ragged := frame[width].notna() | (frame[width - 1].isna() & spaces)).any():
+                raise InputError(
+                    f"{layout.path}: row {done + ragged.argmax() + 1} does not have one value "
+                    f"for each of the {width} columns. Mend or remove it."
+                )
+            done += len(frame)
+            yield {name: values(frame[layout.names.index(name)]) for name in names}

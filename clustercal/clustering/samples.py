@@ -1,6 +1,6 @@
 """The bins that divide clusters into samples, and pairs into angles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +15,9 @@ from clustercal.errors import InputError
 MAX_SLICES = 50
 # Baxter et al. (2016), section 8. It only turns r_min into an angle.
 _OMEGA_M = 0.3089
+# Rounding by less than this fraction of a value changes counts by under 1%.
+_LEAST_ROUNDING = 0.003
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclass(frozen=True)
@@ -100,12 +103,51 @@ class Bins:
 
 
 def bin_index(values: NDArray[Any], edges: tuple[float, ...]) -> NDArray[np.int16]:
-    """Return the bin [low, high) of each value, or -1."""
+    """Return the bin [low, high) of each value, or -1.
+
+    0.26 in single precision is 0.25999999, and is taken to lie on the edge 0.26 all the same.
+    """
     index = np.full(len(values), -1, dtype=np.int16)
-    for edge in np.array(edges, dtype=np.float64):
-        index += values >= edge
+    with np.errstate(over="ignore"):
+        for edge in np.array(edges, dtype=np.float64):
+            index += (values >= edge) | (values == np.float32(edge))
     index[index == len(edges) - 1] = -1
     return index
+
+
+def for_rounded_values(bins: Bins, richness: FloatArray, z: FloatArray) -> Bins:
+    """Move the edges to those of the unrounded quantities. No cluster changes its bin.
+
+    A whole-number richness of 25 stands for 24.5 to 25.5, so the edge 25 is really 24.5. The model
+    of counts, and randoms whose values are not rounded, need that edge.
+    """
+    return replace(
+        bins,
+        richness=_unrounded_edges(bins.richness, richness),
+        redshift=_unrounded_edges(bins.redshift, z),
+    )
+
+
+def _rounding_step(values: FloatArray) -> float:
+    """Return the power of ten, or half of one, to which values are rounded; 0 if that is slight."""
+    distinct = np.unique(values).astype(float)
+    if len(distinct) < 2:
+        return 0.0
+    gap = f"{np.diff(distinct).min():.0e}"
+    step, least = float(gap), distinct[0]
+    # A few round numbers, such as 30 and 40, are no sign of rounding to tens.
+    plausible = gap[0] in "15" and 0 < 2 * _LEAST_ROUNDING * least <= step <= max(1, least / 5)
+    on_grid = plausible and np.allclose(distinct / step, np.round(distinct / step), 0, 1e-3)
+    return step if on_grid else 0.0
+
+
+def _unrounded_edges(edges: tuple[float, ...], values: FloatArray) -> tuple[float, ...]:
+    if not (step := _rounding_step(values)):
+        return edges
+    first_inside = np.maximum(np.ceil(np.array(edges) / step - 1e-6), 1)
+    moved = tuple(float(f"{edge:.12g}") for edge in (first_inside - 0.5) * step)
+    # A bin that holds no multiple of the step is empty, and is refused as the user wrote it.
+    return moved if len(set(moved)) == len(moved) else edges
 
 
 def make_samples(
@@ -118,10 +160,13 @@ def make_samples(
     delta: FloatArray,
 ) -> tuple[Sample, ...]:
     """Describe each sample for theory. `label` is the number of each cluster's sample."""
-    richness, z, z_err, weight = (np.asarray(a, dtype=float) for a in (richness, z, z_err, weight))
+    richness, z, z_err, weight = (np.array(a, dtype=float) for a in (richness, z, z_err, weight))
+    # Rounded redshifts are spread evenly over their step, or the window would follow their comb.
+    z += _rounding_step(z) * (np.arange(len(z)) * _GOLDEN_RATIO % 1 - 0.5)
     samples = []
     for i, z_range in enumerate(pairwise(bins.redshift)):
         in_slice = np.flatnonzero(np.isin(label, bins.in_slice(i)))
+        z[in_slice] = np.clip(z[in_slice], *z_range)  # single precision can fall short of an edge
         reach = occupied_range(z[in_slice], z_range)
         shape = smooth_shares(z[in_slice], reach, weight[in_slice])
         for number in bins.in_slice(i):

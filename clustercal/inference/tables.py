@@ -1,13 +1,13 @@
 """The small tables that modules read: lensing masses, and a user's halo bias."""
 
-import re
 from pathlib import Path
 
 import numpy as np
 
 from clustercal.arrays import BoolArray, FloatArray
-from clustercal.catalogs.columns import as_numbers, row_list
+from clustercal.catalogs.columns import as_numbers, plain, row_list
 from clustercal.catalogs.tables import open_table
+from clustercal.catalogs.units import has_little_h
 from clustercal.data.lensing import LensingMasses
 from clustercal.errors import InputError
 from clustercal.halos.bias import HaloBiasModel, bias_from_masses, bias_from_peak_heights
@@ -23,12 +23,19 @@ class _Columns:
         self.path = path
         with open_table(path, section) as table:
             given = [name for name in table.names if name]
+            for name in given:
+                per_h = {"mass_msun": False, "log10_mass_msun_h": True}.get(plain(name))
+                if per_h is not None and has_little_h(table.units[name]) not in (None, per_h):
+                    raise InputError(
+                        f"{path}: column {name} is marked as {table.units[name]}, but must be in "
+                        f"Msun{'/h' * per_h}. Convert it, or mend the unit."
+                    )
             chunks = []
             for chunk in table.read(given):
                 chunks.append(chunk)
                 if sum(len(each[given[0]]) for each in chunks) > most:
                     raise InputError(f"{path}: has over {most:,} rows. Give a shorter table.")
-        self.names = [re.sub(r"[\s-]+", "_", name.strip().lower()) for name in given]
+        self.names = [plain(name) for name in given]
         if twice := {name for name in self.names if self.names.count(name) > 1}:
             raise InputError(f"{path}: has two columns named {min(twice)}. Rename one.")
         if not any(len(each[given[0]]) for each in chunks):

@@ -10,7 +10,7 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.columns import row_list
 from clustercal.catalogs.footprint import Footprint
 from clustercal.catalogs.members import concentration
-from clustercal.clustering.samples import Bins, bin_index
+from clustercal.clustering.samples import Bins, bin_index, for_rounded_values
 from clustercal.errors import InputError
 from clustercal.measure.settings import Settings
 
@@ -35,6 +35,7 @@ def select_clusters(
     if not len(clusters):
         why = "; ".join(f"{lost.count:,} {lost.reason}" for lost in clusters.dropped)
         raise InputError(f"{source}: no clusters are left to measure ({why}). Change the cuts.")
+    bins = for_rounded_values(bins, clusters["richness"], clusters["z"])
     if clusters.member_radius is not None:
         clusters = _with_delta(clusters, settings)
     return _with_split(clusters, bins) if bins.split else (clusters, bins)
@@ -85,8 +86,10 @@ def _with_split(clusters: Catalogue, bins: Bins) -> tuple[Catalogue, Bins]:
     values = clusters.columns[bins.split]
     if bins.split_quantiles:
         levels = np.linspace(0, 1, bins.split_quantiles + 1)[1:-1]
-        edges = np.quantile(values.astype(float), levels)
-        if len(np.unique([values.min(), *edges])) < bins.split_quantiles:
+        # An edge on a single-precision 0.3 must be 0.3, not 0.30000001.
+        written = (values.astype(str) if values.itemsize == 4 else values).astype(float)
+        edges = np.quantile(written, levels)
+        if len(np.unique([written.min(), *edges])) < bins.split_quantiles:
             raise InputError(
                 f"{clusters.source}: {bins.split} has too few distinct values for "
                 f"{bins.split_quantiles} quantiles. Set [bins] split_edges instead."

@@ -37,7 +37,7 @@ def measurement(study: Study, changes: Mapping[str, Any] = {}) -> measure.Settin
             "config with -p study.config=FILE."
         )
     settings = measure.read_settings(config)
-    if missing := [path for path in settings.input_files if not path.is_file()]:
+    if missing := [path for path in settings.input_files if not path.exists()]:
         raise InputError(
             f"Measuring again needs {missing[0]}, which is not there. Work in the folder where the "
             "data vector was measured, or say where its files are: -p measure.clusters.file=PATH."

@@ -28,25 +28,36 @@ def sky(count, seed=0):
     return rng.uniform(0, 2 * np.pi, count), np.arcsin(rng.uniform(-1, 1, count))
 
 
-def zmask(path):
+def zmask(file, **options):
     columns = {"HPIX": SEEN, "ZMAX": ZMAX[SEEN], "FRACGOOD": FRACTION[SEEN]}
-    Table(columns, meta={"NSIDE": NSIDE, "NEST": 0})[::-1].write(path)
+    Table(columns, meta={"NSIDE": NSIDE, "NEST": 0})[::-1].write(file, **options)
 
 
-def sparse(path):
+def sparse(path, **options):
     values = np.rec.fromarrays([FRACTION[SEEN], ZMAX[SEEN]], names="fracgood,zmax")
     mask = healsparse.HealSparseMap.make_empty(2, NSIDE, values.dtype, primary="fracgood")
     mask[hp.ring2nest(NSIDE, SEEN)] = np.asarray(values)
-    mask.write(path)
+    mask.write(str(path), **options)
 
 
 UNSEEN = np.where(FRACTION > 0, FRACTION, hp.UNSEEN)
 WRITERS = {
     "zmask": zmask,
+    "zmask ecsv": lambda path: zmask(path, format="ascii.ecsv"),
+    "zmask hdf5": lambda file: zmask(file, format="hdf5", path="mask"),
+    "zmask parquet": lambda path: zmask(path, format="parquet"),
     "healsparse": sparse,
+    "healsparse hdf5": lambda path: sparse(path, format="hdf5"),
+    "healsparse parquet": lambda path: sparse(path, format="parquet", nside_io=1),
     "ring": lambda path: hp.write_map(path, UNSEEN, dtype=np.float32),
     "nest": lambda path: hp.write_map(path, hp.reorder(FRACTION, r2n=True), nest=True),
     "partial": lambda path: hp.write_map(path, UNSEEN, partial=True),
+    "compressed": lambda path: fits.CompImageHDU(
+        FRACTION.reshape(-1, 1024),
+        fits.Header({"ORDERING": "RING"}),
+        quantize_level=0,
+        compression_type="GZIP_1",
+    ).writeto(path),
     "image": lambda path: fits.writeto(path, FRACTION, fits.Header({"ORDERING": "RING"})),
 }
 
@@ -62,7 +73,7 @@ def test_every_healpix_layout_gives_the_same_coverage(kind, tmp_path):
     pixel = hp.ang2pix(NSIDE, np.pi / 2 - dec, ra)
     np.testing.assert_array_equal(np.nan_to_num(found.mask.at(ra, dec)), FRACTION[pixel])
     assert found.measures_area
-    if kind in ("zmask", "healsparse"):
+    if kind.startswith(("zmask", "healsparse")):
         np.testing.assert_allclose(found.z_max(ra, dec), (ZMAX * (FRACTION > 0))[pixel])
 
 
@@ -159,3 +170,58 @@ def test_randoms_fill_the_boss_outline_as_pymangle_reads_it(public_data):
 def test_redmappers_own_masks_have_the_area_in_their_header(name, public_data):
     found = read_footprint(MapFile(public_data / "redmapper_internal" / name, "randoms"))
     assert found.areas([0.1, 0.2])[0] / SQUARE_DEGREE == pytest.approx(3.29708599, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["TNULL", "BLANK", "BAD_DATA", "text", "npy"])
+def test_pixels_that_a_map_marks_as_missing_have_no_value(kind, tmp_path):
+    path, expected = tmp_path / "stars.fits", np.where(LAT > 0, 7, np.nan)
+    stored = np.where(LAT > 0, 7, 999)
+    if kind == "TNULL":
+        Table({"N": np.ma.masked_equal(stored, 999).reshape(-1, 1024)}).write(path)
+    elif kind == "text":
+        np.savetxt(path, expected)
+    elif kind == "npy":
+        np.save(path := tmp_path / "stars.npy", expected)
+    else:
+        fits.writeto(path, stored, fits.Header({kind: 999}))
+    np.testing.assert_equal(read_map(MapFile(path, "map", ordering="nest"))[0].values, expected)
+
+
+def test_a_text_list_of_pixels_is_read_unless_it_holds_a_word(tmp_path):
+    (path := tmp_path / "mask.csv").write_text("hpix_ring,fracgood\n5,0.5\n9,1\n2,\n")
+    (found,) = read_map(MapFile(path, "map", nside=NSIDE))
+    np.testing.assert_equal(found.at(*np.radians([LON, LAT])[:, [5, 9, 2]]), [0.5, 1, np.nan])
+    path.write_text(path.read_text() + "3,half\n")
+    with pytest.raises(InputError, match="half is not a number"):
+        read_map(MapFile(path, "map", nside=NSIDE))
+
+
+def test_a_veto_takes_from_the_config_only_what_it_does_not_say(tmp_path):
+    np.savetxt(bare := tmp_path / "bare.dat", np.ones(len(LAT)))
+    np.savetxt(plane := tmp_path / "plane.dat", np.abs(LAT) < 10)
+    hp.write_map(
+        cap := tmp_path / "cap.fits", hp.reorder(1.0 * (LAT > 60), r2n=True), nest=True, coord="C"
+    )
+    found = read_footprint(
+        MapFile(bare, "randoms", ordering="ring", frame="galactic"), [plane, cap]
+    )
+    galactic_centre, pole, neither = (266.4, -28.9), (0, 89), (180, 0)
+    assert list(found.vetoed(*np.radians([galactic_centre, pole, neither]).T)) == [1, 1, 0]
+
+
+@pytest.mark.parametrize("pixelization", ["", "pixelization 1s\n"])
+def test_the_later_of_overlapping_polygons_sets_the_weight(pixelization, tmp_path):
+    path = circles(tmp_path / "a.ply", ("0 0 1", 9, 1), ("0 0 1", 6, 0), ("0 0 1", 3, 0.5))
+    path.write_text(path.read_text().replace("polygons\n", "polygons\n" + pixelization))
+    mask = read_footprint(MapFile(path, "randoms")).mask
+    np.testing.assert_equal(mask.at(np.ones(4), np.radians([80, 83, 86, 89])), [np.nan, 1, 0, 0.5])
+    with pytest.raises(InputError, match="unclear which are the vetoes"):
+        read_footprint(MapFile(path, "randoms"), [path])
+
+
+def test_the_later_polygon_wins_within_a_pixel_of_a_pixelized_file(tmp_path):
+    path = circles(tmp_path / "a.ply", ("0.5 0.5 0.70710678", 9, 1), ("0.5 0.5 0.70710678", 3, 0))
+    text = path.read_text().replace("polygons\n", "polygons\npixelization 1s\n")
+    path.write_text(text.replace("0 pixel", "1 pixel"))
+    mask = read_footprint(MapFile(path, "randoms")).mask
+    np.testing.assert_equal(mask.at(*np.radians([[45, 45], [45, 50]])), [0, 1])

@@ -74,3 +74,17 @@ def test_psz2_matches_sdss_by_name_and_nearly_the_same_by_position(public_data):
     in_slices = (clusters.z > 0.18) & (clusters.z < 0.33)
     assert (by_name.sum(), by_name[in_slices].sum()) == (318, 129)
     assert by_position[by_name].mean() > 0.95
+
+
+def test_long_identifiers_survive_beside_null_ones(tmp_path):
+    identifiers = np.ma.array([2**60, 2**60 + 1, 5], mask=[0, 0, 1])
+    Table({"ID": identifiers, "R": [0.1, 0.2, 0.3], "P": [1, 1, 1]}).write(tmp_path / "m.fits")
+    radius, _ = member_radius(MemberFile(tmp_path / "m.fits"), hosts(2**60 + 1, 2**60, 999999))
+    np.testing.assert_equal(radius, [0.2, 0.1, np.nan])
+
+
+def test_sz_positions_are_read_in_their_stated_unit(tmp_path):
+    (tmp_path / "sz.csv").write_text("ra,dec,z\nh,deg,\n10,20,0.2\n2,20,-1\n")
+    ra, dec = np.radians([[150, 10, 30], [20, 20, 20]])
+    clusters = Catalogue(ra, dec, z=np.full(3, 0.2), richness=np.ones(3))
+    assert list(match_sz(SzFile(tmp_path / "sz.csv"), clusters)) == [True, False, False]

@@ -71,3 +71,12 @@ def test_a_bad_lensing_table_is_refused(save, old, new, message):
 def test_a_bad_bias_table_is_refused(save, text, varies, message):
     with pytest.raises(InputError, match=message):
         read_halo_bias(save(text), "richness_mass", varies)
+
+
+def test_a_mass_marked_in_another_unit_is_refused(save):
+    rows = "1e14,0.2,2\n1e15,0.2,6\n"
+    read_halo_bias(save("mass_msun,z,bias\nMsun,,\n" + rows), "richness_mass", False)
+    with pytest.raises(InputError, match="marked as msun/h, but must be in Msun"):
+        read_halo_bias(save("mass_msun,z,bias\nMsun/h,,\n" + rows), "richness_mass", False)
+    with pytest.raises(InputError, match="must be in Msun/h"):
+        read_lensing(save(TEXT.replace("\n", "\n,,,,log(Msun),dex,dex,,\n", 1)))

@@ -66,8 +66,15 @@ def test_bare_text_in_other_units_gives_the_same_clusters(cone, clusters_of):
     numbers = "halos.ra=1", "halos.dec=2", "halos.z=3", "halos.mass=4", "halos.mass_unit=Msun/h"
     found = clusters_of(scaled, *numbers, name="cone.txt", format="ascii.no_header")
     assert found.richness == pytest.approx(clusters_of(cone[:5000]).richness)
-    with pytest.raises(InputError, match="separated by spaces"):
-        clusters_of(scaled[:5], *numbers, name="cone.csv")
+    assert clusters_of(scaled, *numbers, name="cone.csv").richness == pytest.approx(found.richness)
+
+
+@pytest.mark.parametrize(("unit", "stated"), [("Msun/h", "Msun"), ("solMass", "Msun/h")])
+def test_a_mass_unit_that_the_file_contradicts_is_refused(unit, stated, cone, clusters_of, recwarn):
+    marked = cone[:5].copy()
+    marked["M200m"].unit = unit
+    with pytest.raises(InputError, match=r"M200m is in .* but \[halos\] mass_unit is"):
+        clusters_of(marked, f"halos.mass_unit={stated}")
 
 
 @pytest.mark.parametrize(
