@@ -10,6 +10,7 @@ from pathlib import Path
 
 from clustercal.data import read_datavector
 from clustercal.errors import InputError
+from clustercal.files import Outputs
 
 _DATA = "output/demo_wtheta.fits"
 _CHAIN = "output/demo_chain.txt"
@@ -27,9 +28,15 @@ def run(folder: str | Path) -> None:
     """Make a mock in `folder`, measure it, fit it and report, then print the result."""
     # Keeps a name that starts with a dash from being taken for an option.
     name = shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
+    # The other steps guard their own outputs, but CosmoSIS is told to overwrite the chain.
+    outputs = Outputs(Path(folder), "demo", "choose another folder")
+    outputs.check([_CHAIN])
     _execute(init := f"clustercal init {name}", Path())
-    for step in STEPS:
-        _execute(step, Path(folder))
+    try:
+        for step in STEPS:
+            _execute(step, Path(folder))
+    finally:
+        outputs.record([_CHAIN])
     print(
         "",
         _result(Path(folder)),

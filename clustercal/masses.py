@@ -18,7 +18,7 @@ from clustercal.catalogs.tables import Table as Source
 from clustercal.catalogs.tables import file_format, open_bytes, open_table
 from clustercal.config import parse_config
 from clustercal.errors import InputError
-from clustercal.files import atomic_path
+from clustercal.files import Outputs
 from clustercal.report.relation import Relation
 from clustercal.report.results import Result, load_results, pipeline_options
 from clustercal.report.verdict import findings
@@ -144,31 +144,34 @@ def _calibration(chain: Path, options: dict[str, Any]) -> tuple[Result, Relation
     return result, result.relation
 
 
-def _writer(output: Path, inputs: Sequence[Path]) -> dict[str, Any]:
-    """Return astropy's options for the output, and refuse one that would destroy something."""
+def _format(output: Path) -> dict[str, Any]:
+    """Return astropy's options for the output."""
     suffix = next((each for each in _FORMATS if output.name.lower().endswith(each)), None)
     if suffix is None:
         raise InputError(f"{output}: end its name with one of {', '.join(_FORMATS)}.")
-    if output.exists():
-        ours = False
-        if output.is_file() and not any(p.exists() and output.samefile(p) for p in inputs):
-            with suppress(InputError), open_table(output, "clusters") as earlier:
-                ours = set(COLUMNS) <= set(earlier.names)
-        if not ours:
-            raise InputError(
-                f"{output} exists and is not an earlier table of masses, so it will not be "
-                "overwritten. Choose another --output."
-            )
     return _FORMATS[suffix]
 
 
-def _write(table: Table, output: Path, options: dict[str, Any]) -> None:
+def _outputs(output: Path, names: Sequence[str]) -> Outputs:
+    """Refuse an output that would destroy something. `names` are the catalogue's columns."""
+
+    def recognise(path: Path) -> bool:
+        with suppress(InputError), open_table(path, "clusters") as earlier:
+            return sorted(earlier.names) == sorted([*names, *COLUMNS])
+        return False
+
+    outputs = Outputs(output.parent, "masses", recognise=recognise, label=output.name)
+    outputs.check([output.name])
+    return outputs
+
+
+def _write(table: Table, output: Path, outputs: Outputs, options: dict[str, Any]) -> None:
     if options["format"] == "hdf5":
         table.convert_unicode_to_bytestring()
-    with atomic_path(output) as scratch, warnings.catch_warnings():
+    with outputs.writing() as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            table.write(scratch, **options)
+            table.write(scratch / output.name, **options)
         except (ValueError, TypeError, fits.VerifyError) as error:
             raise InputError(
                 f"{output}: this format cannot hold the catalogue's columns ({error}). Write "
@@ -184,8 +187,9 @@ def run(
     config = parse_config("", overrides, "-p")
     wanted = config.section("clusters", Columns)
     config.sections.pop("clusters", None)
-    options = _writer(output, [chain, catalog])
+    options = _format(output)
     table, richness, z = _read(catalog, wanted)
+    outputs = _outputs(output, table.colnames)
     result, relation = _calibration(chain, pipeline_options(config))
     added = mass_columns(relation, richness, z)
     for name, values in added.items():
@@ -195,7 +199,7 @@ def run(
         *relation.richness_range, *relation.z_range
     )
     table.meta["MASSCAL"] = ascii(f"clustercal, from {chain.name}, for {ranges}")[1:-1]
-    _write(table, output, options)
+    _write(table, output, outputs, options)
     for finding in findings(result):
         if finding.kind != "fine":
             print(finding.text)

@@ -69,6 +69,17 @@ def test_an_unconverged_chain_gives_no_masses(catalog, tmp_path):
 
 def test_no_other_file_is_overwritten(catalog):
     for output in (catalog, Path(CHAIN), Path("data/sdss_dr8_ngc.fits")):
-        with pytest.raises(InputError, match="will not be overwritten"):
+        with pytest.raises(InputError, match="would be overwritten"):
             masses.run(CHAIN, catalog, output)
     assert catalog.read_text() == ROWS
+
+
+def test_a_table_of_masses_that_the_user_has_added_to_is_not_overwritten(catalog, tmp_path):
+    masses.run(CHAIN, catalog, output := tmp_path / "out.ecsv")
+    table = Table.read(output)
+    table["MINE"] = 1
+    table.write(output, overwrite=True)
+    with pytest.raises(InputError, match="has changed since"):
+        masses.run(CHAIN, catalog, output)
+    with pytest.raises(InputError, match="exists and is not from"):
+        masses.run(CHAIN, catalog, output.rename(tmp_path / "moved.ecsv"))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from clustercal.errors import InputError
-from clustercal.files import write_text
+from clustercal.files import Outputs, write_text
 from clustercal.forecast.analysis import Forecast, forecast
 from clustercal.forecast.model import CountsModel
 from clustercal.forecast.settings import read_forecast
@@ -49,16 +49,24 @@ def run(
 
     result = forecast(CountsModel(*settings))
     summary = summarise(result)
-    if output is not None:
-        from clustercal.forecast.figures import save_survey_figure
-
-        save_survey_figure(result, Path(output, "dark_energy"))
-    _deliver(summary, format_table(summary), as_json, output)
+    _deliver(summary, format_table(summary), as_json, output, result)
 
 
-def _deliver(summary: dict[str, Any], table: str, as_json: bool, output: str | None) -> None:
+def _deliver(
+    summary: dict[str, Any],
+    table: str,
+    as_json: bool,
+    output: str | None,
+    drawn: Forecast | None = None,
+) -> None:
     text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
     if output is not None:
-        write_text(Path(output, f"{summary['probe']}.json"), text)
-        write_text(Path(output, f"{summary['probe']}.txt"), table)
+        probe = summary["probe"]
+        with Outputs(Path(output), "forecast", label=probe).writing() as new:
+            write_text(new / f"{probe}.json", text)
+            write_text(new / f"{probe}.txt", table)
+            if drawn:
+                from clustercal.forecast.figures import save_survey_figure
+
+                save_survey_figure(drawn, new / "dark_energy")
     print(text if as_json else table, end="")

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from scipy.special import ndtri
 
 from clustercal.arrays import FloatArray
-from clustercal.files import write_text
+from clustercal.files import Outputs, write_text
 from clustercal.forecast.analysis import (
     assembly_bias_shift,
     fisher_with_assembly_bias,
@@ -215,9 +215,10 @@ def figure_5() -> Figure:
 def write_paper(folder: Path) -> str:
     """Write the table and the figures, and return the text to print."""
     table = table_3()
-    write_text(folder / "table_3.md", table)
-    for draw in (figure_1, figure_2, figure_3, figure_4, figure_5):
-        save_figure(draw(), folder / draw.__name__)
+    with Outputs(folder, "forecast", "choose another folder", label="paper").writing() as new:
+        write_text(new / "table_3.md", table)
+        for draw in (figure_1, figure_2, figure_3, figure_4, figure_5):
+            save_figure(draw(), new / draw.__name__)
     return (
         f"{table}\nWrote table_3.md and figure_1 to figure_5 (PNG and PDF) to {folder}\n"
         "Their shifts are those of Eq. 18 as printed; --survey gives the consistent ones.\n"

@@ -7,7 +7,7 @@ from pathlib import Path
 from clustercal.config import parse_config
 from clustercal.report import fit_figures, listings, posterior_figures, survey_figures
 from clustercal.report.nulls import BetweenSlices, NullTest, between_slices, null_tests
-from clustercal.report.page import Finding, Item, Section, check_folder, write_page
+from clustercal.report.page import Finding, Item, Section, page_outputs, write_page
 from clustercal.report.results import Result, load_results, pipeline_options
 from clustercal.report.verdict import chain_summary, findings, null_findings
 
@@ -73,7 +73,7 @@ def _details(
 
 def report(paths: Sequence[str | Path], folder: Path, overrides: Sequence[str]) -> None:
     """Print the verdict and the constraints, then write the page."""
-    check_folder(folder, "report")
+    outputs = page_outputs(folder, "report")
     options = pipeline_options(parse_config("", overrides))
     results = load_results(paths, options)
     between = between_slices(results[0], options)
@@ -89,5 +89,5 @@ def report(paths: Sequence[str | Path], folder: Path, overrides: Sequence[str]) 
     }
     title = f"Cluster calibration: {', '.join(result.label for result in results)}"
     sections = [Section("Verdict", verdict), *_details(results, between, tests)]
-    write_page(folder, "report", title, sections, summary)
+    write_page(outputs, title, sections, summary)
     print(f"\nWrote {folder / 'index.html'}, with summary.json, figures/ and tables/ beside it.")

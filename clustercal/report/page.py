@@ -3,8 +3,7 @@
 import base64
 import json
 import math
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,11 +12,12 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from clustercal.errors import InputError
-from clustercal.files import write_text
+from clustercal.files import Outputs, write_text
 from clustercal.report.figures import save_figure
 from clustercal.report.tables import Table
 from clustercal.version import VERSION
+
+_PAGE = ("index.html", "summary.json")
 
 
 @dataclass(frozen=True)
@@ -57,23 +57,27 @@ class Section:
     items: Sequence[Item]
 
 
-def check_folder(folder: Path, command: str) -> list[str]:
-    """Refuse to replace what another command wrote; return the files of this one's last run."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Give --output the name of a folder.")
-    summary = folder / "summary.json"
-    if not (summary.exists() or (folder / "index.html").exists()):
-        return []
-    try:
-        earlier = json.loads(summary.read_bytes())
-        if earlier["command"] == command:
-            return list(earlier["files"])
-    except (OSError, ValueError, LookupError, TypeError):
-        pass
-    raise InputError(
-        f"{folder} holds an index.html or summary.json that is not from `clustercal {command}`, "
-        "and would be overwritten. Choose another --output."
-    )
+def page_outputs(folder: Path, command: str) -> Outputs:
+    """Return a page's outputs, and refuse at once a folder that holds someone else's page."""
+
+    def recognise(path: Path) -> bool:
+        """Compare a file with the copy of it that the page holds."""
+        try:
+            page, summary = ((folder / name).read_bytes() for name in _PAGE)
+            if json.loads(summary)["command"] != command or b"Made by clustercal" not in page:
+                return False
+            content = path.read_bytes()
+            if path.suffix in (".png", ".pdf"):
+                copy = f',{base64.b64encode(content).decode()}"'
+            else:
+                copy = jinja2.Template("<pre>{{ text | e }}</pre>").render(text=content.decode())
+        except (OSError, ValueError, LookupError, TypeError):
+            return False
+        return path in [folder / name for name in _PAGE] or copy.encode() in page
+
+    outputs = Outputs(folder, command, recognise=recognise)
+    outputs.check(_PAGE)
+    return outputs
 
 
 def plain(value: Any) -> Any:
@@ -101,34 +105,25 @@ def _html(folder: Path, title: str, sections: Sequence[Section]) -> str:
 
 
 def write_page(
-    folder: Path, command: str, title: str, sections: Sequence[Section], summary: dict[str, Any]
+    outputs: Outputs,
+    title: str,
+    sections: Sequence[Section],
+    summary: dict[str, Any],
+    texts: Mapping[str, str] = {},
 ) -> None:
-    """Write summary.json, figures/, tables/ and index.html, then replace the last run's."""
-    earlier = check_folder(folder, command)
+    """Write index.html, summary.json, figures/, tables/ and any further `texts`, by file name."""
     sections = [section for section in sections if section.items]
     files = []
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
-            scratch = Path(name)
-            for item in (item for section in sections for item in section.items):
-                if isinstance(item, Table):
-                    files.append(f"tables/{item.name}.tex")
-                    write_text(scratch / files[-1], item.latex)
-                elif isinstance(item, Plot):
-                    files += [f"figures/{item.name}.{kind}" for kind in ("png", "pdf")]
-                    save_figure(item.figure, scratch / "figures" / item.name)
-            summary = summary | {"command": command, "version": VERSION, "files": files}
-            write_text(scratch / "summary.json", json.dumps(plain(summary), indent=1) + "\n")
-            write_text(scratch / "index.html", _html(scratch, title, sections))
-            for file in (*files, "summary.json", "index.html"):
-                (folder / file).parent.mkdir(exist_ok=True)
-                (scratch / file).replace(folder / file)
-        for path in (*folder.glob("figures/*"), *folder.glob("tables/*")):
-            if (file := path.relative_to(folder).as_posix()) in earlier and file not in files:
-                path.unlink()
-    except OSError as error:
-        raise InputError(
-            f"{folder}: cannot be written ({error.strerror}). Free some space or choose another "
-            "--output."
-        ) from error
+    with outputs.writing() as scratch:
+        for item in (item for section in sections for item in section.items):
+            if isinstance(item, Table):
+                files.append(f"tables/{item.name}.tex")
+                write_text(scratch / files[-1], item.latex)
+            elif isinstance(item, Plot):
+                files += [f"figures/{item.name}.{kind}" for kind in ("png", "pdf")]
+                save_figure(item.figure, scratch / "figures" / item.name)
+        for name, text in texts.items():
+            write_text(scratch / name, text)
+        summary = summary | {"command": outputs.command, "version": VERSION, "files": files}
+        write_text(scratch / "summary.json", json.dumps(plain(summary), indent=1) + "\n")
+        write_text(scratch / "index.html", _html(scratch, title, sections))

@@ -7,7 +7,6 @@ from scipy.special import chdtrc
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
-from clustercal.files import write_text
 from clustercal.report.figures import colour, panels
 from clustercal.report.page import Finding, Item, Listing, Plot
 from clustercal.report.results import module_section
@@ -179,7 +178,6 @@ def run(study: Study) -> Outcome:
         text = f"Free biases fit w(θ) badly: χ² / dof = {split['chi2']:.1f} / {split['dof']}."
         items.append(Finding(text, "caution"))
     items += [Finding(text, "caution") for text in split["cautions"]]
-    lines = _values_lines(priors)
-    write_text(study.folder / "assembly_bias_values.ini", lines)
+    study.texts["assembly_bias_values.ini"] = lines = _values_lines(priors)
     items += [*_tables(result), _plot(result), Listing("Lines for a values file", lines, False)]
     return result | {"mean_delta": sz, "priors": priors}, items

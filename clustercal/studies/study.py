@@ -13,13 +13,13 @@ from typing import Any
 from clustercal.config import Config, parse_config
 from clustercal.data import DataSet, write_datavector
 from clustercal.errors import InputError
-from clustercal.files import write_text
+from clustercal.files import Outputs, write_text
 from clustercal.host.outputs import file_digest, fingerprint
 from clustercal.host.pipeline import PipelinePosterior as Posterior
 from clustercal.host.pipeline import load_pipeline
 from clustercal.host.sampler import EmceeSampler
 from clustercal.parameters import COSMOLOGY_SECTION as COSMOLOGY
-from clustercal.report.page import Finding, Item, Listing, Section, check_folder, plain, write_page
+from clustercal.report.page import Finding, Item, Listing, Section, page_outputs, plain, write_page
 from clustercal.report.results import (
     fitted_rows,
     module_section,
@@ -40,7 +40,7 @@ class Study:
 
     name: str
     pipeline: Path
-    folder: Path
+    outputs: Outputs
     scratch: Path
     settings: Any
     options: Json
@@ -48,6 +48,7 @@ class Study:
     measure: Json
     notes: list[Finding] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
 
     def load(self, options: Mapping[str, Any] = {}, values: Mapping[str, Any] = {}) -> Posterior:
         """Set up the pipeline with further changes."""
@@ -97,7 +98,7 @@ class Study:
         `inputs` spells out, in its repr, whatever the part depends on besides the pipeline.
         """
         key = hashlib.sha256(repr([self._inputs, name, inputs]).encode()).hexdigest()[:20]
-        path = self.folder / "parts" / f"{self.name}-{key}.json"
+        path = self.outputs.folder / "parts" / f"{self.name}-{key}.json"
         with suppress(OSError, ValueError):
             kept = json.loads(path.read_bytes())
             print(f"{name}: kept from an earlier run", flush=True)
@@ -141,8 +142,8 @@ class Study:
         ]
         sections = [Section("Results", items), Section("Inputs", inputs)]
         title = f"{self.name.replace('-', ' ').capitalize()}: {self.pipeline.stem}"
-        write_page(self.folder, f"study {self.name}", title, sections, summary)
-        print(f"\nWrote {self.folder / 'index.html'}, with summary.json, figures/ and tables/.")
+        write_page(self.outputs, title, sections, summary, self.texts)
+        print(f"\nWrote {self.outputs.folder / 'index.html'} and summary.json.")
 
 
 def _take(config: Config, prefix: str) -> Json:
@@ -159,7 +160,7 @@ def open_study(
     name: str, pipeline: Path, folder: Path, overrides: Sequence[str], kind: type
 ) -> Iterator[Study]:
     """Sort the overrides, and check them and the folder before any long work."""
-    check_folder(folder, f"study {name}")
+    outputs = page_outputs(folder, f"study {name}")
     config = parse_config("", overrides, f"The {name} study")
     settings: Any = config.section("study", kind)
     config.sections.pop("study", None)
@@ -170,4 +171,4 @@ def open_study(
         )
     options = pipeline_options(config)
     with tempfile.TemporaryDirectory() as scratch:
-        yield Study(name, pipeline, folder, Path(scratch), settings, options, values, measure)
+        yield Study(name, pipeline, outputs, Path(scratch), settings, options, values, measure)
