@@ -49,7 +49,7 @@ def test_the_papers_table_and_figures_are_written(capsys, tmp_path, monkeypatch)
     monkeypatch.setattr(paper, "shift_map", lambda _, *plane: shift_map("SDSS", *plane))
     assert main(["forecast", "--paper", str(tmp_path)]) == 0
     figures = {f"figure_{n}.{kind}" for n in range(1, 6) for kind in ("png", "pdf")}
-    assert {path.name for path in tmp_path.iterdir()} == {"table_3.md", *figures}
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {"table_3.md", *figures}
     assert paper.table_3() in capsys.readouterr().out
 
 
