@@ -6,7 +6,7 @@ tree cannot rule out is given its place in a histogram, a leaf at a time, in flo
 """
 
 from math import isqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ from clustercal.clustering.lanes import (
     aligned_zeros,
     bits_below,
     first_lane,
+    larger,
     load,
     spread,
     sqrt,
@@ -34,19 +35,24 @@ from clustercal.clustering.tree import RADIUS, TWIG_SIZE, WEIGHT, X, Y, Z, group
 from clustercal.clustering.workers import Workers
 
 _SLACK = 1 + 1e-12  # so that rounding rules out no pair that the exact test would keep
+_CACHED_VALUES = 8192
+_COPY, _NOWHERE = range(2)
 
 
 class _Tally(NamedTuple):
     """The bin edges, and working space.
 
-    `histogram` is [sample of a, sample of b, R, pi], flattened, and then a place for each lane's
-    pairs that lie in no bin; `nowhere` has those places. Pairs wait in `places` and `weights`.
+    `histogram` is [sample of a, sample of b, R, pi], flattened, and in several copies, so that one
+    addition need not wait for the last. `offsets` has each lane's copy, and its place beyond them
+    for pairs in no bin. Pairs wait in `places` and `weights`. For each leaf of a twig, `spans`
+    has the first and last bins in R, then in pi, that its pairs with another leaf may fall in.
     """
 
     r_squared: FloatArray
     pi_edges: FloatArray
     histogram: FloatArray
-    nowhere: FloatArray
+    offsets: FloatArray
+    spans: NDArray[np.uint32]
     places: NDArray[np.uint32]
     weights: FloatArray
 
@@ -62,14 +68,18 @@ def count_cylinders(
         sums = count_cylinders(b, a, r_edges, pi_edges, workers)
         return PatchSums(sums.inside.swapaxes(1, 2), sums.crossing.swapaxes(1, 2))
     shape = (*a.weight.shape, b.weight.shape[1], len(r_edges) - 1, len(pi_edges) - 1)
-    n_bins = int(np.prod(shape[1:]))
+    n_bins, lanes = int(np.prod(shape[1:])), np.arange(WIDTH)
+    # Every copy is read once for each two patches, which must not cost more than their pairs.
+    pairs_of_patches = a.sky.size * b.sky.size // shape[0] ** 2
+    copies = int(np.clip(min(pairs_of_patches // 20, _CACHED_VALUES) // n_bins, 1, WIDTH))
 
     def count_from(first: int, last: int, sums: FloatArray, touched: BoolArray) -> None:
         bins = _Tally(
             np.square(r_edges, dtype=np.float64),
             np.array(pi_edges, np.float64),
-            np.zeros(n_bins + WIDTH),
-            np.arange(n_bins, n_bins + WIDTH, dtype=np.float64)[np.newaxis],
+            np.zeros(copies * n_bins + WIDTH),
+            np.array([lanes % copies * n_bins, copies * n_bins + lanes], np.float64),
+            np.zeros((4, WIDTH), np.uint32),
             np.zeros((TWIG_SIZE, WIDTH), np.uint32),
             aligned_zeros(TWIG_SIZE),
         )
@@ -94,7 +104,7 @@ def _count_patches(
     touched: BoolArray,
 ) -> None:
     """Add the pairs between some patches of `a` and all of `b`; if `auto`, in one order only."""
-    histogram = bins.histogram
+    histogram, n_bins = bins.histogram, sums.shape[2]
     for p in range(first, last):
         here = a.sky.patches[p]
         if here.n_points == 0:
@@ -109,12 +119,19 @@ def _count_patches(
                     if not _apart(a.sky.twigs[i], a.twigs[i], b.sky.twigs[j], b.twigs[j], bins):
                         _count_twigs(a, i, b, j, auto and i == j, bins)
             touched[p] = touched[q] = True
-            for k in range(sums.shape[2]):
-                sums[p, int(p != q), k] += histogram[k]
-            for k in range(sums.shape[2] if p != q else 0):
-                sums[q, 1, k] += histogram[k]
-            for k in range(sums.shape[2]):
-                histogram[k] = 0.0
+            for start in range(n_bins, len(histogram) - WIDTH, n_bins):
+                _move(histogram[start:], histogram[:n_bins], 0.0)
+            if p != q:
+                _move(histogram, sums[q, 1], 1.0)
+            _move(histogram, sums[p, int(p != q)], 0.0)
+
+
+@inlined
+def _move(source: FloatArray, target: FloatArray, kept: float) -> None:
+    """Add the first values of `source` to `target`, and keep a multiple of them."""
+    for k in range(len(target)):
+        target[k] += source[k]
+        source[k] *= kept
 
 
 @inlined
@@ -131,38 +148,60 @@ def _apart(
 
 @inlined
 def _count_twigs(a: DeepTree, i: int, b: DeepTree, j: int, same: bool, bins: _Tally) -> None:
-    """Add two twigs' pairs to the histogram, taking each leaf of `b` with all the leaves of `a`."""
+    """Add two twigs' pairs to the histogram, taking each leaf of `a` with all the leaves of `b`."""
     twig_a, twig_b = a.sky.twigs[i], b.sky.twigs[j]
     cells_a, cells_b = a.sky.leaves, b.sky.leaves
-    top_a, top_b = 5 * i, 5 * j
     widest, deepest = spread(bins.r_squared[-1] * _SLACK), spread(bins.pi_edges[-1])
-    near_a, far_a = load(a.leaves, 2 * i + NEAR), load(a.leaves, 2 * i + FAR)
-    occupied = (1 << groups_of(WIDTH, twig_a.n_points)) - 1
-    waiting = 0
-    for m in range(groups_of(WIDTH, twig_b.n_points)):
-        x, y, z = cells_b[top_b + X, m], cells_b[top_b + Y, m], cells_b[top_b + Z, m]
-        near_b, far_b = b.leaves[2 * j + NEAR, m], b.leaves[2 * j + FAR, m]
-        gap = sqrt(squared_distances(cells_a, top_a, x, y, z)) - load(cells_a, top_a + RADIUS)
-        gap = gap - spread(cells_b[top_b + RADIUS, m])
-        close = occupied & bits_below(gap * absolute(gap) * near_a * spread(near_b), widest)
-        close &= bits_below(near_a - spread(far_b), deepest)
-        close &= bits_below(spread(near_b) - far_a, deepest)
+    near_b, far_b = load(b.leaves, 2 * j + NEAR), load(b.leaves, 2 * j + FAR)
+    occupied = (1 << groups_of(WIDTH, twig_b.n_points)) - 1
+    for n in range(groups_of(WIDTH, twig_a.n_points)):
+        x, y, z = cells_a[5 * i + X, n], cells_a[5 * i + Y, n], cells_a[5 * i + Z, n]
+        radius = spread(cells_a[5 * i + RADIUS, n])
+        near, far = spread(a.leaves[2 * i + NEAR, n]), spread(a.leaves[2 * i + FAR, n])
+        chord = sqrt(squared_distances(cells_b, 5 * j, x, y, z))
+        extent = radius + load(cells_b, 5 * j + RADIUS)
+        least_square = (chord - extent) * absolute(chord - extent) * near * near_b
+        least_pi = larger(near - far_b, near_b - far)
+        close = occupied & bits_below(least_square, widest) & bits_below(least_pi, deepest)
         if same:
-            close &= -1 << m  # each pair of leaves once
-        leaf_b = twig_b.first_leaf + m
-        present = (1 << min(twig_b.n_points - WIDTH * m, WIDTH)) - 1
-        while close:
-            n = first_lane(close)
-            close &= close - 1
-            x, y, z = cells_a[top_a + X, n], cells_a[top_a + Y, n], cells_a[top_a + Z, n]
-            gap = sqrt(squared_distances(b.sky.points, 4 * leaf_b, x, y, z))
-            gap = gap - spread(cells_a[top_a + RADIUS, n])
-            scale = load(b.points, 2 * leaf_b + DISTANCE) * spread(a.leaves[2 * i + NEAR, n])
-            chosen = present & bits_below(gap * absolute(gap) * scale, widest)
-            share = 0.5 if same and m == n else 1.0  # a leaf with itself gives both orders
-            waiting = _place(a, twig_a.first_leaf + n, b, leaf_b, chosen, share, waiting, bins)
-        _drain(bins, waiting)
+            close &= -1 << n  # each pair of leaves once
+        if not close:
+            continue
+        most_square = (chord + extent) * (chord + extent) * far * far_b
+        _span(
+            bins.r_squared,
+            least_square * spread(1 / _SLACK),
+            most_square * spread(_SLACK),
+            0,
+            bins.spans,
+        )
+        _span(bins.pi_edges, least_pi, larger(far - near_b, far_b - near), 2, bins.spans)
         waiting = 0
+        while close:
+            m = first_lane(close)
+            close &= close - 1
+            leaf = twig_b.first_leaf + m
+            distances = load(b.points, 2 * leaf + DISTANCE)
+            gap = sqrt(squared_distances(b.sky.points, 4 * leaf, x, y, z)) - radius
+            chosen = (1 << min(twig_b.n_points - WIDTH * m, WIDTH)) - 1
+            chosen &= bits_below(gap * absolute(gap) * near * distances, widest)
+            chosen &= bits_below(larger(near - distances, distances - far), deepest)
+            share = 0.5 if same and m == n else 1.0  # a leaf with itself gives both orders
+            waiting = _place(a, twig_a.first_leaf + n, b, leaf, m, chosen, share, waiting, bins)
+        for row in range(waiting):
+            for lane in range(WIDTH):
+                bins.histogram[bins.places[row, lane]] += bins.weights[row, lane]
+
+
+@inlined
+def _span(edges: FloatArray, least: Any, most: Any, row: int, spans: NDArray[np.uint32]) -> None:
+    """Write the first and last bins that each lane's range of values may fall in, as two rows."""
+    first = last = spread(0.0)
+    for e in range(1, len(edges) - 1):
+        first = where_below(least, spread(edges[e]), first, first + spread(1.0))
+        last = where_below(most, spread(edges[e]), last, last + spread(1.0))
+    store_indices(spans, row, first)
+    store_indices(spans, row + 1, last)
 
 
 @inlined
@@ -171,43 +210,47 @@ def _place(
     leaf_a: int,
     b: DeepTree,
     leaf_b: int,
+    lane: int,
     chosen: int,
     share: float,
     waiting: int,
     bins: _Tally,
 ) -> int:
     """Queue the pairs of a leaf with the `chosen` points of another; return the queue's length."""
-    r_squared, pi_edges = bins.r_squared, bins.pi_edges
+    r_squared, pi_edges, spans = bins.r_squared, bins.pi_edges, bins.spans
     n_r, n_pi = len(r_squared) - 1, len(pi_edges) - 1
+    first_r, last_r, first_pi, last_pi = (
+        spans[0, lane],
+        spans[1, lane],
+        spans[2, lane],
+        spans[3, lane],
+    )
     distances = load(a.points, 2 * leaf_a + DISTANCE)
     weights = load(a.sky.points, 4 * leaf_a + WEIGHT) * spread(share)
     start = load(a.points, 2 * leaf_a + SAMPLE) * spread(b.weight.shape[1] * n_r * n_pi)
-    nowhere, one, stride = load(bins.nowhere, 0), spread(1.0), spread(n_pi)
-    others, row = b.sky.points, 4 * leaf_b
+    start = start + load(bins.offsets, _COPY) + spread(first_r * n_pi + first_pi)
+    nowhere, one, stride = load(bins.offsets, _NOWHERE), spread(1.0), spread(n_pi)
+    per_sample = spread(n_r * n_pi)
+    r_low, r_high = spread(r_squared[0]), spread(r_squared[n_r])
+    pi_low, pi_high = spread(pi_edges[0]), spread(pi_edges[n_pi])
+    others, more = b.sky.points[4 * leaf_b :], b.points[2 * leaf_b :]
     while chosen:
         k = np.uint64(first_lane(chosen))
         chosen &= chosen - 1
-        x, y, z = others[row + X, k], others[row + Y, k], others[row + Z, k]
-        distance = spread(b.points[2 * leaf_b + DISTANCE, k])
-        squares = squared_distances(a.sky.points, 4 * leaf_a, x, y, z) * (distances * distance)
+        distance = spread(more[DISTANCE, k])
+        squares = squared_distances(
+            a.sky.points, 4 * leaf_a, others[X, k], others[Y, k], others[Z, k]
+        )
+        squares = squares * (distances * distance)
         pi = absolute(distances - distance)
-        place = start + spread(b.points[2 * leaf_b + SAMPLE, k] * (n_r * n_pi))
-        for e in range(1, n_r):
-            place = where_below(squares, spread(r_squared[e]), place, place + stride)
-        for e in range(1, n_pi):
-            place = where_below(pi, spread(pi_edges[e]), place, place + one)
-        place = where_below(squares, spread(r_squared[0]), nowhere, place)
-        place = where_below(squares, spread(r_squared[n_r]), place, nowhere)
-        place = where_below(pi, spread(pi_edges[0]), nowhere, place)
-        place = where_below(pi, spread(pi_edges[n_pi]), place, nowhere)
+        place = start + spread(more[SAMPLE, k]) * per_sample
+        for e in range(first_r, last_r):
+            place = where_below(squares, spread(r_squared[1:][e]), place, place + stride)
+        for e in range(first_pi, last_pi):
+            place = where_below(pi, spread(pi_edges[1:][e]), place, place + one)
+        place = where_below(squares, r_low, nowhere, where_below(squares, r_high, place, nowhere))
+        place = where_below(pi, pi_low, nowhere, where_below(pi, pi_high, place, nowhere))
         store_indices(bins.places, waiting, place)
-        store(bins.weights, waiting, weights * spread(others[row + WEIGHT, k]))
+        store(bins.weights, waiting, weights * spread(others[WEIGHT, k]))
         waiting += 1
     return waiting
-
-
-@inlined
-def _drain(bins: _Tally, waiting: int) -> None:
-    for row in range(waiting):
-        for lane in range(WIDTH):
-            bins.histogram[bins.places[row, lane]] += bins.weights[row, lane]

@@ -14,6 +14,7 @@ from clustercal.clustering.workers import Workers
 
 DISTANCE, SAMPLE = range(2)
 NEAR, FAR = range(2)
+_LEAF_ASPECT = 2.0  # depth over width: bins are much longer in pi than in R
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,8 @@ def build_deep_tree(samples: Sequence[Located], centres: FloatArray, workers: Wo
     distance = np.concatenate([sample.distance for sample in samples], dtype=np.float64)
     label = np.repeat(np.arange(len(samples)), [len(sample.distance) for sample in samples])
     # Each point takes its number through the tree in place of its weight. Spare lanes get 0.
-    sky = build_tree(Points(ra, dec, np.arange(1.0, len(ra) + 1)), centres, workers)
+    order, height = _by_distance(distance)
+    sky = build_tree(Points(ra[order], dec[order], order + 1.0), centres, workers, height)
     number = sky.points[WEIGHT::4].astype(np.int64)
     rows = np.where(number > 0, number, number[:, :1]) - 1
     sky.points[WEIGHT::4] = weight = weight[rows] * (number > 0)
@@ -81,6 +83,14 @@ def build_deep_tree(samples: Sequence[Located], centres: FloatArray, workers: Wo
     sums = (np.bincount(cell, weight.ravel() ** k, len(centres) * len(samples)) for k in (1, 2))
     total, squared = (np.reshape(s, (len(centres), -1)).astype(np.float64) for s in sums)
     return DeepTree(sky, points, leaves, twigs, patches, total, squared)
+
+
+def _by_distance(distance: FloatArray) -> tuple[IntArray, float]:
+    """Return the rows in rough order of distance, and the height that gives leaves their shape."""
+    if not (len(distance) and (depth := np.ptp(distance))):
+        return np.arange(len(distance)), 0.0
+    step = ((distance - distance.min()) * (1000 / depth)).astype(np.uint16)  # for a radix sort
+    return np.argsort(step, kind="stable"), float(depth / distance.mean()) / _LEAF_ASPECT
 
 
 def _owners(first: IntArray, n_members: int) -> tuple[IntArray, IntArray]:

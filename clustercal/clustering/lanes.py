@@ -172,6 +172,12 @@ _define(operator.mul, "fmul")
 
 
 @inlined
+def larger(a: Any, b: Any) -> Any:
+    """Return the larger of two values in each lane."""
+    return where_below(a, b, b, a)
+
+
+@inlined
 def squared_distances(rows: FloatArray, first: int, x: float, y: float, z: float) -> Any:
     """Return the squared distances from a point to those whose x, y and z are three rows."""
     dx = load(rows, first) - spread(x)

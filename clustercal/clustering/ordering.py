@@ -17,9 +17,18 @@ _U_SHIFT, _V_SHIFT = 47, 32
 
 @inlined
 def order_into_cells(
-    points: FloatArray, n_points: int, axes: FloatArray, order: IntArray, stack: IntArray
+    points: FloatArray,
+    n_points: int,
+    axes: FloatArray,
+    height: float,
+    order: IntArray,
+    stack: IntArray,
 ) -> None:
-    """Fill `order` with the rows of a k-d tree along two axes, cut at whole twigs and leaves."""
+    """Fill `order` with the rows of a k-d tree along two axes, cut at whole twigs and leaves.
+
+    The rows may rise along a third axis, over a `height` in radians. They are then first cut into
+    shells, about as thick as their leaves are wide.
+    """
     u_low = v_low = np.inf
     u_high = v_high = -np.inf
     for i in range(n_points):
@@ -31,6 +40,11 @@ def order_into_cells(
         u, v = _project(points, i, axes)
         order[i] = int((u - u_low) * scale) << _U_SHIFT | int((v - v_low) * scale) << _V_SHIFT | i
 
+    area = (u_high - u_low) * (v_high - v_low)
+    shell = n_points
+    if height > 0:
+        shell = int(1.4 * (WIDTH * area * (n_points / height) ** 2) ** (1 / 3))
+
     stack[0, 0], stack[0, 1], depth = 0, n_points, 1
     while depth:
         depth -= 1
@@ -38,7 +52,8 @@ def order_into_cells(
         while stop - start > WIDTH:
             unit = WIDTH if stop - start <= WIDTH * WIDTH else WIDTH * WIDTH
             cut = start + (stop - start + unit - 1) // unit // 2 * unit
-            _select(order[start:stop], cut - start)
+            if stop - start <= shell:
+                _select(order[start:stop], cut - start)
             stack[depth, 0], stack[depth, 1] = cut, stop
             depth += 1
             stop = cut

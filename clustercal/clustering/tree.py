@@ -69,8 +69,11 @@ class Tree(NamedTuple):
         return self.patches["squared_weight"]
 
 
-def build_tree(points: Points, centres: FloatArray, workers: Workers) -> Tree:
-    """Divide points among the patches, and each patch into twigs and leaves."""
+def build_tree(points: Points, centres: FloatArray, workers: Workers, height: float = 0.0) -> Tree:
+    """Divide points among the patches, and each patch into twigs and leaves.
+
+    Points that are sorted by distance may give a `height`, as for `order_into_cells`.
+    """
     n_patches, pieces = len(centres), blocks(len(points.ra))
     patch = nearest_centres(points, centres, workers)
     sizes = np.array([np.bincount(patch[rows], minlength=n_patches) for rows in pieces], np.int64)
@@ -99,7 +102,8 @@ def build_tree(points: Points, centres: FloatArray, workers: Workers) -> Tree:
     def arrange(part: slice) -> None:
         largest = n_points[part].max()
         keys, copy = np.empty(largest, np.int64), np.empty((largest, 4))
-        _arrange(tree, patches[part], axes[part], table, keys, copy, np.empty((64, 2), np.int64))
+        stack = np.empty((64, 2), np.int64)
+        _arrange(tree, patches[part], axes[part], height, table, keys, copy, stack)
 
     axes = _sky_axes(np.asarray(centres, np.float64))
     workers.map_here(deal, range(len(pieces)))
@@ -137,6 +141,7 @@ def _arrange(
     tree: Tree,
     patches: Spheres,
     axes: FloatArray,
+    height: float,
     table: FloatArray,
     order: IntArray,
     copy: FloatArray,
@@ -151,7 +156,7 @@ def _arrange(
             for column in range(4):
                 copy[i, column] = table[WIDTH * patch.first_leaf + i, column]
             patch.squared_weight += copy[i, WEIGHT] * copy[i, WEIGHT]
-        order_into_cells(copy, n_points, axes[p], order, stack)
+        order_into_cells(copy, n_points, axes[p], height, order, stack)
         n_twigs = groups_of(TWIG_SIZE, n_points)
         for t in range(n_twigs):
             twig = tree.twigs[patch.first_twig + t]
