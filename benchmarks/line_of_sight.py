@@ -74,7 +74,7 @@ def corrfunc(cone: Cone, a: Located, b: Located, refinement: tuple[int, int, int
     """Return the weight of the ordered pairs in all bins together."""
     from Corrfunc.mocks import DDrppi_mocks
 
-    columns = {}
+    columns: dict[str, FloatArray] = {}
     for k, x in enumerate([a] if a is b else [a, b], start=1):
         columns |= {f"RA{k}": np.degrees(x.points.ra), f"DEC{k}": np.degrees(x.points.dec)}
         columns |= {f"CZ{k}": x.distance, f"weights{k}": x.points.weight}

@@ -61,7 +61,8 @@ def build_deep_tree(samples: Sequence[Located], centres: FloatArray, workers: Wo
     label = np.repeat(np.arange(len(samples)), [len(sample.distance) for sample in samples])
     # Each point takes its number through the tree in place of its weight. Spare lanes get 0.
     order, height = _by_distance(distance)
-    sky = build_tree(Points(ra[order], dec[order], order + 1.0), centres, workers, height)
+    numbered = Points(ra[order], dec[order], np.add(order, 1, dtype=np.float64))
+    sky = build_tree(numbered, centres, workers, height)
     number = sky.points[WEIGHT::4].astype(np.int64)
     rows = np.where(number > 0, number, number[:, :1]) - 1
     sky.points[WEIGHT::4] = weight = weight[rows] * (number > 0)

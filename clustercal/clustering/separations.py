@@ -1,6 +1,6 @@
 """The Landy-Szalay estimate of xi(R, pi), for any tracers with their own randoms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -81,6 +81,7 @@ def estimate_xi(
     pi_edges: FloatArray,
     workers: Workers,
     method: str = "corrected",
+    advance: Callable[[float], object] = lambda fraction: None,
 ) -> SeparationEstimate:
     """Correlate every sample of one layer with every sample of another, or of itself.
 
@@ -90,12 +91,22 @@ def estimate_xi(
         Of the bins [low, high), in the unit of the distances. `r_edges` start above 0.
     method
         The jackknife: ``corrected`` or ``simple``.
+    advance
+        Is told each fraction of the work done.
     """
     dropped = dropped_fraction(method, len(first.data.patches))
 
+    n_first, n_second = len(first.randoms), len(second.randoms)
+    n_counts = 1 + max(n_first, n_second) + n_second + n_first * (first is not second)
+
+    def count(a: DeepTree, b: DeepTree) -> PatchSums:
+        sums = count_cylinders(a, b, r_edges, pi_edges, workers)
+        advance(1 / n_counts)
+        return sums
+
     def term(ours: list[DeepTree], theirs: list[DeepTree]) -> _Term:
         trees = [(ours[g], theirs[h]) for g, h in matched_groups(len(ours), len(theirs))]
-        binned = reduce(add, (count_cylinders(a, b, r_edges, pi_edges, workers) for a, b in trees))
+        binned = reduce(add, (count(a, b) for a, b in trees))
         possible = reduce(add, (_possible_pairs(a, b) for a, b in trees))
         squares = sum(_squared_pair_weight(a, b) for a, b in trees)
         return _Term(

@@ -90,10 +90,14 @@ def measure_separations(
             # Only the slices within reach of one another are in memory together.
             layers = {k: kept for k, kept in layers.items() if k >= i}
             layers |= {k: layer(k) for k in {i, j} - layers.keys()}
-            method = settings.jackknife.method
-            estimate = estimate_xi(layers[i], layers[j], r_edges, pi_edges, workers, method)
+
+            def advance(fraction: float, step: int = in_slices[i] + in_slices[j]) -> None:
+                bar.update(min(fraction * step, bar.total - bar.n))
+
+            estimate = estimate_xi(
+                layers[i], layers[j], r_edges, pi_edges, workers, settings.jackknife.method, advance
+            )
             parts.append(_rows(estimate, bins.in_slice(i), bins.in_slice(j), r_edges, pi_edges))
-            bar.update(int(in_slices[i] + in_slices[j]))
     return _joined(parts, len(centres))
 
 

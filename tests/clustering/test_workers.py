@@ -17,6 +17,8 @@ from numpy.testing import assert_array_equal
 import clustercal
 from clustercal.clustering import estimator, workers
 from clustercal.clustering.compiled import compiled
+from clustercal.clustering.deep_tree import Located
+from clustercal.clustering.separations import build_layer, estimate_xi
 from clustercal.clustering.workers import Workers, available_workers
 
 EACH_RANK = """
@@ -28,6 +30,14 @@ from clustercal.clustering.estimator import estimate_wtheta
 jobs = pickle.loads(Path("jobs").read_bytes())
 found = [estimate_wtheta(*job, names="ab", engine=name, comm=comm) for name, job in jobs.items()]
 Path(f"rank{comm.rank}").write_bytes(pickle.dumps(found))
+
+from clustercal.clustering.separations import build_layer, estimate_xi
+from clustercal.clustering.workers import available_workers
+
+samples, edges = pickle.loads(Path("cone").read_bytes())
+workers = available_workers(comm)
+layer = build_layer(*samples, workers)
+estimate_xi(layer, layer, *edges, workers).realisations.tofile(f"rank{comm.rank}.xi")
 """
 PRINT_THREADS = """
 from threadpoolctl import threadpool_info
@@ -69,12 +79,19 @@ def test_two_mpi_ranks_both_get_the_bits_of_one_process(brute, tmp_path):
     jobs = {"fast": make_job(brute, 1, 150_000), "treecorr": make_job(brute, 2, 3000)}
     expected = [estimator.estimate_wtheta(*job, names="ab", engine=e) for e, job in jobs.items()]
     (tmp_path / "jobs").write_bytes(pickle.dumps(jobs))
+    rng = np.random.default_rng(3)
+    data, randoms = ([Located(brute.cap(rng, n), rng.uniform(500, 900, n))] for n in (300, 3000))
+    samples, edges = (data, randoms, 2, jobs["fast"][-1]), np.array([[5.0, 20, 40], [0, 50, 200]])
+    layer = build_layer(*samples, Workers(1))
+    xi = estimate_xi(layer, layer, *edges, Workers(1)).realisations
+    (tmp_path / "cone").write_bytes(pickle.dumps((samples, edges)))
     environment = os.environ | {"PYTHONPATH": str(Path(clustercal.__file__).parents[1])}
     command = [mpirun, "-n", "2", sys.executable, "-c", EACH_RANK]
     subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=200)
     for rank in "rank0", "rank1":
         for both in zip(pickle.loads((tmp_path / rank).read_bytes()), expected, strict=True):
             assert_identical(*both)
+        assert_array_equal(np.fromfile(tmp_path / f"{rank}.xi"), xi.ravel())
 
 
 @pytest.mark.parametrize(
