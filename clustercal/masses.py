@@ -16,6 +16,7 @@ from clustercal.catalogs import columns as usual
 from clustercal.catalogs.columns import as_numbers, as_text, need_column
 from clustercal.catalogs.tables import Table as Source
 from clustercal.catalogs.tables import file_format, open_bytes, open_table
+from clustercal.clustering.samples import bin_index
 from clustercal.config import parse_config
 from clustercal.errors import InputError
 from clustercal.files import Outputs
@@ -56,9 +57,8 @@ def mass_columns(relation: Relation, richness: FloatArray, z: FloatArray) -> dic
     valid = (richness > 0) & np.isfinite(richness) & (z > 0) & (z < MAX_Z)
     found = relation.at(np.where(valid, richness, 1.0), np.where(valid, z, 0.0))
     mass = np.where(valid, np.exp(found.ln_mass), np.nan)
-    (poorest, richest), (nearest, farthest) = relation.richness_range, relation.z_range
-    flag = BEYOND_RICHNESS * ((richness < poorest) | (richness >= richest))
-    flag += BEYOND_REDSHIFT * ((z < nearest) | (z >= farthest))
+    flag = BEYOND_RICHNESS * (bin_index(richness, relation.richness_range) < 0)
+    flag += BEYOND_REDSHIFT * (bin_index(z, relation.z_range) < 0)
     errors = mass * np.hypot(found.error, found.scatter), mass * found.error
     flag = np.where(valid, flag, NO_MASS).astype(np.int16)
     return dict(zip(COLUMNS, (mass, *errors, flag), strict=True))

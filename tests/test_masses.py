@@ -83,3 +83,15 @@ def test_a_table_of_masses_that_the_user_has_added_to_is_not_overwritten(catalog
         masses.run(CHAIN, catalog, output)
     with pytest.raises(InputError, match="exists and is not from"):
         masses.run(CHAIN, catalog, output.rename(tmp_path / "moved.ecsv"))
+
+
+def test_a_cds_table_keeps_its_values(tmp_path):
+    rules = "-" * 60
+    (tmp_path / "ReadMe").write_text(
+        f"Byte-by-byte Description of file: in.dat\n{rules}\nBytes Format Units Label Notes\n"
+        f"{rules}\n 1- 4 F4.2 --- z Redshift\n 6- 7 I2 --- lambda Richness\n{rules}\n"
+    )
+    (tmp_path / "in.dat").write_text("0.25 35\n0.21 90\n")
+    masses.run(CHAIN, tmp_path / "in.dat", tmp_path / "out.fits")
+    table = Table.read(tmp_path / "out.fits")
+    assert (table["z"].tolist(), table["lambda"].tolist()) == ([0.25, 0.21], [35, 90])

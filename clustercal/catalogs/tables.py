@@ -3,6 +3,7 @@
 import lzma
 import re
 import warnings
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -27,7 +28,8 @@ Columns = dict[str, NDArray[Any]]
 
 CHUNK_BYTES = 1 << 25
 CHUNK_ROWS = 1 << 20
-_BAD_FILE = OSError, EOFError, ValueError, TypeError, zlib.error, lzma.LZMAError, fits.VerifyError
+_BAD_ARCHIVE = zlib.error, lzma.LZMAError, zipfile.BadZipFile
+_BAD_FILE = OSError, EOFError, ValueError, TypeError, fits.VerifyError, *_BAD_ARCHIVE
 # How each format starts. astropy itself goes by the file's name, or guesses.
 _MARKS = {
     "fits": rb"SIMPLE  =",
@@ -41,6 +43,7 @@ _MARKS = {
     "sextractor": rb"(?:# +\d+ +\w.*\n){2,} *[-+\d]",
 }
 _READERS = {"ecsv": "Ecsv", "cds": "Cds", "ipac": "Ipac", "sextractor": "SExtractor"}
+_ASTROPY_NOTES = ".__table_column_meta__"
 # The CDS gives each part of a sexagesimal angle its own column.
 _JOINED = {"RAhms": ("RAh", "RAm", "RAs"), "DEdms": ("DE-", "DEd", "DEm", "DEs")}
 # Where DES Y3 keeps each kind of table, and the index of the rows to use.
@@ -178,8 +181,8 @@ def _array_table(path: Path, arrays: Mapping[str, Any], **known: Any) -> Table:
         if selected is not None and np.any((selected < 0) | (selected >= n_rows)):
             raise ValueError(f"{known['selection']} points outside the {n_rows} rows")
         for start in range(0, n_rows, CHUNK_ROWS):
-            chunk = {name: arrays[name][start : start + CHUNK_ROWS] for name in names}
-            yield {name: _filled(_native(v), np.ma.getmask(v)) for name, v in chunk.items()}
+            chunk = ((name, arrays[name][start : start + CHUNK_ROWS]) for name in names)
+            yield {name: _filled(_native(v), np.ma.getmask(v)) for name, v in chunk}
 
     return Table(path, list(arrays), read, **known)
 
@@ -229,9 +232,11 @@ def _fits_table(path: Path, section: str, wanted: str) -> Table:
 
 def _astropy_notes(lines: Sequence[bytes]) -> tuple[dict[str, str], dict[str, Any]]:
     """Return the units and the header that astropy keeps beside HDF5 and Parquet columns."""
+    if not len(lines):
+        return {}, {}
     from astropy.table.meta import get_header_from_yaml
 
-    notes = get_header_from_yaml(line.decode() for line in lines) or {}
+    notes = get_header_from_yaml(line.decode() for line in lines)
     units = {column["name"]: column.get("unit") for column in notes.get("datatype", ())}
     return units, dict(notes.get("meta", {}))
 
@@ -239,14 +244,12 @@ def _astropy_notes(lines: Sequence[bytes]) -> tuple[dict[str, str], dict[str, An
 def _hdf5_table(path: Path, file: Any, section: str, wanted: str, select: str) -> Table:
     import h5py
 
-    found = set()
-    file.visititems(
-        lambda name, item: (
+    def note(name: str, item: Any) -> None:
+        if getattr(item, "shape", ()) and not name.endswith(_ASTROPY_NOTES):
             found.add(name if item.dtype.names else name.rpartition("/")[0] or "/")
-            if getattr(item, "shape", ()) and not name.endswith(".__table_column_meta__")
-            else None
-        )
-    )
+
+    found: set[str] = set()
+    file.visititems(note)
     usual, usual_select = _DES_Y3.get(section, ("", ""))
     name = wanted.strip("/") or wanted or (min(found) if len(found) == 1 else usual)
     if not name or name not in file or getattr(file[name], "dtype", np.dtype([])).names is None:
@@ -261,7 +264,7 @@ def _hdf5_table(path: Path, file: Any, section: str, wanted: str, select: str) -
     if selected is not None and selected.dtype == bool:
         selected = np.flatnonzero(selected)
     group = file[name]
-    units, header = _astropy_notes(file.get(f"{name}.__table_column_meta__", ()))
+    units, header = _astropy_notes(file.get(name + _ASTROPY_NOTES, ()))
     if isinstance(group, h5py.Dataset):
         arrays = {key: group.fields(key) for key in group.dtype.names}
     else:
@@ -333,6 +336,8 @@ def _text_table(
         table = reader.read(text.read().splitlines())
     units = {name: getattr(column, "unit", "") for name, column in table.items()}
     arrays = {name: getattr(column, "value", column) for name, column in table.items()}
+    if verbatim:
+        arrays = {name: values.astype(str) for name, values in arrays.items()}
     return _array_table(path, arrays, units=units, header=table.meta)
 
 

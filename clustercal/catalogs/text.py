@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from numpy.typing import NDArray
 
-from clustercal.catalogs.units import degrees_in, is_unit, tidy_unit
+from clustercal.catalogs.units import RADIAN, degrees_in, is_unit, tidy_unit
 from clustercal.errors import InputError
 
 SEXAGESIMAL = r"([-+]?) ?(\d+)([:hd° ]) *(\d+\.?\d*)(?:[:m'′ ]+(\d+\.?\d*))?[ms'′\"″]*"
@@ -58,7 +58,8 @@ def text_layout(text: IO[str], path: Path) -> Layout:
                 # A faulty row above the first sound one is still data, to be read or refused.
                 start = next(k for k in data if k > top)
                 names = rows[top] + [""] * (len(rows[first]) - len(rows[top]))
-                near = [(rows[k], plain[k]) for k in words if top - 2 < k < start and k != top]
+                near = [(rows[k], plain[k] and k > top) for k in words if top - 2 < k < start]
+                near.remove((rows[top], False))
                 return Layout(path, names, _units(path, names, near), separator, decimal, start)
         if data and not any(plain[: data[0]]) and (numbers[data[0]] > 1 or separator == " "):
             names = [str(number + 1) for number in range(len(rows[data[0]]))]
@@ -91,7 +92,7 @@ def _merit(row: list[str], plain: bool) -> tuple[bool, bool, int]:
 
 
 def _units(path: Path, names: list[str], near: list[tuple[list[str], bool]]) -> dict[str, str]:
-    """Find the row of units. Unlike a remark, it is mostly units or stands in a line of its own."""
+    """Find the row of units. Above the names or in a comment, one unit alone is a remark."""
     for row, plain in near:
         stated = [unit for unit in map(tidy_unit, row) if unit]
         known = sum(map(is_unit, stated))
@@ -103,13 +104,14 @@ def _units(path: Path, names: list[str], near: list[tuple[list[str], bool]]) -> 
             list(filter(_POSITION.match, names)),
         )
         if angles and 2 * known > len(stated):
+            if {degrees_in(unit) for unit in angles} in ({1}, {RADIAN}):
+                return dict.fromkeys(positions, angles[0])
             if len(angles) == len(positions):
                 return dict(zip(positions, angles, strict=True))
-            if {degrees_in(unit) for unit in angles} != {1}:
-                raise InputError(
-                    f"{path}: has the units {' '.join(row)} for {len(names)} columns. Write one "
-                    "for each column, with - for none."
-                )
+            raise InputError(
+                f"{path}: has the units {' '.join(row)} for {len(names)} columns. Write one for "
+                "each column, with - for none."
+            )
     return {}
 
 

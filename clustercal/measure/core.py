@@ -71,7 +71,7 @@ def caution(notes: Sequence[str], comm: Any) -> None:
 
 
 def _survey(paired: Paired, inputs: Inputs, settings: Settings, patches: Patches) -> Survey:
-    area, slice_areas = effective_areas(inputs.footprint, settings)
+    area, slice_areas = effective_areas(inputs.footprint, replace(settings, bins=paired.bins))
     delta, sz_delta = diagnostics.delta_summaries(paired.clusters, inputs, settings)
     return Survey(
         area=area,

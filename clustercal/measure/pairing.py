@@ -169,7 +169,9 @@ def check_randoms(paired: Paired) -> list[str]:
 def _check_range(paired: Paired, quantity: str) -> None:
     values = paired.randoms[quantity]
     low, high, n = values.min(), values.max(), len(values)
-    beyond = (paired.clusters[quantity] < low) | (paired.clusters[quantity] > high)
+    # The two files may hold the same rounded values in different precisions.
+    found = paired.clusters[quantity]
+    beyond = (found < low * (1 - 1e-6)) | (found > high * (1 + 1e-6))
     counts = np.bincount(paired.sample)
     # Chance puts about two in every n clusters beyond the extremes of n randoms.
     excess = (np.bincount(paired.sample, beyond) - 10 * len(beyond) / n) / counts

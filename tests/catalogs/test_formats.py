@@ -108,6 +108,7 @@ def test_a_unit_that_cannot_be_used_is_refused(head, keys, message, path):
         "# ra dec z\n# angles in deg\n# revised last week",
         "# dec ra z\nra dec z",
         "ra dec z\n# one h later",
+        "Clusters within one deg of 3C273\nra dec z",
     ],
 )
 def test_names_are_found_among_comments(head, path):

@@ -5,7 +5,7 @@ import pytest
 
 from clustercal.config import parse_config
 from clustercal.measure import Inputs, read_settings
-from clustercal.measure.pairing import pair_up
+from clustercal.measure.pairing import check_randoms, pair_up
 
 BINS = """
 [bins]
@@ -51,3 +51,12 @@ def test_single_precision_clusters_and_randoms_are_binned_as_their_decimals(spli
     found, expected = paired(*precisions), paired("f8", "f8")
     np.testing.assert_array_equal(found.sample, expected.sample)
     np.testing.assert_array_equal(found.group, expected.group)
+
+
+def test_randoms_cover_clusters_with_the_same_redshifts_in_single_precision(toy):
+    z = np.array([0.21, 0.25, 0.26, 0.34])
+    clusters = replace(toy.clusters, z=np.resize(z, len(toy.clusters)).astype("f4"))
+    randoms = replace(toy.randoms, z=np.resize(z, len(toy.randoms)))
+    assert (
+        check_randoms(pair_up(Inputs(clusters, randoms), read_settings(parse_config(BINS)))) == []
+    )
