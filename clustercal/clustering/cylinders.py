@@ -31,7 +31,7 @@ from clustercal.clustering.lanes import (
     where_below,
 )
 from clustercal.clustering.tasks import sum_over_patches
-from clustercal.clustering.tree import RADIUS, TWIG_SIZE, WEIGHT, X, Y, Z, groups_of
+from clustercal.clustering.tree import RADIUS, TWIG_SIZE, WEIGHT, X, Y, Z, groups_of, next_patch
 from clustercal.clustering.workers import Workers
 
 _SLACK = 1 + 1e-12  # so that rounding rules out no pair that the exact test would keep
@@ -105,13 +105,21 @@ def _count_patches(
 ) -> None:
     """Add the pairs between some patches of `a` and all of `b`; if `auto`, in one order only."""
     histogram, n_bins = bins.histogram, sums.shape[2]
+    nearest = np.inf
+    for q in range(len(b.patches)):
+        nearest = min(nearest, b.patches[q, NEAR])
     for p in range(first, last):
         here = a.sky.patches[p]
         if here.n_points == 0:
             continue
-        for q in range(p if auto else 0, len(b.patches)):
+        chord = np.sqrt(bins.r_squared[-1] * _SLACK / (a.patches[p, NEAR] * nearest))
+        q = p - 1 if auto else -1
+        while True:
+            q = next_patch(b.sky, q + 1, here, chord)
+            if q < 0:
+                break
             there = b.sky.patches[q]
-            if there.n_points == 0 or _apart(here, a.patches[p], there, b.patches[q], bins):
+            if _apart(here, a.patches[p], there, b.patches[q], bins):
                 continue
             for i in range(here.first_twig, here.first_twig + groups_of(TWIG_SIZE, here.n_points)):
                 end = there.first_twig + groups_of(TWIG_SIZE, there.n_points)

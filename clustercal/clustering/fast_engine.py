@@ -37,6 +37,7 @@ from clustercal.clustering.tree import (
     Z,
     build_tree,
     groups_of,
+    next_patch,
 )
 from clustercal.clustering.workers import Workers
 
@@ -88,10 +89,12 @@ def _count_patches(
         here = a.patches[p]
         if here.n_points == 0:
             continue
-        for q in range(p if auto else 0, len(b.patches)):
+        q = p - 1 if auto else -1
+        while True:
+            q = next_patch(b, q + 1, here, bins.edges[-1])
+            if q < 0:
+                break
             there = b.patches[q]
-            if _out_of_reach(here, there, bins.edges[-1]) or there.n_points == 0:
-                continue
             for i in range(here.first_twig, here.first_twig + groups_of(TWIG_SIZE, here.n_points)):
                 if _out_of_reach(a.twigs[i], there, bins.edges[-1]):
                     continue

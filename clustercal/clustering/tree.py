@@ -14,6 +14,8 @@ from clustercal.clustering.compiled import compiled, inlined
 from clustercal.clustering.lanes import (
     WIDTH,
     aligned_zeros,
+    bits_below,
+    first_lane,
     least,
     load,
     spread,
@@ -46,12 +48,15 @@ class Tree(NamedTuple):
         Five rows for each twig, with a lane for each leaf: X, Y, Z, WEIGHT and RADIUS.
     points
         Four rows for each leaf, with a lane for each point. Spare lanes have no weight.
+    bounds
+        The patches again, WIDTH at a time, in four rows: X, Y, Z and radius; NaN if empty.
     """
 
     patches: Spheres
     twigs: Spheres
     leaves: FloatArray
     points: FloatArray
+    bounds: FloatArray
 
     @property
     def size(self) -> int:
@@ -89,6 +94,7 @@ def build_tree(points: Points, centres: FloatArray, workers: Workers, height: fl
         np.zeros(n_twigs.sum(), _SPHERE),
         aligned_zeros(5 * n_twigs.sum()),
         aligned_zeros(4 * n_leaves.sum()),
+        aligned_zeros(4 * -(-n_patches // WIDTH)),
     )
     # Until its patch is arranged, each point is a row (x, y, z, weight) in the same memory.
     table = tree.points.reshape(-1, 4)
@@ -109,7 +115,25 @@ def build_tree(points: Points, centres: FloatArray, workers: Workers, height: fl
     workers.map_here(deal, range(len(pieces)))
     step = -(-n_patches * _POINTS_PER_TASK // max(len(patch), 1))
     workers.map_here(arrange, blocks(n_patches, step))
+    bounds = np.full((len(tree.bounds) // 4 * WIDTH, 4), np.nan)
+    bounds[:n_patches] = np.column_stack([patches[name] for name in ("x", "y", "z", "radius")])
+    bounds[:n_patches][n_points == 0] = np.nan
+    tree.bounds[:] = bounds.reshape(-1, WIDTH, 4).transpose(0, 2, 1).reshape(-1, WIDTH)
     return tree
+
+
+@inlined
+def next_patch(tree: Tree, start: int, sphere: np.record, chord: float) -> int:
+    """Return the first patch from `start` on that comes within a chord of a sphere, or -1."""
+    wanted = -1 << start % WIDTH
+    for group in range(start // WIDTH, len(tree.bounds) // 4):
+        reach = load(tree.bounds, 4 * group + 3) + spread(sphere.radius + chord)
+        squares = squared_distances(tree.bounds, 4 * group, sphere.x, sphere.y, sphere.z)
+        near = wanted & bits_below(squares, reach * reach)
+        if near:
+            return WIDTH * group + first_lane(near)
+        wanted = -1
+    return -1
 
 
 def _sky_axes(centres: FloatArray) -> FloatArray:
