@@ -1,10 +1,14 @@
 """The ``clustercal`` command. Each subcommand imports its code only when it is run."""
 
 import argparse
+import os
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from importlib import import_module
+from pathlib import Path
+from typing import TextIO
 
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
@@ -108,6 +112,8 @@ def init(folder: str, data: str | None) -> None:
     from clustercal import workspace
 
     workspace.init(folder, data)
+    if data:
+        print(f"The pipelines fit {folder / workspace.data_name(Path(folder), Path(data))}.")
     pipeline = "mass_richness" if data else "sdss_dr8"
     print(f"Next: cd {shlex.quote(folder)} && cosmosis pipelines/{pipeline}.ini")
 
@@ -117,13 +123,34 @@ def root() -> None:
     print(shipped_root())
 
 
+class _Screen:
+    """Standard output, which may be a pipe whose reader leaves before the work is done."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+            if not isinstance(error, BrokenPipeError):
+                raise
+        return len(text)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a subcommand, and return the exit status."""
     keywords = vars(_parser().parse_args(arguments))
     module, _, function = keywords.pop("function").partition(":")
     try:
-        getattr(import_module(f"clustercal.{module}"), function)(**keywords)
-    except InputError as error:
+        with redirect_stdout(_Screen(sys.stdout)):  # type: ignore[type-var]
+            getattr(import_module(f"clustercal.{module}"), function)(**keywords)
+    except (InputError, OSError) as error:
         print(f"clustercal: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

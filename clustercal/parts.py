@@ -13,7 +13,7 @@ from clustercal.cosmology.surrogate import Surrogate, train_surrogate
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.data import DataSet
 from clustercal.errors import InputError
-from clustercal.parameters import COSMOLOGY, Parameter
+from clustercal.parameters import COSMOLOGY, COSMOLOGY_SECTION, TAU, Parameter
 
 # A float, or a column of shape (points, 1) to evaluate many points at once.
 Value = float | FloatArray
@@ -80,8 +80,9 @@ class Context:
 
     @property
     def cosmology_varies(self) -> bool:
-        """Whether any of them is varied."""
-        return any(high > low for _, low, high in self.cosmology_limits)
+        """Whether any cosmological parameter is varied, under any of its names."""
+        varied = (key for key, (low, high) in self.ranges.items() if high > low)
+        return any(key.startswith(f"{COSMOLOGY_SECTION}.") and key != TAU.key for key in varied)
 
     def per_cosmology(
         self,
@@ -91,7 +92,7 @@ class Context:
         *,
         z_max: float = 0.0,
         tolerance: float | Mapping[str, float] | None = None,
-        signed: Collection[str] = (),
+        signed: Collection[str] | bool = (),
     ) -> Callable[[Cosmology | Universe], Result]:
         """Return ``finish(compute(universe))`` as a cached function of the cosmology.
 
@@ -106,7 +107,8 @@ class Context:
         tolerance
             The relative error allowed to the surrogate, for all arrays or for each.
         signed
-            The arrays whose entries can come near zero. Their errors are relative to their rms.
+            The arrays whose entries can come near zero, or True for all. Their errors are relative
+            to their rms.
         """
         # Rounded up, so that all parts, and similar data, share their CAMB runs.
         z_max = math.ceil(10 * max(self.z_max, z_max)) / 10

@@ -11,17 +11,29 @@ from clustercal.parameters import free_bias, values_lines
 from clustercal.selection.population import free_samples
 
 _FOLDERS = ("pipelines", "values", "priors", "measurement", "data")
+_STUB = '''"""Runs this module of whichever clustercal is installed, so the folder can travel."""
+
+from clustercal.host.patches import installed_module
+
+__getattr__ = installed_module(__file__)
+'''
 
 
-def _set_option(text: str, name: str, path: Path) -> str:
-    """Replace an option's value by a path, which CosmoSIS must read back unchanged."""
-    if not str(path).isascii() or re.search(r"\s[;#]|\$|[\r\n]", str(path)):
-        raise InputError(
-            f"CosmoSIS cannot read the path {path} from an ini file. Move it to one in ASCII, "
-            "with no $, and no ; or # after a space."
-        )
-    line = f"{name} = {str(path).replace('%', '%%')}"
-    return re.sub(rf"(?m)^{name} = .*$", lambda _: line, text)
+def data_name(folder: Path, data_file: Path) -> Path:
+    """Return where in the folder the data vector is, or else where its copy goes."""
+    inside = data_file.resolve().is_relative_to(folder.resolve())
+    name = (
+        data_file.resolve().relative_to(folder.resolve())
+        if inside
+        else Path("data", data_file.name)
+    )
+    # An ini file would take these for a variable or a comment.
+    return Path(re.sub(r"[$;#\r\n]", "_", str(name)))
+
+
+def _set_data_file(text: str, name: Path) -> str:
+    line = f"data_file = {str(name).replace('%', '%%')}"
+    return re.sub(r"(?m)^data_file = .*$", lambda _: line, text)
 
 
 def _set_free_biases(text: str, samples: Sequence[Sample]) -> str:
@@ -30,14 +42,19 @@ def _set_free_biases(text: str, samples: Sequence[Sample]) -> str:
     return re.sub(r"(?m)^\[cluster_bias\]\n(b_.*\n)*", lambda _: lines, text)
 
 
-def _contents(data_file: Path | None) -> dict[Path, bytes]:
+def _contents(folder: Path, data_file: Path | None) -> dict[Path, bytes]:
     root = shipped_root()
     files = {
         path.relative_to(root): path.read_bytes()
-        for folder in _FOLDERS
-        for path in sorted((root / folder).iterdir())
+        for each in _FOLDERS
+        for path in sorted((root / each).iterdir())
         if path.is_file()
     }
+    for path in sorted(root.glob("modules/*/*.py")):
+        files[path.relative_to(root)] = _STUB.encode()
+        # CosmoSIS copies its citations into each chain.
+        if (description := path.with_name("module.yaml")).is_file():
+            files[description.relative_to(root)] = description.read_bytes()
     for path in sorted(Path(__file__).parent.glob("forecast/*/*.ini")):
         files[Path("forecast", path.parent.name, path.name)] = path.read_bytes()
 
@@ -46,21 +63,21 @@ def _contents(data_file: Path | None) -> dict[Path, bytes]:
         if name.suffix != ".ini":
             continue
         text = content.decode()
-        if name.parts[0] == "pipelines":
-            text = _set_option(text, "root", root)
-            if data_file:
-                text = _set_option(text, "data_file", data_file.resolve())
+        if name.parts[0] == "pipelines" and data_file:
+            text = _set_data_file(text, data_name(folder, data_file))
         elif name.parts[0] == "values" and data_file:
             text = _set_free_biases(
                 text, samples if name.stem == "free_bias" else free_samples(samples)
             )
         files[name] = text.encode()
+    if data_file:
+        files[data_name(folder, data_file)] = data_file.read_bytes()
     return files
 
 
 def init(folder: str | Path, data_file: str | Path | None = None) -> None:
-    """Copy the ini files and shipped data into `folder`, leaving any edited copy alone."""
-    files = _contents(Path(data_file) if data_file else None)
+    """Fill `folder` with all that its pipelines read, leaving any edited copy alone."""
+    files = _contents(Path(folder), Path(data_file) if data_file else None)
     for name, content in files.items():
         target = Path(folder, name)
         if target.exists() and (target.is_dir() or target.read_bytes() != content):

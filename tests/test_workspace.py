@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,8 @@ def test_init_matches_the_values_to_the_bins_of_the_data(tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     Path("my 100% data.fits").write_bytes((shipped_root() / f"data/{name}.fits").read_bytes())
     assert main(["init", "fit here", "--data", "my 100% data.fits"]) == 0
-    monkeypatch.chdir("fit here")
+    Path("my 100% data.fits").unlink()
+    monkeypatch.chdir(Path("fit here").rename("müller"))
     expected = {
         "free_bias": free,
         "bias_richness": 3 + low,
@@ -39,3 +41,18 @@ def test_init_runs_twice_but_never_replaces_an_edited_file(workspace, capsys):
 def test_help_imports_nothing_heavy():
     code = "import sys, clustercal.cli; print('numpy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_init_writes_no_path_of_this_machine(tmp_path):
+    assert main(["init", str(tmp_path), "--data", str(shipped_root() / "data/mock_sdss.fits")]) == 0
+    texts = [path.read_text() for kind in ("ini", "py") for path in tmp_path.rglob(f"*.{kind}")]
+    assert not any(str(each) in text for each in (tmp_path, shipped_root()) for text in texts)
+
+
+def test_a_command_finishes_quietly_when_its_reader_has_left():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "clustercal", "root"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (0, b"")

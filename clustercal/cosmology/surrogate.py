@@ -206,7 +206,7 @@ def train_surrogate(
     box: PriorBox,
     compute: Callable[[Universe], Arrays],
     tolerance: float | Mapping[str, float],
-    signed: Collection[str],
+    signed: Collection[str] | bool,
     name: str,
 ) -> Surrogate:
     """Return a tested surrogate for `compute`. `Context.per_cosmology` describes the arguments.
@@ -221,7 +221,7 @@ def train_surrogate(
     allowed = np.array(
         [tolerance[k] if isinstance(tolerance, Mapping) else tolerance for k in names]
     )
-    is_signed = [each in signed for each in names]
+    is_signed = [signed if isinstance(signed, bool) else each in signed for each in names]
     # Single precision, so that the rounding of another processor gives the same key.
     results = [np.frexp(each) for probe in probes for each in (*probe.values(), allowed)]
     inputs = (box, is_signed, [(np.float32(digits), power) for digits, power in results])

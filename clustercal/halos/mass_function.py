@@ -1,11 +1,13 @@
 """Published fits for the abundance of halos."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from clustercal.arrays import FloatArray
+from clustercal.halos.bias import tinker10_bias
 from clustercal.halos.variance import (
     COLLAPSE_THRESHOLD,
     OVERDENSITY,
@@ -40,19 +42,33 @@ def tinker08_multiplicity(sigma: FloatArray, z: ArrayLike) -> FloatArray:
     return amplitude * ((sigma / b) ** -a + 1) * np.exp(-1.19 / sigma**2)
 
 
+def tinker10_shape(nu: FloatArray, z: ArrayLike) -> FloatArray:
+    """Return nu f(nu) / alpha of Tinker et al. (2010), Eqs. 8-12 and Table 4, held beyond z = 3."""
+    expansion = 1 + np.minimum(z, 3.0)
+    beta, gamma = 0.589 * expansion**0.2, 0.864 * expansion**-0.01
+    phi, eta = -0.729 * expansion**-0.08, -0.243 * expansion**0.27
+    return (1 + (beta * nu) ** (-2 * phi)) * nu ** (1 + 2 * eta) * np.exp(-gamma * nu**2 / 2)
+
+
+@cache
+def _tinker10_amplitudes() -> tuple[FloatArray, FloatArray]:
+    # The integrand falls only as nu^0.3 towards small peaks.
+    z, ln_nu = np.linspace(0, 3, 151), np.arange(-50, 3, 0.2)
+    nu = np.exp(ln_nu)
+    integrand = tinker10_bias(COLLAPSE_THRESHOLD / nu) * tinker10_shape(nu, z[:, np.newaxis])
+    return z, 1 / (0.2 * integrand.sum(axis=1))
+
+
 def tinker10_multiplicity(sigma: FloatArray, z: ArrayLike) -> FloatArray:
-    """Multiplicity f(sigma) of halos of mass M200m, as CosmoLike uses it.
+    """Multiplicity f(sigma) of halos of mass M200m.
 
     Notes
     -----
-    Tinker et al. (2010), Eqs. 8-12 and Table 4, for z < 3, with the amplitude held at its value
-    for z = 0. At z = 0.3 it gives 7% more clusters than `tinker08_multiplicity`.
+    Tinker et al. (2010), Eq. 8. At every redshift the amplitude makes matter unbiased with respect
+    to itself (their Eq. 7), as with CCL's ``norm_all_z``.
     """
-    nu, expansion = COLLAPSE_THRESHOLD / sigma, 1 + np.asarray(z)
-    beta, gamma = 0.589 * expansion**0.2, 0.864 * expansion**-0.01
-    phi, eta = -0.729 * expansion**-0.08, -0.243 * expansion**0.27
-    shape = (1 + (beta * nu) ** (-2 * phi)) * nu ** (1 + 2 * eta)
-    return 0.368 * shape * np.exp(-gamma * nu**2 / 2)
+    amplitude = np.interp(np.asarray(z, float), *_tinker10_amplitudes())
+    return amplitude * tinker10_shape(COLLAPSE_THRESHOLD / sigma, z)
 
 
 def mass_function(

@@ -1,7 +1,6 @@
 """Refuse the slips in a pipeline's files that CosmoSIS would pass over in silence."""
 
 import difflib
-import inspect
 import re
 from collections.abc import Collection
 
@@ -9,19 +8,21 @@ import numpy as np
 from cosmosis import DataBlock, Inifile, LikelihoodPipeline, Sampler
 from cosmosis.runtime.prior import Prior
 
+from clustercal.cosmology.names import (
+    AMPLITUDES,
+    OTHER_NAMES,
+    OTHER_PHYSICS,
+    cure_for,
+    require_agreement,
+)
+from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError, suggest
+from clustercal.host.known_options import COSMOSIS_OPTIONS, OF_ALL_SAMPLERS, SAMPLER_OPTIONS
 from clustercal.host.stage import Stage, own_options
 from clustercal.parameters import COSMOLOGY, PARAMETERS
 from clustercal.parameters import COSMOLOGY_SECTION as SECTION
 
 OUR_SECTIONS = {"cluster_bias", *(each.section for each in PARAMETERS.values())}
-COSMOSIS_OPTIONS = {
-    "runtime": "sampler root resume verbosity output pre_script post_script pool_stdout "
-    "import_samplers global",
-    "pipeline": "modules values priors likelihoods extra_output debug timing quiet shortcut "
-    "fast_slow first_fast_module failure_log",
-    "output": "filename format delimiter lock privacy blinding-header verbosity",
-}
 
 
 def stages_of(pipeline: LikelihoodPipeline) -> list[Stage]:
@@ -38,17 +39,10 @@ def _near(name: str, known: Collection[str]) -> list[str]:
     return difflib.get_close_matches(name, known, n=1, cutoff=0.8)
 
 
-def sampler_options(sampler: type[Sampler]) -> set[str]:
-    """Return the options that a sampler's source reads; its documentation lists only some."""
-    source = "".join(map(inspect.getsource, sampler.__mro__[:-1]))
-    names = re.findall(r"read_ini\w*\(\s*['\"](\w+)", source)
-    return {name.lower() for name in names} | ({"resume"} if sampler.internal_resume else set())
-
-
 def check_options(
     pipeline: LikelihoodPipeline,
     overridden: Collection[tuple[str, str]],
-    samplers: Collection[type[Sampler]] = (),
+    samplers: Collection[str] = (),
 ) -> None:
     """Refuse unknown names in CosmoSIS's own sections, and sections that nothing reads.
 
@@ -56,9 +50,10 @@ def check_options(
     """
     ini = pipeline.options
     known = {section: set(names.split()) for section, names in COSMOSIS_OPTIONS.items()}
-    # A user's own sampler may read its options in ways that we cannot see.
-    built_in = [each for each in samplers if each.__module__.startswith(("cosmosis", "clustercal"))]
-    known |= {sampler.name: sampler_options(sampler) for sampler in built_in}
+    for name in SAMPLER_OPTIONS.keys() & samplers:
+        # A user's own sampler may have taken the name, and read other options.
+        if Sampler.registry[name].__module__.startswith(("cosmosis", "clustercal")):
+            known[name] = {*SAMPLER_OPTIONS[name].split(), *OF_ALL_SAMPLERS.split()}
     if "emcee" in known and ini.has_option("emcee", "effective_samples"):
         known["emcee"].remove("a")  # The scale of the stretch move, which is then not used.
     for section, names in known.items():
@@ -89,7 +84,7 @@ def check_options(
             )
         if near := _near(section, in_use):
             raise InputError(f"Nothing reads the section [{section}]. Did you mean [{near[0]}]?")
-        if no_other_reader:
+        if no_other_reader or section in ("camb", "class", "halofit", *OTHER_PHYSICS):
             raise InputError(
                 f"Nothing reads the section [{section}]: this pipeline runs {', '.join(modules)}. "
                 "Give the option to one of those, or remove it."
@@ -121,9 +116,35 @@ def _check_ranges(pipeline: LikelihoodPipeline) -> None:
             )
 
 
-def _names_read(block: DataBlock) -> set[tuple[str, str]]:
-    log = map(block.get_log_entry, range(block.get_log_count()))
+def _names_read(block: DataBlock, since: int = 0) -> set[tuple[str, str]]:
+    log = map(block.get_log_entry, range(since, block.get_log_count()))
     return {(entry[1].lower(), entry[2].lower()) for entry in log if entry[0] == "READ-OK"}
+
+
+def _run_once(pipeline: LikelihoodPipeline, block: DataBlock) -> bool:
+    """Run the modules, say whether all finished, and refuse a stated cosmology that none uses."""
+    unused = {each.name: each for each in pipeline.parameters if each.section == SECTION}
+    if len(amplitudes := [name for name in AMPLITUDES if name in unused]) > 1:
+        raise InputError(
+            f"[{SECTION}] sets both {amplitudes[0]} and {amplitudes[1]}. Keep one of them."
+        )
+    unused = {name: each for name, each in unused.items() if name in OTHER_NAMES}
+    for module in pipeline.modules:
+        since = block.get_log_count()
+        if module.execute(block) != 0:
+            return False
+        for section, name in () if isinstance(module.data, Stage) else _names_read(block, since):
+            if section == SECTION:
+                unused.pop(name, None)
+    for name, each in unused.items():
+        if each.is_varied():
+            raise InputError(f"[{SECTION}] varies {name}, which no module uses. {cure_for(name)}")
+    if unused:
+        basic = {each.name for each in COSMOLOGY} & {name for _, name in block.keys(SECTION)}
+        basic -= {"a_s"} if "sigma_8" in basic and "a_s" not in amplitudes else set()
+        values = {name: float(block[SECTION, name]) for name in basic - {"tau", "omega_k"}}
+        require_agreement(Cosmology(**values), {name: each.start for name, each in unused.items()})
+    return True
 
 
 def _is_ours_to_judge(pipeline: LikelihoodPipeline, section: str, name: str) -> bool:
@@ -133,7 +154,7 @@ def _is_ours_to_judge(pipeline: LikelihoodPipeline, section: str, name: str) -> 
     if section == SECTION:
         names = [each.name for each in COSMOLOGY]
         return name not in names and bool(_near(name, names))
-    return bool(_near(section, OUR_SECTIONS))
+    return section in OTHER_PHYSICS or bool(_near(section, OUR_SECTIONS))
 
 
 def _refuse_stray(
@@ -158,7 +179,7 @@ def check_parameters(pipeline: LikelihoodPipeline) -> None:
     _check_ranges(pipeline)
     varied = {(each.section, each.name) for each in pipeline.varied_params}
     if pipeline.shortcut_module:
-        for section, name in sorted(varied):
+        for section, name in sorted(varied, key=lambda key: (key[0] != SECTION, key)):
             if section in (SECTION, "photoz") or _skips_a_bias(pipeline):
                 raise InputError(
                     f"[pipeline] shortcut would freeze {name}, which is varied. Remove shortcut: "
@@ -167,8 +188,7 @@ def check_parameters(pipeline: LikelihoodPipeline) -> None:
 
     given = {(each.section, each.name) for each in pipeline.parameters}
     block = pipeline.build_starting_block(pipeline.start_vector())
-    finished = all(module.execute(block) == 0 for module in pipeline.modules)
-    if finished:
+    if _run_once(pipeline, block):
         _check_extra_outputs(pipeline, block)
         if all(block.has_value("likelihoods", f"{name}_like") for name in ("cells", "wtheta")):
             raise InputError(
@@ -178,16 +198,33 @@ def check_parameters(pipeline: LikelihoodPipeline) -> None:
         read = _names_read(block)
         known = [*COSMOLOGY, *(each for stage in stages_of(pipeline) for each in stage.parameters)]
         optional = {(each.section, each.name) for each in known} - given
-        for stray in sorted(given - read):
+        for stray in sorted(given - read - {(SECTION, name) for name in OTHER_NAMES}):
             if _is_ours_to_judge(pipeline, *stray) or (stray in varied and stray[0] == SECTION):
                 _refuse_stray(
                     "The values file", stray, (read & given) | optional, "no module reads"
                 )
+    _check_priors(pipeline)
+
+
+def _check_priors(pipeline: LikelihoodPipeline) -> None:
+    given = {(each.section, each.name) for each in pipeline.parameters}
+    # To fix a parameter with -v is to set its prior aside. A chain's header cannot tell the two
+    # apart, and its run has passed this check or is older than it.
+    values = Inifile(pipeline.values_filename or None, print_include_messages=False)
+    fixed = {key for key, text in values if len(text.split()) == 1}
+    fixed &= {(each.section, each.name) for each in pipeline.fixed_params}
     for file in pipeline.priors_files:
-        for stray in sorted(Prior.load_priors([file]).keys() - given):
-            if _is_ours_to_judge(pipeline, *stray):
-                label = "The priors file" if isinstance(file, Inifile) else file
-                _refuse_stray(label, stray, given, "is not in the values file")
+        label = "The priors file" if isinstance(file, Inifile) else file
+        for key in sorted(Prior.load_priors([file])):
+            if not (key[0] == SECTION or _is_ours_to_judge(pipeline, *key)):
+                continue
+            if key in fixed:
+                raise InputError(
+                    f"{label} has a prior on [{key[0]}] {key[1]}, which {pipeline.values_filename} "
+                    "fixes. To vary it, give it a minimum, start and maximum; or remove the prior."
+                )
+            if key not in given:
+                _refuse_stray(label, key, given, "is not in the values file")
 
 
 def _check_extra_outputs(pipeline: LikelihoodPipeline, block: DataBlock) -> None:

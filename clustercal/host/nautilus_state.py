@@ -30,4 +30,6 @@ class AtomicSampler(nautilus.Sampler):
             self.write(filepath)
 
 
-nautilus.Sampler = AtomicSampler
+def save_atomically() -> None:
+    """Put `AtomicSampler` where CosmoSIS will find it."""
+    nautilus.Sampler = AtomicSampler

@@ -16,7 +16,11 @@ from clustercal.inference.chainfile import (
     INPUTS,
     SAME_POSTERIOR,
     ChainFile,
+    is_fits_copy,
+    is_rank_file,
     keep_first_rows,
+    numbered_paths,
+    rank_path,
     read_chain_file,
 )
 
@@ -91,6 +95,42 @@ def lock_chain(path: Path, use_locks: bool) -> IO[bytes]:
     return handle
 
 
+def keeps_state(sampler: type[Sampler] | Sampler) -> bool:
+    """Say whether a sampler's work is in files of its own for long before its first row."""
+    return bool(sampler.internal_resume) or sampler.name == "metropolis"
+
+
+def clear_namesakes(name: Path, files: int, as_fits: bool, overwrite: bool, locks: bool) -> None:
+    """Refuse, or on request remove, an earlier run's files that this run would not take over.
+
+    Under MPI some samplers write NAME_1.txt and so on in place of NAME.txt. Left beside those of
+    a run with other processes or another format, they would be read in its place.
+    """
+    mine = [rank_path(name, rank + 1) for rank in range(files)] if files > 1 else [name]
+    for path in (name, *numbered_paths(name), *numbered_paths(name.with_suffix(".fits"))):
+        text, fits = path.with_suffix(".txt"), path.with_suffix(".fits")
+        found = [each for each in (text, fits) if each.is_file()]
+        if found == [fits] and not as_fits:
+            continue
+        if found[:1] == [text] and text in mine:
+            if as_fits and fits in found and not overwrite and not is_fits_copy(fits, text):
+                raise InputError(f"{fits} exists. Move it, or choose another [output] filename.")
+            continue
+        if not found or (text not in (name, *mine) and not is_rank_file(found[0])):
+            continue
+        if not overwrite and any(each.stat().st_size for each in found):
+            raise InputError(
+                f"{found[0]} already holds a chain of this name, which this run cannot go on "
+                "with: its processes or its format differ. Run again with -p output.filename=NAME "
+                "to write another, or -p clustercal.overwrite=T runtime.resume=F to replace it."
+            )
+        with lock_chain(text, locks):
+            _start_afresh(text)
+            text.unlink()
+            if as_fits:
+                fits.unlink(missing_ok=True)
+
+
 def prepare_chain(
     path: Path,
     pipeline: LikelihoodPipeline,
@@ -102,12 +142,11 @@ def prepare_chain(
     """Decide whether the run goes on from what `path` holds, and leave the file ready for that."""
     if not path.stat().st_size or (overwrite and not resume):
         return _start_afresh(path)
-    chain = read_chain_file(path) if path.suffix == ".txt" else None
-    # Nested samplers keep their work in files of their own until the end.
-    if chain and not len(chain.rows) and not (sampler.internal_resume and _state_files(path)):
+    chain = read_chain_file(path)
+    if not len(chain.rows) and not (keeps_state(sampler) and _state_files(path)):
         return _start_afresh(path)
     can_resume = sampler.supports_resume or sampler.internal_resume
-    if not (chain and resume and can_resume):
+    if not (resume and can_resume):
         if overwrite:
             return _start_afresh(path)
         more = "-p runtime.resume=T to go on with it, " if can_resume else ""
@@ -126,7 +165,7 @@ def prepare_chain(
     if sampler.internal_resume:
         return True
     whole = len(chain.rows) - len(chain.rows) % int(chain.metadata.get("walkers", 1))
-    if not whole:
+    if not whole and not keeps_state(sampler):
         return _start_afresh(path)
     keep_first_rows(path, whole)
     return True
@@ -153,12 +192,20 @@ def name_sampler_state(ini: Inifile, sampler: str, path: Path) -> None:
     }
     for name, value in defaults.get(sampler, {}).items():
         if not ini.has_option(sampler, name):
-            ini.set(sampler, name, str(value))
+            if not str(value).isascii():
+                raise InputError(
+                    f"{sampler} takes only ASCII paths, and {path} is not one. Start it from "
+                    "within that folder, or choose another [output] filename."
+                )
+            ini.set(sampler, name, str(value).replace("%", "%%"))
 
 
 def _start_afresh(path: Path) -> bool:
-    """Remove the state of an earlier run, which a later resume would take for this one's."""
+    """Remove the state and FITS copy of an earlier run, which would be taken for this one's."""
     for state in _state_files(path):
         if state.is_file():
             state.unlink()
+    copy = path.with_suffix(".fits")
+    if copy.is_file() and path.stat().st_size and is_fits_copy(copy, path):
+        copy.unlink()
     return False

@@ -1,5 +1,6 @@
 """A CosmoSIS pipeline as a `Posterior`, from its ini file or from the header of its chain."""
 
+import configparser
 import contextlib
 import io
 import logging
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cosmosis import CosmosisConfigurationError, Inifile, LikelihoodPipeline
+from cosmosis import Inifile, LikelihoodPipeline
 from cosmosis.runtime import logs
 from cosmosis.runtime.module import SetupError
 from cosmosis.runtime.parameter import Parameter
@@ -152,10 +153,13 @@ def _build(
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             ini = Inifile(ini, override=_overrides(options) | {("runtime", "sampler"): "test"})
+            # Python remembers a relative folder of modules as it was when first searched.
+            root = Path(ini.get("runtime", "root", fallback=".")).resolve()
+            ini.set("runtime", "root", str(root).replace("%", "%%"))
             if files:
                 _use_installed_modules(ini)
             pipeline = LikelihoodPipeline(ini, override=_overrides(changes), **files)
-    except (OSError, ValueError, SetupError, CosmosisConfigurationError) as error:
+    except (OSError, ValueError, SetupError, configparser.Error) as error:
         if isinstance(error, InputError):
             raise
         raise InputError(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from cosmosis import Sampler
 from cosmosis.runtime import logs
 from cosmosis.samplers.emcee import emcee_sampler
 
@@ -97,3 +98,7 @@ class EmceeSampler(emcee_sampler.EmceeSampler):
     def is_converged(self) -> bool:
         """Tell CosmoSIS whether to stop, which it also does at the cap."""
         return self.finished
+
+
+# Defining a subclass has registered it. Only a pipeline of ours may do that.
+Sampler.registry["emcee"] = emcee_sampler.EmceeSampler

@@ -18,7 +18,7 @@ from clustercal.host.block import put_data, put_fit, read_parameters, read_vecto
 from clustercal.host.spectra import ParameterSource, TableSource
 from clustercal.inference.likelihood import Likelihood
 from clustercal.model import POPULATIONS, Model
-from clustercal.parameters import A_S, COSMOLOGY, COSMOLOGY_SECTION, SIGMA_8, Parameter
+from clustercal.parameters import COSMOLOGY, Parameter
 from clustercal.parts import NoOptions, Point, option
 from clustercal.selection.population import Clusters, HaloOptions
 
@@ -90,10 +90,12 @@ def pipeline_setup(pipeline: LikelihoodPipeline) -> Setup:
         for each in pipeline.parameters
     }
     total, from_block = shared.matter == "total", shared.power == "block"
-    if not from_block and A_S.key in ranges and SIGMA_8.key in ranges:
-        raise InputError(f"[{COSMOLOGY_SECTION}] sets both a_s and sigma_8. Keep one of them.")
     model = Model(data, None, ranges, total_matter=total, surrogate=shared.power == "surrogate")
-    source = TableSource(total) if from_block else ParameterSource(shared.power == "camb")
+    source = (
+        TableSource(total, model.context.z_max)
+        if from_block
+        else ParameterSource(shared.power == "camb")
+    )
     samplers = pipeline.options.get("runtime", "sampler", fallback="test").split()
     return Setup(shared, model, source, bool({"fisher", "test"} & set(samplers)))
 

@@ -1,7 +1,5 @@
 """The output of any sampler as weighted samples, with a verdict on whether to trust them."""
 
-import glob
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +8,14 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
-from clustercal.inference.chainfile import INPUTS, ChainFile, read_chain_file
+from clustercal.inference.chainfile import (
+    INPUTS,
+    ChainFile,
+    metadata_of,
+    numbered_paths,
+    rank_path,
+    read_chain_file,
+)
 from clustercal.inference.convergence import diagnose
 
 MIN_EFFECTIVE_SAMPLES = 400
@@ -157,13 +162,31 @@ def _from_single_point(file: ChainFile, names: list[str], sampler: str) -> Chain
 def chain_paths(path: str | Path) -> list[Path]:
     """Return the file, or the numbered files that an MPI run wrote under that name."""
     path = Path(path)
-    stem = glob.escape(path.name.removesuffix(".txt"))
-    numbered = [
-        each
-        for each in path.parent.glob(f"{stem}_*.txt")
-        if re.search(r"_\d+$", each.stem) and each.stem.rpartition("_")[0] == path.stem
+    if path.is_file():
+        _refuse_superseded(path)
+        return [path]
+    # A run that was to end as FITS is still text while it lasts.
+    text = path.with_name(path.name.removesuffix(".txt").removesuffix(".fits") + ".txt")
+    found = numbered_paths(path) if path.suffix == ".fits" else []
+    return found or ([text] if text.is_file() else numbered_paths(text)) or [path]
+
+
+def _refuse_superseded(path: Path) -> None:
+    """Refuse a serial chain whose name a later MPI run has used too, as version 0.1 allowed."""
+    ranks = [rank_path(path, number) for number in (1, 2)]
+    if not all(metadata_of(each).get("sampler") == "metropolis" for each in ranks):
+        return
+    serial, first = read_chain_file(path), read_chain_file(ranks[0])
+    names = [
+        [line for line in each.comments if line.startswith("filename =")]
+        for each in (serial, first)
     ]
-    return [path] if path.exists() or not numbered else sorted(numbered)
+    later = first.metadata.get("timestamp", "") > serial.metadata.get("timestamp", "")
+    if later and names[0] == names[1]:
+        raise InputError(
+            f"{path} is older than the MPI run of the same name in {ranks[0]} and those beside "
+            "it. Give the numbered files to read that run, or rename this one to read it."
+        )
 
 
 def same_posterior(a: ChainFile, b: ChainFile) -> bool:

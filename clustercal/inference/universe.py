@@ -1,38 +1,71 @@
 """Cached or emulated functions of the cosmology, for a module of your own."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import count
+from typing import Any, Protocol
 
 import numpy as np
 
-from clustercal.arrays import Arrays
-from clustercal.cosmology.universe import Universe
+from clustercal.arrays import Arrays, FloatArray
+from clustercal.cosmology.universe import Cosmology, Universe
+from clustercal.model import Model
+
+Result = FloatArray | tuple[FloatArray, ...]
+_ALONE = "array"
+_calls = count(1)
+
+
+class Setup(Protocol):
+    """What `per_cosmology` needs of `host.stage.Setup`."""
+
+    @property
+    def model(self) -> Model:
+        """The pipeline's model."""
+
+    @property
+    def cosmology(self) -> Callable[[Any], Cosmology | Universe]:
+        """The function that reads a datablock's cosmology."""
+
+
+def _named(result: Result) -> Arrays:
+    if isinstance(result, tuple):
+        return {str(index): each for index, each in enumerate(result)}
+    return {_ALONE: result}
+
+
+def _unnamed(arrays: Arrays) -> Result:
+    return arrays[_ALONE] if _ALONE in arrays else tuple(arrays.values())
 
 
 def per_cosmology(
-    stage: Any,
-    setup: Any,
-    compute: Callable[[Universe], Any],
+    stage: object,
+    setup: Setup,
+    compute: Callable[[Universe], Result],
     *,
     tolerance: float | Sequence[float] | None = None,
     signed: bool = False,
-) -> Callable[[Any], Any]:
-    """Return `compute`, which gives an array or a tuple of them, as a function of the datablock.
+) -> Callable[[Any], Result]:
+    """Return `compute` as a cached function of the datablock, which a surrogate may stand in for.
 
-    `stage` and `setup` are those of `host.stage.Stage`. `tolerance` is the relative error allowed
-    to the surrogate, for all arrays or for each. Set `signed` if entries can come near zero.
+    Parameters
+    ----------
+    stage, setup
+        A `host.stage.Stage`, and the `setup` that its constructor is given.
+    compute
+        Gives an array or a tuple of them, of fixed shapes and smooth in cosmology.
+    tolerance
+        The relative error allowed to the surrogate, for all arrays or for each.
+    signed
+        Whether entries can come near zero. Errors are then relative to each array's rms.
     """
-
-    def named(universe: Universe) -> Arrays:
-        result = compute(universe)
-        return {str(i): x for i, x in enumerate(result)} if type(result) is tuple else {"": result}
-
-    each = {str(i): x for i, x in enumerate(tolerance)} if np.ndim(tolerance) else tolerance  # type: ignore[arg-type]
+    allowed: Any = tolerance
+    if np.ndim(allowed):
+        allowed = _named(tuple(allowed)) | {_ALONE: allowed[0]}
     evaluate = setup.model.context.per_cosmology(
-        f"{type(stage).__name__}.{id(compute)}",
-        named,
-        lambda arrays: arrays[""] if "" in arrays else tuple(arrays.values()),
-        tolerance=each,
-        signed=["", *map(str, range(100))] * signed,
+        f"{type(stage).__name__} {next(_calls)}",
+        lambda universe: _named(compute(universe)),
+        _unnamed,
+        tolerance=allowed,
+        signed=signed,
     )
     return lambda block: evaluate(setup.cosmology(block))

@@ -10,4 +10,4 @@ class BiasRichness(PopulationStage):
     relation = "bias_richness"
 
 
-setup, execute = module_functions(BiasRichness)
+__getattr__ = module_functions(BiasRichness)

@@ -39,4 +39,4 @@ class CellsLikelihood(Stage):
             put_data(block, "cells", gaussian.data, gaussian.inverse_covariance)
 
 
-setup, execute = module_functions(CellsLikelihood)
+__getattr__ = module_functions(CellsLikelihood)

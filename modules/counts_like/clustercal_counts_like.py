@@ -33,4 +33,4 @@ class CountsLikelihood(Stage):
             put_data(block, "counts", observed, np.linalg.inv(covariance))
 
 
-setup, execute = module_functions(CountsLikelihood)
+__getattr__ = module_functions(CountsLikelihood)

@@ -10,4 +10,4 @@ class FreeBias(PopulationStage):
     relation = "free_bias"
 
 
-setup, execute = module_functions(FreeBias)
+__getattr__ = module_functions(FreeBias)

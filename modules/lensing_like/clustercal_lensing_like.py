@@ -51,4 +51,4 @@ class LensingLikelihood(Stage):
         self.put_likelihood(block, "lensing", self.likelihood, theory)
 
 
-setup, execute = module_functions(LensingLikelihood)
+__getattr__ = module_functions(LensingLikelihood)

@@ -10,4 +10,4 @@ class MassRichness(PopulationStage):
     relation = "mass_richness"
 
 
-setup, execute = module_functions(MassRichness)
+__getattr__ = module_functions(MassRichness)

@@ -23,4 +23,4 @@ class MatterW(Stage):
         block.put_double_array_1d("matter_w", "terms", self.terms(self.point(block)))
 
 
-setup, execute = module_functions(MatterW)
+__getattr__ = module_functions(MatterW)

@@ -23,4 +23,4 @@ class RichnessMass(PopulationStage):
             block.put_double(COSMOLOGY_SECTION, "s_8", sigma_8 * (omega_m / 0.3) ** 0.5)
 
 
-setup, execute = module_functions(RichnessMass)
+__getattr__ = module_functions(RichnessMass)

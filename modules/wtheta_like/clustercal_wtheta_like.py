@@ -137,4 +137,4 @@ class WthetaLikelihood(Stage):
             block.put_double_array_1d("data_vector", "wtheta_kept", self.keep.astype(float))
 
 
-setup, execute = module_functions(WthetaLikelihood)
+__getattr__ = module_functions(WthetaLikelihood)

@@ -1,10 +1,17 @@
+import inspect
 import re
+import subprocess
+import sys
 
 import pytest
+from cosmosis import Sampler
 
+from clustercal import read_chains
 from clustercal.errors import InputError
+from clustercal.host.known_options import OF_ALL_SAMPLERS, SAMPLER_OPTIONS
 from clustercal.host.pipeline import load_pipeline
-from tests.pipelines import SHORT, add_module, edit, run
+from clustercal.host.sampler import EmceeSampler
+from tests.pipelines import SDSS, SHORT, add_module, edit, run
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -55,6 +62,7 @@ def test_a_bad_option_is_refused_before_any_output(workspace, option, value, mes
         ("cosmological_parameters.h0", "67.7", "h0 = 0.6774"),
         ("cosmological_parameters.sigma_8", "0.8", "both a_s and sigma_8"),
         ("cosmological_parameters.omega_k", "0.01", "omega_k"),
+        ("cosmological_parameters.h0", "0,68", "-v: [cosmological_parameters] h0 = 0,68 cannot"),
         ("mass_richness.alpha", "0 5 2", "minimum start maximum"),
         ("projection.q", "0.1 0.7 1.0", "the model takes 0.5 to 1"),
     ],
@@ -132,3 +140,66 @@ def test_a_run_with_no_finite_sample_fails(sampler):
 def test_a_correction_is_refused_with_the_analytic_covariance():
     options = {"wtheta_like.covariance": "analytic", "wtheta_like.correction": "sellentin"}
     refused("Remove one of them", options)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("values/planck2015.ini", "h0 =", "h0", "planck2015.ini: the line 'h0 0.6774"),
+        ("values/sdss_dr8.ini", "30.0  33.7", "30.0, 33.7", "[mass_richness] ln_a = 30.0, 33.7"),
+        ("values/sdss_dr8.ini", "30.0  33.7  35.0", "35 33 30", "sdss_dr8.ini: [mass_richness]"),
+        ("values/sdss_dr8.ini", "planck2015", "absent", "values/sdss_dr8.ini cannot be read"),
+        ("priors/table1.ini", "0.0 0.06", "0.06", "table1.ini: [halo_bias] b_scaling"),
+        ("values/sdss_dr8.ini", "-0.5  0.0  0.5", "0.0", "a prior on [halo_bias] b_scaling"),
+    ],
+)
+def test_a_bad_line_is_named_with_its_file(file, old, new, message):
+    edit(file, old, new)
+    refused(message)
+
+
+def test_names_given_with_v_are_blind_to_letter_case():
+    values = {"cosmological_parameters.A_s": 2.141e-9, "Mass_Richness.Ln_A": 33.1}
+    assert load_pipeline(SDSS, values=values).fixed["mass_richness--ln_a"] == 33.1
+    run(SHORT, values)
+    assert "mass_richness--ln_a" not in read_chains(["output/sdss_dr8_emcee.txt"])[0].names
+
+
+@pytest.mark.parametrize("name", SAMPLER_OPTIONS)
+def test_the_known_options_are_those_that_each_sampler_reads(name):
+    sampler = EmceeSampler if name == "emcee" else Sampler.registry[name]
+    source = "".join(map(inspect.getsource, sampler.__mro__[:-1])).lower()
+    read = set(re.findall(r"read_ini\w*\(\s*['\"](\w+)", source))
+    read |= {"resume"} if sampler.internal_resume else set()
+    assert read == {*SAMPLER_OPTIONS[name].split(), *OF_ALL_SAMPLERS.split()}
+
+
+UNCHANGED = """
+import importlib, pathlib, pkgutil, runpy, sys
+import cosmosis, cosmosis.main, nautilus
+from cosmosis.output import output_registry
+from cosmosis.runtime.parameter import Parameter
+
+def state():
+    owners = (cosmosis.main, cosmosis.MPIPool, cosmosis.DataBlock, cosmosis.LikelihoodPipeline,
+              Parameter, nautilus)
+    return [dict(vars(each)) for each in owners], {**cosmosis.Sampler.registry, **output_registry}
+
+before = state()
+import clustercal.host
+for found in pkgutil.iter_modules(clustercal.host.__path__, "clustercal.host."):
+    importlib.import_module(found.name)
+modules = [runpy.run_path(str(path)) for path in pathlib.Path("modules").glob("*/*.py")]
+assert modules and state() == before
+cosmosis.Module("matter_w", "modules/matter_w/clustercal_matter_w.py")
+assert state() != before
+"""
+
+
+def test_importing_our_code_changes_nothing_in_cosmosis_or_nautilus():
+    subprocess.run([sys.executable, "-c", UNCHANGED], check=True)
+
+
+def test_a_later_pipeline_gets_the_stock_emcee():
+    run(SHORT)
+    assert Sampler.registry["emcee"].__module__.startswith("cosmosis")

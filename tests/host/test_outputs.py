@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from astropy.table import Table
 
 from clustercal import read_chains, read_datavector, write_datavector
 from clustercal.errors import InputError
+from clustercal.host.pipeline import chain_posterior
 from clustercal.inference.chainfile import read_chain_file
 from tests.pipelines import NUISANCE, SHORT, add_module, command, edit, run
 
@@ -127,3 +129,76 @@ def test_a_chain_of_a_newer_format_is_refused():
     edit(CHAIN, "clustercal_chain_format=1", "clustercal_chain_format=2")
     with pytest.raises(InputError, match="newer clustercal"):
         read_chains([CHAIN])
+
+
+@pytest.mark.parametrize(
+    ("option", "name"),
+    [
+        ({"output.format": "fits"}, "output/sdss_dr8_emcee.fits"),
+        ({"output.delimiter": ","}, CHAIN),
+        ({"output.filename": "müller/a 1.txt"}, "müller/a 1.txt"),
+        ({"pipeline.priors": "my priors/table 1.ini"}, CHAIN),
+    ],
+)
+def test_other_formats_and_paths_hold_the_same_chain_and_resume(option, name):
+    Path("my priors").mkdir()
+    shutil.copy("priors/table1.ini", "my priors/table 1.ini")
+    for options in (option, {"output.filename": "plain.txt"}):
+        run(SHORT | options)
+        run(RESUME | options)
+    [chain], [plain] = read_chains([name]), read_chains(["plain.txt"])
+    assert chain.file.columns == plain.file.columns
+    assert np.array_equal(chain.file.rows, plain.file.rows)
+    assert np.allclose(
+        chain_posterior(chain.file).log_posterior(chain.samples), chain.log_posterior
+    )
+
+
+def test_a_fits_chain_is_a_plain_table_and_is_replaced_only_on_request():
+    as_fits, path = SHORT | {"output.format": "fits"}, CHAIN.with_suffix(".fits")
+    run(as_fits)
+    table = Table.read(path, hdu=1)
+    assert np.array_equal(table["post"], read_chain_file(CHAIN).column("post"))
+    assert (table.meta["SAMPLER"], table.meta["WALKERS"]) == ("emcee", 32)
+    CHAIN.unlink()
+    with pytest.raises(InputError, match="already holds"):
+        run(as_fits)
+    run(as_fits | {"clustercal.overwrite": "T", "emcee.samples": 2})
+    assert len(read_chain_file(path).rows) == 64
+    run(SHORT | {"clustercal.overwrite": "T"})
+    assert not path.exists()
+
+
+def test_a_stock_sampler_resumes_a_chain_with_commas():
+    options = {"runtime.sampler": "apriori", "output.delimiter": ",", "runtime.resume": "T"}
+    for count in (100, 200):
+        run(options | {"apriori.nsample": count})
+    assert len(read_chain_file(Path("output/sdss_dr8_apriori.txt")).rows) == 200
+
+
+TUNING = {"samples": 400, "nsteps": 100, "tuning_grace": 100, "tuning_end": 300}
+METROPOLIS = {"runtime.sampler": "metropolis"} | {f"metropolis.{k}": v for k, v in TUNING.items()}
+
+
+def test_metropolis_stopped_while_tuning_goes_on():
+    body = "open('calls', 'a').write('.')\nif state['calls'] == 250: raise MemoryError"
+    options = METROPOLIS | add_module("dies", body)
+    with pytest.raises(SystemExit):
+        run(options, NUISANCE)
+    with pytest.raises(InputError, match="resume=T"):
+        run(options, NUISANCE)
+    Path("calls").unlink()
+    run(options | {"runtime.resume": "T"}, NUISANCE)
+    assert len(Path("calls").read_text()) < 210
+    assert len(read_chains(["output/sdss_dr8_metropolis.txt"])[0].file.rows) == 100
+
+
+def test_a_serial_chain_is_not_read_in_place_of_a_later_mpi_run_of_version_0_1():
+    run(METROPOLIS | {"output.filename": "chain.txt"}, NUISANCE)
+    for rank in (1, 2):
+        shutil.copy("chain.txt", f"chain_{rank}.txt")
+    assert len(read_chains(["chain.txt"])) == 1
+    run(METROPOLIS | {"output.filename": "chain.txt", "clustercal.overwrite": "T"}, NUISANCE)
+    edit("chain_1.txt", "#timestamp=2", "#timestamp=3")  # The user's own copies have survived.
+    with pytest.raises(InputError, match="older than the MPI run"):
+        read_chains(["chain.txt"])

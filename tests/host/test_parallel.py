@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from clustercal import read_chains
+from clustercal import InputError, read_chains
 from tests.pipelines import MPIRUN, SDSS, SHORT, add_module, command, run
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -28,15 +28,23 @@ def test_two_ranks_give_the_serial_chain():
 
 
 @needs_mpi
-def test_metropolis_ranks_are_read_as_one_chain():
-    options = {"samples": 300, "nsteps": 100, "tuning_frequency": -1}
-    result = mpirun(
-        {"runtime.sampler": "metropolis"} | {f"metropolis.{k}": v for k, v in options.items()}
-    )
+def test_metropolis_ranks_are_read_as_one_chain_and_never_mixed_with_a_serial_run():
+    settings = {"samples": 300, "nsteps": 100, "tuning_frequency": -1}
+    options = {"runtime.sampler": "metropolis"} | {
+        f"metropolis.{k}": v for k, v in settings.items()
+    }
+    name, overwrite = Path("output/sdss_dr8_metropolis.txt"), {"clustercal.overwrite": "T"}
+    run(options)
+    result = mpirun(options | overwrite)
     assert result.returncode == 0, result.stderr
-    [chain] = read_chains(["output/sdss_dr8_metropolis.txt"])
+    [chain] = read_chains([name])
+    assert chain.file.path.name == "sdss_dr8_metropolis_1.txt"
     assert len(chain.samples) >= 300
     assert not chain.converged
+    with pytest.raises(InputError, match=r"metropolis_1\.txt already holds"):
+        run(options)
+    run(options | overwrite)
+    assert list(name.parent.glob("*.txt")) == [name]
 
 
 @needs_mpi

@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from clustercal import load_pipeline
 from clustercal.errors import InputError
-from tests.pipelines import SDSS, add_module
+from tests.pipelines import SDSS, add_module, edit
 
 pytestmark = pytest.mark.usefixtures("workspace")
 FIRST = "{} matter_w mass_richness wtheta_like"
@@ -60,3 +61,97 @@ def test_the_standard_librarys_own_output_gives_the_same_theory_as_camb(public_d
     its = {"omega_m": 0.309, "h0": 0.677, "a_s": 2.14e-9}
     values = {f"cosmological_parameters.{name}": value for name, value in its.items()}
     assert_allclose(theory(upstream | BLOCK, values), theory(None, values), 1e-3)
+
+
+def cosmology(**values):
+    return {f"cosmological_parameters.{name}": value for name, value in values.items()}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "S_8=0.7",
+        "sigma_8=0.7",
+        "log1e10As=2.9",
+        "A_s_1e9=2.0",
+        "ombh2=0.024",
+        "omch2=0.11",
+        "ommh2=0.15",
+        "hubble=70",
+        "omega_c=0.25",
+        "omega_nu=0.01",
+        "omnuh2=0.002",
+        "omega_lambda=0.7",
+        "omega_k=0.01",
+        "nrun=0.01",
+        "w0=-0.9",
+        "num_massive_neutrinos=3",
+        "yhe=0.3",
+        "tcmb=2.8",
+        "cosmomc_theta=1.04",
+        "sigma8_input=0.7",
+    ],
+)
+def test_a_stated_parameter_that_would_be_ignored_is_refused(line):
+    name, value = line.split("=")
+    idle = add_module("idle", "pass", modules=FIRST)
+    body = f"block['cosmological_parameters', {name!r}] = {value}"
+    sets = add_module(f"sets_{name}", body, modules=FIRST)
+    for options, values in ((idle, cosmology(**{name: value})), (sets, None)):
+        with pytest.raises(InputError, match=name.lower()):
+            theory(options, values)
+
+
+def test_other_names_may_restate_the_cosmology_but_not_vary_unused():
+    same = cosmology(hubble=67.74, ombh2=0.0223, omch2=0.1188, nrun=0, num_massive_neutrinos=1)
+    assert_allclose(theory(None, same), theory(), 1e-12)
+    with pytest.raises(InputError, match="varies hubble"):
+        theory(add_module("idle", "pass", modules=FIRST), cosmology(hubble="60 67.74 80"))
+
+
+def test_settings_of_another_nonlinear_model_are_refused():
+    idle = add_module("idle", "pass", modules=FIRST)
+    with pytest.raises(InputError, match="halo_model_parameters"):
+        theory(idle, {"halo_model_parameters.logT_AGN": 7.8})
+    with pytest.raises(InputError, match=r"Nothing reads the section \[camb\]"):
+        theory(idle | {"camb.halofit_version": "mead2020"})
+
+
+def test_s_8_that_an_earlier_module_converts_is_used():
+    body = "c = 'cosmological_parameters'\n"
+    body += "block[c, 'sigma_8'] = block[c, 's_8'] * (block[c, 'omega_m'] / 0.3) ** -0.5"
+    converts, s_8 = add_module("converts", body, modules=FIRST), 0.7 * (0.3089 / 0.3) ** 0.5
+    with pytest.raises(InputError, match="both a_s and s_8"):
+        theory(converts, cosmology(s_8=s_8))
+    usual = theory()
+    edit("values/planck2015.ini", "a_s = 2.141e-9", "")
+    assert abs(np.mean(theory(converts, cosmology(s_8=(0.6, s_8, 1))) / usual) - 1) > 0.02
+
+
+SPOIL = "block[{0!r}, {1!r}] = block[{0!r}, {1!r}] * {2}"
+THIN = """
+for section in ("matter_power_lin", "matter_power_nl", "cdm_baryon_power_lin"):
+    z, k_h, p_k = block.get_grid(section, "z", "k_h", "p_k")
+    block.replace_grid(section, "z", z[::{0}], "k_h", k_h[::{1}], "p_k", p_k[::{0}, ::{1}])
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "values", "message"),
+    [
+        ("linear", SPOIL.format("matter_power_lin", "p_k", 1.03), {}, "matter_power_nl and"),
+        ("cold", SPOIL.format("cdm_baryon_power_lin", "p_k", 0.98), {}, "cdm_baryon_power_lin and"),
+        ("in_mpc_h", SPOIL.format("distances", "d_m", 0.68), {}, "distances/d_m"),
+        ("sigma", "block['cosmological_parameters', 'sigma_8'] = 0.83", {}, "sigma_8 and that"),
+        ("few_z", THIN.format(3, 1), {}, "Raise nz"),
+        ("few_k", THIN.format(1, 5), {}, "Raise nk"),
+        ("other_w", "", cosmology(w=-0.9), "distances/h"),
+        ("other_omega", "", cosmology(omega_m=0.32), "distances/h"),
+        ("running", "", cosmology(nrun=0.01), "nrun"),
+        ("feedback", "", {"halo_model_parameters.logt_agn": 8}, "no module reads"),
+    ],
+)
+def test_tables_that_are_coarse_or_disagree_are_refused(name, change, values, message):
+    upstream = add_module(name, FROM_CAMB.format(z_max=1.1) + change, modules=FIRST)
+    with pytest.raises(InputError, match=message):
+        theory(upstream | BLOCK, values)

@@ -4,15 +4,15 @@ import numpy as np
 import pyccl
 import pytest
 from numpy.testing import assert_allclose
-from scipy.integrate import simpson
+from scipy.integrate import quad, simpson
 from scipy.stats import norm
 
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.cosmology.universe import Universe
 from clustercal.halos.bias import HALO_BIASES, tinker10_bias
-from clustercal.halos.mass_function import MASS_FUNCTIONS
+from clustercal.halos.mass_function import MASS_FUNCTIONS, tinker10_shape
 from clustercal.halos.table import halo_counts, halo_table, mass_nodes
-from clustercal.halos.variance import log_collapse_mass, mass_variance
+from clustercal.halos.variance import COLLAPSE_THRESHOLD, log_collapse_mass, mass_variance
 from clustercal.parameters import RICHNESS_MASS
 from clustercal.selection.binning import bin_halos, redshift_rule
 from clustercal.selection.richness import (
@@ -75,7 +75,25 @@ def brute_force(ccl, z_low, z_high, sigma_z):
     return total, mass_sum / total, bias_sum / total
 
 
-def test_cosmolike_published_counts_and_biases(universe):
+@pytest.mark.parametrize("z", [0.0, 0.3, 1.0, 2.0])
+def test_tinker10_leaves_matter_unbiased_at_every_redshift(ccl, z):
+    def biased(ln_sigma):
+        return MASS_FUNCTIONS["tinker10"](np.exp(ln_sigma), z) * tinker10_bias(np.exp(ln_sigma))
+
+    assert quad(biased, -3, 80, points=[0, 5])[0] == pytest.approx(1, abs=1e-4)
+    # CCL's amplitude is a quadratic fit to the same integral.
+    fits = (pyccl.halos.MassFuncTinker10(norm_all_z=each) for each in (True, False))
+    at_all_z, at_0 = (each(ccl, 1e14, 1 / (1 + z)) for each in fits)
+    amplitude = MASS_FUNCTIONS["tinker10"](1.0, z) / tinker10_shape(COLLAPSE_THRESHOLD, z)
+    assert amplitude == pytest.approx(0.368 * at_all_z / at_0, rel=0.005)
+
+
+def test_cosmolike_published_counts_and_biases(universe, monkeypatch):
+    def cosmolike(sigma, z):
+        """CosmoLike keeps the amplitude of z = 0."""
+        return 0.368 * tinker10_shape(COLLAPSE_THRESHOLD / sigma, z)
+
+    monkeypatch.setitem(MASS_FUNCTIONS, "tinker10", cosmolike)
     binned = predict(universe, redshift_rule([0.2, 0.4]), mass_function="tinker10")
     assert_allclose(binned.counts[0], [4027, 1849, 612, 528], 0.03)
     middle = predict(universe, redshift_rule([0.299, 0.301]), mass_function="tinker10")
@@ -132,8 +150,8 @@ def test_observed_mass_evolves_as_powers_of_one_plus_z(universe):
 def test_the_other_fits_match_ccl(ccl, universe):
     mass, a = np.logspace(12, 15, 7), 1 / 1.5
     table = halo_table(universe, np.array([0.5]), np.log(mass))
-    for name in ("Jenkins01", "Tinker10"):
-        per_dex = pyccl.halos.MassFunc.from_name(name)()(ccl, mass, a)
+    for name, options in (("Jenkins01", {}), ("Tinker10", {"norm_all_z": True})):
+        per_dex = pyccl.halos.MassFunc.from_name(name)(**options)(ccl, mass, a)
         found = halo_counts(table, MASS_FUNCTIONS[name.lower()])[0] / table.volume
         assert_allclose(found, 0.5 * per_dex, 3e-3)
     bias = pyccl.halos.HaloBiasSheth01()(ccl, mass, a)

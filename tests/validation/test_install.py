@@ -42,5 +42,5 @@ def test_an_installed_read_only_package_runs_a_pipeline(sources, kind, tmp_path)
     finally:
         call("chmod", "-R", "u+w", environment)
     [chain] = read_chains([folder / "output/sdss_dr8_emcee.txt"])
-    assert f"root = {environment}" in chain.file.ini("params")
+    assert str(environment) not in chain.file.ini("params")
     assert len(chain.file.rows) == 5 * 32

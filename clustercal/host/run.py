@@ -1,0 +1,252 @@
+"""A run of the cosmosis command: check the pipeline, guard its chain, and stop at any fault."""
+
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import cosmosis.main
+import numpy as np
+from cosmosis import (
+    CosmosisConfigurationError,
+    DataBlock,
+    FitsOutput,
+    Inifile,
+    LikelihoodPipeline,
+    MPIPool,
+    Sampler,
+    TextColumnOutput,
+)
+from cosmosis.output import OutputBase, output_registry
+from cosmosis.samplers.emcee.emcee_sampler import EmceeSampler as StockEmcee
+
+from clustercal.errors import InputError, abort_job, choose
+from clustercal.host import guards, outputs
+from clustercal.host.sampler import EmceeSampler
+from clustercal.inference import chainfile
+from clustercal.inference.ensemble import NOTHING_FINITE
+from clustercal.version import VERSION
+
+HOPELESS_AFTER = 5000
+_STOCK_SETUP_OUTPUT = cosmosis.main.setup_output
+_STOCK_MAIN_LOOP = cosmosis.main.sampler_main_loop
+_COMPILED_SAMPLERS = ("multinest", "polychord")
+
+
+class PipelineError(InputError, CosmosisConfigurationError):
+    """Bad input, in the form that the cosmosis command prints with no traceback."""
+
+
+@contextmanager
+def without_traceback() -> Iterator[None]:
+    """Turn any `InputError` into a `PipelineError`."""
+    try:
+        yield
+    except InputError as error:
+        raise PipelineError(str(error)) from None
+
+
+def message_of(error: BaseException) -> str:
+    """Return the one message of bad input, or else a traceback."""
+    if isinstance(error, InputError | CosmosisConfigurationError):
+        return str(error)
+    return "".join(traceback.format_exception(error))
+
+
+class _Watch:
+    """Stands in for a pipeline's `likelihood`, so that a fault stops the run."""
+
+    def __init__(self, pipeline: LikelihoodPipeline, pool: MPIPool | None) -> None:
+        self.pipeline, self.pool = pipeline, pool
+        self.calls = self.finite = 0
+        self.sampler = ""
+
+    def __call__(self, point: Any, return_data: bool = False, all_params: bool = False) -> Any:
+        self.calls += 1
+        try:
+            result = LikelihoodPipeline.likelihood(self.pipeline, point, True, all_params)
+            if abs(result[0]) < np.inf:
+                self.finite += 1
+            else:
+                self._explain(point, result[2])
+        except (Exception, SystemExit) as error:
+            self._stop(error)
+        return result if return_data else result[:2]
+
+    def _explain(self, point: Any, block: DataBlock | None) -> None:
+        for name in self.pipeline.likelihood_names if block else ():
+            if not (value := block["likelihoods", f"{name}_like"]) < np.inf:  # type: ignore[index]
+                raise InputError(
+                    f"The {name} likelihood is {value} at {np.array(point)}. Mend the module that "
+                    "gives it: a point that is ruled out must give -inf."
+                )
+        if self.calls >= HOPELESS_AFTER:
+            self.require_finite(self.finite)
+
+    def require_finite(self, finite: int) -> None:
+        if not finite:
+            raise PipelineError(NOTHING_FINITE)
+
+    def _stop(self, error: BaseException) -> NoReturn:
+        if self.pool:
+            abort_job(self.pool.comm, message_of(error))
+        sys.stdout.flush()
+        print(message_of(error), file=sys.stderr, flush=True)
+        if self.sampler in _COMPILED_SAMPLERS:
+            os._exit(1)  # Fortran would swallow any exception.
+        raise SystemExit(1)
+
+
+def _begin_run(
+    pipeline: LikelihoodPipeline, pool: MPIPool | None, methods: list[str], overridden: Any
+) -> None:
+    if pool and not isinstance(pool, MPIPool):
+        raise InputError(
+            f"--smp loses work in CosmoSIS. Use MPI: mpirun -n {pool.size} cosmosis --mpi ..."
+        )
+    guards.check_options(pipeline, overridden or (), methods)
+    guards.check_parameters(pipeline)
+    if methods[0] == "fisher":
+        guards.check_fisher_start(pipeline)
+    pipeline.likelihood = _Watch(pipeline, pool)
+    if "nautilus" in methods:
+        from clustercal.host.nautilus_state import save_atomically  # slow to import
+
+        save_atomically()
+
+
+def _chain_path(ini: Inifile, methods: list[str], number: int) -> Path:
+    """Return the text file of one of a run's samplers, by CosmoSIS's rule for naming them."""
+    name, method = ini.get("output", "filename"), methods[number]
+    name = name.removesuffix(".txt").removesuffix(".fits")
+    if number < len(methods) - 1:
+        name += f".{method}" + f".{methods[:number].count(method)}" * (methods.count(method) > 1)
+    return Path(f"{name}.txt")
+
+
+def _open_chain(
+    pipeline: LikelihoodPipeline,
+    sampler: type[Sampler],
+    ini: Inifile,
+    pool: MPIPool | None,
+    name: Path,
+    kind: type[OutputBase],
+) -> OutputBase | None:
+    """Open a text chain, which alone survives a kill. One in FITS is made from it at the end."""
+    rank, files = pool.rank if pool else 0, pool.size if pool and sampler.parallel_output else 1
+    path = chainfile.rank_path(name, rank + 1) if files > 1 else name
+    overwrite = ini.getboolean("clustercal", "overwrite", fallback=False)
+    use_locks = ini.getboolean("output", "lock", fallback=True)
+    resume = ini.getboolean("runtime", "resume", fallback=False) or (
+        sampler.internal_resume and ini.getboolean(sampler.name, "resume")
+    )
+    if rank == 0:
+        outputs.clear_namesakes(
+            name, files, kind is FitsOutput, overwrite and not resume, use_locks
+        )
+    if pool:
+        pool.allreduce(0)  # No rank touches its file before that.
+    if writes := rank == 0 or files > 1:
+        inputs = outputs.fingerprint(pipeline, sampler, files)
+        lock = outputs.lock_chain(path, use_locks)
+        resume = outputs.prepare_chain(path, pipeline, sampler, inputs, resume, overwrite)
+    if pool:
+        # No rank opens its file until all may.
+        resume = pool.allreduce([resume])[rank if writes else 0]
+    if sampler.internal_resume:
+        ini.set(sampler.name, "resume", str(resume))
+    outputs.name_sampler_state(ini, sampler.name, path)
+    if not writes:
+        return None
+
+    print(f"* Saving output -> {name.with_suffix(kind.FILE_EXTENSION)}")
+    options = dict(ini.items("output")) | {"filename": str(path)}
+    text = TextColumnOutput if kind is FitsOutput else kind
+    output = text.from_options(options, resume and not sampler.internal_resume)
+    header = {
+        "sampler": sampler.name,
+        chainfile.FORMAT_KEY: chainfile.CHAIN_FORMAT,
+        "clustercal_version": VERSION,
+        "clustercal_workdir": os.path.relpath(Path.cwd(), path.resolve().parent),
+        chainfile.RANK_KEY: (rank + 1) * (files > 1),
+    }
+    for key, item in (header | inputs).items():
+        output.metadata(key, item)
+    if output.resumed and output.delimiter.strip():
+        # CosmoSIS's samplers resume by giving this to genfromtxt, which splits at spaces alone.
+        rows = chainfile.read_chain_file(path).rows.tolist()
+        output._filename = [" ".join(map(str, row)) for row in rows]
+    output.clustercal_lock, close = lock, output.close
+
+    def close_and_convert() -> None:
+        close()
+        with without_traceback():
+            chainfile.write_fits_chain(chainfile.read_chain_file(path), path.with_suffix(".fits"))
+
+    if kind is FitsOutput:
+        output.close = close_and_convert
+    return output
+
+
+def setup_output(*arguments: Any) -> OutputBase | None:
+    """Stand in for CosmoSIS's own, which it calls between set-up and each sampler."""
+    sampler, number, ini, pool, methods, _, _, given_output = arguments
+    # CosmoSIS passes on neither the pipeline, nor its file's name, nor which options came from -p.
+    caller = inspect.currentframe().f_back.f_locals  # type: ignore[union-attr]
+    pipeline, file, overridden = (caller[key] for key in ("pipeline", "ini_original", "override"))
+    if Sampler.registry["emcee"] is EmceeSampler:
+        Sampler.registry["emcee"] = StockEmcee  # This run has chosen; a later one may not be ours.
+    if not guards.stages_of(pipeline):
+        return _STOCK_SETUP_OUTPUT(*arguments)
+    with without_traceback():
+        if number == 0:
+            _begin_run(pipeline, pool, methods, overridden)
+        pipeline.likelihood.sampler = sampler.name
+        if not ini.has_section("output"):
+            ini.add_section("output")
+        if not ini.get("output", "filename", fallback=""):
+            stem = Path(file).stem if isinstance(file, str | Path) else "clustercal"
+            ini.set("output", "filename", f"output/{stem}_{methods[-1]}.txt".replace("%", "%%"))
+        kind = choose(output_registry, ini.get("output", "format", fallback="text"), "format")
+        to_file = issubclass(kind, TextColumnOutput | FitsOutput) and given_output is None
+        if not (sampler.needs_output and to_file):
+            return _STOCK_SETUP_OUTPUT(*arguments)
+        return _open_chain(pipeline, sampler, ini, pool, _chain_path(ini, methods, number), kind)
+
+
+def sampler_main_loop(sampler: Sampler, output: Any, pool: MPIPool | None, is_root: bool) -> None:
+    """Stand in for CosmoSIS's own, so that a run which fails says why and how to go on."""
+    watch = sampler.pipeline.likelihood
+    if not isinstance(watch, _Watch):
+        _STOCK_MAIN_LOOP(sampler, output, pool, is_root)
+        return
+    lock = getattr(output, "clustercal_lock", None)
+    try:
+        if lock and outputs.keeps_state(sampler):
+            # These write their first rows late, and a resume needs the header before then.
+            output._begun_sampling([])
+            output.begun_sampling = True
+            output.flush()
+        _STOCK_MAIN_LOOP(sampler, output, pool, is_root)
+        counts = np.array([watch.calls, watch.finite])
+        calls, finite = pool.allreduce(counts) if pool else counts
+        if calls:
+            watch.require_finite(finite)
+    except InputError as error:
+        raise PipelineError(str(error)) from None
+    except KeyboardInterrupt:
+        resumes = sampler.supports_resume or sampler.internal_resume
+        cure = " To go on, run again with -p runtime.resume=T." if resumes else ""
+        raise PipelineError(f"Interrupted.{cure}") from None
+    except OSError as error:
+        raise PipelineError(
+            f"The chain cannot be written ({error}). Free some space, then run again with "
+            "-p runtime.resume=T."
+        ) from None
+    finally:
+        if lock:
+            lock.close()
