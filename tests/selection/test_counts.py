@@ -88,12 +88,13 @@ def test_tinker10_leaves_matter_unbiased_at_every_redshift(ccl, z):
     assert amplitude == pytest.approx(0.368 * at_all_z / at_0, rel=0.005)
 
 
-def test_cosmolike_published_counts_and_biases(universe, monkeypatch):
-    def cosmolike(sigma, z):
-        """CosmoLike keeps the amplitude of z = 0."""
-        return 0.368 * tinker10_shape(COLLAPSE_THRESHOLD / sigma, z)
+def tinker10_as_at_z_0(sigma, z):
+    """CosmoLike, and CCL by default, keep the amplitude of z = 0."""
+    return 0.368 * tinker10_shape(COLLAPSE_THRESHOLD / sigma, z)
 
-    monkeypatch.setitem(MASS_FUNCTIONS, "tinker10", cosmolike)
+
+def test_cosmolike_published_counts_and_biases(universe, monkeypatch):
+    monkeypatch.setitem(MASS_FUNCTIONS, "tinker10", tinker10_as_at_z_0)
     binned = predict(universe, redshift_rule([0.2, 0.4]), mass_function="tinker10")
     assert_allclose(binned.counts[0], [4027, 1849, 612, 528], 0.03)
     middle = predict(universe, redshift_rule([0.299, 0.301]), mass_function="tinker10")
@@ -150,9 +151,9 @@ def test_observed_mass_evolves_as_powers_of_one_plus_z(universe):
 def test_the_other_fits_match_ccl(ccl, universe):
     mass, a = np.logspace(12, 15, 7), 1 / 1.5
     table = halo_table(universe, np.array([0.5]), np.log(mass))
-    for name, options in (("Jenkins01", {}), ("Tinker10", {"norm_all_z": True})):
-        per_dex = pyccl.halos.MassFunc.from_name(name)(**options)(ccl, mass, a)
-        found = halo_counts(table, MASS_FUNCTIONS[name.lower()])[0] / table.volume
+    for name, fit in (("Jenkins01", MASS_FUNCTIONS["jenkins01"]), ("Tinker10", tinker10_as_at_z_0)):
+        per_dex = pyccl.halos.MassFunc.from_name(name)()(ccl, mass, a)
+        found = halo_counts(table, fit)[0] / table.volume
         assert_allclose(found, 0.5 * per_dex, 3e-3)
     bias = pyccl.halos.HaloBiasSheth01()(ccl, mass, a)
     assert_allclose(HALO_BIASES["sheth01"](table.sigma[0]), bias, 2e-3)
