@@ -1,10 +1,9 @@
 """Mock catalogues with a known truth: `clustercal mock`."""
 
-from clustercal.mocks.command import run
+from clustercal.mocks.command import measure_mock, run
 from clustercal.mocks.expected import expected_samples, expected_wtheta, integral_constraint
 from clustercal.mocks.halos import clusters_from_halos
 from clustercal.mocks.lightcone import MockPlan, draw_clusters, plan_mock
-from clustercal.mocks.measuring import measure_mock
 from clustercal.mocks.settings import MockSettings, read_mock_settings
 
 __all__ = [

@@ -15,7 +15,7 @@ from scipy.special import ndtr
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.correlation import correlation_table
 from clustercal.data import Correlations, Sample
-from clustercal.mocks import population, redshifts
+from clustercal.mocks import population, survey
 from clustercal.mocks.lightcone import MockPlan
 
 _SHELL = 3.0  # Mpc
@@ -24,7 +24,7 @@ _LATTICE_REACH = 300.0  # Mpc; within every box, and far beyond any effect of th
 
 
 def selection(plan: MockPlan, sample: Sample, edges: FloatArray) -> FloatArray:
-    """Return a sample's number, summed bias and sensitivity to displacement in each shell.
+    """Return a sample's number, summed bias, summed boost b and sensitivity to displacement.
 
     Each is per steradian, for shells between the distances `edges`. The last is the change in the
     number when the shell's clusters all seem 1 Mpc farther away.
@@ -35,9 +35,9 @@ def selection(plan: MockPlan, sample: Sample, edges: FloatArray) -> FloatArray:
     richness = np.exp((ln_low + ln_high + x * (ln_high - ln_low)) / 2)[:, np.newaxis]
     z_edges = np.interp(edges, plan.chi, plan.z)
     z = (z_edges[1:] + z_edges[:-1]) / 2
-    number, bias = (
+    number, bias, boost = (
         population.tabulated(plan.richness, plan.z, table)(richness, z)
-        for table in (plan.density, plan.bias)
+        for table in (plan.density, plan.bias, plan.boost)
     )
     number *= np.outer(weight * (ln_high - ln_low) / 2, np.diff(edges**3) / 3)
 
@@ -47,7 +47,7 @@ def selection(plan: MockPlan, sample: Sample, edges: FloatArray) -> FloatArray:
 
     def below(edge: float, true: FloatArray) -> FloatArray:
         at = np.array(edge) if settings.photoz.unbiased_at == "observed" else true
-        error = spread * redshifts.typical_error(settings, richness, at)
+        error = spread * survey.typical_error(settings, richness, at)
         # The floor spreads a spectroscopic edge over the shell that holds it.
         deviate = (edge - true) / np.maximum(error, np.diff(z_edges) / 2)
         return np.average(ndtr(deviate - mean), 0, share)
@@ -56,7 +56,8 @@ def selection(plan: MockPlan, sample: Sample, edges: FloatArray) -> FloatArray:
     inner, chance, outer = (
         below(high, true) - below(low, true) for true in (z_edges[:-1], z, z_edges[1:])
     )
-    return np.sum(number * [chance, chance * bias, (outer - inner) / np.diff(edges)], axis=1)
+    terms = [chance, chance * bias, chance * bias * boost, (outer - inner) / np.diff(edges)]
+    return np.sum(number * terms, axis=1)
 
 
 def _correlations(plan: MockPlan) -> FloatArray:
@@ -78,7 +79,7 @@ def _edges(plan: MockPlan) -> FloatArray:
 
 def expected_samples(plan: MockPlan, samples: Sequence[Sample]) -> tuple[FloatArray, FloatArray]:
     """Return each sample's mean count and mean bias, in a footprint of one depth."""
-    number, biased, _ = np.sum([selection(plan, each, _edges(plan)) for each in samples], 2).T
+    number, biased, *_ = np.sum([selection(plan, each, _edges(plan)) for each in samples], 2).T
     return number * plan.sky.area, biased / number
 
 
@@ -87,9 +88,18 @@ def _projector(plan: MockPlan, samples: Sequence[Sample]) -> Callable[[float], F
     edges = _edges(plan)
     chi = (edges[1:] + edges[:-1]) / 2
     growth, rate = (np.interp(chi, plan.chi, each) for each in (plan.growth, plan.growth_rate))
-    number, biased, moved = np.stack([selection(plan, each, edges) for each in samples], axis=1)
-    total = number.sum(axis=1, keepdims=True)
-    biased, moved = biased * growth / total, moved * growth * rate / total
+    shells = np.stack([selection(plan, each, edges) for each in samples], axis=1)
+    biased, boosted, moved = shells[1:] * growth / shells[0].sum(axis=1, keepdims=True)
+    moved = moved * rate
+    if plan.finder:
+        # A shell's clusters respond to the matter in all the shells that their cylinders cross.
+        width = edges[1] - edges[0]
+        reach = int(plan.finder.reach / width) + 1
+        offsets = width * np.arange(-reach, reach + 1)
+        kernel = np.interp(offsets, plan.finder.steps, plan.finder.weights, 0, 0)
+        chi = chi[0] + width * np.arange(-reach, len(chi) + reach)
+        biased, moved = (np.pad(each, ((0, 0), (reach, reach))) for each in (biased, moved))
+        biased += [np.convolve(each, kernel / kernel.sum()) for each in boosted]
     tables, chi_a, chi_b = _correlations(plan), chi[:, np.newaxis], chi
 
     def every_pair(theta: float) -> FloatArray:

@@ -10,11 +10,12 @@ from clustercal.arrays import FloatArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.clustering.points import unit_vectors
 from clustercal.errors import InputError
-from clustercal.mocks import population, redshifts
+from clustercal.mocks import population, survey
 from clustercal.mocks.draws import draws_of
 from clustercal.mocks.halo_file import read_halos
-from clustercal.mocks.settings import MockSettings, Relation, Schechter
-from clustercal.mocks.sky import Sky, mock_sky
+from clustercal.mocks.settings import MockSettings, Schechter
+from clustercal.mocks.survey import Sky, mock_sky
+from clustercal.parameters import MASS_RICHNESS
 from clustercal.selection.mass_richness import MassRichness, mean_log_mass, power_law_terms
 
 _COMPLETE = 2.5  # standard deviations, from the lightest halo to the poorest cluster's mean mass
@@ -26,7 +27,7 @@ _FEWEST_TO_FIT = 30
 def draw_richness(
     ln_mass: FloatArray,
     z: FloatArray,
-    relation: Relation,
+    relation: MassRichness,
     prior: Schechter,
     rng: np.random.Generator,
 ) -> FloatArray:
@@ -37,7 +38,7 @@ def draw_richness(
     In x = ln richness that is a normal times exp(slope x - e^x / cutoff). The second factor lies
     below its tangent at the mode, so a normal about the mode can be thinned to it exactly.
     """
-    at_one = mean_log_mass(np.ones(1), z, MassRichness(**vars(relation)))
+    at_one = mean_log_mass(np.ones(1), z, relation)
     width = relation.sigma / relation.alpha
     centre = (ln_mass - at_one) / relation.alpha + width**2 * prior.slope
     mode = centre - (wrightomega(centre + np.log(width**2 / prior.cutoff)) if width else 0)
@@ -55,29 +56,30 @@ def clusters_from_halos(settings: MockSettings, sky: Sky | None = None) -> Catal
     Its `columns` are ``z_spec`` and ``mass``, in Msun.
     """
     sky, rng = sky or mock_sky(settings), np.random.default_rng([settings.mock.seed, 1])
-    halos = read_halos(settings.halos, settings.cosmological_parameters.h0)
+    halos = read_halos(settings.halos, settings.cosmology.h0)
     _check_masses(halos, settings)
     _check_redshifts(halos, settings)
     _check_sky(halos, sky)
     halos = halos.select(sky.finds(halos.ra, halos.dec, rng.random(len(halos))))
     z, mass = halos["z"], halos.columns["mass"]
-    richness = draw_richness(np.log(mass), z, settings.mass_richness, settings.richness, rng)
+    relation = MassRichness(*settings.point.each(MASS_RICHNESS))
+    richness = draw_richness(np.log(mass), z, relation, settings.richness, rng)
     draws = draws_of(np.arange(len(z)), rng)
     clusters = replace(
         halos,
         richness=richness,
         delta=population.draw_delta(settings, draws),
         columns={"z_spec": z, "mass": mass},
-        truth=settings.truth("mass_richness", "halo_bias", "assembly_bias") | {"projection--f": 0},
+        truth=settings.truth(MASS_RICHNESS) | {"projection--f": 0},
     )
     poorest, richest = settings.richness.range
     kept = (richness >= poorest) & (richness < richest)
     density = population.schechter_density(settings.richness)
-    mean = redshifts.mean_deviate(settings, redshifts.mock_universe(settings), density)
-    return redshifts.observe(clusters.select(kept), settings, sky, mean, draws[kept])
+    mean = survey.mean_deviate(settings, survey.mock_universe(settings), density)
+    return survey.observe(clusters.select(kept), settings, sky, mean, draws[kept], rng)
 
 
-def realised_relation(clusters: Catalogue) -> tuple[Relation, FloatArray] | None:
+def realised_relation(clusters: Catalogue) -> tuple[MassRichness, FloatArray] | None:
     """Fit the relation that clusters from halos really have; give the errors of its first three.
 
     It is the one asked for only if the halos' mass function is that which the Schechter function
@@ -90,16 +92,15 @@ def realised_relation(clusters: Catalogue) -> tuple[Relation, FloatArray] | None
     solve, ln_mass = np.linalg.pinv(terms), np.log(clusters.columns["mass"])
     ln_median, alpha, beta = fit = solve @ ln_mass
     sigma = float(np.std(ln_mass - terms @ fit, ddof=3))
-    relation = Relation(ln_median + sigma**2 / 2, alpha, beta, sigma)
+    relation = MassRichness(ln_median + sigma**2 / 2, alpha, beta, sigma)
     return relation, sigma * np.linalg.norm(solve, axis=1)
 
 
 def _check_masses(halos: Catalogue, settings: MockSettings) -> None:
     """Refuse a richness so low that its halos are lighter than the light cone holds."""
-    relation, lightest = settings.mass_richness, halos.columns["mass"].min()
-    at_one = mean_log_mass(
-        np.ones(1), np.array(settings.mock.redshift), MassRichness(**vars(relation))
-    )
+    relation = MassRichness(*settings.point.each(MASS_RICHNESS))
+    lightest = halos.columns["mass"].min()
+    at_one = mean_log_mass(np.ones(1), np.array(settings.mock.redshift), relation)
     ln_mass = np.log(lightest) + _COMPLETE * relation.sigma
     complete = np.ceil(10 * np.exp((ln_mass - at_one.min()) / relation.alpha)) / 10
     if settings.richness.range[0] < complete:
@@ -111,7 +112,7 @@ def _check_masses(halos: Catalogue, settings: MockSettings) -> None:
 
 def _check_redshifts(halos: Catalogue, settings: MockSettings) -> None:
     """Refuse a cone that ends where the mock still needs halos, if chance cannot explain that."""
-    needed = np.array(redshifts.true_range(settings, errors=2))
+    needed = np.array(survey.true_range(settings, errors=2))
     held = np.array([halos["z"].min(), halos["z"].max()])
     missing = np.sum(np.maximum((needed**3 - held**3) * [-1, 1], 0))
     if missing * len(halos) > _SURELY_MISSING * np.ptp(held**3):

@@ -1,9 +1,10 @@
 """Clusters on a light cone, with true positions, peculiar velocities and photo-z errors."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
@@ -11,22 +12,43 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.cosmology.correlation import correlation_table
 from clustercal.cosmology.universe import Universe
 from clustercal.errors import InputError
-from clustercal.mocks import population, redshifts
+from clustercal.mocks import counting, population, survey
+from clustercal.mocks.counting import Finder
 from clustercal.mocks.draws import Draws, draws_of
 from clustercal.mocks.field import Field, displacements, draw_peaks, enclosing_box, plan_field
 from clustercal.mocks.population import OfCluster
 from clustercal.mocks.settings import MockSettings
-from clustercal.mocks.sky import Sky, mock_sky
+from clustercal.mocks.survey import Sky, mock_sky
+from clustercal.parameters import MASS_FUNCTION_SCALING
 
 MAX_CLUSTERS = 30_000_000
 MAX_BIAS = 30.0
-_MODEL_SECTIONS = {
-    "schechter": ("mass_richness", "projection", "halo_bias", "assembly_bias"),
-    "forward": ("richness_mass", "halo_bias", "assembly_bias"),
-}
 _GROWTH_SEPARATION = 15.0  # Mpc, in the middle of the scales that are fitted
 _SHARED_BIAS = 0.003
 _BAND = 0.02
+_FEWEST_MOVING = 0.33  # the rare clusters with a smaller share outside peaks get too little infall
+
+
+class Candidates(NamedTuple):
+    """The halos that are drawn, by their own richness. The tables are as in `MockPlan`."""
+
+    richness: FloatArray
+    density: FloatArray
+    bias: FloatArray
+
+
+class _Points(NamedTuple):
+    """Halos in the survey. `places` are in cells, and `state` is that of their `Draws`."""
+
+    places: FloatArray
+    in_peak: BoolArray
+    state: NDArray[np.uint64]
+    ra: FloatArray
+    dec: FloatArray
+    z: FloatArray
+    richness: FloatArray
+    delta: FloatArray
+    bias: FloatArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +56,9 @@ class MockPlan:
     """All of a mock that no seed changes.
 
     `chi`, `growth` and `growth_rate` go with the true redshifts `z`; growth is 1 for the field.
-    `density` is per comoving Mpc^3 and unit of ln(richness), and `bias` is the mean over Delta;
-    both are indexed [richness, z]. `accuracy` is the largest fractional error of the mock's xi(r)
-    from two cells to 60 Mpc, at any of its redshifts.
+    `density` is per comoving Mpc^3 and unit of ln(richness), `bias` is the mean over Delta, and
+    `boost` comes from the `finder`; all are indexed [observed richness, z]. `accuracy` is the
+    largest fractional error of the mock's xi(r) from two cells to 60 Mpc, at any of its redshifts.
     """
 
     settings: MockSettings
@@ -50,6 +72,9 @@ class MockPlan:
     richness: FloatArray
     density: FloatArray
     bias: FloatArray
+    boost: FloatArray
+    finder: Finder | None
+    candidates: Candidates
     accuracy: float
     truth: dict[str, float]
 
@@ -57,7 +82,7 @@ class MockPlan:
     def mean_deviate(self) -> OfCluster:
         """The mean photo-z error at fixed true redshift, in standard deviations."""
         density = population.tabulated(self.richness, self.z, self.density)
-        return redshifts.mean_deviate(self.settings, self.universe, density)
+        return survey.mean_deviate(self.settings, self.universe, density)
 
 
 def plan_mock(settings: MockSettings) -> MockPlan:
@@ -65,26 +90,53 @@ def plan_mock(settings: MockSettings) -> MockPlan:
     if settings.halos.file:
         raise InputError("A config with [halos] needs no plan. Call clusters_from_halos instead.")
     sky = mock_sky(settings)
-    z = np.linspace(*redshifts.true_range(settings), 96)
+    z = np.linspace(*survey.true_range(settings), 96)
     richness = np.geomspace(*settings.richness.range, 256)
-    universe = redshifts.mock_universe(settings)
+    universe = survey.mock_universe(settings)
     chi = universe.distance(z)
-    box = enclosing_box(sky.directions, chi[0], chi[-1], settings.mock.cell)
+    h0, cell, model = universe.h0, settings.mock.cell, settings.counting
+    finder = counting.plan_finder(model, h0, cell) if model.fraction else None
+    reach = finder.reach if finder else 0.0
+    box = enclosing_box(sky.directions, chi[0] - reach, chi[-1] + reach, cell)
+
+    own = counting.own_richness_nodes(model, richness) if finder else richness
     if settings.richness.model == "forward":
-        densities, biases = population.forward_tables(settings, universe, richness, z)
+        halos = population.forward_halos(settings, universe, own, z)
+        seen = counting.as_observed(model, halos, own, richness) if finder else halos
+        densities, biases = (_checked(each, richness, z) for each in seen[:2])
     else:
-        densities = _table(population.schechter_density(settings.richness), richness, z)
-        biases = _table(population.model_bias(settings, universe), richness, z)
+        functions = (
+            population.schechter_density(settings.richness),
+            population.model_bias(settings, universe),
+        )
+        densities, biases = (
+            _checked(f(richness[:, np.newaxis], z), richness, z) for f in functions
+        )
 
     table, z_field = correlation_table(universe, z[0], z[-1]), np.mean(settings.mock.redshift)
+    rich = richness >= min(population.RICH, richness[-1] / 2)
+    inside = np.clip(z, *settings.mock.redshift) == z
+    number = densities * chi**2 * universe.distance_slope(z) * np.outer(rich, inside)
+    ratio = np.ones_like
+    if settings.mock.scale_dependent_bias:
+        ratio = population.pair_ratio(seen, number, float(z_field))  # type: ignore[assignment]
 
     def xi(r: FloatArray | float, z: FloatArray | np.floating = z_field) -> FloatArray:
-        return table.at(table.multipoles[0], np.atleast_1d(z), np.asarray(r))
+        return table.at(table.multipoles[0], np.atleast_1d(z), np.asarray(r)) * ratio(h0 * r)
 
     growth = np.sqrt(xi(_GROWTH_SEPARATION, z) / xi(_GROWTH_SEPARATION))
-    rich = richness >= min(population.RICH, richness[-1] / 2)
     ceiling = _bias_ceiling(settings, (biases * growth)[rich], (densities * chi**2)[rich])
     field = plan_field(xi, ceiling, box)
+    candidates, boost = Candidates(richness, densities, biases), np.zeros_like(biases)
+    truth = settings.truth(settings.relation)
+    if finder:
+        counting.check_fraction(finder, field)
+        reaches = counting.chance_to_reach(model, own, richness[0])[:, np.newaxis]
+        candidates = Candidates(own, halos.density * reaches, halos.bias)
+        boost = counting.selection_bias(model, halos, own, richness, ceiling / growth) / biases
+        truth = settings.truth([MASS_FUNCTION_SCALING])
+        truth |= counting.observed_truth(seen, boost, richness, z, number)
+        truth["selection_bias--depth"] = model.depth
     r = np.geomspace(2 * box.cell, max(60, 2 * box.cell), 12)
     edges = np.linspace(*settings.mock.redshift, 3)[:, np.newaxis]
     error = np.interp(edges, z, growth) ** 2 * field.correlation(r) / xi(r, edges) - 1
@@ -100,13 +152,16 @@ def plan_mock(settings: MockSettings) -> MockPlan:
         richness=richness,
         density=densities,
         bias=biases,
+        boost=boost,
+        finder=finder,
+        candidates=candidates,
         accuracy=float(np.max(np.abs(error))),
-        truth=settings.truth(*_MODEL_SECTIONS[settings.richness.model]),
+        truth=truth,
     )
 
 
-def _table(function: OfCluster, richness: FloatArray, z: FloatArray) -> FloatArray:
-    table = np.broadcast_to(function(richness[:, np.newaxis], z), (len(richness), len(z)))
+def _checked(table: FloatArray, richness: FloatArray, z: FloatArray) -> FloatArray:
+    table = np.broadcast_to(table, (len(richness), len(z)))
     if not (np.all(np.isfinite(table) & (table >= 0)) and table.any()):
         raise InputError(
             "A mock's density and bias must be finite, not negative and not all zero, over "
@@ -150,13 +205,15 @@ def share_excess(bias: FloatArray, order: IntArray, ceiling: float) -> FloatArra
 def draw_clusters(plan: MockPlan, seed: int) -> Catalogue:
     """Return one realisation, in memory.
 
-    Its `columns` are ``z_true`` (cosmological), ``z_spec`` (with the peculiar velocity) and
-    ``bias``.
+    Its `columns` are ``z_true`` (cosmological), ``z_spec`` (with the peculiar velocity),
+    ``bias`` and, with [counting], ``lambda_members``, the halo's own richness.
     """
     settings, field, box = plan.settings, plan.field, plan.field.box
     rng = np.random.default_rng([seed, 1])
-    peak_density = plan.density.max(axis=1)
-    widest = np.maximum(peak_density[1:], peak_density[:-1]) * np.diff(np.log(plan.richness))
+    peak_density = plan.candidates.density.max(axis=1)
+    widest = np.maximum(peak_density[1:], peak_density[:-1]) * np.diff(
+        np.log(plan.candidates.richness)
+    )
     if (expected := widest.sum() * plan.sky.boost * box.volume) > MAX_CLUSTERS:
         raise InputError(
             f"The mock's box would hold {expected:,.0f} clusters; the limit is "
@@ -172,19 +229,54 @@ def draw_clusters(plan: MockPlan, seed: int) -> Catalogue:
         _candidates(plan, in_peaks, widest, inside, clustered=True),
         _candidates(plan, in_box, widest, anywhere, clustered=False),
     ]
-    places, state, ra, dec, z, richness, delta, bias = map(np.hstack, zip(*parts, strict=True))
+    found = _Points(*map(np.hstack, zip(*parts, strict=True)))
+    columns = {}
+    if plan.finder:
+        found, columns["lambda_members"] = _count(plan, plan.finder, peaks, found)
+    places, in_peak, state, ra, dec, z, richness, delta, bias = found
 
     chi, growth, rate = (np.interp(z, plan.z, x) for x in (plan.chi, plan.growth, plan.growth_rate))
-    radial = np.sum(displacements(field, peaks, places) * box.positions(places), axis=0) / chi
+    if settings.mock.linear_infall:
+        moved = _linear_infall(field, peaks, places, in_peak, bias * growth / field.bias)
+    else:
+        moved = displacements(field, peaks, places)
+    radial = np.sum(moved * box.positions(places), axis=0) / chi
     z_spec = z + rate * growth * radial / plan.universe.distance_slope(z) if len(z) else z
-    columns = {"z_true": z, "z_spec": z_spec, "bias": bias}
+    columns = {"z_true": z, "z_spec": z_spec, "bias": bias, **columns}
     clusters = Catalogue(ra, dec, richness=richness, delta=delta, columns=columns, truth=plan.truth)
-    return redshifts.observe(clusters, settings, plan.sky, plan.mean_deviate, Draws(state))
+    return survey.observe(clusters, settings, plan.sky, plan.mean_deviate, Draws(state), rng)
+
+
+def _linear_infall(
+    field: Field, peaks: IntArray, places: FloatArray, in_peak: BoolArray, chance: FloatArray
+) -> FloatArray:
+    """Return displacements that distort clustering as Kaiser (1987) has it, given b / B.
+
+    Peaks are far denser than real clusters' surroundings, so clusters in them would fall through
+    each other. They take the flow of a distant place, and the others make up for that.
+    """
+    sides = np.array(field.box.shape)[:, np.newaxis]
+    moved = displacements(field, peaks, (places + in_peak * sides / 2) % sides)
+    return moved * np.where(in_peak, 1, 1 / np.maximum(1 - chance, _FEWEST_MOVING))
+
+
+def _count(
+    plan: MockPlan, finder: Finder, peaks: IntArray, halos: _Points
+) -> tuple[_Points, FloatArray]:
+    """Return the halos that the finder makes rich enough, and their own richness."""
+    own, outside, draws = halos.richness, ~halos.in_peak, Draws(halos.state)
+    count = np.ones(len(own))
+    count[outside] = counting.count_peaks(finder, plan.field, peaks, halos.places[:, outside])
+    poorest, richest = plan.settings.richness.range
+    richness = own + counting.draw_gains(finder.counting, own, poorest, count, draws)
+    kept = (richness >= poorest) & (richness < richest)
+    halos = halos._replace(richness=richness, state=draws.state)
+    return _Points._make(each[..., kept] for each in halos), own[kept]
 
 
 def _candidates(
     plan: MockPlan, places: FloatArray, widest: FloatArray, draws: Draws, *, clustered: bool
-) -> list[Any]:
+) -> _Points:
     """Thin points to the clusters that lie in peaks, or to those that lie anywhere.
 
     `widest` is the points' density in each step of richness, which is at least the clusters'.
@@ -193,6 +285,7 @@ def _candidates(
     def thin(keep: BoolArray, *columns: Any) -> list[Any]:
         return [column[keep] for column in columns]
 
+    nodes, densities, biases = plan.candidates
     position = plan.field.box.positions(places)
     chi = np.linalg.norm(position, axis=0)
     in_shell = (chi > plan.chi[0]) & (chi < plan.chi[-1])
@@ -204,17 +297,17 @@ def _candidates(
     )
 
     step = np.searchsorted(np.cumsum(widest[:-1]), widest.sum() * draws.uniform())
-    width = np.log(plan.richness[1] / plan.richness[0])
-    richness = plan.richness[step] * np.exp(width * draws.uniform())
-    density = population.tabulated(plan.richness, plan.z, plan.density)(richness, z)
+    width = np.log(nodes[1] / nodes[0])
+    richness = nodes[step] * np.exp(width * draws.uniform())
+    density = population.tabulated(nodes, plan.z, densities)(richness, z)
     exists = draws.uniform() * widest[step] < density * width
     rows, draws, ra, dec, z, richness = thin(exists, rows, draws, ra, dec, z, richness)
 
     delta = population.draw_delta(plan.settings, draws)
-    bias = population.tabulated(plan.richness, plan.z, plan.bias)(richness, z)
+    bias = population.tabulated(nodes, plan.z, biases)(richness, z)
     bias = np.maximum(bias * population.delta_factor(plan.settings, delta), 0)
     highest = plan.field.bias / np.interp(z, plan.z, plan.growth)
     chance = share_excess(bias / highest, np.lexsort((-richness, z // _BAND)), 1.0)
     kept = (draws.uniform() < chance) == clustered
     columns = thin(kept, draws.state, ra, dec, z, richness, delta, chance * highest)
-    return [places[:, rows[kept]], *columns]
+    return _Points(places[:, rows[kept]], np.full(kept.sum(), clustered), *columns)

@@ -1,7 +1,7 @@
 """What a mock's clusters are like: their number, bias and Delta."""
 
 from collections.abc import Callable
-from dataclasses import astuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.integrate import quad
@@ -10,22 +10,18 @@ from scipy.interpolate import RectBivariateSpline
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import Universe
 from clustercal.data import Nodes
-from clustercal.halos.bias import tinker10_bias
-from clustercal.halos.mass_function import tinker08_multiplicity
-from clustercal.halos.table import halo_counts, halo_table, mass_nodes
-from clustercal.halos.variance import mass_variance
+from clustercal.halos.bias import HALO_BIAS_MODELS
+from clustercal.halos.mass_function import MASS_FUNCTIONS
+from clustercal.halos.scale_dependence import PEAK_HEIGHT_RANGE, halo_pair_ratio
+from clustercal.halos.table import mass_nodes
+from clustercal.halos.variance import COLLAPSE_THRESHOLD
 from clustercal.mocks.draws import Draws
 from clustercal.mocks.settings import MockSettings, Schechter
-from clustercal.selection.mass_richness import (
-    PIVOT_Z,
-    AssemblyBias,
-    Blending,
-    ClusterSum,
-    MassRichness,
-    cluster_sum,
-    mass_richness_bias,
-)
-from clustercal.selection.richness import log_richness
+from clustercal.parameters import ASSEMBLY_BIAS, B_SCALING, MASS_FUNCTION_SCALING
+from clustercal.selection.binning import mass_weights
+from clustercal.selection.mass_richness import PIVOT_Z, ClusterSum, bias_at_point, cluster_sum
+from clustercal.selection.richness import RICHNESS_MODELS
+from clustercal.selection.richness_mass import at_richness, halo_arrays, halos_from
 
 # A function of richness and true redshift, whose arguments broadcast.
 OfCluster = Callable[[FloatArray, FloatArray], FloatArray]
@@ -60,42 +56,69 @@ def tabulated(richness: FloatArray, z: FloatArray, table: FloatArray) -> OfClust
 
 def model_bias(settings: MockSettings, universe: Universe) -> OfCluster:
     """Return the mean bias at fixed richness and redshift: Baxter et al. (2016), Eq. 38."""
-    variance = mass_variance(universe)
+    halo_bias = HALO_BIAS_MODELS[settings.mock.halo_bias.lower()]
 
     def mean_bias(richness: FloatArray, z: FloatArray) -> FloatArray:
         richness, z = np.broadcast_arrays(richness, z)
         # One sample of one cluster, with the others on the axis that points of a chain take.
         one = cluster_sum([Nodes(np.ones(1), np.zeros(1), np.ones(1), np.zeros(1))])
         column = z[..., np.newaxis]
-        return mass_richness_bias(
+        return bias_at_point(
             ClusterSum(richness[..., np.newaxis], column, one.scatter, one.weight, one.delta),
-            lambda ln_mass: tinker10_bias(variance.sigma(ln_mass, column)),
-            MassRichness(**vars(settings.mass_richness)),
-            Blending(**vars(settings.projection)),
-            AssemblyBias(**vars(settings.assembly_bias)),
-            settings.halo_bias.b_scaling,
+            lambda ln_mass: halo_bias(universe, ln_mass, column),
+            settings.point,
         )[..., 0]
 
     return mean_bias
 
 
-def forward_tables(
-    settings: MockSettings, universe: Universe, richness: FloatArray, z: FloatArray
-) -> tuple[FloatArray, FloatArray]:
-    """Return the density and the bias, indexed [richness, z], of the forward richness model.
+class HaloMeans(NamedTuple):
+    """The density of halos, as in `schechter_density`, and means over them: [richness, z].
 
-    Halos have the mass function of Tinker et al. (2008) and the bias of Tinker et al. (2010).
+    The powers of the peak height nu, times the bias, are for its scale dependence.
     """
-    table = halo_table(universe, z, mass_nodes(1e11, 2e16, 0.03))
-    observed = log_richness(table, *astuple(settings.richness_mass))
-    deviates = observed.deviates(np.log(richness))
-    # The cap keeps a richness that no halo reaches from having no bias at all.
-    chance = np.exp(-np.minimum(deviates**2, 1000) / 2)
-    number = halo_counts(table, tinker08_multiplicity) / table.volume[:, np.newaxis]
-    number = number / np.sqrt(2 * np.pi * observed.variance)
-    density = np.einsum("zrm,zm->rz", chance, number)
-    biased = np.einsum("zrm,zm->rz", chance, number * tinker10_bias(table.sigma))
-    return density, (1 + settings.halo_bias.b_scaling) * biased / density
+
+    density: FloatArray
+    bias: FloatArray
+    mass: FloatArray
+    ln_mass: FloatArray
+    ln_mass_squared: FloatArray
+    bias_nu: FloatArray
+    bias_nu_squared: FloatArray
+
+
+def forward_halos(
+    settings: MockSettings, universe: Universe, richness: FloatArray, z: FloatArray
+) -> HaloMeans:
+    """Return the halos that the forward model gives each richness."""
+    mock, point, ln_mass = settings.mock, settings.point, mass_nodes(1e11, 2e16, 0.03)
+    arrays = halo_arrays(universe, z, ln_mass, HALO_BIAS_MODELS[mock.halo_bias.lower()])
+    halos = halos_from(arrays, z, ln_mass, MASS_FUNCTIONS[mock.mass_function.lower()])
+    model = RICHNESS_MODELS[mock.richness_model.lower()]
+    observable = model.distribution(halos.table, *point.each(model.parameters))
+    density = (1 + point.get(MASS_FUNCTION_SCALING)) * at_richness(halos, observable, richness)[0]
+    bias = (1 + point.get(B_SCALING)) * halos.bias
+    nu = np.clip(COLLAPSE_THRESHOLD / halos.table.sigma, *PEAK_HEIGHT_RANGE)
+    values = np.broadcast_arrays(
+        bias, np.exp(ln_mass), ln_mass, ln_mass**2, bias * nu, bias * nu**2
+    )
+    means = mass_weights(observable, halos.number, richness) @ np.stack(values, axis=-1)
+    return HaloMeans(density.T, *means.T)
+
+
+def pair_ratio(
+    halos: HaloMeans, number: FloatArray, z: float
+) -> Callable[[FloatArray], FloatArray]:
+    """Return the mean of `halo_pair_ratio` over pairs, given the `number` at each table node."""
+    mean, square = (
+        np.sum(number * each) / np.sum(number * halos.bias)
+        for each in (halos.bias_nu, halos.bias_nu_squared)
+    )
+    # The ratio is quadratic, so two peak heights with the right mean and variance stand for all.
+    heights = mean + np.sqrt(square - mean**2) * np.array([-1, 1])
+    return lambda r_mpc_over_h: np.mean(
+        [halo_pair_ratio(r_mpc_over_h, z, one, two) for one in heights for two in heights], axis=0
+    )
 
 
 def draw_delta(settings: MockSettings, draws: Draws) -> FloatArray:
@@ -105,5 +128,5 @@ def draw_delta(settings: MockSettings, draws: Draws) -> FloatArray:
 
 def delta_factor(settings: MockSettings, delta: FloatArray) -> FloatArray:
     """Return a cluster's bias over the mean at its richness and redshift (Eqs. 23 and 27)."""
-    assembly = settings.assembly_bias
-    return 1 + delta * assembly.c1 / (1 - assembly.c1 * assembly.mean_delta)
+    mean_delta, c1 = settings.point.each(ASSEMBLY_BIAS)
+    return 1 + delta * c1 / (1 - c1 * mean_delta)

@@ -1,7 +1,7 @@
 """The mock's config: a class for each section. docs/mocks.md has the keys."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, make_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,10 +9,31 @@ import numpy as np
 
 from clustercal.catalogs.healpix import Frame, Ordering
 from clustercal.catalogs.region import Region
-from clustercal.config import read_config
+from clustercal.config import Config, read_config
 from clustercal.cosmology.universe import Cosmology
-from clustercal.errors import InputError
-from clustercal.parameters import PARAMETERS
+from clustercal.errors import InputError, choose
+from clustercal.halos.bias import HALO_BIAS_MODELS
+from clustercal.halos.mass_function import MASS_FUNCTIONS
+from clustercal.parameters import (
+    ALPHA,
+    ASSEMBLY_BIAS,
+    B_SCALING,
+    BLENDING,
+    COSMOLOGY,
+    COSMOLOGY_SECTION,
+    MASS_FUNCTION_SCALING,
+    MASS_RICHNESS,
+    PARAMETERS,
+    Parameter,
+)
+from clustercal.parts import Point
+from clustercal.selection.richness import RICHNESS_MODELS
+from clustercal.selection.richness_mass import ForwardOptions
+
+_COSMOLOGY = [each for each in COSMOLOGY if hasattr(Cosmology, each.name)]
+_FORWARD = [each for model in RICHNESS_MODELS.values() for each in model.parameters]
+_FORWARD.append(MASS_FUNCTION_SCALING)
+_PARAMETERS = (*_COSMOLOGY, *MASS_RICHNESS, *BLENDING, *ASSEMBLY_BIAS, B_SCALING, *_FORWARD)
 
 
 @dataclass(frozen=True)
@@ -23,6 +44,11 @@ class Mock:
     redshift: tuple[float, float] = (0.18, 0.33)
     cell: float = 6.0
     max_bias: float | None = None
+    halo_bias: str = ForwardOptions.halo_bias
+    mass_function: str = ForwardOptions.mass_function
+    richness_model: str = ForwardOptions.richness_model
+    scale_dependent_bias: bool = False
+    linear_infall: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,51 +83,29 @@ class PhotoZ:
     sigma_z: tuple[float, ...] = (0.0045, 0.012)
     richness_slope: float = -0.2
     scatter: float = 0.1
-    unbiased_at: Literal["observed", "true"] = "observed"
+    unbiased_at: Literal["observed", "true_z", "true"] = "observed"  # the last two are the same
 
 
 @dataclass(frozen=True)
-class Forward:
-    """The section [richness_mass]: richness at fixed mass, for [richness] model = forward."""
+class Spectra:
+    """The section [spectra]. `patchy` is the share of the missing ones that whole patches lack."""
 
-    ln_richness: float = PARAMETERS["richness_mass.ln_richness"].default
-    mass_slope: float = PARAMETERS["richness_mass.mass_slope"].default
-    z_slope: float = PARAMETERS["richness_mass.z_slope"].default
-    scatter: float = PARAMETERS["richness_mass.scatter"].default
+    fraction: float = 1.0
+    patchy: float = 0.0
 
 
 @dataclass(frozen=True)
-class Relation:
-    """The section [mass_richness]; by default that of Baxter et al. (2016), section 5.5."""
+class Counting:
+    """The section [counting]: groups along the line of sight that add to a halo's richness.
 
-    ln_a: float = 33.15
-    alpha: float = 1.0
-    beta: float = 1.0
-    sigma: float = 0.2
+    A `fraction` of halos have one, which adds on average `gain` times their own richness. `depth`
+    is in comoving Mpc/h, as in a fit.
+    """
 
-
-@dataclass(frozen=True)
-class Blends:
-    """The section [projection]."""
-
-    f: float = 0.0
-    q: float = 0.75
-    g: float = 0.5
-
-
-@dataclass(frozen=True)
-class BiasScaling:
-    """The section [halo_bias]."""
-
-    b_scaling: float = 0.0
-
-
-@dataclass(frozen=True)
-class Assembly:
-    """The section [assembly_bias]."""
-
-    mean_delta: float = 0.0
-    c1: float = 0.0
+    fraction: float = 0.0
+    gain: float = 1.0
+    depth: float = 180.0
+    kernel: Literal["parabola", "gaussian", "tophat"] = "parabola"
 
 
 @dataclass(frozen=True)
@@ -143,58 +147,80 @@ class Output:
 
 @dataclass(frozen=True)
 class MockSettings:
-    """A whole config, checked. Each field is the section of its name."""
+    """A whole config, checked. Each field but `point`, the parameters, is a section."""
 
     mock: Mock = field(default_factory=Mock)
     region: Region = field(default_factory=Region)
     footprint: Mask = field(default_factory=Mask)
     richness: Schechter = field(default_factory=Schechter)
     photoz: PhotoZ = field(default_factory=PhotoZ)
-    cosmological_parameters: Cosmology = field(default_factory=Cosmology)
-    mass_richness: Relation = field(default_factory=Relation)
-    richness_mass: Forward = field(default_factory=Forward)
-    projection: Blends = field(default_factory=Blends)
-    halo_bias: BiasScaling = field(default_factory=BiasScaling)
-    assembly_bias: Assembly = field(default_factory=Assembly)
+    spectra: Spectra = field(default_factory=Spectra)
+    counting: Counting = field(default_factory=Counting)
     members: Members = field(default_factory=Members)
     conditions: Conditions = field(default_factory=Conditions)
     halos: HaloFile = field(default_factory=HaloFile)
     output: Output = field(default_factory=Output)
+    point: Point = field(default_factory=lambda: Point({}))
 
     def __post_init__(self) -> None:
         self.region.check("region")
         _check_ranges(self)
         _check_combinations(self)
 
-    def truth(self, *sections: str) -> dict[str, float]:
-        """Return the cosmology and the parameters of some sections, keyed ``section--name``."""
-        values = {
-            f"{section}--{name}": value
-            for section in ("cosmological_parameters", *sections)
-            for name, value in asdict(getattr(self, section)).items()
-            if value is not None
+    @property
+    def cosmology(self) -> Cosmology:
+        """That of [cosmological_parameters]."""
+        assert isinstance(self.point.cosmology, Cosmology)
+        return self.point.cosmology
+
+    @property
+    def relation(self) -> tuple[Parameter, ...]:
+        """The parameters that say how many clusters there are, and of what masses."""
+        if self.richness.model == "schechter":
+            return (*MASS_RICHNESS, *BLENDING)
+        model = choose(RICHNESS_MODELS, self.mock.richness_model, "[mock] richness_model")
+        return (*model.parameters, MASS_FUNCTION_SCALING)
+
+    def truth(self, parameters: Iterable[Parameter]) -> dict[str, float]:
+        """Return the cosmology, the halos' bias and these parameters, keyed ``section--name``."""
+        values = {f"{COSMOLOGY_SECTION}--{k}": v for k, v in vars(self.cosmology).items()}
+        del values[f"{COSMOLOGY_SECTION}--{'a_s' if self.cosmology.sigma_8 else 'sigma_8'}"]
+        return values | {
+            f"{each.section}--{each.name}": float(self.point.get(each))
+            for each in (*parameters, B_SCALING, *ASSEMBLY_BIAS)
         }
-        if self.cosmological_parameters.sigma_8 is not None:
-            del values["cosmological_parameters--a_s"]
-        return values
 
 
 def read_mock_settings(path: str | Path, overrides: Sequence[str] = ()) -> MockSettings:
     """Read and check a config, with overrides written ``section.key=value``."""
     config = read_config(path, overrides)
-    kinds: dict[str, Any] = {each.name: each.type for each in fields(MockSettings)}
+    kinds: dict[str, Any] = {each.name: each.type for each in fields(MockSettings)[:-1]}
     if "clusters" in config.sections and "bins" in config.sections:
         raise InputError(
             f"{config.name} is a config for `clustercal measure`. For one that makes a mock, "
             "see measurement/mock_sdss_catalog.ini."
         )
-    config.check_sections(kinds)
-    if all(config.sections.get("cosmological_parameters", {}).get(k) for k in ("a_s", "sigma_8")):
-        raise InputError("[cosmological_parameters] sets both a_s and sigma_8. Keep one of them.")
-    return MockSettings(**{name: config.section(name, kind) for name, kind in kinds.items()})
+    config.check_sections(dict.fromkeys([*kinds, *(each.section for each in _PARAMETERS)]))
+    sections = {name: config.section(name, kind) for name, kind in kinds.items()}
+    return MockSettings(**sections, point=_read_point(config))
 
 
-_RANGES: dict[str, dict[str, tuple[float, float]]] = {
+def _read_point(config: Config) -> Point:
+    values: dict[str, float] = {}
+    for section in dict.fromkeys(each.section for each in _PARAMETERS):
+        names = dict.fromkeys(each.name for each in _PARAMETERS if each.section == section)
+        kind = make_dataclass(section, [(name, float, field(default=None)) for name in names])
+        given = vars(config.section(section, kind))
+        values |= {f"{section}.{k}": v for k, v in given.items() if v is not None}
+    for key, value in values.items():
+        _check_range(key, value, *PARAMETERS[key].limits)
+        if not np.isfinite(value):
+            raise InputError("[{}] {} must be finite. Change it.".format(*key.split(".")))
+    cosmology = {each.name: values.pop(each.key) for each in _COSMOLOGY if each.key in values}
+    return Point(values, Cosmology.of(cosmology))
+
+
+_RANGES: Mapping[str, Mapping[str, tuple[float, float]]] = {
     "mock": {"seed": (0, 2**63 - 1), "redshift": (0.02, 3), "cell": (2, 50), "max_bias": (1, 30)},
     "footprint": {"min_coverage": (0, 1)},
     "richness": {
@@ -205,47 +231,36 @@ _RANGES: dict[str, dict[str, tuple[float, float]]] = {
         "evolution": (-20, 20),
     },
     "photoz": {"sigma_z": (0, 0.05), "richness_slope": (-1, 0), "scatter": (0, 0.5)},
-    "cosmological_parameters": {
-        "omega_m": (0.05, 1),
-        "h0": (0.2, 1.5),
-        "omega_b": (0.005, 0.3),
-        "n_s": (0.5, 1.5),
-        "a_s": (1e-10, 1e-8),
-        "sigma_8": (0.2, 2),
-        "mnu": (0, 5),
-        "w": (-3, -0.3),
-        "wa": (-3, 3),
-        "nnu": (1, 10),
-    },
-    "mass_richness": {"ln_a": (28, 37), "alpha": (-0.5, 4), "beta": (-20, 20), "sigma": (0, 1.2)},
-    "richness_mass": {
-        "ln_richness": (2, 7),
-        "mass_slope": (0.3, 2),
-        "z_slope": (-5, 5),
-        "scatter": (0.02, 1),
-    },
-    "projection": {"f": (0, 1), "q": (0.5, 1), "g": (0, 1)},
-    "halo_bias": {"b_scaling": (-0.9, 2)},
-    "assembly_bias": {"mean_delta": (-0.5, 0.5), "c1": (-10, 10)},
+    "spectra": {"fraction": (0, 1), "patchy": (0, 1)},
+    "counting": {"fraction": (0, 0.2), "gain": (0.2, 3), "depth": (20, 500)},
     "members": {"delta_scatter": (0, 0.2)},
     "conditions": {"gradient": (-0.9, 0.9)},
     "output": {"randoms": (1, 10_000)},
 }
 
 
+def _check_range(key: str, value: Any, low: float, high: float) -> None:
+    if value is not None and not all(low <= each <= high for each in np.ravel(value)):
+        section, name = key.split(".")
+        raise InputError(f"[{section}] {name} must lie from {low:g} to {high:g}. Change it.")
+
+
 def _check_ranges(settings: MockSettings) -> None:
     for section, ranges in _RANGES.items():
-        for key, (low, high) in ranges.items():
-            value = getattr(getattr(settings, section), key)
-            if value is not None and not all(low <= each <= high for each in np.ravel(value)):
-                raise InputError(f"[{section}] {key} must lie from {low:g} to {high:g}. Change it.")
+        for key, limits in ranges.items():
+            _check_range(f"{section}.{key}", getattr(getattr(settings, section), key), *limits)
+    choose(HALO_BIAS_MODELS, settings.mock.halo_bias, "[mock] halo_bias")
+    choose(MASS_FUNCTIONS, settings.mock.mass_function, "[mock] mass_function")
 
 
 def _check_combinations(settings: MockSettings) -> None:
-    mask, assembly, halos = settings.footprint, settings.assembly_bias, settings.halos
-    (z_low, z_high), (poorest, richest) = settings.mock.redshift, settings.richness.range
-    modelled = settings.projection.f or settings.halo_bias.b_scaling or assembly.c1
+    mock, mask, halos, point = settings.mock, settings.footprint, settings.halos, settings.point
+    (z_low, z_high), (poorest, richest) = mock.redshift, settings.richness.range
+    blends, (mean_delta, c1) = point.get(BLENDING[0]), point.each(ASSEMBLY_BIAS)
+    modelled = blends or point.get(B_SCALING) or c1 or mock.halo_bias != Mock.halo_bias
     forward = settings.richness.model == "forward"
+    changed = {each for each in _PARAMETERS if point.get(each) != each.default}
+    options = (mock.mass_function, mock.richness_model, mock.scale_dependent_bias)
     rules = {
         "[mock] redshift must be two rising values.": z_low < z_high,
         "[richness] range must be two rising values.": poorest < richest,
@@ -256,27 +271,36 @@ def _check_combinations(settings: MockSettings) -> None:
             mask.file or not (mask.veto or mask.min_coverage)
         ),
         "[assembly_bias] c1 times mean_delta must be below 1, or the mean bias is negative.": (
-            assembly.c1 * assembly.mean_delta < 1
+            c1 * mean_delta < 1
         ),
-        "[richness_mass] is used only with [richness] model = forward. Set that, or remove it.": (
-            forward or settings.richness_mass == Forward()
+        "[richness_mass] and [mass_function] are used only with [richness] model = forward. Set "
+        "that, or remove them.": forward or changed.isdisjoint(_FORWARD),
+        "[counting], and [mock] mass_function, richness_model and scale_dependent_bias, need "
+        "[richness] model = forward. Set that, or remove them.": forward
+        or (
+            not settings.counting.fraction
+            and options == (Mock.mass_function, Mock.richness_model, False)
+        ),
+        f"[mock] richness_model = {mock.richness_model} has other parameters than those given. "
+        f"Keep to {', '.join(each.key for each in settings.relation)}.": (
+            changed.intersection(_FORWARD) <= set(settings.relation)
         ),
         "[richness] model = forward takes no [halos], [mass_richness], [projection] or Schechter "
         "parameters. Remove them.": not forward
         or (
-            (halos, settings.mass_richness) == (HaloFile(), Relation())
-            and not settings.projection.f
+            halos == HaloFile()
+            and changed.isdisjoint(MASS_RICHNESS)
+            and not blends
             and settings.richness == Schechter("forward", settings.richness.range)
         ),
         "[halos] file is missing. Set it.": halos.file or halos == HaloFile(),
         "[halos] mass_unit is missing. Set it to Msun or Msun/h.": (
             halos.mass_unit or not halos.file
         ),
-        "Halos bring their own bias, so with [halos] leave f, b_scaling and c1 at 0.": not (
-            halos.file and modelled
-        ),
+        "Halos bring their own bias, so with [halos] leave f, b_scaling and c1 at 0, and "
+        "[mock] halo_bias unset.": not (halos.file and modelled),
         "With [halos], [mass_richness] alpha must be 0.1 or more.": (
-            settings.mass_richness.alpha >= 0.1 or not halos.file
+            point.get(ALPHA) >= 0.1 or not halos.file
         ),
     }
     for message, holds in rules.items():

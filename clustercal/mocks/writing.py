@@ -14,7 +14,7 @@ from clustercal.data.records import table
 from clustercal.errors import InputError
 from clustercal.files import atomic_path
 from clustercal.mocks.settings import MockSettings
-from clustercal.mocks.sky import Sky
+from clustercal.mocks.survey import Sky
 from clustercal.version import VERSION
 
 MAX_MEMBERS = 100_000_000
@@ -72,7 +72,7 @@ def _clusters(clusters: Catalogue) -> fits.BinTableHDU:
         {"ID": number, "NAME": np.strings.add(b"MOCK", number.astype("S9"))}
         | {column: clusters[name] for column, name in measured.items()}
         | {name.upper(): values for name, values in clusters.columns.items()}
-        | {"DELTA_TRUE": clusters["delta"]},
+        | {"Z_SPEC": clusters["z_spec"], "DELTA_TRUE": clusters["delta"]},
     )
     for name, value in clusters.truth.items():
         hdu.header[f"HIERARCH TRUTH {name.upper()}"] = value

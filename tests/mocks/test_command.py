@@ -69,11 +69,14 @@ def test_a_mock_that_fails_midway_leaves_no_files(catalog_config, tmp_path, monk
     ("override", "message"),
     [
         ("mass_richness.lna=33", "Did you mean ln_a"),
-        ("mass_richness.ln_a=14.4", "ln_a must lie from 28 to 37"),
+        ("mass_richness.ln_a=14.4", "ln_a must lie from 25 to 40"),
         ("cosmological_parameters.h0=70", "h0 must lie"),
         ("mock.redshift=0.3 0.2", "two rising values"),
         ("richness_mass.scatter=0.3", "only with .richness. model = forward"),
         ("richness.model=forward", "takes no"),
+        ("mass_richness.beta=inf", "beta must be finite"),
+        ("mock.halo_bias=castro", "Did you mean castro24"),
+        ("counting.fraction=0.05", "need .richness. model = forward"),
         ("halos.file=cone.fits", "mass_unit is missing"),
         ("footprint.veto=stars.ply", "need a file too"),
     ],
@@ -90,6 +93,6 @@ def test_a_measurement_config_is_recognised():
 
 def test_the_shipped_vector_has_the_truth_of_the_shipped_config(catalog_config):
     data = clustercal.read_datavector(shipped_root() / "data" / "mock_sdss.fits")
-    sections = "mass_richness", "projection", "halo_bias", "assembly_bias"
-    assert data.truth == mocks.read_mock_settings(catalog_config).truth(*sections)
+    settings = mocks.read_mock_settings(catalog_config)
+    assert data.truth == settings.truth(settings.relation)
     assert len(data.wtheta.w) == 80

@@ -7,7 +7,8 @@ from clustercal import mocks
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.mocks.halos import draw_richness, realised_relation
-from clustercal.mocks.settings import Relation, Schechter
+from clustercal.mocks.settings import Schechter
+from clustercal.selection.mass_richness import MassRichness
 
 LN_RICHNESS = np.linspace(np.log(3), np.log(3000), 4000)
 SCHECHTER = np.exp(-1.4 * LN_RICHNESS - np.exp(LN_RICHNESS) / 47)
@@ -43,7 +44,9 @@ def clusters_of(tmp_path):
 @pytest.mark.parametrize("ln_mass", [33.0, 35.5])
 def test_richness_is_drawn_by_bayes_theorem(ln_mass):
     z, rng = np.full(20_000, 0.3), np.random.default_rng(1)
-    drawn = draw_richness(np.full(len(z), ln_mass), z, Relation(sigma=0.5), Schechter(), rng)
+    drawn = draw_richness(
+        np.full(len(z), ln_mass), z, MassRichness(33.15, 1, 1, 0.5), Schechter(), rng
+    )
     posterior = SCHECHTER * stats.norm.pdf(ln_mass, mean_ln_mass(LN_RICHNESS, 0.3, 0.5), 0.5)
     below = np.cumsum(posterior) / posterior.sum()
     assert stats.kstest(np.log(drawn), lambda x: np.interp(x, LN_RICHNESS, below)).pvalue > 0.001

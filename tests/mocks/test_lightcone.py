@@ -129,7 +129,7 @@ def test_the_forward_model_gives_the_theorys_counts_and_biases(catalog_config, d
     overrides = (
         *("region.ra=0 30", "region.dec=0 30", "mock.cell=12", "projection.f=0"),
         *("richness.model=forward", "richness.range=15 1000", "richness_mass.mass_slope=0.8"),
-        *("photoz.unbiased_at=true", "photoz.sigma_z=0.008", "photoz.richness_slope=0"),
+        *("photoz.unbiased_at=true_z", "photoz.sigma_z=0.008", "photoz.richness_slope=0"),
     )
     plan = mocks.plan_mock(mocks.read_mock_settings(catalog_config, overrides))
     number, bias = mocks.expected_samples(plan, data.samples)
