@@ -15,6 +15,7 @@ from clustercal.parts import Context, Part, Point, Ranges
 from clustercal.probes.cells import CellProbe
 from clustercal.probes.counts import CountsProbe
 from clustercal.probes.lensing_masses import LensingMassProbe
+from clustercal.probes.lensing_profiles import ProfileProbe
 from clustercal.probes.probe import Probe
 from clustercal.probes.projection import redshift_range, wavenumber_needed
 from clustercal.probes.wtheta import WthetaProbe, clustering_tolerance
@@ -39,6 +40,7 @@ PROBES: dict[str, type[Probe]] = {
     "counts": CountsProbe,
     "cells": CellProbe,
     "lensing": LensingMassProbe,
+    "profiles": ProfileProbe,
 }
 PARTS: dict[str, Callable[..., Part]] = {**POPULATIONS, **PROBES}
 Values = Mapping[str, ArrayLike] | Point

@@ -142,6 +142,39 @@ SELECTION_FACTOR = B0, B0_MASS_SLOPE, EXCESS, R0 = _declare(
      30.0, (0.1, math.inf), "30.0"),
     source="To & Krause (2021); DES Year 6",
 )
+OCCUPATION = _declare(
+    "occupation",
+    ("log10_m1", "log₁₀ M₁", "log10 of the mass with one satellite, in Msun/h",
+     12.4, (11, 15), "11.5  12.4  13.5"),
+    ("log10_m1_over_min", "log₁₀ M₁/M(min)", "log10 of that over the least mass with a central",
+     1.25, (0.1, 3), "1.0  1.25  1.477"),
+    ("alpha", "α(sat)", "Power of mass in the number of satellites",
+     0.72, (0.1, 2), "0.4  0.72  1.2"),
+    ("z_slope", "ε", "Power of (1 + z) / 1.45 in that number", 0.0, _ANY, "-5.0  0.0  5.0"),
+    ("scatter", "σ(intr)", "Gaussian scatter over that number, beside the Poisson scatter",
+     0.2, (0, 0.75), "0.1  0.2  0.5"),
+    required=True, source="Costanzi et al. (2019)",
+)
+MASS_FUNCTION_TILT = MASS_FUNCTION_SLOPE, MASS_FUNCTION_PIVOT = _declare(
+    "mass_function",
+    ("slope", "n(M) slope", "Change of `scaling` with log10 M", 0.0, (-1, 1), "-0.1  0.04  0.15"),
+    ("log10_pivot", "n(M) pivot", "log10 of the mass at which `scaling` holds, in Msun/h",
+     13.8124, (10, 16), "13.8124"),
+    source="Costanzi et al. (2019)",
+)
+LENSING = CONCENTRATION, CONCENTRATION_SLOPE, MISCENTRED, OFFSET, MULTIPLICATIVE_BIAS = _declare(
+    "lensing",
+    ("concentration", "c / c(Duffy)", "Concentration over that of Duffy et al. (2008)",
+     1.0, (0.1, 5), "0.3  1.0  2.5"),
+    ("concentration_slope", "c slope", "Power of M / 2e14 Msun/h in that factor",
+     0.0, (-1, 1), "-0.6  0.0  0.6"),
+    ("f_mis", "f(mis)", "Fraction of clusters with a wrong centre", 0.0, (0, 1), "0.0  0.25  0.7"),
+    ("tau_mis", "τ(mis)", "Scale of their offsets, over (richness / 100)^0.2 Mpc/h",
+     0.17, (0, 2), "0.0  0.17  0.4"),
+    ("m", "m", "Multiplicative error of the profiles, from shear and photo-z",
+     0.0, (-0.5, 0.5), "-0.12  0.0  0.12"),
+    source="McClintock et al. (2019)",
+)
 [PHOTOZ_SCALE] = _declare(
     "photoz",
     ("scatter_scale", "photo-z scale", "Factor on every photo-z error",

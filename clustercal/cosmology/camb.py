@@ -77,6 +77,7 @@ def camb_universes(
             k=k,
             linear=linear,
             nonlinear=spectrum("delta_tot", nonlinear=True)[2],
+            a_s=results.Params.InitPower.As,
             cosmology=cosmology,
         )
         if total_matter:

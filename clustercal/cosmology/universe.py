@@ -66,7 +66,8 @@ class Universe:
 
     `hubble` is H / c in 1 / Mpc, on the grid `z`. The spectra are indexed [z_power, k]. `omega_m`
     is that of all matter, `omega_traced` that of the matter in the spectra. `cosmology` holds the
-    parameters that made the tables, unless they came from someone else's module.
+    parameters that made the tables, unless they came from someone else's module. `a_s` is then
+    unknown; otherwise it is known even where sigma_8 was given in its place.
     """
 
     h0: float
@@ -79,6 +80,7 @@ class Universe:
     k: FloatArray
     linear: FloatArray
     nonlinear: FloatArray
+    a_s: float = np.nan
     cosmology: Cosmology | None = None
 
     @property

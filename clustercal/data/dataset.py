@@ -8,7 +8,7 @@ import numpy as np
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data.cells import Cells
 from clustercal.data.correlations import Correlations, is_positive_definite
-from clustercal.data.lensing import LensingMasses
+from clustercal.data.lensing import LensingMasses, Profiles, check_profiles
 from clustercal.data.samples import Sample
 from clustercal.data.survey import Survey
 from clustercal.errors import InputError
@@ -18,6 +18,7 @@ STATISTICS = {
     "wtheta": ("w(theta)", "Make it with `clustercal measure`"),
     "cells": ("counts in cells", "Measure again with a [cells] nside other than 0"),
     "lensing_masses": ("lensing masses", "Set [clustercal] lensing_file"),
+    "profiles": ("lensing profiles", "Measure again with a [lensing] folder or file"),
 }
 _CURE = "Make the file again with `clustercal measure`."
 
@@ -56,6 +57,7 @@ class DataSet:
     survey: Survey = field(default_factory=Survey)
     shot_noise: FloatArray | None = None
     lensing_masses: LensingMasses | None = None
+    profiles: Profiles | None = None
 
     @overload
     def require(self, name: Literal["wtheta"]) -> Correlations: ...
@@ -100,6 +102,8 @@ def check_datavector(data: DataSet, where: str) -> None:
                 f"{where}: the covariance is not symmetric and positive definite. "
                 "Measure again with more jackknife patches, or with fewer or wider bins."
             )
+    if data.profiles is not None:
+        check_profiles(data.profiles, where)
     if data.cross_slices is not None:
         _check_rows(data.cross_slices, len(data.samples), f"{where}, cross-slice rows")
     if data.cells is not None and not _sound_cells(data.cells, data.samples):

@@ -13,15 +13,18 @@ FIDUCIAL_H0 = 0.6774
 _HUBBLE_DISTANCE = 2997.92458 / FIDUCIAL_H0
 
 
-def fiducial_distance(z: FloatArray) -> FloatArray:
+def fiducial_distance(
+    z: FloatArray, omega_m: float = FIDUCIAL_OMEGA_M, h0: float = FIDUCIAL_H0
+) -> FloatArray:
     """Return the comoving distance to each redshift in the fiducial cosmology, in Mpc."""
 
     def horizon(a: FloatArray) -> FloatArray:
         """Integrate da / (a^2 E) from 0, without radiation."""
-        series = hyp2f1(1 / 2, 1 / 6, 7 / 6, (1 - 1 / FIDUCIAL_OMEGA_M) * a**3)
-        return 2 * np.sqrt(a / FIDUCIAL_OMEGA_M) * series
+        series = hyp2f1(1 / 2, 1 / 6, 7 / 6, (1 - 1 / omega_m) * a**3)
+        return 2 * np.sqrt(a / omega_m) * series
 
-    return _HUBBLE_DISTANCE * (horizon(np.ones(())) - horizon(1 / (1 + np.asarray(z, np.float64))))
+    span = horizon(np.ones(())) - horizon(1 / (1 + np.asarray(z, np.float64)))
+    return _HUBBLE_DISTANCE * (FIDUCIAL_H0 / h0) * span
 
 
 @dataclass(frozen=True)

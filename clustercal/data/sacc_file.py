@@ -22,7 +22,7 @@ from astropy.io import fits
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE, FloatArray
 from clustercal.data.correlations import Correlations
 from clustercal.data.dataset import DataSet, check_datavector
-from clustercal.data.samples import Sample, Window, make_nodes
+from clustercal.data.samples import binned_sample
 from clustercal.data.survey import Survey
 from clustercal.data.twopoint import from_hdus, nz, nz_edges, to_hdus
 from clustercal.errors import InputError
@@ -188,7 +188,7 @@ def _counts_alone(file: "Sacc", path: str | Path) -> DataSet:
             "survey and each bin_z and bin_richness. For w(theta), run `clustercal measure`."
         )
     samples = tuple(
-        _binned_sample(i, j, z, richness, found[z, richness])
+        binned_sample(i, j, z, richness, found[z, richness])
         for (i, z), (j, richness) in product(enumerate(slices), enumerate(bins))
     )
     unread = ", ".join(sorted(set(file.get_data_types()) - {COUNTS}))
@@ -199,16 +199,3 @@ def _counts_alone(file: "Sacc", path: str | Path) -> DataSet:
     log.warning("Caution: %s", note)
     survey = Survey(area=areas.pop() * SQUARE_DEGREE, notes=(note,))
     return DataSet(samples, origin=f"Counts from {Path(path).name}", survey=survey)
-
-
-def _binned_sample(
-    i: int, j: int, z: tuple[float, float], richness: tuple[float, float], count: int
-) -> Sample:
-    """Return a sample that fills its bin evenly, in z and in ln(richness).
-
-    Predicted counts depend on the edges alone, so this spread serves only to label figures.
-    """
-    high = min(richness[1], 10 * richness[0] or np.inf)
-    points = np.geomspace(richness[0] or high / 10, high, 50), np.linspace(*z, 50)
-    window = Window(np.array(z[:1]), np.array(z[1:]), np.zeros(1), np.ones(1))
-    return Sample(i, j, z, richness, count, make_nodes(*points, z), window)

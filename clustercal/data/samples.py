@@ -265,3 +265,21 @@ def _error_groups(
         quantiles, np.append(0, np.cumsum(share)), np.append(0, np.cumsum(share * ratio[order]))
     )
     return np.outer(np.diff(below) / np.diff(quantiles), typical(z_grid)), np.diff(quantiles)
+
+
+def binned_sample(
+    i: int,
+    j: int,
+    z: tuple[float, float],
+    richness: tuple[float, float],
+    count: int,
+    sigma_z: float = 0.0,
+) -> Sample:
+    """Return a sample that fills its bin evenly, in z and in ln(richness).
+
+    Predicted counts depend on the edges alone, so this spread serves only to label figures.
+    """
+    high = min(richness[1], 10 * richness[0] or np.inf)
+    points = np.geomspace(richness[0] or high / 10, high, 50), np.linspace(*z, 50)
+    window = Window(np.array(z[:1]), np.array(z[1:]), np.full(1, sigma_z), np.ones(1))
+    return Sample(i, j, z, richness, count, make_nodes(*points, z), window)

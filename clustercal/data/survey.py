@@ -82,6 +82,23 @@ class DeltaSummary:
     scatter: FloatArray
 
 
+@dataclass(frozen=True, eq=False)
+class AreaCurve:
+    """The effective area in steradians at rising redshifts, and linear between them."""
+
+    z: FloatArray
+    area: FloatArray
+
+    def at(self, z: FloatArray) -> FloatArray:
+        """Return the area. Beyond the table it keeps its last value."""
+        return np.interp(z, self.z, self.area)
+
+    def slice_means(self, edges: FloatArray) -> FloatArray:
+        """Return the mean area between each two edges, weighted by z^2 as volume roughly is."""
+        z = edges[:-1] + np.outer(np.arange(0.5, 200) / 200, np.diff(edges))
+        return np.average(self.at(z), axis=0, weights=z**2)
+
+
 @dataclass(frozen=True)
 class Survey:
     """Diagnostics for the report. Every part is optional.
@@ -90,6 +107,9 @@ class Survey:
     and `slice_areas` what is left of it in each slice where the depth varies. `split` names the
     column that splits the samples. `delta` describes all measured clusters and `sz_delta` those
     matched to an SZ catalogue. `notes` are the cautions that the measurement printed.
+
+    `area_curve` says how the area varies within the slices. `richest` is the greatest richness in
+    the catalogue's file, whatever the region and bins: it tells one catalogue from another.
     """
 
     area: float | None = None
@@ -103,6 +123,8 @@ class Survey:
     delta: DeltaSummary | None = None
     sz_delta: DeltaSummary | None = None
     notes: tuple[str, ...] = ()
+    area_curve: AreaCurve | None = None
+    richest: float | None = None
 
     def areas(self, n_slices: int) -> FloatArray:
         """Return each slice's effective area, which is never guessed."""

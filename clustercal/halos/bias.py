@@ -7,6 +7,7 @@ from scipy.special import gammaln
 
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import Universe
+from clustercal.halos.profiles import duffy08_concentration, nfw_enclosed
 from clustercal.halos.variance import (
     COLLAPSE_THRESHOLD,
     OVERDENSITY,
@@ -74,20 +75,17 @@ def log_virial_mass(universe: Universe, ln_mass: FloatArray, z: FloatArray) -> F
     Notes
     -----
     The virial overdensity is that of Bryan & Norman (1998), and the concentration that of Duffy
-    et al. (2008) for all halos: 10.14 (M / 2e12 Msun/h)^-0.081 (1 + z)^-1.01.
+    et al. (2008).
     """
     omega = universe.matter_fraction(z)
     virial = (18 * np.pi**2 + 82 * (omega - 1) - 39 * (omega - 1) ** 2) / omega
-    concentration = 10.14 * (np.exp(ln_mass) * universe.h0 / 2e12) ** -0.081 * (1 + z) ** -1.01
-
-    def enclosed(x: FloatArray) -> FloatArray:
-        return np.log1p(x) - x / (1 + x)
+    concentration = duffy08_concentration(np.exp(ln_mass) * universe.h0, z)
 
     # Each pass shrinks the error in the radius by a factor of at least 1.5, and 3 for clusters.
     ratio = np.ones_like(concentration)
     for _ in range(12):
         radius = np.cbrt(ratio * OVERDENSITY / virial)
-        ratio = enclosed(concentration * radius) / enclosed(concentration)
+        ratio = nfw_enclosed(concentration * radius) / nfw_enclosed(concentration)
     return ln_mass + np.log(ratio)
 
 

@@ -20,9 +20,10 @@ from clustercal.inference.likelihood import Likelihood
 from clustercal.model import POPULATIONS, Model
 from clustercal.parameters import COSMOLOGY, Parameter
 from clustercal.parts import NoOptions, Point, option
-from clustercal.selection.population import Clusters, HaloOptions
+from clustercal.selection.population import Clusters, HaloOptions, StackHalos
 
 _NO_COSMOLOGY = Cosmology()
+STACK_KEYS = [("cluster_stacks", name) for name in StackHalos._fields]
 
 
 @dataclass(frozen=True)
@@ -183,10 +184,10 @@ class PopulationStage(Stage):
 
     def __init__(self, setup: Setup, options: Any) -> None:
         super().__init__(setup, options)
-        self.population = self.model.use(self.relation, options, *self._halo_bias_table())
+        self.population = self.model.use(self.relation, options, *self._tables())
         self.parameters = self.population.parameters
 
-    def _halo_bias_table(self) -> list[Any]:
+    def _tables(self) -> list[Any]:
         """Return the user's b(M) if the options name one, since the model reads no files."""
         options = self.options
         if not isinstance(options, HaloOptions):
@@ -212,6 +213,7 @@ class PopulationStage(Stage):
             (("cluster_counts", "density"), clusters.density),
             (("cluster_mass", "mean"), clusters.mass),
             (("cluster_mass", "lensing"), clusters.lensing_mass),
+            *zip(STACK_KEYS, clusters.stacks or (), strict=False),
         ):
             if vector is not None:
                 block.put_double_array_1d(*key, vector)

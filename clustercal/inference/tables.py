@@ -1,78 +1,23 @@
-"""The small tables that modules read: lensing masses, and a user's halo bias."""
+"""The small tables that modules read: lensing masses, a halo bias and a projection kernel."""
 
 from pathlib import Path
 
 import numpy as np
 
-from clustercal.arrays import BoolArray, FloatArray
-from clustercal.catalogs.columns import as_numbers, plain, row_list
-from clustercal.catalogs.tables import open_table
-from clustercal.catalogs.units import has_little_h
+from clustercal.catalogs.numbers import NumberTable
 from clustercal.data.lensing import LensingMasses
 from clustercal.errors import InputError
 from clustercal.halos.bias import HaloBiasModel, bias_from_masses, bias_from_peak_heights
+from clustercal.selection.richness_kernel import Kernel, tabulated_kernel
 
 MAX_ROWS = 10_000
 MAX_LENSING_ROWS = 200
 
 
-class _Columns:
-    """A table's columns as numbers, by names in lower case."""
-
-    def __init__(self, path: Path, section: str, most: int) -> None:
-        self.path = path
-        with open_table(path, section) as table:
-            given = [name for name in table.names if name]
-            for name in given:
-                per_h = {"mass_msun": False, "log10_mass_msun_h": True}.get(plain(name))
-                if per_h is not None and has_little_h(table.units[name]) not in (None, per_h):
-                    raise InputError(
-                        f"{path}: column {name} is marked as {table.units[name]}, but must be in "
-                        f"Msun{'/h' * per_h}. Convert it, or mend the unit."
-                    )
-            chunks = []
-            for chunk in table.read(given):
-                chunks.append(chunk)
-                if sum(len(each[given[0]]) for each in chunks) > most:
-                    raise InputError(f"{path}: has over {most:,} rows. Give a shorter table.")
-        self.names = [plain(name) for name in given]
-        if twice := {name for name in self.names if self.names.count(name) > 1}:
-            raise InputError(f"{path}: has two columns named {min(twice)}. Rename one.")
-        if not any(len(each[given[0]]) for each in chunks):
-            raise InputError(f"{path}: has no rows. Add them below the column names.")
-        self._values = {
-            name: np.concatenate([as_numbers(each[key]) for each in chunks]).astype(float)
-            for name, key in zip(self.names, given, strict=True)
-        }
-
-    def get(self, name: str, low: float, high: float, what: str) -> FloatArray:
-        """Return a column, refusing values outside [low, high]."""
-        if name not in self.names:
-            raise InputError(
-                f"{self.path}: no column {name} among {', '.join(self.names)}. Add it: {what}."
-            )
-        values = self._values[name]
-        self.refuse(
-            ~((values >= low) & (values <= high)),
-            f"{name} is not a number from {low:g} to {high:g}",
-            f"It is {what}.",
-        )
-        return values
-
-    def refuse(self, bad: BoolArray, fault: str, cure: str) -> None:
-        """Stop if any row is bad."""
-        if bad.any():
-            raise InputError(f"{self.path}: {fault} in {row_list(np.flatnonzero(bad))}. {cure}")
-
-
 def read_lensing(path: Path) -> LensingMasses:
     """Read a table of lensing masses. Each column named ``shared...`` is one common error."""
-    table = _Columns(path, "clustercal", MAX_LENSING_ROWS)
-    ranges = []
-    for name, high, what in (("z", 5.0, "redshift"), ("richness", np.inf, "richness")):
-        ends = [table.get(f"{name}_{end}", 0, high, f"a {what} edge") for end in ("min", "max")]
-        table.refuse(ends[0] >= ends[1], f"{name}_min is not below {name}_max", "Mend the edges.")
-        ranges.append(np.column_stack(ends))
+    table = NumberTable(path, "clustercal", MAX_LENSING_ROWS)
+    ranges = table.ranges("z", 5.0), table.ranges("richness", np.inf)
     mass = table.get("log10_mass_msun_h", 12, 16, "log10 of the mean M200m in Msun/h")
     error = table.get("error", 1e-4, 1, "the error in log10 M that no other row shares")
     shared = [table.get("shared_error", -1, 1, "the error in log10 M that all rows share, or 0")]
@@ -83,6 +28,14 @@ def read_lensing(path: Path) -> LensingMasses:
     ]
     _, first = np.unique(np.hstack(ranges), axis=0, return_index=True)
     table.refuse(~np.isin(np.arange(len(mass)), first), "a bin is repeated", "Give each once.")
+    ln_a_s = a_s_slope = richest = None
+    if {"ln_a_s", "slope_ln_a_s"} & set(table.names):
+        ln_a_s = table.get("ln_a_s", 0, 7, "the ln(1e10 A_s) for which the mass was measured")
+        a_s_slope = table.get("slope_ln_a_s", -1, 1, "d log10 M / d ln A_s")
+    if "catalogue_richest" in table.names:
+        given = table.get("catalogue_richest", 0, np.inf, "the catalogue's greatest richness")
+        table.refuse(given != given[0], "catalogue_richest changes", "Give one for all rows.")
+        richest = float(given[0])
     return LensingMasses(
         z_ranges=ranges[0],
         richness_ranges=ranges[1],
@@ -90,12 +43,40 @@ def read_lensing(path: Path) -> LensingMasses:
         covariance=np.diag(error**2) + np.transpose(shared) @ shared,
         omega_m=table.get("omega_m", 0.05, 1, "the Omega_m for which the mass was measured"),
         slope=table.get("slope_omega_m", -10, 10, "d log10 M / d Omega_m"),
+        ln_a_s=ln_a_s,
+        a_s_slope=a_s_slope,
+        richest=richest,
     )
+
+
+def read_kernel(path: Path, section: str) -> Kernel:
+    """Read the coefficients of a projection kernel, on a grid of ``z`` and ``lambda_true``."""
+    table = NumberTable(path, section, MAX_ROWS)
+    z, at_z = np.unique(table.get("z", 0, 5, "the redshift"), return_inverse=True)
+    richness = table.get("lambda_true", 0.1, 5000, "the true richness")
+    true, at_true = np.unique(richness, return_inverse=True)
+    grid = np.full((len(z), len(true), 5), np.nan)
+    if len(richness) == len(z) * len(true):
+        grid[at_z, at_true] = np.column_stack(
+            [
+                table.get("mu", -100, 1e4, "the Gaussian's mean"),
+                table.get("sigma", 0.1, 1e3, "the Gaussian's standard deviation"),
+                table.get("tau", 1e-3, 100, "the rate of the exponential gain"),
+                table.get("fprj", 0, 1, "the chance of a gain"),
+                table.get("fmsk", 0, 1, "the chance of a loss"),
+            ]
+        )
+    if np.isnan(grid).any() or len(z) < 2 or true[0] > 10 or true[-1] < 100:
+        raise InputError(
+            f"{path}: needs one row for each z and lambda_true of a grid, with two redshifts or "
+            "more and richnesses from 10 or less to 100 or more. Complete it."
+        )
+    return tabulated_kernel(z, true, grid)
 
 
 def read_halo_bias(path: Path, section: str, cosmology_varies: bool) -> HaloBiasModel:
     """Read a table with the columns ``nu`` and ``bias``, or ``mass_msun``, ``z`` and ``bias``."""
-    table = _Columns(path, section, MAX_ROWS)
+    table = NumberTable(path, section, MAX_ROWS)
     bias = table.get("bias", 0.1, 1e4, "the large-scale halo bias")
     if by_height := "nu" in table.names:
         x, z = table.get("nu", 0.01, 100, "the peak height 1.686 / sigma"), np.zeros(len(bias))

@@ -16,6 +16,7 @@ from clustercal.errors import InputError, abort_job
 from clustercal.measure.analytic import add_analytic_covariance
 from clustercal.measure.core import caution, measure_statistics
 from clustercal.measure.inputs import Inputs, read_inputs
+from clustercal.measure.lensing import StackSettings, gather_stacks, stack_settings
 from clustercal.measure.settings import Settings, read_settings
 from clustercal.measure.summary import summary
 
@@ -49,16 +50,26 @@ def measure_catalogue(
 
 def measure(config_path: str | Path, overrides: Sequence[str] = ()) -> DataSet:
     """Return the data vector of a config, with overrides ``section.key=value``. Write nothing."""
-    settings = read_settings(read_config(config_path, overrides))
-    return measure_catalogue(read_inputs(settings), settings)
+    return _measure(_settings(config_path, overrides))
+
+
+def _settings(config_path: str | Path, overrides: Sequence[str]) -> Settings | StackSettings:
+    config = read_config(config_path, overrides)
+    return stack_settings(config) or read_settings(config)
+
+
+def _measure(settings: Settings | StackSettings, comm: Any = None) -> DataSet:
+    if isinstance(settings, StackSettings):
+        return gather_stacks(settings)
+    return measure_catalogue(read_inputs(settings), settings, comm=comm)
 
 
 def run(config_path: str | Path, overrides: Sequence[str] = ()) -> None:
     """Measure, write the data vector and print a summary, on all ranks if started by mpirun."""
     with mpi_job() as comm:
-        settings = read_settings(read_config(config_path, overrides))
+        settings = _settings(config_path, overrides)
         _check_outputs(settings, Path(config_path))
-        data = measure_catalogue(read_inputs(settings), settings, comm=comm)
+        data = _measure(settings, comm)
         if comm is None or comm.rank == 0:
             print(summary(data))
             for path, as_sacc in ((settings.output.file, False), (settings.output.sacc, True)):
@@ -69,7 +80,7 @@ def run(config_path: str | Path, overrides: Sequence[str] = ()) -> None:
                         print(f"The data vector that it replaced is kept as {kept}")
 
 
-def _check_outputs(settings: Settings, config_path: Path) -> None:
+def _check_outputs(settings: Settings | StackSettings, config_path: Path) -> None:
     """Refuse, before any work, an output that would destroy something or cannot be written."""
     output = settings.output
     taken = {path.resolve() for path in (config_path, *settings.input_files)}

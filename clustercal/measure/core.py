@@ -56,6 +56,7 @@ def measure_statistics(
         config=settings.text,
         origin=settings.output.origin or f"Measured from {Path(clusters.source).name}",
         truth=clusters.truth,
+        profiles=inputs.profiles,
         shot_noise=paired.shot_noise(),
         cells=count_cells(paired, settings.cells.nside) if settings.cells.nside else None,
         survey=replace(survey, trends=trends, notes=(*notes, *cautions)),
@@ -72,6 +73,9 @@ def caution(notes: Sequence[str], comm: Any) -> None:
 
 def _survey(paired: Paired, inputs: Inputs, settings: Settings, patches: Patches) -> Survey:
     area, slice_areas = effective_areas(inputs.footprint, replace(settings, bins=paired.bins))
+    if curve := inputs.area_curve:
+        slice_areas = tuple(curve.slice_means(np.array(paired.bins.redshift)).tolist())
+        area = max(slice_areas)
     delta, sz_delta = diagnostics.delta_summaries(paired.clusters, inputs, settings)
     return Survey(
         area=area,
@@ -83,4 +87,6 @@ def _survey(paired: Paired, inputs: Inputs, settings: Settings, patches: Patches
         abundances=diagnostics.abundances(paired, inputs, settings, patches),
         delta=delta,
         sz_delta=sz_delta,
+        area_curve=curve,
+        richest=float(inputs.clusters["richness"].max()),
     )

@@ -7,10 +7,14 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.conditions import read_condition_map
 from clustercal.catalogs.footprint import Footprint, read_footprint
 from clustercal.catalogs.healpix import MapFile, SkyMap
+from clustercal.catalogs.lensing import read_profiles
 from clustercal.catalogs.loading import read_clusters, read_randoms
 from clustercal.catalogs.members import member_radius
+from clustercal.catalogs.numbers import read_area_curve
 from clustercal.catalogs.sz import match_sz
 from clustercal.catalogs.tables import reading
+from clustercal.data.lensing import Profiles
+from clustercal.data.survey import AreaCurve
 from clustercal.errors import InputError
 from clustercal.measure.settings import Settings
 
@@ -28,6 +32,8 @@ class Inputs:
     footprint: Footprint | None = None
     maps: dict[str, SkyMap] = field(default_factory=dict)
     in_sz: BoolArray | None = None
+    area_curve: AreaCurve | None = None
+    profiles: Profiles | None = None
 
 
 def read_inputs(settings: Settings) -> Inputs:
@@ -61,7 +67,10 @@ def read_inputs(settings: Settings) -> Inputs:
             source.footprint, "randoms", source.field, source.ordering, source.frame, source.nside
         )
         footprint = read_footprint(mask, source.veto, source.min_coverage)
+    area_file = settings.region.area_file
     return Inputs(
+        area_curve=read_area_curve(area_file, settings.bins.redshift) if area_file else None,
+        profiles=read_profiles(settings.lensing, clusters),
         clusters=clusters,
         in_sz=match_sz(settings.sz, clusters) if settings.sz.file else None,
         footprint=footprint,

@@ -7,6 +7,7 @@ from typing import Literal
 
 from clustercal.catalogs.conditions import Condition
 from clustercal.catalogs.healpix import Frame, Ordering
+from clustercal.catalogs.lensing import LensingFiles
 from clustercal.catalogs.loading import CatalogueFile, ClusterFile
 from clustercal.catalogs.members import MemberFile
 from clustercal.catalogs.region import Region
@@ -45,6 +46,7 @@ class SurveyRegion(Region):
 
     area: float | None = None
     area_error: float = 0.0
+    area_file: Path | None = None
     max_outside: float = 0.03
     max_empty: float = 0.01
 
@@ -149,6 +151,7 @@ class Settings:
     line_of_sight: LineOfSight = field(default_factory=LineOfSight)
     cells: CellGrid = field(default_factory=CellGrid)
     members: MemberFile = field(default_factory=MemberFile)
+    lensing: LensingFiles = field(default_factory=LensingFiles)
     sz: SzFile = field(default_factory=SzFile)
     output: Output = field(default_factory=Output)
     conditions: dict[str, Condition] = field(default_factory=dict)
@@ -171,6 +174,7 @@ class Settings:
         """Every file that the measurement reads."""
         paths = [self.clusters.file, self.randoms.file, self.randoms.footprint, *self.randoms.veto]
         paths += [self.members.file, self.sz.file, *(c.map for c in self.conditions.values())]
+        paths += [self.region.area_file, self.lensing.file, self.lensing.covariance]
         return [path for path in paths if path is not None]
 
 
@@ -186,6 +190,7 @@ SECTIONS: dict[str, type] = {
     "line_of_sight": LineOfSight,
     "cells": CellGrid,
     "members": MemberFile,
+    "lensing": LensingFiles,
     "sz": SzFile,
     "output": Output,
 }
@@ -225,6 +230,7 @@ def _check_values(settings: Settings) -> None:
         f"[region] area must be in square degrees, above 0 and at most {WHOLE_SKY}.": (
             region.area is None or 0 < region.area <= WHOLE_SKY
         ),
+        "[region] has both area and area_file. Keep one.": not (region.area and region.area_file),
         "[region] area_error must be in square degrees, from 0 to half of the area.": (
             0 <= region.area_error <= (region.area or WHOLE_SKY) / 2
         ),

@@ -6,7 +6,7 @@ from clustercal.data import Correlations, DataSet, whole_slices
 
 def summary(data: DataSet) -> str:
     """Describe what was dropped, the samples, the diagnostics and the vector."""
-    survey, rows = data.survey, data.require("wtheta")
+    survey = data.survey
     lines = [f"Dropped: {lost.count:,} {lost.reason}" for lost in survey.dropped]
     lines.append("sample     redshift      richness    clusters   sigma_z")
     for sample in data.samples:
@@ -28,6 +28,10 @@ def summary(data: DataSet) -> str:
     ]
     if sz := survey.sz_delta:
         lines.append(f"SZ sample: {sz.count} clusters, <Delta> = {sz.mean:.4f} +- {sz.error:.4f}")
+    if profiles := data.profiles:
+        lines.append(f"{len(profiles.stack)} values of DeltaSigma in {len(profiles.stacks)} stacks")
+    if (rows := data.wtheta) is None:
+        return "\n".join(lines)
     between = _between_slices(data, rows) + _between_slices(data, data.cross_slices)
     if not between and data.samples[-1].slice_index:
         between = ["Correlations between slices were not measured; see [cross_slices] pairs."]

@@ -122,6 +122,9 @@ class CountsOptions:
     """The samples whose counts are used."""
 
     richness_min: float = option(FREE_BELOW, "Richness bins that start below this are left out")
+    correction: tuple[float, ...] = option(
+        (1.0,), "Factor that corrects the counts, as for miscentring: one, or one for each sample"
+    )
 
 
 class CountsProbe(Probe):
@@ -148,6 +151,13 @@ class CountsProbe(Probe):
                 "counts take a weight as the number of clusters that a row stands for. Scale them "
                 "to mean that, or measure with [clusters] weight = none."
             )
+        correction = np.array(self.options.correction)
+        if len(correction) not in (1, len(samples)) or not np.all(abs(correction - 1.25) < 0.75):
+            raise InputError(
+                f"correction must be one factor or {len(samples)}, each between 0.5 and 2. It is "
+                "the true number of clusters over that in the catalogue."
+            )
+        weight = weight * np.broadcast_to(correction, len(samples))[self.kept]
         # The rows that are counted are the Poisson variable, and each stands for `weight` clusters.
         self.area = survey.areas(samples[-1].slice_index + 1)[slices] / weight
         self.observed = np.array([float(each.count) for each in kept])

@@ -11,6 +11,7 @@ from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray, lagrange_basis
 from clustercal.data import Sample, richness_limits
+from clustercal.data.survey import AreaCurve
 from clustercal.errors import InputError
 from clustercal.halos.table import HaloTable, mass_nodes
 from clustercal.selection.richness import Observable
@@ -51,12 +52,14 @@ def redshift_rule(
     sigma_z: ArrayLike | Callable[[FloatArray], FloatArray] = 0.0,
     points: int = 4,
     calibrated: bool = False,
+    area: AreaCurve | None = None,
 ) -> RedshiftRule:
     """Build the rule for adjoining slices, with `points` nodes in each.
 
     `sigma_z` is the photo-z error: one value, an array that broadcasts to [slice, bin], or a
     function of true redshift that puts the bins on a new first axis. The error has zero mean at
-    fixed true redshift or, if `calibrated`, at fixed observed redshift.
+    fixed true redshift or, if `calibrated`, at fixed observed redshift. An `area` weights each
+    redshift by its area over the slice's mean.
 
     Notes
     -----
@@ -81,6 +84,8 @@ def redshift_rule(
     chance = ndtr(offset[1:] / sigma) - ndtr(offset[:-1] / sigma)
     if calibrated:
         chance = 2 * ((offset[1:] > 0) & (offset[:-1] <= 0)) - chance
+    if area:
+        chance = chance * area.at(z) / area.slice_means(edges).reshape(-1, 1, 1, 1)
 
     panels = np.delete(pieces, [1, -2])
     start, half = panels[:-1, np.newaxis], np.diff(panels)[:, np.newaxis] / 2
@@ -141,12 +146,13 @@ def make_bins(
     richness_ranges: FloatArray,
     sigma_z: float | Callable[[FloatArray], FloatArray] = 0.0,
     calibrated: bool = False,
+    area: AreaCurve | None = None,
 ) -> HaloBins:
     """Return the bins for ranges indexed [range, end]. The rest is as for `redshift_rule`."""
     z_edges, in_z = _cells_within(z_ranges)
     edges, in_richness = _cells_within(richness_ranges)
     points = 4 if np.diff(z_edges).max() < _WIDE_SLICE else 7
-    rule = redshift_rule(z_edges, sigma_z, points, calibrated)
+    rule = redshift_rule(z_edges, sigma_z, points, calibrated, area)
     member = (in_z[:, np.newaxis] * in_richness).reshape(-1, len(z_ranges))
     same = np.array_equal(member, np.eye(len(z_ranges)))
     return HaloBins(rule, np.log(np.maximum(edges, 1e-10)), None if same else member)
@@ -188,7 +194,9 @@ def require_filled(samples: Sequence[Sample]) -> None:
         )
 
 
-def sample_bins(samples: Sequence[Sample], calibrated: bool = True) -> HaloBins:
+def sample_bins(
+    samples: Sequence[Sample], calibrated: bool = True, area: AreaCurve | None = None
+) -> HaloBins:
     """Return the samples' bins, with each richness bin's photo-z errors."""
     richness = np.array([sample.richness_range for sample in samples])
     trends = [
@@ -198,7 +206,9 @@ def sample_bins(samples: Sequence[Sample], calibrated: bool = True) -> HaloBins:
         for cell in _cells_within(richness)[1]
     ]
     z = np.array([sample.z_range for sample in samples])
-    return make_bins(z, richness, lambda at: np.array([trend(at) for trend in trends]), calibrated)
+    return make_bins(
+        z, richness, lambda at: np.array([trend(at) for trend in trends]), calibrated, area
+    )
 
 
 def masses_for(every: Sequence[HaloBins]) -> FloatArray:
@@ -207,19 +217,23 @@ def masses_for(every: Sequence[HaloBins]) -> FloatArray:
     return mass_nodes(low=2e12 * np.clip(poorest / 20, 0.1, 1) ** 2)
 
 
+def bin_means(
+    bins: HaloBins, richness: Observable, halos: FloatArray, *quantities: FloatArray
+) -> list[FloatArray]:
+    """Return each range's counts, then its mean of each quantity that broadcasts to `halos`."""
+    chance = richness.chance(bins.ln_edges)
+    cells = (bin_sum(bins.rule, chance, each) for each in (halos, *(halos * q for q in quantities)))
+    sums = [each.reshape(*each.shape[:-2], -1) for each in cells]
+    counts, *totals = sums if bins.member is None else (each @ bins.member for each in sums)
+    counts = np.maximum(counts, _FEWEST_COUNTS)
+    return [counts, *(each / counts for each in totals)]
+
+
 def predict_bins(
     bins: HaloBins, table: HaloTable, richness: Observable, halos: FloatArray, bias: FloatArray
 ) -> BinnedHalos:
     """Return the counts, mean mass and mean bias of each range, on the last axis."""
-    cells = bin_halos(table, bins.rule, richness.chance(bins.ln_edges), halos, bias)
-
-    number, mass, bias = (each.reshape(*each.shape[:-2], -1) for each in vars(cells).values())
-    if bins.member is None:
-        return BinnedHalos(number, mass, bias)
-    total = number @ bins.member
-    return BinnedHalos(
-        total, number * mass @ bins.member / total, number * bias @ bins.member / total
-    )
+    return BinnedHalos(*bin_means(bins, richness, halos, np.exp(table.ln_mass), bias))
 
 
 def mass_weights(richness: Observable, halos: FloatArray, at: FloatArray) -> FloatArray:

@@ -13,13 +13,20 @@ from numpy.polynomial.hermite_e import hermegauss
 from scipy.linalg import block_diag
 
 from clustercal.arrays import FloatArray
+from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.data import Nodes
 from clustercal.errors import InputError
 from clustercal.halos.bias import HaloBiasModel
 from clustercal.halos.variance import LN_MASS_RANGE
 from clustercal.parameters import ASSEMBLY_BIAS, B_SCALING, BIAS_RICHNESS, BLENDING, MASS_RICHNESS
 from clustercal.parts import Context, Point, Value
-from clustercal.selection.population import Clusters, HaloPopulation, MassesAt, Population
+from clustercal.selection.population import (
+    Clusters,
+    HaloPopulation,
+    MassesAt,
+    Population,
+    StackHalos,
+)
 
 PIVOT_RICHNESS = 35.0
 PIVOT_Z = 0.25
@@ -204,6 +211,18 @@ def bias_at_point(points: ClusterSum, halo_bias: HaloBias, point: Point) -> Floa
     )
 
 
+def stack_halos(points: ClusterSum, halo_bias: HaloBias, point: Point) -> StackHalos:
+    """Return the halos of the lensing stacks that `points` describe."""
+    relation, blending = MassRichness(*point.each(MASS_RICHNESS)), Blending(*point.each(BLENDING))
+    ln_mass = mean_log_mass(points.richness, points.z, relation) + relation.sigma * points.scatter
+    root, shift = np.exp(ln_mass / 2), blended_log_mass_shift(relation.alpha, blending)
+    return StackHalos.of(
+        root**2 @ points.weight * (1 + blending.f * np.expm1(shift)),
+        root @ points.weight * (1 + blending.f * np.expm1(shift / 2)),
+        bias_at_point(points, halo_bias, point),
+    )
+
+
 class MassRichnessPopulation(HaloPopulation):
     """Averages the halo bias over the masses of each sample's clusters."""
 
@@ -214,16 +233,25 @@ class MassRichnessPopulation(HaloPopulation):
     ) -> None:
         super().__init__(context, options, halo_bias)
         self.points = cluster_sum([sample.nodes for sample in self.modelled])
-        z = self.points.z
-        self.tables = context.per_cosmology(
-            "mass_richness",
+        self.tables = self._bias_tables("mass_richness", self.points.z)
+        if profiles := self.data.profiles:
+            self.stacks = cluster_sum([stack.nodes for stack in profiles.stacks])
+            self.stack_tables = self._bias_tables("stacks", self.stacks.z)
+
+    def _bias_tables(self, name: str, z: FloatArray) -> Callable[[Cosmology | Universe], HaloBias]:
+        return self.context.per_cosmology(
+            name,
             lambda universe: {"bias": halo_bias_grid(partial(self.halo_bias, universe), z)},
             lambda arrays: interpolate_halo_bias(arrays["bias"], z),
+            z_max=z.max(),
         )
 
     def modelled_clusters(self, point: Point) -> Clusters:
-        """Return the samples' biases."""
-        return Clusters(bias_at_point(self.points, self.tables(point.cosmology), point))
+        """Return the samples' biases, and the halos of any lensing stacks."""
+        found = Clusters(bias_at_point(self.points, self.tables(point.cosmology), point))
+        if self.data.profiles:
+            found.stacks = stack_halos(self.stacks, self.stack_tables(point.cosmology), point)
+        return found
 
     def masses(self, point: Point, richness: FloatArray, z: FloatArray) -> MassesAt:
         """Return Baxter et al. (2016), Eq. 14."""

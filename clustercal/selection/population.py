@@ -16,6 +16,22 @@ from clustercal.parts import Context, NoOptions, Part, Point, option
 FREE_BELOW = 20.0
 
 
+class StackHalos(NamedTuple):
+    """The halos of each lensing stack: their mean M200m in Msun, scatter of ln M and mean bias."""
+
+    mass: FloatArray
+    scatter: FloatArray
+    bias: FloatArray
+
+    @classmethod
+    def of(cls, mass: FloatArray, root_mass: FloatArray, bias: FloatArray) -> "StackHalos":
+        """Return the log-normal with these means of M and sqrt(M).
+
+        A profile goes as a power of mass near those two, so higher moments hardly change it.
+        """
+        return cls(mass, np.sqrt(4 * np.abs(np.log(mass / root_mass**2))), bias)
+
+
 @dataclass
 class Clusters:
     """What the samples are like at a point. The last axis of each array is the sample.
@@ -34,6 +50,8 @@ class Clusters:
         ln of the mean M200m / Msun at the pivot.
     row_factors
         Factors on the first sample's bias in every row of w(theta), then on the second's.
+    stacks
+        The halos behind each lensing profile, where the data have any.
     """
 
     bias: FloatArray
@@ -42,6 +60,7 @@ class Clusters:
     lensing_mass: FloatArray | None = None
     ln_a: FloatArray | None = None
     row_factors: FloatArray | None = None
+    stacks: StackHalos | None = None
 
 
 class MassesAt(NamedTuple):

@@ -5,6 +5,7 @@ A parameter is a float, or a column of shape (points, 1) to evaluate many points
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,8 +13,10 @@ from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray
 from clustercal.halos.table import HaloTable
-from clustercal.parameters import RICHNESS_MASS, Parameter
+from clustercal.parameters import OCCUPATION, RICHNESS_MASS, Parameter
 from clustercal.parts import Value
+from clustercal.selection.occupation import occupation
+from clustercal.selection.richness_kernel import DES_Y1_KERNEL, SDSS_KERNEL
 
 PIVOT_MASS = 5e14  # Msun / h
 FORWARD_PIVOT_Z = 0.45
@@ -128,4 +131,9 @@ class RichnessModel(NamedTuple):
     distribution: Callable[..., Observable]
 
 
-RICHNESS_MODELS = {"lognormal": RichnessModel(RICHNESS_MASS, log_richness)}
+RICHNESS_MODELS = {
+    "lognormal": RichnessModel(RICHNESS_MASS, log_richness),
+    "occupation": RichnessModel(OCCUPATION, occupation),
+    "occupation_sdss": RichnessModel(OCCUPATION, partial(occupation, kernel=SDSS_KERNEL)),
+    "occupation_des_y1": RichnessModel(OCCUPATION, partial(occupation, kernel=DES_Y1_KERNEL)),
+}

@@ -1,6 +1,7 @@
 """The forward model: halos from the mass function, each with a richness drawn at fixed mass."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,23 +18,32 @@ from clustercal.parameters import (
     B_SCALING,
     EXCESS,
     MASS_FUNCTION_SCALING,
+    MASS_FUNCTION_TILT,
+    OCCUPATION,
     R0,
     RICHNESS_MASS,
     SELECTION_FACTOR,
 )
 from clustercal.parts import Context, Point, option
 from clustercal.selection.binning import (
+    bin_means,
     make_bins,
     mass_weights,
     masses_for,
-    predict_bins,
     require_filled,
     sample_bins,
 )
 from clustercal.selection.boost import scale_dependent_boost, selection_boost
 from clustercal.selection.mass_richness import PIVOT_RICHNESS, PIVOT_Z
-from clustercal.selection.population import Clusters, HaloOptions, HaloPopulation, MassesAt
+from clustercal.selection.population import (
+    Clusters,
+    HaloOptions,
+    HaloPopulation,
+    MassesAt,
+    StackHalos,
+)
 from clustercal.selection.richness import RICHNESS_MODELS, Observable
+from clustercal.selection.richness_kernel import Kernel
 
 # Whether a photo-z error has zero mean at fixed observed redshift.
 UNBIASED_AT = {"observed": True, "true_z": False}
@@ -45,6 +55,7 @@ class ForwardOptions(HaloOptions):
 
     mass_function: str = option("tinker08", ", ".join(MASS_FUNCTIONS))
     richness_model: str = option("lognormal", f"P(richness | M): {', '.join(RICHNESS_MODELS)}")
+    kernel_file: str = option("", "With occupation: a table of a projection kernel")
     photoz_unbiased_at: str = option(
         "observed", "Where the photo-z error has zero mean: at fixed observed redshift, or true_z"
     )
@@ -81,6 +92,19 @@ def halos_from(
     return Halos(table, halo_counts(table, multiplicity), arrays["bias"])
 
 
+def mass_function_factor(table: HaloTable, point: Point) -> FloatArray:
+    """Return the factor on the mass function, indexed [..., 1, mass].
+
+    Notes
+    -----
+    Costanzi et al. (2019) have q + s log10(M / M*). Here q is 1 + scaling, and s is the slope.
+    """
+    slope, log10_pivot = point.each(MASS_FUNCTION_TILT)
+    log10_mass = (table.ln_mass + np.log(table.h0)) / np.log(10)
+    factor = 1 + point.get(MASS_FUNCTION_SCALING) + slope * (log10_mass - log10_pivot)
+    return np.maximum(factor, 0)[..., np.newaxis, :]
+
+
 def at_richness(
     halos: Halos, observable: Observable, richness: FloatArray
 ) -> tuple[FloatArray, FloatArray]:
@@ -92,13 +116,21 @@ def at_richness(
 
 
 class RichnessMass(HaloPopulation):
-    """Sums the halos that a richness model puts in each sample, and in each lensing bin."""
+    """Sums the halos that a richness model puts in each sample, and in each lensing bin.
+
+    `kernel` projects the richness of a halo occupation that has no kernel of its own.
+    """
 
     Options = ForwardOptions
-    parameters = (*RICHNESS_MASS, *SELECTION_FACTOR, B_SCALING, MASS_FUNCTION_SCALING)
+    shared = (*SELECTION_FACTOR, B_SCALING, MASS_FUNCTION_SCALING, *MASS_FUNCTION_TILT)
+    parameters = (*RICHNESS_MASS, *OCCUPATION, *shared)
 
     def __init__(
-        self, context: Context, options: Any = None, halo_bias: HaloBiasModel | None = None
+        self,
+        context: Context,
+        options: Any = None,
+        halo_bias: HaloBiasModel | None = None,
+        kernel: Kernel | None = None,
     ) -> None:
         super().__init__(context, options, halo_bias)
         samples, options = self.data.samples, self.options
@@ -114,18 +146,26 @@ class RichnessMass(HaloPopulation):
         require_filled(self.modelled)
         self.multiplicity = choose(MASS_FUNCTIONS, options.mass_function, "mass_function")
         self.richness = choose(RICHNESS_MODELS, options.richness_model, "richness_model")
-        others = [each for each in self.parameters if each not in RICHNESS_MASS]
-        self.parameters = (*self.richness.parameters, *others)
+        if kernel:
+            if self.richness is not RICHNESS_MODELS["occupation"]:
+                raise InputError("kernel_file needs richness_model = occupation. Set that too.")
+            projected = partial(self.richness.distribution, kernel=kernel)
+            self.richness = self.richness._replace(distribution=projected)
+        self.parameters = (*self.richness.parameters, *self.free, *self.shared)
         calibrated = choose(UNBIASED_AT, options.photoz_unbiased_at, "photoz_unbiased_at")
-        self.bins = [sample_bins(samples, calibrated)]
+        self.bins = {"samples": sample_bins(samples, calibrated, self.data.survey.area_curve)}
         if lensing := self.data.lensing_masses:
-            self.bins.append(make_bins(lensing.z_ranges, lensing.richness_ranges))
+            self.bins["masses"] = make_bins(lensing.z_ranges, lensing.richness_ranges)
+        if profiles := self.data.profiles:
+            ranges = np.array([[each.z_range, each.richness_range] for each in profiles.stacks])
+            self.bins["stacks"] = make_bins(ranges[:, 0], ranges[:, 1])
 
         # One table holds the nodes of each set of bins, and then the pivot.
-        z = np.concatenate([*(bins.rule.z for bins in self.bins), [PIVOT_Z]])
-        ends = np.cumsum([len(bins.rule.z) for bins in self.bins]).tolist()
-        self.nodes = list(map(slice, [0, *ends], ends))
-        ln_mass, mean_z = masses_for(self.bins), np.array([each.mean_z for each in samples])
+        every = list(self.bins.values())
+        z = np.concatenate([*(bins.rule.z for bins in every), [PIVOT_Z]])
+        ends = np.cumsum([len(bins.rule.z) for bins in every]).tolist()
+        self.nodes = dict(zip(self.bins, map(slice, [0, *ends], ends), strict=True))
+        ln_mass, mean_z = masses_for(every), np.array([each.mean_z for each in samples])
 
         def compute(universe: Universe) -> Arrays:
             distance = universe.distance(mean_z) * universe.h0
@@ -145,23 +185,36 @@ class RichnessMass(HaloPopulation):
     def modelled_clusters(self, point: Point) -> Clusters:
         """Return the samples' counts, masses and biases."""
         halos, distance = self.tables(point.cosmology)
-        table, number = halos.table, halos.number
+        table, mass = halos.table, np.exp(halos.table.ln_mass)
+        number = halos.number * mass_function_factor(table, point)
         richness = self.richness.distribution(table, *point.each(self.richness.parameters))
-        bias = halos.bias * selection_boost(table, point.get(B0), point.get(B0_MASS_SLOPE))
-        samples, *lensing = (
-            predict_bins(bins, table, richness.at(nodes), number[nodes], bias[..., nodes, :])
-            for bins, nodes in zip(self.bins, self.nodes, strict=True)
+        factor = selection_boost(table, point.get(B0), point.get(B0_MASS_SLOPE))
+
+        def means(name: str, *quantities: FloatArray) -> list[FloatArray]:
+            nodes = self.nodes[name]
+            return bin_means(
+                self.bins[name], richness.at(nodes), number[..., nodes, :], *quantities
+            )
+
+        scaling, pivot = 1 + point.get(B_SCALING), slice(-1, None)
+        density, mean_mass, bias = means(
+            "samples", mass, factor * halos.bias[self.nodes["samples"]]
         )
-        pivot = slice(-1, None)
-        weight = mass_weights(richness.at(pivot), number[pivot], np.array([PIVOT_RICHNESS]))
-        return Clusters(
-            bias=(1 + point.get(B_SCALING)) * samples.bias[..., ~self.is_free],
-            density=(1 + point.get(MASS_FUNCTION_SCALING)) * samples.counts,
-            mass=samples.mass,
-            lensing_mass=lensing[0].mass * table.h0 if lensing else None,
-            ln_a=np.log(weight @ np.exp(table.ln_mass))[..., 0, 0][()],
+        weight = mass_weights(richness.at(pivot), number[..., pivot, :], np.array([PIVOT_RICHNESS]))
+        found = Clusters(
+            bias=scaling * bias[..., ~self.is_free],
+            density=density,
+            mass=mean_mass,
+            ln_a=np.log(weight @ mass)[..., 0, 0][()],
             row_factors=self._row_factors(point, distance) if point.has(EXCESS) else None,
         )
+        if "masses" in self.bins:
+            found.lensing_mass = means("masses", mass)[1] * table.h0
+        if "stacks" in self.bins:
+            stacked = factor * halos.bias[self.nodes["stacks"]]
+            _, mean_mass, root, bias = means("stacks", mass, np.sqrt(mass), stacked)
+            found.stacks = StackHalos.of(mean_mass, root, scaling * bias)
+        return found
 
     def _row_factors(self, point: Point, distance: FloatArray) -> FloatArray:
         rows = self.data.require("wtheta")
@@ -174,7 +227,8 @@ class RichnessMass(HaloPopulation):
         """Return the masses of clusters on a grid of richness and redshift."""
         table = table_at(self.tables(point.cosmology)[0].table, z)
         observable = self.richness.distribution(table, *point.each(self.richness.parameters))
-        weight = mass_weights(observable, halo_counts(table, self.multiplicity), richness)
+        number = halo_counts(table, self.multiplicity) * mass_function_factor(table, point)
+        weight = mass_weights(observable, number, richness)
         offset = table.ln_mass - (weight @ table.ln_mass)[..., np.newaxis]
         return MassesAt(
             np.log(weight @ np.exp(table.ln_mass)), np.sqrt(np.vecdot(weight, offset**2))

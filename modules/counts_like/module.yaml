@@ -19,6 +19,11 @@ params:
     meaning: Richness bins that start below this are left out
     type: real
     default: 20.0
+  correction:
+    meaning: 'Factor that corrects the counts, as for miscentring: one, or one for each sample'
+    type: real 1d
+    default:
+    - 1.0
 inputs:
   cosmological_parameters:
     omega_m:

@@ -20,8 +20,8 @@ class LensingOptions:
 
     catalogue: str = option(
         "",
-        "A word that the data vector's origin or config must hold, so that the masses are not "
-        "used with another catalogue",
+        "A word that the data vector's origin or config must hold, unless both it and the table "
+        "record their catalogue's richest cluster",
     )
 
 
@@ -32,14 +32,22 @@ class LensingLikelihood(Stage):
 
     def __init__(self, setup: Setup, options: LensingOptions) -> None:
         super().__init__(setup, options)
-        table, catalogue = self.data.require("lensing_masses"), options.catalogue
+        table, richest = self.data.require("lensing_masses"), self.data.survey.richest
         # Richness means something else in each catalogue, and nothing in a fit would show it.
-        if catalogue.lower() not in f"{self.data.origin}\n{self.data.config}".lower():
+        name = setup.shared.lensing_file
+        if table.richest and richest:
+            if abs(richest / table.richest - 1) > 1e-4:
+                raise InputError(
+                    f"{name} is for the catalogue whose richest cluster has {table.richest:g}, but "
+                    f"the data vector's has {richest:g}. Set [clustercal] lensing_file to a table "
+                    "for your own catalogue. If yours is a part of the same one, remove the column "
+                    "catalogue_richest."
+                )
+        elif options.catalogue.lower() not in f"{self.data.origin}\n{self.data.config}".lower():
             raise InputError(
-                f"{setup.shared.lensing_file} is meant for the catalogue {catalogue}, which the "
-                "data vector's origin and config do not name. Set [clustercal] lensing_file to a "
-                "table for your own catalogue, and [lensing_like] catalogue to a word of its name "
-                "or to nothing."
+                f"{name} is meant for the catalogue {options.catalogue}, which the data vector's "
+                "origin and config do not name. Set [clustercal] lensing_file to a table for your "
+                "own catalogue, and [lensing_like] catalogue to a word of its name or to nothing."
             )
         self.probe = self.model.use("lensing")
         self.likelihood = build_likelihood(table.log10_mass, table.covariance)

@@ -15,8 +15,8 @@ explanation: Compares the model's mean masses with the table in [clustercal] len
   errors that its rows share and for the change of its masses with Omega_m.
 params:
   catalogue:
-    meaning: A word that the data vector's origin or config must hold, so that the masses are not used
-      with another catalogue
+    meaning: A word that the data vector's origin or config must hold, unless both it and the table record
+      their catalogue's richest cluster
     type: str
     default: ''
 inputs:

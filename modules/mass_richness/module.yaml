@@ -108,3 +108,13 @@ outputs:
     bias:
       meaning: Linear bias of each sample, in the data vector's order
       type: real 1d
+  cluster_stacks:
+    mass:
+      meaning: Mean M200m of each lensing stack, in Msun, if the data have profiles
+      type: real 1d
+    scatter:
+      meaning: Its scatter in ln M
+      type: real 1d
+    bias:
+      meaning: Its mean bias
+      type: real 1d

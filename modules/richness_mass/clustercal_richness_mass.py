@@ -1,5 +1,8 @@
 """CosmoSIS module: counts, mean masses and biases from a forward model of richness."""
 
+from pathlib import Path
+from typing import Any
+
 from cosmosis import DataBlock
 
 from clustercal.host.block import read_parameters
@@ -12,6 +15,15 @@ class RichnessMass(PopulationStage):
     """Sums the halos that the richness model puts in each sample, and in each lensing bin."""
 
     relation = "richness_mass"
+
+    def _tables(self) -> list[Any]:
+        """Return the user's b(M) and projection kernel, where the options name them."""
+        tables = super()._tables()
+        if not self.options.kernel_file:
+            return tables
+        from clustercal.inference.tables import read_kernel  # slow to import
+
+        return [*(tables or [None]), read_kernel(Path(self.options.kernel_file), self.relation)]
 
     def run(self, block: DataBlock) -> None:
         """Write the samples' counts, masses and biases, and S_8."""

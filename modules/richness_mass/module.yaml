@@ -36,9 +36,13 @@ params:
     type: str
     default: tinker08
   richness_model:
-    meaning: 'P(richness | M): lognormal'
+    meaning: 'P(richness | M): lognormal, occupation, occupation_sdss, occupation_des_y1'
     type: str
     default: lognormal
+  kernel_file:
+    meaning: 'With occupation: a table of a projection kernel'
+    type: str
+    default: ''
   photoz_unbiased_at:
     meaning: 'Where the photo-z error has zero mean: at fixed observed redshift, or true_z'
     type: str
@@ -94,6 +98,22 @@ inputs:
     scatter:
       meaning: Intrinsic scatter in ln(richness) at fixed mass
       type: real
+  occupation:
+    log10_m1:
+      meaning: log10 of the mass with one satellite, in Msun/h
+      type: real
+    log10_m1_over_min:
+      meaning: log10 of that over the least mass with a central
+      type: real
+    alpha:
+      meaning: Power of mass in the number of satellites
+      type: real
+    z_slope:
+      meaning: Power of (1 + z) / 1.45 in that number
+      type: real
+    scatter:
+      meaning: Gaussian scatter over that number, beside the Poisson scatter
+      type: real
   selection_bias:
     b0:
       meaning: 'Factor on the bias of halos of 5e14 Msun/h (optional: 1)'
@@ -114,6 +134,12 @@ inputs:
   mass_function:
     scaling:
       meaning: 'Fractional error of the mass function (optional: 0)'
+      type: real
+    slope:
+      meaning: 'Change of `scaling` with log10 M (optional: 0)'
+      type: real
+    log10_pivot:
+      meaning: 'log10 of the mass at which `scaling` holds, in Msun/h (optional: 13.8124)'
       type: real
   cluster_bias:
     b_zI_rJ:
@@ -145,3 +171,13 @@ outputs:
     s_8:
       meaning: sigma_8 (omega_m / 0.3)^0.5, if the values file has sigma_8
       type: real
+  cluster_stacks:
+    mass:
+      meaning: Mean M200m of each lensing stack, in Msun, if the data have profiles
+      type: real 1d
+    scatter:
+      meaning: Its scatter in ln M
+      type: real 1d
+    bias:
+      meaning: Its mean bias
+      type: real 1d

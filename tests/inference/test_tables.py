@@ -79,4 +79,4 @@ def test_a_mass_marked_in_another_unit_is_refused(save):
     with pytest.raises(InputError, match="marked as msun/h, but must be in Msun"):
         read_halo_bias(save("mass_msun,z,bias\nMsun/h,,\n" + rows), "richness_mass", False)
     with pytest.raises(InputError, match="must be in Msun/h"):
-        read_lensing(save(TEXT.replace("\n", "\n,,,,log(Msun),dex,dex,,\n", 1)))
+        read_lensing(save(TEXT.replace("\n", "\n,,,,log(Msun),dex,dex,,,\n", 1)))

@@ -1,0 +1,100 @@
+"""Small tables and matrices that hold nothing but numbers."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from clustercal.arrays import SQUARE_DEGREE, BoolArray, FloatArray
+from clustercal.catalogs.columns import as_numbers, plain, row_list
+from clustercal.catalogs.tables import open_table, reading
+from clustercal.catalogs.units import has_little_h
+from clustercal.data.survey import AreaCurve
+from clustercal.errors import InputError
+
+_MOST_BYTES_PER_NUMBER = 100
+
+
+class NumberTable:
+    """A table's columns as numbers, by names in lower case."""
+
+    def __init__(self, path: Path, section: str, most: int) -> None:
+        self.path = path
+        with open_table(path, section) as table:
+            given = [name for name in table.names if name]
+            for name in given:
+                per_h = {"mass_msun": False, "log10_mass_msun_h": True}.get(plain(name))
+                if per_h is not None and has_little_h(table.units[name]) not in (None, per_h):
+                    raise InputError(
+                        f"{path}: column {name} is marked as {table.units[name]}, but must be in "
+                        f"Msun{'/h' * per_h}. Convert it, or mend the unit."
+                    )
+            chunks = []
+            for chunk in table.read(given):
+                chunks.append(chunk)
+                if sum(len(each[given[0]]) for each in chunks) > most:
+                    raise InputError(f"{path}: has over {most:,} rows. Give a shorter table.")
+        self.names = [plain(name) for name in given]
+        if twice := {name for name in self.names if self.names.count(name) > 1}:
+            raise InputError(f"{path}: has two columns named {min(twice)}. Rename one.")
+        if not any(len(each[given[0]]) for each in chunks):
+            raise InputError(f"{path}: has no rows. Add them below the column names.")
+        self._values = {
+            name: np.concatenate([as_numbers(each[key]) for each in chunks]).astype(float)
+            for name, key in zip(self.names, given, strict=True)
+        }
+
+    def get(self, name: str, low: float, high: float, what: str) -> FloatArray:
+        """Return a column, refusing values outside [low, high]."""
+        if name not in self.names:
+            raise InputError(
+                f"{self.path}: no column {name} among {', '.join(self.names)}. Add it: {what}."
+            )
+        values = self._values[name]
+        self.refuse(
+            ~((values >= low) & (values <= high)),
+            f"{name} is not a number from {low:g} to {high:g}",
+            f"It is {what}.",
+        )
+        return values
+
+    def ranges(self, name: str, high: float) -> FloatArray:
+        """Return the columns ``<name>_min`` and ``<name>_max``, indexed [row, end]."""
+        ends = [self.get(f"{name}_{end}", 0, high, f"an edge in {name}") for end in ("min", "max")]
+        self.refuse(ends[0] >= ends[1], f"{name}_min is not below {name}_max", "Mend the edges.")
+        return np.column_stack(ends)
+
+    def refuse(self, bad: BoolArray, fault: str, cure: str) -> None:
+        """Stop if any row is bad."""
+        if bad.any():
+            raise InputError(f"{self.path}: {fault} in {row_list(np.flatnonzero(bad))}. {cure}")
+
+
+def read_matrix(path: Path, shape: tuple[int, int]) -> FloatArray:
+    """Read a text file of bare numbers, parted by spaces or commas, and of a known shape."""
+    with reading(path), warnings.catch_warnings(action="ignore"):
+        matrix = np.empty(0)
+        if path.stat().st_size < _MOST_BYTES_PER_NUMBER * (shape[0] * shape[1] + 100):
+            lines = path.read_text("utf-8-sig", "replace").replace(",", " ").splitlines()
+            matrix = np.loadtxt(lines, ndmin=2)
+    if matrix.shape != shape or not np.isfinite(matrix).all():
+        raise InputError(
+            f"{path}: must hold {shape[0]} rows of {shape[1]} finite numbers. Mend it."
+        )
+    return matrix
+
+
+def read_area_curve(path: Path, z_edges: Sequence[float]) -> AreaCurve:
+    """Read the columns ``z`` and ``square_degrees``, which must span the slices."""
+    table = NumberTable(path, "region", 10_000)
+    z = table.get("z", 0, 8, "the redshift")
+    area = table.get("square_degrees", 0, 41253, "the effective area at that redshift")
+    table.refuse(np.diff(z, prepend=-1) <= 0, "z does not rise", "Sort the rows, each z once.")
+    curve = AreaCurve(z, area * SQUARE_DEGREE)
+    if z[0] > z_edges[0] or z[-1] < z_edges[-1] or not curve.slice_means(np.array(z_edges)).all():
+        raise InputError(
+            f"{path}: must give an area for all slices, from z = {z_edges[0]:g} to "
+            f"{z_edges[-1]:g}. Extend it, or narrow [bins] redshift."
+        )
+    return curve

@@ -1,0 +1,101 @@
+"""The matter about a halo, and its projection into the surface density that lenses."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy  # loads scipy.interpolate, which is slow to import, on first use
+from numpy.typing import ArrayLike
+from scipy.fft import fht
+
+from clustercal.arrays import FloatArray
+from clustercal.cosmology.universe import Universe
+from clustercal.halos.variance import OVERDENSITY
+
+# Profiles are tabulated at these radii, in Mpc. Their number is odd, for then FFTLog does not ring.
+RADII = np.geomspace(3e-5, 1e3, 165)
+_K = 1 / RADII[::-1]
+_LN_STEP = np.log(RADII[1] / RADII[0])
+_FINE_K = np.geomspace(1e-6, 1e7, 2047)
+
+
+def duffy08_concentration(mass_over_h: FloatArray, z: ArrayLike) -> FloatArray:
+    """Return R200m over the scale radius, for M200m in Msun/h: Duffy et al. (2008), all halos."""
+    return 10.14 * (mass_over_h / 2e12) ** -0.081 * (1 + np.asarray(z)) ** -1.01
+
+
+def nfw_enclosed(x: FloatArray) -> FloatArray:
+    """Return the mass within `x` scale radii, over 4 pi times the scale density and volume."""
+    return np.log1p(x) - x / (1 + x)
+
+
+def nfw_density(
+    r: FloatArray, mass: FloatArray, concentration: FloatArray, mean_density: ArrayLike
+) -> FloatArray:
+    """Return an NFW halo's density over the mean, at comoving radii on a new last axis."""
+    scale = np.cbrt(3 * mass / (4 * np.pi * OVERDENSITY * np.asarray(mean_density))) / concentration
+    contrast = OVERDENSITY / 3 * concentration**3 / nfw_enclosed(concentration)
+    x = r / scale[..., np.newaxis]
+    return contrast[..., np.newaxis] / (x * (1 + x) ** 2)
+
+
+def nfw_surface_shape(x: FloatArray) -> FloatArray:
+    """Return an NFW halo's surface density at `x` scale radii; it is 1/3 at x = 1."""
+    x = np.where(abs(x - 1) < 1e-5, 1 + 1e-5, x)
+    root = np.sqrt((x**2 - 1).astype(complex))
+    return (1 - (np.arctan(root) / root).real) / (x**2 - 1)
+
+
+def matter_correlation(universe: Universe, z: FloatArray, r: FloatArray) -> FloatArray:
+    """Return r^2 xi(r) from Halofit, for comoving radii indexed [z, r].
+
+    Beyond its table the spectrum continues as a power law. That shows only well inside a
+    cluster, where the halo's own density is the greater.
+    """
+    fine = 1 / _FINE_K[::-1]
+    power = universe.power(_FINE_K, z, nonlinear=True) * np.exp(-((_FINE_K / 1e5) ** 2))
+    transform = fht(_FINE_K**1.5 * power, np.log(fine[1] / fine[0]), 0.5, bias=0.5)
+    table = transform * np.sqrt(fine) / (2 * np.pi) ** 1.5
+    return np.array(
+        [np.interp(np.log(at), np.log(fine), row) for at, row in zip(r, table, strict=True)]
+    )
+
+
+def miscentring(fraction: ArrayLike, scale: FloatArray) -> FloatArray:
+    """Return the factor on the projected spectrum from wrong centres, on a new last axis.
+
+    Notes
+    -----
+    A `fraction` of centres are offset by s, with p(s) = s exp(-s / scale) / scale^2 (McClintock
+    et al. 2019). The mean over offsets is a convolution in the plane of the sky, and the
+    transform of that distribution is (1 + k^2 scale^2)^(-3/2).
+    """
+    square = 1 + (scale[..., np.newaxis] * _K) ** 2
+    return 1 + np.asarray(fraction)[..., np.newaxis] * (1 / (square * np.sqrt(square)) - 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Projector:
+    """Matrices that take r^2 rho(r) at `RADII` to k times its spectrum, and that to the sky."""
+
+    spectrum: FloatArray
+    sigma: FloatArray
+    delta_sigma: FloatArray
+
+    @classmethod
+    def onto(cls, radii: FloatArray) -> "Projector":
+        """Return the projector to some transverse radii, from 0.01 to 200 Mpc."""
+        unit = np.eye(len(RADII))
+        spectrum = (2 * np.pi) ** 1.5 * fht(unit / np.sqrt(RADII), _LN_STEP, 0.5, bias=-0.5)
+        spline = scipy.interpolate.make_interp_spline(np.log(RADII), unit, 5)(np.log(radii)).T
+        hankel = (fht(unit, _LN_STEP, order) @ spline / (2 * np.pi * radii) for order in (0, 2))
+        return cls(spectrum / np.sqrt(_K), *hankel)
+
+    def __call__(self, density: FloatArray, offsets: FloatArray | float = 1.0) -> tuple[FloatArray, ...]:
+        """Return Sigma and DeltaSigma, given r^2 rho(r) and the factor from `miscentring`.
+
+        Notes
+        -----
+        They are the integrals of k P(k) J_0(kR) and k P(k) J_2(kR), over 2 pi.
+        """
+        spectrum = density @ self.spectrum * offsets
+        return spectrum @ self.sigma, spectrum @ self.delta_sigma

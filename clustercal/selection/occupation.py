@@ -1,0 +1,163 @@
+"""Richness as a halo occupation: a central galaxy and its satellites, seen through projections."""
+
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+
+import numpy as np
+from scipy.special import ndtr
+
+from clustercal.arrays import FloatArray
+from clustercal.halos.table import HaloTable
+from clustercal.parts import Value
+from clustercal.selection.richness_kernel import Kernel
+
+OCCUPATION_PIVOT_Z = 0.45
+
+# Nodes in true richness. In its square root, Poisson scatter has the same width everywhere.
+_TRUE = np.arange(0.2, 45, 0.4) ** 2
+# The chance of each bin is tabulated against the mean number of satellites and the scatter.
+_LN_MEAN_STEP, _SCATTER_STEP = 0.02, 0.025
+_LN_MEAN = np.arange(-1.0, 7.0, _LN_MEAN_STEP)
+_SCATTER = np.arange(0, 0.81, _SCATTER_STEP)
+
+
+def _width_and_skew(mean: FloatArray, scatter: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Return the standard deviation of the true richness, and a sixth of its skewness."""
+    width = np.sqrt(mean + (scatter * mean) ** 2)
+    return width, mean / width**3 / 6
+
+
+def _deviate(true: FloatArray, mean: FloatArray, scatter: FloatArray) -> tuple[FloatArray, ...]:
+    """Return the unit Gaussian variable that stands for a true richness, and its derivative.
+
+    Notes
+    -----
+    The transform of Wilson & Hilferty (1931) gives the mean, variance and third cumulant of
+    1 + Poisson(mean) + Gaussian(0, scatter x mean). Costanzi et al. use a skew-normal to that end.
+    """
+    width, skew = _width_and_skew(mean, scatter)
+    root = np.cbrt(np.maximum(1 + 3 * skew * (true - 1 - mean) / width, 1e-3))
+    return (root - 1) / skew + skew, 1 / (width * root**2)
+
+
+def _node_weights(mean: FloatArray, scatter: FloatArray) -> FloatArray:
+    """Return the chance of each of the nodes in true richness, on a new last axis."""
+    mean, scatter = mean[..., np.newaxis], scatter[..., np.newaxis]
+    x, slope = _deviate(_TRUE, mean, scatter)
+    weight = np.exp(-(x**2) / 2) * slope * np.sqrt(_TRUE)
+    positive = ndtr(-_deviate(np.zeros(1), mean, scatter)[0])
+    return weight * (positive / weight.sum(axis=-1, keepdims=True))
+
+
+@cache
+def _tabulated_weights() -> FloatArray:
+    return _node_weights(np.exp(_LN_MEAN), _SCATTER[:, np.newaxis]).reshape(-1, len(_TRUE))
+
+
+@lru_cache(maxsize=8)
+def _chance_table(kernel: Kernel, z: bytes, ln_edges: bytes) -> FloatArray:
+    """Return the chance of each bin. Rows run over z, then the scatter, then the mean."""
+    coefficients = kernel(np.frombuffer(z)[:, np.newaxis, np.newaxis], _TRUE[:, np.newaxis])
+    in_bin = np.maximum(-np.diff(coefficients.above(np.exp(np.frombuffer(ln_edges)))), 0)
+    return (_tabulated_weights() @ in_bin).reshape(-1, in_bin.shape[-1])
+
+
+@lru_cache(maxsize=8)
+def _kernel_density(kernel: Kernel, z: bytes, ln_values: bytes) -> FloatArray:
+    """Return the probability per unit ln(observed richness), indexed [z, value, true richness]."""
+    observed = np.exp(np.frombuffer(ln_values))[:, np.newaxis]
+    return observed * kernel(np.frombuffer(z)[:, np.newaxis, np.newaxis], _TRUE).density(observed)
+
+
+@dataclass(frozen=True, eq=False)
+class Occupation:
+    """The true richness, given ln of the mean number of satellites, indexed [..., z, mass]."""
+
+    z: FloatArray
+    ln_mean: FloatArray
+    scatter: FloatArray
+
+    def at(self, nodes: slice) -> "Occupation":
+        """Return the part at some of the redshifts."""
+        return replace(self, z=self.z[nodes], ln_mean=self.ln_mean[..., nodes, :])
+
+    def _deviates(self, ln_values: FloatArray) -> tuple[FloatArray, ...]:
+        mean, scatter = np.exp(self.ln_mean)[..., np.newaxis, :], self.scatter[..., np.newaxis]
+        return _deviate(np.exp(ln_values)[:, np.newaxis], mean, scatter)
+
+    def chance(self, ln_edges: FloatArray) -> FloatArray:
+        """Return the chance of each bin, indexed [..., z, bin, mass]."""
+        return -np.diff(ndtr(-self._deviates(ln_edges)[0]), axis=-2)
+
+    def log_density(self, ln_values: FloatArray) -> FloatArray:
+        """Return ln of the probability per unit logarithm, indexed [..., z, value, mass]."""
+        x, slope = self._deviates(ln_values)
+        return np.log(slope / np.sqrt(2 * np.pi)) + ln_values[:, np.newaxis] - x**2 / 2
+
+    def draw(self, rng: np.random.Generator) -> FloatArray:
+        """Return the logarithm of one random richness at each node, of at least 0.1."""
+        mean = np.exp(self.ln_mean)
+        width, skew = _width_and_skew(mean, self.scatter)
+        root = 1 + skew * (rng.normal(size=width.shape) - skew)
+        return np.log(np.maximum(1 + mean + width * (root**3 - 1) / (3 * skew), 0.1))
+
+
+@dataclass(frozen=True, eq=False)
+class ProjectedOccupation:
+    """The richness that a finder reports for halos with a given occupation."""
+
+    true: Occupation
+    kernel: Kernel
+
+    def at(self, nodes: slice) -> "ProjectedOccupation":
+        """Return the part at some of the redshifts."""
+        return ProjectedOccupation(self.true.at(nodes), self.kernel)
+
+    def chance(self, ln_edges: FloatArray) -> FloatArray:
+        """Return the chance of each bin, indexed [..., z, bin, mass]."""
+        z, scatter = self.true.z, self.true.scatter
+        table = _chance_table(self.kernel, z.tobytes(), ln_edges.tobytes())
+        position = (np.minimum(self.true.ln_mean, _LN_MEAN[-2]) - _LN_MEAN[0]) / _LN_MEAN_STEP
+        column, row = position.astype(np.intp), (scatter / _SCATTER_STEP).astype(np.intp)
+        index = (np.arange(len(z))[:, np.newaxis] * len(_SCATTER) + row) * len(_LN_MEAN) + column
+        along = (position - column)[..., np.newaxis]
+        # The chances are nearly linear in the variance.
+        across = (((scatter / _SCATTER_STEP) ** 2 - row**2) / (2 * row + 1))[..., np.newaxis]
+        low, high = (
+            table.take(start, 0) * (1 - along) + table.take(start + 1, 0) * along
+            for start in (index, index + len(_LN_MEAN))
+        )
+        return (low + (high - low) * across).mT
+
+    def log_density(self, ln_values: FloatArray) -> FloatArray:
+        """Return ln of the probability per unit logarithm, indexed [..., z, value, mass]."""
+        density = _kernel_density(self.kernel, self.true.z.tobytes(), ln_values.tobytes())
+        mean = np.exp(np.minimum(self.true.ln_mean, _LN_MEAN[-1]))
+        return np.log(density @ _node_weights(mean, self.true.scatter).mT + 1e-300)
+
+    def draw(self, rng: np.random.Generator) -> FloatArray:
+        """Return the logarithm of one random richness at each node, of at least 0.1."""
+        coefficients = self.kernel(self.true.z[:, np.newaxis], np.exp(self.true.draw(rng)))
+        return np.log(np.maximum(coefficients.draw(rng), 0.1))
+
+
+def occupation(
+    table: HaloTable, *parameters: Value, kernel: Kernel | None = None
+) -> Occupation | ProjectedOccupation:
+    """Return the distribution of richness at each node, given `OCCUPATION`.
+
+    Notes
+    -----
+    Costanzi et al. (2019, MNRAS 488, 4779), with the evolution of Abbott et al. (2020): the mean
+    number of satellites is ((M - Mmin) / (M1 - Mmin))^alpha ((1 + z) / 1.45)^z_slope. It is held
+    above 0.37, far below that of any halo that a catalogue of clusters holds.
+    """
+    log10_m1, log10_ratio, alpha, z_slope, scatter = (
+        np.asarray(each)[..., np.newaxis] for each in parameters
+    )
+    share = 10.0**-log10_ratio
+    excess = (np.exp(table.ln_mass) * table.h0 / 10.0**log10_m1 - share) / (1 - share)
+    ln_expansion = np.log((1 + table.z[:, np.newaxis]) / (1 + OCCUPATION_PIVOT_Z))
+    ln_mean = alpha * np.log(np.maximum(excess, 1e-30)) + z_slope * ln_expansion
+    true = Occupation(table.z, np.maximum(ln_mean, _LN_MEAN[0]), scatter)
+    return ProjectedOccupation(true, kernel) if kernel else true

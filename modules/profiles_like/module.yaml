@@ -1,0 +1,119 @@
+name: profiles_like
+version: 0.1.0
+purpose: Likelihood of stacked lensing profiles
+url: ''
+interface: clustercal_profiles_like.py
+attribution:
+- The clustercal developers
+rules: BSD 3-clause licence
+cite:
+- McClintock et al. 2019, MNRAS 482, 1352
+- Duffy et al. 2008, MNRAS 390, L64
+assumptions:
+- Each halo has the greater of an NFW profile and its bias times Halofit
+- Errors are Gaussian, and independent of the other probes
+explanation: Compares DeltaSigma with the data vector's stacks, allowing for miscentring, boost factors,
+  reduced shear, selection and the cosmology that the measurement assumed.
+params:
+  r_min:
+    meaning: Bins that start below this are left out; physical Mpc
+    type: real
+    default: 0.2
+  r_max:
+    meaning: Bins that end beyond this are left out; physical Mpc
+    type: real
+    default: 30.0
+  richness_min:
+    meaning: Stacks that start below this richness are left out
+    type: real
+    default: 20.0
+  richness_radius:
+    meaning: 'The radius that scales the offsets: physical, as redMaPPer''s is, or comoving, as in the
+      code of McClintock et al.'
+    type: str
+    default: physical
+inputs:
+  cosmological_parameters:
+    omega_m:
+      meaning: Matter density, neutrinos included
+      type: real
+    h0:
+      meaning: Hubble constant over 100 km/s/Mpc
+      type: real
+    omega_b:
+      meaning: Baryon density
+      type: real
+    n_s:
+      meaning: Spectral index
+      type: real
+    a_s:
+      meaning: Scalar amplitude at 0.05/Mpc; or give sigma_8
+      type: real
+    sigma_8:
+      meaning: Amplitude of all matter today; or give a_s
+      type: real
+    mnu:
+      meaning: 'Mass of the one massive neutrino, in eV (optional: 0.06)'
+      type: real
+    w:
+      meaning: 'Dark energy''s equation of state today (optional: -1)'
+      type: real
+    wa:
+      meaning: 'Its slope with 1 - a (optional: 0)'
+      type: real
+    nnu:
+      meaning: 'Effective number of neutrinos (optional: 3.044)'
+      type: real
+    tau:
+      meaning: 'Optical depth, which has no effect here (optional: 0.066)'
+      type: real
+    omega_k:
+      meaning: 'Curvature, which must be 0 (optional: 0)'
+      type: real
+  lensing:
+    concentration:
+      meaning: 'Concentration over that of Duffy et al. (2008) (optional: 1)'
+      type: real
+    concentration_slope:
+      meaning: 'Power of M / 2e14 Msun/h in that factor (optional: 0)'
+      type: real
+    f_mis:
+      meaning: 'Fraction of clusters with a wrong centre (optional: 0)'
+      type: real
+    tau_mis:
+      meaning: 'Scale of their offsets, over (richness / 100)^0.2 Mpc/h (optional: 0.17)'
+      type: real
+    m:
+      meaning: 'Multiplicative error of the profiles, from shear and photo-z (optional: 0)'
+      type: real
+  cluster_stacks:
+    mass:
+      meaning: From mass_richness or richness_mass
+      type: real 1d
+    scatter:
+      meaning: From mass_richness or richness_mass
+      type: real 1d
+    bias:
+      meaning: From mass_richness or richness_mass
+      type: real 1d
+outputs:
+  likelihoods:
+    profiles_like:
+      meaning: ln L, up to a constant
+      type: real
+  data_vector:
+    profiles_theory:
+      meaning: DeltaSigma in the rows kept, in Msun/pc^2, as measured
+      type: real 1d
+    profiles_chi2:
+      meaning: Chi-squared
+      type: real
+    profiles_data:
+      meaning: The data; test and fisher samplers only
+      type: real 1d
+    profiles_inverse_covariance:
+      meaning: Test and fisher samplers only
+      type: real 2d
+    profiles_kept:
+      meaning: 1 for each row that is fitted; test and fisher samplers only
+      type: real 1d
