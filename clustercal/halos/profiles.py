@@ -90,7 +90,9 @@ class Projector:
         hankel = (fht(unit, _LN_STEP, order) @ spline / (2 * np.pi * radii) for order in (0, 2))
         return cls(spectrum / np.sqrt(_K), *hankel)
 
-    def __call__(self, density: FloatArray, offsets: FloatArray | float = 1.0) -> tuple[FloatArray, ...]:
+    def __call__(
+        self, density: FloatArray, offsets: FloatArray | float = 1.0
+    ) -> tuple[FloatArray, ...]:
         """Return Sigma and DeltaSigma, given r^2 rho(r) and the factor from `miscentring`.
 
         Notes
