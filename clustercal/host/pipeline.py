@@ -5,6 +5,7 @@ import contextlib
 import io
 import logging
 import os
+import tempfile
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -15,18 +16,20 @@ from cosmosis import Inifile, LikelihoodPipeline
 from cosmosis.runtime import logs
 from cosmosis.runtime.module import SetupError
 from cosmosis.runtime.parameter import Parameter
-from cosmosis.runtime.prior import UniformPrior
+from cosmosis.runtime.prior import GaussianPrior, TruncatedGaussianPrior, UniformPrior
 from numpy.typing import ArrayLike
 
 from clustercal.arrays import FloatArray
+from clustercal.data import DataSet, write_datavector
 from clustercal.data.files import earlier_versions
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.host import batch, guards
 from clustercal.host.outputs import file_digest, model_digest
-from clustercal.host.stage import PointReader
+from clustercal.host.stage import PointReader, Stage, own_options
 from clustercal.inference.chainfile import MODEL_KEY, ChainFile
-from clustercal.inference.posterior import Posterior, Settings
+from clustercal.inference.posterior import Posterior, Prior, Settings
+from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.parts import Point
 from clustercal.selection.population import Clusters
 
@@ -45,6 +48,18 @@ def _overrides(settings: Settings | None) -> dict[tuple[str, str], str]:
     return result
 
 
+def _prior(parameter: Parameter) -> Prior:
+    levels = [1e-9, *(np.arange(200) + 0.5) / 200, 1 - 1e-9]
+    values = np.array([parameter.denormalize_from_prior(level) for level in levels])
+    low, high = np.clip(values[[0, -1]], *parameter.limits).tolist()
+    prior, text, gaussian = parameter.prior, str(parameter.prior), None
+    if isinstance(prior, UniformPrior):
+        text = f"[{prior.a:g}, {prior.b:g}]"
+    elif isinstance(prior, GaussianPrior | TruncatedGaussianPrior):
+        text, gaussian = f"{prior.mu:g} ± {prior.sigma:g}", (prior.mu, prior.sigma)
+    return Prior(low, high, values[1:-1], text, gaussian)
+
+
 class PipelinePosterior(Posterior):
     """Evaluates a pipeline that CosmoSIS has set up."""
 
@@ -61,17 +76,38 @@ class PipelinePosterior(Posterior):
         self.likelihoods: list[str] = list(pipeline.likelihood_names)
         self.stages = guards.stages_of(pipeline)
         self.model, self.is_fast = self.stages[0].model, batch.can_batch(pipeline)
+        power = self.stages[0].setup.shared.power
+        varied = any(name.startswith(COSMOLOGY_SECTION) for name in self.names)
+        self.is_slow = power == "block" or (varied and power != "surrogate")
+        self._ours = {
+            Path(each.filename).stem.removeprefix("clustercal_"): each
+            for each in pipeline.modules
+            if isinstance(each.data, Stage)
+        }
+        self.modules = {name: each.name for name, each in self._ours.items()}
+        self.options = {
+            f"{section}.{name}": pipeline.options.get(section, name)
+            for section in ("clustercal", *self.modules.values())
+            for name in own_options(pipeline.options, section)
+        }
 
     @cached_property
-    def prior_sd(self) -> FloatArray:
-        """The standard deviation of each parameter's prior."""
-        quantiles = (np.arange(200) + 0.5) / 200
-        return np.array(
-            [
-                np.std([each.denormalize_from_prior(q) for q in quantiles])
-                for each in self.pipeline.varied_params
-            ]
-        )
+    def priors(self) -> dict[str, Prior]:
+        """The prior of each varied parameter."""
+        return {str(each): _prior(each) for each in self.pipeline.varied_params}
+
+    @property
+    def fingerprint(self) -> str:
+        """A text that changes with the data, parameters, priors, options or modules' code."""
+        pipeline = self.pipeline
+        files = [self.stages[0].setup.shared.data_file, *(m.filename for m in pipeline.modules)]
+        values = [(str(each), each.limits, str(each.prior)) for each in pipeline.parameters]
+        return repr([[file_digest(Path(each)) for each in files], values, model_digest(pipeline)])
+
+    def fitted_rows(self, likelihood: str = "wtheta") -> Any:
+        """Return the rows that one of our likelihoods fits, with their covariance, or else None."""
+        module = self._ours.get(f"{likelihood}_like")
+        return module.data.rows if module else None
 
     def writes(self, section: str, name: str) -> bool:
         """Say whether the pipeline has this output."""
@@ -100,17 +136,25 @@ class PipelinePosterior(Posterior):
         self, points: ArrayLike, function: Callable[[Point, Clusters], FloatArray]
     ) -> FloatArray:
         """Return a function of the model's point and of the samples' biases, at each point."""
-        points, first = self._as_points(points), self.stages[0]
-        parameters = [each for stage in self.stages for each in stage.parameters]
-        uses_cosmology = any(stage.uses_cosmology for stage in self.stages)
-        point = PointReader(first.setup, parameters, uses_cosmology)
+        points = self._as_points(points)
 
         def read(block: Any) -> list[FloatArray]:
-            return [function(point(block), first.clusters(block))]
+            return [function(*self._read(block))]
 
         blank = [np.full(np.shape(read(self._first)[0]), np.nan)]
         [result] = batch.run_points(self.pipeline, np.atleast_2d(points), read, blank)
         return result[0] if points.ndim == 1 else result
+
+    def at(self, point: FloatArray) -> tuple[Point, Clusters]:
+        """Return what `evaluate` gives its function, at one point."""
+        return self._read(self.pipeline.run_parameters(point))
+
+    @cached_property
+    def _read(self) -> Callable[[Any], tuple[Point, Clusters]]:
+        parameters = [each for stage in self.stages for each in stage.parameters]
+        uses_cosmology = any(stage.uses_cosmology for stage in self.stages)
+        point = PointReader(self.stages[0].setup, parameters, uses_cosmology)
+        return lambda block: (point(block), self.stages[0].clusters(block))
 
     def log_prior(self, points: ArrayLike) -> FloatArray:
         """Return the log prior, which is -inf outside the ranges of the values file."""
@@ -175,14 +219,23 @@ def _build(
 
 
 def load_pipeline(
-    path: str | Path, options: Settings | None = None, values: Settings | None = None
+    path: str | Path,
+    options: Settings | None = None,
+    values: Settings | None = None,
+    data: DataSet | None = None,
 ) -> PipelinePosterior:
     """Set up a pipeline file, with the same checks as the cosmosis command.
 
     `options` and `values` are its ``-p`` and ``-v``: for example ``{"matter_w.rsd": False}``, and
     ``{"projection.f": 0.1, "mass_richness.beta": (-5, 0, 5)}`` to fix one and vary another.
+    `data` takes the place of its data file.
     """
-    return _build(str(path), options, values)
+    if data is None:
+        return _build(str(path), options, values)
+    # A user's own modules read the data file too, so it has to be a file.
+    with tempfile.TemporaryDirectory() as folder:
+        write_datavector(file := Path(folder, "data.fits"), data)
+        return _build(str(path), {**(options or {}), "clustercal.data_file": file}, values)
 
 
 def _use_installed_modules(ini: Inifile) -> None:

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,25 @@ from clustercal.parts import Point
 from clustercal.selection.population import Clusters
 
 Settings = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Prior:
+    """A prior of any form, as evenly spaced quantiles between its two ends.
+
+    `gaussian` is the mean and standard deviation of one that is Gaussian, before it is cut.
+    """
+
+    low: float
+    high: float
+    quantiles: FloatArray
+    text: str
+    gaussian: tuple[float, float] | None = None
+
+    @property
+    def centre(self) -> float:
+        """The median."""
+        return float(np.median(self.quantiles))
 
 
 class Posterior(ABC):
@@ -33,6 +54,12 @@ class Posterior(ABC):
     model: Model
     # Whether points are evaluated together, which needs a fixed cosmology and our own modules.
     is_fast: bool
+    # Whether CAMB, or another Boltzmann code, runs for every point.
+    is_slow: bool
+    # The section of each of our modules that runs, such as {"wtheta_like": "my_fit"}.
+    modules: dict[str, str]
+    # The text of the options of those modules and of [clustercal], by ``section.name``.
+    options: dict[str, str]
 
     @property
     def data(self) -> DataSet:
@@ -41,8 +68,31 @@ class Posterior(ABC):
 
     @property
     @abstractmethod
+    def priors(self) -> dict[str, Prior]:
+        """The prior of each varied parameter."""
+
+    @cached_property
     def prior_sd(self) -> FloatArray:
         """The standard deviation of each parameter's prior."""
+        return np.array([prior.quantiles.std() for prior in self.priors.values()])
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A text that changes with the data, parameters, priors, options or modules' code."""
+
+    @abstractmethod
+    def fitted_rows(self, likelihood: str = "wtheta") -> Any:
+        """Return the rows that one of our likelihoods fits, with their covariance, or else None."""
+
+    def section(self, module: str) -> str:
+        """Return the name that the pipeline gives to one of our modules, which it must run."""
+        if module not in self.modules:
+            raise InputError(
+                f"This needs the module {module}, which the pipeline does not run. Give one that "
+                "does, such as pipelines/baxter2016.ini."
+            )
+        return self.modules[module]
 
     @abstractmethod
     def log_prior(self, points: ArrayLike) -> FloatArray:
@@ -68,6 +118,10 @@ class Posterior(ABC):
 
         Both are as the pipeline leaves them, whoever's modules set them.
         """
+
+    @abstractmethod
+    def at(self, point: FloatArray) -> tuple[Point, Clusters]:
+        """Return what `evaluate` gives its function, at one point."""
 
     @property
     def kept_rows(self) -> BoolArray:

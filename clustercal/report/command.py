@@ -6,7 +6,7 @@ from pathlib import Path
 
 from clustercal.config import parse_config
 from clustercal.report import fit_figures, listings, posterior_figures, survey_figures
-from clustercal.report.nulls import BetweenSlices, NullTest, between_slices, null_tests
+from clustercal.report.nulls import BetweenSlices, NullTest
 from clustercal.report.page import Finding, Item, Section, page_outputs, write_page
 from clustercal.report.results import Result, load_results, pipeline_options
 from clustercal.report.verdict import chain_summary, findings, null_findings
@@ -76,8 +76,7 @@ def report(paths: Sequence[str | Path], folder: Path, overrides: Sequence[str]) 
     outputs = page_outputs(folder, "report")
     options = pipeline_options(parse_config("", overrides))
     results = load_results(paths, options)
-    between = between_slices(results[0], options)
-    tests = null_tests(results[0].posterior.data.survey, between)
+    between, tests = results[0].between_slices, results[0].null_tests
     verdict = _verdict(results, tests)
     print(*(finding.text for finding in verdict), sep="\n")
     for table in listings.parameter_tables(results):

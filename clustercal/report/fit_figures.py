@@ -14,7 +14,7 @@ from clustercal.report.figures import GREY, colour, literal, log_x, panels
 from clustercal.report.nulls import BetweenSlices
 from clustercal.report.page import Plot
 from clustercal.report.posterior_figures import chain_key
-from clustercal.report.results import Result, fitted_rows
+from clustercal.report.results import Result
 from clustercal.report.tables import interval, richness_bin
 
 _PANEL = 1.9, 1.5  # inches
@@ -32,7 +32,7 @@ def _angle_axis(panel: Axes, rows: Correlations, chosen: BoolArray) -> None:
 
 def _used_rows(shown: Sequence[Result]) -> Correlations:
     """Return the first chain's fitted rows, with the covariance that it used."""
-    fitted = (fitted_rows(each.posterior) for each in shown)
+    fitted = (each.posterior.fitted_rows() for each in shown)
     return next(filter(None, fitted), shown[0].posterior.data.require("wtheta"))
 
 
@@ -83,7 +83,7 @@ def wtheta_plots(results: Sequence[Result], shown: Sequence[Result]) -> list[Plo
     """Draw w(theta) for every pair of samples, a figure to a slice, with each chain's best fit."""
     data = shown[0].posterior.data
     rows, slices = data.require("wtheta"), np.array([sample.slice_index for sample in data.samples])
-    fitting = [each for each in shown if fitted_rows(each.posterior)]
+    fitting = [each for each in shown if each.posterior.fitted_rows()]
     kept = fitting[0].posterior.kept_rows if fitting else np.ones(len(rows.w), dtype=bool)
     used = _used_rows(shown)
     fitting = [each for each in fitting if each.chain.converged or each.chain.sampler == "maxlike"]
@@ -131,7 +131,7 @@ def likelihood_plots(results: Sequence[Result]) -> list[Plot]:
         entries = ("data", "theory", "inverse_covariance")
         for name in posterior.likelihoods:
             keys = [("data_vector", f"{name}_{entry}") for entry in entries]
-            usable = result.chain.converged and all(result.writes(*key) for key in keys)
+            usable = result.chain.converged and all(posterior.writes(*key) for key in keys)
             if name == "wtheta" or not usable:
                 continue
             data, theory, inverse = posterior.outputs(result.fit.point, *keys)

@@ -8,12 +8,10 @@ import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.data import DataSet
-from clustercal.host.stage import own_options
 from clustercal.report.nulls import NullTest
 from clustercal.report.page import Finding, Item, Listing
-from clustercal.report.priors import AT_EDGE, BY_PRIOR
 from clustercal.report.relation import has_power_law, is_sdss_redmapper
-from clustercal.report.results import Result, fitted_rows
+from clustercal.report.results import AT_EDGE, BY_PRIOR, Result
 from clustercal.report.tables import (
     Table,
     interval,
@@ -60,7 +58,7 @@ def parameter_tables(results: Sequence[Result]) -> list[Table]:
         columns = {
             "Parameter": [symbol(name) for name in chain.names],
             "Name": [name.replace("--", ".") for name in chain.names],
-            "Prior": [prior.text for prior in result.priors.values()],
+            "Prior": [prior.text for prior in result.posterior.priors.values()],
         }
         values = list(map(with_error, chain.mean, result.sd))
         if result.is_point:
@@ -187,13 +185,9 @@ def citations(results: Sequence[Result]) -> list[Item]:
         "CAMB: Lewis, Challinor & Lasenby (2000)",
     ]
     for result in results:
-        posterior, ini = result.posterior, result.posterior.pipeline.options
-        options = {
-            name: ini.get(module.name, name).lower()
-            for module in posterior.pipeline.modules
-            for name in own_options(ini, module.name)
-        }
-        if rows := fitted_rows(posterior):
+        posterior = result.posterior
+        options = {key.partition(".")[2]: text.lower() for key, text in posterior.options.items()}
+        if rows := posterior.fitted_rows():
             works += ["Halofit: Takahashi et al. (2012)", "The estimator: Landy & Szalay (1993)"]
             if rows.covariance_method.startswith("corrected"):
                 works.append("The corrected jackknife: Mohammad & Percival (2022)")

@@ -1,24 +1,16 @@
 """Null tests: what the data vector says that the fit did not use."""
 
-import tempfile
 from dataclasses import dataclass, replace
 from itertools import combinations
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from scipy.special import chdtrc
 
 from clustercal.arrays import FloatArray
-from clustercal.data import Abundance, Correlations, Survey, whole_slices, write_datavector
-from clustercal.data.correlations import join_rows
-from clustercal.errors import InputError
-from clustercal.host.outputs import file_digest
-from clustercal.host.pipeline import chain_posterior
+from clustercal.data import Abundance, Correlations, Survey, whole_slices
 from clustercal.inference.likelihood import build_likelihood
-from clustercal.report.results import Result, module_section, without_surrogate
+from clustercal.inference.posterior import Posterior
 
-FAILS_BELOW = 0.01
 _FEWEST_EXPECTED = 5
 
 
@@ -45,38 +37,26 @@ class BetweenSlices:
     model: FloatArray | None
 
 
-def _predict_unfitted(result: Result, cross: Correlations, options: dict[str, Any]) -> FloatArray:
-    """Run the chain's pipeline on a copy of its data vector that has these rows as well."""
-    data = result.posterior.data
-    fitted = data.require("wtheta")
-    rows = join_rows(fitted, cross, np.zeros((len(fitted.w), len(cross.w))))
+def predict_wtheta(posterior: Posterior, point: FloatArray, rows: Correlations) -> FloatArray:
+    """Return w(theta) in other rows than the fitted ones, with the pipeline's own biases."""
     rows = replace(rows, covariance=np.eye(len(rows.w)), patches=0)
-    section = module_section(result.posterior, "wtheta_like")
-    uncut = {"theta_min": 0, "theta_max": 10_800, "covariance": "analytic", "correction": "none"}
-    options = options | {f"{section}.{key}": value for key, value in uncut.items()}
-    options |= without_surrogate(result.posterior)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "all_rows.fits")
-        write_datavector(path, replace(data, wtheta=rows, cross_slices=None, cross_covariance=None))
-        metadata = result.file.metadata | {"clustercal_data": file_digest(path)}
-        posterior = chain_posterior(
-            replace(result.file, metadata=metadata), options | {"clustercal.data_file": path}
-        )
-    return posterior.predict(result.fit.point)[-len(cross.w) :]
+    model = posterior.model.with_data(replace(posterior.data, wtheta=rows))
+    values, clusters = posterior.at(point)
+    if model.population:
+        clusters = replace(model.clusters(values), bias=clusters.bias)
+    return model.part("wtheta").predict(values, clusters)
 
 
-def between_slices(result: Result, options: dict[str, Any]) -> BetweenSlices | None:
+def between_slices(posterior: Posterior, point: FloatArray | None) -> BetweenSlices | None:
     """Return the correlations between slices, if they were measured and left out of the fit."""
-    data = result.posterior.data
+    data = posterior.data
     if data.cross_slices is None:
         return None
     rows, matrix = whole_slices(data.samples, data.cross_slices)
-    if not result.chain.converged:
+    own_projection = "wtheta_like" in posterior.modules and "matter_w" not in posterior.modules
+    if point is None or own_projection or not posterior.writes("cluster_bias", "bias"):
         return BetweenSlices(rows, None)
-    try:
-        return BetweenSlices(rows, matrix @ _predict_unfitted(result, data.cross_slices, options))
-    except InputError:  # It has no w(theta), or a user's module is tied to the vector's length.
-        return BetweenSlices(rows, None)
+    return BetweenSlices(rows, matrix @ predict_wtheta(posterior, point, data.cross_slices))
 
 
 def _slice_tests(between: BetweenSlices) -> list[NullTest]:

@@ -16,7 +16,6 @@ from clustercal.arrays import FloatArray
 from clustercal.inference.chains import MARKOV_SAMPLERS
 from clustercal.report.figures import GREY, colour, literal, log_x, panels
 from clustercal.report.page import Plot
-from clustercal.report.priors import BY_PRIOR
 from clustercal.report.relation import (
     POWER_LAW,
     Masses,
@@ -25,7 +24,7 @@ from clustercal.report.relation import (
     power_law,
     simet17,
 )
-from clustercal.report.results import Result
+from clustercal.report.results import BY_PRIOR, Result
 from clustercal.report.tables import interval, symbol
 
 MAX_IN_CORNER = 6
@@ -157,7 +156,10 @@ def _corner(results: Sequence[Result], done: Sequence[Result]) -> Figure:
             samples=chain.samples[:, columns],
             weights=chain.weights / chain.weights.max(),
             names=[tags[name] for name in own],
-            ranges={tags[n]: (result.priors[n].low, result.priors[n].high) for n in own},
+            ranges={
+                tags[n]: (result.posterior.priors[n].low, result.posterior.priors[n].high)
+                for n in own
+            },
             sampler="uncorrelated",
             settings={"smooth_scale_1D": 0.35, "smooth_scale_2D": 0.5, "fine_bins_2D": 128},
         )
@@ -212,14 +214,14 @@ def marginals_plot(results: Sequence[Result]) -> list[Plot]:
     for name, panel in zip(names, axes, strict=True):
         having = [(r, entry) for r, entry in zip(done, key, strict=True) if name in r.chain.names]
         for result, entry in having:
-            chain, prior = result.chain, result.priors[name]
+            chain, prior = result.chain, result.posterior.priors[name]
             index = chain.names.index(name)
             reach = chain.mean[index] + 4 * chain.sd[index] * np.array([-1, 1])
             edges = np.linspace(max(reach[0], prior.low), min(reach[1], prior.high), 21)
             shares = np.histogram(chain.samples[:, index], edges, weights=chain.weights)[0]
             panel.stairs(shares / np.diff(edges), edges, color=entry.get_color(), linewidth=1.3)
         first, limits = having[0][0], panel.get_xlim()
-        steps = first.priors[name].quantiles
+        steps = first.posterior.priors[name].quantiles
         middles, density = (steps[1:] + steps[:-1]) / 2, 1 / (len(steps) * np.diff(steps))
         panel.fill_between(middles, density, color=GREY, alpha=0.3, linewidth=0)
         if name in first.truth:

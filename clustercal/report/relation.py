@@ -8,8 +8,8 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.data import DataSet, Sample, richness_limits
-from clustercal.host.pipeline import PipelinePosterior as Posterior
 from clustercal.inference.chains import Chain
+from clustercal.inference.posterior import Posterior
 from clustercal.selection.mass_richness import PIVOT_RICHNESS, PIVOT_Z, power_law_terms
 
 SECTION = "mass_richness"

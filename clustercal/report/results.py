@@ -1,8 +1,6 @@
 """A chain together with the pipeline that made it, and what follows from the two."""
 
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,19 +11,30 @@ from scipy.special import chdtrc
 
 from clustercal.arrays import FloatArray
 from clustercal.config import Config
-from clustercal.data import Correlations
 from clustercal.errors import InputError
-from clustercal.host.pipeline import PipelinePosterior as Posterior
 from clustercal.host.pipeline import chain_posterior
 from clustercal.inference.chainfile import ChainFile
 from clustercal.inference.chains import POINT_SAMPLERS, Chain, read_chains
 from clustercal.inference.fitting import Fit, best_fit, fit_at
-from clustercal.report.priors import Prior, priors_of
+from clustercal.inference.posterior import Posterior, Prior
+from clustercal.report.nulls import BetweenSlices, NullTest, between_slices, null_tests
 from clustercal.report.relation import Relation, chain_relation
 
 MAX_CHAINS = 6
-# CPU seconds per point beyond which a model, such as one that calls CAMB, is evaluated sparingly.
-_SLOW = 0.02
+AT_EDGE = "against its prior's edge"
+BY_PRIOR = "set by its prior"
+# A Gaussian that is cut two standard deviations from its mean has this share within half of one.
+_EDGE_SHARE = 0.045
+
+
+def prior_role(prior: Prior, values: FloatArray, weights: FloatArray) -> str:
+    """Say how a prior shapes these samples of the posterior; nothing if it hardly does."""
+    mean = weights @ values
+    sd, width = np.sqrt(weights @ (values - mean) ** 2), prior.quantiles.std()
+    if sd > 0.8 * width and abs(mean - prior.quantiles.mean()) < 0.4 * width:
+        return BY_PRIOR
+    shares = [weights @ (abs(values - edge) < sd / 2) for edge in (prior.low, prior.high)]
+    return AT_EDGE if max(shares) > _EDGE_SHARE else ""
 
 
 @dataclass(frozen=True)
@@ -34,8 +43,13 @@ class Result:
 
     label: str
     chain: Chain
-    file: ChainFile
     posterior: Posterior
+
+    @property
+    def file(self) -> ChainFile:
+        """The first file of a chain that was read from disk."""
+        assert self.chain.file
+        return self.chain.file
 
     @property
     def is_point(self) -> bool:
@@ -43,19 +57,10 @@ class Result:
         return self.chain.sampler in POINT_SAMPLERS
 
     @cached_property
-    def is_slow(self) -> bool:
-        """Whether a point is too costly to search for the peak, or to evaluate by the thousand."""
-        if self.posterior.is_fast:
-            return False
-        start = time.process_time()
-        self.posterior.log_likelihood((self.chain.best + self.posterior.start) / 2)
-        return time.process_time() - start > _SLOW
-
-    @cached_property
     def fit(self) -> Fit:
         """The peak of the posterior or, for a slow model, the best sample."""
         best = np.clip(self.chain.best, self.posterior.lower, self.posterior.upper)
-        if self.is_point or self.is_slow or not self.chain.converged:
+        if self.is_point or self.posterior.is_slow or not self.chain.converged:
             return fit_at(self.posterior, best)
         try:
             return best_fit(self.posterior, best)
@@ -83,7 +88,7 @@ class Result:
     @cached_property
     def draws(self) -> FloatArray:
         """Points of equal weight, spread through the chain, from which to derive quantities."""
-        count = 60 if self.is_slow else 4000 if self.posterior.is_fast else 500
+        count = 60 if self.posterior.is_slow else 4000 if self.posterior.is_fast else 500
         # Steps of the golden ratio never keep time with the number of walkers.
         levels = np.arange(1, count + 1) * (np.sqrt(5) - 1) / 2 % 1
         total = np.cumsum(self.chain.weights)
@@ -107,18 +112,10 @@ class Result:
             for name, values in columns.items()
         }
 
-    def writes(self, section: str, name: str) -> bool:
-        """Say whether the pipeline has this output."""
-        try:
-            self.posterior.at_start(section, name)
-        except InputError:
-            return False
-        return True
-
     @cached_property
     def biases(self) -> FloatArray | None:
         """The bias of each sample at each of the `draws`, for a converged model that has them."""
-        if not (self.chain.converged and self.writes("cluster_bias", "bias")):
+        if not (self.chain.converged and self.posterior.writes("cluster_bias", "bias")):
             return None
         return self.posterior.outputs(self.draws, ("cluster_bias", "bias"))[0]
 
@@ -130,16 +127,22 @@ class Result:
         return chain_relation(self.chain, self.posterior, self.draws)
 
     @cached_property
-    def priors(self) -> dict[str, Prior]:
-        """The prior of each parameter."""
-        return priors_of(self.posterior)
+    def between_slices(self) -> BetweenSlices | None:
+        """The correlations between slices that were left out of the fit, if they were measured."""
+        return between_slices(self.posterior, self.fit.point if self.chain.converged else None)
+
+    @cached_property
+    def null_tests(self) -> list[NullTest]:
+        """Every null test that the data allow."""
+        return null_tests(self.posterior.data.survey, self.between_slices)
 
     @cached_property
     def roles(self) -> dict[str, str]:
         """How its prior shapes each parameter."""
+        chain, priors = self.chain, self.posterior.priors
         return {
-            name: self.priors[name].role(values, self.chain.weights) if self.chain.converged else ""
-            for name, values in zip(self.chain.names, self.chain.samples.T, strict=True)
+            name: prior_role(priors[name], values, chain.weights) if chain.converged else ""
+            for name, values in zip(chain.names, chain.samples.T, strict=True)
         }
 
     @property
@@ -153,31 +156,6 @@ class Result:
         """The fixed Hubble parameter, or its mean."""
         values = self.posterior.fixed | dict(zip(self.chain.names, self.chain.mean, strict=True))
         return values.get("cosmological_parameters--h0", np.nan)
-
-
-def module_section(posterior: Posterior, module: str) -> str:
-    """Return the name that a pipeline gives to one of our modules, and refuse one without it."""
-    for each in posterior.pipeline.modules:
-        if Path(each.filename).name == f"clustercal_{module}.py":
-            return each.name
-    raise InputError(
-        f"This needs the module {module}, which the pipeline does not run. Give one that does, "
-        "such as pipelines/mass_richness.ini."
-    )
-
-
-def fitted_rows(posterior: Posterior) -> Correlations | None:
-    """Return the rows of w(theta) that our likelihood fits, with the covariance that it uses."""
-    with suppress(InputError):
-        section = module_section(posterior, "wtheta_like")
-        return next(each.data.rows for each in posterior.pipeline.modules if each.name == section)
-    return None
-
-
-def without_surrogate(posterior: Posterior) -> dict[str, Any]:
-    """Return the option that runs CAMB itself, for a variant that is not worth a training."""
-    power = posterior.pipeline.options.get("clustercal", "power", fallback="")
-    return {"clustercal.power": "camb"} if power.lower() == "surrogate" else {}
 
 
 def pipeline_options(config: Config) -> dict[str, Any]:
@@ -206,5 +184,5 @@ def load_results(paths: Sequence[str | Path], options: dict[str, Any]) -> list[R
                 f"{file.path} has the columns {', '.join(chain.names)}, but the values in its "
                 f"header vary {', '.join(posterior.names)}. Restore the file that CosmoSIS wrote."
             )
-        results.append(Result(label, chain, file, posterior))
+        results.append(Result(label, chain, posterior))
     return results

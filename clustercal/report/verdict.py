@@ -7,15 +7,15 @@ import numpy as np
 
 from clustercal.data import Correlations
 from clustercal.inference.chainfile import SAME_POSTERIOR
-from clustercal.report.nulls import FAILS_BELOW, NullTest
+from clustercal.report.nulls import NullTest
 from clustercal.report.page import Finding
-from clustercal.report.priors import AT_EDGE, BY_PRIOR
 from clustercal.report.relation import POWER_LAW, Masses, is_sdss_redmapper, simet17
-from clustercal.report.results import Result, fitted_rows
+from clustercal.report.results import AT_EDGE, BY_PRIOR, Result
 from clustercal.report.tables import probability, signed, symbol, to_precision, with_error
 
 # The priors shift ln M by about the square of its statistical error, or up to three times that.
 _WEAK = 0.4
+FAILS_BELOW = 0.01
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
@@ -148,7 +148,7 @@ def findings(result: Result) -> list[Finding]:
         sampling = f"Converged: {chain.sampler}, at least {chain.ess.min():,.0f} effective samples."
         found = [*_mass(result), Finding(sampling, "fine"), _goodness(result)]
         found += (
-            covariance_findings(fitted_rows(result.posterior)) + _priors(result) + _truth(result)
+            covariance_findings(result.posterior.fitted_rows()) + _priors(result) + _truth(result)
         )
     if abs(result.mismatch) > SAME_POSTERIOR:
         text = (

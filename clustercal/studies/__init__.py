@@ -16,5 +16,5 @@ def run(name: str, pipeline: str | Path, output: str | Path, overrides: Sequence
     from clustercal.studies.study import open_study
 
     module = import_module(f"clustercal.studies.{name.replace('-', '_')}")
-    with open_study(name, Path(pipeline), Path(output), overrides, module.Settings) as study:
-        study.finish(*module.run(study))
+    study = open_study(name, Path(pipeline), Path(output), overrides, module.Settings)
+    study.finish(*module.run(study))

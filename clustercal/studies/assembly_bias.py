@@ -9,12 +9,12 @@ from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
 from clustercal.report.figures import colour, panels
 from clustercal.report.page import Finding, Item, Listing, Plot
-from clustercal.report.results import module_section
 from clustercal.report.tables import Table, probability, signed, to_precision, with_error
 from clustercal.studies import fits, remeasure
 from clustercal.studies.delta_bins import measure_delta_bins
-from clustercal.studies.study import Json, Outcome, Study
+from clustercal.studies.study import Json, MeasuringSettings, Outcome, Study
 
+FEWEST_PATCHES = 50
 MODELS = {
     "linear": "assembly bias (Eq. 33)",
     "maximal_correlation": "mass follows Δ (Eq. 34)",
@@ -23,7 +23,7 @@ MODELS = {
 
 
 @dataclass(frozen=True)
-class Settings(remeasure.Settings):
+class Settings(MeasuringSettings):
     """`bins` is the number of bins of Delta, which hold equal numbers of clusters."""
 
     bins: int = 3
@@ -47,8 +47,8 @@ def analyse(split: Json) -> Json:
     mean = (member * count[:, np.newaxis]).T / (count @ member)[:, np.newaxis]
     # Within a bin, the slices' biases keep the ratios that the fitted relation gives them.
     shape = member * plain[:, np.newaxis] / (mean @ plain)
-    join, covariance = linear_fit(shape, np.array(split["covariance"]))
-    bias = join @ split["bias"]
+    join, weighting = linear_fit(shape, np.array(split["weighting"]))
+    bias, covariance = join @ split["bias"], join @ split["covariance"] @ join.T
     columns = {
         "linear": [plain, split["times_delta"]],
         "maximal_correlation": [split["maximal"]],
@@ -57,9 +57,10 @@ def analyse(split: Json) -> Json:
     result: Json = {"models": {}}
     for name, vectors in columns.items():
         templates = join @ np.transpose(vectors)
-        solve, errors = linear_fit(templates, covariance)
-        amplitudes = solve @ bias
-        residual, dof = bias - templates @ amplitudes, len(bias) - len(amplitudes)
+        solve, _ = linear_fit(templates, weighting)
+        amplitudes, errors = solve @ bias, solve @ covariance @ solve.T
+        dof = len(bias) - len(amplitudes)
+        residual = bias - templates @ linear_fit(templates, covariance)[0] @ bias
         chi2 = residual @ np.linalg.solve(covariance, residual)
         result["models"][name] = {
             "bias": templates @ amplitudes,
@@ -142,9 +143,11 @@ def _tables(result: Json) -> list[Item]:
 
 def run(study: Study) -> Outcome:
     """Measure the modelled clusters again in bins of Delta, and fit for d1."""
-    base, section = study.base, module_section(study.base, "mass_richness")
-    modelled = next(m.data.population.modelled for m in base.pipeline.modules if m.name == section)
-    edges = np.array([sample.richness_range for sample in modelled])
+    base = study.base
+    base.section("mass_richness")
+    edges = np.array(
+        [sample.richness_range for sample in base.model.part("mass_richness").modelled]
+    )
     changes = {
         "bins.richness": f"{edges.min()} {edges.max()}",
         "bins.split": "delta",
@@ -152,17 +155,20 @@ def run(study: Study) -> Outcome:
         "bins.split_edges": "",
         "cross_slices.fit": "F",
         "cells.nside": 0,
+        "line_of_sight.edges": "none",
+        "covariance.method": "both",
     }
     settings = remeasure.measurement(study, changes)
-    best = fits.fit_part(study, "the mass-richness relation")["best"]
-    relation = {
-        name: best[name] if name in best else base.fixed[f"mass_richness--{name}"]
-        for name in ("ln_a", "alpha", "beta")
-    }
+    if settings.jackknife.patches < FEWEST_PATCHES:
+        raise InputError(
+            f"The error of d1 comes from the jackknife, and {settings.jackknife.patches} patches "
+            f"are too few for it. Set -p measure.jackknife.patches={FEWEST_PATCHES}, or more."
+        )
+    best = base.point(fits.nuisances(base) | fits.fit_part(study, "the relation")["point"])
     split = study.part(
         "biases in bins of Delta",
         remeasure.identity(settings),
-        lambda: measure_delta_bins(study, settings, relation),
+        lambda: measure_delta_bins(base, best, settings),
     )
     result = analyse(split)
     d1, error, sz = result["d1"], result["d1_error"], split["sz"]
@@ -177,7 +183,6 @@ def run(study: Study) -> Outcome:
     if chdtrc(split["dof"], split["chi2"]) < 0.001:
         text = f"Free biases fit w(θ) badly: χ² / dof = {split['chi2']:.1f} / {split['dof']}."
         items.append(Finding(text, "caution"))
-    items += [Finding(text, "caution") for text in split["cautions"]]
     study.texts["assembly_bias_values.ini"] = lines = _values_lines(priors)
     items += [*_tables(result), _plot(result), Listing("Lines for a values file", lines, False)]
     return result | {"mean_delta": sz, "priors": priors}, items

@@ -1,10 +1,6 @@
 """The biases of clusters split by member concentration: measured, and in three models."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from itertools import groupby
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,21 +9,29 @@ from clustercal.arrays import FloatArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.data import DataSet, DeltaSummary, make_nodes
 from clustercal.errors import InputError
-from clustercal.files import shipped_root, write_text
-from clustercal.host.pipeline import PipelinePosterior as Posterior
-from clustercal.host.pipeline import load_pipeline
-from clustercal.host.stage import Stage
-from clustercal.inference.fitting import best_fit
+from clustercal.inference.likelihood import build_likelihood, within_angles
+from clustercal.inference.posterior import Posterior
 from clustercal.measure.selection import Labels, sample_labels, select_clusters
-from clustercal.report.results import fitted_rows, module_section
-from clustercal.report.verdict import covariance_findings
+from clustercal.model import Model
+from clustercal.optimise import least_squares, slopes
+from clustercal.parameters import (
+    ALPHA,
+    ASSEMBLY_BIAS,
+    BETA,
+    BLENDING,
+    LN_A,
+    MASS_RICHNESS,
+    PHOTOZ_SCALE,
+    SIGMA,
+)
+from clustercal.parts import Point
 from clustercal.selection.mass_richness import PIVOT_RICHNESS, MassRichness, mean_log_mass
-from clustercal.studies import fits
-from clustercal.studies.study import Json, Study
+from clustercal.selection.population import Clusters
+from clustercal.studies.study import Json
 
 INTRINSIC_SCATTER = 0.3
 _FEWEST_FOR_SCATTER = 10
-_BIAS = ("cluster_bias", "bias")
+_STEP = 1e-4
 
 
 def maximally_correlated_log_mass(
@@ -47,45 +51,45 @@ def maximally_correlated_log_mass(
     return mean + delta / sigma_delta * sigma
 
 
-def _pipeline(study: Study, data: DataSet, free: bool, values: Mapping[str, Any]) -> Posterior:
-    """Set up the pipeline on other samples: its w_M, then its own biases or `free` ones."""
-    base = study.base
-    modules = {module.name: module for module in base.pipeline.modules}
-    last = module_section(base, "matter_w" if free else "mass_richness")
-    names = list(modules)[: list(modules).index(last) + 1]
-    dropped = [
-        m.data for name, m in modules.items() if name not in names and isinstance(m.data, Stage)
-    ]
-    unread = {f"{each.section}.{each.name}" for stage in dropped for each in stage.parameters}
-    held = {name.replace("--", "."): x for name, x in base.fixed.items()} | fits.nuisances(base)
-    held = {k: x for k, x in held.items() if k not in unread and not k.startswith("cluster_bias.")}
-    lines = sorted((*key.split(".", 1), value) for key, value in {**held, **values}.items())
-    write_text(
-        path := study.scratch / "values.ini",
-        "".join(
-            f"[{section}]\n" + "".join(f"{name} = {value}\n" for _, name, value in group)
-            for section, group in groupby(lines, lambda line: line[0])
-        ),
-    )
-    # Under new names, so that cuts on the pipeline's own pairs of samples stay behind.
-    added = {"delta_bins_bias": "free_bias"} if free else {}
-    added["delta_bins_fit"] = "wtheta_like"
-    options: Json = {
-        f"{name}.file": Path(shipped_root(), "modules", module, f"clustercal_{module}.py")
-        for name, module in added.items()
+def fit_biases(base: Posterior, model: Model, point: Point) -> Json:
+    """Fit a free bias to each of the model's samples, within the angles that `base` fits.
+
+    Notes
+    -----
+    The analytic covariance weights the fit, since weights from the jackknife would pull it low.
+    But it gives all bins of Delta nearly one bias, and Gaussian fields, which is far from true
+    where assembly bias is strong. So the errors are the jackknife's, carried through the fit.
+    """
+    rows = model.data.require("wtheta")
+    kept, slices = rows.usable, np.array([each.slice_index for each in model.data.samples])
+    if fitted := base.fitted_rows():
+        theirs = np.array([each.slice_index for each in base.data.samples])[fitted.first]
+        for number in np.unique(slices):
+            low = fitted.theta_min[theirs == number].min(initial=np.inf)
+            high = fitted.theta_max[theirs == number].max(initial=0)
+            kept = kept & ((slices[rows.first] != number) | within_angles(rows, low, high))
+    rows = rows.select(kept)
+    if len(np.unique(rows.first)) < len(slices):
+        raise InputError("The cuts leave no angle in one slice. Widen them, or drop that slice.")
+    likelihood = build_likelihood(rows.w, rows.covariance, rows.patches)
+    # The free biases take up any boost from selection.
+    point = point._replace(values={k: x for k, x in point.values.items() if k == PHOTOZ_SCALE.key})
+
+    def residuals(bias: FloatArray) -> FloatArray:
+        w = model.part("wtheta").predict(point, Clusters(bias))[..., kept]
+        return (w - rows.w) @ likelihood.whitening
+
+    found, covariance = least_squares(residuals, np.full(len(slices), 3.0), _STEP)
+    if not found.converged:
+        raise InputError("No best fit of the biases in bins of Delta was found. Use fewer bins.")
+    response = covariance @ slopes(residuals, found.point, _STEP) @ likelihood.whitening.T
+    return {
+        "bias": found.point,
+        "weighting": covariance,
+        "covariance": response @ rows.with_jackknife().covariance @ response.T,
+        "chi2": np.sum(residuals(found.point) ** 2),
+        "dof": len(rows.w) - len(slices),
     }
-    ini, likelihood = base.pipeline.options, module_section(base, "wtheta_like")
-    for key in ("covariance", "correction", "theta_min", "theta_max"):
-        if ini.has_option(likelihood, key):
-            options[f"delta_bins_fit.{key}"] = ini.get(likelihood, key)
-    options |= {
-        "pipeline.modules": [*names, *added],
-        "pipeline.values": path,
-        "pipeline.priors": "",
-        "pipeline.likelihoods": "wtheta",
-        "pipeline.extra_output": "",
-    }
-    return load_pipeline(study.pipeline, study.options | options | study.on(data))
 
 
 def _with_masses(
@@ -101,13 +105,11 @@ def _with_masses(
     return replace(data, samples=tuple(samples))
 
 
-def measure_delta_bins(
-    study: Study, settings: measure.Settings, relation: dict[str, float]
-) -> Json:
-    """Measure and fit the biases of the split samples, and predict them from a fitted relation.
+def measure_delta_bins(base: Posterior, best: FloatArray, settings: measure.Settings) -> Json:
+    """Measure and fit the biases of the split samples, and predict them at the point `best`.
 
-    The predictions come from the pipeline's own modules. `plain` is the mean of b(richness, z),
-    `times_delta` that of Delta b(richness, z), and `maximal` that of b(M) with Eq. 34's masses.
+    `plain` is the mean of b(richness, z), `times_delta` that of Delta b(richness, z), and `maximal`
+    that of b(M) with Eq. 34's masses.
     """
     inputs = measure.read_inputs(settings)
     if inputs.clusters.delta is None and inputs.clusters.member_radius is None:
@@ -116,32 +118,24 @@ def measure_delta_bins(
             "-p measure.members.file=FILE, or its column with -p measure.clusters.delta=NAME."
         )
     data = measure.measure_catalogue(inputs, settings)
-    free = {f"cluster_bias.b_{sample.name}": "-10.0 3.0 40.0" for sample in data.samples}
-    fit = best_fit(posterior := _pipeline(study, data, True, free))
-    order = [fit.names.index(name.replace(".", "--")) for name in free]
+    model, (point, _) = base.model.with_data(data), base.at(best)
 
-    values: Json = {f"mass_richness.{name}": x for name, x in relation.items()}
-    values |= {"assembly_bias.mean_delta": 0.0, "assembly_bias.c1": "0.0 0.0 1.0"}
-    plain, with_delta = _pipeline(study, data, False, values).outputs([[0.0], [1.0]], _BIAS)[0]
+    def bias(model: Model, changes: dict[str, float]) -> FloatArray:
+        values = {**point.values, **dict.fromkeys((mean_delta.key, c1.key), 0.0), **changes}
+        return model.clusters(point._replace(values=values)).bias
 
+    mean_delta, c1 = ASSEMBLY_BIAS
+    plain, with_delta = bias(model, {}), bias(model, {c1.key: 1.0})
     assert data.survey.delta is not None
     clusters, bins = select_clusters(inputs.clusters, inputs.footprint, settings)
-    ln_mass = maximally_correlated_log_mass(
-        clusters, data.survey.delta, MassRichness(**relation, sigma=0.0)
-    )
-    # With a slope of 1 and no scatter, evolution or projections, a richness is a mass.
-    richness = PIVOT_RICHNESS * np.exp(ln_mass - relation["ln_a"])
-    values |= {"mass_richness.alpha": 1.0, "mass_richness.beta": 0.0, "mass_richness.sigma": 0.0}
-    values |= {"projection.f": 0.0}
+    relation = MassRichness(*point.each(MASS_RICHNESS))
+    ln_mass = maximally_correlated_log_mass(clusters, data.survey.delta, relation)
+    # With a slope of 1 and no scatter, evolution or blends, a richness is a mass.
+    richness = PIVOT_RICHNESS * np.exp(ln_mass - point.get(LN_A))
     weighed = _with_masses(data, clusters, sample_labels(clusters, bins)[0], richness)
-    [maximal] = _pipeline(study, weighed, False, values).outputs([0.0], _BIAS)
-    sz = data.survey.sz_delta
-    return {
-        "bias": fit.point[order],
-        "covariance": fit.covariance[np.ix_(order, order)],
-        "cautions": [each.text for each in covariance_findings(fitted_rows(posterior))],
-        "chi2": fit.chi2,
-        "dof": fit.dof,
+    identity = {ALPHA.key: 1.0, BETA.key: 0.0, SIGMA.key: 0.0, BLENDING[0].key: 0.0}
+    maximal, sz = bias(model.with_data(weighed), identity), data.survey.sz_delta
+    return fit_biases(base, model, point) | {
         "plain": plain,
         "times_delta": with_delta - plain,
         "maximal": maximal,

@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
+from nautilus import Sampler
 
+from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
+from clustercal.inference.posterior import Posterior
 from clustercal.report.figures import colour, literal, panels
 from clustercal.report.page import Finding, Item, Plot
 from clustercal.report.relation import has_power_law
 from clustercal.report.tables import Table, signed, to_precision
 from clustercal.studies import fits
-from clustercal.studies.moments import posterior_moments
 from clustercal.studies.study import Json, Outcome, Study
 
 GROUPS = ("halo_bias", "assembly_bias", "projection")
@@ -34,17 +36,48 @@ class Settings:
             )
 
 
+def posterior_moments(
+    posterior: Posterior, effective_samples: int, seed: int
+) -> tuple[FloatArray, FloatArray, float]:
+    """Return each parameter's mean and variance, and the effective samples behind them.
+
+    nautilus (Lange 2023) needs about four points for each, where a Markov chain needs seventy.
+    """
+    size, low, width = len(posterior.names), posterior.lower, posterior.upper - posterior.lower
+    sampler = Sampler(
+        lambda unit: low + width * unit[:, :size],
+        posterior.log_posterior,
+        n_dim=max(size, 2),  # It refuses one dimension.
+        n_live=100 + 25 * size,
+        n_networks=0,
+        n_batch=500,
+        vectorized=True,
+        seed=seed,
+    )
+    most = 100_000 + 100 * effective_samples
+    if not sampler.run(n_eff=effective_samples, n_like_max=most, discard_exploration=True):
+        raise InputError(
+            "The posterior is too far from one compact peak to measure its variance precisely. "
+            "Fix, or narrow the priors of, the parameters that the data leave open."
+        )
+    points, log_weights, _ = sampler.posterior()
+    mean = np.average(points, 0, weights := np.exp(log_weights))
+    return mean, np.average((points - mean) ** 2, 0, weights), sampler.n_eff
+
+
 def _moments(study: Study, name: str, held: dict[str, float], number: int) -> Json:
     """Sample the posterior with some parameters held."""
 
     def compute() -> Json:
         posterior, settings = study.load(values=held), study.settings
-        found = posterior_moments(posterior, settings.effective_samples, settings.seed + number)
+        mean, variance, ess = posterior_moments(
+            posterior, settings.effective_samples, settings.seed + number
+        )
         columns = {k: posterior.names.index(full) for k, full in fits.targets(study.base).items()}
         return {
-            "mean": {short: found.mean[index] for short, index in columns.items()},
-            "variance": {short: found.variance[index] for short, index in columns.items()},
-            "ess": found.ess,
+            "mean": {short: mean[index] for short, index in columns.items()},
+            "variance": {short: variance[index] for short, index in columns.items()},
+            "ess": ess,
         }
 
     return study.part(name, held, compute)

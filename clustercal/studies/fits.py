@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from clustercal.data import DataSet
 from clustercal.errors import InputError
-from clustercal.host.pipeline import PipelinePosterior as Posterior
 from clustercal.inference.fitting import best_fit, fit_at
+from clustercal.inference.posterior import Posterior
 from clustercal.report.figures import GREY, colour, literal, panels
 from clustercal.report.page import Finding, Plot
-from clustercal.report.priors import priors_of
-from clustercal.report.results import fitted_rows
 from clustercal.report.tables import signed, symbol, to_precision
 from clustercal.studies.study import Json, Study
 
@@ -41,7 +40,7 @@ def nuisances(posterior: Posterior) -> dict[str, float]:
     wanted = targets(posterior).values()
     return {
         name.replace("--", "."): round(prior.centre, 12)
-        for name, prior in priors_of(posterior).items()
+        for name, prior in posterior.priors.items()
         if name not in wanted and not name.startswith("cluster_bias--")
     }
 
@@ -50,6 +49,7 @@ def estimate(
     study: Study,
     options: Mapping[str, Any] = {},
     values: Mapping[str, Any] = {},
+    data: DataSet | None = None,
     total: bool = False,
     predict_at: Mapping[str, float] | None = None,
 ) -> Json:
@@ -60,7 +60,7 @@ def estimate(
     their priors too. `predict_at` adds the model's `w` at that point, and the data's `w_error`.
     """
     centres, names = nuisances(study.base), targets(study.base)
-    held = study.load(options, {**centres, **values})
+    held = study.load(options, {**centres, **values}, data)
     fit = best_fit(held)
     point = dict(zip(fit.names, fit.point, strict=True))
 
@@ -77,12 +77,12 @@ def estimate(
         "at_prior_edge": [name for name, near in zip(fit.names, near_edge, strict=True) if near],
     }
     if total:
-        whole = study.load(options, values) if options or values else study.base
+        whole = study.load(options, values, data) if options or values or data else study.base
         errors = fit_at(whole, whole.point(centres | point)).error
         found["total_error"] = of_targets(whole.names, errors)
     if predict_at:
         found["w"] = held.predict(held.point(predict_at))
-        found["w_error"] = rows.error if (rows := fitted_rows(held)) else None
+        found["w_error"] = rows.error if (rows := held.fitted_rows()) else None
     return found
 
 

@@ -4,12 +4,11 @@ import numpy as np
 
 from clustercal.errors import InputError
 from clustercal.report.page import Item
-from clustercal.report.results import module_section
 from clustercal.report.tables import Table, signed
 from clustercal.studies import fits, remeasure
-from clustercal.studies.study import Json, Outcome, Study
+from clustercal.studies.study import Json, MeasuringSettings, Outcome, Study
 
-Settings = remeasure.Settings
+Settings = MeasuringSettings
 
 PAPER = {"limber": "T", "photoz": "F", "rsd": "F", "bin_average": "T", "matter": "total"}
 MODELS = {
@@ -38,7 +37,7 @@ COVARIANCE_EFFECTS = {
 
 
 def _options(study: Study, model: str) -> Json:
-    section = module_section(study.base, "matter_w")
+    section = study.base.section("matter_w")
     return {
         f"{'clustercal' if k == 'matter' else section}.{k}": v for k, v in MODELS[model].items()
     }
@@ -90,7 +89,7 @@ def _row(words: str, effect: Json, scale: Json) -> list[str]:
 
 def run(study: Study) -> Outcome:
     """Lift each approximation by itself, and then all of them."""
-    module_section(study.base, "wtheta_like")
+    study.base.section("wtheta_like")
     if remeasure.is_asked_for(study):
         remeasure.measurement(study)
     given = fits.fit_part(study, "the pipeline as it is", total=True)

@@ -1,8 +1,6 @@
 """Measure a study's data vector again from its catalogues, with some settings changed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from clustercal import measure
@@ -10,13 +8,6 @@ from clustercal.config import parse_config, read_config
 from clustercal.errors import InputError
 from clustercal.studies.fits import estimate
 from clustercal.studies.study import Json, Study
-
-
-@dataclass(frozen=True)
-class Settings:
-    """`config` is a measurement config to use in place of the one that the data vector records."""
-
-    config: Path | None = None
 
 
 def is_asked_for(study: Study) -> bool:
@@ -61,7 +52,7 @@ def measured_part(
 
     def compute() -> Json:
         data = measure.measure_catalogue(measure.read_inputs(settings), settings)
-        fit = estimate(study, {**study.weighted_by(), **options, **study.on(data)}, **arguments)
+        fit = estimate(study, {**study.weighted_by(), **options}, data=data, **arguments)
         return fit | {"clusters": sum(sample.count for sample in data.samples)}
 
     return study.part(name, (identity(settings), options, arguments), compute)

@@ -14,12 +14,11 @@ from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.measure.diagnostics import halves
 from clustercal.report.page import Finding, Item
-from clustercal.report.results import module_section
 from clustercal.report.tables import Table, signed, with_error
 from clustercal.studies import fits, remeasure
-from clustercal.studies.study import Json, Outcome, Study
+from clustercal.studies.study import Json, MeasuringSettings, Outcome, Study
 
-Settings = remeasure.Settings
+Settings = MeasuringSettings
 
 FEWER_PATCHES = 0.9
 PATCHES_PER_ROW = 3
@@ -37,7 +36,7 @@ def _scale_cut(study: Study, end: int) -> Json:
     if keep.all():
         raise InputError("The fit has only one angular bin.")
     cut = replace(data, wtheta=rows.select(keep), cross_slices=None, cross_covariance=None)
-    return fits.estimate(study, study.weighted_by() | study.on(cut))
+    return fits.estimate(study, study.weighted_by(), data=cut)
 
 
 def _baseline_weights(study: Study, settings: measure.Settings) -> dict[str, bool]:
@@ -186,7 +185,7 @@ def _region_items(study: Study, regions: Json, tensions: Json) -> list[Item]:
 
 def run(study: Study) -> Outcome:
     """Fit with other scale cuts and, where the catalogues are at hand, other measurements."""
-    module_section(study.base, "wtheta_like")
+    study.base.section("wtheta_like")
     if remeasure.is_asked_for(study):
         remeasure.measurement(study)
     with study.optional("other maps, patches and regions"):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,27 +10,27 @@ from pathlib import Path
 from typing import Any
 
 from clustercal.config import Config, parse_config
-from clustercal.data import DataSet, write_datavector
+from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.files import Outputs, write_text
-from clustercal.host.outputs import file_digest, fingerprint
-from clustercal.host.pipeline import PipelinePosterior as Posterior
 from clustercal.host.pipeline import load_pipeline
-from clustercal.host.sampler import EmceeSampler
+from clustercal.inference.posterior import Posterior
 from clustercal.parameters import COSMOLOGY_SECTION as COSMOLOGY
 from clustercal.report.page import Finding, Item, Listing, Section, page_outputs, plain, write_page
-from clustercal.report.results import (
-    fitted_rows,
-    module_section,
-    pipeline_options,
-    without_surrogate,
-)
+from clustercal.report.results import pipeline_options
 from clustercal.report.tables import Table
 from clustercal.report.verdict import covariance_findings
 from clustercal.version import VERSION
 
 Json = dict[str, Any]
 Outcome = tuple[Json, list[Item]]
+
+
+@dataclass(frozen=True)
+class MeasuringSettings:
+    """`config` is a measurement config to use in place of the one that the data vector records."""
+
+    config: Path | None = None
 
 
 @dataclass
@@ -41,7 +40,6 @@ class Study:
     name: str
     pipeline: Path
     outputs: Outputs
-    scratch: Path
     settings: Any
     options: Json
     values: Json
@@ -50,9 +48,15 @@ class Study:
     skipped: dict[str, str] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
 
-    def load(self, options: Mapping[str, Any] = {}, values: Mapping[str, Any] = {}) -> Posterior:
-        """Set up the pipeline with further changes."""
-        return load_pipeline(self.pipeline, {**self.options, **options}, {**self.values, **values})
+    def load(
+        self,
+        options: Mapping[str, Any] = {},
+        values: Mapping[str, Any] = {},
+        data: DataSet | None = None,
+    ) -> Posterior:
+        """Set up the pipeline with further changes, or on other data."""
+        options, values = {**self.options, **options}, {**self.values, **values}
+        return load_pipeline(self.pipeline, options, values, data)
 
     @cached_property
     def base(self) -> Posterior:
@@ -63,41 +67,31 @@ class Study:
         if not held:
             return given
         self.values |= held
-        self.options |= without_surrogate(given)
+        if given.model.context.use_surrogate:
+            self.options["clustercal.power"] = "camb"
         listed = ", ".join(f"{name.partition('.')[2]} = {x:g}" for name, x in held.items())
         self.notes.append(Finding(f"Cosmology is held at its start: {listed}.", "caution"))
         return self.load()
-
-    def on(self, data: DataSet) -> Json:
-        """Return the option that has the pipeline fit another data vector."""
-        path = self.scratch / f"vector_{len(list(self.scratch.iterdir()))}.fits"
-        write_datavector(path, data)
-        return {"clustercal.data_file": path}
 
     def weighted_by(self, covariance: str = "") -> Json:
         """Return the option that fits w(theta) by a kind of covariance, by default the base's.
 
         Left to choose, a pipeline could change kinds between two fits that are to be compared.
         """
-        section, rows = module_section(self.base, "wtheta_like"), fitted_rows(self.base)
+        section, rows = self.base.section("wtheta_like"), self.base.fitted_rows()
         own = "jackknife" if rows and rows.patches else "analytic"
         kind = covariance or own
-        given = self.base.pipeline.options.get(section, "correction", fallback="hartlap")
+        given = self.base.options.get(f"{section}.correction", "hartlap")
         correction = "none" if kind == "analytic" else given
         return {f"{section}.covariance": kind, f"{section}.correction": correction}
-
-    @cached_property
-    def _inputs(self) -> list[object]:
-        pipeline = self.base.pipeline
-        code = [file_digest(Path(module.filename)) for module in pipeline.modules]
-        return [VERSION, fingerprint(pipeline, EmceeSampler, 1), code, self.settings]
 
     def part(self, name: str, inputs: object, compute: Callable[[], Json]) -> Json:
         """Return ``compute()``, from the folder if it was finished with the same inputs.
 
         `inputs` spells out, in its repr, whatever the part depends on besides the pipeline.
         """
-        key = hashlib.sha256(repr([self._inputs, name, inputs]).encode()).hexdigest()[:20]
+        inputs = [VERSION, self.base.fingerprint, self.settings, name, inputs]
+        key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]
         path = self.outputs.folder / "parts" / f"{self.name}-{key}.json"
         with suppress(OSError, ValueError):
             kept = json.loads(path.read_bytes())
@@ -119,7 +113,7 @@ class Study:
     def finish(self, summary: Json, items: list[Item]) -> None:
         """Print the results, and write them."""
         skipped = [Finding(f"Not done: {k}. {why}", "caution") for k, why in self.skipped.items()]
-        items = [*self.notes, *covariance_findings(fitted_rows(self.base)), *skipped, *items]
+        items = [*self.notes, *covariance_findings(self.base.fitted_rows()), *skipped, *items]
         items = [item for index, item in enumerate(items) if item not in items[:index]]
         for item in items:
             if isinstance(item, Table):
@@ -155,20 +149,17 @@ def _take(config: Config, prefix: str) -> Json:
     return pipeline_options(Config(config.name, taken))
 
 
-@contextmanager
 def open_study(
     name: str, pipeline: Path, folder: Path, overrides: Sequence[str], kind: type
-) -> Iterator[Study]:
+) -> Study:
     """Sort the overrides, and check them and the folder before any long work."""
     outputs = page_outputs(folder, f"study {name}")
     config = parse_config("", overrides, f"The {name} study")
     settings: Any = config.section("study", kind)
     config.sections.pop("study", None)
     values, measure = _take(config, "values"), _take(config, "measure")
-    if measure and not hasattr(settings, "config"):
+    if measure and not isinstance(settings, MeasuringSettings):
         raise InputError(
             f"The {name} study measures nothing. Remove -p measure.{next(iter(measure))}."
         )
-    options = pipeline_options(config)
-    with tempfile.TemporaryDirectory() as scratch:
-        yield Study(name, pipeline, outputs, Path(scratch), settings, options, values, measure)
+    return Study(name, pipeline, outputs, settings, pipeline_options(config), values, measure)

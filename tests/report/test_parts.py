@@ -3,9 +3,10 @@ import pytest
 from scipy.stats import chi2_contingency, norm
 
 from clustercal.data import Abundance
+from clustercal.inference.posterior import Prior
 from clustercal.report.nulls import abundance_test
-from clustercal.report.priors import AT_EDGE, BY_PRIOR, Prior
 from clustercal.report.relation import power_law, simet17
+from clustercal.report.results import AT_EDGE, BY_PRIOR, prior_role
 from clustercal.report.tables import Table, with_error
 
 LEVELS = (np.arange(200) + 0.5) / 200
@@ -44,7 +45,7 @@ def test_latex_keeps_a_users_text_as_text():
 )
 def test_the_role_of_a_flat_prior(centre, width, role):
     weights = norm.pdf(LEVELS, centre, width)
-    assert Prior(0, 1, LEVELS, "").role(LEVELS, weights / weights.sum()) == role
+    assert prior_role(Prior(0, 1, LEVELS, ""), LEVELS, weights / weights.sum()) == role
 
 
 def test_the_band_is_the_spread_of_the_samples_masses():

@@ -9,7 +9,6 @@ from scipy.stats import chi2
 
 from clustercal import read_datavector, report, write_datavector
 from clustercal.errors import InputError
-from clustercal.report.nulls import between_slices
 from clustercal.report.results import load_results
 from clustercal.report.verdict import chain_summary, findings
 from tests.fitted import CHAIN
@@ -93,7 +92,7 @@ def test_the_best_fit_predicts_the_correlation_between_slices():
 
     [result] = load_results([CHAIN], {})
     # From a separate implementation.
-    assert between_slices(result, {}).model == pytest.approx([0.06, 0.03], abs=0.005)
+    assert result.between_slices.model == pytest.approx([0.06, 0.03], abs=0.005)
 
 
 def test_a_mass_that_a_prior_cuts_is_called_no_measurement(tmp_path):

@@ -35,6 +35,7 @@ def test_d1_and_its_error_are_right_over_many_draws(d1):
         "times_delta": plain * delta,
         "maximal": plain * (1 + delta),
         "covariance": covariance,
+        "weighting": 0.01 * np.eye(6),
         "bin": [0, 1, 2] * 2,
         "count": [100] * 3 + [150] * 3,
         "delta": delta,

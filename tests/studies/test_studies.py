@@ -7,7 +7,7 @@ import pytest
 from clustercal import load_pipeline, studies
 from clustercal.errors import InputError
 from clustercal.studies import fits, physics
-from clustercal.studies.moments import posterior_moments
+from clustercal.studies.error_budget import posterior_moments
 from clustercal.studies.study import open_study
 from tests.pipelines import NUISANCE, SDSS
 
@@ -24,14 +24,14 @@ def held(values):
     return [f"values.{name}={value}" for name, value in values.items()]
 
 
-def test_importance_sampling_gives_the_moments_of_a_grid():
+def test_the_error_budgets_sampler_gives_the_moments_of_a_grid():
     values = {k: v for k, v in (NUISANCE | SLOPES_FIXED).items() if k != "halo_bias.b_scaling"}
     posterior = load_pipeline(SDSS, values=values)
     grid = np.mgrid[33:34.9:80j, -0.3:0.3:60j].reshape(2, -1).T
     weights = np.exp(posterior.log_posterior(grid))
-    found = posterior_moments(posterior, 5000, seed=3)
-    assert found.mean == pytest.approx(np.average(grid, 0, weights), abs=0.002)
-    assert found.variance == pytest.approx(np.diag(np.cov(grid.T, aweights=weights)), rel=0.02)
+    mean, variance, _ = posterior_moments(posterior, 5000, seed=3)
+    assert mean == pytest.approx(np.average(grid, 0, weights), abs=0.002)
+    assert variance == pytest.approx(np.diag(np.cov(grid.T, aweights=weights)), rel=0.02)
 
 
 def test_the_error_budget_follows_the_slope_of_bias_with_mass():
@@ -124,7 +124,7 @@ def test_a_mistake_is_refused_before_any_work(name, override, message):
 
 
 def test_a_switch_to_the_jackknife_keeps_hartlaps_factor(workspace):
-    with open_study("physics", Path(SDSS), workspace / "out", [], physics.Settings) as opened:
-        switched = opened.load(opened.weighted_by() | opened.weighted_by("jackknife"))
-        plain = opened.load({"wtheta_like.covariance": "jackknife"})
+    opened = open_study("physics", Path(SDSS), workspace / "out", [], physics.Settings)
+    switched = opened.load(opened.weighted_by() | opened.weighted_by("jackknife"))
+    plain = opened.load({"wtheta_like.covariance": "jackknife"})
     assert switched.chi2(plain.start) == plain.chi2(plain.start)
