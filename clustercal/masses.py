@@ -22,7 +22,7 @@ from clustercal.errors import InputError
 from clustercal.files import Outputs
 from clustercal.report.relation import Relation
 from clustercal.report.results import Result, load_results, pipeline_options
-from clustercal.report.verdict import findings
+from clustercal.report.verdict import failures, findings
 
 BEYOND_RICHNESS, BEYOND_REDSHIFT, NO_MASS = 1, 2, 4
 MAX_Z = 8.0
@@ -141,6 +141,10 @@ def _calibration(chain: Path, options: dict[str, Any]) -> tuple[Result, Relation
             f"The model of {chain} has no mass-richness relation. Use a chain of a pipeline that "
             "fits one, such as pipelines/mass_richness.ini."
         )
+    if reasons := failures(result):
+        raise InputError(
+            f"The fit of {chain} cannot be quoted, so it gives no masses. {' '.join(reasons)}"
+        )
     return result, result.relation
 
 
@@ -201,7 +205,7 @@ def run(
     table.meta["MASSCAL"] = ascii(f"clustercal, from {chain.name}, for {ranges}")[1:-1]
     _write(table, output, outputs, options)
     for finding in findings(result):
-        if finding.kind != "fine":
+        if finding.kind in ("caution", "headline"):
             print(finding.text)
     flag = added[COLUMNS[-1]]
     print(

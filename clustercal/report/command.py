@@ -3,31 +3,84 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from clustercal.config import parse_config
 from clustercal.report import fit_figures, listings, posterior_figures, survey_figures
-from clustercal.report.nulls import BetweenSlices, NullTest
+from clustercal.report.comparison import (
+    comparison_items,
+    evidence_ratios,
+    log_evidence,
+    same_data,
+    tensions,
+)
 from clustercal.report.page import Finding, Item, Section, page_outputs, write_page
-from clustercal.report.results import Result, load_results, pipeline_options
-from clustercal.report.verdict import chain_summary, findings, null_findings
+from clustercal.report.results import AT_EDGE, BY_PRIOR, Result, load_results, pipeline_options
+from clustercal.report.verdict import failures, findings, prior_pulls, worst_first
 
 
-def _verdict(results: Sequence[Result], tests: Sequence[NullTest]) -> list[Finding]:
-    found = []
-    for result in results:
-        found += [Finding(f"{result.label}:")] * (len(results) > 1) + findings(result)
-    notes = [Finding(note, "caution") for note in results[0].posterior.data.survey.notes]
-    if about_data := null_findings(tests) + notes:
-        found += [Finding(f"The data of {results[0].label}:")] * (len(results) > 1) + about_data
-    return found
+def chain_summary(result: Result) -> dict[str, Any]:
+    """Return the entry of one chain in summary.json."""
+    chain, fit, biases = result.chain, result.fit, result.biases
+    pulls, evidence = prior_pulls(result) if chain.converged else {}, log_evidence(result)
+    summary: dict[str, Any] = {
+        "chain": str(result.file.path),
+        "sampler": chain.sampler,
+        "quotable": not failures(result),
+        "failures": failures(result),
+        "converged": chain.converged,
+        "problem": chain.problem,
+        "chi2": fit.chi2 if result.posterior.likelihoods_with("chi2") else None,
+        "dof": fit.dof,
+        "p_value": result.p_value if chain.converged else None,
+        "posterior_predictive": result.predictive_p,
+        "log_evidence": evidence[0],
+        "log_evidence_sd": evidence[1],
+        "null_tests": [asdict(test) | {"p_value": test.p_value} for test in result.null_tests],
+        "parameters": {
+            name: {
+                "mean": chain.mean[index],
+                "sd": result.sd[index],
+                "ess": chain.ess[index],
+                "best": fit.point[index],
+                "truth": result.truth.get(name),
+                "at_prior_edge": result.roles[name] == AT_EDGE,
+                "set_by_prior": result.roles[name] == BY_PRIOR,
+                "prior_pull": pulls.get(name),
+            }
+            for index, name in enumerate(chain.names)
+        },
+        "derived": {name: {"mean": mean, "sd": sd} for name, (mean, sd) in result.derived.items()},
+        "mass_at_pivot": None,
+        "bias": None,
+        "cautions": [each.text for each in findings(result) if each.kind in ("caution", "failure")],
+    }
+    if result.relation:
+        values = (*result.relation.pivot, *result.relation.at_pivot)
+        summary["mass_at_pivot"] = dict(
+            zip(("richness", "z", "ln_m200m", "sd"), values, strict=True)
+        )
+    if biases is not None:
+        summary["bias"] = {
+            sample.name: {"mean": column.mean(), "sd": column.std()}
+            for sample, column in zip(result.posterior.data.samples, biases.T, strict=True)
+        }
+    return summary
 
 
-def _details(
-    results: Sequence[Result], between: BetweenSlices | None, tests: Sequence[NullTest]
-) -> list[Section]:
+def verdict(results: Sequence[Result]) -> list[Finding]:
+    """Return the findings on all chains, the worst first."""
+    return worst_first(
+        Finding(f"{result.label}: " * (len(results) > 1) + each.text, each.kind)
+        for result in results
+        for each in findings(result)
+    )
+
+
+def _details(results: Sequence[Result]) -> list[Section]:
     first = results[0]
-    data, digest = first.posterior.data, first.file.metadata["clustercal_data"]
-    alike = [each for each in results if each.file.metadata["clustercal_data"] == digest]
+    data, between = first.posterior.data, first.between_slices
+    alike = [each for each in results if same_data(each, first)]
     whose = f"From here on, the data are those of {first.label}. Other chains fit other data."
     parameters: list[Item] = [
         *listings.parameter_tables(results),
@@ -48,7 +101,11 @@ def _details(
         *posterior_figures.bias_plot(results, alike),
     ]
     nulls: list[Item] = [
-        *listings.null_table(tests),
+        *(
+            table
+            for n, each in enumerate(results, 1)
+            for table in listings.null_table(each, f"_{n}" * (n > 1))
+        ),
         *([fit_figures.between_slices_plot(between)] if between else []),
         *survey_figures.trends_plot(data.survey),
         *survey_figures.abundance_plot(data),
@@ -62,6 +119,7 @@ def _details(
     return [
         Section("Mass and richness", posterior_figures.relation_plot(results)),
         Section("Parameters", parameters),
+        Section("Evidence and tension", comparison_items(results)),
         Section("Biases", biases),
         Section("Data and model", fit),
         Section("Null tests", nulls),
@@ -76,17 +134,16 @@ def report(paths: Sequence[str | Path], folder: Path, overrides: Sequence[str]) 
     outputs = page_outputs(folder, "report")
     options = pipeline_options(parse_config("", overrides))
     results = load_results(paths, options)
-    between, tests = results[0].between_slices, results[0].null_tests
-    verdict = _verdict(results, tests)
-    print(*(finding.text for finding in verdict), sep="\n")
+    print(*(finding.text for finding in verdict(results)), sep="\n")
     for table in listings.parameter_tables(results):
         print(f"\n{table.caption}\n{table.text}", flush=True)
     chains = [chain_summary(result) for result in results]
     summary = chains[0] | {
-        "null_tests": [asdict(test) | {"p_value": test.p_value} for test in tests],
+        "evidence_ratios": evidence_ratios(results),
+        "tensions": tensions(results),
         "chains": chains,
     }
     title = f"Cluster calibration: {', '.join(result.label for result in results)}"
-    sections = [Section("Verdict", verdict), *_details(results, between, tests)]
+    sections = [Section("Verdict", verdict(results)), *_details(results)]
     write_page(outputs, title, sections, summary)
     print(f"\nWrote {folder / 'index.html'}, with summary.json, figures/ and tables/ beside it.")

@@ -8,9 +8,9 @@ import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.data import DataSet
-from clustercal.report.nulls import NullTest
 from clustercal.report.page import Finding, Item, Listing
-from clustercal.report.relation import has_power_law, is_sdss_redmapper
+from clustercal.report.published import is_catalogue, published_relations
+from clustercal.report.relation import has_power_law
 from clustercal.report.results import AT_EDGE, BY_PRIOR, Result
 from clustercal.report.tables import (
     Table,
@@ -20,6 +20,7 @@ from clustercal.report.tables import (
     symbol,
     with_error,
 )
+from clustercal.report.verdict import failures
 
 _SAMPLERS = {
     "emcee": "emcee: Foreman-Mackey et al. (2013)",
@@ -67,6 +68,7 @@ def parameter_tables(results: Sequence[Result]) -> list[Table]:
         elif chain.converged:
             name, columns["Posterior"] = "parameters", values
             caption = f"Priors and posteriors (mean ± standard deviation) of {result.label}."
+            caption += " It fails the verdict, and is not to be quoted." * bool(failures(result))
         else:
             continue
         if truth := result.truth:
@@ -105,7 +107,7 @@ def bias_tables(results: Sequence[Result]) -> list[Table]:
 
 
 def chi2_table(results: Sequence[Result]) -> list[Table]:
-    """Return each likelihood's part of chi-squared, where there is more than one to compare."""
+    """Return each likelihood's part of chi-squared, and its posterior predictive check."""
     rows = []
     for result in (each for each in results if each.chain.converged):
         posterior, point = result.posterior, result.fit.point
@@ -113,17 +115,21 @@ def chi2_table(results: Sequence[Result]) -> list[Table]:
             [chi2] = posterior.outputs(point, ("data_vector", f"{name}_chi2"))
             known = name in posterior.likelihoods_with("theory")
             size = str(len(posterior.predict(point, name))) if known else ""
-            rows.append([result.label, name, size, f"{chi2:.1f}"])
-    header = ["Chain", "Likelihood", "Data points", "χ²"]
-    return [Table("chi2", "χ² at each best fit.", header, rows)] if len(rows) > 1 else []
+            check = probability(result.predictive_p[name]) if known else ""
+            rows.append([result.label, name, size, f"{chi2:.1f}", check])
+    header = ["Chain", "Likelihood", "Data points", "χ²", "Posterior predictive"]
+    caption = "χ² at each best fit, and the chance that data drawn from the posterior fit worse."
+    return [Table("chi2", caption, header, rows)] if rows else []
 
 
-def null_table(tests: Sequence[NullTest]) -> list[Table]:
-    """Return the null tests with their probabilities."""
-    rows = [[t.name, f"{t.chi2:.1f}", str(t.dof), probability(t.p_value)] for t in tests]
+def null_table(result: Result, suffix: str) -> list[Table]:
+    """Return a chain's null tests with their probabilities."""
+    rows = [
+        [t.name, f"{t.chi2:.1f}", str(t.dof), probability(t.p_value)] for t in result.null_tests
+    ]
     header = ["Test", "χ²", "Degrees of freedom", "Probability to exceed"]
-    caption = "Null tests. Poisson errors leave out sample variance, and so overstate a difference."
-    return [Table("null_tests", caption, header, rows)] if rows else []
+    caption = f"Null tests of {result.label}. Those with Poisson errors do not enter the verdict."
+    return [Table("null_tests" + suffix, caption, header, rows)] if rows else []
 
 
 def survey_items(data: DataSet) -> list[Item]:
@@ -203,8 +209,10 @@ def citations(results: Sequence[Result]) -> list[Item]:
             works.append("The lensing masses: the source named in their table")
         if result.chain.sampler in _SAMPLERS:
             works.append(_SAMPLERS[result.chain.sampler])
-        if is_sdss_redmapper(posterior.data):
+        if is_catalogue(posterior.data, "redmapper sdss|dr8"):
             works.append("SDSS redMaPPer: Rykoff et al. (2014); Rozo et al. (2015)")
-            works += ["The lensing calibration: Simet et al. (2017)"] * bool(result.relation)
+        if result.relation:
+            published = published_relations(posterior.data, result.h0)
+            works += [f"The calibration by {each.method}: {each.source}" for each in published]
     works.append("GetDist, for the contours: Lewis (2019)")
     return [Finding(f"{work}.") for work in dict.fromkeys(works)]

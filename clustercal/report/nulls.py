@@ -22,6 +22,7 @@ class NullTest:
     chi2: float
     dof: int
     decisive: bool = True
+    cure: str = ""
 
     @property
     def p_value(self) -> float:
@@ -70,7 +71,8 @@ def _slice_tests(between: BetweenSlices) -> list[NullTest]:
         name = f"w(θ) between slices {near + 1} and {far + 1}, against {against}"
         # Neighbours do correlate, so zero is no null for them.
         decisive = bool(between.model is not None or far > near + 1)
-        tests.append(NullTest(name, float(chi2), len(rows.w), decisive))
+        cure = "Check the mask" + (" and the photo-z errors." if far == near + 1 else ".")
+        tests.append(NullTest(name, float(chi2), len(rows.w), decisive, cure))
     return tests
 
 
@@ -94,6 +96,9 @@ def null_tests(survey: Survey, between: BetweenSlices | None) -> list[NullTest]:
             f"Cluster density against {trend.name}" + ", after weighting" * trend.weighted,
             trend.chi2_after,
             trend.dof,
+            cure="Mask the worst of that condition"
+            + ", or weight by it" * (not trend.weighted)
+            + ".",
         )
         for trend in survey.trends
     ]

@@ -17,6 +17,7 @@ from clustercal.report.figures import save_figure
 from clustercal.report.tables import Table
 from clustercal.version import VERSION
 
+Kind = Literal["headline", "fine", "caution", "failure", "plain"]
 _PAGE = ("index.html", "summary.json")
 
 
@@ -34,7 +35,7 @@ class Finding:
     """A statement, and how much it should worry the reader."""
 
     text: str
-    kind: Literal["headline", "fine", "caution", "failure", "plain"] = "plain"
+    kind: Kind = "plain"
 
 
 @dataclass(frozen=True)

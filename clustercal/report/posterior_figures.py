@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -16,16 +17,11 @@ from clustercal.arrays import FloatArray
 from clustercal.inference.chains import MARKOV_SAMPLERS
 from clustercal.report.figures import GREY, colour, literal, log_x, panels
 from clustercal.report.page import Plot
-from clustercal.report.relation import (
-    POWER_LAW,
-    Masses,
-    baxter16,
-    is_sdss_redmapper,
-    power_law,
-    simet17,
-)
+from clustercal.report.published import published_relations
+from clustercal.report.relation import POWER_LAW, Masses, power_law
 from clustercal.report.results import BY_PRIOR, Result
 from clustercal.report.tables import interval, symbol
+from clustercal.report.verdict import failures
 
 MAX_IN_CORNER = 6
 _TRUTH: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1.0}
@@ -40,10 +36,14 @@ def chain_key(results: Sequence[Result], shown: Sequence[Result]) -> list[Line2D
     ]
 
 
-def _band(axes: Axes, richness: FloatArray, masses: Masses, shade: str, label: str) -> None:
+def _band(
+    axes: Axes, richness: FloatArray, masses: Masses, shade: str, label: str, style: Any = "-"
+) -> None:
     low, middle, high = (np.exp(masses.ln_mass + k * masses.error) / 1e14 for k in (-1, 0, 1))
-    axes.fill_between(richness, low, high, color=shade, alpha=0.25, linewidth=0)
-    axes.plot(richness, middle, color=shade, label=f" {label}")
+    axes.fill_between(
+        richness, low, high, color=shade, alpha=0.25 if style == "-" else 0.15, linewidth=0
+    )
+    axes.plot(richness, middle, color=shade, linestyle=style, label=f" {label}")
 
 
 def relation_plot(results: Sequence[Result]) -> list[Plot]:
@@ -56,15 +56,20 @@ def relation_plot(results: Sequence[Result]) -> list[Plot]:
     figure, [axes] = panels(1, size=(5.6, 3.8))
     for index, relation in relations.items():
         richness = np.geomspace(*relation.richness_range)
-        _band(
-            axes, richness, relation.at(richness, z), colour(index), literal(results[index].label)
+        label = literal(results[index].label) + ", not to be quoted" * bool(
+            failures(results[index])
         )
+        _band(axes, richness, relation.at(richness, z), colour(index), label)
     richness = np.geomspace(*relations[first].richness_range)
     caption = f"Mean mass at fixed richness and z = {z:g}. Bands are ±1σ on the mean, not scatter."
-    if is_sdss_redmapper(data) and np.isfinite(h0 := results[first].h0):
-        paper = np.exp(baxter16()(richness, z).ln_mass) / 1e14
-        axes.plot(richness, paper, ":", color="black", label=" Baxter et al. (2016), clustering")
-        _band(axes, richness, simet17(h0)(richness, z), GREY, "Simet et al. (2017), lensing")
+    published = {
+        each.source: (each, relation.richness_range)
+        for index, relation in relations.items()
+        for each in published_relations(results[index].posterior.data, results[index].h0)
+    }
+    for (each, ends), style in zip(published.values(), cycle(("-.", ":", (0, (6, 2, 1, 2, 1, 2))))):
+        where, label = np.geomspace(*ends), literal(f"{each.source}, {each.method}")
+        _band(axes, where, each.at(where, z), GREY, label, style)
     if data.truth.keys() >= set(POWER_LAW):
         truth = power_law(np.array([data.truth[name] for name in POWER_LAW]), np.zeros((3, 3)))
         axes.plot(richness, np.exp(truth(richness, z).ln_mass) / 1e14, label=" truth", **_TRUTH)

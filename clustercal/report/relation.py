@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from clustercal.arrays import FloatArray
-from clustercal.data import DataSet, Sample, richness_limits
+from clustercal.data import Sample, richness_limits
 from clustercal.inference.chains import Chain
 from clustercal.inference.posterior import Posterior
-from clustercal.selection.mass_richness import PIVOT_RICHNESS, PIVOT_Z, power_law_terms
+from clustercal.selection.mass_richness import PIVOT_RICHNESS, PIVOT_Z
 
 SECTION = "mass_richness"
 POWER_LAW = [f"{SECTION}--{name}" for name in ("ln_a", "alpha", "beta")]
-_MOST_DRAWS = 400
+MOST_DRAWS = 400
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,25 @@ class Relation:
         richness, z = np.where((low <= usual) & (usual <= high), usual, rounded).tolist()
         return richness, z
 
+    @property
+    def at_pivot(self) -> tuple[float, float]:
+        """Ln of the mean M200m / Msun at the `pivot`, and its error."""
+        masses = self.at(*map(np.array, self.pivot))
+        return float(masses.ln_mass), float(masses.error)
 
-def power_law(mean: FloatArray, covariance: FloatArray, scatter: float = 0.0) -> MassFunction:
-    """Return Eq. 14, given the mean and covariance of (ln A, alpha, beta)."""
+
+def power_law(
+    mean: FloatArray,
+    covariance: FloatArray,
+    scatter: float = 0.0,
+    pivot: tuple[float, float] = (PIVOT_RICHNESS, PIVOT_Z),
+) -> MassFunction:
+    """Return Baxter et al. (2016), Eq. 14, given the mean and covariance of ln A, alpha, beta."""
 
     def at(richness: FloatArray, z: FloatArray) -> Masses:
         # ln M is linear in the parameters, so their first two moments give its own exactly.
-        terms = power_law_terms(richness, z)
+        logs = np.log(richness / pivot[0]), np.log((1 + z) / (1 + pivot[1]))
+        terms = np.stack(np.broadcast_arrays(1.0, *logs), axis=-1)
         variance = np.maximum(np.vecdot(terms @ covariance, terms), 0)
         return Masses(terms @ mean, np.sqrt(variance), np.full(variance.shape, scatter))
 
@@ -109,7 +121,7 @@ def _tabulated(posterior: Posterior, draws: FloatArray, samples: Sequence[Sample
 
     richness, z = np.geomspace(*_richness_range(samples), 16), np.linspace(*_z_range(samples), 4)
     ln_mass, scatter = posterior.evaluate(
-        draws[:_MOST_DRAWS],
+        draws[:MOST_DRAWS],
         lambda point, _: np.stack(posterior.model.masses(point, richness, z), -3),
     ).swapaxes(0, 1)
     table = np.stack([ln_mass.mean(0), ln_mass.std(0), np.sqrt(np.mean(scatter**2, 0))], axis=-1)
@@ -134,30 +146,3 @@ def chain_relation(chain: Chain, posterior: Posterior, draws: FloatArray) -> Rel
     if has_power_law(posterior):
         return Relation(_fitted_power_law(chain, posterior, draws), samples)
     return Relation(_tabulated(posterior, draws, samples), samples)
-
-
-def is_sdss_redmapper(data: DataSet) -> bool:
-    """Say whether the clusters are real SDSS redMaPPer ones, whose richness others calibrated."""
-    origin = data.origin.lower()
-    named = "redmapper" in origin and ("sdss" in origin or "dr8" in origin)
-    return named and not data.truth and "mock" not in origin
-
-
-def baxter16() -> MassFunction:
-    """Return Table 1 of Baxter et al. (2016), which gives no correlations."""
-    return power_law(np.array([33.66, 1.18, 1.86]), np.diag([0.18, 0.16, 2.4]) ** 2)
-
-
-def simet17(h0: float) -> MassFunction:
-    """Return the weak-lensing calibration of Simet et al. (2017), for 0.1 < z < 0.33.
-
-    Notes
-    -----
-    Their abstract has log10(M200m h / Msun) = 14.344 +- 0.021 +- 0.023 at richness 40, and a slope
-    of 1.33 (+0.09, -0.10), with no evolution. The two are taken to be uncorrelated.
-    """
-    to_our_pivot = np.eye(3)
-    to_our_pivot[0, 1] = np.log(PIVOT_RICHNESS / 40)
-    errors = np.diag([np.log(10) * np.hypot(0.021, 0.023), 0.095, 0])
-    mean = np.array([np.log(10**14.344 / h0), 1.33, 0])
-    return power_law(to_our_pivot @ mean, to_our_pivot @ errors**2 @ to_our_pivot.T)

@@ -18,7 +18,7 @@ from clustercal.inference.chains import POINT_SAMPLERS, Chain, read_chains
 from clustercal.inference.fitting import Fit, best_fit, fit_at
 from clustercal.inference.posterior import Posterior, Prior
 from clustercal.report.nulls import BetweenSlices, NullTest, between_slices, null_tests
-from clustercal.report.relation import Relation, chain_relation
+from clustercal.report.relation import MOST_DRAWS, Relation, chain_relation
 
 MAX_CHAINS = 6
 AT_EDGE = "against its prior's edge"
@@ -37,7 +37,7 @@ def prior_role(prior: Prior, values: FloatArray, weights: FloatArray) -> str:
     return AT_EDGE if max(shares) > _EDGE_SHARE else ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Result:
     """`label` names the chain to the reader."""
 
@@ -76,6 +76,11 @@ class Result:
     def sd(self) -> FloatArray:
         """The posterior's widths or, about a single point, their Gaussian approximation."""
         return self.fit.error if self.is_point else self.chain.sd
+
+    @cached_property
+    def fisher_sd(self) -> FloatArray:
+        """The widths that the posterior would have about its mean, were no prior's edge near."""
+        return fit_at(self.posterior, self.chain.mean).error
 
     @cached_property
     def mismatch(self) -> float:
@@ -125,6 +130,54 @@ class Result:
         if not self.chain.converged:
             return None
         return chain_relation(self.chain, self.posterior, self.draws)
+
+    @cached_property
+    def corner_masses(self) -> FloatArray:
+        """Ln M at the pivot and the ends of the calibrated ranges, indexed [draw, place]."""
+        relation = self.relation
+        assert relation
+        richness, z = (
+            [*ends, middle]
+            for ends, middle in zip(
+                (relation.richness_range, relation.z_range), relation.pivot, strict=True
+            )
+        )
+        model, draws = self.posterior.model, self.draws[:MOST_DRAWS]
+        found = self.posterior.evaluate(draws, lambda at, _: model.masses(at, richness, z).ln_mass)
+        return found.reshape(len(draws), -1)
+
+    @property
+    def fitted_statistics(self) -> set[str]:
+        """The likelihoods' names, with one name for all that count the same pairs of clusters."""
+        same_pairs = ("wtheta", "line_of_sight", "cells")
+        return {"clustering" if n in same_pairs else n for n in self.posterior.likelihoods}
+
+    @cached_property
+    def predictive_p(self) -> dict[str, float]:
+        """Each likelihood's chance that data drawn from the posterior fit worse than ours.
+
+        Notes
+        -----
+        Gelman, Meng & Stern (1996), with chi-squared as the discrepancy. At each point that of
+        new data follows its own distribution, so none need be drawn.
+        """
+        posterior = self.posterior
+        names = [
+            n
+            for n in posterior.likelihoods_with("chi2")
+            if posterior.writes("data_vector", f"{n}_theory")
+        ]
+        if not (self.chain.converged and names):
+            return {}
+        keys = [("data_vector", f"{name}_chi2") for name in names]
+        return {
+            name: float(
+                np.mean(chdtrc(len(posterior.at_start("data_vector", f"{name}_theory")), chi2))
+            )
+            for name, chi2 in zip(
+                names, posterior.outputs(self.draws[:MOST_DRAWS], *keys), strict=True
+            )
+        }
 
     @cached_property
     def between_slices(self) -> BetweenSlices | None:

@@ -1,84 +1,164 @@
-"""What a reader must know first about a chain, in words and as JSON."""
+"""Whether a fit can be quoted: the one judgement that reports, masses and studies share."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
+from scipy.special import erfcx
 
-from clustercal.data import Correlations
 from clustercal.inference.chainfile import SAME_POSTERIOR
-from clustercal.report.nulls import NullTest
-from clustercal.report.page import Finding
-from clustercal.report.relation import POWER_LAW, Masses, is_sdss_redmapper, simet17
-from clustercal.report.results import AT_EDGE, BY_PRIOR, Result
+from clustercal.report.page import Finding, Kind
+from clustercal.report.published import published_relations
+from clustercal.report.relation import POWER_LAW
+from clustercal.report.results import AT_EDGE, BY_PRIOR, MAX_CHAINS, Result
 from clustercal.report.tables import probability, signed, symbol, to_precision, with_error
 
+DOUBTFUL_P, FAILING_P = 0.01, 0.001
+DOUBTFUL_PULL, FAILING_PULL = 2.5, 3.0
 # The priors shift ln M by about the square of its statistical error, or up to three times that.
 _WEAK = 0.4
-FAILS_BELOW = 0.01
+_DECIDED_BY_EDGE = 1.5
+_AMPLITUDES = {"mass_richness": POWER_LAW[0], "richness_mass": "richness_mass--ln_richness"}
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
-def _at_pivot(result: Result) -> tuple[float, float, Masses] | None:
+def _by_probability(p: float) -> Kind:
+    return "failure" if p < FAILING_P else "caution" if p < DOUBTFUL_P else "fine"
+
+
+def _mass(result: Result, quotable: bool) -> list[Finding]:
     if result.relation is None:
-        return None
-    richness, z = result.relation.pivot
-    return richness, z, result.relation.at(np.array(richness), np.array(z))
-
-
-def _mass(result: Result) -> list[Finding]:
-    if (pivot := _at_pivot(result)) is None:
         return []
-    richness, z, masses = pivot
-    ln_mass, error = float(masses.ln_mass), float(masses.error)
+    richness, z = result.relation.pivot
+    ln_mass, error = result.relation.at_pivot
+    where = f"at richness {richness:g} and z = {z:g}"
+    if not quotable:
+        return [Finding(f"Not to be quoted: ln M = {with_error(ln_mass, error)} {where}.")]
     power = int(ln_mass / np.log(10))
     low, middle, high = np.exp(ln_mass + error * np.array([-1, 0, 1])) / 10.0**power
     above, below = (to_precision(each, middle - low) for each in (high - middle, middle - low))
-    findings = [
-        Finding(
-            f"Mean M200m = {to_precision(middle, middle - low)} (+{above}, −{below}) × "
-            f"10{str(power).translate(_SUPERSCRIPTS)} M☉ at richness {richness:g} and z = {z:g}: "
-            f"ln M = {with_error(ln_mass, error)}.",
-            "headline",
+    text = (
+        f"Mean M200m = {to_precision(middle, middle - low)} (+{above}, −{below}) × "
+        f"10{str(power).translate(_SUPERSCRIPTS)} M☉ {where}: ln M = {with_error(ln_mass, error)}."
+    )
+    return [Finding(text, "headline"), *_against_published(result)]
+
+
+def _against_published(result: Result) -> list[Finding]:
+    assert result.relation
+    ln_mass, error = result.relation.at_pivot
+    found = []
+    for each in published_relations(result.posterior.data, result.h0):
+        theirs = each.at(*map(np.array, result.relation.pivot))
+        difference = ln_mass - float(theirs.ln_mass)
+        text = (
+            f"{np.exp(difference):.2f} times the {each.method} mass of {each.source}, "
+            f"ln M = {with_error(float(theirs.ln_mass), float(theirs.error))}"
         )
-    ]
-    amplitude = POWER_LAW[0]
-    role = "fixed" if amplitude in result.posterior.fixed else result.roles.get(amplitude)
-    if role:
-        findings.append(Finding(f"This mass is not a measurement: ln A is {role}.", "failure"))
-    elif error > _WEAK:
+        if any(each.method in name for name in result.fitted_statistics):
+            found.append(Finding(f"The mass is {text}. This fit uses {each.method} too."))
+        else:
+            tension = abs(difference) / np.hypot(error, float(theirs.error))
+            kind: Kind = "caution" if tension > 2 else "fine"
+            found.append(Finding(f"The mass is {text}: {tension:.1f}σ apart.", kind))
+    return found
+
+
+def _information(result: Result) -> list[Finding]:
+    """Say whether it is the data that give the mass."""
+    if result.relation is None:
+        return []
+    amplitude, found = _AMPLITUDES.get(result.posterior.model.relation or "", ""), []
+    if (fixed := amplitude in result.posterior.fixed) or result.roles.get(amplitude) == BY_PRIOR:
+        why = f"{symbol(amplitude)} is {'fixed' if fixed else BY_PRIOR}"
+        found.append(Finding(f"This mass is not a measurement: {why}.", "failure"))
+    elif result.relation.at_pivot[1] > _WEAK:
         text = (
             "The data are too weak to quote this as a mass: with errors this large, the flat "
             "priors lead ln M low by up to its error. See docs/validation.md."
         )
-        findings.append(Finding(text, "failure"))
+        found.append(Finding(text, "failure"))
     if slopes := [symbol(name) for name in POWER_LAW[1:] if result.roles.get(name) == BY_PRIOR]:
         text = f"The data do not constrain {' or '.join(slopes)}, so masses away from the pivot"
-        findings.append(Finding(f"{text} rest on the prior.", "caution"))
-    if is_sdss_redmapper(result.posterior.data) and np.isfinite(result.h0):
-        lensing = simet17(result.h0)(np.array(richness), np.array(z))
-        difference = ln_mass - float(lensing.ln_mass)
-        tension = abs(difference) / np.hypot(error, float(lensing.error))
-        text = (
-            f"That is {np.exp(difference):.2f} times the lensing mass of Simet et al. (2017), "
-            f"ln M = {with_error(float(lensing.ln_mass), float(lensing.error))}"
+        found.append(Finding(f"{text} rest on the prior.", "caution"))
+    return found
+
+
+def beyond_edge(distance: float) -> float:
+    """Return how far past a cut a unit Gaussian peaks, given the mean distance of what is left.
+
+    Notes
+    -----
+    For a peak at t beyond the cut, that mean distance is phi(t) / (1 - Phi(t)) - t.
+    """
+    peak = np.sinh(np.linspace(6, -4, 500))
+    return float(np.interp(distance, np.sqrt(2 / np.pi) / erfcx(peak / 2**0.5) - peak, peak))
+
+
+def _edge(result: Result, index: int) -> Finding:
+    """Estimate what a parameter, and the masses with it, would do if its edge were not there.
+
+    Notes
+    -----
+    The parameter would be a Gaussian of its Fisher width, centred so that the cut leaves the mean
+    that the chain has. A cut on it does not change how the masses regress on it.
+    """
+    chain, name = result.chain, result.chain.names[index]
+    prior, mean, width = result.posterior.priors[name], chain.mean[index], result.fisher_sd[index]
+    edge = min(prior.low, prior.high, key=lambda each: abs(each - mean))
+    pull = beyond_edge(abs(mean - edge) / width)
+    text = f"{symbol(name)} is against its prior's edge at {to_precision(edge, chain.sd[index])}"
+    cure = "Widen that range or, if it is a physical limit, add what the model lacks."
+    if result.relation:
+        ln_mass = result.corner_masses
+        with np.errstate(invalid="ignore", divide="ignore"):  # A fixed mass has no correlation.
+            correlation = np.corrcoef(result.draws[: len(ln_mass), index], ln_mass.T)[0, 1:]
+        spread = np.hypot(pull * width + abs(mean - edge), width) / chain.sd[index]
+        growth = np.sqrt(1 + np.nanmax(correlation**2, initial=0) * (spread**2 - 1))
+        if growth > _DECIDED_BY_EDGE:
+            text += f", without which masses could be off by {growth:.1f} times their error"
+            return Finding(f"This mass is not a measurement: {text}. {cure}", "failure")
+    if pull > FAILING_PULL:
+        return Finding(f"{text}, and the data want it well beyond. {cure}", "failure")
+    return Finding(f"{text}, which cuts the posterior.", "caution")
+
+
+def prior_pulls(result: Result) -> dict[str, float]:
+    """Return the tension between the data and each Gaussian prior, in sigma.
+
+    Notes
+    -----
+    The posterior's mean scatters about the prior's by the difference of their variances (Raveri &
+    Hu 2019). That is held above a quarter of the prior's, so that noise cannot make it vanish.
+    """
+    chain, pulls = result.chain, {}
+    for name, mean, sd in zip(chain.names, chain.mean, chain.sd, strict=True):
+        if (prior := result.posterior.priors[name]).gaussian:
+            variance = prior.quantiles.var()
+            scatter = np.sqrt(max(variance - sd**2, variance / 4))
+            pulls[name] = float((mean - prior.quantiles.mean()) / scatter)
+    return pulls
+
+
+def _priors(result: Result) -> list[Finding]:
+    found = [
+        Finding(
+            f"The data pull {symbol(name)} {abs(pull):.1f}σ {'above' if pull > 0 else 'below'} its "
+            f"prior of {result.posterior.priors[name].text}. The prior or the model is wrong.",
+            "failure" if abs(pull) > FAILING_PULL else "caution",
         )
-        if any("lensing" in name for name in result.posterior.likelihoods):
-            findings.append(Finding(f"{text}. This fit uses lensing of the same clusters."))
-        elif tension > 2 and difference > 0:
-            cause = (
-                "Optical selection is thought to boost redMaPPer's clustering, which clustering "
-                "alone cannot tell from mass."
-            )
-            findings.append(Finding(f"{text}: {tension:.1f}σ apart. {cause}", "caution"))
-        else:
-            findings.append(
-                Finding(f"{text}: {tension:.1f}σ apart.", "caution" if tension > 2 else "fine")
-            )
-    return findings
+        for name, pull in prior_pulls(result).items()
+        if abs(pull) > DOUBTFUL_PULL
+    ]
+    found += [_edge(result, i) for i, role in enumerate(result.roles.values()) if role == AT_EDGE]
+    found = found or [Finding("No parameter strains against its prior.", "fine")]
+    if loose := [symbol(name) for name, role in result.roles.items() if role == BY_PRIOR]:
+        found.append(Finding(f"Set by their priors, not by the data: {', '.join(loose)}.", "fine"))
+    return found
 
 
-def _goodness(result: Result) -> Finding:
+def _goodness(result: Result, acceptable: bool) -> Finding:
+    """Judge chi-squared. A fit is called `acceptable` only if it has no other failure."""
     fit, p = result.fit, result.p_value
     if not np.isfinite(p):
         return Finding("No goodness of fit: the likelihoods leave no χ² with degrees of freedom.")
@@ -86,34 +166,49 @@ def _goodness(result: Result) -> Finding:
     counted = result.posterior.likelihoods_with("chi2")
     if others := [name for name in result.posterior.likelihoods if name not in counted]:
         text += f", without the likelihood {' or '.join(others)}"
-    if p < FAILS_BELOW:
-        return Finding(f"Poor fit: {text}. The model or the covariance is wrong.", "failure")
-    if p > 1 - FAILS_BELOW:
+    if p < DOUBTFUL_P:
+        text = f"Poor fit: {text}. Check the model and the covariance."
+        return Finding(text, _by_probability(p))
+    if p > 1 - DOUBTFUL_P:
         return Finding(f"Too good a fit: {text}. The errors may be too large.", "caution")
-    return Finding(f"Acceptable fit: {text}.", "fine")
+    return Finding(f"Acceptable fit: {text}.", "fine") if acceptable else Finding(f"{text}.")
 
 
-def covariance_findings(rows: Correlations | None) -> list[Finding]:
-    """Warn of a fit that is weighted by a jackknife."""
-    text = (
-        "w(θ) is weighted by its own jackknife, which gives larger errors to rows that are high by "
-        "chance. For sparse samples the biases and masses then come out low. The default, "
-        "[wtheta_like] covariance = analytic, avoids that where the data vector has one."
-    )
-    return [Finding(text, "caution")] if rows and rows.patches else []
+def _each_likelihood(result: Result) -> list[Finding]:
+    """Find a small likelihood that fits badly, which the total chi-squared would hide."""
+    if len(result.posterior.likelihoods) == 1:
+        return []
+    return [
+        Finding(
+            f"Poor fit of the likelihood {name}: posterior predictive {probability(p)}. It "
+            "disagrees with the others, or its model is wrong.",
+            _by_probability(p),
+        )
+        for name, p in result.predictive_p.items()
+        if p < DOUBTFUL_P
+    ]
 
 
-def _priors(result: Result) -> list[Finding]:
-    edge, prior = (
-        ", ".join(symbol(name) for name, role in result.roles.items() if role == wanted)
-        for wanted in (AT_EDGE, BY_PRIOR)
-    )
-    rest = f" Set by their priors, not by the data: {prior}." if prior else ""
-    if edge:
-        return [
-            Finding(f"Against a prior's edge, which cuts the posterior: {edge}.{rest}", "caution")
-        ]
-    return [Finding(f"No parameter is pushed against a prior's edge.{rest}", "fine")]
+def _data(result: Result) -> list[Finding]:
+    """Return the null tests that fail, allowing for their number, and the data's own cautions."""
+    decisive = [test for test in result.null_tests if test.decisive]
+    found = [
+        Finding(
+            f"A null test fails. {test.name}: χ² = {test.chi2:.1f} for {test.dof} degrees of "
+            f"freedom ({probability(test.p_value)}). {test.cure}",
+            kind,
+        )
+        for test in sorted(decisive, key=lambda test: test.p_value)
+        if (kind := _by_probability(test.p_value * len(decisive))) != "fine"
+    ]
+    if (rows := result.posterior.fitted_rows()) and rows.patches:
+        text = (
+            "w(θ) is weighted by its own jackknife, which gives larger errors to rows that are "
+            "high by chance. For sparse samples the biases and masses then come out low. The "
+            "default, [wtheta_like] covariance = analytic, avoids that."
+        )
+        found.append(Finding(text, "caution"))
+    return found + [Finding(note, "caution") for note in result.posterior.data.survey.notes]
 
 
 def _truth(result: Result) -> list[Finding]:
@@ -130,85 +225,46 @@ def _truth(result: Result) -> list[Finding]:
     return [Finding(text, "caution" if max(map(abs, pulls.values())) > 3 else "fine")]
 
 
-def findings(result: Result) -> list[Finding]:
-    """Return the verdict on one chain, most important first."""
-    chain = result.chain
-    if result.is_point:
-        found = [
-            Finding(f"NOT CONVERGED to a posterior: {chain.problem}.", "failure"),
-            Finding(f"At that point χ² = {result.fit.chi2:.1f}."),
-        ]
-    elif not chain.converged:
-        text = (
-            f"NOT CONVERGED: {chain.problem}. It gives no result yet. Let it run on, or resume it "
-            "with -p runtime.resume=T and a higher cap."
-        )
-        found = [Finding(text, "failure")]
-    else:
-        sampling = f"Converged: {chain.sampler}, at least {chain.ess.min():,.0f} effective samples."
-        found = [*_mass(result), Finding(sampling, "fine"), _goodness(result)]
-        found += (
-            covariance_findings(result.posterior.fitted_rows()) + _priors(result) + _truth(result)
-        )
+def _sampling(result: Result) -> list[Finding]:
+    chain, found = result.chain, []
     if abs(result.mismatch) > SAME_POSTERIOR:
         text = (
             f"The pipeline now gives a log posterior {result.mismatch:.1f} below the chain's own. "
             "An option, a module or one of its files has changed since the run, so χ² and the "
             "model curves here are not those of the chain."
         )
-        found.insert(0, Finding(text, "failure"))
-    return found
+        found.append(Finding(text, "failure"))
+    if result.is_point:
+        text = f"NOT CONVERGED to a posterior: {chain.problem}."
+        return [*found, Finding(text, "failure"), Finding(f"There χ² = {result.fit.chi2:.1f}.")]
+    if not chain.converged:
+        text = f"NOT CONVERGED: {chain.problem}. It gives no result yet."
+        text += " Resume it with -p runtime.resume=T and a higher cap." * bool(chain.file)
+        return [*found, Finding(text, "failure")]
+    text = f"Converged: {chain.sampler}, at least {chain.ess.min():,.0f} effective samples."
+    return [*found, Finding(text, "fine")]
 
 
-def null_findings(tests: Sequence[NullTest]) -> list[Finding]:
-    """Return the null tests that fail, allowing for their number."""
-    decisive = [test for test in tests if test.decisive]
-    return [
-        Finding(
-            f"A null test fails. {test.name}: χ² = {test.chi2:.1f} for {test.dof} degrees of "
-            f"freedom ({probability(test.p_value)}).",
-            "caution",
-        )
-        for test in decisive
-        if test.p_value < FAILS_BELOW / len(decisive)
-    ]
+def worst_first(found: Iterable[Finding]) -> list[Finding]:
+    """Put failures first, then cautions, and leave the rest in order."""
+    return sorted(found, key=lambda each: (each.kind != "failure", each.kind != "caution"))
 
 
-def chain_summary(result: Result) -> dict[str, Any]:
-    """Return the entry of one chain in summary.json."""
-    chain, fit, biases = result.chain, result.fit, result.biases
-    summary: dict[str, Any] = {
-        "chain": str(result.file.path),
-        "sampler": chain.sampler,
-        "converged": chain.converged,
-        "problem": chain.problem,
-        "chi2": fit.chi2 if result.posterior.likelihoods_with("chi2") else None,
-        "dof": fit.dof,
-        "p_value": result.p_value if chain.converged else None,
-        "parameters": {
-            name: {
-                "mean": chain.mean[index],
-                "sd": result.sd[index],
-                "ess": chain.ess[index],
-                "best": fit.point[index],
-                "truth": result.truth.get(name),
-                "at_prior_edge": result.roles[name] == AT_EDGE,
-                "set_by_prior": result.roles[name] == BY_PRIOR,
-            }
-            for index, name in enumerate(chain.names)
-        },
-        "derived": {name: {"mean": mean, "sd": sd} for name, (mean, sd) in result.derived.items()},
-        "mass_at_pivot": None,
-        "bias": None,
-        "cautions": [each.text for each in findings(result) if each.kind in ("caution", "failure")],
-    }
-    if pivot := _at_pivot(result):
-        richness, z, masses = pivot
-        mass = {"ln_m200m": masses.ln_mass, "sd": masses.error}
-        summary["mass_at_pivot"] = {"richness": richness, "z": z} | mass
-    if biases is not None:
-        summary["bias"] = {
-            sample.name: {"mean": column.mean(), "sd": column.std()}
-            for sample, column in zip(result.posterior.data.samples, biases.T, strict=True)
-        }
-    return summary
+@lru_cache(maxsize=MAX_CHAINS)
+def findings(result: Result) -> list[Finding]:
+    """Return the verdict on one chain, the worst first."""
+    sampling, data = _sampling(result), _data(result)
+    if not result.chain.converged:
+        return worst_first(sampling + data)
+    checks = [*_priors(result), *_information(result), *_each_likelihood(result), *data]
+    sound = all(each.kind != "failure" for each in sampling + checks)
+    goodness = _goodness(result, sound)
+    mass = _mass(result, sound and goodness.kind != "failure")
+    found = [*sampling, goodness, *checks, *_truth(result)]
+    worries = [each for each in found if each.kind in ("failure", "caution")]
+    return worst_first([*worries, *mass, *(each for each in found if each not in worries)])
+
+
+def failures(result: Result) -> list[str]:
+    """Return why a fit cannot be quoted; nothing if it can."""
+    return [each.text for each in findings(result) if each.kind == "failure"]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from scipy.optimize import least_squares
 
 from clustercal import measure
 from clustercal.arrays import FloatArray
@@ -13,7 +14,6 @@ from clustercal.inference.likelihood import build_likelihood, within_angles
 from clustercal.inference.posterior import Posterior
 from clustercal.measure.selection import Labels, sample_labels, select_clusters
 from clustercal.model import Model
-from clustercal.optimise import least_squares, slopes
 from clustercal.parameters import (
     ALPHA,
     ASSEMBLY_BIAS,
@@ -31,7 +31,6 @@ from clustercal.studies.study import Json
 
 INTRINSIC_SCATTER = 0.3
 _FEWEST_FOR_SCATTER = 10
-_STEP = 1e-4
 
 
 def maximally_correlated_log_mass(
@@ -79,15 +78,16 @@ def fit_biases(base: Posterior, model: Model, point: Point) -> Json:
         w = model.part("wtheta").predict(point, Clusters(bias))[..., kept]
         return (w - rows.w) @ likelihood.whitening
 
-    found, covariance = least_squares(residuals, np.full(len(slices), 3.0), _STEP)
-    if not found.converged:
+    found = least_squares(residuals, np.full(len(slices), 3.0))
+    covariance = np.linalg.inv(found.jac.T @ found.jac)
+    if not found.success:
         raise InputError("No best fit of the biases in bins of Delta was found. Use fewer bins.")
-    response = covariance @ slopes(residuals, found.point, _STEP) @ likelihood.whitening.T
+    response = covariance @ found.jac.T @ likelihood.whitening.T
     return {
-        "bias": found.point,
+        "bias": found.x,
         "weighting": covariance,
         "covariance": response @ rows.with_jackknife().covariance @ response.T,
-        "chi2": np.sum(residuals(found.point) ** 2),
+        "chi2": np.sum(residuals(found.x) ** 2),
         "dof": len(rows.w) - len(slices),
     }
 

@@ -39,6 +39,19 @@ def _scale_cut(study: Study, end: int) -> Json:
     return fits.estimate(study, study.weighted_by(), data=cut)
 
 
+def nested_shift(shift: Json, whole: Json, part: Json) -> Json:
+    """Return the error and the significance of the shift from a fit to that of some of its rows.
+
+    Notes
+    -----
+    The two fits share those rows, so the variances subtract (Gratton & Challinor 2020). Errors
+    change a little with the point at which they are taken, so a tenth of one is the least.
+    """
+    error = {k: np.sqrt(max(part[k] ** 2 - whole[k] ** 2, (0.1 * whole[k]) ** 2)) for k in shift}
+    sigmas = {k: x / error[k] for k, x in shift.items()}
+    return {"error": error, "shift_over_sigma": sigmas, "shift_over_statistical": sigmas}
+
+
 def _baseline_weights(study: Study, settings: measure.Settings) -> dict[str, bool]:
     """Return which conditions the data vector was weighted by. Maps given since are others."""
     recorded = parse_config(study.base.data.config).sections
@@ -197,11 +210,15 @@ def run(study: Study) -> Outcome:
         with study.optional(name):
             fit = study.part(name, end, partial(_scale_cut, study, end))
             changes[name] = {"fit": fit} | fits.shift(given, fit, given)
-            # A subset's fit scatters about the whole's by the difference of their variances.
-            changes[name]["error"] = {
-                key: np.sqrt(max(error**2 - given["error"][key] ** 2, 0))
-                for key, error in fit["error"].items()
-            }
+            changes[name] |= nested_shift(changes[name]["shift"], given["error"], fit["error"])
+    study.notes += [
+        Finding(
+            f"The fit {name} differs by {abs(x):.1f}σ in {fits.labels(study.base)[key]}.", "caution"
+        )
+        for name, change in changes.items()
+        for key, x in change["shift_over_sigma"].items()
+        if abs(x) > TENSE
+    ]
     baseline, others, regions, tensions = (
         _measure_again(study, given) if can_measure else (given, {}, {}, {})
     )
@@ -228,7 +245,8 @@ def run(study: Study) -> Outcome:
         *fits.edge_findings({name: change["fit"] for name, change in changes.items()} | regions),
         Table(
             "shifts",
-            "The best fit, and its shift under other choices. σ is the total error.",
+            "The best fit, and its shift under other choices. For a scale cut, σ is the shift "
+            "that chance gives; for the others, the total error.",
             ["Measurement", *fits.labels(study.base).values(), "χ² / dof"],
             [[*first, f"{given['chi2']:.1f} / {given['dof']}"], *rows],
         ),

@@ -9,17 +9,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from clustercal.config import Config, parse_config
 from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.files import Outputs, write_text
 from clustercal.host.pipeline import load_pipeline
+from clustercal.inference.chains import MIN_EFFECTIVE_SAMPLES, Chain
+from clustercal.inference.fitting import best_fit, sample
 from clustercal.inference.posterior import Posterior
 from clustercal.parameters import COSMOLOGY_SECTION as COSMOLOGY
 from clustercal.report.page import Finding, Item, Listing, Section, page_outputs, plain, write_page
-from clustercal.report.results import pipeline_options
+from clustercal.report.results import Result, pipeline_options
 from clustercal.report.tables import Table
-from clustercal.report.verdict import covariance_findings
+from clustercal.report.verdict import findings, worst_first
 from clustercal.version import VERSION
 
 Json = dict[str, Any]
@@ -110,10 +114,24 @@ class Study:
         except InputError as error:
             self.skipped[name] = str(error)
 
+    def _judge(self) -> Json:
+        """Return what a report of the pipeline's chain would warn of."""
+        base = self.base
+        if base.is_slow:
+            why = "a study does not sample a model that runs CAMB at every point. Report its chain"
+            best = best_fit(base).point[np.newaxis]
+            chain = Chain(base.names, "maxlike", best, np.ones(1), np.zeros(1), 0 * best[0], why)
+        else:
+            chain = sample(base, MIN_EFFECTIVE_SAMPLES, progress=False)
+        found = findings(Result(self.pipeline.stem, chain, base))
+        return {each.text: each.kind for each in found if each.kind in ("failure", "caution")}
+
     def finish(self, summary: Json, items: list[Item]) -> None:
         """Print the results, and write them."""
         skipped = [Finding(f"Not done: {k}. {why}", "caution") for k, why in self.skipped.items()]
-        items = [*self.notes, *covariance_findings(self.base.fitted_rows()), *skipped, *items]
+        verdict = [Finding(*each) for each in self.part("the verdict", (), self._judge).items()]
+        failures = [each.text for each in verdict if each.kind == "failure"]
+        items = [*worst_first(verdict + self.notes + skipped), *items]
         items = [item for index, item in enumerate(items) if item not in items[:index]]
         for item in items:
             if isinstance(item, Table):
@@ -125,7 +143,11 @@ class Study:
             "pipeline": str(self.pipeline),
             "data": data.origin,
             "skipped": self.skipped,
-            "cautions": [e.text for e in items if isinstance(e, Finding) and e.kind == "caution"],
+            "quotable": not failures,
+            "failures": failures,
+            "cautions": [
+                e.text for e in items if isinstance(e, Finding) and e.kind in ("failure", "caution")
+            ],
         }
         changes = {"": self.options, "values.": self.values, "measure.": self.measure}
         lines = [f"{kind}{k} = {v}" for kind, keys in changes.items() for k, v in keys.items()]

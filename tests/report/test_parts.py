@@ -1,13 +1,20 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from scipy.stats import chi2_contingency, norm
+from scipy.stats import chi2_contingency, norm, truncnorm
 
+from clustercal import read_datavector
 from clustercal.data import Abundance
+from clustercal.errors import InputError
+from clustercal.files import shipped_root
 from clustercal.inference.posterior import Prior
 from clustercal.report.nulls import abundance_test
-from clustercal.report.relation import power_law, simet17
+from clustercal.report.published import is_catalogue, published_relations
+from clustercal.report.relation import power_law
 from clustercal.report.results import AT_EDGE, BY_PRIOR, prior_role
 from clustercal.report.tables import Table, with_error
+from clustercal.report.verdict import beyond_edge
 
 LEVELS = (np.arange(200) + 0.5) / 200
 
@@ -55,9 +62,39 @@ def test_the_band_is_the_spread_of_the_samples_masses():
     assert (found.ln_mass, found.error) == pytest.approx((each.mean(), each.std()))
 
 
-def test_the_lensing_mass_is_the_one_that_baxter_et_al_quote():
-    found = simet17(0.6774)(np.array(35.0), np.array(0.25))
-    assert found.ln_mass / np.log(10) == pytest.approx(14.43, abs=0.01)
+@pytest.mark.parametrize("peak", [-1.5, 0, 1, 4])
+def test_the_peak_beyond_a_cut_follows_from_the_mean_distance_to_it(peak):
+    assert beyond_edge(truncnorm(peak, np.inf).mean() - peak) == pytest.approx(peak, abs=0.01)
+
+
+def named(origin):
+    data = read_datavector(shipped_root() / "data/sdss_dr8_ngc.fits")
+    return replace(data, origin=origin, config="")
+
+
+def test_each_catalogue_gets_its_own_published_masses():
+    simet, baxter = published_relations(named("SDSS redMaPPer"), 0.6774)
+    pivot = np.array(35.0), np.array(0.25)
+    # Both as Baxter et al. (2016) quote them.
+    assert simet.at(*pivot).ln_mass / np.log(10) == pytest.approx(14.43, abs=0.01)
+    assert baxter.at(*pivot).ln_mass == pytest.approx(33.66, abs=0.001)
+    [des] = published_relations(named("redmapper_y1a1_public_v6.4_catalog.fits.gz"), 0.7)
+    found = des.at(np.array(40.0), np.array(0.35))
+    assert np.exp(found.ln_mass) == pytest.approx(3.081e14, rel=1e-3)
+    assert found.error == pytest.approx(0.05, abs=0.002)
+    assert not published_relations(named("ACT DR5 over SDSS"), 0.7)
+    assert not is_catalogue(named("LSST Y10 redMaPPer"), "redmapper y1")
+
+
+def test_a_user_can_add_a_published_relation(workspace):
+    table = workspace / "data/published_relations.csv"
+    table.write_text(table.read_text() + '"Me, You (2030)",X-ray,act dr5,7e14,7e13,3,1,0,0.5,0,0\n')
+    [mine] = published_relations(named("ACT DR5"), 0.7)
+    assert mine.source == "Me, You (2030)"
+    assert np.exp(mine.at(np.array(6.0), np.array(0.1)).ln_mass) == pytest.approx(2e15)
+    table.write_text(table.read_text().replace("7e14", "14.8"))
+    with pytest.raises(InputError, match="not in Msun/h"):
+        published_relations(named("ACT DR5"), 0.7)
 
 
 def test_regions_of_equal_density_pass_whatever_their_areas():

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -7,10 +8,12 @@ import numpy as np
 import pytest
 from scipy.stats import chi2
 
-from clustercal import read_datavector, report, write_datavector
+from clustercal import masses, read_datavector, report, write_datavector
 from clustercal.errors import InputError
+from clustercal.report import command, comparison
+from clustercal.report.command import chain_summary
 from clustercal.report.results import load_results
-from clustercal.report.verdict import chain_summary, findings
+from clustercal.report.verdict import failures, findings
 from tests.fitted import CHAIN
 from tests.pipelines import NUISANCE, SHORT, add_module, run
 
@@ -101,6 +104,59 @@ def test_a_mass_that_a_prior_cuts_is_called_no_measurement(tmp_path):
     assert "not a measurement" in verdict(result)
     assert "Poor fit" in verdict(result)
     assert "jackknife" not in verdict(result)
+    assert findings(result)[0].kind == "failure"
+    assert "Mean M200m" not in verdict(result)
+    assert not chain_summary(result)["quotable"]
+    (tmp_path / "in.csv").write_text("richness,z\n30,0.2\n")
+    with pytest.raises(InputError, match=r"gives no masses\..*not a measurement"):
+        masses.run(tmp_path / "c.txt", tmp_path / "in.csv", tmp_path / "out.csv")
+    assert not (tmp_path / "out.csv").exists()
+
+
+def test_an_edge_on_another_parameter_can_decide_the_masses(tmp_path):
+    result = sampled(tmp_path / "c.txt", values=FEW | {"mass_richness.alpha": "1.4 1.5 4"})
+    assert result.roles[LN_A] == ""
+    assert "not a measurement: α is against its prior's edge at 1.4" in failures(result)[0]
+    assert "Acceptable" not in verdict(result)
+
+
+def test_a_pull_on_a_gaussian_prior_is_said_first(tmp_path):
+    values = FEW | {"mass_richness.ln_a": 33.2, "halo_bias.b_scaling": "-0.5 0 0.9"}
+    result = sampled(tmp_path / "c.txt", values=values)
+    grid = np.linspace(0, 0.9, 901)
+    like = np.exp(result.posterior.log_likelihood(grid[:, None]))
+    mean = np.average(grid, weights=like)
+    tension = mean / np.sqrt(np.average((grid - mean) ** 2, weights=like) + 0.06**2)
+    pull = chain_summary(result)["parameters"]["halo_bias--b_scaling"]["prior_pull"]
+    assert pull == pytest.approx(tension, rel=0.1)
+    assert re.match(r"The data pull b\(M\) scaling \d.\dσ above", findings(result)[0].text)
+    assert failures(result)
+
+
+def test_a_second_chains_failed_null_test_is_said_first_and_their_tension_is_given(tmp_path):
+    data = read_datavector("data/sdss_dr8_ngc.fits")
+    data.cross_slices.w[:] += 0.3
+    data.wtheta.w[:] *= 0.7
+    write_datavector(tmp_path / "bad.fits", data)
+    good = sampled(tmp_path / "good.txt")
+    bad = sampled(tmp_path / "bad.txt", {"clustercal.data_file": tmp_path / "bad.fits"})
+    first = command.verdict([good, bad])[0]
+    assert (first.kind, first.text[:22]) == ("failure", "bad: A null test fails")
+    assert "Check the mask" in first.text
+    assert not failures(good)
+
+    [tension] = comparison.tensions([good, bad])
+    expected = (good.chain.mean - bad.chain.mean) / np.hypot(good.chain.sd, bad.chain.sd)
+    assert tension["sigma"] == pytest.approx(expected[0], rel=0.01)
+    assert not comparison.tensions([good, replace(good, label="same data")])
+    assert np.isnan(comparison.log_evidence(good)).all()
+
+
+def test_the_predictive_check_is_the_share_of_drawn_data_that_fit_worse():
+    [result] = load_results([CHAIN], {})
+    drawn = np.random.default_rng(1).normal(size=(len(result.draws), 48))
+    worse = np.sum(drawn**2, axis=1) > result.posterior.chi2(result.draws)
+    assert result.predictive_p["wtheta"] == pytest.approx(worse.mean(), abs=0.025)
 
 
 def test_a_mock_has_its_truth_and_no_lensing_mass(tmp_path):

@@ -8,7 +8,7 @@ from clustercal import load_pipeline, studies
 from clustercal.errors import InputError
 from clustercal.studies import fits, physics
 from clustercal.studies.error_budget import posterior_moments
-from clustercal.studies.study import open_study
+from clustercal.studies.study import Study, open_study
 from tests.pipelines import NUISANCE, SDSS
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -29,14 +29,14 @@ def test_the_error_budgets_sampler_gives_the_moments_of_a_grid():
     posterior = load_pipeline(SDSS, values=values)
     grid = np.mgrid[33:34.9:80j, -0.3:0.3:60j].reshape(2, -1).T
     weights = np.exp(posterior.log_posterior(grid))
-    mean, variance, _ = posterior_moments(posterior, 5000, seed=3)
+    mean, variance, _ = posterior_moments(posterior, 40_000, seed=3)
     assert mean == pytest.approx(np.average(grid, 0, weights), abs=0.002)
     assert variance == pytest.approx(np.diag(np.cov(grid.T, aweights=weights)), rel=0.02)
 
 
 def test_the_error_budget_follows_the_slope_of_bias_with_mass():
     values = {k: v for k, v in (NUISANCE | SLOPES_FIXED).items() if k != "halo_bias.b_scaling"}
-    summary = study("error-budget", *held(values), "study.effective_samples=3000")
+    summary = study("error-budget", *held(values), "study.effective_samples=15000")
     shares = summary["variance_share"]["ln_a"]
     assert list(shares) == ["statistical", "halo_bias", "assembly_bias", "projection"]
     assert shares["projection"] == 0
@@ -69,6 +69,7 @@ def test_cosmology_finds_slopes_despite_curvature_and_keeps_its_parts(monkeypatc
         return {"best": best, "error": dict.fromkeys(best, 0.1), "chi2": 1, "at_prior_edge": []}
 
     monkeypatch.setattr(fits, "estimate", estimate)
+    monkeypatch.setattr(Study, "_judge", lambda _: {})
     with pytest.raises(KeyboardInterrupt):
         study("cosmology")
     slopes = study("cosmology")["slopes"]
@@ -103,6 +104,10 @@ def test_a_scale_cut_equals_the_likelihoods_own_and_the_rest_is_listed_as_not_do
     )
     assert posterior.chi2(list(cut["best"].values())) == pytest.approx(cut["chi2"], abs=0.02)
     assert cut["dof"] == 36 - 3
+    whole, change = summary["baseline"], summary["variations"]["without the smallest angles"]
+    chance = np.sqrt(cut["error"]["ln_a"] ** 2 - whole["error"]["ln_a"] ** 2)
+    assert change["shift_over_sigma"]["ln_a"] == pytest.approx(change["shift"]["ln_a"] / chance)
+    assert summary["quotable"]
     assert list(summary["skipped"]) == ["other maps, patches and regions"]
 
 

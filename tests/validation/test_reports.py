@@ -3,9 +3,12 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from clustercal import report
+from clustercal.report import comparison
+from clustercal.report.results import load_results
 from tests.pipelines import NUISANCE, run
 
 pytestmark = [pytest.mark.validation, pytest.mark.usefixtures("workspace")]
@@ -44,3 +47,26 @@ def test_a_forward_models_band_passes_through_its_own_ln_a(pipeline):
     assert pivot["sd"] == pytest.approx(own["sd"], rel=0.1)
     assert Path("report/figures/likelihood_1.pdf").exists()
     assert Path("report/figures/wtheta_z1.pdf").exists() == (pipeline == "selection_bias")
+
+
+def test_evidences_equal_the_integral_and_are_divided_only_on_the_same_rows(tmp_path):
+    def sampled(path, options, values):
+        run({"output.filename": path} | options, values)
+        return load_results([path], {})[0]
+
+    few = NUISANCE | {"mass_richness.alpha": 1.2, "mass_richness.beta": 4.0}
+    nested = {"runtime.sampler": "dynesty", "dynesty.nlive": 200, "dynesty.sample": "unif"}
+    drawn = {"runtime.sampler": "apriori", "apriori.nsample": 1200}
+    narrow = few | {"mass_richness.ln_a": "33.7 34 34.3"}
+    results = [
+        sampled(tmp_path / "wide.txt", nested, few | {"mass_richness.ln_a": "33.2 34 34.8"}),
+        sampled(tmp_path / "narrow.txt", drawn, narrow),
+        sampled(tmp_path / "cut.txt", drawn | {"wtheta_like.theta_max": 80}, narrow),
+    ]
+    for result in results:
+        grid = np.linspace(result.posterior.lower, result.posterior.upper, 2000)
+        exact = np.log(np.exp(result.posterior.log_likelihood(grid)).mean())
+        found, error = comparison.log_evidence(result)
+        assert found == pytest.approx(exact, abs=3 * error)
+        assert error < 0.2
+    assert [each["chains"] for each in comparison.evidence_ratios(results)] == [["wide", "narrow"]]
