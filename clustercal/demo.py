@@ -16,8 +16,8 @@ _DATA = "output/demo_wtheta.fits"
 _CHAIN = "output/demo_chain.txt"
 _REPORT = "output/demo_report"
 STEPS = (
-    "clustercal mock measurement/mock_sdss_catalog.ini",
-    f"clustercal measure measurement/mock_sdss.ini -p output.file={_DATA}",
+    "clustercal mock measurement/mock_selection_catalog.ini",
+    f"clustercal measure measurement/mock_selection.ini -p output.file={_DATA}",
     f"cosmosis pipelines/mass_richness.ini -p clustercal.data_file={_DATA} "
     f"output.filename={_CHAIN} clustercal.overwrite=T",
     f"clustercal report {_CHAIN} --output {_REPORT}",
@@ -63,8 +63,8 @@ def _result(folder: Path) -> str:
     summary = json.loads((folder / _REPORT / "summary.json").read_text(encoding="utf-8"))
     truth = read_datavector(folder / _DATA).truth
     lines = ["Mass-richness relation of the mock, with the other parameters marginalised:"]
-    for name in ("ln_a", "alpha", "beta"):
-        key = f"mass_richness--{name}"
+    for name in ("ln_a", "alpha", "beta", "boost"):
+        key = f"{'selection_bias' if name == 'boost' else 'mass_richness'}--{name}"
         found, true = summary["parameters"][key], truth[key]
         lines.append(f"    {name:<5} = {found['mean']:5.2f} +- {found['sd']:.2f}   truth {true:g}")
     verdict = "converged" if summary["converged"] else "has NOT converged"

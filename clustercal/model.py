@@ -10,12 +10,19 @@ from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import DEFAULT_K_MAX, Cosmology
 from clustercal.data import DataSet
 from clustercal.errors import InputError, choose, suggest
-from clustercal.parameters import COSMOLOGY_SECTION, PARAMETERS, PHOTOZ_SCALE
+from clustercal.parameters import (
+    BOOST,
+    COSMOLOGY_SECTION,
+    PARAMETERS,
+    PHOTOZ_SCALE,
+    SELECTION_BOOST,
+)
 from clustercal.parts import Context, Part, Point, Ranges
 from clustercal.probes.cells import CellProbe
 from clustercal.probes.counts import CountsProbe
 from clustercal.probes.lensing_masses import LensingMassProbe
 from clustercal.probes.lensing_profiles import ProfileProbe
+from clustercal.probes.line_of_sight import LineOfSightProbe
 from clustercal.probes.probe import Probe
 from clustercal.probes.projection import redshift_range, wavenumber_needed
 from clustercal.probes.wtheta import WthetaProbe, clustering_tolerance
@@ -36,6 +43,7 @@ POPULATIONS: dict[str, type[Population]] = {
     "free_bias": FreeBias,
 }
 PROBES: dict[str, type[Probe]] = {
+    "line_of_sight": LineOfSightProbe,
     "wtheta": WthetaProbe,
     "counts": CountsProbe,
     "cells": CellProbe,
@@ -80,6 +88,10 @@ class Model:
         surrogate: bool = False,
     ) -> None:
         self.data, self.relation, ranges = data, relation, dict(ranges or {})
+        if BOOST.key not in ranges and (idle := [x for x in SELECTION_BOOST if x.key in ranges]):
+            raise InputError(
+                f"[selection_bias] {idle[0].name} does nothing without boost. Add that too."
+            )
         widest = max(1.0, *ranges.get(PHOTOZ_SCALE.key, (1.0,)))
         z_max = redshift_range([sample.window for sample in data.samples], widest)[1] + 0.02
         k_max = wavenumber_needed(data.samples, data.wtheta) if data.wtheta else DEFAULT_K_MAX

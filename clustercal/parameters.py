@@ -110,6 +110,12 @@ ASSEMBLY_BIAS = _declare(
      0.0, (-1, math.inf), "-0.5  0.0  0.5"),
     source=f"{_BAXTER}, section 5.3.2",
 )
+[SMALL_SCALE_ERROR] = _declare(
+    "halo_bias",
+    ("small_scale", "small-scale error",
+     "Fractional error of the halos' correlation at 8 Mpc/h, which falls as 1 / r^2",
+     0.0, (-1, 1), "-0.4  0.0  0.4"),
+)
 BIAS_RICHNESS = _declare(
     "bias_richness",
     ("a", "A(λ)", "Bias at richness 35 and z = 0.25", 3.5, (0, math.inf), "0.5  3.5  10.0"),
@@ -131,6 +137,17 @@ RICHNESS_MASS = _declare(
     "mass_function",
     ("scaling", "n(M) scaling", "Fractional error of the mass function",
      0.0, (-0.99, math.inf), "-0.3  0.0  0.3"),
+)
+SELECTION_BOOST = BOOST, DEPTH, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE, DEPTH_Z_SLOPE = _declare(
+    "selection_bias",
+    ("boost", "boost", "Fraction that selection adds to the bias of long modes, at the pivot",
+     0.0, (-1, 5), "-0.5  0.2  1.5"),
+    ("depth", "depth", "Half-length of the finder's kernel, in comoving Mpc/h",
+     180.0, (40, 600), "80.0  180.0  360.0"),
+    ("richness_slope", "boost richness slope", "Power of richness in the boost",
+     0.0, (-3, 3), "-1.5  0.0  1.5"),
+    ("z_slope", "boost z slope", "Power of 1 + z in the boost", 0.0, (-10, 10), "-6.0  0.0  6.0"),
+    ("depth_z_slope", "depth z slope", "Power of 1 + z in the depth", 0.0, (-3, 3), "0.0"),
 )
 SELECTION_FACTOR = B0, B0_MASS_SLOPE, EXCESS, R0 = _declare(
     "selection_bias",

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+import numpy as np
+
 from clustercal.arrays import Arrays, FloatArray
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.prior_box import PriorBox
@@ -35,6 +37,11 @@ class Point(NamedTuple):
         """Return `get` of several parameters."""
         values = self.values
         return [values.get(each.key, each.default) for each in parameters]
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether this is many points."""
+        return any(isinstance(each, np.ndarray) for each in self.values.values())
 
     def has(self, parameter: Parameter) -> bool:
         """Say whether a parameter is given."""

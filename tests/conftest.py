@@ -23,10 +23,19 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture
 def workspace(tmp_path, monkeypatch):
-    """A folder made by `clustercal init`, as the working folder."""
+    """A working folder whose pipelines fit w(theta)."""
+    from tests.pipelines import init_wtheta
+
+    init_wtheta(folder := tmp_path / "my work")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture
+def default_workspace(tmp_path, monkeypatch):
+    """A working folder just as `clustercal init` makes it."""
     from clustercal.workspace import init
 
-    folder = tmp_path / "my work"
-    init(folder)
+    init(folder := tmp_path / "my defaults")
     monkeypatch.chdir(folder)
     return folder

@@ -6,8 +6,7 @@ It is weighted by the jackknife, like the separate implementation that the tests
 import contextlib
 from functools import cache
 
-from clustercal.workspace import init
-from tests.pipelines import run
+from tests.pipelines import init_wtheta, run
 
 CHAIN = "output/sdss_dr8_emcee.txt"
 
@@ -15,7 +14,7 @@ CHAIN = "output/sdss_dr8_emcee.txt"
 @cache
 def fitted_folder(base):
     folder = base / "fitted"
-    init(folder)
+    init_wtheta(folder)
     with contextlib.chdir(folder):
         run({"emcee.effective_samples": 400, "wtheta_like.covariance": "jackknife"})
     return folder

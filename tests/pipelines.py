@@ -1,11 +1,15 @@
 """Ways for tests to run the shipped pipelines."""
 
+import shutil
 import sys
 import textwrap
 from pathlib import Path
 
 import cosmosis
 
+from clustercal.workspace import init
+
+RELEASED = Path(__file__).with_name("released") / "work"
 COSMOSIS = str(Path(sys.executable).with_name("cosmosis"))
 MPIRUN = Path(sys.executable).with_name("mpirun")
 SDSS = "pipelines/sdss_dr8.ini"
@@ -26,6 +30,14 @@ PAPER_PHYSICS = {
     "matter_w.rsd": "F",
     "clustercal.matter": "total",
 }
+
+
+def init_wtheta(folder):
+    """Make a working folder whose pipelines fit w(theta), as the release's did: that is quicker."""
+    init(folder)
+    for name in ("sdss_dr8", "mass_richness", "selection_bias", "joint_cosmology"):
+        for path in RELEASED.glob(f"[pv]*/{name}.ini"):
+            shutil.copy(path, Path(folder, path.relative_to(RELEASED)))
 
 
 def _pairs(settings):

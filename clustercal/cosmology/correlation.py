@@ -68,8 +68,20 @@ def kaiser_terms(
     cosine = np.cos(theta)
     r = np.sqrt((chi_a - chi_b) ** 2 + 4 * chi_a * chi_b * np.sin(theta / 2) ** 2)
     mu_a, mu_b = (chi_a - chi_b * cosine) / r, (chi_a * cosine - chi_b) / r
-    xi_0, xi_2, xi_4 = (table.at(multipole, (z_a + z_b) / 2, r) for multipole in table.multipoles)
+    multipoles = [table.at(multipole, (z_a + z_b) / 2, r) for multipole in table.multipoles]
+    return redshift_space_terms(multipoles, f_a, f_b, mu_a, mu_b, cosine)
 
+
+def redshift_space_terms(
+    multipoles: list[FloatArray],
+    f_a: FloatArray,
+    f_b: FloatArray,
+    mu_a: FloatArray,
+    mu_b: FloatArray,
+    cosine: FloatArray | float,
+) -> FloatArray:
+    """Return `kaiser_terms` from the multipoles and the cosines; on a flat sky, `cosine` is 1."""
+    xi_0, xi_2, xi_4 = multipoles
     isotropic = 1 + 2 * cosine**2
     aligned = mu_a**2 + mu_b**2 + 4 * cosine * mu_a * mu_b
     velocities = (

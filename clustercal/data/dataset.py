@@ -9,6 +9,7 @@ from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data.cells import Cells
 from clustercal.data.correlations import Correlations, is_positive_definite
 from clustercal.data.lensing import LensingMasses, Profiles, check_profiles
+from clustercal.data.line_of_sight import LineOfSight
 from clustercal.data.samples import Sample
 from clustercal.data.survey import Survey
 from clustercal.errors import InputError
@@ -16,6 +17,7 @@ from clustercal.errors import InputError
 # The fields of DataSet that a likelihood may need: what each is called, and how to get it.
 STATISTICS = {
     "wtheta": ("w(theta)", "Make it with `clustercal measure`"),
+    "line_of_sight": ("xi(R, pi)", "Measure again, without [line_of_sight] edges = none"),
     "cells": ("counts in cells", "Measure again with a [cells] nside other than 0"),
     "lensing_masses": ("lensing masses", "Set [clustercal] lensing_file"),
     "profiles": ("lensing profiles", "Measure again with a [lensing] folder or file"),
@@ -56,6 +58,7 @@ class DataSet:
     cells: Cells | None = None
     survey: Survey = field(default_factory=Survey)
     shot_noise: FloatArray | None = None
+    line_of_sight: LineOfSight | None = None
     lensing_masses: LensingMasses | None = None
     profiles: Profiles | None = None
 
@@ -106,6 +109,8 @@ def check_datavector(data: DataSet, where: str) -> None:
         check_profiles(data.profiles, where)
     if data.cross_slices is not None:
         _check_rows(data.cross_slices, len(data.samples), f"{where}, cross-slice rows")
+    if (measured := data.line_of_sight) and not measured.is_sound(len(data.samples)):
+        raise InputError(f"{where}: the rows of xi(R, pi) are damaged or of other samples. {_CURE}")
     if data.cells is not None and not _sound_cells(data.cells, data.samples):
         raise InputError(f"{where}: the counts in cells are damaged or of other samples. {_CURE}")
 

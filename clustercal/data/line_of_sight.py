@@ -1,15 +1,21 @@
 """Correlations in bins of transverse and line-of-sight separation, xi(R, pi)."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from scipy.special import hyp2f1
 
 from clustercal.arrays import FloatArray, IntArray
+from clustercal.errors import InputError
 
 # Redshifts become distances in this flat cosmology, of matter and a cosmological constant.
 FIDUCIAL_OMEGA_M = 0.3089
 FIDUCIAL_H0 = 0.6774
+# Mpc/h. On N-body halos the model fails within this transverse separation.
+VALIDATED_R = 6.0
+# The errors that catalogues give are usually good to this, in ln; a single guess is much worse.
+CATALOGUE_SCALE_ERROR, GUESSED_SCALE_ERROR = 0.15, 0.3
 _HUBBLE_DISTANCE = 2997.92458 / FIDUCIAL_H0
 
 
@@ -25,6 +31,11 @@ def fiducial_distance(
 
     span = horizon(np.ones(())) - horizon(1 / (1 + np.asarray(z, np.float64)))
     return _HUBBLE_DISTANCE * (FIDUCIAL_H0 / h0) * span
+
+
+def fiducial_slope(z: FloatArray) -> FloatArray:
+    """Return d `fiducial_distance` / dz."""
+    return _HUBBLE_DISTANCE / np.sqrt(FIDUCIAL_OMEGA_M * ((1 + z) ** 3 - 1) + 1)
 
 
 @dataclass(frozen=True)
@@ -58,3 +69,117 @@ class SeparationRows:
     pairs: FloatArray
     random_share: FloatArray
     shot_variance: FloatArray
+
+
+@dataclass(frozen=True)
+class RedshiftErrors:
+    """Which clusters have spectra, and what those say of the photo-z errors.
+
+    Attributes
+    ----------
+    spec_fraction, patchiness
+        The share of each sample that has a spectrum, and how that correlates between neighbours.
+    spectra
+        The clusters that calibrate the rest. With none, the catalogue's own errors stand.
+    offset
+        The mean of z_spec - z. Its trend with redshift was added to each photo-z before counting.
+    scale, scale_error
+        The width of the errors' Gaussian core over the catalogue's error, and the error of its ln.
+    tail_fraction, tail_scale
+        The share of a second, wider Gaussian, and its width over the catalogue's error.
+    correlation
+        That of the photo-z errors of neighbouring clusters.
+    """
+
+    spec_fraction: FloatArray
+    patchiness: float = 0.0
+    spectra: int = 0
+    offset: float = 0.0
+    scale: float = 1.0
+    scale_error: float = CATALOGUE_SCALE_ERROR
+    tail_fraction: float = 0.0
+    tail_scale: float = 1.0
+    correlation: float = 0.0
+
+
+@dataclass(frozen=True)
+class SeparationCovariance:
+    """The analytic covariance in factors, which are far smaller than the matrix.
+
+    Attributes
+    ----------
+    xi, bias
+        The smooth fit for which it was worked out: each row's xi, and each sample's bias.
+    noise
+        One over the effective number of clusters in each sample.
+    crowding
+        A factor on each row, for the correlations of three and four clusters.
+    cell
+        [order, row]. The row's slices and bins as an index, with its samples in either order.
+    four_clusters, three_clusters
+        [cell, cell]. The covariance from two pairs with no cluster in common, at unit bias; and
+        from two that share their first cluster, at unit `noise` too.
+    """
+
+    xi: FloatArray
+    bias: FloatArray
+    noise: FloatArray
+    crowding: FloatArray
+    cell: IntArray
+    four_clusters: FloatArray
+    three_clusters: FloatArray
+
+
+@dataclass(frozen=True)
+class LineOfSight:
+    """The measured xi(R, pi). `jackknife_error` is only for comparison with `error`."""
+
+    rows: SeparationRows
+    redshifts: RedshiftErrors
+    jackknife_error: FloatArray
+    factors: SeparationCovariance | None = None
+
+    @property
+    def analytic(self) -> SeparationCovariance:
+        """The `factors`, which are missing only between the counting and the covariance."""
+        if self.factors is None:
+            raise InputError("xi(R, pi) has no covariance. Make it with `clustercal measure`.")
+        return self.factors
+
+    def is_sound(self, n_samples: int) -> bool:
+        """Say whether the rows are whole, finite and of so many samples."""
+        rows, columns = self.rows, list(vars(self.rows).values())
+        factors = list(vars(self.factors).values()) if self.factors else []
+        return bool(
+            all(np.shape(each) == rows.xi.shape for each in columns)
+            and all(np.isfinite(each).all() for each in columns + factors)
+            and np.all((rows.first >= 0) & (rows.first <= rows.second) & (rows.second < n_samples))
+            and np.all((rows.r_min < rows.r_max) & (rows.pi_min < rows.pi_max))
+            and np.all(rows.shot_variance > 0)
+            and len(self.redshifts.spec_fraction) == n_samples
+        )
+
+    def covariance_of(self, i: IntArray, j: IntArray) -> FloatArray:
+        """Return the analytic covariance of rows `i` and `j`, which broadcast."""
+        rows, parts = self.rows, self.analytic
+        ends, cell, bias = (rows.first, rows.second), parts.cell, parts.bias
+        both = bias[rows.first] * bias[rows.second]
+        total = both[i] * both[j] * sum(parts.four_clusters[cell[0, i], each[j]] for each in cell)
+        for a, b in product((0, 1), repeat=2):
+            shared = (ends[a][i] == ends[b][j]) * parts.noise[ends[b][j]]
+            others = bias[ends[1 - a][i]] * bias[ends[1 - b][j]]
+            total += shared * others * parts.three_clusters[cell[a, i], cell[b, j]]
+        shot = rows.shot_variance * (1 + np.maximum(parts.xi, 0))
+        return total * parts.crowding[i] * parts.crowding[j] + (i == j) * shot[j]
+
+    @property
+    def covariance(self) -> FloatArray:
+        """The analytic covariance of all rows."""
+        every = np.arange(len(self.rows.xi))
+        return self.covariance_of(every[:, np.newaxis], every)
+
+    @property
+    def error(self) -> FloatArray:
+        """The standard deviation of each row."""
+        every = np.arange(len(self.rows.xi))
+        return np.sqrt(self.covariance_of(every, every))

@@ -15,6 +15,8 @@ import scipy  # loads scipy.interpolate, which is slow to import, on first use
 from numpy.typing import ArrayLike
 
 from clustercal.arrays import FloatArray
+from clustercal.halos.bias import tinker10_bias
+from clustercal.halos.variance import COLLAPSE_THRESHOLD
 
 PIVOT_PEAK_HEIGHT = 2.3
 PEAK_HEIGHT_RANGE = (1.2, 4.0)
@@ -37,6 +39,15 @@ TABLE = np.array([
 # fmt: on
 
 
+_PEAK_HEIGHTS = np.linspace(*PEAK_HEIGHT_RANGE, 200)
+_BIASES = tinker10_bias(COLLAPSE_THRESHOLD / _PEAK_HEIGHTS)
+
+
+def peak_height_of(bias: FloatArray) -> FloatArray:
+    """Return the peak height of halos with this bias, within `PEAK_HEIGHT_RANGE`."""
+    return np.interp(bias, _BIASES, _PEAK_HEIGHTS)
+
+
 def scale_dependence(r_mpc_over_h: ArrayLike, z: ArrayLike) -> FloatArray:
     """Return c_0, c_1 and c_2 on a new first axis; the arguments broadcast.
 
@@ -51,6 +62,14 @@ def scale_dependence(r_mpc_over_h: ArrayLike, z: ArrayLike) -> FloatArray:
 def unequal_mass_term(r_mpc_over_h: ArrayLike, z: ArrayLike) -> FloatArray:
     """Return u, which is negative: halos of unlike masses are not perfectly correlated."""
     return interpolate(TABLE[3:], r_mpc_over_h, z)[0]
+
+
+def error_shape(r_mpc_over_h: FloatArray) -> FloatArray:
+    """Return the form of what the fit leaves out, as a fraction of xi that is 1 at 8 Mpc/h.
+
+    It stands for the fit's change with Omega_m, and for selection and infall beyond linear order.
+    """
+    return (8 / np.maximum(r_mpc_over_h, 4)) ** 2
 
 
 def halo_pair_ratio(

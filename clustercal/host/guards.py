@@ -22,6 +22,7 @@ from clustercal.host.stage import Stage, own_options
 from clustercal.parameters import COSMOLOGY, PARAMETERS
 from clustercal.parameters import COSMOLOGY_SECTION as SECTION
 
+_PAIR_STATISTICS = ("cells", "line_of_sight", "wtheta")
 OUR_SECTIONS = {"cluster_bias", *(each.section for each in PARAMETERS.values())}
 
 
@@ -190,10 +191,11 @@ def check_parameters(pipeline: LikelihoodPipeline) -> None:
     block = pipeline.build_starting_block(pipeline.start_vector())
     if _run_once(pipeline, block):
         _check_extra_outputs(pipeline, block)
-        if all(block.has_value("likelihoods", f"{name}_like") for name in ("cells", "wtheta")):
+        fitted = [x for x in _PAIR_STATISTICS if block.has_value("likelihoods", f"{x}_like")]
+        if len(fitted) > 1:
             raise InputError(
-                "cells_like and wtheta_like measure the same pairs of clusters, so together they "
-                "would count them twice. Keep one."
+                f"The likelihoods {' and '.join(fitted)} measure the same pairs of clusters, so "
+                "together they would count them twice. Keep one."
             )
         read = _names_read(block)
         known = [*COSMOLOGY, *(each for stage in stages_of(pipeline) for each in stage.parameters)]

@@ -137,8 +137,10 @@ class Posterior(ABC):
             columns[name] = value
         return np.stack(np.broadcast_arrays(*columns.values()), axis=-1).astype(float)
 
-    def predict(self, points: ArrayLike, likelihood: str = "wtheta") -> FloatArray:
-        """Return a likelihood's theory vector, for the rows that the cuts leave."""
+    def predict(self, points: ArrayLike, likelihood: str | None = None) -> FloatArray:
+        """Return the theory of a likelihood's fitted rows; by default, that of clustering."""
+        pairs = [each for each in ("line_of_sight", "wtheta") if each in self.likelihoods]
+        likelihood = likelihood or [*pairs, *self.likelihoods][0]
         return self.outputs(points, ("data_vector", f"{likelihood}_theory"))[0]
 
     def chi2(self, points: ArrayLike) -> FloatArray:

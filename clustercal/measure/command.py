@@ -17,6 +17,7 @@ from clustercal.measure.analytic import add_analytic_covariance
 from clustercal.measure.core import caution, measure_statistics
 from clustercal.measure.inputs import Inputs, read_inputs
 from clustercal.measure.lensing import StackSettings, gather_stacks, stack_settings
+from clustercal.measure.separation_covariance import add_separation_covariance
 from clustercal.measure.settings import Settings, read_settings
 from clustercal.measure.summary import summary
 
@@ -44,6 +45,8 @@ def measure_catalogue(
         told = len(data.survey.notes)
         data = add_analytic_covariance(data, keep_jackknife=method == "both")
         caution(data.survey.notes[told:], comm)
+    if data.line_of_sight:
+        data = add_separation_covariance(data)
     check_datavector(data, inputs.clusters.source)
     return data
 

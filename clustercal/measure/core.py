@@ -19,6 +19,7 @@ from clustercal.measure.cells import count_cells
 from clustercal.measure.correlations import measure_blocks, plan_blocks
 from clustercal.measure.coverage import check_coverage
 from clustercal.measure.inputs import Inputs
+from clustercal.measure.line_of_sight import measure_line_of_sight, within_limits
 from clustercal.measure.pairing import Paired, check_randoms, pair_up
 from clustercal.measure.settings import Settings
 
@@ -36,6 +37,8 @@ def measure_statistics(
         used = replace(paired.randoms.points, weight=paired.randoms["weight"] * (paired.group >= 0))
         centres = patch_centres(used, settings.jackknife.patches, settings.jackknife.seed)
         del used
+    settings, too_many = within_limits(settings, len(centres))
+    notes += too_many
     patches = diagnostics.describe_patches(centres)
     survey = _survey(paired, inputs, settings, patches)
     paired, trends = diagnostics.weigh_randoms(paired, inputs, settings, centres)
@@ -58,6 +61,7 @@ def measure_statistics(
         truth=clusters.truth,
         profiles=inputs.profiles,
         shot_noise=paired.shot_noise(),
+        line_of_sight=measure_line_of_sight(inputs, settings, centres, paired, comm),
         cells=count_cells(paired, settings.cells.nside) if settings.cells.nside else None,
         survey=replace(survey, trends=trends, notes=(*notes, *cautions)),
     )

@@ -13,13 +13,19 @@ from clustercal.clustering.points import select_rows
 from clustercal.clustering.separations import Layer, SeparationEstimate, build_layer, estimate_xi
 from clustercal.clustering.splitting import group_count
 from clustercal.clustering.workers import available_workers
-from clustercal.data.line_of_sight import FIDUCIAL_H0, SeparationRows, fiducial_distance
+from clustercal.data.line_of_sight import (
+    FIDUCIAL_H0,
+    LineOfSight,
+    SeparationRows,
+    fiducial_distance,
+)
 from clustercal.errors import InputError
 from clustercal.measure.coverage import check_coverage
 from clustercal.measure.diagnostics import weigh_randoms
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.pairing import Paired, pair_up
 from clustercal.measure.radial import RANDOMS_PER_CLUSTER, randoms_in_slice, selection_keys
+from clustercal.measure.redshift_errors import calibrate_errors, photoz_offset, without_offset
 from clustercal.measure.selection import sample_labels, select_clusters
 from clustercal.measure.settings import Settings
 
@@ -99,6 +105,33 @@ def measure_separations(
             )
             parts.append(_rows(estimate, bins.in_slice(i), bins.in_slice(j), r_edges, pi_edges))
     return _joined(parts, len(centres))
+
+
+def measure_line_of_sight(
+    inputs: Inputs, settings: Settings, centres: FloatArray, paired: Paired, comm: Any = None
+) -> LineOfSight | None:
+    """Calibrate the photo-z errors, take out their offset, and measure xi(R, pi)."""
+    offset = photoz_offset(paired.clusters)
+    inputs = replace(inputs, clusters=without_offset(inputs.clusters, offset))
+    rows, realisations = measure_separations(inputs, settings, centres, paired=paired, comm=comm)
+    if not len(rows.xi):
+        return None
+    guessed = bool(settings.clusters.sigma_z)
+    redshifts = calibrate_errors(paired.clusters, paired.sample.astype(int), offset, guessed)
+    return LineOfSight(rows, redshifts, np.sqrt((len(realisations) - 1) * realisations.var(axis=0)))
+
+
+def within_limits(settings: Settings, n_patches: int) -> tuple[Settings, list[str]]:
+    """Refuse too many rows if the config chose their bins, and otherwise leave them out."""
+    try:
+        plan_separations(settings, n_patches)
+    except InputError as error:
+        asked = settings.line_of_sight
+        if asked != type(asked)():
+            raise
+        note = f"xi(R, pi) is not measured, so fits cannot measure the selection boost. {error}"
+        return replace(settings, line_of_sight=replace(asked, edges="none")), [note]
+    return settings, []
 
 
 def plan_separations(settings: Settings, n_patches: int) -> dict[tuple[int, int], FloatArray]:

@@ -1,5 +1,7 @@
 """The few lines that a measurement prints."""
 
+import numpy as np
+
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE
 from clustercal.data import Correlations, DataSet, whole_slices
 
@@ -40,7 +42,7 @@ def summary(data: DataSet) -> str:
     if rows.jackknife:
         vector += f" for {'all' if rows.usable.all() else rows.usable.sum()} of them"
         vector += f"; {rows.jackknife.method}, {rows.jackknife.patches} patches"
-    return "\n".join([*lines, *between, vector])
+    return "\n".join([*lines, *between, vector, *_along_the_line_of_sight(data)])
 
 
 def _between_slices(data: DataSet, rows: Correlations | None) -> list[str]:
@@ -53,3 +55,17 @@ def _between_slices(data: DataSet, rows: Correlations | None) -> list[str]:
         f"w = {merged.w[k]:.3f} +- {merged.error[k]:.3f}"
         for k in range(len(merged.w))
     ]
+
+
+def _along_the_line_of_sight(data: DataSet) -> list[str]:
+    if (measured := data.line_of_sight) is None:
+        return []
+    errors = measured.redshifts
+    share = np.average(errors.spec_fraction, weights=[each.count for each in data.samples])
+    lines = [f"{len(measured.rows.xi)} values of xi(R, pi); {share:.0%} of clusters have spectra"]
+    if errors.spectra:
+        lines.append(
+            f"Photo-z errors, from {errors.spectra:,} spectra: {errors.scale:.2f} times those "
+            f"stated, with {errors.tail_fraction:.0%} in a tail; mean offset {errors.offset:+.4f}"
+        )
+    return lines

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from scipy.special import j1
 from clustercal.arrays import FloatArray, lagrange_basis
 from clustercal.data import Cells, Correlations, Sample
 from clustercal.errors import InputError
-from clustercal.parameters import EXCESS, PHOTOZ_SCALE
+from clustercal.parameters import BOOST, EXCESS, PHOTOZ_SCALE, SELECTION_BOOST
 from clustercal.parts import Context, Point, option
+from clustercal.probes.pair_sum import AngularTerms
 from clustercal.probes.probe import Probe
 from clustercal.probes.projection import Physics, Projection, cluster_wtheta, plan_projection
 from clustercal.probes.wtheta import matter_terms
@@ -88,13 +89,18 @@ def _angles(cells: Cells) -> tuple[FloatArray, FloatArray]:
     return centres, np.geomspace(centres[0], centres[-1], _N_ANGLES)
 
 
+def _rows(samples: Sequence[Sample], cells: Cells) -> Correlations:
+    """Return rows of each sample with itself, at the angles that `cell_average` takes."""
+    sample, node = np.divmod(np.arange(len(samples) * _N_ANGLES), _N_ANGLES)
+    theta, blank = _angles(cells)[1][node], np.zeros(len(node))
+    return Correlations(sample, sample, node, theta, theta, blank, blank, np.empty((0, 0)), "", 0)
+
+
 def plan_cell_projection(
     samples: Sequence[Sample], cells: Cells, physics: Physics, scatter_scales: Sequence[float]
 ) -> Projection:
-    """Plan the projection of each sample with itself, at the angles that `cell_average` takes."""
-    sample, node = np.divmod(np.arange(len(samples) * _N_ANGLES), _N_ANGLES)
-    theta, blank = _angles(cells)[1][node], np.zeros(len(node))
-    rows = Correlations(sample, sample, node, theta, theta, blank, blank, np.empty((0, 0)), "", 0)
+    """Plan the projection for `cell_average`."""
+    rows = _rows(samples, cells)
     plan = plan_projection(samples, rows, replace(physics, bin_average=False), scatter_scales)
     # Smoothing xi on scales far below the cell's width leaves its average over the cell alone.
     return replace(plan, nearest=(plan.nearest[0], cells.width))
@@ -120,13 +126,14 @@ class CellOptions:
 
     photoz: bool = option(True, "Include photo-z scatter")
     rsd: bool = option(True, "Include redshift-space distortions")
+    scale_dependence: bool = option(False, "Include the scale dependence of halo bias")
 
 
 class CellProbe(Probe):
     """Predicts the variance of each sample's density contrast between the survey's cells."""
 
     Options = CellOptions
-    parameters = (PHOTOZ_SCALE,)
+    parameters = (*SELECTION_BOOST, PHOTOZ_SCALE)
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
@@ -140,9 +147,18 @@ class CellProbe(Probe):
         plan = partial(plan_cell_projection, samples, cells)
         self.matter = matter_terms(context, "cells", Physics(**vars(self.options)), plan)
 
+    @cached_property
+    def beyond_linear(self) -> AngularTerms:
+        """The function that gives what selection and scale-dependent bias add to w(theta)."""
+        rows, physics = _rows(self.data.samples, self.cells), Physics(**vars(self.options))
+        return AngularTerms(self.context, "cells_selection", rows, physics)
+
     def predict(self, point: Point, clusters: Clusters) -> FloatArray:
         """Return the variance, indexed [..., kind of cell, sample]."""
         bias, terms = clusters.bias[..., np.newaxis], self.matter(point)
         terms = terms.reshape(*terms.shape[:-1], 4, *self.average.shape[1:])
         w = cluster_wtheta(np.moveaxis(terms, -3, 0), bias, bias)
+        if point.has(BOOST) or self.options.scale_dependence:
+            extra = self.beyond_linear(point, clusters.bias)
+            w = w + extra.reshape(*extra.shape[:-1], *w.shape[-2:])
         return np.maximum(np.vecdot(self.average, w[..., np.newaxis, :, :]), 0)

@@ -1,7 +1,13 @@
-"""What every probe gives."""
+"""What every probe gives, and how those of clustering follow the size of the photo-z errors."""
+
+from collections.abc import Callable
+
+import numpy as np
+import scipy  # loads scipy.interpolate, which is slow to import, on first use
 
 from clustercal.arrays import FloatArray
-from clustercal.parts import Part, Point
+from clustercal.parameters import PHOTOZ_SCALE
+from clustercal.parts import Context, Part, Point
 from clustercal.selection.population import Clusters
 
 
@@ -11,3 +17,18 @@ class Probe(Part):
     def predict(self, point: Point, clusters: Clusters) -> FloatArray:
         """Return the statistic's mean, with the data's rows on the last axis."""
         raise NotImplementedError
+
+
+def photoz_scales(context: Context) -> tuple[FloatArray, Callable[[Point], FloatArray]]:
+    """Return factors on the photo-z errors to tabulate, and a function that gives their weights."""
+    low, high = context.range_of(PHOTOZ_SCALE)
+    # Even steps in the square root crowd the scales near zero, where the correlations bend most.
+    scales = np.linspace(low**0.5, high**0.5, 12 if high > low else 1) ** 2
+    spline = scipy.interpolate.CubicSpline(scales, np.eye(len(scales))) if high > low else None
+    only = np.ones(1)
+
+    def weights(point: Point) -> FloatArray:
+        scale = context.within_range(point, PHOTOZ_SCALE)
+        return only if spline is None else spline(scale if np.ndim(scale) == 0 else scale[:, 0])  # type: ignore[index]
+
+    return scales, weights

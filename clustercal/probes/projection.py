@@ -29,6 +29,7 @@ class Physics:
     photoz: bool = option(True, "Include photo-z scatter")
     rsd: bool = option(True, "Include redshift-space distortions")
     bin_average: bool = option(True, "Average over each angular bin, rather than take its centre")
+    scale_dependence: bool = option(False, "Include the scale dependence of halo bias")
 
 
 @dataclass(frozen=True)

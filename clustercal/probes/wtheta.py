@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 import numpy as np
-import scipy  # loads scipy.interpolate, which is slow to import, on first use
 
 from clustercal.arrays import FloatArray
 from clustercal.data import Correlations, DataSet
 from clustercal.errors import InputError
-from clustercal.parameters import PHOTOZ_SCALE
+from clustercal.parameters import BOOST, PHOTOZ_SCALE, SELECTION_BOOST
 from clustercal.parts import Context, Point
-from clustercal.probes.probe import Probe
+from clustercal.probes.pair_sum import AngularTerms
+from clustercal.probes.probe import Probe, photoz_scales
 from clustercal.probes.projection import (
     Physics,
     Projection,
@@ -23,10 +23,14 @@ from clustercal.selection.population import Clusters
 
 
 def clustering_tolerance(data: DataSet) -> float:
-    """Return the relative error that moves w(theta) by 0.05 sigma, and so chi2 by about 0.1."""
-    if (rows := data.wtheta) is None:
-        return 0.005
-    return 0.05 / max(float(np.sqrt(rows.w @ np.linalg.solve(rows.covariance, rows.w))), 10.0)
+    """Return the relative error that moves clustering by 0.05 sigma, and so chi2 by about 0.1."""
+    squares = [100.0]
+    if rows := data.wtheta:
+        squares.append(float(rows.w @ np.linalg.solve(rows.covariance, rows.w)))
+    if (measured := data.line_of_sight) and measured.factors:
+        # Taking the rows as independent overstates their precision, by about this factor.
+        squares.append(np.sum((measured.factors.xi / measured.error) ** 2) / 2)
+    return float(0.05 / np.sqrt(max(squares)))
 
 
 def matter_terms(
@@ -41,31 +45,22 @@ def matter_terms(
     """
     if PHOTOZ_SCALE.key in context.ranges and not physics.photoz:
         raise InputError("[photoz] scatter_scale does nothing with photoz = F. Remove one of them.")
-    low, high = context.range_of(PHOTOZ_SCALE)
-    # Even steps in the square root crowd the scales near zero, where w bends most.
-    scales = np.linspace(low**0.5, high**0.5, 12 if high > low else 1) ** 2
+    scales, blend = photoz_scales(context)
     projection = plan(physics, scales.tolist())
-    blend = scipy.interpolate.CubicSpline(scales, np.eye(len(scales))) if high > low else None
     at_scales = context.per_cosmology(
         name,
         lambda universe: {"terms": matter_templates(projection, universe).reshape(len(scales), -1)},
         lambda arrays: arrays["terms"],
         signed=["terms"],
     )
-
-    def terms(point: Point) -> FloatArray:
-        tabulated = at_scales(point.cosmology)
-        scale = context.within_range(point, PHOTOZ_SCALE)
-        return tabulated[0] if blend is None else blend(np.squeeze(scale)) @ tabulated
-
-    return terms
+    return lambda point: blend(point) @ at_scales(point.cosmology)
 
 
 class WthetaProbe(Probe):
     """Applies the samples' biases to the projected correlations of matter."""
 
     Options = Physics
-    parameters = (PHOTOZ_SCALE,)
+    parameters = (*SELECTION_BOOST, PHOTOZ_SCALE)
 
     @cached_property
     def rows(self) -> Correlations:
@@ -78,6 +73,15 @@ class WthetaProbe(Probe):
         plan = partial(plan_projection, self.data.samples, self.rows)
         return matter_terms(self.context, "matter_w", self.options, plan)
 
+    @cached_property
+    def beyond_linear(self) -> AngularTerms:
+        """The function that gives what selection and scale-dependent bias add."""
+        return AngularTerms(self.context, "wtheta", self.rows, self.options)
+
+    def is_beyond_linear(self, point: Point) -> bool:
+        """Say whether w needs more of the cosmology than the four matter terms."""
+        return point.has(BOOST) or self.options.scale_dependence
+
     def predict(
         self, point: Point, clusters: Clusters, terms: FloatArray | None = None
     ) -> FloatArray:
@@ -87,6 +91,7 @@ class WthetaProbe(Probe):
         if clusters.row_factors is not None:
             first = first * clusters.row_factors[..., : len(rows.w)]
             second = second * clusters.row_factors[..., len(rows.w) :]
-        return cluster_wtheta(
-            terms.reshape(*terms.shape[:-1], 4, -1).swapaxes(0, -2), first, second
-        )
+        w = cluster_wtheta(terms.reshape(*terms.shape[:-1], 4, -1).swapaxes(0, -2), first, second)
+        if self.is_beyond_linear(point):
+            return w + self.beyond_linear(point, clusters.bias)
+        return w

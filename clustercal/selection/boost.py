@@ -1,11 +1,42 @@
-"""The boost that optical selection gives to the clustering of halos."""
+"""The boost that optical selection gives to the clustering of halos.
+
+A finder counts galaxies in a long cylinder, so a halo in a long overdense region is richer than its
+mass. The clusters' contrast gains boost b K(k_parallel) times that of matter, where K is the
+transform of the finder's kernel in depth. The two factors at the end are those of DES's analyses,
+which act on w(theta) alone.
+"""
 
 import numpy as np
 
 from clustercal.arrays import FloatArray
+from clustercal.data import DataSet
 from clustercal.halos.table import HaloTable
-from clustercal.parts import Value
+from clustercal.parameters import BOOST, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE, DEPTH, DEPTH_Z_SLOPE
+from clustercal.parts import Point, Value
+from clustercal.selection.mass_richness import PIVOT_Z, power_law_terms
 from clustercal.selection.richness import PIVOT_MASS
+
+
+def trend_terms(data: DataSet) -> FloatArray:
+    """Return each sample's mean ln of richness and of 1 + z, over the pivot's: [sample, 2]."""
+    nodes = [sample.nodes for sample in data.samples]
+    return np.array([each.weight @ power_law_terms(each.richness, each.z)[:, 1:] for each in nodes])
+
+
+def sample_boost(point: Point, trends: FloatArray) -> FloatArray:
+    """Return the boost of each sample, on the last axis, given their `trend_terms`."""
+    boost, richness_slope, z_slope = point.each((BOOST, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE))
+    return boost * np.exp(richness_slope * trends[:, 0] + z_slope * trends[:, 1])
+
+
+def kernel_depth(point: Point, z: FloatArray) -> FloatArray:
+    """Return the kernel's half-length at some redshifts, in comoving Mpc/h."""
+    return point.get(DEPTH) * ((1 + z) / (1 + PIVOT_Z)) ** point.get(DEPTH_Z_SLOPE)
+
+
+def kernel_transform(x: FloatArray) -> FloatArray:
+    """Return K for the parabola 1 - (l / depth)^2, at x = k_parallel depth > 0."""
+    return 3 * (np.sin(x) / x - np.cos(x)) / x**2
 
 
 def selection_boost(table: HaloTable, b0: Value, mass_slope: Value) -> FloatArray:

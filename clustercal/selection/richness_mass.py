@@ -16,6 +16,7 @@ from clustercal.parameters import (
     B0,
     B0_MASS_SLOPE,
     B_SCALING,
+    BOOST,
     EXCESS,
     MASS_FUNCTION_SCALING,
     MASS_FUNCTION_TILT,
@@ -142,6 +143,11 @@ class RichnessMass(HaloPopulation):
         if R0.key in context.ranges and EXCESS.key not in context.ranges:
             raise InputError(
                 "[selection_bias] r0 does nothing without excess. Add that, or remove r0."
+            )
+        if BOOST.key in context.ranges and any(x.key in context.ranges for x in SELECTION_FACTOR):
+            raise InputError(
+                "[selection_bias] boost describes the same effect as b0, mass_slope, excess and "
+                "r0, so together they would count it twice. Keep boost, or those."
             )
         require_filled(self.modelled)
         self.multiplicity = choose(MASS_FUNCTIONS, options.mass_function, "mass_function")

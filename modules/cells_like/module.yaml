@@ -23,6 +23,10 @@ params:
     meaning: Include redshift-space distortions
     type: bool
     default: true
+  scale_dependence:
+    meaning: Include the scale dependence of halo bias
+    type: bool
+    default: false
 inputs:
   cosmological_parameters:
     omega_m:
@@ -64,6 +68,22 @@ inputs:
   cells:
     skewness:
       meaning: Reduced skewness of a cell's density; 3 is log-normal
+      type: real
+  selection_bias:
+    boost:
+      meaning: 'Fraction that selection adds to the bias of long modes, at the pivot (optional: 0)'
+      type: real
+    depth:
+      meaning: 'Half-length of the finder''s kernel, in comoving Mpc/h (optional: 180)'
+      type: real
+    richness_slope:
+      meaning: 'Power of richness in the boost (optional: 0)'
+      type: real
+    z_slope:
+      meaning: 'Power of 1 + z in the boost (optional: 0)'
+      type: real
+    depth_z_slope:
+      meaning: 'Power of 1 + z in the depth (optional: 0)'
       type: real
   photoz:
     scatter_scale:

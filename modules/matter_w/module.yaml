@@ -33,6 +33,10 @@ params:
     meaning: Average over each angular bin, rather than take its centre
     type: bool
     default: true
+  scale_dependence:
+    meaning: Include the scale dependence of halo bias
+    type: bool
+    default: false
 inputs:
   cosmological_parameters:
     omega_m:

@@ -13,6 +13,7 @@ from clustercal.host.block import read_vector
 from clustercal.host.patches import module_functions
 from clustercal.host.stage import Setup, Stage
 from clustercal.inference.likelihood import build_likelihood, of_pair, within_angles
+from clustercal.parameters import SELECTION_BOOST, SMALL_SCALE_ERROR
 from clustercal.parts import option
 
 
@@ -102,6 +103,7 @@ class WthetaLikelihood(Stage):
     """Applies the biases to the matter terms, and compares the result with the data."""
 
     Options = WthetaOptions
+    parameters = (*SELECTION_BOOST, SMALL_SCALE_ERROR)
     uses_cosmology = False
 
     @classmethod
@@ -122,6 +124,8 @@ class WthetaLikelihood(Stage):
             options.correction or "hartlap",
             fitted=sum(high > low for low, high in self.model.context.ranges.values()),
         )
+        if not self.probe.options.scale_dependence:
+            self.parameters = SELECTION_BOOST
         self.kept = np.flatnonzero(self.keep)
 
     def run(self, block: DataBlock) -> None:
@@ -131,7 +135,10 @@ class WthetaLikelihood(Stage):
         if block.has_value("cluster_bias", "row_factors"):
             size = 2 * len(self.keep)
             clusters.row_factors = read_vector(block, "cluster_bias", "row_factors", size)
-        theory = self.probe.predict(self.point(block), clusters, terms).take(self.kept, -1)
+        point = self.point(block)
+        if self.probe.is_beyond_linear(point):
+            point = point._replace(cosmology=self.setup.cosmology(block))
+        theory = self.probe.predict(point, clusters, terms).take(self.kept, -1)
         self.put_likelihood(block, "wtheta", self.likelihood, theory)
         if self.detailed:
             block.put_double_array_1d("data_vector", "wtheta_kept", self.keep.astype(float))

@@ -41,6 +41,27 @@ params:
     type: str
     default: ''
 inputs:
+  selection_bias:
+    boost:
+      meaning: 'Fraction that selection adds to the bias of long modes, at the pivot (optional: 0)'
+      type: real
+    depth:
+      meaning: 'Half-length of the finder''s kernel, in comoving Mpc/h (optional: 180)'
+      type: real
+    richness_slope:
+      meaning: 'Power of richness in the boost (optional: 0)'
+      type: real
+    z_slope:
+      meaning: 'Power of 1 + z in the boost (optional: 0)'
+      type: real
+    depth_z_slope:
+      meaning: 'Power of 1 + z in the depth (optional: 0)'
+      type: real
+  halo_bias:
+    small_scale:
+      meaning: 'Fractional error of the halos'' correlation at 8 Mpc/h, which falls as 1 / r^2 (optional:
+        0)'
+      type: real
   matter_w:
     terms:
       meaning: From the matter_w module

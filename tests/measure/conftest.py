@@ -21,6 +21,8 @@ theta_max = 80
 n_theta = 2
 [jackknife]
 patches = 40
+[line_of_sight]
+edges = none
 [covariance]
 method = jackknife
 """

@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from clustercal import read_chains
-from clustercal.workspace import init
-from tests.pipelines import COSMOSIS, NUISANCE, command
+from tests.pipelines import COSMOSIS, NUISANCE, command, init_wtheta
 
 pytestmark = pytest.mark.validation
 LIMITED = """
@@ -57,7 +56,7 @@ def visible_files(folder):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
-    init(folder)
+    init_wtheta(folder)
     subprocess.run([COSMOSIS, "pipelines/sdss_dr8.ini"], cwd=folder, check=True)
     for line, _ in COMMANDS.values():
         subprocess.run(arguments(line), cwd=folder, check=True, capture_output=True)

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from clustercal import read_chains
-from clustercal.workspace import init
-from tests.pipelines import COSMOSIS, command
+from tests.pipelines import COSMOSIS, command, init_wtheta
 
 pytestmark = pytest.mark.validation
 
@@ -22,7 +21,7 @@ def cpu_seconds():
 @pytest.fixture(scope="module")
 def chain_of(tmp_path_factory):
     folder = tmp_path_factory.mktemp("samplers")
-    init(folder)
+    init_wtheta(folder)
 
     @functools.cache
     def chain_of(sampler):

@@ -1,0 +1,144 @@
+"""The correlation xi(R, pi) in bins of transverse and line-of-sight separation."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from clustercal.arrays import FloatArray
+from clustercal.data.line_of_sight import (
+    LineOfSight,
+    RedshiftErrors,
+)
+from clustercal.parameters import PHOTOZ_SCALE, SELECTION_BOOST, SMALL_SCALE_ERROR
+from clustercal.parts import Context, Point, option
+from clustercal.probes.pair_sum import (
+    PairSum,
+    RadialShells,
+    pair_layout,
+    radial_shells,
+    wavenumbers,
+)
+from clustercal.probes.probe import Probe, photoz_scales
+from clustercal.selection.population import Clusters
+
+# Mpc, for 300 km/s: a central galaxy's motion in its halo, and the halo's beyond linear theory.
+VELOCITY_SCATTER = 4.0
+# Mpc. Pairs correlate within about this, so it is their redshifts whose errors matter.
+_CORRELATED = 70.0
+_LAG_STEP = 2.5  # Mpc
+_K_MAX_TIMES_RADIUS = 3.5
+
+
+@dataclass(frozen=True)
+class LineOfSightPhysics:
+    """What the model of xi(R, pi) includes."""
+
+    rsd: bool = option(True, "Include redshift-space distortions")
+    scale_dependence: bool = option(True, "Include the scale dependence of halo bias")
+
+
+def error_transform(shells: RadialShells, errors: RedshiftErrors, k: FloatArray) -> FloatArray:
+    """Return the Fourier transform of the photo-z errors in each shell, indexed [shell, k]."""
+    exponent = -((shells.sigma[..., np.newaxis] * k) ** 2) / 2
+    core, tail = (np.exp(exponent * scale**2) for scale in (errors.scale, errors.tail_scale))
+    mixed = core + errors.tail_fraction * (tail - core)
+    weight = shells.weight + 1e-30
+    return np.einsum("sc,sck->sk", weight / weight.sum(axis=1, keepdims=True), mixed)
+
+
+def _pair_damping(
+    shells: list[RadialShells], errors: RedshiftErrors, pairs: list[tuple[int, int]], k: FloatArray
+) -> FloatArray:
+    """Return the transform of the error in the separation of each pair of samples: [pair, k].
+
+    Notes
+    -----
+    None, one or both of a pair have spectra. Patchy spectra make the first and last commoner. The
+    part of two photo-z errors that neighbours share drops out of their difference.
+    """
+    alone = [error_transform(each, errors, k) for each in shells]
+    unshared = [
+        error_transform(each, errors, k * (1 - errors.correlation) ** 0.5) for each in shells
+    ]
+    damping = []
+    for a, b in pairs:
+        near = -((np.subtract.outer(shells[a].chi, shells[b].chi) / _CORRELATED) ** 2) / 2
+        weight = np.outer(*(shells[s].share / shells[s].chi for s in (a, b)))
+        weight = (weight + 1e-30) * np.exp(near - near.max())
+        weight /= weight.sum()
+        f_a, f_b = errors.spec_fraction[[a, b]]
+        excess = errors.patchiness * np.sqrt(f_a * (1 - f_a) * f_b * (1 - f_b))
+        both = min(f_a * f_b + excess, f_a, f_b)
+        damping.append(
+            both
+            + (f_b - both) * weight.sum(axis=1) @ alone[a]
+            + (f_a - both) * weight.sum(axis=0) @ alone[b]
+            + (1 - f_a - f_b + both) * np.sum(unshared[a] * (weight @ unshared[b]), axis=0)
+        )
+    return np.array(damping)
+
+
+def _lag_weights(a: RadialShells, b: RadialShells, bins: FloatArray, k: FloatArray) -> FloatArray:
+    """Return the mean of cos(k pi) over the random pairs in each bin of pi, indexed [k, bin]."""
+    # Within a fixed R, the number of pairs goes as the two shares over the two distances.
+    grid = np.linspace(a.edges[0], a.edges[-1], 129)
+    chi = (grid[1:] + grid[:-1]) / 2
+    means = []
+    for low, high in bins:
+        pi = np.linspace(low, high, 4 + int((high - low) / _LAG_STEP))
+        pairs = sum(
+            np.abs(b.between(chi[:, np.newaxis] + sign * pi))
+            / np.maximum(chi[:, np.newaxis] + sign * pi[1:], b.edges[0] + 1)
+            for sign in (-1, 1)
+        )
+        weight = a.between(grid) / chi @ pairs + 1e-100
+        cosine = np.diff(np.sin(np.outer(k, pi))) / (k[:, np.newaxis] * np.diff(pi))
+        means.append(cosine @ weight / weight.sum())
+    return np.transpose(means)
+
+
+class LineOfSightProbe(Probe):
+    """Predicts xi(R, pi): the halos' core, the wings from selection, and redshift errors."""
+
+    Options = LineOfSightPhysics
+    parameters = (*SELECTION_BOOST, SMALL_SCALE_ERROR, PHOTOZ_SCALE)
+
+    def __init__(self, context: Context, options: Any = None) -> None:
+        super().__init__(context, options)
+        measured: LineOfSight = self.data.require("line_of_sight")
+        rows, samples = measured.rows, self.data.samples
+        edges = np.column_stack([rows.r_min, rows.r_max])
+        layout = pair_layout(samples, rows.first, rows.second, edges)
+        k_max = np.clip(_K_MAX_TIMES_RADIUS / rows.r_min.min(), 0.2, 0.6)
+        k, step = wavenumbers(context, rows.pi_max.max(), k_max)
+        self.spectra = PairSum(
+            context,
+            "line_of_sight",
+            layout,
+            k,
+            rsd=self.options.rsd,
+            scale_dependent=self.options.scale_dependence,
+            linear=True,
+        )
+        shells = [radial_shells(each.window) for each in samples]
+        pairs = list(zip(layout.first.tolist(), layout.second.tolist(), strict=True))
+        bins, pi_bin = np.unique(
+            np.column_stack([rows.pi_min, rows.pi_max]), axis=0, return_inverse=True
+        )
+        self.weights = np.array([_lag_weights(shells[a], shells[b], bins, k) for a, b in pairs])
+        self.weights *= (step * np.exp(-((k * VELOCITY_SCATTER) ** 2)))[:, np.newaxis]
+        self.index = (layout.pair, slice(None), layout.annulus, pi_bin)
+
+        scales, self.blend = photoz_scales(context)
+        damping = [_pair_damping(shells, measured.redshifts, pairs, k * each) for each in scales]
+        self.damping = np.stack(damping, axis=1)
+
+    def predict(self, point: Point, clusters: Clusters) -> FloatArray:
+        """Return xi in every row, for a survey whose mask is right."""
+        spectra = self.spectra(point, clusters.bias)
+        damping = np.atleast_2d(self.blend(point)) @ self.damping
+        spectra = spectra * damping[:, :, np.newaxis]
+        xi = spectra.reshape(len(spectra), -1, spectra.shape[-1]) @ self.weights
+        xi = xi.reshape(*spectra.shape[:3], -1)[self.index].T
+        return xi if point.is_batch or clusters.bias.ndim > 1 else xi[0]

@@ -1,0 +1,281 @@
+"""The correlation of selected clusters, summed over wavenumbers along the line of sight.
+
+The clusters' density contrast is [b + f mu^2 + boost b K(k_parallel)] times that of matter. At a
+fixed transverse separation R, the correlation's transform along the line of sight is therefore a
+few spectra of matter, times powers of K. Redshift errors and the bins of a statistic are both
+plain weights on the wavenumbers, so this one sum serves xi(R, pi), w(theta) and counts in cells.
+Lengths are fiducial comoving Mpc, as in the data.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial.legendre import leggauss
+from numpy.typing import NDArray
+
+from clustercal.arrays import Arrays, FloatArray, IntArray
+from clustercal.cosmology.correlation import correlation_table, redshift_space_terms
+from clustercal.cosmology.universe import Universe
+from clustercal.data import Correlations, Sample, Window
+from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance, fiducial_slope
+from clustercal.halos.scale_dependence import (
+    PIVOT_PEAK_HEIGHT,
+    error_shape,
+    peak_height_of,
+    scale_dependence,
+    unequal_mass_term,
+)
+from clustercal.parameters import DEPTH, SMALL_SCALE_ERROR
+from clustercal.parts import Context, Point
+from clustercal.probes.projection import Physics
+from clustercal.selection.boost import kernel_depth, kernel_transform, sample_boost, trend_terms
+
+# Beyond this the correlation of matter along the line of sight is negligible.
+_CORRELATED = 400.0
+# The finder's kernel passes next to nothing above this wavenumber, for any depth over 60 Mpc.
+SELECTION_K_MAX = 0.12
+_PI_EDGES = 1.5 * np.sinh(np.linspace(0, np.arcsinh(1500 / 1.5), 201))
+
+
+@dataclass(frozen=True, eq=False)
+class RadialShells:
+    """A sample in thin shells of observed distance. `weight` and `sigma` are [shell, component]."""
+
+    edges: FloatArray
+    weight: FloatArray
+    sigma: FloatArray
+
+    @property
+    def chi(self) -> FloatArray:
+        """The middle of each shell."""
+        return (self.edges[1:] + self.edges[:-1]) / 2
+
+    @property
+    def share(self) -> FloatArray:
+        """The fraction of the clusters in each shell."""
+        return self.weight.sum(axis=1)
+
+    def between(self, edges: FloatArray) -> FloatArray:
+        """Return the fraction of the clusters between each two distances, on the last axis."""
+        return np.diff(np.interp(edges, self.edges, np.append(0, np.cumsum(self.share))))
+
+    def transform(self, k: FloatArray, photoz: bool) -> NDArray[np.complex128]:
+        """Return the Fourier transform of the distribution of true distances."""
+        damping = np.exp(-photoz * (self.sigma[..., np.newaxis] * k) ** 2 / 2)
+        top_hats = np.diff(np.exp(1j * np.outer(self.edges, k)), axis=0) / np.outer(
+            1j * np.diff(self.edges), k
+        )
+        return np.einsum("sc,sck,sk->k", self.weight, damping, top_hats)
+
+
+def radial_shells(window: Window) -> RadialShells:
+    """Return a window's top-hats and photo-z errors as fiducial distances."""
+    z_low = np.unique(window.z_low)
+    order = np.argsort(window.z_low, kind="stable").reshape(len(z_low), -1)
+    sigma = window.sigma * fiducial_slope((window.z_low + window.z_high) / 2)
+    edges = fiducial_distance(np.append(z_low, window.z_high.max()))
+    return RadialShells(edges, window.weight[order] / window.weight.sum(), sigma[order])
+
+
+def wavenumbers(context: Context, reach: float, k_max: float) -> tuple[FloatArray, float]:
+    """Return even wavenumbers and the weight of each, for separations up to `reach`.
+
+    Their period is long enough that neither the correlation nor its wings wrap around.
+    """
+    deepest = max(context.range_of(DEPTH)[1], 2 * DEPTH.default) / FIDUCIAL_H0
+    step = 2 * np.pi / (reach + 2 * deepest + _CORRELATED)
+    return np.arange(step / 2, k_max, step), step / np.pi
+
+
+def matter_spectra(
+    universe: Universe, z: FloatArray, r_edges: FloatArray, k: FloatArray, rsd: bool
+) -> Arrays:
+    """Transform the correlation of matter along the line of sight, in annuli [group, annulus, end].
+
+    Returns
+    -------
+    spectra
+        [group, term, annulus, k], for the terms: density, density-velocity, velocity, and the
+        density term times c_0 - 1, c_1, c_2, u and `error_shape` of `halos.scale_dependence`.
+    unit
+        Fiducial Mpc along the line of sight, per true Mpc/h, at each group's redshift `z`.
+    """
+    table = correlation_table(universe, float(z.min()), float(z.max()) + 1e-3)
+    across = universe.distance(z) / fiducial_distance(z)
+    along = universe.distance_slope(z) / fiducial_slope(z)
+    x, weight = leggauss(3)
+    low, high = r_edges[..., :1], r_edges[..., 1:]
+    radius = (low + high + x * (high - low)) / 2
+    weight = weight * radius / (radius @ weight)[..., np.newaxis]
+
+    def per_group(values: FloatArray) -> FloatArray:
+        return values.reshape(-1, 1, 1, 1)
+
+    pi = per_group(along) * (_PI_EDGES[1:] + _PI_EDGES[:-1]) / 2
+    r, at_z = np.hypot(per_group(across) * radius[..., np.newaxis], pi), per_group(z)
+    multipoles = [table.at(each, at_z, r) for each in table.multipoles]
+    f = per_group(universe.growth_rate(z)) * rsd
+    density, cross, _, velocity = redshift_space_terms(multipoles, f, f, pi / r, pi / r, 1.0)
+    shape = scale_dependence(r * universe.h0, at_z)
+    shape[0] -= 1
+    halo_terms = density * [
+        *shape,
+        unequal_mass_term(r * universe.h0, at_z),
+        error_shape(r * universe.h0),
+    ]
+    terms = np.einsum("tgrap,gra->gtrp", [density, cross, velocity, *halo_terms], weight)
+    transform = 2 * np.diff(np.sin(np.outer(_PI_EDGES, k)), axis=0) / k
+    return {"spectra": terms @ transform, "unit": 1 / (universe.h0 * along)}
+
+
+@dataclass(frozen=True, eq=False)
+class PairLayout:
+    """Rows arranged as [pair of samples, annulus], with the pairs in groups of two slices.
+
+    `first`, `second` and `group` go with the pairs, `z` and `r_edges` with the groups, and `pair`
+    and `annulus` with the rows.
+    """
+
+    first: IntArray
+    second: IntArray
+    group: IntArray
+    z: FloatArray
+    r_edges: FloatArray
+    pair: IntArray
+    annulus: IntArray
+
+
+def pair_layout(
+    samples: Sequence[Sample], first: IntArray, second: IntArray, edges: FloatArray
+) -> PairLayout:
+    """Arrange rows, each of two samples and two transverse `edges`."""
+    pairs, pair = np.unique(np.column_stack([first, second]), axis=0, return_inverse=True)
+    slices = np.array([each.slice_index for each in samples])
+    groups, group = np.unique(slices[pairs], axis=0, return_inverse=True)
+    count = np.array([each.count for each in samples])
+    slice_z = np.bincount(slices, count * [each.mean_z for each in samples]) / np.maximum(
+        np.bincount(slices, count), 1
+    )
+    annulus, annuli = np.empty(len(first), dtype=np.int64), []
+    for index in range(len(groups)):
+        own = group[pair] == index
+        distinct, annulus[own] = np.unique(edges[own], axis=0, return_inverse=True)
+        annuli.append(distinct)
+    most = max(map(len, annuli))
+    r_edges = np.array([np.resize(each, (most, 2)) for each in annuli])
+    z = slice_z[groups].mean(axis=1)
+    return PairLayout(pairs[:, 0], pairs[:, 1], group, z, r_edges, pair, annulus)
+
+
+class PairSum:
+    """The spectrum along the line of sight of each pair of samples, in each annulus.
+
+    `linear` includes the terms of linear bias, which w(theta) has from its exact projection.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        name: str,
+        layout: PairLayout,
+        k: FloatArray,
+        *,
+        rsd: bool,
+        scale_dependent: bool,
+        linear: bool,
+    ) -> None:
+        self.context, self.layout, self.k = context, layout, k
+        self.trends = trend_terms(context.data)
+        self.terms = slice(0 if linear else 3, 8 if scale_dependent else 3)
+        self.selected = int(np.searchsorted(k, SELECTION_K_MAX))
+        self.tables = context.per_cosmology(
+            name,
+            lambda universe: matter_spectra(universe, layout.z, layout.r_edges, k, rsd),
+            self._for_pairs,
+            signed=["spectra"],
+        )
+
+    def _for_pairs(self, arrays: Arrays) -> tuple[FloatArray, FloatArray, FloatArray]:
+        spectra = arrays["spectra"]
+        halo, selection = (
+            each.reshape(*each.shape[:2], math.prod(each.shape[2:]))[self.layout.group]
+            for each in (spectra[:, self.terms], spectra[:, :2, :, : self.selected])
+        )
+        return halo, selection, arrays["unit"]
+
+    def __call__(self, point: Point, bias: FloatArray) -> FloatArray:
+        """Return the spectra, indexed [pair, point, annulus, k]; one point gives length 1 there."""
+        layout, (halo, selection, unit) = self.layout, self.tables(point.cosmology)
+        depth = kernel_depth(point, layout.z) * unit
+        bias, extra, error, _ = np.broadcast_arrays(
+            np.atleast_2d(bias),
+            sample_boost(point, self.trends) * bias,
+            point.get(SMALL_SCALE_ERROR),
+            depth[..., :1],
+        )
+        a, b = bias.T[layout.first], bias.T[layout.second]
+        nu = peak_height_of(bias.T)
+        nu_a, nu_b = nu[layout.first], nu[layout.second]
+        x, both = (nu_a + nu_b) / 2 - PIVOT_PEAK_HEIGHT, a * b
+        factors = [both, a + b, np.ones_like(a), both, both * x, both * x**2]
+        factors += [both * (nu_a - nu_b) ** 2, both * error.T[0]]
+        shape = (*a.shape, layout.r_edges.shape[1], -1)
+        spectra = (np.stack(factors, axis=-1)[..., self.terms] @ halo).reshape(shape)
+        if extra.any():
+            s_a, s_b = extra.T[layout.first], extra.T[layout.second]
+            once = np.stack([s_a * b + a * s_b, s_a + s_b], axis=-1) @ selection
+            twice = (s_a * s_b)[..., np.newaxis] * selection[:, :1]
+            phase = np.atleast_2d(depth).T[..., np.newaxis] * self.k[: self.selected]
+            kernel = kernel_transform(phase)[layout.group, :, np.newaxis]
+            spectra[..., : self.selected] += kernel * (
+                once.reshape(shape) + kernel * twice.reshape(shape)
+            )
+        return spectra
+
+
+class AngularTerms:
+    """What selection and the scale dependence of bias add to some rows of w(theta).
+
+    The slices are hardly deeper than the finder's kernel, so the boost of w is less than
+    (1 + boost)^2, and some of it goes into the correlation between slices.
+    """
+
+    def __init__(self, context: Context, name: str, rows: Correlations, physics: Physics) -> None:
+        samples = context.data.samples
+        shells = [radial_shells(each.window) for each in samples]
+        # The projected correlation goes about as 1 / R, and pairs as the square of the window.
+        squares = np.array([[s.share @ s.share, s.share @ (s.share / s.chi)] for s in shells])
+        slices = np.array([each.slice_index for each in samples])
+        count = np.array([each.count for each in samples])
+        top, bottom = (np.bincount(slices, count * each)[slices] for each in squares.T)
+        distance = np.sqrt((top / bottom)[rows.first] * (top / bottom)[rows.second])
+        angles = (
+            np.c_[rows.theta_min, rows.theta_max]
+            if physics.bin_average
+            else np.c_[rows.theta, rows.theta]
+        )
+        self.layout = pair_layout(
+            samples, rows.first, rows.second, angles * distance[:, np.newaxis]
+        )
+        reach = max(s.edges[-1] for s in shells) - min(s.edges[0] for s in shells)
+        k, step = wavenumbers(context, reach, SELECTION_K_MAX)
+        self.spectra = PairSum(
+            context,
+            name,
+            self.layout,
+            k,
+            rsd=physics.rsd,
+            scale_dependent=physics.scale_dependence,
+            linear=False,
+        )
+        windows = np.array([each.transform(k, physics.photoz) for each in shells])
+        both = windows[self.layout.first] * windows[self.layout.second].conj()
+        self.weights = step * both.real[:, np.newaxis, :, np.newaxis]
+
+    def __call__(self, point: Point, bias: FloatArray) -> FloatArray:
+        """Return the addition to each row, on the last axis."""
+        summed = self.spectra(point, bias) @ self.weights
+        w = summed[self.layout.pair, :, self.layout.annulus, 0].T
+        return w if point.is_batch or bias.ndim > 1 else w[0]

@@ -1,0 +1,133 @@
+"""CosmoSIS module: the likelihood of xi(R, pi) or, where the data lack it, of w(theta)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from cosmosis import DataBlock
+
+from clustercal.arrays import FloatArray
+from clustercal.data.line_of_sight import CATALOGUE_SCALE_ERROR, FIDUCIAL_H0, VALIDATED_R
+from clustercal.errors import InputError
+from clustercal.host.patches import module_functions
+from clustercal.host.stage import Setup, Stage
+from clustercal.inference.likelihood import Likelihood, build_likelihood
+from clustercal.inference.merging import merge_sparse_rows
+from clustercal.parameters import BOOST, PHOTOZ_SCALE, SMALL_SCALE_ERROR, Parameter
+from clustercal.parts import option
+from clustercal.probes.line_of_sight import LineOfSightPhysics, LineOfSightProbe
+from clustercal.probes.line_of_sight_covariance import MASK_ERROR, mask_modes
+from clustercal.probes.projection import Physics
+
+
+@dataclass(frozen=True)
+class ClusteringOptions(LineOfSightPhysics):
+    """The section [clustering_like]."""
+
+    statistic: Literal["auto", "line_of_sight", "wtheta"] = option(
+        "auto", "line_of_sight or wtheta; auto takes the first where the data vector has it"
+    )
+    r_min: float = option(VALIDATED_R, "Smallest transverse separation, in comoving Mpc/h")
+    r_max: float = option(np.inf, "Largest transverse separation")
+    pi_max: float = option(np.inf, "Largest separation along the line of sight")
+    mask_error: float = option(
+        MASK_ERROR, "Prior width of the correlation that a wrong mask adds; 0 trusts the mask"
+    )
+    boost_prior: tuple[float, float] = option(
+        (0.25, 0.15), "With w(theta) alone: the mean and width of a Gaussian prior on the boost"
+    )
+
+
+class ClusteringLikelihood(Stage):
+    """Fits one statistic of the pairs, with what else the data say of the photo-z errors."""
+
+    Options = ClusteringOptions
+    parameters = LineOfSightProbe.parameters
+
+    def __init__(self, setup: Setup, options: ClusteringOptions) -> None:
+        super().__init__(setup, options)
+        measured = self.data.line_of_sight
+        by_default = "line_of_sight" if measured else "wtheta"
+        self.name = by_default if options.statistic == "auto" else options.statistic
+        if SMALL_SCALE_ERROR.key in self.model.context.ranges and not options.scale_dependence:
+            raise InputError(
+                "[halo_bias] small_scale does nothing with scale_dependence = F. Remove one."
+            )
+        self.constraints: dict[str, Likelihood] = {}
+        if self.name == "line_of_sight":
+            self._set_up_separations(options)
+        else:
+            self._set_up_angles(options)
+
+    def _constrain(self, name: str, parameter: Parameter, mean: float, width: float) -> None:
+        """Add a Gaussian term for a parameter, if it is varied."""
+        low, high = self.model.context.range_of(parameter)
+        if high > low:
+            self.constraints[name] = build_likelihood(np.array([mean]), np.array([[width**2]]))
+
+    def _set_up_separations(self, options: ClusteringOptions) -> None:
+        physics = LineOfSightPhysics(options.rsd, options.scale_dependence)
+        self.probe = self.model.use("line_of_sight", physics)
+        measured = self.data.require("line_of_sight")
+        rows, slack = measured.rows, 1.01 * FIDUCIAL_H0
+        self.keep = (rows.r_min * slack >= options.r_min) & (
+            (rows.r_max * FIDUCIAL_H0 <= 1.01 * options.r_max)
+            & (rows.pi_max * FIDUCIAL_H0 <= 1.01 * options.pi_max)
+        )
+        if not self.keep.any():
+            raise InputError(
+                "The cuts in [clustering_like] leave no data. A bin is kept only if it lies wholly "
+                f"within them, and R spans {rows.r_min.min() * FIDUCIAL_H0:g} to "
+                f"{rows.r_max.max() * FIDUCIAL_H0:g} Mpc/h."
+            )
+        if (close := rows.r_min * slack < options.r_min).any():
+            print(f"Left out: {close.sum()} rows of xi(R, pi) within R = {options.r_min:g} Mpc/h.")
+        merged = merge_sparse_rows(self.data, self.keep)
+        self.fitted: Callable[[FloatArray], FloatArray] = merged
+        self.mask_modes = mask_modes(self.data.samples, measured, options.mask_error)
+        modes = merged(self.mask_modes.T)
+        covariance = merged.covariance(measured) + modes.T @ modes
+        self.likelihood = build_likelihood(merged(rows.xi), covariance)
+        self.rows: Any = measured
+        self._constrain("photoz", PHOTOZ_SCALE, 0.0, measured.redshifts.scale_error)
+
+    def _set_up_angles(self, options: ClusteringOptions) -> None:
+        physics = Physics(rsd=options.rsd, scale_dependence=options.scale_dependence)
+        self.probe, rows = self.model.use("wtheta", physics), self.data.require("wtheta")
+        cuts = [
+            each
+            for each in ("r_min", "r_max", "pi_max", "mask_error")
+            if getattr(options, each) != getattr(ClusteringOptions, each)
+        ]
+        if cuts:
+            raise InputError(
+                f"[clustering_like] {cuts[0]} is for xi(R, pi), and this fit has w(theta). Remove "
+                "it, or cut angles with the modules matter_w and wtheta_like."
+            )
+        self.keep = rows.usable
+        self.rows, self.fitted = rows.select(self.keep), lambda w: w[..., self.keep]
+        self.likelihood = build_likelihood(self.rows.w, self.rows.covariance, self.rows.patches)
+        self._constrain("photoz", PHOTOZ_SCALE, 0.0, CATALOGUE_SCALE_ERROR)
+        self._constrain("boost_prior", BOOST, *options.boost_prior)
+        if "boost_prior" in self.constraints:
+            print(
+                "w(theta) alone cannot tell selection from mass, so this fit marginalises over a "
+                "prior of {:g} +- {:g} on the boost. `clustercal measure` gives xi(R, pi), which "
+                "measures it.".format(*options.boost_prior)
+            )
+
+    def run(self, block: DataBlock) -> None:
+        """Write the likelihood ``line_of_sight`` or ``wtheta``, and the calibrations' own."""
+        point = self.point(block)
+        theory = self.fitted(self.probe.predict(point, self.clusters(block)))
+        self.put_likelihood(block, self.name, self.likelihood, theory)
+        ln_scale = np.log(np.maximum(point.get(PHOTOZ_SCALE), 1e-10))
+        values = {"photoz": ln_scale, "boost_prior": point.get(BOOST)}
+        for name, constraint in self.constraints.items():
+            self.put_likelihood(block, name, constraint, np.atleast_1d(values[name]))
+        if self.detailed:
+            block.put_double_array_1d("data_vector", f"{self.name}_kept", self.keep.astype(float))
+
+
+__getattr__ = module_functions(ClusteringLikelihood)

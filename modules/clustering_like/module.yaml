@@ -1,0 +1,137 @@
+name: clustering_like
+version: 0.1.0
+purpose: Likelihood of the clusters' correlation along and across the line of sight
+url: ''
+interface: clustercal_clustering_like.py
+attribution:
+- The clustercal developers
+rules: BSD 3-clause licence
+cite:
+- Takahashi et al. 2012 (Halofit)
+- Nishimichi et al. 2019 (Dark Emulator)
+assumptions:
+- Linear (Kaiser) redshift-space distortions
+- The finder's kernel in depth is a parabola
+- The covariance does not depend on the parameters
+explanation: Fits xi(R, pi) for the halos' core and the wings from selection, and marginalises over errors
+  in the mask. Rows with few pairs are merged. A data vector with only w(theta) gets a prior on the boost.
+params:
+  rsd:
+    meaning: Include redshift-space distortions
+    type: bool
+    default: true
+  scale_dependence:
+    meaning: Include the scale dependence of halo bias
+    type: bool
+    default: true
+  statistic:
+    meaning: line_of_sight or wtheta; auto takes the first where the data vector has it
+    type: str
+    default: auto
+  r_min:
+    meaning: Smallest transverse separation, in comoving Mpc/h
+    type: real
+    default: 6.0
+  r_max:
+    meaning: Largest transverse separation
+    type: real
+    default: .inf
+  pi_max:
+    meaning: Largest separation along the line of sight
+    type: real
+    default: .inf
+  mask_error:
+    meaning: Prior width of the correlation that a wrong mask adds; 0 trusts the mask
+    type: real
+    default: 0.1
+  boost_prior:
+    meaning: 'With w(theta) alone: the mean and width of a Gaussian prior on the boost'
+    type: real 1d
+    default:
+    - 0.25
+    - 0.15
+inputs:
+  cosmological_parameters:
+    omega_m:
+      meaning: Matter density, neutrinos included
+      type: real
+    h0:
+      meaning: Hubble constant over 100 km/s/Mpc
+      type: real
+    omega_b:
+      meaning: Baryon density
+      type: real
+    n_s:
+      meaning: Spectral index
+      type: real
+    a_s:
+      meaning: Scalar amplitude at 0.05/Mpc; or give sigma_8
+      type: real
+    sigma_8:
+      meaning: Amplitude of all matter today; or give a_s
+      type: real
+    mnu:
+      meaning: 'Mass of the one massive neutrino, in eV (optional: 0.06)'
+      type: real
+    w:
+      meaning: 'Dark energy''s equation of state today (optional: -1)'
+      type: real
+    wa:
+      meaning: 'Its slope with 1 - a (optional: 0)'
+      type: real
+    nnu:
+      meaning: 'Effective number of neutrinos (optional: 3.044)'
+      type: real
+    tau:
+      meaning: 'Optical depth, which has no effect here (optional: 0.066)'
+      type: real
+    omega_k:
+      meaning: 'Curvature, which must be 0 (optional: 0)'
+      type: real
+  selection_bias:
+    boost:
+      meaning: 'Fraction that selection adds to the bias of long modes, at the pivot (optional: 0)'
+      type: real
+    depth:
+      meaning: 'Half-length of the finder''s kernel, in comoving Mpc/h (optional: 180)'
+      type: real
+    richness_slope:
+      meaning: 'Power of richness in the boost (optional: 0)'
+      type: real
+    z_slope:
+      meaning: 'Power of 1 + z in the boost (optional: 0)'
+      type: real
+    depth_z_slope:
+      meaning: 'Power of 1 + z in the depth (optional: 0)'
+      type: real
+  halo_bias:
+    small_scale:
+      meaning: 'Fractional error of the halos'' correlation at 8 Mpc/h, which falls as 1 / r^2 (optional:
+        0)'
+      type: real
+  photoz:
+    scatter_scale:
+      meaning: 'Factor on every photo-z error (optional: 1)'
+      type: real
+  cluster_bias:
+    bias:
+      meaning: From any bias module
+      type: real 1d
+outputs:
+  likelihoods:
+    line_of_sight_like:
+      meaning: ln L of xi(R, pi), up to a constant
+      type: real
+    wtheta_like:
+      meaning: The same for w(theta), if that is fitted instead
+      type: real
+    photoz_like:
+      meaning: What the data vector knows of scatter_scale, if that is varied
+      type: real
+    boost_prior_like:
+      meaning: With w(theta), the prior on the boost
+      type: real
+  data_vector:
+    line_of_sight_kept:
+      meaning: 1 for each row that the cuts keep; test and fisher samplers only
+      type: real 1d
