@@ -1,6 +1,5 @@
 """A mock's files, in the layout of the public redMaPPer catalogues."""
 
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from clustercal.catalogs.randoms import depth_randoms
 from clustercal.catalogs.tables import has_keyword
 from clustercal.data.records import table
 from clustercal.errors import InputError
-from clustercal.files import atomic_path
+from clustercal.files import Outputs
 from clustercal.mocks.settings import MockSettings
 from clustercal.mocks.survey import Sky
 from clustercal.version import VERSION
@@ -21,18 +20,22 @@ MAX_MEMBERS = 100_000_000
 _MARK = "CLCALMOC"
 
 
+def _outputs(settings: MockSettings) -> Outputs:
+    cure = "choose another [output] folder"
+    return Outputs(settings.output.folder, "mock", cure, lambda path: has_keyword(path, _MARK))
+
+
 def output_paths(settings: MockSettings) -> dict[str, Path]:
     """Return the files to write, and refuse to replace any that is not a mock's."""
     names = ["clusters", "members", "randoms", *["condition"] * bool(settings.conditions.gradient)]
     paths = {name: settings.output.folder / f"{name}.fits" for name in names}
     inputs = [settings.halos.file, settings.footprint.file, *settings.footprint.veto]
     for path in paths.values():
-        is_input = any(each and each.resolve() == path.resolve() for each in inputs)
-        if path.exists() and (is_input or not has_keyword(path, _MARK)):
+        if any(each and each.resolve() == path.resolve() for each in inputs):
             raise InputError(
-                f"{path} exists and is {'an input' if is_input else 'not from a mock'}, so it "
-                "will not be overwritten. Choose another [output] folder."
+                f"{path} is an input, and would be overwritten. Choose another [output] folder."
             )
+    _outputs(settings).check(path.name for path in paths.values())
     return paths
 
 
@@ -49,10 +52,10 @@ def write_mock(clusters: Catalogue, settings: MockSettings, sky: Sky) -> dict[Pa
     primary.header[_MARK] = VERSION, "a mock from this version of clustercal"
     primary.header["SEED"] = settings.mock.seed
     rows = {}
-    with ExitStack() as stack:
+    with _outputs(settings).writing() as scratch:
         for name, path in output_paths(settings).items():
             hdu = makers[name]()
-            fits.HDUList([primary, hdu]).writeto(stack.enter_context(atomic_path(path)))
+            fits.HDUList([primary, hdu]).writeto(scratch / path.name)
             rows[path] = hdu.header["NAXIS2"]
     return rows
 

@@ -53,7 +53,7 @@ def test_a_mock_replaces_a_mock_but_nothing_else(catalog_config, tmp_path):
     assert (second := (tmp_path / "clusters.fits").read_bytes()) != first
 
     Table({"RA": [1.0]}).write(tmp_path / "randoms.fits", overwrite=True)
-    with pytest.raises(InputError, match="not from a mock"):
+    with pytest.raises(InputError, match="has changed since it came from `clustercal mock`"):
         mocks.run(catalog_config, overrides)
     assert (tmp_path / "clusters.fits").read_bytes() == second
 
