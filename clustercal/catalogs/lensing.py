@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from itertools import pairwise, product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -49,6 +49,7 @@ class LensingFiles:
     omega_m: float | None = None
     h0: float | None = None
     source_z: tuple[float, ...] = ()
+    sacc_radii: Literal["physical_mpc"] | None = None
 
     def __post_init__(self) -> None:
         assumed = (self.omega_m, self.h0, self.source_z or None)
@@ -130,14 +131,11 @@ def _des_y1(folder: Path, clusters: Catalogue) -> Profiles:
         name = f"l{j + 3}_z{i}"
         path = folder / f"{_DES_PREFIX}subtr_{name}_profile.dat"
         radius, value = read_matrix(path, (size, 5)).T[:2]
-        # An empty bin is written with a radius of 0, and has a variance to match.
-        if np.any((radius > 0) & ((radius < _DES_RADII[:-1]) | (radius > _DES_RADII[1:]))):
+        if np.any((radius < _DES_RADII[:-1]) | (radius > _DES_RADII[1:])):
             raise InputError(f"{path}: its radii are not DES Y1's. Use [lensing] file for others.")
         values.append(value)
         blocks.append(read_matrix(folder / f"SAC_z{i}_l{j + 3}.txt", (size, size)))
-        boost = f"{_DES_PREFIX}clust_{name}_zpdf_boost"
-        radius, value, _ = read_matrix(folder / f"{boost}.dat", (11, 3)).T
-        factors = BoostFactors(radius, value, read_matrix(folder / f"{boost}_cov.dat", (11, 11)))
+        factors = _des_boost(folder, f"{_DES_PREFIX}clust_{name}_zpdf_boost")
         source_z = _source_plane(mean_z[i, j], inverse_critical[i, j])
         stacks.append(_stack(clusters, z, richness, source_z, photoz[i, j], factors))
         # The release's mean redshifts are those of its catalogue, to rounding.
@@ -151,6 +149,14 @@ def _des_y1(folder: Path, clusters: Catalogue) -> Profiles:
     r_min, r_max = (np.tile(each, len(stacks)) for each in (_DES_RADII[:-1], _DES_RADII[1:]))
     rows = number, r_min, r_max, np.concatenate(values), block_diag(*blocks)
     return Profiles(*rows, *_DES_COSMOLOGY, comoving=False, stacks=tuple(stacks))
+
+
+def _des_boost(folder: Path, stem: str) -> BoostFactors:
+    radius, value, error = read_matrix(folder / f"{stem}.dat", (11, 3)).T
+    covariance = read_matrix(folder / f"{stem}_cov.dat", (11, 11))
+    # Where DES's fit for the members stopped at none, it wrote a factor of 1 with no error.
+    real = error > 1e-6
+    return BoostFactors(radius[real], value[real], covariance[np.ix_(real, real)])
 
 
 def _source_plane(z: float, inverse_critical: float) -> float:
@@ -242,9 +248,11 @@ def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
         raise InputError(
             f"{path}: SACC must hold its own covariance, with no [lensing] covariance."
         )
-    units = {str(each["bin_radius"].metadata.get("bin_units", "mpc")).lower() for each in tracers}
-    if units != {"mpc"}:
-        raise InputError(f"{path}: its radii are in {min(units - {'mpc'})}. Stack in bins of Mpc.")
+    if not source.sacc_radii:
+        raise InputError(
+            f"{path}: SACC does not save the unit of its radii, and TXPipe's may be arcmin. If it "
+            "ran with bin_units = mpc, set [lensing] sacc_radii = physical_mpc; if not, stack again."
+        )
     z, richness, radii = (np.array([[t[k].lower, t[k].upper] for t in tracers]) for k in kinds)
     value, covariance = file.mean[index], file.covariance.dense[np.ix_(index, index)]
     if np.abs(value).max() < 1e9:
