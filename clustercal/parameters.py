@@ -192,6 +192,13 @@ LENSING = CONCENTRATION, CONCENTRATION_SLOPE, MISCENTRED, OFFSET, MULTIPLICATIVE
      0.0, (-0.5, 0.5), "-0.12  0.0  0.12"),
     source="McClintock et al. (2019)",
 )
+LENSING_TRANSITION = _declare(
+    "lensing",
+    ("transition", "r(sel)", "Radius within which the selection boost fades, in comoving Mpc/h",
+     1.5, (0, 20), "0.1  1.5  5.0"),
+    ("transition_slope", "n(sel)", "Power of radius with which it fades",
+     2.0, (1, 6), "1.0  2.0  4.0"),
+)
 [PHOTOZ_SCALE] = _declare(
     "photoz",
     ("scatter_scale", "photo-z scale", "Factor on every photo-z error",

@@ -251,7 +251,7 @@ def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
     if not source.sacc_radii:
         raise InputError(
             f"{path}: SACC does not save the unit of its radii, and TXPipe's may be arcmin. If it "
-            "ran with bin_units = mpc, set [lensing] sacc_radii = physical_mpc; if not, stack again."
+            "ran with bin_units = mpc, set [lensing] sacc_radii = physical_mpc; else stack again."
         )
     z, richness, radii = (np.array([[t[k].lower, t[k].upper] for t in tracers]) for k in kinds)
     value, covariance = file.mean[index], file.covariance.dense[np.ix_(index, index)]

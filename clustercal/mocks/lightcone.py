@@ -19,7 +19,7 @@ from clustercal.mocks.field import Field, displacements, draw_peaks, enclosing_b
 from clustercal.mocks.population import OfCluster
 from clustercal.mocks.settings import MockSettings
 from clustercal.mocks.survey import Sky, mock_sky
-from clustercal.parameters import MASS_FUNCTION_SCALING
+from clustercal.parameters import MASS_FUNCTION_SCALING, MASS_FUNCTION_TILT
 
 MAX_CLUSTERS = 30_000_000
 MAX_BIAS = 30.0
@@ -134,7 +134,7 @@ def plan_mock(settings: MockSettings) -> MockPlan:
         reaches = counting.chance_to_reach(model, own, richness[0])[:, np.newaxis]
         candidates = Candidates(own, halos.density * reaches, halos.bias)
         boost = counting.selection_bias(model, halos, own, richness, ceiling / growth) / biases
-        truth = settings.truth([MASS_FUNCTION_SCALING])
+        truth = settings.truth([MASS_FUNCTION_SCALING, *MASS_FUNCTION_TILT])
         truth |= counting.observed_truth(seen, boost, richness, z, number)
         truth["selection_bias--depth"] = model.depth
     r = np.geomspace(2 * box.cell, max(60, 2 * box.cell), 12)

@@ -1,6 +1,7 @@
 """What a mock's clusters are like: their number, bias and Delta."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +18,16 @@ from clustercal.halos.table import mass_nodes
 from clustercal.halos.variance import COLLAPSE_THRESHOLD
 from clustercal.mocks.draws import Draws
 from clustercal.mocks.settings import MockSettings, Schechter
-from clustercal.parameters import ASSEMBLY_BIAS, B_SCALING, MASS_FUNCTION_SCALING
+from clustercal.parameters import ASSEMBLY_BIAS, B_SCALING
 from clustercal.selection.binning import mass_weights
 from clustercal.selection.mass_richness import PIVOT_Z, ClusterSum, bias_at_point, cluster_sum
 from clustercal.selection.richness import RICHNESS_MODELS
-from clustercal.selection.richness_mass import at_richness, halo_arrays, halos_from
+from clustercal.selection.richness_mass import (
+    at_richness,
+    halo_arrays,
+    halos_from,
+    mass_function_factor,
+)
 
 # A function of richness and true redshift, whose arguments broadcast.
 OfCluster = Callable[[FloatArray, FloatArray], FloatArray]
@@ -96,7 +102,8 @@ def forward_halos(
     halos = halos_from(arrays, z, ln_mass, MASS_FUNCTIONS[mock.mass_function.lower()])
     model = RICHNESS_MODELS[mock.richness_model.lower()]
     observable = model.distribution(halos.table, *point.each(model.parameters))
-    density = (1 + point.get(MASS_FUNCTION_SCALING)) * at_richness(halos, observable, richness)[0]
+    halos = replace(halos, number=halos.number * mass_function_factor(halos.table, point))
+    density = at_richness(halos, observable, richness)[0]
     bias = (1 + point.get(B_SCALING)) * halos.bias
     nu = np.clip(COLLAPSE_THRESHOLD / halos.table.sigma, *PEAK_HEIGHT_RANGE)
     values = np.broadcast_arrays(

@@ -22,6 +22,7 @@ from clustercal.parameters import (
     COSMOLOGY,
     COSMOLOGY_SECTION,
     MASS_FUNCTION_SCALING,
+    MASS_FUNCTION_TILT,
     MASS_RICHNESS,
     PARAMETERS,
     Parameter,
@@ -32,7 +33,7 @@ from clustercal.selection.richness_mass import ForwardOptions
 
 _COSMOLOGY = [each for each in COSMOLOGY if hasattr(Cosmology, each.name)]
 _FORWARD = [each for model in RICHNESS_MODELS.values() for each in model.parameters]
-_FORWARD.append(MASS_FUNCTION_SCALING)
+_FORWARD += [MASS_FUNCTION_SCALING, *MASS_FUNCTION_TILT]
 _PARAMETERS = (*_COSMOLOGY, *MASS_RICHNESS, *BLENDING, *ASSEMBLY_BIAS, B_SCALING, *_FORWARD)
 
 
@@ -179,7 +180,7 @@ class MockSettings:
         if self.richness.model == "schechter":
             return (*MASS_RICHNESS, *BLENDING)
         model = choose(RICHNESS_MODELS, self.mock.richness_model, "[mock] richness_model")
-        return (*model.parameters, MASS_FUNCTION_SCALING)
+        return (*model.parameters, MASS_FUNCTION_SCALING, *MASS_FUNCTION_TILT)
 
     def truth(self, parameters: Iterable[Parameter]) -> dict[str, float]:
         """Return the cosmology, the halos' bias and these parameters, keyed ``section--name``."""

@@ -21,15 +21,20 @@ from clustercal.halos.profiles import (
     nfw_surface_shape,
 )
 from clustercal.parameters import (
+    BOOST,
+    BOOST_RICHNESS_SLOPE,
+    BOOST_Z_SLOPE,
     CONCENTRATION,
     CONCENTRATION_SLOPE,
     LENSING,
+    LENSING_TRANSITION,
     MISCENTRED,
     MULTIPLICATIVE_BIAS,
     OFFSET,
 )
 from clustercal.parts import Context, Point, option
 from clustercal.probes.probe import Probe
+from clustercal.selection.boost import sample_boost, trend_terms
 from clustercal.selection.population import Clusters, StackHalos
 
 _SQUARE_PARSEC = 1e-12  # Mpc^2
@@ -112,11 +117,19 @@ class ProfileProbe(Probe):
     """
 
     Options = ProfileOptions
-    parameters = LENSING
+    parameters = (*LENSING, *LENSING_TRANSITION, BOOST, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE)
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
         self.rows: Profiles = self.data.require("profiles")
+        if BOOST.key not in context.ranges and any(
+            x.key in context.ranges for x in LENSING_TRANSITION
+        ):
+            raise InputError(
+                "[lensing] transition and transition_slope do nothing without [selection_bias] "
+                "boost. Add that, or remove them."
+            )
+        self.trends = trend_terms(self.data, self.rows.stacks)
         nodes = [stack.nodes for stack in self.rows.stacks]
         mean_z = np.array([each.weight @ each.z for each in nodes])
         variance = np.array([each.weight @ each.z**2 for each in nodes]) - mean_z**2
@@ -219,12 +232,29 @@ class ProfileProbe(Probe):
         others = bias[..., np.newaxis] * tables.correlation[..., np.newaxis, :]
         return (_SHARES / _SHARES.sum()) @ np.maximum(own - 1, others)
 
+    def _selection(self, point: Point, bias: FloatArray, tables: _Tables) -> FloatArray:
+        """Return what selection adds to `_correlation`.
+
+        Notes
+        -----
+        Projection keeps only k_parallel = 0, where the finder's kernel is 1. So on large scales
+        the clusters' bias gains the factor 1 + boost, as in w(theta). The fading within
+        `transition` is no prediction: it is a smooth step, to be marginalised over.
+        """
+        amplitude, radius, slope = (
+            np.asarray(each)[..., np.newaxis, np.newaxis]
+            for each in (bias * sample_boost(point, self.trends), *point.each(LENSING_TRANSITION))
+        )
+        return amplitude * tables.correlation / (1 + (radius / (tables.h0 * tables.r)) ** slope)
+
     def predict(self, point: Point, clusters: Clusters) -> FloatArray:
         """Return DeltaSigma in every row, in Msun / pc^2."""
         if clusters.stacks is None:
             raise InputError("Lensing profiles need masses. Use mass_richness or richness_mass.")
         tables = self.tables(point.cosmology)
         correlation = self._correlation(point, clusters.stacks, tables)
+        if point.has(BOOST):
+            correlation = correlation + self._selection(point, clusters.stacks.bias, tables)
         offsets = miscentring(point.get(MISCENTRED), point.get(OFFSET) * self.richness_radius)
         sigma, delta_sigma = self.project((correlation * tables.weight).sum(axis=-2), offsets)
         # Sources show the reduced shear. The floor is reached only where lensing is strong.

@@ -6,10 +6,13 @@ transform of the finder's kernel in depth. The two factors at the end are those 
 which act on w(theta) alone.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from clustercal.arrays import FloatArray
-from clustercal.data import DataSet
+from clustercal.data import DataSet, Sample
+from clustercal.data.lensing import Stack
 from clustercal.halos.table import HaloTable
 from clustercal.parameters import BOOST, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE, DEPTH, DEPTH_Z_SLOPE
 from clustercal.parts import Point, Value
@@ -17,9 +20,12 @@ from clustercal.selection.mass_richness import PIVOT_Z, power_law_terms
 from clustercal.selection.richness import PIVOT_MASS
 
 
-def trend_terms(data: DataSet) -> FloatArray:
-    """Return each sample's mean ln of richness and of 1 + z, over the pivot's: [sample, 2]."""
-    nodes = [sample.nodes for sample in data.samples]
+def trend_terms(data: DataSet, tracers: Sequence[Sample | Stack] = ()) -> FloatArray:
+    """Return each sample's mean ln of richness and of 1 + z, over the pivot's: [sample, 2].
+
+    Any `tracers` take the samples' place.
+    """
+    nodes = [each.nodes for each in tracers or data.samples]
     return np.array([each.weight @ power_law_terms(each.richness, each.z)[:, 1:] for each in nodes])
 
 

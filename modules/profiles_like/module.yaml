@@ -86,6 +86,22 @@ inputs:
     m:
       meaning: 'Multiplicative error of the profiles, from shear and photo-z (optional: 0)'
       type: real
+    transition:
+      meaning: 'Radius within which the selection boost fades, in comoving Mpc/h (optional: 1.5)'
+      type: real
+    transition_slope:
+      meaning: 'Power of radius with which it fades (optional: 2)'
+      type: real
+  selection_bias:
+    boost:
+      meaning: 'Fraction that selection adds to the bias of long modes, at the pivot (optional: 0)'
+      type: real
+    richness_slope:
+      meaning: 'Power of richness in the boost (optional: 0)'
+      type: real
+    z_slope:
+      meaning: 'Power of 1 + z in the boost (optional: 0)'
+      type: real
   cluster_stacks:
     mass:
       meaning: From mass_richness or richness_mass

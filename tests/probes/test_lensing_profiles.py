@@ -69,10 +69,28 @@ def test_comoving_bins_give_the_same_profile():
 def test_a_batch_gives_what_single_points_give(relation, point, more):
     model = Model(survey(), relation)
     point = point | {more: 0.1, "lensing.concentration_slope": 0.1}
+    point |= {"selection_bias.boost": 0.2, "lensing.transition": 1, "lensing.transition_slope": 2}
     varied = [key for key in point if not key.startswith("cosmo")]
     together = model.predict(point | {k: [point[k], point[k] + 0.05] for k in varied}, "profiles")
     alone = model.predict(point | {key: point[key] + 0.05 for key in varied}, "profiles")
     assert_allclose(together, [model.predict(point, "profiles"), alone], 1e-10)
+
+
+def test_selection_raises_the_bias_on_large_scales_and_fades_within_the_transition():
+    model = Model(single_halos())
+    plain = model.predict(AT_SINGLE, "profiles")
+
+    def added(transition):
+        more = {"selection_bias.boost": 0.3, "lensing.transition": transition}
+        return (model.predict(AT_SINGLE | more, "profiles") - plain).reshape(12, 11)
+
+    # Halos of no mass have the two-halo term alone.
+    bare = model.clusters(AT_SINGLE)
+    bare.stacks = bare.stacks._replace(mass=np.full(12, 1e6))
+    two_halo = model.part("profiles").predict(model.point(AT_SINGLE), bare).reshape(12, 11)
+    assert_allclose(added(0)[:, -3:], 0.3 * two_halo[:, -3:], 0.005)
+    assert_allclose(added(1.5)[:, -1], 0.3 * two_halo[:, -1], 0.05)
+    assert np.all(added(1.5)[:, 0] < 0.15 * added(0)[:, 0])
 
 
 def test_the_error_of_the_boost_factor_is_that_of_repeated_fits():
