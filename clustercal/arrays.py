@@ -13,6 +13,11 @@ ARCMIN = np.pi / (180 * 60)
 SQUARE_DEGREE = (np.pi / 180) ** 2
 
 
+def inverse_of(matrix: FloatArray) -> FloatArray:
+    """Return the inverse over the last two axes; NumPy's own annotation loses the precision."""
+    return np.asarray(np.linalg.inv(matrix), dtype=float)
+
+
 def lagrange_basis(nodes: FloatArray, x: FloatArray) -> FloatArray:
     """Return each node's Lagrange polynomial at `x`, on a new last axis. Both are of order one."""
     degree = len(nodes) - 1

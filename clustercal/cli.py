@@ -89,6 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     subject.add_argument(
         "--survey", help="SDSS, DES, SPT, SPT5, LSST, SDSS_richness, DES_richness or an ini file"
     )
+    subject.add_argument("--pipeline", metavar="FILE", help="any pipeline, at its values' start")
     subject.add_argument(
         "--paper", metavar="DIR", help="write Figs. 1-5 and Table 3 of Wu, Rozo & Wechsler (2008)"
     )
@@ -100,7 +101,16 @@ def _parser() -> argparse.ArgumentParser:
     forecast.add_argument("--r", type=float, help="its correlation with concentration")
     forecast.add_argument("--json", dest="as_json", action="store_true", help="print JSON only")
     forecast.add_argument("--output", metavar="DIR", help="also write the tables and figures")
-    _add_overrides(forecast, "the survey or cosmology")
+    _add_overrides(forecast, "the survey, cosmology or pipeline")
+    forecast.add_argument(
+        "-v",
+        "--variables",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="SECTION.NAME=VALUE",
+        help="replace lines of the pipeline's values file",
+    )
 
     demo = command("demo", "demo:run", "run the whole job on a mock")
     demo.add_argument("folder", metavar="DIR", nargs="?", default="demo")

@@ -1,4 +1,4 @@
-"""Forecasts for counts in cells (Wu, Rozo & Wechsler 2008) and for w(theta)."""
+"""Forecasts for any pipeline, and for planned surveys (Wu, Rozo & Wechsler 2008)."""
 
 import json
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from clustercal.forecast.analysis import Forecast, forecast
 from clustercal.forecast.model import CountsModel
 from clustercal.forecast.settings import read_forecast
 from clustercal.forecast.summary import format_table, summarise
+from clustercal.version import VERSION
 
 __all__ = ["CountsModel", "Forecast", "forecast", "read_forecast", "run"]
 
@@ -25,11 +26,15 @@ def run(
     overrides: Sequence[str] = (),
     wtheta: bool = False,
     paper: str | None = None,
+    pipeline: str | None = None,
+    variables: Sequence[str] = (),
 ) -> None:
-    """Print a survey's forecast, as a table or as JSON. Write both to the folder `output`.
+    """Print the forecast of a survey or a pipeline, as a table or as JSON. `output` gets both.
 
     With `paper`, write the counterparts of the paper's figures and Table 3 to that folder instead.
     """
+    if variables and pipeline is None:
+        raise InputError("-v changes the values file of a --pipeline. For a survey, use -p.")
     # Matplotlib and the projection take longer to import than a forecast of counts takes to run.
     if paper is not None:
         if {survey, cosmology, scatter, r, output} != {None} or as_json or overrides or wtheta:
@@ -37,6 +42,15 @@ def run(
         from clustercal.forecast.paper import write_paper
 
         print(write_paper(Path(paper)), end="")
+        return
+
+    if pipeline is not None:
+        if {cosmology, scatter, r} != {None} or wtheta:
+            raise InputError("--pipeline takes all its settings from its files, -p and -v.")
+        from clustercal.forecast import pipeline as of_pipeline
+
+        summary = of_pipeline.forecast_pipeline(pipeline, overrides, variables)
+        _deliver(summary, of_pipeline.format_table(summary), as_json, output)
         return
 
     settings = read_forecast(survey or "", cosmology, scatter, r, overrides)
@@ -59,7 +73,7 @@ def _deliver(
     output: str | None,
     drawn: Forecast | None = None,
 ) -> None:
-    text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
+    text = json.dumps({"version": VERSION} | summary, indent=2, allow_nan=False) + "\n"
     if output is not None:
         probe = summary["probe"]
         with Outputs(Path(output), "forecast", label=probe).writing() as new:

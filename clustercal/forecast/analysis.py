@@ -7,16 +7,17 @@ import numpy as np
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
 from clustercal.forecast.direct_fit import DirectFit, fit_without_assembly_bias
-from clustercal.forecast.fisher import fisher_matrix, marginal_errors, shift_from_wrong_covariance
-from clustercal.forecast.model import Cells, CountsModel, differences
+from clustercal.forecast.fisher import shift_from_wrong_covariance
+from clustercal.forecast.model import Cells, CountsModel
+from clustercal.inference.fisher import fisher_matrix, marginal_errors
 from clustercal.probes.cells import shot_noise
 
 _WORST_CONDITION = 1e11
 
 
 @dataclass(frozen=True, eq=False)
-class StandardAnalysis:
-    """The self-calibration that takes r to be 0, about the true parameters."""
+class Analysis:
+    """A survey's cells at one value of r, their derivatives, and the Fisher matrix with priors."""
 
     model: CountsModel
     cells: Cells
@@ -51,7 +52,7 @@ class Forecast:
     in units of that error.
     """
 
-    standard: StandardAnalysis
+    standard: Analysis
     cells: Cells
     fisher_free_r: FloatArray
     shift: Shift
@@ -69,36 +70,41 @@ class Forecast:
         return self.fisher_free_r[:-1, :-1]
 
 
-def _require_constraint(model: CountsModel, fisher: FloatArray, names: list[str]) -> None:
+def _analyse(model: CountsModel, r: float, names: list[str], step_scale: float) -> Analysis:
+    values, survey = {**model.truth, "r": r}, model.survey
+    cells = model.cells(values)
+    if not model.free:
+        raise InputError(f"{survey.name}: [priors] fixes every parameter. Leave one free.")
+    if (total := survey.cells * cells.counts.sum()) < 1:
+        raise InputError(
+            f"{survey.name}: the survey holds {total:.1g} clusters. "
+            "Lower its bins' edges, or enlarge it."
+        )
+    d_counts, d_sample = model.derivatives(values, names, step_scale)
+    fisher = survey.cells * fisher_matrix(d_counts, cells.covariance, d_sample)
+    fisher += model.prior_matrix(names)
     scale = np.sqrt(np.maximum(np.diag(fisher), 1e-300))
     strengths, directions = np.linalg.eigh(fisher / np.outer(scale, scale))
     if strengths[0] * _WORST_CONDITION < 1:
         loose = [name for name, x in zip(names, directions[:, 0], strict=True) if abs(x) > 0.1]
         raise InputError(
-            f"{model.survey.name}: the counts cannot measure {', '.join(loose)}. "
+            f"{survey.name}: the counts cannot measure {', '.join(loose)}. "
             "Add slices or bins, or give widths in [priors]."
         )
+    return Analysis(model, cells, d_counts, d_sample, fisher)
 
 
-def standard_analysis(model: CountsModel, step_scale: float = 1.0) -> StandardAnalysis:
-    """Differentiate the model that has no assembly bias (Eq. 12, with the priors)."""
-    values = {**model.truth, "r": 0.0}
-    cells = model.cells(values)
-    if not model.free:
-        raise InputError(f"{model.survey.name}: [priors] fixes every parameter. Leave one free.")
-    if (total := model.survey.cells * cells.counts.sum()) < 1:
-        raise InputError(
-            f"{model.survey.name}: the survey holds {total:.1g} clusters. "
-            "Lower its bins' edges, or enlarge it."
-        )
-    d_counts, d_sample = differences(model.neighbours(values, model.free, step_scale))
-    fisher = model.survey.cells * fisher_matrix(d_counts, cells.covariance, d_sample)
-    fisher += model.prior_matrix(model.free)
-    _require_constraint(model, fisher, model.free)
-    return StandardAnalysis(model, cells, d_counts, d_sample, fisher)
+def standard_analysis(model: CountsModel, step_scale: float = 1.0) -> Analysis:
+    """Return the self-calibration that takes r to be 0 (Wu et al. 2008, Eq. 12)."""
+    return _analyse(model, 0.0, model.free, step_scale)
 
 
-def assembly_bias_shift(standard: StandardAnalysis, r: float) -> Shift:
+def fisher_with_assembly_bias(model: CountsModel, step_scale: float = 1.0) -> FloatArray:
+    """Return the Fisher matrix of the right model, with r last (Wu et al. 2008, Eqs. 12, 17)."""
+    return _analyse(model, model.survey.r, [*model.free, "r"], step_scale).fisher
+
+
+def assembly_bias_shift(standard: Analysis, r: float) -> Shift:
     """Return the effect on the standard analysis of a true correlation `r`.
 
     Notes
@@ -118,16 +124,6 @@ def assembly_bias_shift(standard: StandardAnalysis, r: float) -> Shift:
     )
 
 
-def fisher_with_assembly_bias(model: CountsModel, step_scale: float = 1.0) -> FloatArray:
-    """Return the Fisher matrix of the right model, with r as its last parameter (Eqs. 12, 17)."""
-    names = [*model.free, "r"]
-    d_counts, d_sample = differences(model.neighbours(model.truth, names, step_scale))
-    fisher = fisher_matrix(d_counts, model.cells(model.truth).covariance, d_sample)
-    fisher = model.survey.cells * fisher + model.prior_matrix(names)
-    _require_constraint(model, fisher, names)
-    return fisher
-
-
 def forecast(model: CountsModel) -> Forecast:
     """Forecast a survey, and check the derivatives and the linear shift."""
     standard, fisher = standard_analysis(model), fisher_with_assembly_bias(model)
@@ -143,6 +139,6 @@ def forecast(model: CountsModel) -> Forecast:
         cells=model.cells(model.truth),
         fisher_free_r=fisher,
         shift=shift,
-        fit=fit_without_assembly_bias(model),
+        fit=fit_without_assembly_bias(model, standard.fisher),
         derivative_change=float(np.abs(np.concatenate(changes)).max()),
     )

@@ -8,7 +8,6 @@ from clustercal.arrays import ARCMIN, SQUARE_DEGREE, FloatArray
 from clustercal.forecast.calibration import Calibration
 from clustercal.forecast.summary import disagrees, page, table_lines
 from clustercal.selection.mass_richness import PIVOT_RICHNESS, PIVOT_Z
-from clustercal.version import VERSION
 
 # Beyond this error in ln M, the bias is far from linear in it.
 _LARGEST_LINEAR_ERROR = 0.5
@@ -37,7 +36,6 @@ def summarise(result: Calibration) -> dict[str, Any]:
     if result.statistical[-1] > _LARGEST_LINEAR_ERROR:
         warnings.append("The errors are rough: this survey hardly detects its clustering.")
     return {
-        "version": VERSION,
         "probe": "wtheta",
         "name": survey.name,
         "area": round(survey.area / SQUARE_DEGREE, 6),

@@ -6,21 +6,18 @@ holds at any counts. The fit maximises this likelihood's mean over all possible 
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.polynomial.hermite_e import hermegauss
 
-from clustercal.arrays import FloatArray
-from clustercal.forecast.fisher import fisher_matrix, marginal_errors
-from clustercal.forecast.model import SMALLEST_SCATTER, Cells, CountsModel, differences
+from clustercal.arrays import FloatArray, inverse_of
+from clustercal.forecast.model import Cells, CountsModel
+from clustercal.optimise import minimise
 
 _DENSITY_RULE = hermegauss(10)
 _REACH = 8.0
 _MOST_NODES = 2000
-_MOST_STEPS = 60
-_LONGEST_STEP = 0.1  # in any parameter; all are of order one
-_NEAR = 0.15  # of each parameter's error; within it the iteration is close to linear
-_TOLERANCE = 3e-3  # of each parameter's error
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,61 +80,22 @@ def mean_log_likelihood(model: Cells, truth: Cells) -> float:
     return float(linear.sum() + np.vecdot(g, share).sum(axis=0) @ weight / weight.sum())
 
 
-def _extrapolate(points: FloatArray, steps: FloatArray, errors: FloatArray) -> FloatArray:
-    """Return the next point of an iteration, by Anderson's mixing of its recent steps.
+def fit_without_assembly_bias(model: CountsModel, fisher: FloatArray) -> DirectFit:
+    """Fit the model with r = 0, whose Fisher matrix is given, to cells with the survey's r."""
+    names, prior, truth = model.free, model.prior_matrix(model.free), model.cells(model.truth)
+    start, bounds = np.array([model.truth[name] for name in names]), model.bounds(names)
 
-    Eq. 12 misjudges this likelihood's curvature where the cells' contrasts are large, and plain
-    scoring then converges slowly.
-    """
-    changes = np.diff(steps, axis=0) / errors
-    shares = np.linalg.lstsq(changes.T, steps[-1] / errors, rcond=1e-3)[0]
-    return points[-1] + steps[-1] - shares @ np.diff(points + steps, axis=0)
+    def cost(point: FloatArray) -> float:
+        cells = model.cells({**model.truth, **dict(zip(names, point, strict=True)), "r": 0.0})
+        pull = (point - start) @ prior @ (point - start) / 2
+        return pull - model.survey.cells * mean_log_likelihood(cells, truth)
 
-
-def _bounded_step(curvature: FloatArray, gradient: FloatArray, room: FloatArray) -> FloatArray:
-    """Return the Newton step that lowers no parameter by more than its `room`; one has a limit."""
-    step = np.linalg.inv(curvature) @ gradient
-    held = step < -room
-    if held.any():
-        step[held], rest = -room[held], ~held
-        pull = gradient - curvature[:, held] @ step[held]
-        step[rest] = np.linalg.solve(curvature[np.ix_(rest, rest)], pull[rest])
-    return step
-
-
-def fit_without_assembly_bias(model: CountsModel) -> DirectFit:
-    """Fit the model with r = 0 to cells that have the survey's r, by Fisher scoring."""
-    names, cells, prior = model.free, model.survey.cells, model.prior_matrix(model.free)
-    shift = np.zeros(len(names))
     if model.survey.r == 0:
-        return DirectFit(shift, converged=True, at_bound=False)
-    truth = model.cells(model.truth)
-    start = np.array([model.truth[name] for name in names])
-    is_variance = np.array(names) == model.survey.observable.variance
-    lowest = np.where(is_variance, SMALLEST_SCATTER**2 - start, -np.inf)
-
-    def values(shift: FloatArray) -> dict[str, float]:
-        return {**model.truth, **dict(zip(names, (start + shift).tolist(), strict=True)), "r": 0.0}
-
-    visited: list[tuple[FloatArray, FloatArray]] = []
-    for _ in range(_MOST_STEPS):
-        here = values(shift)
-        if not (0.01 < here["omega_de"] < 0.99 and -5 < here["w"] < -0.1):
-            break
-        steps = model.neighbours(here, names, 0.1)
-        slopes = [
-            (mean_log_likelihood(up, truth) - mean_log_likelihood(down, truth)) / span
-            for up, down, span in steps
-        ]
-        gradient = cells * np.array(slopes) - prior @ shift
-        d_counts, d_sample = differences(steps)
-        fisher = cells * fisher_matrix(d_counts, model.cells(here).covariance, d_sample) + prior
-        step, errors = _bounded_step(fisher, gradient, shift - lowest), marginal_errors(fisher)
-        size = np.max(np.abs(step) / errors)
-        visited = [*visited[-3:], (shift, step)] if size < _NEAR else [(shift, step)]
-        points, recent = np.swapaxes(visited, 0, 1)
-        move = _extrapolate(points, recent, errors) - shift
-        shift = np.maximum(shift + move / max(1, np.abs(move).max() / _LONGEST_STEP), lowest)
-        if size < _TOLERANCE:
-            return DirectFit(shift, converged=True, at_bound=bool(np.any(shift < lowest + 1e-9)))
-    return DirectFit(shift, converged=False, at_bound=False)
+        return DirectFit(0 * start, converged=True, at_bound=False)
+    steps, covariance = model.steps(names) / 10, inverse_of(fisher)
+    point, converged = minimise(
+        partial(np.apply_along_axis, cost, 1), start, covariance, steps, bounds, tolerance=1e-5
+    )
+    stopped = set(np.array(names)[np.abs(point - bounds).min(axis=0) < 1e-8])
+    variance = model.survey.variance
+    return DirectFit(point - start, converged and stopped <= {variance}, variance in stopped)

@@ -1,7 +1,8 @@
-"""The forecasts' cosmology: flat, with constant w and no massive neutrinos.
+"""The cosmology of a planned survey, in the parameters of Wu, Rozo & Wechsler (2008).
 
-There P(k, z) = P(k) D(z)^2, and dark energy changes only D and the distances, which have closed
-forms. So five runs of CAMB give the whole neighbourhood of a fiducial model.
+The paper's is flat, with constant w and no massive neutrinos. There P(k, z) = P(k) D(z)^2, and dark
+energy changes only D and the distances, which have closed forms. So five runs of CAMB give the
+whole neighbourhood of a fiducial model.
 """
 
 from dataclasses import dataclass, replace
@@ -15,9 +16,11 @@ from scipy.special import hyp2f1
 from clustercal.arrays import Arrays, FloatArray
 from clustercal.cache import cached_arrays
 from clustercal.cosmology.camb import camb_universe
-from clustercal.cosmology.universe import CRITICAL_DENSITY, HUBBLE_DISTANCE, Cosmology
+from clustercal.cosmology.prior_box import progress
+from clustercal.cosmology.universe import HUBBLE_DISTANCE, Cosmology
 from clustercal.halos.variance import mass_variance, sigma_8
 
+SHAPE = ("n_s", "ln_omega_b_h2", "ln_omega_m_h2")
 PIVOT_WAVENUMBER = 0.05  # 1 / Mpc
 SHAPE_STEP = 0.02
 LN_MASS = np.arange(8.0, 38.0, 0.025)
@@ -28,7 +31,7 @@ _NODES, _WEIGHTS = leggauss(16)
 
 @dataclass(frozen=True)
 class Fiducial:
-    """The six cosmological parameters of Wu, Rozo & Wechsler (2008), Table 2."""
+    """The six parameters of the paper's Table 2, and two more that are None unless given."""
 
     omega_de: float
     w: float
@@ -36,6 +39,8 @@ class Fiducial:
     n_s: float
     ln_omega_b_h2: float
     ln_omega_m_h2: float
+    wa: float | None = None
+    mnu: float | None = None
 
     @property
     def h0(self) -> float:
@@ -43,14 +48,13 @@ class Fiducial:
         return float(np.sqrt(np.exp(self.ln_omega_m_h2) / (1 - self.omega_de)))
 
     @property
-    def mean_density(self) -> float:
-        """The comoving density of matter, in Msun / Mpc^3."""
-        return float(CRITICAL_DENSITY * np.exp(self.ln_omega_m_h2))
+    def values(self) -> dict[str, float]:
+        """The parameters that are given."""
+        return {name: value for name, value in vars(self).items() if value is not None}
 
-    @property
-    def shape(self) -> FloatArray:
-        """The three parameters that set the shape of P(k)."""
-        return np.array([self.n_s, self.ln_omega_b_h2, self.ln_omega_m_h2])
+    def moved(self, name: str, change: float) -> "Fiducial":
+        """Return the model with a change added to one parameter."""
+        return replace(self, **{name: getattr(self, name) + change})
 
     def cosmology(self) -> Cosmology:
         """Return the same model in the parameters that the rest of the suite uses."""
@@ -60,8 +64,9 @@ class Fiducial:
             omega_b=float(np.exp(self.ln_omega_b_h2)) / self.h0**2,
             n_s=self.n_s,
             a_s=float(np.exp(2 * self.ln_delta_zeta)),
-            mnu=0.0,
+            mnu=self.mnu or 0.0,
             w=self.w,
+            wa=self.wa or 0.0,
         )
 
     def _dark_energy_ratio(self, z: ArrayLike) -> FloatArray:
@@ -82,40 +87,6 @@ class Fiducial:
         return hyp2f1(a, b, c, -self._dark_energy_ratio(z)) / np.add(1, z)
 
 
-@dataclass(frozen=True, eq=False)
-class Spectra:
-    """The linear density field today, for a fiducial model and six neighbours.
-
-    Row 0 is the fiducial. Then come steps up and down in each of its `shape` parameters. `ln_sigma`
-    and `slope` are on `LN_MASS`, and `power` on `WAVENUMBERS`.
-    """
-
-    fiducial: Fiducial
-    step: float
-    ln_sigma: FloatArray
-    slope: FloatArray
-    power: FloatArray
-    sigma_8: float
-
-    def offsets(self, model: Fiducial) -> FloatArray:
-        """Return how many steps a model's shape parameters lie from the fiducial, as a column."""
-        return (model.shape - self.fiducial.shape)[:, np.newaxis] / self.step
-
-    def amplitude(self, model: Fiducial, z: FloatArray) -> FloatArray:
-        """Return the factor that takes the tabulated contrasts to a model's own, at each z."""
-        primordial = np.exp(model.ln_delta_zeta - self.fiducial.ln_delta_zeta)
-        return primordial * model.growth(z) / self.fiducial.growth(0.0)
-
-
-def along_axes(rows: FloatArray, offsets: FloatArray) -> FloatArray:
-    """Interpolate by a parabola along each axis, given the centre and each step up and down.
-
-    `offsets`, in steps, is indexed [axis, column] and broadcasts against the rows.
-    """
-    up, down = rows[1::2] - rows[0], rows[2::2] - rows[0]
-    return rows[0] + np.sum(offsets * (up - down) + offsets**2 * (up + down), axis=0) / 2
-
-
 def _run_camb(fiducial: Fiducial, step: float) -> Arrays:
     z_max = 0.1
     centre = camb_universe(fiducial.cosmology(), z_max)
@@ -123,10 +94,8 @@ def _run_camb(fiducial: Fiducial, step: float) -> Arrays:
         replace(centre, linear=centre.linear * (centre.k / PIVOT_WAVENUMBER) ** tilt)
         for tilt in (step, -step)
     ]
-    for name in ("ln_omega_b_h2", "ln_omega_m_h2"):
-        for change in (step, -step):
-            neighbour = replace(fiducial, **{name: getattr(fiducial, name) + change})
-            universes.append(camb_universe(neighbour.cosmology(), z_max))
+    moved = [fiducial.moved(name, change) for name in SHAPE[1:] for change in (step, -step)]
+    universes += [camb_universe(moved[i].cosmology(), z_max) for i in progress(range(4), "CAMB")]
     return {
         "ln_sigma": np.log([mass_variance(each).sigma(LN_MASS, 0.0) for each in universes]),
         "slope": np.array([mass_variance(each).slope(LN_MASS, 0.0) for each in universes]),
@@ -136,15 +105,10 @@ def _run_camb(fiducial: Fiducial, step: float) -> Arrays:
 
 
 @lru_cache(maxsize=16)
-def camb_spectra(fiducial: Fiducial, step: float = SHAPE_STEP) -> Spectra:
-    """Return the spectra around a fiducial model, from the disk cache where they are there."""
+def camb_spectra(fiducial: Fiducial, step: float = SHAPE_STEP) -> Arrays:
+    """Return today's ``ln_sigma`` and ``slope`` on `LN_MASS`, and ``power`` on `WAVENUMBERS`.
+
+    Row 0 is the fiducial model. Then come steps up and down in each parameter of `SHAPE`.
+    """
     inputs = (fiducial, fiducial.cosmology(), step, LN_MASS, WAVENUMBERS)
-    tables = cached_arrays("forecast", inputs, lambda: _run_camb(fiducial, step))
-    return Spectra(
-        fiducial,
-        step,
-        tables["ln_sigma"],
-        tables["slope"],
-        tables["power"],
-        float(tables["sigma_8"]),
-    )
+    return cached_arrays("forecast", inputs, lambda: _run_camb(fiducial, step))

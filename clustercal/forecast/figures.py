@@ -67,6 +67,5 @@ def save_survey_figure(result: Forecast, stem: Path) -> None:
     figure = Figure(figsize=(5.5, 4.5), layout="constrained")
     axes = figure.subplots()
     draw_shift(axes, result, result.shift.consistent)
-    title = f"{survey.name}\n68% regions, scatter {survey.scatter:.3g}, r = {survey.r:g}"
-    axes.set_title(title, parse_math=False)
+    axes.set_title(f"{survey.name}\n68% regions, r = {survey.r:g}", parse_math=False)
     save_figure(figure, stem)

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from scipy.special import ndtri
 
 from clustercal.arrays import FloatArray
+from clustercal.cosmology.prior_box import progress
 from clustercal.files import Outputs, write_text
 from clustercal.forecast.analysis import (
     assembly_bias_shift,
@@ -18,7 +19,7 @@ from clustercal.forecast.analysis import (
     forecast,
     standard_analysis,
 )
-from clustercal.forecast.fiducial import LN_MASS
+from clustercal.forecast.fiducial import LN_MASS, camb_spectra
 from clustercal.forecast.figures import (
     DARK_ENERGY,
     LABELS,
@@ -27,11 +28,11 @@ from clustercal.forecast.figures import (
     draw_ellipse,
     draw_shift,
 )
-from clustercal.forecast.fisher import marginal_errors
 from clustercal.forecast.model import CountsModel
 from clustercal.forecast.settings import read_forecast
 from clustercal.halos.bias import sheth01_bias
 from clustercal.halos.variance import log_collapse_mass
+from clustercal.inference.fisher import marginal_errors
 from clustercal.report.figures import save_figure
 from clustercal.selection.assembly_bias import wechsler06_secondary_bias
 
@@ -87,9 +88,9 @@ def figure_1() -> Figure:
     (halos, above), (halo_ratio, above_ratio) = figure.subplots(
         2, 2, sharex="col", height_ratios=(3, 1)
     )
-    spectra = _model("DES").spectra
-    sigma = np.exp(spectra.ln_sigma[0])
-    log_mass = (LN_MASS + np.log(spectra.fiducial.h0)) / np.log(10)
+    wmap3 = read_forecast("DES")[1]
+    sigma = np.exp(camb_spectra(wmap3)["ln_sigma"][0])
+    log_mass = (LN_MASS + np.log(wmap3.h0)) / np.log(10)
     shown = (log_mass > 12) & (log_mass < 15.3)
     ratio = np.exp(LN_MASS - log_collapse_mass(LN_MASS, sigma))[shown]
     log_mass, mean = log_mass[shown], sheth01_bias(sigma[shown])
@@ -153,10 +154,9 @@ def shift_map(survey: str, scatters: FloatArray, correlations: FloatArray) -> Fl
 
     The result is indexed [quantity, r, scatter].
     """
-    base, fiducial = read_forecast(survey)
     result = np.empty((3, len(correlations), len(scatters)))
     for column, scatter in enumerate(scatters):
-        model = CountsModel(base.with_scatter(scatter), fiducial)
+        model = _model(survey, scatter=scatter)
         standard = standard_analysis(model)
         for row, r in enumerate(correlations):
             shift = assembly_bias_shift(standard, r)
@@ -179,7 +179,7 @@ def figure_4() -> Figure:
             filled = axes.contourf(*plane, np.abs(shift), levels, cmap="Oranges", extend="max")
             axes.contour(*plane, shift, [-1, 1], colors="black", linestyles="solid")
             axes.contourf(*plane, variance, [-np.inf, 0], colors="none", hatches=["//"])
-            axes.plot(survey.scatter, survey.r, "*", color="C0", markersize=14)
+            axes.plot(survey.values["var_ln_m"] ** 0.5, survey.r, "*", color="C0", markersize=14)
             axes.set(title=f"{name}: {LABELS[parameter]}", xlabel=SCATTER_LABEL, ylabel="r")
             axes.label_outer()
     figure.colorbar(filled, ax=panels, label="|shift| / error", shrink=0.6)
@@ -214,11 +214,11 @@ def figure_5() -> Figure:
 
 def write_paper(folder: Path) -> str:
     """Write the table and the figures, and return the text to print."""
-    table = table_3()
+    table, figures = table_3(), (figure_1, figure_2, figure_3, figure_4, figure_5)
     with Outputs(folder, "forecast", "choose another folder", label="paper").writing() as new:
         write_text(new / "table_3.md", table)
-        for draw in (figure_1, figure_2, figure_3, figure_4, figure_5):
-            save_figure(draw(), new / draw.__name__)
+        for index in progress(range(len(figures)), "Figures"):
+            save_figure(figures[index](), new / f"figure_{index + 1}")
     return (
         f"{table}\nWrote table_3.md and figure_1 to figure_5 (PNG and PDF) to {folder}\n"
         "Their shifts are those of Eq. 18 as printed; --survey gives the consistent ones.\n"

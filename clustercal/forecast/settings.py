@@ -1,30 +1,24 @@
 """The ini files of surveys and cosmologies."""
 
 import runpy
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, make_dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import MISSING, field, make_dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE, FloatArray
 from clustercal.config import Config, read_config
-from clustercal.errors import InputError, suggest
+from clustercal.errors import InputError, choose, suggest
 from clustercal.forecast.fiducial import Fiducial
-from clustercal.forecast.model import COSMOLOGICAL
-from clustercal.forecast.survey import (
-    OBSERVED_MASS,
-    RICHNESS,
-    Observable,
-    Survey,
-    Values,
-    WthetaSettings,
-)
-from clustercal.halos.bias import HALO_BIASES
+from clustercal.forecast.survey import OBSERVED_MASS, SCATTER_RANGE, Survey
+from clustercal.halos.bias import HALO_BIAS_MODELS
 from clustercal.halos.mass_function import MASS_FUNCTIONS
-from clustercal.parameters import PARAMETERS
+from clustercal.parameters import MNU, N_S, WA, W
 from clustercal.selection.assembly_bias import SECONDARY_BIASES, SecondarySeries, secondary_series
+from clustercal.selection.richness import RICHNESS_MODELS, RichnessModel
+from clustercal.selection.richness_mass import ForwardOptions
 
 SURVEYS = Path(__file__).with_name("surveys")
 COSMOLOGIES = Path(__file__).with_name("cosmologies")
@@ -32,82 +26,46 @@ DEFAULT_COSMOLOGY = "WMAP3"
 MOST_SLICES = 100
 MOST_BINS = 20
 
+
+class _Key(NamedTuple):
+    """A key of a config. A default of None leaves it out, and MISSING requires it."""
+
+    default: Any = MISSING
+    limits: tuple[float, float] = (-np.inf, np.inf)
+    kind: Any = float
+
+
 # Inside these ranges the quadratures hold, and a slip of units falls outside them.
-_RANGES = {
-    "area": (1, 41253),
-    "cell_area": (0.5, 1000),
-    "z_min": (0, 3),
-    "z_max": (0.02, 3),
-    "delta_z": (0.02, 1),
-    "ln_m_bias": (-2, 2),
-    "scatter": (0.025, 1.5),
-    "bias_evolution": (-3, 3),
-    "scatter_evolution": (-3, 3),
-    "ln_richness": (1, 8),
-    "mass_slope": (0.3, 1.5),
-    "z_slope": (-3, 3),
-    "r": (-1, 1),
-    "sigma_z": (0, 0.1),
-    "n_theta": (1, 50),
-    "halo_bias_error": (0, 0.5),
-    "omega_de": (0.3, 0.92),
-    "w": (-2.5, -0.4),
-    "delta_zeta": (1e-5, 1e-4),
-    "n_s": (0.6, 1.4),
-    "omega_b_h2": (0.005, 0.04),
-    "omega_m_h2": (0.05, 0.3),
+_SURVEY = {
+    "area": _Key(limits=(1, 41253)),
+    "cell_area": _Key(10.0, (0.5, 1000)),
+    "z_min": _Key(0.0, (0, 3)),
+    "z_max": _Key(limits=(0.02, 3)),
+    "delta_z": _Key(0.1, (0.02, 1)),
 }
-
-Item = TypeVar("Item")
-
-
-@dataclass(frozen=True)
-class _Geometry:
-    area: float
-    z_max: float
-    z_min: float = 0.0
-    delta_z: float = 0.1
-    cell_area: float = 10.0
-
-
-@dataclass(frozen=True)
-class _ObservedMass:
-    log10_edges: tuple[float, ...]
-    scatter: float
-    ln_m_bias: float = 0.0
-    bias_evolution: float | None = None
-    scatter_evolution: float | None = None
-
-
-@dataclass(frozen=True)
-class _Richness:
-    edges: tuple[float, ...]
-    ln_richness: float = PARAMETERS["richness_mass.ln_richness"].default
-    mass_slope: float = PARAMETERS["richness_mass.mass_slope"].default
-    z_slope: float = PARAMETERS["richness_mass.z_slope"].default
-    scatter: float = PARAMETERS["richness_mass.scatter"].default
-
-
-@dataclass(frozen=True)
-class _AssemblyBias:
-    r: float = 0.0
-    function: str = "wechsler06"
-
-
-@dataclass(frozen=True)
-class _Halos:
-    mass_function: str = "tinker08"
-    bias: str = "tinker10"
-
-
-@dataclass(frozen=True)
-class _Cosmology:
-    omega_de: float
-    delta_zeta: float
-    n_s: float
-    omega_b_h2: float
-    omega_m_h2: float
-    w: float = -1.0
+_COSMOLOGY = {
+    "omega_de": _Key(limits=(0.3, 0.92)),
+    "w": _Key(W.default, (-2.5, -0.4)),
+    "delta_zeta": _Key(limits=(1e-5, 1e-4)),
+    "n_s": _Key(limits=N_S.limits),
+    "omega_b_h2": _Key(limits=(0.005, 0.04)),
+    "omega_m_h2": _Key(limits=(0.05, 0.3)),
+    **{each.name: _Key(None, each.limits) for each in (WA, MNU)},
+}
+_ASSEMBLY_BIAS = {"r": _Key(0.0, (-1, 1)), "function": _Key("wechsler06", kind=str)}
+_HALOS = {
+    "mass_function": _Key(ForwardOptions.mass_function, kind=str),
+    "bias": _Key(ForwardOptions.halo_bias, kind=str),
+}
+_EDGES = _Key(kind=tuple[float, ...])
+_WTHETA = {
+    "sigma_z": _Key(limits=(0, 0.1)),
+    "theta_max": _EDGES,
+    "theta_min": _EDGES._replace(default=()),
+    "r_min": _Key(None),
+    "n_theta": _Key(4, (1, 50), int),
+    "halo_bias_error": _Key(0.06, (0, 0.5)),
+}
 
 
 def _locate(name: str, folder: Path, kind: str) -> Path:
@@ -127,33 +85,26 @@ def _read(name: str, folder: Path, kind: str, overrides: Sequence[str]) -> Confi
     return Config(name.upper() if path.parent == folder else name, sections)
 
 
-def _section(config: Config, name: str, kind: type[Item]) -> Item:
-    section: Any = config.section(name, kind)
-    for key, value in asdict(section).items():
-        if key in _RANGES and value is not None and not _RANGES[key][0] <= value <= _RANGES[key][1]:
-            low, high = _RANGES[key]
+def _section(config: Config, name: str, keys: Mapping[str, _Key]) -> dict[str, Any]:
+    """Return a section's values in the order of `keys`, without those that are left out."""
+    fields = [(key, each.kind, field(default=each.default)) for key, each in keys.items()]
+    values = vars(config.section(name, make_dataclass(name, fields, kw_only=True)))
+    for key, (_, (low, high), _) in keys.items():
+        if isinstance(value := values[key], int | float) and not low <= value <= high:
             raise InputError(
                 f"{config.name}: [{name}] {key} = {value:g}. Give a value from {low:g} to {high:g}."
             )
-    return section
+    return {key: value for key, value in values.items() if value is not None}
 
 
-def _choice(config: Config, key: str, name: str, table: Mapping[str, Item]) -> Item:
-    if name.lower() not in table:
-        raise InputError(
-            f"{config.name}: {key} = {name} is unknown. {suggest(name.lower(), table)}"
-        )
-    return table[name.lower()]
-
-
-def _slices(config: Config, geometry: _Geometry) -> FloatArray:
-    slices = (geometry.z_max - geometry.z_min) / geometry.delta_z
+def _slices(config: Config, z_min: float, z_max: float, delta_z: float) -> FloatArray:
+    slices = (z_max - z_min) / delta_z
     if abs(slices - round(slices)) > 1e-6 or not 1 <= round(slices) <= MOST_SLICES:
         raise InputError(
             f"{config.name}: [survey] z_min to z_max holds {slices:.4g} slices of delta_z. "
             f"Make that a whole number from 1 to {MOST_SLICES}."
         )
-    return np.linspace(geometry.z_min, geometry.z_max, round(slices) + 1)
+    return np.linspace(z_min, z_max, round(slices) + 1)
 
 
 def _edges(config: Config, key: str, given: Sequence[float], low: float, high: float) -> FloatArray:
@@ -167,31 +118,40 @@ def _edges(config: Config, key: str, given: Sequence[float], low: float, high: f
     return edges
 
 
-def _observable(config: Config, z_max: float) -> tuple[Observable, FloatArray, Values]:
+def _observable(config: Config, z_max: float) -> tuple[RichnessModel, FloatArray, dict[str, float]]:
     if ("richness" in config.sections) == ("observed_mass" in config.sections):
         raise InputError(f"{config.name}: give one of [observed_mass] and [richness].")
     if "richness" in config.sections:
-        observable, values = RICHNESS, asdict(_section(config, "richness", _Richness))
-        ln_edges = np.log(_edges(config, "[richness] edges", values.pop("edges"), 3, 1000))
-    else:
-        observable, values = OBSERVED_MASS, asdict(_section(config, "observed_mass", _ObservedMass))
-        key = "[observed_mass] log10_edges"
-        ln_edges = np.log(10) * _edges(config, key, values.pop("log10_edges"), 12, 15.5)
-    far_scatter = values["scatter"] * (1 + z_max) ** (values.get("scatter_evolution") or 0)
-    low, high = _RANGES["scatter"]
-    if not low <= far_scatter <= high:
+        name = config.sections["richness"].get("model") or ForwardOptions.richness_model
+        model = choose(RICHNESS_MODELS, name, f"{config.name}: [richness] model")
+        keys = {each.name: _Key(each.default, each.limits) for each in model.parameters}
+        # An empty key is one of another model's, which -p has cleared.
+        config.sections["richness"] = {k: x for k, x in config.sections["richness"].items() if x}
+        if "scatter" in keys:
+            keys["scatter"] = keys["scatter"]._replace(limits=SCATTER_RANGE)
+        values = _section(config, "richness", keys | {"edges": _EDGES, "model": _Key("", kind=str)})
+        del values["model"]
+        edges = _edges(config, "[richness] edges", values.pop("edges"), 3, 1000)
+        return model, np.log(edges), values
+
+    keys = {each.name: _Key(None, each.limits) for each in OBSERVED_MASS.parameters}
+    keys |= {"scatter": _Key(limits=SCATTER_RANGE), "log10_edges": _EDGES}
+    values = {"ln_m_bias": 0.0} | _section(config, "observed_mass", keys)
+    far_scatter = values["scatter"] * (1 + z_max) ** values.get("scatter_evolution", 0)
+    if not SCATTER_RANGE[0] <= far_scatter <= SCATTER_RANGE[1]:
         raise InputError(
             f"{config.name}: scatter_evolution takes the scatter to {far_scatter:.2g} at z_max. "
-            f"Keep it from {low:g} to {high:g}."
+            f"Keep it from {SCATTER_RANGE[0]:g} to {SCATTER_RANGE[1]:g}."
         )
-    values[observable.variance] = values.pop("scatter") ** 2
-    return observable, ln_edges, {key: value for key, value in values.items() if value is not None}
+    edges = _edges(config, "[observed_mass] log10_edges", values.pop("log10_edges"), 12, 15.5)
+    return OBSERVED_MASS, np.log(10) * edges, values
 
 
 def _secondary(config: Config, text: str) -> SecondarySeries:
     path, _, name = text.rpartition(":")
     if not path:
-        return secondary_series(_choice(config, "[assembly_bias] function", text, SECONDARY_BIASES))
+        setting = f"{config.name}: [assembly_bias] function"
+        return secondary_series(choose(SECONDARY_BIASES, text, setting))
     try:
         return secondary_series(runpy.run_path(path)[name])
     except InputError:
@@ -203,10 +163,8 @@ def _secondary(config: Config, text: str) -> SecondarySeries:
         ) from error
 
 
-def _priors(config: Config, names: Sequence[str]) -> dict[str, float]:
-    kind = make_dataclass("Priors", [(name, float | None, None) for name in names])
-    given = asdict(config.section("priors", kind))
-    priors = {name: width for name, width in given.items() if width is not None}
+def _priors(config: Config, names: Iterable[str]) -> dict[str, float]:
+    priors = _section(config, "priors", dict.fromkeys(names, _Key(None)))
     for name, width in priors.items():
         if not (width >= 1e-8 or (width == 0 and name != "r")):
             raise InputError(
@@ -218,11 +176,12 @@ def _priors(config: Config, names: Sequence[str]) -> dict[str, float]:
 
 def _fiducial(config: Config) -> Fiducial:
     config.check_sections(["cosmology", "priors"])
-    given = _section(config, "cosmology", _Cosmology)
-    amplitude, baryons, matter = np.log([given.delta_zeta, given.omega_b_h2, given.omega_m_h2])
-    return Fiducial(
-        given.omega_de, given.w, float(amplitude), given.n_s, float(baryons), float(matter)
-    )
+    given = _section(config, "cosmology", _COSMOLOGY)
+    for name in ("delta_zeta", "omega_b_h2", "omega_m_h2"):
+        given[f"ln_{name}"] = float(np.log(given.pop(name)))
+    # Massless neutrinos are the paper's model, in which their mass is no parameter.
+    given["mnu"] = given.get("mnu") or None
+    return Fiducial(**given)
 
 
 def read_forecast(
@@ -248,24 +207,31 @@ def read_forecast(
     universe = _read(cosmology or DEFAULT_COSMOLOGY, COSMOLOGIES, "cosmology", cosmological)
     fiducial = _fiducial(universe)
 
-    geometry = _section(config, "survey", _Geometry)
-    if geometry.cell_area > geometry.area:
+    geometry = _section(config, "survey", _SURVEY)
+    area, cell_area = (geometry.pop(key) * SQUARE_DEGREE for key in ("area", "cell_area"))
+    if cell_area > area:
         raise InputError(f"{config.name}: [survey] cell_area exceeds area. Make the cells smaller.")
-    observable, ln_edges, values = _observable(config, geometry.z_max)
-    assembly = _section(config, "assembly_bias", _AssemblyBias)
-    halos = config.section("halos", _Halos)
+    observable, ln_edges, values = _observable(config, geometry["z_max"])
+    variance = "var_ln_m" if observable is OBSERVED_MASS else "var_ln_richness"
+    if "scatter" in values:
+        values[variance] = values.pop("scatter") ** 2
+    assembly = _section(config, "assembly_bias", _ASSEMBLY_BIAS)
+    halos, where = _section(config, "halos", _HALOS), f"{config.name}: [halos]"
+    choose(HALO_BIAS_MODELS, halos["bias"], f"{where} bias")
+    names = [*fiducial.values, *values, "r"]
     return Survey(
         name=f"{config.name} in {universe.name}",
-        area=geometry.area * SQUARE_DEGREE,
-        cell_area=geometry.cell_area * SQUARE_DEGREE,
-        z_edges=_slices(config, geometry),
+        area=area,
+        cell_area=cell_area,
+        z_edges=_slices(config, **geometry),
         ln_edges=ln_edges,
         observable=observable,
         values=values,
-        r=assembly.r,
-        multiplicity=_choice(config, "[halos] mass_function", halos.mass_function, MASS_FUNCTIONS),
-        halo_bias=_choice(config, "[halos] bias", halos.bias, HALO_BIASES),
-        secondary=_secondary(config, assembly.function),
-        priors=_priors(universe, COSMOLOGICAL) | _priors(config, [*COSMOLOGICAL, *values, "r"]),
-        wtheta=_section(config, "wtheta", WthetaSettings) if "wtheta" in config.sections else None,
+        variance=variance,
+        r=assembly["r"],
+        multiplicity=choose(MASS_FUNCTIONS, halos["mass_function"], f"{where} mass_function"),
+        halo_bias=halos["bias"].lower(),
+        secondary=_secondary(config, assembly["function"]),
+        priors=_priors(universe, fiducial.values) | _priors(config, names),
+        wtheta=_section(config, "wtheta", _WTHETA) if "wtheta" in config.sections else None,
     ), fiducial

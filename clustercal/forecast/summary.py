@@ -7,8 +7,7 @@ import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE, BoolArray, FloatArray
 from clustercal.forecast.analysis import Forecast
-from clustercal.forecast.fisher import marginal_errors
-from clustercal.version import VERSION
+from clustercal.inference.fisher import marginal_errors
 
 # The linear shift is trusted where the direct fit is within either of these.
 _AGREEMENT_IN_SIGMA = 0.1
@@ -27,9 +26,9 @@ def disagrees(direct: FloatArray, linear: FloatArray, errors: FloatArray) -> Boo
 def shift_warnings(result: Forecast) -> list[str]:
     """Return each reason not to trust the linear shift."""
     model, shift, fit = result.model, result.shift, result.fit
-    variance = model.survey.observable.variance
+    variance = model.survey.variance
     moves = dict(zip(model.free, shift.consistent, strict=True))
-    shifted = model.truth[variance] + moves.get(variance, 0.0)
+    shifted = model.truth.get(variance, 0.0) + moves.get(variance, 0.0)
     reasons = []
     if shifted < 0:
         reasons.append(f"it implies a negative {variance}, {shifted:.2g}, which no fit can reach")
@@ -41,7 +40,7 @@ def shift_warnings(result: Forecast) -> list[str]:
     names = [
         name
         for name, differs in zip(model.free, apart, strict=True)
-        if differs and name in ("omega_de", "w", *model.survey.values)
+        if differs and name in ("omega_de", "w", "wa", "mnu", *model.survey.values)
     ]
     if names:
         reasons.append(f"the direct fit disagrees in {', '.join(names)}")
@@ -51,10 +50,10 @@ def shift_warnings(result: Forecast) -> list[str]:
 def error_warnings(result: Forecast) -> list[str]:
     """Return each reason to doubt the errors."""
     model, survey = result.model, result.model.survey
-    variance = survey.observable.variance
+    variance = survey.variance
     fixed_r = dict(zip(model.free, marginal_errors(result.fisher_fixed_r), strict=True))
     warnings = []
-    if fixed_r.get(variance, 0.0) > model.truth[variance]:
+    if fixed_r.get(variance, 0.0) > model.truth.get(variance, 0.0):
         warnings.append(f"The errors are rough: that of {variance} reaches below zero.")
     if abs(survey.r) + marginal_errors(result.fisher_free_r)[-1] > 1:
         warnings.append("The errors with r free are rough: that of r reaches beyond |r| = 1.")
@@ -73,13 +72,12 @@ def summarise(result: Forecast) -> dict[str, Any]:
     reasons = shift_warnings(result)
     distrust = [f"The linear shift cannot be trusted: {'; '.join(reasons)}."] if reasons else []
     return {
-        "version": VERSION,
         "probe": "counts",
         "name": survey.name,
         "fiducial": model.truth,
         "priors": {name: width for name, width in survey.priors.items() if np.isfinite(width)},
-        "sigma_8": model.spectra.sigma_8,
-        "h0": model.spectra.fiducial.h0,
+        "sigma_8": model.nearby.sigma_8,
+        "h0": model.fiducial.h0,
         "area": round(survey.area / SQUARE_DEGREE, 6),
         "cell_area": round(survey.cell_area / SQUARE_DEGREE, 6),
         "total_counts": float(survey.cells * result.cells.counts.sum()),
@@ -117,13 +115,14 @@ _COLUMNS = {
 
 def table_lines(summary: dict[str, Any], columns: Columns) -> list[str]:
     """Return a row for each parameter; `columns` has a title and a format for some of the keys."""
-    lines = [f"{'':18}" + "".join(f"{title:>11}" for title, _ in columns.values())]
+    width = max(17, *map(len, summary["fiducial"])) + 1
+    lines = [" " * width + "".join(f"{title:>11}" for title, _ in columns.values())]
     for name in summary["fiducial"]:
         cells = [
             format(summary[key][name], style) if name in (summary[key] or {}) else "-"
             for key, (_, style) in columns.items()
         ]
-        lines.append(f"{name:18}" + "".join(f"{cell:>11}" for cell in cells))
+        lines.append(f"{name:{width}}" + "".join(f"{cell:>11}" for cell in cells))
     return lines
 
 

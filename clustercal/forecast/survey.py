@@ -1,73 +1,42 @@
 """A planned survey, and the observables by which it may bin its clusters."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.halos.mass_function import Multiplicity
 from clustercal.halos.table import HaloTable
+from clustercal.parameters import Parameter
 from clustercal.selection.assembly_bias import SecondarySeries
 from clustercal.selection.richness import (
-    LogNormal,
+    Observable,
     ObservedMassModel,
+    RichnessModel,
     log_observed_mass,
-    log_richness,
 )
 
 Values = Mapping[str, float]
-
-
-@dataclass(frozen=True)
-class Observable:
-    """A distribution at fixed mass, given named parameters; `variance` names its scatter's."""
-
-    distribution: Callable[[HaloTable, Values], LogNormal]
-    variance: str
-
-
-def _observed_mass(table: HaloTable, values: Values) -> LogNormal:
-    model = ObservedMassModel(
-        values["ln_m_bias"],
-        np.sqrt(values["var_ln_m"]),
-        values.get("bias_evolution", 0.0),
-        values.get("scatter_evolution", 0.0),
-    )
-    return log_observed_mass(table, model)
-
-
-def _richness(table: HaloTable, values: Values) -> LogNormal:
-    scatter = np.sqrt(values["var_ln_richness"])
-    model = (values["ln_richness"], values["mass_slope"], values["z_slope"], scatter)
-    return log_richness(table, *model)
-
-
-OBSERVED_MASS = Observable(_observed_mass, "var_ln_m")
-RICHNESS = Observable(_richness, "var_ln_richness")
-
-
-@dataclass(frozen=True)
-class WthetaSettings:
-    """The section [wtheta]. Its angular bins are given as in a measurement's [bins].
-
-    `sigma_z` is the photo-z error over 1 + z, and `halo_bias_error` the prior width of b_scaling.
-    """
-
-    sigma_z: float
-    theta_max: tuple[float, ...]
-    theta_min: tuple[float, ...] = ()
-    r_min: float | None = None
-    n_theta: int = 4
-    halo_bias_error: float = 0.06
+SCATTER_RANGE = (0.025, 1.5)
+_LIMITS = {"ln_m_bias": (-2.0, 2.0), "scatter": SCATTER_RANGE}
+OBSERVED_MASS = RichnessModel(
+    tuple(
+        Parameter("observed_mass", name, name, "", default, _LIMITS.get(name, (-3, 3)), "")
+        for name, default in vars(ObservedMassModel()).items()
+    ),
+    lambda table, *values: log_observed_mass(table, ObservedMassModel(*values)),
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Survey:
     """The cells and bins of a survey, and the true model of its clusters. Areas are steradians.
 
-    `values` are the observable's parameters, and `r` its correlation with the secondary property.
-    `priors` holds Gaussian widths by parameter; a width of 0 fixes the parameter.
+    `values` are the observable's parameters, with any scatter squared and named `variance`, as in
+    Wu, Rozo & Wechsler (2008). `r` is its correlation with the secondary property. `priors` holds
+    Gaussian widths by parameter; a width of 0 fixes the parameter.
     """
 
     name: str
@@ -75,14 +44,15 @@ class Survey:
     cell_area: float
     z_edges: FloatArray
     ln_edges: FloatArray
-    observable: Observable
+    observable: RichnessModel
     values: Values
+    variance: str
     r: float
     multiplicity: Multiplicity
-    halo_bias: Callable[[FloatArray], FloatArray]
+    halo_bias: str
     secondary: SecondarySeries
     priors: Values
-    wtheta: WthetaSettings | None
+    wtheta: Mapping[str, Any] | None
 
     @property
     def cells(self) -> float:
@@ -90,10 +60,12 @@ class Survey:
         return self.area / self.cell_area
 
     @property
-    def scatter(self) -> float:
-        """The intrinsic scatter of the observable's logarithm."""
-        return float(np.sqrt(self.values[self.observable.variance]))
+    def z_middle(self) -> FloatArray:
+        """The middle of each slice."""
+        return (self.z_edges[1:] + self.z_edges[:-1]) / 2
 
-    def with_scatter(self, scatter: float) -> "Survey":
-        """Return the same survey with another scatter."""
-        return replace(self, values={**self.values, self.observable.variance: scatter**2})
+    def distribution(self, table: HaloTable, values: Values) -> Observable:
+        """Return the observable's distribution on the nodes of a table."""
+        values = {**values, "scatter": np.sqrt(values.get(self.variance, 0.0))}
+        parameters, distribution = self.observable.parameters, self.observable.distribution
+        return distribution(table, *(values.get(each.name, each.default) for each in parameters))

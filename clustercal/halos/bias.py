@@ -1,6 +1,7 @@
 """Published fits for the large-scale bias of halos, b(M200m, z). Masses and redshifts broadcast."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import gammaln
@@ -54,19 +55,20 @@ def tinker10_bias(sigma: FloatArray) -> FloatArray:
     )
 
 
-HALO_BIASES: dict[str, Callable[[FloatArray], FloatArray]] = {
-    "sheth01": sheth01_bias,
-    "tinker10": tinker10_bias,
-}
-
-
 def peak_height(universe: Universe, ln_mass: FloatArray, z: FloatArray) -> FloatArray:
     """Return nu = 1.686 / sigma(M, z)."""
     return COLLAPSE_THRESHOLD / mass_variance(universe).sigma(ln_mass, z)
 
 
-def _of_sigma(fit: Callable[[FloatArray], FloatArray]) -> HaloBiasModel:
-    return lambda universe, ln_mass, z: fit(mass_variance(universe).sigma(ln_mass, z))
+@dataclass(frozen=True)
+class UniversalBias:
+    """A `HaloBiasModel` that depends on mass, redshift and cosmology through sigma(M, z) alone."""
+
+    of_sigma: Callable[[FloatArray], FloatArray]
+
+    def __call__(self, universe: Universe, ln_mass: FloatArray, z: FloatArray) -> FloatArray:
+        """Return b(M, z)."""
+        return self.of_sigma(mass_variance(universe).sigma(ln_mass, z))
 
 
 def log_virial_mass(universe: Universe, ln_mass: FloatArray, z: FloatArray) -> FloatArray:
@@ -131,7 +133,7 @@ def castro24_virial_bias(universe: Universe, ln_mass: FloatArray, z: FloatArray)
 
 def _tinker10_beyond(inside: HaloBiasModel, low: float, high: float) -> HaloBiasModel:
     """Continue a model beyond a range of mass with the shape of Tinker's."""
-    tinker = _of_sigma(tinker10_bias)
+    tinker = UniversalBias(tinker10_bias)
 
     def bias(universe: Universe, ln_mass: FloatArray, z: FloatArray) -> FloatArray:
         within = np.clip(ln_mass, np.log(low), np.log(high))
@@ -152,7 +154,7 @@ def bias_from_peak_heights(nu: FloatArray, bias: FloatArray) -> HaloBiasModel:
     suffice. Beyond the table that ratio is constant.
     """
     ratio = bias / tinker10_bias(COLLAPSE_THRESHOLD / nu)
-    return _of_sigma(
+    return UniversalBias(
         lambda sigma: tinker10_bias(sigma) * np.interp(COLLAPSE_THRESHOLD / sigma, nu, ratio)
     )
 
@@ -178,7 +180,8 @@ def bias_from_masses(ln_mass: FloatArray, z: FloatArray, bias: FloatArray) -> Ha
 
 
 HALO_BIAS_MODELS: dict[str, HaloBiasModel] = {
-    **{name: _of_sigma(fit) for name, fit in HALO_BIASES.items()},
+    "sheth01": UniversalBias(sheth01_bias),
+    "tinker10": UniversalBias(tinker10_bias),
     # The fit means nothing at the far ends of the masses that a wide prior reaches.
     "castro24": _tinker10_beyond(_castro24, 1e11, 3e16),
 }

@@ -246,7 +246,18 @@ def _skips_a_bias(pipeline: LikelihoodPipeline) -> bool:
 
 
 def check_fisher_start(pipeline: LikelihoodPipeline) -> None:
-    """Refuse a start so near an edge that the Fisher sampler's stencil would leave the prior."""
+    """Refuse a start so near an edge that the Fisher sampler's stencil would leave the prior.
+
+    Refuse also a likelihood that it cannot differentiate.
+    """
+    block = pipeline.run_parameters(pipeline.start_vector())
+    for name in pipeline.likelihood_names if block else ():
+        for entry in (f"{name}_theory", f"{name}_inverse_covariance"):
+            if not block.has_value("data_vector", entry):
+                raise InputError(
+                    f"The Fisher sampler cannot use the {name} likelihood, which writes no "
+                    f"data_vector/{entry}. `clustercal forecast --pipeline FILE` can."
+                )
     reach = 2 * pipeline.options.getfloat("fisher", "step_size", fallback=0.01)
     for each in pipeline.varied_params:
         if not reach <= each.normalize(each.start) <= 1 - reach:

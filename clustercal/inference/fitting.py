@@ -4,14 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import block_diag
-from scipy.optimize import minimize
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
 from clustercal.inference.chains import Chain, markov_chain
 from clustercal.inference.ensemble import EFFECTIVE_SAMPLES, MAX_STEPS, Ensemble, default_walkers
+from clustercal.inference.fisher import curvature, information_in_mean
 from clustercal.inference.posterior import Posterior
+from clustercal.optimise import OfPoints, minimise, slopes
+
+_CURVATURE_STEP = 0.01  # of each prior's width
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,26 @@ class Fit:
         return np.sqrt(np.diag(self.covariance))
 
 
-def _derivatives(
-    function: Callable[[FloatArray], FloatArray], posterior: Posterior, point: FloatArray
-) -> FloatArray:
-    """Return central differences, indexed [parameter, ...], that stay inside the prior."""
+def _steps(posterior: Posterior) -> FloatArray:
     # CAMB's results are noisy at 1e-5, so a cosmology needs wider steps.
-    steps = np.diag(posterior.prior_sd * (1e-5 if posterior.is_fast else 3e-3))
-    above = np.minimum(point + steps, posterior.upper)
-    below = np.maximum(point - steps, posterior.lower)
-    high, low = np.split(function(np.concatenate([above, below])), 2)
-    return ((high - low).T / np.diag(above - below)).T
+    return posterior.prior_sd * (1e-5 if posterior.is_fast else 3e-3)
+
+
+def derivatives(function: OfPoints, posterior: Posterior, point: FloatArray) -> FloatArray:
+    """Return those of a function of points, indexed [parameter, ...], from inside the prior."""
+    return slopes(function, point, _steps(posterior), (posterior.lower, posterior.upper))
+
+
+def _peak(
+    log_probability: OfPoints, posterior: Posterior, start: FloatArray, covariance: FloatArray
+) -> FloatArray:
+    bounds, tolerance = (posterior.lower, posterior.upper), 1e-9 if posterior.is_fast else 1e-4
+    found = minimise(
+        lambda x: -log_probability(x), start, covariance, _steps(posterior), bounds, tolerance
+    )
+    if not found.converged:
+        raise InputError("No best fit was found. Start nearer to it, in the values file.")
+    return found.point
 
 
 def with_prior_widths(posterior: Posterior, fisher: FloatArray) -> FloatArray:
@@ -52,41 +64,61 @@ def with_prior_widths(posterior: Posterior, fisher: FloatArray) -> FloatArray:
     return scale * np.linalg.inv(fisher * scale + np.eye(len(scale)))
 
 
-def fit_at(posterior: Posterior, point: FloatArray) -> Fit:
-    """Return the goodness of fit and the Gaussian errors at a given point."""
-    names = posterior.likelihoods_with("inverse_covariance")
-    inverses = [posterior.at_start("data_vector", f"{name}_inverse_covariance") for name in names]
-    keys = [("data_vector", f"{name}_theory") for name in names]
-    slopes = _derivatives(
-        lambda points: np.hstack(posterior.outputs(points, *keys)), posterior, point
-    )
-    fisher = slopes @ block_diag(*inverses) @ slopes.T
+def gaussian_likelihoods(posterior: Posterior) -> list[str]:
+    """Return the likelihoods that write a theory vector and its inverse covariance."""
+    with_theory = posterior.likelihoods_with("theory")
+    return [n for n in posterior.likelihoods_with("inverse_covariance") if n in with_theory]
+
+
+def fit_at(
+    posterior: Posterior,
+    point: FloatArray,
+    *,
+    expected: bool = False,
+    watch: Callable[[OfPoints], OfPoints] = lambda function: function,
+) -> Fit:
+    """Return the goodness of fit and the Gaussian errors at a given point.
+
+    Every likelihood counts: by its theory vector and covariance or, lacking those, by its
+    curvature. `expected` asks for the errors from noiseless data, for which that curvature is taken
+    at the likelihood's own nearest peak. `watch` wraps each function of points, to show progress.
+    """
+    names = gaussian_likelihoods(posterior)
+    fisher = tested = np.zeros((len(point), len(point)))
+    n_data = 0
+    if names:
+        keys = [("data_vector", f"{name}_theory") for name in names]
+        theory = watch(lambda points: np.column_stack(posterior.outputs(points, *keys)))
+        ends = np.cumsum([np.size(posterior.at_start(*key)) for key in keys])
+        parts = np.split(derivatives(theory, posterior, point), ends[:-1], axis=1)
+        for name, d_mean in zip(names, parts, strict=True):
+            inverse = np.atleast_2d(posterior.at_start("data_vector", f"{name}_inverse_covariance"))
+            fisher = fisher + (own := information_in_mean(d_mean, inverse))
+            if name in posterior.likelihoods_with("chi2"):
+                tested, n_data = tested + own, n_data + len(inverse)
+
+    if others := [name for name in posterior.likelihoods if name not in names]:
+        terms = [("likelihoods", f"{name}_like") for name in others]
+        ln_like = watch(lambda points: np.sum(posterior.outputs(points, *terms), axis=0))
+        guess = with_prior_widths(posterior, fisher)
+        at = _peak(ln_like, posterior, point, guess) if expected else point
+        steps = _CURVATURE_STEP * posterior.prior_sd
+        fisher = fisher + curvature(ln_like, at, steps, (posterior.lower, posterior.upper))
+    if not np.isfinite(fisher).all():
+        raise InputError(
+            "The pipeline rules out points beside the one at which errors are wanted, so they are "
+            "not Gaussian. Put that limit in the values file's ranges, or run a chain."
+        )
     covariance = with_prior_widths(posterior, fisher)
-    dof = slopes.shape[1] - round(np.trace(fisher @ covariance))
+    dof = n_data - round(np.trace(tested @ covariance))
     return Fit(posterior.names, point, covariance, float(posterior.chi2(point)), dof)
 
 
 def best_fit(posterior: Posterior, start: FloatArray | None = None) -> Fit:
     """Find the peak of the posterior, from `start` or else from that of the values file."""
     start = posterior.start if start is None else start
-    scale = fit_at(posterior, start).error
-
-    def unscaled(x: FloatArray) -> FloatArray:
-        return np.clip(start + x * scale, posterior.lower, posterior.upper)
-
-    result = minimize(
-        lambda x: -posterior.log_posterior(unscaled(x)),
-        np.zeros(len(start)),
-        jac=lambda x: -_derivatives(posterior.log_posterior, posterior, unscaled(x)) * scale,
-        bounds=np.column_stack([posterior.lower - start, posterior.upper - start]) / scale[:, None],
-        method="L-BFGS-B",
-        options={"ftol": 1e-11 if posterior.is_fast else 1e-5, "maxcor": 30},
-    )
-    if result.status == 1 or not np.isfinite(result.fun):
-        raise InputError(
-            f"No best fit was found ({result.message}). Start nearer to it, in the values file."
-        )
-    return fit_at(posterior, unscaled(result.x))
+    guess = fit_at(posterior, start).covariance
+    return fit_at(posterior, _peak(posterior.log_posterior, posterior, start, guess))
 
 
 def sample(

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
-import scipy  # loads scipy.optimize, which is slow to import, on first use
+import scipy  # loads scipy.linalg, which is slow to import, on first use
 from threadpoolctl import threadpool_limits
 
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray
@@ -16,6 +17,7 @@ from clustercal.data.correlations import join_rows
 from clustercal.data.dataset import with_notes, with_rows
 from clustercal.errors import InputError
 from clustercal.measure.area import pair_density, paired_areas
+from clustercal.optimise import least_squares
 from clustercal.probes.projection import cluster_wtheta, redshift_range
 from clustercal.probes.wtheta_covariance import (
     CORE_SEPARATION,
@@ -136,20 +138,14 @@ def fit_amplitudes(
         bias = np.exp(ln_bias)
         misfit = cluster_wtheta(terms, bias[..., rows.first], bias[..., rows.second]) - rows.w
         whitened = scipy.linalg.solve_triangular(root, misfit.T, lower=True, check_finite=False)
-        return np.concatenate([whitened, whitening @ (ln_bias - expected).T])
+        return np.concatenate([whitened, whitening @ (ln_bias - expected).T]).T
 
-    def jacobian(ln_bias: FloatArray, root: FloatArray) -> FloatArray:
-        steps = _STEP * np.eye(len(ln_bias))
-        return (residuals(ln_bias + steps, root) - residuals(ln_bias - steps, root)) / (2 * _STEP)
-
-    bias = np.exp(expected)
+    ln_bias = expected
     for _ in range(2):
-        root = np.linalg.cholesky(wtheta_covariance(plan, bias)[np.ix_(used, used)])
-        fit = scipy.optimize.least_squares(
-            residuals, np.log(bias), jacobian, ftol=1e-5, args=(root,)
-        )
-        bias = np.exp(fit.x)
-    return bias, bias * np.sqrt(np.diag(np.linalg.inv(fit.jac.T @ fit.jac)))
+        fitted = wtheta_covariance(plan, np.exp(ln_bias))[np.ix_(used, used)]
+        root = scipy.linalg.cholesky(fitted, lower=True)
+        (ln_bias, _), covariance = least_squares(partial(residuals, root=root), ln_bias, _STEP)
+    return np.exp(ln_bias), np.exp(ln_bias) * np.sqrt(np.diag(covariance))
 
 
 def amplitude_scatter(plan: CovariancePlan, bias: FloatArray, covariance: FloatArray) -> FloatArray:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.polynomial.hermite_e import hermegauss, hermevander
-from scipy.special import factorial
+from scipy.special import factorial, ndtri
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
-from clustercal.selection.richness import LogNormal
+from clustercal.selection.richness import LogNormal, Observable
 
 # b_c(c', M / M*), for arrays that broadcast.
 SecondaryBias = Callable[[FloatArray, FloatArray], FloatArray]
@@ -75,14 +75,16 @@ def secondary_series(function: SecondaryBias) -> SecondarySeries:
 def excess_selection(
     series: SecondarySeries,
     ln_mass_ratio: FloatArray,
-    observable: LogNormal,
+    observable: Observable,
     ln_edges: FloatArray,
     r: float,
 ) -> FloatArray:
     """Return the mean over c' of (b_c - 1) times the chance of each bin: [..., z, bin, mass].
 
-    `r` correlates c' with the observable's intrinsic scatter. Summed like `LogNormal.chance`, with
-    the halos' counts times their bias, it gives what assembly bias adds to counts times bias.
+    `r` correlates c' with the intrinsic scatter of a log-normal observable. Any other is first
+    mapped to a unit Gaussian by its ranks at fixed mass, and `r` is the correlation with that.
+    Summed like `Observable.chance`, with the halos' counts times their bias, the result is what
+    assembly bias adds to counts times bias.
 
     Notes
     -----
@@ -90,8 +92,14 @@ def excess_selection(
     correlation r, the mean of He_n(c') at fixed x is r^n He_n(x), whose integral above an edge x
     is r^n He_(n-1)(x) phi(x). That holds at |r| = 1 too, and is exactly zero at r = 0.
     """
-    x = np.clip(observable.deviates(ln_edges), -30, 30)
-    correlation = r * np.sqrt(observable.intrinsic / observable.variance)
+    if isinstance(observable, LogNormal):
+        x = observable.deviates(ln_edges)
+        correlation = r * np.sqrt(observable.intrinsic / observable.variance)
+    else:
+        above = observable.chance(np.union1d(ln_edges, np.inf))[..., ::-1, :].cumsum(axis=-2)
+        above = np.concatenate([above[..., ::-1, :], 0 * above[..., :1, :]], axis=-2)
+        x, correlation = -ndtri(np.clip(above[..., : len(ln_edges), :], 0, 1)), np.array(r)
+    x = np.clip(x, -30, 30)
     previous, hermite = np.zeros_like(x), np.exp(-(x**2) / 2) / np.sqrt(2 * np.pi)
     excess = np.zeros(1)
     for n, coefficient in enumerate(series.at(ln_mass_ratio), 1):

@@ -23,7 +23,7 @@ def test_the_samples_are_those_of_the_counts_model():
     assert_allclose(clusters.counts, model.survey.cells * cells.counts.ravel(), 1e-3)
     assert_allclose(clusters.bias * clusters.boost, cells.bias.ravel(), 1e-3)
     richness = clusters.samples[1].nodes.weight @ clusters.samples[1].nodes.richness
-    mass = np.exp(clusters.relation.ln_a) * (richness / 35) ** clusters.relation.alpha
+    mass = np.exp(clusters.relation[0]) * (richness / 35) ** clusters.relation[1]
     assert_allclose(mass, cells.mass[:, 1].mean(), 0.02)
 
 

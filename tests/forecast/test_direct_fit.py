@@ -8,8 +8,8 @@ from scipy.stats import norm, poisson
 from clustercal.forecast import CountsModel, read_forecast
 from clustercal.forecast.analysis import standard_analysis
 from clustercal.forecast.direct_fit import fit_without_assembly_bias, mean_log_likelihood
-from clustercal.forecast.fisher import marginal_errors
 from clustercal.forecast.model import Cells
+from clustercal.inference.fisher import marginal_errors
 
 
 def probabilities(cells, most):
@@ -41,7 +41,7 @@ def test_the_mean_likelihood_equals_a_sum_over_all_counts(counts, variance):
 @pytest.mark.parametrize("survey", ["SDSS", "DES"])
 def test_data_without_assembly_bias_are_fitted_by_the_truth(survey):
     model = CountsModel(*read_forecast(survey, r=1e-9))
-    fit = fit_without_assembly_bias(model)
+    fit = fit_without_assembly_bias(model, standard_analysis(model).fisher)
     assert fit.converged
     errors = marginal_errors(standard_analysis(model).fisher)
     assert_allclose(fit.shift / errors, 0, atol=0.003)
@@ -56,7 +56,7 @@ def test_the_fit_is_a_maximum_of_the_mean_posterior():
         mean = mean_log_likelihood(model.cells({**moved, "r": 0.0}), truth)
         return model.survey.cells * mean - shift @ prior @ shift / 2
 
-    best = fit_without_assembly_bias(model).shift
+    best = fit_without_assembly_bias(model, standard_analysis(model).fisher).shift
     steps = [*np.eye(len(best)) * 1e-3, best * 0.02]
     others = [posterior(best + sign * step) for step in steps for sign in (1, -1)]
     assert posterior(best) > max(others)

@@ -1,5 +1,5 @@
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -8,16 +8,21 @@ import pytest
 from numpy.testing import assert_allclose
 
 from clustercal.cosmology.camb import camb_universe
+from clustercal.data import DataSet
 from clustercal.forecast import CountsModel, forecast, paper, read_forecast
 from clustercal.forecast.analysis import assembly_bias_shift, standard_analysis
+from clustercal.forecast.planned import population
 from clustercal.forecast.summary import summarise
 from clustercal.halos.bias import tinker10_bias
 from clustercal.halos.mass_function import tinker08_multiplicity
 from clustercal.halos.table import halo_counts, halo_table, mass_nodes
+from clustercal.model import Model
 from clustercal.parameters import RICHNESS_MASS
+from clustercal.parts import Point
 from clustercal.probes.cells import cylinder_variance
 from clustercal.selection.binning import bin_halos, redshift_rule
-from clustercal.selection.richness import log_richness
+from clustercal.selection.richness import RICHNESS_MODELS, LogNormal, RichnessModel, log_richness
+from clustercal.selection.richness_mass import ForwardOptions
 
 REFERENCE = json.loads(Path(__file__).with_name("independent_code.json").read_text())
 CASES = [
@@ -94,7 +99,11 @@ def test_des_moves_by_about_one_sigma_and_lsst_by_more_than_two_in_w():
 def test_the_direct_fit_prefers_the_consistent_shift_to_the_printed_one():
     found = summary("SPT")
     direct = dark_energy(found["direct_shift_over_sigma"])
-    assert_allclose(dark_energy(found["shift_over_sigma"]), direct, 0.04)
+    consistent, printed = (
+        np.abs(dark_energy(found[key]) - direct).max()
+        for key in ("shift_over_sigma", "printed_shift_over_sigma")
+    )
+    assert consistent < printed / 3
     assert found["printed_shift_over_sigma"]["omega_de"] / direct[0] < 0.85
     assert found["shift_trusted"]
 
@@ -134,7 +143,7 @@ def test_the_model_follows_camb_far_from_the_fiducial():
         ln_omega_m_h2=fiducial.ln_omega_m_h2 + 0.03,
     )
     model = CountsModel(survey, fiducial)
-    cells = model.cells({**model.truth, **asdict(moved)})
+    cells = model.cells({**model.truth, **moved.values})
 
     universe, rule = camb_universe(moved.cosmology(), 0.8), redshift_rule(survey.z_edges)
     table = halo_table(universe, rule.z, mass_nodes())
@@ -162,3 +171,52 @@ def test_the_steps_between_runs_of_camb_are_converged():
     )
     assert_allclose(doubled.errors, usual.errors, 0.002)
     assert_allclose(doubled.consistent / usual.errors, usual.consistent / usual.errors, atol=0.01)
+
+
+class Opaque:
+    """A log-normal richness that shows only the interface of any other."""
+
+    def __init__(self, table, ln_pivot, scatter):
+        mean = ln_pivot + table.ln_mass - 34 + 0 * table.z[:, np.newaxis]
+        self.inner = LogNormal(mean, np.full((1, 1), scatter**2), np.full((1, 1), scatter**2))
+        self.chance, self.log_density = self.inner.chance, self.inner.log_density
+
+
+def test_any_richness_model_is_forecast_with_no_further_code(monkeypatch):
+    parameters = (replace(RICHNESS_MASS[0], name="ln_pivot", default=3.6), RICHNESS_MASS[3])
+    models = {"opaque": Opaque, "plain": lambda *arguments: Opaque(*arguments).inner}
+    found = []
+    for name, distribution in models.items():
+        monkeypatch.setitem(RICHNESS_MODELS, name, RichnessModel(parameters, distribution))
+        blank = [f"richness.{each.name}=" for each in RICHNESS_MASS[:3]]
+        overrides = (f"richness.model={name}", "richness.scatter=0.3", *blank)
+        found.append(summary("sdss_richness", overrides=overrides))
+    assert list(found[0]["errors_free_r"])[-3:] == ["ln_pivot", "var_ln_richness", "r"]
+    for key in ("errors_free_r", "shift"):
+        assert found[0][key] == pytest.approx(found[1][key], rel=1e-4)
+
+
+@pytest.mark.validation
+def test_camb_at_every_step_gives_the_forecast_of_the_closed_forms():
+    closed, stepped = (
+        summary("des_richness", overrides=x) for x in [(), ("cosmology.wa=0", "priors.wa=0")]
+    )
+    assert stepped["errors_free_r"] == pytest.approx(closed["errors_free_r"], rel=0.01)
+    for key in ("shift_over_sigma", "direct_shift_over_sigma"):
+        assert stepped[key] == pytest.approx(closed[key], abs=0.02)
+
+
+@pytest.mark.validation
+def test_neutrinos_wa_and_castro24_follow_the_model_of_the_pipelines():
+    overrides = ("cosmology.mnu=0.1", "cosmology.wa=0.2", "halos.bias=castro24")
+    survey, fiducial = read_forecast("des_richness", r=0.0, overrides=overrides)
+    model, moved = CountsModel(survey, fiducial), replace(fiducial, mnu=0.15, wa=0.35)
+    assert {"mnu", "wa"} <= set(model.free)
+    cells = model.cells(model.truth | moved.values)
+
+    samples = population(survey, fiducial, 0.0).samples
+    shared = Model(DataSet(samples), "richness_mass")
+    shared.use("richness_mass", ForwardOptions(halo_bias="castro24"))
+    clusters = shared.clusters(Point({}, moved.cosmology()))
+    assert_allclose(cells.counts.ravel(), survey.cell_area * clusters.density, 0.004)
+    assert_allclose(cells.bias.ravel(), clusters.bias, 0.002)

@@ -9,7 +9,7 @@ from scipy.stats import norm
 
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.cosmology.universe import Universe
-from clustercal.halos.bias import HALO_BIASES, tinker10_bias
+from clustercal.halos.bias import sheth01_bias, tinker10_bias
 from clustercal.halos.mass_function import MASS_FUNCTIONS, tinker10_shape
 from clustercal.halos.table import halo_counts, halo_table, mass_nodes
 from clustercal.halos.variance import COLLAPSE_THRESHOLD, log_collapse_mass, mass_variance
@@ -156,7 +156,7 @@ def test_the_other_fits_match_ccl(ccl, universe):
         found = halo_counts(table, fit)[0] / table.volume
         assert_allclose(found, 0.5 * per_dex, 3e-3)
     bias = pyccl.halos.HaloBiasSheth01()(ccl, mass, a)
-    assert_allclose(HALO_BIASES["sheth01"](table.sigma[0]), bias, 2e-3)
+    assert_allclose(sheth01_bias(table.sigma[0]), bias, 2e-3)
 
 
 def test_sigma_of_the_collapse_mass_is_the_threshold(ccl, universe):
