@@ -207,7 +207,7 @@ LENSING_TRANSITION = _declare(
 [SKEWNESS] = _declare(
     "cells",
     ("skewness", "S₃", "Reduced skewness of a cell's density; 3 is log-normal",
-     2.5, (0, 6), "0.5  2.5  5.5"),
+     2.5, (0, 6), "0.5  2.5  4.0"),
     required=True,
 )
 # fmt: on

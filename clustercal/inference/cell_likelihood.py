@@ -7,6 +7,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from clustercal.arrays import FloatArray
+from clustercal.cosmology.universe import HUBBLE_DISTANCE
 from clustercal.data import Sample
 from clustercal.data.cells import Cells, mean_counts
 from clustercal.errors import InputError
@@ -14,6 +15,7 @@ from clustercal.inference.likelihood import Likelihood, build_likelihood
 
 FEWEST_CELLS = 20
 FEWEST_RANDOMS = 7
+NARROWEST_CELL = 15.0  # Mpc/h; the variance of a narrower one comes mostly from non-linear bias
 _REACH = 6.5  # of the sum over a cell's density, in standard deviations
 _FINEST_STEP = 0.02
 
@@ -40,6 +42,12 @@ def slice_cells(samples: Sequence[Sample], cells: Cells) -> list[SliceCells]:
             raise InputError(
                 f"Slice {index + 1} covers {len(counts)} cells, and their variance needs {needed}. "
                 f"Measure again with [cells] nside above {cells.nside}."
+            )
+        if (width := cells.width * HUBBLE_DISTANCE * samples[own[0]].mean_z) < NARROWEST_CELL:
+            raise InputError(
+                f"The cells of slice {index + 1} are about {width:.0f} Mpc/h wide, and the model "
+                f"holds from {NARROWEST_CELL:g}. Measure again with a lower [cells] nside, or "
+                "without the nearest clusters."
             )
         if not counts.sum(axis=0).all():
             raise InputError(

@@ -70,6 +70,28 @@ def gaussian_likelihoods(posterior: Posterior) -> list[str]:
     return [n for n in posterior.likelihoods_with("inverse_covariance") if n in with_theory]
 
 
+def _information(
+    ln_like: OfPoints, posterior: Posterior, point: FloatArray, guess: FloatArray | None
+) -> FloatArray:
+    """Return the curvature of ln L at a point or, given a `guess` at the errors, its Fisher matrix.
+
+    Notes
+    -----
+    The two are equal only at a peak, so the curvature H is taken at the nearest one, a step s away.
+    What lies along s is then moved to the point: H - H s s H / (s H s) + g g / (2 fall), where g
+    is the gradient there. That is exact for a Gaussian in the parameters or in one function of
+    them.
+    """
+    peak = point if guess is None else _peak(ln_like, posterior, point, guess)
+    steps = _CURVATURE_STEP * posterior.prior_sd
+    matrix = curvature(ln_like, peak, steps, (posterior.lower, posterior.upper))
+    pull, fall = matrix @ (point - peak), -np.diff(ln_like(np.array([peak, point]))).item()
+    if not (bend := pull @ (point - peak)) > 1:
+        return matrix
+    slope = derivatives(ln_like, posterior, point)
+    return matrix - np.outer(pull, pull) / bend + np.outer(slope, slope) / (2 * fall)
+
+
 def fit_at(
     posterior: Posterior,
     point: FloatArray,
@@ -80,8 +102,8 @@ def fit_at(
     """Return the goodness of fit and the Gaussian errors at a given point.
 
     Every likelihood counts: by its theory vector and covariance or, lacking those, by its
-    curvature. `expected` asks for the errors from noiseless data, for which that curvature is taken
-    at the likelihood's own nearest peak. `watch` wraps each function of points, to show progress.
+    curvature. `expected` asks for the errors that data without noise would give there. `watch`
+    wraps each function of points, to show progress.
     """
     names = gaussian_likelihoods(posterior)
     fisher = tested = np.zeros((len(point), len(point)))
@@ -101,9 +123,7 @@ def fit_at(
         terms = [("likelihoods", f"{name}_like") for name in others]
         ln_like = watch(lambda points: np.sum(posterior.outputs(points, *terms), axis=0))
         guess = with_prior_widths(posterior, fisher)
-        at = _peak(ln_like, posterior, point, guess) if expected else point
-        steps = _CURVATURE_STEP * posterior.prior_sd
-        fisher = fisher + curvature(ln_like, at, steps, (posterior.lower, posterior.upper))
+        fisher = fisher + _information(ln_like, posterior, point, guess if expected else None)
     if not np.isfinite(fisher).all():
         raise InputError(
             "The pipeline rules out points beside the one at which errors are wanted, so they are "

@@ -6,7 +6,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
-from scipy.interpolate import CubicSpline
+import scipy  # loads scipy.interpolate, which is slow to import, on first use
 from scipy.special import j1
 
 from clustercal.arrays import FloatArray, lagrange_basis
@@ -116,7 +116,8 @@ def cell_average(samples: Sequence[Sample], cells: Cells) -> FloatArray:
     """
     centres, nodes = _angles(cells)
     # theta w(theta) is nearly flat, so that is what the spline follows.
-    spline = CubicSpline(np.log(nodes), np.diag(nodes))(np.log(centres)) / centres[:, np.newaxis]
+    curve = scipy.interpolate.CubicSpline(np.log(nodes), np.diag(nodes))
+    spline = curve(np.log(centres)) / centres[:, np.newaxis]
     return (cells.separations @ spline)[[sample.slice_index for sample in samples]].swapaxes(0, 1)
 
 

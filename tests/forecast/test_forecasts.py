@@ -209,6 +209,7 @@ def test_camb_at_every_step_gives_the_forecast_of_the_closed_forms():
 @pytest.mark.validation
 def test_neutrinos_wa_and_castro24_follow_the_model_of_the_pipelines():
     overrides = ("cosmology.mnu=0.1", "cosmology.wa=0.2", "halos.bias=castro24")
+    overrides += ("richness.edges=20 inf",)
     survey, fiducial = read_forecast("des_richness", r=0.0, overrides=overrides)
     model, moved = CountsModel(survey, fiducial), replace(fiducial, mnu=0.15, wa=0.35)
     assert {"mnu", "wa"} <= set(model.free)

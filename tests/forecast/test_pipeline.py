@@ -25,6 +25,7 @@ def chain_of_noiseless_data(values, samples):
     return forecast_posterior(posterior), chain
 
 
+@pytest.mark.validation
 def test_the_errors_are_those_of_a_chain_on_noiseless_data():
     found, chain = chain_of_noiseless_data(NUISANCE | START | {"mass_richness.beta": 2}, 2000)
     assert_allclose([found["errors"][name] for name in chain.names], chain.sd, 0.08)
@@ -42,7 +43,7 @@ def test_the_command_counts_a_module_that_prints_and_keeps_its_json_clean(capsys
     words = ["--json", "-p", *(f"{key}={value}" for key, value in options.items())]
     assert main(["forecast", "--pipeline", "pipelines/selection_bias.ini", *words]) == 0
     found = json.loads(capsys.readouterr().out)
-    assert found["errors"]["ln_m200m"] == pytest.approx(0.02, rel=0.1)
+    assert found["errors"]["ln_m200m"] == pytest.approx(0.02, rel=0.02)
 
 
 def test_a_start_far_from_the_data_or_beside_an_edge_is_named():

@@ -141,6 +141,7 @@ def test_sdss_cells_give_the_mass_that_its_w_theta_gives(workspace):
     [
         (lambda d: replace(d, cells=None), r"no counts in cells.*\[cells\] nside"),
         (lambda d: replace(d, cells=replace(d.cells, noise=d.cells.noise + 2)), "about 2 randoms"),
+        (lambda d: replace(d, cells=replace(d.cells, nside=64)), "about 11 Mpc/h wide"),
         (lambda d: replace(d, survey=replace(d.survey, area=None)), "no effective area"),
         (
             lambda d: replace(

@@ -55,7 +55,7 @@ def test_a_bare_likelihood_counts_as_it_would_with_a_theory_vector():
     assert_allclose(fit_at(bare, point).covariance, fit_at(full, point).covariance, 0.01)
     # Eight sigma from its peak, the curvature is far from the Fisher matrix.
     point[0] += 0.2
-    assert_allclose(fit_at(bare, point, expected=True).error, fit_at(full, point).error, 0.1)
+    assert_allclose(fit_at(bare, point, expected=True).error, fit_at(full, point).error, 0.01)
 
 
 def test_a_wall_beside_the_point_is_refused():

@@ -49,10 +49,6 @@ CASES = {
     "masked": ["randoms.multiple=10", "region.max_outside=1"],
     "sparse": ["randoms.multiple=30", "bins.richness=41 60 500", "cells.nside=32"],
 }
-SPARSE_IS_HIGH = pytest.mark.xfail(
-    reason="b is 6.4% +- 1.7% high, 0.4 of one survey's error: see docs/counts_in_cells.md",
-    raises=AssertionError,
-)
 
 
 def holed(footprint):
@@ -116,11 +112,14 @@ def assert_recovered(what, offsets, errors):
     assert scatter / error == pytest.approx(1, abs=3 / np.sqrt(2 * N_MOCKS))
 
 
-@pytest.mark.parametrize("case", ["whole", "masked", pytest.param("sparse", marks=SPARSE_IS_HIGH)])
+@pytest.mark.parametrize("case", CASES)
 def test_the_cells_alone_give_the_true_bias(plan, files, case):
     factor = lattice_factor(plan, files[case][0])
     print(f"lattice factor, {case}: {factor:.3f}")
-    grid = np.meshgrid(np.linspace(-0.5, 0.5, 41), np.linspace(0.75, 5.25, 10))
+    shipped = posterior_of(files[case][0], TRUTH)
+    index = shipped.names.index("cells--skewness")
+    midpoints = np.linspace(shipped.lower[index], shipped.upper[index], 15)[1::2]
+    grid = np.meshgrid(np.linspace(-0.5, 0.5, 41), midpoints)
     scaling, skewness = (each.ravel() for each in grid)
     means, errors, ratios = [], [], []
     for path in files[case]:
