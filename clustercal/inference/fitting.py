@@ -85,6 +85,8 @@ def _information(
     peak = point if guess is None else _peak(ln_like, posterior, point, guess)
     steps = _CURVATURE_STEP * posterior.prior_sd
     matrix = curvature(ln_like, peak, steps, (posterior.lower, posterior.upper))
+    if guess is None or not np.isfinite(matrix).all():
+        return matrix
     pull, fall = matrix @ (point - peak), -np.diff(ln_like(np.array([peak, point]))).item()
     if not (bend := pull @ (point - peak)) > 1:
         return matrix

@@ -43,7 +43,8 @@ def test_the_command_counts_a_module_that_prints_and_keeps_its_json_clean(capsys
     words = ["--json", "-p", *(f"{key}={value}" for key, value in options.items())]
     assert main(["forecast", "--pipeline", "pipelines/selection_bias.ini", *words]) == 0
     found = json.loads(capsys.readouterr().out)
-    assert found["errors"]["ln_m200m"] == pytest.approx(0.02, rel=0.02)
+    alone = forecast_pipeline("pipelines/selection_bias.ini")["errors"]["ln_m200m"]
+    assert found["errors"]["ln_m200m"] ** -2 == pytest.approx(0.02**-2 + alone**-2, rel=0.01)
 
 
 def test_a_start_far_from_the_data_or_beside_an_edge_is_named():
