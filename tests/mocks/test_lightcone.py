@@ -17,9 +17,12 @@ from clustercal.halos.table import halo_counts, halo_table, mass_nodes
 from clustercal.measure import read_settings
 from clustercal.mocks import population
 from clustercal.mocks.lightcone import share_excess
+from clustercal.model import Model
+from clustercal.parts import Point
 from clustercal.probes.projection import cluster_wtheta, matter_templates, plan_projection
 from clustercal.selection.binning import bin_halos, redshift_rule
 from clustercal.selection.richness import log_richness
+from clustercal.selection.richness_mass import ForwardOptions
 
 BINS = """[bins]
 richness = 15 30 inf
@@ -161,3 +164,18 @@ def test_the_forward_model_gives_the_theorys_counts_and_biases(catalog_config, d
 def test_impossible_mocks_are_refused(dense_settings, overrides, message):
     with pytest.raises(InputError, match=message):
         mocks.draw_clusters(mocks.plan_mock(dense_settings("mock.cell=20", *overrides)), 1)
+
+
+def test_a_mock_takes_a_projected_occupation_and_a_tilted_mass_function(catalog_config, data):
+    given = {"occupation.alpha": 0.7, "mass_function.slope": 0.2}
+    overrides = (
+        *("region.ra=0 30", "region.dec=0 30", "mock.cell=12", "projection.f=0"),
+        *("richness.model=forward", "richness.range=15 1000"),
+        *("mock.richness_model=occupation_sdss", *(f"{k}={v}" for k, v in given.items())),
+    )
+    plan = mocks.plan_mock(mocks.read_mock_settings(catalog_config, overrides))
+    model = Model(data)
+    model.use("richness_mass", ForwardOptions(0, richness_model="occupation_sdss"))
+    density = model.clusters(Point(given, plan.universe)).density
+    number, _ = mocks.expected_samples(plan, data.samples)
+    assert number == pytest.approx(plan.sky.area * density, rel=0.02)

@@ -89,8 +89,9 @@ def test_selection_raises_the_bias_on_large_scales_and_fades_within_the_transiti
     bare.stacks = bare.stacks._replace(mass=np.full(12, 1e6))
     two_halo = model.part("profiles").predict(model.point(AT_SINGLE), bare).reshape(12, 11)
     assert_allclose(added(0)[:, -3:], 0.3 * two_halo[:, -3:], 0.005)
-    assert_allclose(added(1.5)[:, -1], 0.3 * two_halo[:, -1], 0.05)
-    assert np.all(added(1.5)[:, 0] < 0.15 * added(0)[:, 0])
+    # DeltaSigma misses the mass inside the transition even far beyond it, as 1 / R^2.
+    kept = added(1.5) / added(0)
+    assert kept[:, 0].max() < 0.15 < 0.9 < kept[:, -1].min()
 
 
 def test_the_error_of_the_boost_factor_is_that_of_repeated_fits():
