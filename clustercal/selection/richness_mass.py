@@ -178,7 +178,8 @@ class RichnessMass(HaloPopulation):
             return halo_arrays(universe, z, ln_mass, self.halo_bias) | {"distance": distance}
 
         # Counts go as about the fourth power of sigma, and are known to their shot noise at best.
-        for_counts = 0.05 / np.sqrt(max(each.count for each in samples))
+        # CAMB's own sigma is good to no better than 5e-4, so nothing is gained below that.
+        for_counts = max(0.05 / np.sqrt(max(each.count for each in samples)), 2e-3)
         self.tables = context.per_cosmology(
             "richness_mass",
             compute,
