@@ -33,12 +33,15 @@ class Estimate:
         w with each patch left out, with shape (n_patches, n_pairs, n_theta).
     random_share
         The fraction of all pairs of randoms that lies in each bin, with the shape of `w`.
+    influence
+        What each patch adds to w, with the shape of `realisations`. Each pair counts once in all.
     """
 
     w: FloatArray
     pairs: FloatArray
     realisations: FloatArray
     random_share: FloatArray
+    influence: FloatArray
 
 
 def estimate_wtheta(
@@ -103,14 +106,16 @@ def estimate_wtheta(
 
     w = np.empty((1 + len(centres), len(pairs), len(edges) - 1))
     n_pairs, random_share = np.empty((2, *w.shape[1:]))
+    influence = np.empty_like(w[1:])
     for k, (i, j) in enumerate(pairs):
         four = [counts[term] for term in terms[k]]
         label = names[i] if i == j else f"{names[i]} with {names[j]}"
         _check_counts(four, dropped, edges, label)
         dd, dr, rd, rr = (normalised(term, dropped) for term in four)
         w[:, k], random_share[k] = landy_szalay(dd, dr, rd, rr), rr[0]
+        influence[:, k] = _influence(four)
         n_pairs[k] = four[0].binned.total() / (2 if clusters[i] is clusters[j] else 1)
-    return Estimate(w[0], n_pairs, w[1:], random_share)
+    return Estimate(w[0], n_pairs, w[1:], random_share, influence)
 
 
 def landy_szalay(dd: FloatArray, dr: FloatArray, rd: FloatArray, rr: FloatArray) -> FloatArray:
@@ -135,6 +140,21 @@ def normalised(counts: PairCounts, dropped: float) -> FloatArray:
 def emptied(sums: PatchSums, dropped: float) -> BoolArray:
     """Say which sums are left with no pairs without each patch."""
     return sums.without_each_patch(dropped) <= _ROUNDING * sums.total()
+
+
+def _influence(four: Sequence[PairCounts]) -> FloatArray:
+    """Return the first-order change in w from each patch, given DD, DR, RD and RR.
+
+    A patch owns half of each pair that crosses its border, but all of its points, which set the
+    mean density.
+    """
+    shares, changes = [], []
+    for binned, possible in ((term.binned, term.possible) for term in four):
+        shares.append(share := binned.total() / possible.total())
+        own = binned.inside + binned.crossing / 2 - share * (2 * possible.inside + possible.crossing)
+        changes.append(own / possible.total())
+    (dd, dr, rd, rr), (d_dd, d_dr, d_rd, d_rr) = shares, changes
+    return (d_dd - d_dr - d_rd - (dd - dr - rd) * d_rr / rr) / rr
 
 
 def _check_edges(edges: FloatArray) -> None:
