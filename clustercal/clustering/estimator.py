@@ -151,7 +151,9 @@ def _influence(four: Sequence[PairCounts]) -> FloatArray:
     shares, changes = [], []
     for binned, possible in ((term.binned, term.possible) for term in four):
         shares.append(share := binned.total() / possible.total())
-        own = binned.inside + binned.crossing / 2 - share * (2 * possible.inside + possible.crossing)
+        own = (
+            binned.inside + binned.crossing / 2 - share * (2 * possible.inside + possible.crossing)
+        )
         changes.append(own / possible.total())
     (dd, dr, rd, rr), (d_dd, d_dr, d_rd, d_rr) = shares, changes
     return (d_dd - d_dr - d_rd - (dd - dr - rd) * d_rr / rr) / rr

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.arrays import ARCMIN, BoolArray, FloatArray, IntArray
 from clustercal.data.samples import Sample
 
 
@@ -37,6 +37,8 @@ class Correlations:
         The jackknife's estimate, where `covariance` is the analytic one.
     rough
         The rows for which `covariance` holds only a rough variance. Fits leave them out.
+    influence
+        [row, patch]. What each of `Survey.patches` adds to w, to first order.
     """
 
     first: IntArray
@@ -52,6 +54,7 @@ class Correlations:
     jackknife: Jackknife | None = None
     random_share: FloatArray | None = None
     rough: BoolArray | None = None
+    influence: FloatArray | None = None
 
     @property
     def theta(self) -> FloatArray:
@@ -79,7 +82,7 @@ class Correlations:
         both = np.ix_(index, index)
         return replace(
             self,
-            **{name: each[keep] for name, each in vars(self).items() if np.ndim(each) == 1},
+            **{name: each[keep] for name, each in _columns(self).items()},
             covariance=self.covariance[both],
             jackknife=other and replace(other, covariance=other.covariance[both]),
         )
@@ -103,29 +106,41 @@ class Correlations:
         The `rough` rows, for which it fails, get the larger of the two variances.
         """
         own = Jackknife(self.covariance, self.covariance_method, self.patches)
-        return replace(
-            self,
-            covariance=uncorrelate(covariance, rough, np.diag(self.covariance)),
-            covariance_method="analytic",
-            patches=0,
-            jackknife=own if self.patches else self.jackknife,
-            rough=rough if rough.any() else None,
-        )
+        jackknife = own if self.patches else self.jackknife
+        rows = replace(self, covariance=covariance, covariance_method="analytic", patches=0)
+        return replace(rows, jackknife=jackknife).with_rough(rough, np.diag(self.covariance))
+
+    def with_rough(self, rough: BoolArray, least: FloatArray | float) -> "Correlations":
+        """Return these rows with the `rough` ones uncorrelated, and of the `least` variance or more."""
+        matrix = np.where(rough | rough[:, np.newaxis], 0.0, self.covariance)
+        matrix[rough, rough] = np.fmax(np.diag(self.covariance), least)[rough]
+        return replace(self, covariance=matrix, rough=rough if rough.any() else None)
+
+
+def _columns(rows: Correlations) -> dict[str, Any]:
+    return {name: x for name, x in vars(rows).items() if np.ndim(x) and name != "covariance"}
 
 
 def join_rows(one: Correlations, other: Correlations, between: FloatArray) -> Correlations:
     """Return two sets of rows as one, given the covariance `between` them, [one, other]."""
-    columns = [name for name, each in vars(one).items() if np.ndim(each) == 1 and name != "rough"]
-    joined: dict[str, Any] = {x: np.append(getattr(one, x), getattr(other, x)) for x in columns}
+    ours, theirs = _columns(one), _columns(other)
+    joined: dict[str, Any] = dict.fromkeys(ours) | {
+        name: np.concatenate([ours[name], theirs[name]]) for name in ours.keys() & theirs.keys()
+    }
     covariance = np.block([[one.covariance, between], [between.T, other.covariance]])
-    return replace(one, **joined, covariance=covariance, jackknife=None, rough=None)
+    return replace(one, **joined | {"rough": None}, covariance=covariance, jackknife=None)
 
 
-def uncorrelate(covariance: FloatArray, rough: BoolArray, least: FloatArray) -> FloatArray:
-    """Return a covariance in which the `rough` rows have only a variance, of at least `least`."""
-    result = np.where(rough | rough[:, np.newaxis], 0.0, covariance)
-    result[rough, rough] = np.fmax(np.diag(covariance), least)[rough]
-    return result
+def describe_angles(samples: Sequence[Sample], rows: Correlations, chosen: BoolArray) -> str:
+    """Return the range of angles of the chosen rows in each slice, for messages."""
+    of_sample = np.array([sample.slice_index for sample in samples])
+    slices = np.maximum(of_sample[rows.first], of_sample[rows.second])
+    return " and ".join(
+        f"{rows.theta_min[own].min() / ARCMIN:.4g}' to {rows.theta_max[own].max() / ARCMIN:.4g}' "
+        f"in slice {index + 1}"
+        for index in np.unique(slices)
+        if (own := chosen & (slices == index)).any()
+    )
 
 
 def is_positive_definite(covariance: FloatArray) -> bool:
@@ -175,5 +190,6 @@ def whole_slices(samples: Sequence[Sample], rows: Correlations) -> tuple[Correla
         jackknife=None,
         random_share=None,
         rough=None,
+        influence=None,
     )
     return merged, matrix

@@ -83,7 +83,7 @@ def with_rows(data: DataSet, rows: Correlations, fitted: BoolArray) -> DataSet:
     return replace(
         data,
         wtheta=rows.select(fitted),
-        cross_slices=rows.select(~fitted),
+        cross_slices=replace(rows.select(~fitted), influence=None),
         cross_covariance=rows.covariance[np.ix_(fitted, ~fitted)],
     )
 

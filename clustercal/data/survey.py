@@ -129,8 +129,10 @@ class Survey:
     def areas(self, n_slices: int) -> FloatArray:
         """Return each slice's effective area, which is never guessed."""
         if self.area is None:
+            withheld = [note for note in self.notes if note.startswith("The effective area")]
             raise InputError(
-                "The data vector has no effective area, and counts are only as right as that. "
+                " ".join(withheld)
+                or "The data vector has no effective area, and counts are only as right as that. "
                 "Measure again with [region] area and area_error, in square degrees after "
                 "masking, or with a [randoms] footprint that has coverage fractions."
             )

@@ -108,6 +108,7 @@ def _correlations_table(name: str, rows: Correlations) -> fits.BinTableHDU:
         "NPAIRS": rows.pairs,
         "RANDOM_SHARE": rows.random_share,
         "ROUGH": rows.rough,
+        "INFLUENCE": rows.influence,
     }
     hdu = table(name, {label: each for label, each in columns.items() if each is not None})
     for column in ("ANG", "ANGLEMIN", "ANGLEMAX"):
@@ -292,6 +293,7 @@ def _correlations(hdu: fits.BinTableHDU, covariance: fits.ImageHDU) -> Correlati
         patches=hdu.header["NPATCH"],
         random_share=_floats(hdu.data["RANDOM_SHARE"]) if "RANDOM_SHARE" in labels else None,
         rough=np.array(hdu.data["ROUGH"], dtype=bool) if "ROUGH" in labels else None,
+        influence=_floats(hdu.data["INFLUENCE"]) if "INFLUENCE" in labels else None,
     )
 
 

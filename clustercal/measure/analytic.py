@@ -8,17 +8,19 @@ import numpy as np
 import scipy  # loads scipy.linalg, which is slow to import, on first use
 from threadpoolctl import threadpool_limits
 
-from clustercal.arrays import ARCMIN, BoolArray, FloatArray
+from clustercal.arrays import BoolArray, FloatArray
 from clustercal.cache import cached_arrays
+from clustercal.clustering.points import Points, unit_vectors
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology, Universe
-from clustercal.data import Correlations, DataSet, Sample
-from clustercal.data.correlations import join_rows
+from clustercal.data import Correlations, DataSet, Patches, Sample
+from clustercal.data.correlations import describe_angles, join_rows
 from clustercal.data.dataset import with_notes, with_rows
 from clustercal.errors import InputError
 from clustercal.measure.area import pair_density, paired_areas
 from clustercal.optimise import least_squares
 from clustercal.probes.projection import cluster_wtheta, redshift_range
+from clustercal.probes.wtheta import SMALLEST_SEPARATION, validated_rows
 from clustercal.probes.wtheta_covariance import (
     CORE_SEPARATION,
     FEWEST_PAIRS_KEPT,
@@ -36,40 +38,52 @@ _TREND_WIDTH = np.array([0.7, 0.15, 1.5])
 _OWN_WIDTH = 0.05
 _STEP = 1e-3
 _LARGEST_DOUBT = 0.2
-# Fewer patches than this give errors too noisy to check the analytic ones by.
-_PATCHES_FOR_A_CHECK = 100
 _LARGEST_EXCESS = 0.2
+# Patches are neighbours within this many of their widths, or of the widest angle; but those of
+# one patch take at most this share of the survey.
+_REACH_IN_PATCHES = 2.2
+_REACH_IN_ANGLES = 1.6
+_MOST_NEIGHBOURS = 0.15
 
 
 def add_analytic_covariance(data: DataSet, *, keep_jackknife: bool = True) -> DataSet:
     """Return a measured data set with the analytic covariance for its w(theta).
 
-    Unless the jackknife is kept, the unfitted rows between slices get it too. Cautions on where
-    it does not hold join the survey's notes. No catalogue is needed.
+    Unless the jackknife is kept, the unfitted rows between slices get it too. Rows for which it
+    does not hold are marked `rough`, and named in the survey's notes. No catalogue is needed.
     """
-    rows, n = data.require("wtheta").with_jackknife(), len(data.require("wtheta").w)
-    if data.shot_noise is None:
+    within = rows = data.require("wtheta").with_jackknife()
+    if data.shot_noise is None or within.influence is None or data.survey.patches is None:
         raise InputError("The data vector does not record its sampling. Measure it again.")
     if not keep_jackknife and data.cross_slices and data.cross_covariance is not None:
         rows = join_rows(rows, data.cross_slices, data.cross_covariance)
+        rows = replace(
+            rows, influence=np.pad(within.influence, ((0, len(data.cross_slices.w)), (0, 0)))
+        )
     sampling = measured_sampling(rows, data.shot_noise)
     # One thread keeps the file the same whatever the number of cores.
     with threadpool_limits(1, "blas"):
         plan = plan_covariance(project_rings(data.samples, _universe(data.samples)), rows, sampling)
-        if not _fitted(plan).any():
-            if not keep_jackknife:
-                raise InputError(" ".join(_cautions(plan, 0.0)))
-            return with_notes(data, _cautions(plan, 0.0))
         amplitude, error = fit_amplitudes(plan, data.samples)
-        covariance, higher = (wtheta_covariance(plan, b) for b in (amplitude, amplitude + error))
-        doubt = np.sqrt(np.diag(higher) / np.diag(covariance))[_holds(plan)].max() - 1
-        covariance += amplitude_scatter(plan, amplitude, covariance)
-    analytic = rows.with_analytic(covariance, ~_holds(plan))
-    cautions = _cautions(plan, doubt) + _against_jackknife(plan, analytic, data.samples)
+        covariance = wtheta_covariance(plan, amplitude)
+        notes = _left_out(plan, data.samples) + _doubt(plan, covariance, error / amplitude)
+        if _fitted(plan).any():
+            covariance += amplitude_scatter(plan, amplitude, covariance, data.survey.patches)
+    factor = _excess_noise(plan, covariance)
+    if raised := [
+        f"{s.name} by {x - 1:.0%}" for s, x in zip(data.samples, factor, strict=True) if x > 1
+    ]:
+        scale = np.sqrt(factor[rows.first] * factor[rows.second])
+        covariance *= np.outer(scale, scale)
+        notes.append(
+            f"The jackknife errors exceed the analytic ones for {', '.join(raised)}, so those are "
+            "raised to match. Look for duplicates, or for faults in the mask."
+        )
+    rows = rows.with_analytic(covariance, ~_holds(plan))
     if keep_jackknife:
-        return with_notes(replace(data, wtheta=analytic), cautions)
-    fitted = np.arange(len(rows.w)) < n
-    return with_notes(with_rows(data, replace(analytic, jackknife=None), fitted), cautions)
+        return with_notes(replace(data, wtheta=rows), notes)
+    fitted = np.arange(len(rows.w)) < len(within.w)
+    return with_notes(with_rows(data, replace(rows, jackknife=None), fitted), notes)
 
 
 def _universe(samples: Sequence[Sample]) -> Universe:
@@ -148,19 +162,19 @@ def fit_amplitudes(
     return np.exp(ln_bias), np.exp(ln_bias) * np.sqrt(np.diag(covariance))
 
 
-def amplitude_scatter(plan: CovariancePlan, bias: FloatArray, covariance: FloatArray) -> FloatArray:
-    """Return the scatter in amplitude that the jackknife finds and `covariance` lacks.
+def amplitude_scatter(
+    plan: CovariancePlan, bias: FloatArray, covariance: FloatArray, patches: Patches
+) -> FloatArray:
+    """Return the scatter in amplitude that the patches show and `covariance` lacks.
 
     Notes
     -----
-    Fields that are far from Gaussian mostly move all the rows of a slice together. The jackknife
-    of a long vector is noisy, but that of one amplitude per slice is not. The added term lies
-    along the model itself, so it widens a fit's errors without pulling on it.
+    Fields that are far from Gaussian mostly move all the rows of a slice together. The scatter of
+    a long vector is hard to measure, but that of one amplitude per slice is not. The added term
+    lies along the model itself, so it widens a fit's errors without pulling on it.
     """
-    rows = plan.rows
-    if rows.patches < _PATCHES_FOR_A_CHECK:
-        return 0 * covariance
-    used = _fitted(plan)
+    rows, used = plan.rows, _fitted(plan)
+    assert rows.influence is not None
     model = cluster_wtheta(plan.rings.row_terms(rows), bias[rows.first], bias[rows.second])
     slices, both = plan.rings.slices[rows.first], np.ix_(used, used)
     shapes = model * (used & (slices == np.unique(slices[used])[:, np.newaxis]))
@@ -169,51 +183,80 @@ def amplitude_scatter(plan: CovariancePlan, bias: FloatArray, covariance: FloatA
         scipy.linalg.cho_factor(covariance[both]), shapes[:, used].T
     ).T
     weights /= np.vecdot(weights, shapes)[:, np.newaxis]
-    predicted, found = (np.vecdot(weights @ x, weights) for x in (covariance, rows.covariance))
-    roots = shapes.T * np.sqrt(max(found.sum() / predicted.sum() - 1, 0) * predicted)
+    predicted = np.vecdot(weights @ covariance, weights)
+    reach = min(
+        max(_REACH_IN_PATCHES * patches.size, _REACH_IN_ANGLES * rows.theta_max[used].max()),
+        np.sqrt(_MOST_NEIGHBOURS * plan.sampling.area.mean() / np.pi),
+    )
+    found = spatial_variance(weights @ rows.influence, patches, reach)
+    roots = shapes.T * np.sqrt(max(found / predicted.sum() - 1, 0) * predicted)
     return roots @ roots.T
 
 
-def _cautions(plan: CovariancePlan, doubt: float) -> list[str]:
-    rows, cautions = plan.rows, []
-    if (close := _in_core(plan)).any():
-        cautions.append(
-            f"The analytic covariance does not hold within {CORE_SEPARATION:g} Mpc, which bins up "
-            f"to {rows.theta_max[close].max() / ARCMIN:.3g}' probe. Raise [bins] theta_min, cut "
-            "those scales in the fit, or use the jackknife."
-        )
-    if (wide := plan.sampling.kept < FEWEST_PAIRS_KEPT).any():
-        cautions.append(
-            f"From {rows.theta_min[wide].min() / ARCMIN:.0f}' the survey's edges remove over "
-            f"{1 - FEWEST_PAIRS_KEPT:.0%} of the pairs, and the analytic covariance does not hold. "
-            "Lower [bins] theta_max, or cut those scales in the fit."
-        )
-    if doubt > _LARGEST_DOUBT:
-        cautions.append(
-            f"The analytic errors are uncertain by up to {doubt:.0%}, since these rows hardly "
-            "measure how strongly some samples cluster. Use wider bins of richness or redshift, "
-            "or lower [bins] theta_min."
-        )
-    return cautions
+def spatial_variance(influence: FloatArray, patches: Patches, reach: float) -> float:
+    """Return the summed variance of some estimates, from their `influence` [estimate, patch].
+
+    Notes
+    -----
+    A jackknife takes the patches as independent, and so misses the structures that span several.
+    This adds the products of patches within `reach` (Conley 1999, J. Econometrics 92, 1), and
+    allows for the mean that was taken off. A noisy estimate V of a variance is more often low than
+    high: given V, the expected variance is V + Var(V) / V.
+    """
+    xyz = unit_vectors(Points(patches.ra, patches.dec, np.ones(len(patches.ra)))).T
+    tree = scipy.spatial.KDTree(xyz)
+    i, j = tree.query_pairs(2 * np.sin(reach / 2), output_type="ndarray").T
+    free = 1 - (len(xyz) + 2 * len(i)) / len(xyz) ** 2
+
+    def products(values: FloatArray) -> FloatArray:
+        """Return each patch's value times the sum over itself and its neighbours."""
+        around = np.bincount(i, values[j], len(xyz)) + np.bincount(j, values[i], len(xyz))
+        return values * (values + around) / free
+
+    shares = np.sum([products(each) for each in influence], axis=0)
+    variance, noise = shares.sum(), abs(products(shares - shares.mean()).sum())
+    return float(variance + min(noise / variance, variance)) if variance > 0 else 0.0
 
 
-def _against_jackknife(
-    plan: CovariancePlan, analytic: Correlations, samples: Sequence[Sample]
-) -> list[str]:
-    """Name the samples that scatter more, at angles where the jackknife holds, than predicted."""
-    rows, found = plan.rows, []
-    if rows.patches < _PATCHES_FOR_A_CHECK:
-        return []
-    checked = (rows.theta**2 < plan.sampling.area / rows.patches) & ~_in_core(plan)
-    excess = rows.error / analytic.error - 1
-    for index, sample in enumerate(samples):
-        own = checked & (rows.first == index) & (rows.second == index)
-        if own.any() and excess[own].mean() > _LARGEST_EXCESS:
-            found.append(f"{sample.name} by {excess[own].mean():.0%}")
-    if not found:
-        return []
+def _excess_noise(plan: CovariancePlan, covariance: FloatArray) -> FloatArray:
+    """Return the factor by which each sample's jackknife errors plainly exceed ours, or else 1."""
+    rows, factor = plan.rows, np.ones(len(plan.rings.slices))
+    if rows.patches:
+        # Only where the patches are wider than the angles.
+        checked = (rows.theta**2 < plan.sampling.area / rows.patches) & _holds(plan)
+        ratio = rows.error / np.sqrt(np.diag(covariance))
+        for index in np.unique(rows.first[own := checked & (rows.first == rows.second)]):
+            factor[index] = ratio[own & (rows.first == index)].mean()
+    chance = 3 / np.sqrt(2 * max(rows.patches, 1))
+    return np.where(factor > 1 + max(_LARGEST_EXCESS, chance), factor, 1.0)
+
+
+def _left_out(plan: CovariancePlan, samples: Sequence[Sample]) -> list[str]:
+    """Name the rows that fits will leave out, and why."""
+    rows, wide = plan.rows, plan.sampling.kept < FEWEST_PAIRS_KEPT
+    reasons = {
+        f"the analytic covariance does not hold within {CORE_SEPARATION:g} Mpc": _in_core(plan),
+        f"the model is validated only from {SMALLEST_SEPARATION:g} physical Mpc/h": (
+            ~validated_rows(samples, rows) & ~_in_core(plan)
+        ),
+        f"the survey's edges remove over {1 - FEWEST_PAIRS_KEPT:.0%} of the pairs": wide,
+    }
     return [
-        f"The jackknife errors exceed the analytic ones for {', '.join(found)}. Look for "
-        "duplicates or faults in the mask; or the clusters are far from Gaussian, and need "
-        "[covariance] method = jackknife."
+        f"Fits leave out {describe_angles(samples, rows, chosen)}: {reason}."
+        for reason, chosen in reasons.items()
+        if chosen.any()
     ]
+
+
+def _doubt(plan: CovariancePlan, covariance: FloatArray, error: FloatArray) -> list[str]:
+    """Say if the fractional `error` of the amplitudes leaves the errors themselves uncertain."""
+    rows, noise, area = plan.rows, plan.sampling.noise, plan.sampling.area * plan.sampling.kept
+    a, b = rows.first, rows.second
+    shot = (noise[a, a] * noise[b, b] + noise[a, b] ** 2) / (area * rows.solid_angle)
+    # The rest of the variance goes as the second to fourth power of the amplitudes.
+    growth = (1 - shot / np.diag(covariance)) * (((1 + error[a]) * (1 + error[b])) ** 1.5 - 1)
+    doubt = np.sqrt(1 + growth[_holds(plan)].max(initial=0)) - 1
+    return [
+        f"The analytic errors are uncertain by up to {doubt:.0%}, since these rows hardly measure "
+        "how strongly some samples cluster. Use wider bins of richness or redshift."
+    ] * int(doubt > _LARGEST_DOUBT)

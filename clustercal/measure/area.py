@@ -1,18 +1,19 @@
 """The survey's effective area: as stated or masked, and as the pairs of randoms show it."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE, FloatArray
 from clustercal.catalogs.footprint import Footprint
-from clustercal.data import Correlations, Sample, Survey
+from clustercal.data import Correlations, Survey
+from clustercal.measure.inputs import Inputs
+from clustercal.measure.pairing import Paired
 from clustercal.measure.settings import Settings
 
-# Limits on the effective area over that which the randoms show. Small holes only lower the ratio.
-_IMPOSSIBLE_ABOVE = 1.15
-_DOUBTFUL_BELOW = 0.7
+# How well the area is known from a footprint, and from the pairs of randoms.
+_FOOTPRINT_ERROR = 0.01
+_PAIRS_ERROR = 0.06
 
 
 def effective_areas(
@@ -61,27 +62,37 @@ def _area(theta: FloatArray, density: FloatArray, share: FloatArray) -> float:
 
 
 def check_area(
-    survey: Survey, samples: Sequence[Sample], covered: FloatArray
+    survey: Survey, paired: Paired, inputs: Inputs, settings: Settings, covered: FloatArray
 ) -> tuple[Survey, list[str]]:
-    """Withhold an area that the randoms, which cover `covered`, rule out; doubt a small one."""
-    # The randoms of a split sample may keep to a part of the sky.
-    if survey.area is None or survey.split:
+    """Withhold an area that the footprint or the randoms rule out, so that no counts are fitted.
+
+    `covered` is what each sample's randoms show. It includes any holes much smaller than the
+    angles, as an outline does, so a stated area may be less by up to [region] max_holes.
+    """
+    if survey.area is None:
         return survey, []
-    covered = covered.reshape(samples[-1].slice_index + 1, -1).max(axis=1)
-    stated = survey.areas(len(covered))
-    ratio = stated / covered
-
-    def comparison(index: np.intp) -> str:
-        return (
-            f"The effective area of slice {index + 1} is {stated[index] / SQUARE_DEGREE:,.0f} "
-            f"square degrees, but its randoms cover about {covered[index] / SQUARE_DEGREE:,.0f}."
-        )
-
-    cure = "Set [region] area to what is left after every cut, or give a [randoms] footprint."
-    if ratio.max() > _IMPOSSIBLE_ABOVE:
-        note = f"{comparison(ratio.argmax())} It is left out, so counts cannot be fitted. {cure}"
-        return replace(survey, area=None, area_error=0.0, slice_areas=()), [note]
-    if ratio.min() < _DOUBTFUL_BELOW:
-        note = f"{comparison(ratio.argmin())} Unless holes explain that, counts will mislead."
-        return survey, [f"{note} {cure}"]
+    limits = []
+    if inputs.footprint is not None and settings.region.area:
+        outline, _ = replace(inputs.footprint, region=settings.region).areas(paired.bins.redshift)
+        limits.append(("the footprint holds", np.array([survey.area / outline]), _FOOTPRINT_ERROR))
+    # Randoms that are split too may keep to a part of the sky, and drawn ones fill the footprint.
+    if inputs.randoms is not None and survey.split not in paired.randoms.columns:
+        covered = covered.reshape(paired.bins.shape[0], -1).max(axis=1)
+        limits.append(("the randoms cover", survey.areas(len(covered)) / covered, _PAIRS_ERROR))
+    if not limits:
+        return survey, []
+    # Each is an upper limit, so only the tightest can show the area to be too small.
+    least = 1 - settings.region.max_holes if settings.region.area else 0
+    too_small = max(ratio.max() for _, ratio, _ in limits) < least
+    for what, ratio, error in limits:
+        if too_small or ratio.max() > 1 + error:
+            stated = survey.areas(len(ratio))[ratio.argmax()] if len(ratio) > 1 else survey.area
+            where = f" of slice {ratio.argmax() + 1}" * (len(ratio) > 1 and not too_small)
+            note = (
+                f"The effective area{where} is {stated / SQUARE_DEGREE:,.0f} square degrees, but "
+                f"{what} about {stated / ratio.max() / SQUARE_DEGREE:,.0f}. It is left out, so "
+                "counts cannot be fitted. Set [region] area to what is left after every cut"
+                f"{', or raise [region] max_holes if small holes explain it' * bool(too_small)}."
+            )
+            return replace(survey, area=None, area_error=0.0, slice_areas=()), [note]
     return survey, []

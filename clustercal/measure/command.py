@@ -4,13 +4,15 @@ import os
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from clustercal.arrays import FloatArray
 from clustercal.config import read_config
 from clustercal.data import DataSet
-from clustercal.data.dataset import check_datavector
+from clustercal.data.correlations import describe_angles
+from clustercal.data.dataset import check_datavector, with_notes
 from clustercal.data.files import is_ours, replace_datavector
 from clustercal.errors import InputError, abort_job
 from clustercal.measure.analytic import add_analytic_covariance
@@ -41,10 +43,16 @@ def measure_catalogue(
         An mpi4py communicator, among whose ranks the pair counts are divided.
     """
     data = measure_statistics(inputs, settings, centres=centres, comm=comm)
-    if (method := settings.covariance.method) != "jackknife":
-        told = len(data.survey.notes)
-        data = add_analytic_covariance(data, keep_jackknife=method == "both")
-        caution(data.survey.notes[told:], comm)
+    rows, told = data.require("wtheta"), len(data.survey.notes)
+    if settings.covariance.method != "jackknife":
+        data = add_analytic_covariance(data, keep_jackknife=settings.keeps_jackknife)
+    elif (empty := rows.pairs == 0).any():
+        note = (
+            f"Fits leave out {empty.sum()} rows, of {describe_angles(data.samples, rows, empty)}: "
+            "they hold no pairs, so the jackknife cannot see their shot noise."
+        )
+        data = with_notes(replace(data, wtheta=rows.with_rough(empty, 1.0)), [note])
+    caution(data.survey.notes[told:], comm)
     if data.line_of_sight:
         data = add_separation_covariance(data)
     check_datavector(data, inputs.clusters.source)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from clustercal.measure.coverage import check_coverage
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.line_of_sight import measure_line_of_sight, within_limits
 from clustercal.measure.pairing import Paired, check_randoms, pair_up
-from clustercal.measure.settings import Settings
+from clustercal.measure.settings import FEWEST_PATCHES, Settings
 
 log = logging.getLogger("clustercal")
 
@@ -33,10 +34,7 @@ def measure_statistics(
     paired = pair_up(inputs, settings)
     notes = check_randoms(paired)
     paired = check_coverage(paired, settings, drawn=inputs.randoms is None)
-    if centres is None:
-        used = replace(paired.randoms.points, weight=paired.randoms["weight"] * (paired.group >= 0))
-        centres = patch_centres(used, settings.jackknife.patches, settings.jackknife.seed)
-        del used
+    centres, fewer = _patch_centres(paired, settings, centres)
     settings, too_many = within_limits(settings, len(centres))
     notes += too_many
     patches = diagnostics.describe_patches(centres)
@@ -45,14 +43,16 @@ def measure_statistics(
     notes += diagnostics.jackknife_notes(settings, patches) + diagnostics.trend_notes(trends)
     caution(notes, comm)
 
-    rows, fitted = measure_blocks(
-        paired, plan_blocks(paired, settings, patches), centres, settings, comm
-    )
+    blocks = plan_blocks(paired, settings, patches)
+    rows, fitted = measure_blocks(paired, blocks, centres, settings, comm)
+    if fewer is not None:
+        coarse, _ = measure_blocks(paired, blocks, fewer, settings, comm)
+        rows = replace(coarse, influence=rows.influence)
     clusters = paired.clusters
     delta = np.zeros(len(clusters)) if clusters.delta is None else clusters.delta
     quantities = (clusters[name] for name in ("richness", "z", "z_err", "weight"))
     samples = make_samples(paired.bins, paired.sample, *quantities, delta)  # type: ignore[call-arg]
-    survey, cautions = check_area(survey, samples, paired_areas(rows))
+    survey, cautions = check_area(survey, paired, inputs, settings, paired_areas(rows))
     caution(cautions, comm)
     data = DataSet(
         samples=samples,
@@ -66,6 +66,22 @@ def measure_statistics(
         survey=replace(survey, trends=trends, notes=(*notes, *cautions)),
     )
     return with_rows(data, rows, fitted)
+
+
+def _patch_centres(
+    paired: Paired, settings: Settings, given: FloatArray | None
+) -> tuple[FloatArray, FloatArray | None]:
+    """Return the centres to count by and, if those had to be more, the jackknife's own."""
+
+    def find(count: int) -> FloatArray:
+        used = replace(paired.randoms.points, weight=paired.randoms["weight"] * (paired.group >= 0))
+        return patch_centres(used, count, settings.jackknife.seed)
+
+    count = settings.jackknife.patches if given is None else len(given)
+    own = partial(find, count) if given is None else given.copy
+    if count >= FEWEST_PATCHES or settings.covariance.method == "jackknife":
+        return own(), None
+    return find(FEWEST_PATCHES), own() if settings.keeps_jackknife else None
 
 
 def caution(notes: Sequence[str], comm: Any) -> None:

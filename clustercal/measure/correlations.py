@@ -107,6 +107,7 @@ def measure_blocks(
         covariance_method=f"{settings.jackknife.method} jackknife",
         patches=len(centres),
         random_share=np.concatenate([estimate.random_share.ravel() for estimate in estimates]),
+        influence=np.hstack([e.influence.reshape(len(centres), -1) for e in estimates]).T,
     )
     return measured, fitted
 

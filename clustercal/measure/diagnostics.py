@@ -35,28 +35,25 @@ def describe_patches(centres: FloatArray) -> Patches:
 
 
 def jackknife_notes(settings: Settings, patches: Patches) -> list[str]:
-    """Say where the jackknife cannot be trusted."""
-    if settings.covariance.method == "analytic":
-        return []
+    """Say where a jackknife cannot be trusted, if it is all that fits will have."""
     notes, n, widest = [], settings.jackknife.patches, max(settings.bins.theta_max)
-    other_way = (
-        "By default, fits use the analytic covariance in its place wherever that holds."
-        if settings.covariance.method == "both"
-        else "Or set [covariance] method = analytic."
-    )
+    if settings.covariance.method == "both" and not settings.keeps_jackknife:
+        return [f"No jackknife is kept: {settings.n_rows} values need more patches than {n}."]
+    if settings.covariance.method != "jackknife":
+        return []
     if widest * ARCMIN > patches.size:
         notes.append(
             f"The jackknife patches are about {patches.size / ARCMIN:.0f}' wide, but angles reach "
             f"{widest:g}'. Its errors beyond the patch size cannot be trusted without fewer "
-            f"[jackknife] patches or a smaller [bins] theta_max. {other_way}"
+            "[jackknife] patches or a smaller [bins] theta_max."
         )
     if n < 2 * settings.n_rows:
         notes.append(
             f"With {n} patches for {settings.n_rows} values the jackknife's inverse covariance is "
             "noisy, and parameters fitted with it scatter more than Hartlap's factor allows for, "
-            f"unless [jackknife] patches is raised. {other_way}"
+            "unless [jackknife] patches is raised."
         )
-    return notes
+    return [f"{note} Or set [covariance] method = analytic." for note in notes]
 
 
 def weigh_randoms(

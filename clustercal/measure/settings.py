@@ -21,6 +21,8 @@ from clustercal.errors import InputError, suggest
 
 # Percival et al.'s correction, the most demanding, is finite only beyond this many spare patches.
 SPARE_PATCHES = 5
+# The analytic covariance takes the scatter in amplitude from at least this many patches.
+FEWEST_PATCHES = 100
 WHOLE_SKY = 41253
 MAX_SEPARATION_BINS = 50
 
@@ -49,6 +51,7 @@ class SurveyRegion(Region):
     area_file: Path | None = None
     max_outside: float = 0.03
     max_empty: float = 0.01
+    max_holes: float = 0.1
 
 
 @dataclass(frozen=True)
@@ -170,6 +173,12 @@ class Settings:
         return n_slices * n * (n + 1) // 2 * self.bins.n_theta + crossed
 
     @property
+    def keeps_jackknife(self) -> bool:
+        """Whether a jackknife is wanted, and has patches enough for the fitted vector."""
+        enough = self.jackknife.patches >= self.n_rows + SPARE_PATCHES
+        return enough and self.covariance.method != "analytic"
+
+    @property
     def input_files(self) -> list[Path]:
         """Every file that the measurement reads."""
         paths = [self.clusters.file, self.randoms.file, self.randoms.footprint, *self.randoms.veto]
@@ -234,8 +243,8 @@ def _check_values(settings: Settings) -> None:
         "[region] area_error must be in square degrees, from 0 to half of the area.": (
             0 <= region.area_error <= (region.area or WHOLE_SKY) / 2
         ),
-        "[region] max_outside and max_empty are fractions, from 0 to 1.": (
-            0 <= region.max_outside <= 1 and 0 <= region.max_empty <= 1
+        "[region] max_outside, max_empty and max_holes are fractions, from 0 to 1.": all(
+            0 <= each <= 1 for each in (region.max_outside, region.max_empty, region.max_holes)
         ),
         "[cross_slices] n_theta must be from 1 to 20.": 1 <= cross.n_theta <= 20,
         "[cross_slices] fit needs two slices or more, and pairs other than none.": not (
@@ -262,13 +271,15 @@ def _check_values(settings: Settings) -> None:
 
 def _check_length(settings: Settings) -> None:
     bins, patches, cross = settings.bins, settings.jackknife.patches, settings.cross_slices
-    n_samples = len(bins.in_slice(0))
+    n_samples, analytic = len(bins.in_slice(0)), settings.covariance.method != "jackknife"
+    if analytic and patches > 0:
+        patches = max(patches, FEWEST_PATCHES)
     check_size(patches, n_samples, bins.n_theta)
     if bins.shape[0] > 1 and (cross.fit or cross.pairs in ("all", "adjacent")):
         check_size(patches, 2 * n_samples, cross.n_theta)
     for slice_index in range(bins.shape[0]):
         bins.angular_edges(slice_index)
-    if settings.covariance.method != "analytic" and patches < settings.n_rows + SPARE_PATCHES:
+    if not (analytic or settings.keeps_jackknife):
         raise InputError(
             f"[jackknife] patches = {patches} is too few for a vector of {settings.n_rows} values: "
             f"its covariance needs at least {settings.n_rows + SPARE_PATCHES}, and several times "

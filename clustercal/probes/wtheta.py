@@ -5,8 +5,9 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from clustercal.arrays import FloatArray
-from clustercal.data import Correlations, DataSet
+from clustercal.arrays import BoolArray, FloatArray
+from clustercal.data import Correlations, DataSet, Sample
+from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
 from clustercal.errors import InputError
 from clustercal.parameters import BOOST, PHOTOZ_SCALE, SELECTION_BOOST
 from clustercal.parts import Context, Point
@@ -20,6 +21,19 @@ from clustercal.probes.projection import (
     plan_projection,
 )
 from clustercal.selection.population import Clusters
+
+# Physical Mpc/h at a slice's near edge (Baxter et al. 2016, section 4.1).
+SMALLEST_SEPARATION = 5.0
+_ROUNDED_EDGE = 0.97
+
+
+def validated_rows(samples: Sequence[Sample], rows: Correlations) -> BoolArray:
+    """Return the rows whose whole bin lies beyond the `SMALLEST_SEPARATION`."""
+    # A slice that starts near z = 0 has hardly any clusters there.
+    z = np.array([max(sample.z_range[0], sample.mean_z / 2) for sample in samples])
+    z = np.maximum(z[rows.first], z[rows.second])
+    separation = rows.theta_min * fiducial_distance(z) * FIDUCIAL_H0 / (1 + z)
+    return separation >= _ROUNDED_EDGE * SMALLEST_SEPARATION
 
 
 def clustering_tolerance(data: DataSet) -> float:

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology
-from clustercal.data import read_datavector
+from clustercal.data import Patches, read_datavector
 from clustercal.errors import InputError
 from clustercal.measure import analytic, run
 from clustercal.measure.analytic import fit_amplitudes, measured_sampling
@@ -24,18 +24,23 @@ from clustercal.probes.wtheta_covariance import (
 ANALYTIC = ("covariance.method=analytic", "bins.redshift=0.2 0.3", "bins.theta_min=20")
 
 
+@pytest.fixture(scope="module")
+def on_100_patches(toy):
+    return toy.measure(*ANALYTIC, "jackknife.patches=100").wtheta
+
+
 def test_a_vector_too_long_for_its_patches_is_pointed_to_it_and_written(config, capsys, baseline):
     with pytest.raises(InputError, match="method = analytic"):
         run(config, ["jackknife.patches=4"])
     run(config, ["jackknife.patches=4", "covariance.method=analytic"])
     assert "12 values of w(theta); analytic covariance" in capsys.readouterr().out
     data = read_datavector("wtheta.fits")
-    assert (data.wtheta.patches, data.cross_slices.patches, data.survey.notes) == (0, 0, ())
+    assert (data.wtheta.patches, data.cross_slices.patches) == (0, 0)
     assert_allclose(data.wtheta.w, baseline.wtheta.w, atol=1e-9)
 
 
 def test_unclustered_weighted_points_scatter_as_their_pairs_do(toy, monkeypatch):
-    monkeypatch.setattr(analytic, "fit_amplitudes", lambda *_: np.zeros((2, 2)))
+    monkeypatch.setattr(analytic, "fit_amplitudes", lambda *_: np.full((2, 2), 1e-9))
     weight = np.where(np.arange(len(toy.clusters)) % 2, 3.0, 1.0)
     data = toy.measure(*ANALYTIC, clusters=replace(toy.clusters, weight=weight))
     rows, counts = data.wtheta, np.array([sample.count for sample in data.samples])
@@ -45,13 +50,23 @@ def test_unclustered_weighted_points_scatter_as_their_pairs_do(toy, monkeypatch)
     assert_allclose(rows.error, np.sqrt(a * b * (1 + plain.w) / plain.pairs), 0.03)
 
 
-def test_angles_where_it_does_not_hold_are_cautioned_against(toy):
-    notes = toy.measure(*ANALYTIC, "bins.theta_min=2", "bins.theta_max=1500", "bins.n_theta=8")
-    close, wide = notes.survey.notes
-    assert "within 4 Mpc, which bins up to 10.5'" in close
-    assert "From 656' the survey's edges" in wide
-    with pytest.raises(InputError, match="does not hold within 4 Mpc"):
-        toy.measure(*ANALYTIC, "bins.theta_min=2", "bins.theta_max=10")
+def test_angles_that_fits_will_leave_out_are_named(toy):
+    data = toy.measure(*ANALYTIC, "bins.theta_min=2", "bins.theta_max=1500", "bins.n_theta=8")
+    close, unvalidated, wide = data.survey.notes
+    assert "2' to 10.47' in slice 1: the analytic covariance does not hold within 4 Mpc" in close
+    assert "10.47' to 54.77' in slice 1: the model is validated only from 5" in unvalidated
+    assert "655.7' to 1500' in slice 1: the survey's edges" in wide
+    assert data.wtheta.usable[:8].tolist() == [False] * 2 + [True] * 5 + [False]
+
+
+@pytest.mark.parametrize("overrides", [("analytic", 1), ("both", 1), ("both", 20)])
+def test_analytic_errors_do_not_depend_on_the_number_of_patches(toy, on_100_patches, overrides):
+    method, patches = overrides
+    rows = toy.measure(
+        *ANALYTIC, f"covariance.method={method}", f"jackknife.patches={patches}"
+    ).wtheta
+    assert_allclose(rows.covariance, on_100_patches.covariance, 1e-6)
+    assert (rows.jackknife.patches if rows.jackknife else 1) == patches
 
 
 @pytest.mark.parametrize("edges", [(30, 50, 100), (200, 300, 450, 700, 1000, 1500), (30, 40)])
@@ -74,38 +89,51 @@ def test_the_amplitudes_that_made_a_vector_are_recovered(baseline):
     assert_allclose(fit_amplitudes(plan, samples)[0], bias, 0.01)
 
 
-def test_scatter_that_the_model_lacks_is_found_by_the_jackknife(toy):
+def test_twice_the_shot_noise_is_found_by_the_jackknife_and_added(toy, on_100_patches):
     rng, clusters = np.random.default_rng(1), toy.clusters
     twin = np.arange(len(clusters)) // 2 * 2
     ra = clusters.ra[twin] + rng.normal(0, 1e-4, len(twin))
-    doubled = replace(clusters.select(twin), ra=ra)
-    [note] = toy.measure(*ANALYTIC, "jackknife.patches=100", clusters=doubled).survey.notes[-1:]
-    assert "jackknife errors exceed the analytic ones for z1_r1 by" in note
+    data = toy.measure(*ANALYTIC, clusters=replace(clusters.select(twin), ra=ra))
+    assert "jackknife errors exceed the analytic ones for z1_r1 by" in data.survey.notes[-1]
+    assert np.mean(data.wtheta.error / on_100_patches.error) == pytest.approx(2, rel=0.15)
 
 
-def test_only_the_amplitude_is_widened_and_only_by_enough_patches(baseline):
+def test_the_variance_of_structures_that_span_patches_is_recovered():
+    """Each patch holds the sum of a 2 x 2 block of white noise, so that neighbours share half."""
+    ra, dec = np.radians(np.indices((30, 30)).reshape(2, -1) / 10)
+    noise = np.random.default_rng(0).normal(size=(200, 31, 31))
+    sums = noise[:, 1:, 1:] + noise[:, :-1, 1:] + noise[:, 1:, :-1] + noise[:, :-1, :-1]
+    influence = sums.reshape(200, -1) - sums.mean(axis=(1, 2))[:, np.newaxis]
+    found = analytic.spatial_variance(influence, Patches(ra, dec, 0.0), np.radians(0.22))
+    assert found / 200 == pytest.approx((2 + 4 * 29) ** 2, rel=0.04)
+
+
+def test_only_the_amplitude_is_widened_and_never_narrowed(baseline, monkeypatch):
     rings = project_rings(baseline.samples[:1], camb_universe(Cosmology(), 0.5))
     rows, bias = blank_rows([(0, 0)], np.geomspace(30, 100, 5) * ARCMIN), np.full(1, 3.0)
     sampling = Sampling(np.eye(1) * 1e-3, np.ones(4), np.ones(4))
-    plan = plan_covariance(rings, rows, sampling)
+    plan = plan_covariance(rings, replace(rows, influence=np.zeros((4, 40))), sampling)
     plain = wtheta_covariance(plan, bias)
     w = cluster_wtheta(rings.row_terms(rows), bias, bias)
-    wider = plain + 0.04 * np.outer(w, w)
-    for jackknife, patches, expected in (
-        (wider, 100, wider),
-        (wider, 99, plain),
-        (plain / 2, 800, plain),
-    ):
-        measured = replace(plan, rows=replace(rows, covariance=jackknife, patches=patches))
-        assert_allclose(plain + analytic.amplitude_scatter(measured, bias, plain), expected)
+    for more in (0.04, -1e-4):
+        found = more + 1 / (w @ np.linalg.solve(plain, w))
+        monkeypatch.setattr(analytic, "spatial_variance", lambda *_, found=found: found)
+        added = analytic.amplitude_scatter(plan, bias, plain, baseline.survey.patches)
+        assert_allclose(added, max(more, 0) * np.outer(w, w))
 
 
-def test_beside_a_jackknife_it_is_left_out_wherever_it_does_not_hold(toy):
+def test_bins_where_it_fails_spoil_neither_the_others_nor_the_measurement(toy):
     both = ("covariance.method=both", "bins.theta_min=2", "cross_slices.pairs=none")
-    data = toy.measure(*both, "bins.theta_max=10 80")
-    missing = data.wtheta.rough
-    assert (missing == (data.wtheta.theta < 10 * ARCMIN)).all()
-    assert 0 < missing.sum() < len(missing)
+    rows = toy.measure(*both, "bins.theta_max=10 80").wtheta
+    assert (rows.covariance_method, rows.jackknife.patches) == ("analytic", 40)
+    assert (rows.rough == (rows.theta < 10 * ARCMIN)).all()
+    assert 0 < rows.rough.sum() < len(rows.w)
     nowhere = toy.measure(*both, "bins.theta_max=8")
-    assert nowhere.wtheta.patches == 40
+    assert nowhere.wtheta.rough.all()
     assert "does not hold within 4 Mpc" in nowhere.survey.notes[-1]
+
+
+def test_rows_without_pairs_are_left_out_of_a_jackknife(toy):
+    data = toy.measure("bins.theta_min=0.3", "bins.n_theta=4", "cross_slices.pairs=none")
+    assert (data.wtheta.rough == (data.wtheta.pairs == 0)).all()
+    assert "they hold no pairs" in data.survey.notes[-1]
