@@ -111,7 +111,7 @@ class Correlations:
         return replace(rows, jackknife=jackknife).with_rough(rough, np.diag(self.covariance))
 
     def with_rough(self, rough: BoolArray, least: FloatArray | float) -> "Correlations":
-        """Return these rows with the `rough` ones uncorrelated, and of the `least` variance or more."""
+        """Return these rows with the `rough` ones uncorrelated, with at least that variance."""
         matrix = np.where(rough | rough[:, np.newaxis], 0.0, self.covariance)
         matrix[rough, rough] = np.fmax(np.diag(self.covariance), least)[rough]
         return replace(self, covariance=matrix, rough=rough if rough.any() else None)

@@ -8,6 +8,7 @@ from cosmosis import DataBlock
 
 from clustercal.arrays import ARCMIN, BoolArray
 from clustercal.data import Correlations, DataSet
+from clustercal.data.correlations import describe_angles, is_positive_definite
 from clustercal.errors import InputError
 from clustercal.host.block import read_vector
 from clustercal.host.patches import module_functions
@@ -15,6 +16,7 @@ from clustercal.host.stage import Setup, Stage
 from clustercal.inference.likelihood import build_likelihood, of_pair, within_angles
 from clustercal.parameters import SELECTION_BOOST, SMALL_SCALE_ERROR
 from clustercal.parts import option
+from clustercal.probes.wtheta import SMALLEST_SEPARATION, validated_rows
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,10 @@ class WthetaOptions:
         "For the jackknife's noise: hartlap (the default), sellentin, percival or none. Setting it "
         "selects the jackknife",
     )
-    theta_min: tuple[float, ...] = option((0.0,), "In arcmin; one value, or one per slice")
-    theta_max: tuple[float, ...] = option((np.inf,), "Likewise")
+    theta_min: tuple[float, ...] = option(
+        (), "In arcmin; one value, or one per slice. Unset, it is 5 physical Mpc/h"
+    )
+    theta_max: tuple[float, ...] = option((np.inf,), "In arcmin; one value, or one per slice")
     cut_pairs: str = option("", "Pairs of samples to leave out, such as 1,1 1,2")
 
 
@@ -40,26 +44,28 @@ def _pairs(rows: Correlations) -> list[tuple[int, int]]:
     return sorted(measured | {pair[::-1] for pair in measured})
 
 
-def kept_rows(options: WthetaOptions, data: DataSet) -> BoolArray:
-    """Return the rows that the scale and pair cuts leave."""
+def _within_cuts(options: WthetaOptions, data: DataSet) -> tuple[BoolArray, BoolArray]:
+    """Return the rows that the user's cuts leave, and those whose least angle the user chose."""
     rows = data.require("wtheta")
     slices = np.array([sample.slice_index for sample in data.samples])
     n_slices = slices.max() + 1
-    if not {len(options.theta_min), len(options.theta_max)} <= {1, n_slices}:
+    if not {len(options.theta_min), len(options.theta_max)} <= {0, 1, n_slices}:
         raise InputError(
             f"[wtheta_like] theta_min and theta_max take one number, or one for each of the "
             f"{n_slices} slices."
         )
     low, high = (
         np.resize(each, n_slices)[slices[rows.first]]
-        for each in (options.theta_min, options.theta_max)
+        for each in (options.theta_min or (0.0,), options.theta_max)
     )
     keep = within_angles(rows, low * ARCMIN, high * ARCMIN)
+    asked = np.full(len(keep), bool(options.theta_min))
 
     pairs = {f"{a},{b}": of_pair(rows, a - 1, b - 1) for a, b in _pairs(rows)}
     for pair, its_rows in pairs.items():
-        low, high = getattr(options, f"angle_range_{pair.replace(',', '_')}")
-        keep &= ~its_rows | within_angles(rows, low * ARCMIN, high * ARCMIN)
+        if limits := getattr(options, f"angle_range_{pair.replace(',', '_')}"):
+            keep &= ~its_rows | within_angles(rows, limits[0] * ARCMIN, limits[1] * ARCMIN)
+            asked |= its_rows
     for pair in options.cut_pairs.split():
         if pair not in pairs:
             raise InputError(
@@ -73,18 +79,44 @@ def kept_rows(options: WthetaOptions, data: DataSet) -> BoolArray:
             f"{rows.theta_min.min() / ARCMIN:g} to {rows.theta_max.max() / ARCMIN:g} arcmin, and "
             "a bin is kept only if it lies wholly within the cuts."
         )
+    return keep, asked
+
+
+def kept_rows(options: WthetaOptions, data: DataSet, rows: Correlations) -> BoolArray:
+    """Return the rows within the cuts that the model and the covariance serve; name the others."""
+    keep, asked = _within_cuts(options, data)
+    inner = ~validated_rows(data.samples, rows)
+    validity = f"the model is validated only from {SMALLEST_SEPARATION:g} physical Mpc/h"
+    reasons = {
+        f"{validity}. [wtheta_like] theta_min would choose other scales": inner & ~asked,
+        f"the {rows.covariance_method} covariance does not hold there": ~rows.usable,
+    }
+    notes = []
+    for reason, unserved in reasons.items():
+        if (lost := keep & unserved).any():
+            notes.append(
+                f"The fit leaves out {describe_angles(data.samples, rows, lost)}: {reason}."
+            )
+            keep &= ~lost
+    if not keep.any():
+        raise InputError(f"{' '.join(notes)} Nothing is left: measure with other angles in [bins].")
+    if (keep & inner).any():
+        angles = describe_angles(data.samples, rows, keep & inner)
+        notes.append(f"{angles} are fitted as [wtheta_like] asks, though {validity}.")
+    for note in notes:
+        print(f"Caution: {note}")
     return keep
 
 
 def with_chosen_covariance(options: WthetaOptions, rows: Correlations) -> Correlations:
     """Return the rows with the covariance to fit by. A correction implies the jackknife."""
-    estimated = rows.patches or (rows.jackknife and (options.correction or not rows.usable.all()))
+    estimated = rows.patches or (rows.jackknife and options.correction)
     choice = options.covariance or ("jackknife" if estimated else "analytic")
     chosen = rows if choice == "analytic" else rows.with_jackknife()
-    if bool(chosen.patches) != (choice == "jackknife") or not chosen.usable.all():
+    if bool(chosen.patches) != (choice == "jackknife"):
         raise InputError(
             f"[wtheta_like] covariance = {choice}, but the data vector has no such "
-            "covariance for all the rows kept. Remove that line, or measure again."
+            "covariance. Remove that line, or measure again."
         )
     if options.covariance == "analytic" and options.correction not in (None, "none"):
         raise InputError(
@@ -110,13 +142,19 @@ class WthetaLikelihood(Stage):
     def options_for(cls, data: DataSet) -> type:
         """Add ``angle_range_I_J`` for each pair of samples."""
         names = [f"angle_range_{a}_{b}" for a, b in _pairs(data.require("wtheta"))]
-        extra = [(name, tuple[float, float], field(default=(0.0, np.inf))) for name in names]
+        extra = [(name, tuple[float, float] | None, field(default=None)) for name in names]
         return make_dataclass("Options", extra, bases=(WthetaOptions,), frozen=True)
 
     def __init__(self, setup: Setup, options: WthetaOptions) -> None:
         super().__init__(setup, options)
-        self.probe, self.keep = self.model.part("wtheta"), kept_rows(options, self.data)
-        self.rows = with_chosen_covariance(options, self.data.require("wtheta").select(self.keep))
+        rows = with_chosen_covariance(options, self.data.require("wtheta"))
+        self.probe, self.keep = self.model.part("wtheta"), kept_rows(options, self.data, rows)
+        self.rows = rows.select(self.keep)
+        if not is_positive_definite(self.rows.covariance):
+            raise InputError(
+                "The jackknife of the fitted rows cannot be inverted, as when bins hold no pairs. "
+                "Raise [wtheta_like] theta_min, or fit with the analytic covariance."
+            )
         self.likelihood = build_likelihood(
             self.rows.w,
             self.rows.covariance,

@@ -27,12 +27,11 @@ params:
     type: str
     default: null
   theta_min:
-    meaning: In arcmin; one value, or one per slice
+    meaning: In arcmin; one value, or one per slice. Unset, it is 5 physical Mpc/h
     type: real 1d
-    default:
-    - 0.0
+    default: []
   theta_max:
-    meaning: Likewise
+    meaning: In arcmin; one value, or one per slice
     type: real 1d
     default:
     - .inf

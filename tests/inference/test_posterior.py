@@ -58,25 +58,6 @@ def test_cuts_keep_data_theory_and_covariance_aligned(choice):
     assert_allclose(cut.log_likelihood(cut.start), -chi2 / 2)
 
 
-def test_the_jackknife_serves_until_rows_without_an_analytic_covariance_are_cut():
-    data = clustercal.read_datavector("data/sdss_dr8_ngc.fits")
-    innermost = data.wtheta.angle_bin == 0
-    rows = data.wtheta.with_jackknife().with_analytic(data.wtheta.covariance, innermost)
-    clustercal.write_datavector("partial.fits", replace(data, wtheta=rows))
-
-    def covariance(**options):
-        options = {f"wtheta_like.{name}": value for name, value in options.items()}
-        posterior = clustercal.load_pipeline(
-            SDSS, options | {"clustercal.data_file": "partial.fits"}
-        )
-        return posterior.pipeline.modules[-1].data.rows.covariance_method
-
-    assert covariance() == "corrected jackknife"
-    assert covariance(theta_min=40) == "analytic"
-    with pytest.raises(InputError, match="no such covariance"):
-        covariance(covariance="analytic")
-
-
 def test_the_photoz_scale_runs_from_no_scatter_through_the_catalogue_errors():
     scaled = clustercal.load_pipeline(SDSS, values={"photoz.scatter_scale": (0, 1, 1.5)})
     w = scaled.predict(scaled.point({"photoz.scatter_scale": [0.0, 1.0, 1.5]}))

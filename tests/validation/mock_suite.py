@@ -101,3 +101,18 @@ SMALL = Suite(
     mock=("region.ra=170 192.5", "region.dec=-11.2 11.2"),
     measurement=("bins.richness=5 20 30 inf", "bins.n_theta=3", "jackknife.patches=150"),
 )
+# One near slice of 1,600 square degrees, with angles wider than its patches.
+NEAR = Suite(
+    "near",
+    200,
+    mock=(
+        "region.ra=160 200",
+        "region.dec=-20 20",
+        "mock.redshift=0.1 0.2",
+        "richness.range=8 300",
+    ),
+    measurement=(
+        *("bins.richness=8 20 inf", "bins.redshift=0.1 0.2", "bins.theta_min=66"),
+        *("bins.theta_max=250", "bins.n_theta=3", "jackknife.patches=100"),
+    ),
+)

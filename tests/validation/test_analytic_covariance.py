@@ -4,18 +4,23 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from astropy.table import Table
 from numpy.testing import assert_allclose
+from scipy.spatial.transform import Rotation
 
+from clustercal import mocks
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.config import parse_config
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology
+from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
 from clustercal.files import shipped_root
 from clustercal.measure import Inputs, measure, measure_catalogue, read_settings
+from clustercal.measure.settings import CellGrid, Covariance
 from clustercal.probes.wtheta_covariance import project_rings
 from tests.builders import volume_sample
 from tests.probes.pixel_survey import cap_pixels, compare
-from tests.validation.mock_suite import SDSS, SMALL
+from tests.validation.mock_suite import NEAR, SDSS, SMALL
 
 pytestmark = pytest.mark.validation
 
@@ -47,7 +52,7 @@ def against_scatter(vectors, covariances, keep):
     return ratio, chi2, np.sqrt(variance.mean()) / scatter, amplitude.mean(), scatter
 
 
-@pytest.mark.parametrize("suite", [SDSS, SMALL], ids=lambda suite: suite.name)
+@pytest.mark.parametrize("suite", [SDSS, SMALL, NEAR], ids=lambda suite: suite.name)
 def test_errors_match_the_scatter_between_mocks(suite):
     vectors = suite.vectors
     rows, samples = vectors[0].wtheta, vectors[0].samples
@@ -56,7 +61,7 @@ def test_errors_match_the_scatter_between_mocks(suite):
     jackknife = np.array([data.wtheta.covariance for data in vectors])
     parts = {
         "richness above 20": rich[rows.first] & rich[rows.second],
-        "5-20 with itself": ~rich[rows.first] & ~rich[rows.second],
+        "poorer, with itself": ~rich[rows.first] & ~rich[rows.second],
         "all": np.ones(len(rows.w), dtype=bool),
     }
     found = {name: against_scatter(vectors, analytic, keep) for name, keep in parts.items()}
@@ -64,10 +69,10 @@ def test_errors_match_the_scatter_between_mocks(suite):
     for name, keep in parts.items():
         beside = against_scatter(vectors, jackknife, keep)
         print(f"{name}: analytic {np.round(found[name], 3)}, jackknife {np.round(beside, 3)}")
-    assert_allclose(found["richness above 20"][0], 1, 0.1)
     assert_allclose(found["richness above 20"][1], 1, 0.2)
-    assert_allclose(found["richness above 20"][2], 1, 0.2)
-    assert_allclose(found["all"][0], 1, 0.1)
+    for errors, _, amplitude_error, *_ in found.values():
+        assert_allclose(errors, 1, 0.1)
+        assert_allclose(amplitude_error, 1, 0.2)
     for *_, mean, scatter in found.values():
         assert abs(mean - 1) < scatter / 4
 
@@ -98,6 +103,31 @@ def test_errors_match_the_jackknife_of_sdss(public_data, tmp_path, monkeypatch):
     ratio = analytic.error / jackknife.error
     print(f"\nSDSS, analytic over jackknife errors: {ratio.mean():.3f} +- {ratio.std():.3f}")
     assert_allclose(ratio.mean(), 1, 0.1)
+
+
+def test_errors_match_the_scatter_between_cones_of_dense_simulated_halos(public_data):
+    """200 cones of 500 square degrees, at random places and angles in one periodic box."""
+    box = Table.read(public_data / "nbody/box_halos.fits")
+    place, velocity = (np.column_stack([box[v + x] for x in "XYZ"]) for v in ("", "V"))
+    richness, grid = 5.001 * np.array(box["M200M"] / box["M200M"].min()), np.linspace(0, 0.5, 200)
+    settings = replace(SMALL.settings, covariance=Covariance(), cells=CellGrid(0))
+    vectors = []
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        turn = Rotation.random(rng=rng).as_matrix()
+        xyz = ((place + rng.uniform(0, 1000, 3)) % 1000 - 500) @ turn - [715, 0, 0]
+        distance = np.linalg.norm(xyz, axis=1)
+        z = np.interp(distance, fiducial_distance(grid) * FIDUCIAL_H0, grid)
+        z += (1 + z) * np.vecdot(velocity @ turn, xyz) / distance / 3e5
+        z += rng.normal(0, 0.01, len(z))
+        ra, dec = np.arctan2(xyz[:, 1], xyz[:, 0]) % (2 * np.pi), np.arcsin(xyz[:, 2] / distance)
+        halos = Catalogue(ra, dec, None, z, richness, np.full(len(z), 0.01))
+        halos = halos.select(SMALL.plan.sky.footprint.region.contains(ra, dec))
+        vectors.append(mocks.measure_mock(SMALL.plan, halos, settings, seed, SMALL.centres))
+    covariances = np.array([data.wtheta.covariance for data in vectors])
+    found = against_scatter(vectors, covariances, vectors[0].wtheta.usable)
+    print(f"\nN-body cones: errors, chi2, amplitude's error, mean and sd {np.round(found, 3)}")
+    assert_allclose(found[:3], 1, 0.2)
 
 
 def test_errors_are_not_too_small_for_dense_halos(public_data):
