@@ -7,7 +7,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from clustercal.files import shipped_root
 from clustercal.host import batch, guards
 from clustercal.host.outputs import file_digest, model_digest
 from clustercal.host.stage import PointReader, Stage, own_options
-from clustercal.inference.chainfile import MODEL_KEY, ChainFile
+from clustercal.inference.chainfile import FORMAT_KEY, MODEL_KEY, ChainFile
 from clustercal.inference.posterior import Posterior, Prior, Settings
 from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.parts import Point
@@ -271,13 +271,42 @@ def chain_posterior(chain: ChainFile, options: Settings | None = None) -> Pipeli
         )
         changes["clustercal.data_file"] = data_file
     with contextlib.chdir(folder):
-        posterior = _build(params, changes, fixed, values=values, priors=priors)
+        build = partial(_build, params, changes=fixed, values=values, priors=priors)
+        first_format = str(chain.metadata.get(FORMAT_KEY)) == "1"
+        posterior = _with_every_scale(build, params, changes) if first_format else build(changes)
         if not options and model_digest(posterior.pipeline) != chain.metadata[MODEL_KEY]:
             raise InputError(
                 f"A table that the pipeline of {chain.path} reads has changed since the "
                 "chain was run. Restore it, or run the chain again."
             )
     return posterior
+
+
+def _with_every_scale(
+    build: Callable[[Settings], PipelinePosterior], params: Inifile, options: Settings
+) -> PipelinePosterior:
+    """Rebuild a chain of format 1, which fitted every row of w(theta) within the user's cuts.
+
+    It was weighted by the jackknife if the analytic covariance failed in any of them.
+    """
+    files = {name: params.get(name, "file") for name in params.get("pipeline", "modules").split()}
+    section = next((name for name in files if files[name].endswith("_wtheta_like.py")), None)
+    if section is None:
+        return build(options)
+
+    def assuming(**assumed: object) -> PipelinePosterior:
+        unset = [key for key in assumed if not params.has_option(section, key)]
+        posterior = build({f"{section}.{key}": assumed[key] for key in unset} | dict(options))
+        # The chain's hash is of the options that it recorded.
+        for key in unset:
+            posterior.pipeline.options.remove_option(section, key)
+        return posterior
+
+    posterior = assuming(theta_min=0)
+    if (usable := posterior.data.require("wtheta").usable).all():
+        return posterior
+    by_jackknife = assuming(theta_min=0, covariance="jackknife")
+    return posterior if usable[by_jackknife.kept_rows].all() else by_jackknife
 
 
 def _find_data(chain: ChainFile, name: str | Path) -> tuple[Path, Path]:

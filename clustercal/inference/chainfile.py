@@ -14,7 +14,7 @@ from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
 from clustercal.files import atomic_path
 
-CHAIN_FORMAT = 1
+CHAIN_FORMAT = 2
 FORMAT_KEY = "clustercal_chain_format"
 # Samplers write their columns to many digits, but CAMB is not the same to the last on all machines.
 SAME_POSTERIOR = 0.2

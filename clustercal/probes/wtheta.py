@@ -1,5 +1,6 @@
 """The angular correlation function w(theta) of each pair of samples."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data import Correlations, DataSet, Sample
+from clustercal.data.correlations import describe_angles
 from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
 from clustercal.errors import InputError
 from clustercal.parameters import BOOST, PHOTOZ_SCALE, SELECTION_BOOST
@@ -22,6 +24,8 @@ from clustercal.probes.projection import (
 )
 from clustercal.selection.population import Clusters
 
+log = logging.getLogger("clustercal")
+
 # Physical Mpc/h at a slice's near edge (Baxter et al. 2016, section 4.1).
 SMALLEST_SEPARATION = 5.0
 _ROUNDED_EDGE = 0.97
@@ -34,6 +38,37 @@ def validated_rows(samples: Sequence[Sample], rows: Correlations) -> BoolArray:
     z = np.maximum(z[rows.first], z[rows.second])
     separation = rows.theta_min * fiducial_distance(z) * FIDUCIAL_H0 / (1 + z)
     return separation >= _ROUNDED_EDGE * SMALLEST_SEPARATION
+
+
+def served_rows(
+    samples: Sequence[Sample],
+    rows: Correlations,
+    wanted: BoolArray | bool = True,
+    asked: BoolArray | bool = False,
+) -> BoolArray:
+    """Return those of the `wanted` rows that a fit can use, and name the others in a caution.
+
+    Rows inside the validated scales are kept only where the user has `asked` for them.
+    """
+    keep, inner = np.full(len(rows.w), wanted), ~validated_rows(samples, rows)
+    validity = f"the model is validated only from {SMALLEST_SEPARATION:g} physical Mpc/h"
+    reasons = {
+        f"{validity}. [wtheta_like] theta_min can ask for them": inner & np.logical_not(asked),
+        f"the {rows.covariance_method} covariance does not hold there": ~rows.usable,
+    }
+    notes = []
+    for reason, unserved in reasons.items():
+        if (lost := keep & unserved).any():
+            notes.append(f"The fit leaves out {describe_angles(samples, rows, lost)}: {reason}.")
+            keep &= ~lost
+    if not keep.any():
+        raise InputError(f"{' '.join(notes)} Nothing is left: measure with other angles in [bins].")
+    if (keep & inner).any():
+        angles = describe_angles(samples, rows, keep & inner)
+        notes.append(f"{angles} are fitted as [wtheta_like] asks, though {validity}.")
+    for note in notes:
+        log.warning("Caution: %s", note)
+    return keep
 
 
 def clustering_tolerance(data: DataSet) -> float:

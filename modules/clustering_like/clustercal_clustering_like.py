@@ -19,6 +19,7 @@ from clustercal.parts import option
 from clustercal.probes.line_of_sight import LineOfSightPhysics, LineOfSightProbe
 from clustercal.probes.line_of_sight_covariance import MASK_ERROR, mask_modes
 from clustercal.probes.projection import Physics
+from clustercal.probes.wtheta import served_rows
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class ClusteringLikelihood(Stage):
                 f"[clustering_like] {cuts[0]} is for xi(R, pi), and this fit has w(theta). Remove "
                 "it, or cut angles with the modules matter_w and wtheta_like."
             )
-        self.keep = rows.usable
+        self.keep = served_rows(self.data.samples, rows)
         self.rows, self.fitted = rows.select(self.keep), lambda w: w[..., self.keep]
         self.likelihood = build_likelihood(self.rows.w, self.rows.covariance, self.rows.patches)
         self._constrain("photoz", PHOTOZ_SCALE, 0.0, CATALOGUE_SCALE_ERROR)

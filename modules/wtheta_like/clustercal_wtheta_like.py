@@ -8,7 +8,7 @@ from cosmosis import DataBlock
 
 from clustercal.arrays import ARCMIN, BoolArray
 from clustercal.data import Correlations, DataSet
-from clustercal.data.correlations import describe_angles, is_positive_definite
+from clustercal.data.correlations import is_positive_definite
 from clustercal.errors import InputError
 from clustercal.host.block import read_vector
 from clustercal.host.patches import module_functions
@@ -16,7 +16,7 @@ from clustercal.host.stage import Setup, Stage
 from clustercal.inference.likelihood import build_likelihood, of_pair, within_angles
 from clustercal.parameters import SELECTION_BOOST, SMALL_SCALE_ERROR
 from clustercal.parts import option
-from clustercal.probes.wtheta import SMALLEST_SEPARATION, validated_rows
+from clustercal.probes.wtheta import served_rows
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,8 @@ def _pairs(rows: Correlations) -> list[tuple[int, int]]:
     return sorted(measured | {pair[::-1] for pair in measured})
 
 
-def _within_cuts(options: WthetaOptions, data: DataSet) -> tuple[BoolArray, BoolArray]:
-    """Return the rows that the user's cuts leave, and those whose least angle the user chose."""
-    rows = data.require("wtheta")
+def kept_rows(options: WthetaOptions, data: DataSet, rows: Correlations) -> BoolArray:
+    """Return the rows within the user's cuts that the model and the covariance serve."""
     slices = np.array([sample.slice_index for sample in data.samples])
     n_slices = slices.max() + 1
     if not {len(options.theta_min), len(options.theta_max)} <= {0, 1, n_slices}:
@@ -79,33 +78,7 @@ def _within_cuts(options: WthetaOptions, data: DataSet) -> tuple[BoolArray, Bool
             f"{rows.theta_min.min() / ARCMIN:g} to {rows.theta_max.max() / ARCMIN:g} arcmin, and "
             "a bin is kept only if it lies wholly within the cuts."
         )
-    return keep, asked
-
-
-def kept_rows(options: WthetaOptions, data: DataSet, rows: Correlations) -> BoolArray:
-    """Return the rows within the cuts that the model and the covariance serve; name the others."""
-    keep, asked = _within_cuts(options, data)
-    inner = ~validated_rows(data.samples, rows)
-    validity = f"the model is validated only from {SMALLEST_SEPARATION:g} physical Mpc/h"
-    reasons = {
-        f"{validity}. [wtheta_like] theta_min would choose other scales": inner & ~asked,
-        f"the {rows.covariance_method} covariance does not hold there": ~rows.usable,
-    }
-    notes = []
-    for reason, unserved in reasons.items():
-        if (lost := keep & unserved).any():
-            notes.append(
-                f"The fit leaves out {describe_angles(data.samples, rows, lost)}: {reason}."
-            )
-            keep &= ~lost
-    if not keep.any():
-        raise InputError(f"{' '.join(notes)} Nothing is left: measure with other angles in [bins].")
-    if (keep & inner).any():
-        angles = describe_angles(data.samples, rows, keep & inner)
-        notes.append(f"{angles} are fitted as [wtheta_like] asks, though {validity}.")
-    for note in notes:
-        print(f"Caution: {note}")
-    return keep
+    return served_rows(data.samples, rows, keep, asked)
 
 
 def with_chosen_covariance(options: WthetaOptions, rows: Correlations) -> Correlations:

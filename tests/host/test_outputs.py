@@ -126,7 +126,7 @@ def test_ctrl_c_says_how_to_go_on():
 
 def test_a_chain_of_a_newer_format_is_refused():
     run(SHORT)
-    edit(CHAIN, "clustercal_chain_format=1", "clustercal_chain_format=2")
+    edit(CHAIN, "clustercal_chain_format=2", "clustercal_chain_format=3")
     with pytest.raises(InputError, match="newer clustercal"):
         read_chains([CHAIN])
 
