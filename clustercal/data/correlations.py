@@ -127,8 +127,9 @@ def join_rows(one: Correlations, other: Correlations, between: FloatArray) -> Co
     joined: dict[str, Any] = dict.fromkeys(ours) | {
         name: np.concatenate([ours[name], theirs[name]]) for name in ours.keys() & theirs.keys()
     }
+    joined["rough"] = None
     covariance = np.block([[one.covariance, between], [between.T, other.covariance]])
-    return replace(one, **joined | {"rough": None}, covariance=covariance, jackknife=None)
+    return replace(one, **joined, covariance=covariance, jackknife=None)
 
 
 def describe_angles(samples: Sequence[Sample], rows: Correlations, chosen: BoolArray) -> str:
