@@ -31,7 +31,7 @@ a parameter.
 
 ## Pipelines
 
-All include `common.ini`. `clustercal init DIR --data FILE` points them at FILE, and matches the
+All include `common.ini`. `clustercal init DIR --data FILE` copies FILE for them, and matches the
 values files to it. A chain goes to `output/<pipeline>_<sampler>.txt` unless `[output] filename` is
 set.
 """

@@ -93,3 +93,27 @@ def test_exact_projection_with_photoz_and_velocities(case, name):
         tables = replace(tables, nonlinear=tables.linear)
     w = [cluster_wtheta(templates(tables, case), *pair) for pair in case["bias_pairs"]]
     assert_allclose(w, case[name], TOLERANCE["exact_rsd_w_bin_centre_up_to_100_arcmin"])
+
+
+EXTENSIONS = json.loads(Path(__file__).with_name("ccl_extensions.json").read_text())
+SLOW = [name for name in EXTENSIONS["cases"] if name != "both"]
+
+
+@pytest.mark.parametrize(
+    "name", ["both", *(pytest.param(name, marks=pytest.mark.validation) for name in SLOW)]
+)
+def test_evolving_dark_energy_and_other_neutrino_masses(name):
+    """scripts/write_ccl_reference.py made the values."""
+    case, z = EXTENSIONS["cases"][name], np.array(EXTENSIONS["z"])
+    cosmology, k = Cosmology(**case["parameters"]), np.array(EXTENSIONS["k"])
+    tables = camb_universe(cosmology, 1.0, total_matter=True)
+    assert_allclose(tables.distance(z), case["distance"], TOLERANCE["comoving_distance"])
+    assert_allclose(1 / tables.distance_slope(z), case["hubble"], TOLERANCE["H"])
+    sigma = mass_variance(tables).sigma(np.log(EXTENSIONS["mass"]), z[:, np.newaxis])
+    assert_allclose(sigma, case["sigma"], TOLERANCE["sigma_M"])
+    assert_allclose(tables.power(k, z), case["linear"], 2e-3)
+    # Halofit was fitted for constant w and no neutrino mass. Each code extends it in its own way.
+    extended = cosmology.wa or cosmology.mnu
+    assert_allclose(
+        tables.power(k, z, nonlinear=True), case["nonlinear"], 0.02 if extended else 1e-3
+    )

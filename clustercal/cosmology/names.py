@@ -12,13 +12,13 @@ from clustercal.parameters import COSMOLOGY_SECTION
 
 AMPLITUDES = ("a_s", "sigma_8", "s_8", "log1e10as", "a_s_1e9")
 # Sections from which the standard library's Boltzmann modules take physics that ours lacks.
-OTHER_PHYSICS = (
+OTHER_PHYSICS = {
     "halo_model_parameters",
     "de_equation_of_state",
     "primordial_power_spectrum",
     "modified_gravity",
     "recfast",
-)
+}
 
 
 def _omega_nu(c: Cosmology) -> float:

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Collection
+from contextlib import redirect_stdout
 
 import numpy as np
 from cosmosis import DataBlock, Inifile, LikelihoodPipeline, Sampler
@@ -125,7 +126,8 @@ def _names_read(block: DataBlock, since: int = 0) -> set[tuple[str, str]]:
 def _run_once(pipeline: LikelihoodPipeline, block: DataBlock) -> bool:
     """Run the modules, say whether all finished, and refuse a stated cosmology that none uses."""
     unused = {each.name: each for each in pipeline.parameters if each.section == SECTION}
-    if len(amplitudes := [name for name in AMPLITUDES if name in unused]) > 1:
+    amplitudes = [name for name in AMPLITUDES if name in unused]
+    if len(amplitudes) > 1 and pipeline.values_filename:  # An old chain's header may have two.
         raise InputError(
             f"[{SECTION}] sets both {amplitudes[0]} and {amplitudes[1]}. Keep one of them."
         )
@@ -212,7 +214,8 @@ def _check_priors(pipeline: LikelihoodPipeline) -> None:
     given = {(each.section, each.name) for each in pipeline.parameters}
     # To fix a parameter with -v is to set its prior aside. A chain's header cannot tell the two
     # apart, and its run has passed this check or is older than it.
-    values = Inifile(pipeline.values_filename or None, print_include_messages=False)
+    with redirect_stdout(None):
+        values = Inifile(pipeline.values_filename or None)
     fixed = {key for key, text in values if len(text.split()) == 1}
     fixed &= {(each.section, each.name) for each in pipeline.fixed_params}
     for file in pipeline.priors_files:

@@ -46,7 +46,10 @@ class ParameterSource:
                 "An earlier module wrote a power spectrum, which clustercal would not use. Set "
                 "[clustercal] power = block to use it, or power = camb to run CAMB regardless."
             )
-        for section in filter(block.has_section, OTHER_PHYSICS):
+        # The standard library's camb writes its defaults to [recfast].
+        for section in filter(
+            block.has_section, OTHER_PHYSICS - ({"recfast"} if after_boltzmann else set())
+        ):
             raise InputError(
                 f"[{section}] is given, but clustercal's own CAMB, with the Halofit of Takahashi "
                 f"et al. (2012), would ignore it. {cure_for(section)}"

@@ -23,7 +23,7 @@ def _read(file: str | Inifile, parse: Callable[[str], object], cure: str) -> Ini
         ini = file if isinstance(file, Inifile) else Inifile(file, print_include_messages=False)
         lines = list(ini)
     except configparser.ParsingError as error:
-        line = getattr(error, "line", None) or error.errors[0][1]
+        line = getattr(error, "line", None) or error.errors[0][1].replace("\\n", "")
         raise PipelineError(
             f"{error.source}: the line {line.strip()} is neither a [section] nor a "
             "`name = value` inside one. Start a comment with a semicolon."

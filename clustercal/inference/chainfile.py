@@ -88,7 +88,7 @@ def read_chain_file(path: Path) -> ChainFile:
         )
     names = notes[0][1:].lower() if notes else ""
     # The delimiter is whatever follows the first name, which is section--name.
-    first = re.match(r"\s*[\w-]+(\\t|[^\w-]+)", names)
+    first = re.match(r"\s*[\w.-]+(\\t|[^\w.-]+)", names)
     delimiter = (first[1].strip() if first else "") or " "
     columns = names.replace(delimiter, " ").split()
     pairs = (note[1:].partition("=") for note in notes[1:] if not note.startswith("##"))
