@@ -30,7 +30,7 @@ def run(config_path: str | Path, overrides: Sequence[str] = ()) -> None:
             print(_counted(plan.truth))
         print(
             f"The mock's xi(r) is within {plan.accuracy:.1%} of the model's beyond "
-            f"{2 * settings.mock.cell:g} Mpc; do not fit smaller separations."
+            f"{2 * settings.mock.cell:g} Mpc; do not fit much smaller separations."
         )
     print(f"Effective area: {sky.area / SQUARE_DEGREE:,.0f} square degrees")
     for path, rows in write_mock(clusters, settings, sky).items():

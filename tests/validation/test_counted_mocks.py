@@ -1,11 +1,12 @@
 """Mocks whose richness is counted along the line of sight, against linear theory.
 
-The estimator and the theory here share no code with the library's.
+The estimator and the projection here share no code with the library's.
 """
 
 import numba
 import numpy as np
 import pytest
+from scipy.integrate import cumulative_trapezoid
 from scipy.ndimage import convolve1d
 
 from clustercal import mocks
@@ -85,7 +86,15 @@ def theory(plan, rr):
     pi = np.arange(-800, 800) + 0.5
     r = np.hypot(np.arange(R_EDGES[-1])[:, np.newaxis] + 0.5, pi)
     table, mu2 = correlation_table(universe, 0.2, 0.3), (pi / r) ** 2
-    xi_0, xi_2, xi_4 = (table.at(each, z, r / universe.h0) for each in table.multipoles)
+    # The mock's one field carries the scale dependence, so every term has it. Hamilton (1992).
+    grid = np.geomspace(0.05, 900, 3000)
+    real = table.at(table.multipoles[0], z, grid / universe.h0) * ratio(grid)
+    bar, double_bar = (
+        n * cumulative_trapezoid(real * grid ** (n - 1), grid, initial=0) / grid**n for n in (3, 5)
+    )
+    xi_0, xi_2, xi_4 = (
+        np.interp(r, grid, each) for each in (real, bar - real, real + 2.5 * bar - 3.5 * double_bar)
+    )
     p_2, p_4 = (3 * mu2 - 1) / 2, (35 * mu2**2 - 30 * mu2 + 3) / 8
     mixed = f * (xi_0 - 2 * p_2 * xi_2) / 3
     velocities = f**2 * (xi_0 / 5 - 4 / 7 * p_2 * xi_2 + 8 / 35 * p_4 * xi_4)
@@ -95,7 +104,7 @@ def theory(plan, rr):
 
     def xi(bias_factor, boost_factor):
         halo, selection = b * bias_factor, s * boost_factor
-        cells = halo**2 * ratio(r) * xi_0 + 2 * halo * mixed + velocities
+        cells = halo**2 * xi_0 + 2 * halo * mixed + velocities
         cells += 2 * selection * (halo * once + mixed_once) + selection**2 * twice
         return binned(cells[:, 800 : 800 + PI_EDGES[-1]] * rr) / binned(rr)
 
@@ -109,7 +118,7 @@ def test_counting_gives_the_wings_of_linear_theory_and_leaves_the_halo_bias_alon
     slopes = np.array([(xi(1.01, 1) - xi(1, 1)) / error, (xi(1, 1.01) - xi(1, 1)) / error]) / 0.01
     offsets = ((found - xi(1, 1)) / error).reshape(MOCKS, -1)
     bias, boost = np.linalg.lstsq(slopes.reshape(2, -1).T, offsets.T)[0]
-    assert abs(bias.mean()) < 0.015
-    assert abs(boost.mean()) < 0.12
+    for offset, precision in ((bias, 0.01), (boost, 0.03)):
+        assert abs(offset.mean()) / 3 < offset.std() / np.sqrt(MOCKS) < precision
     wings = slice(2, 5)
     assert found.mean(axis=0)[:, wings].sum() > 5 * abs(xi(1, 0)[:, wings].sum())
