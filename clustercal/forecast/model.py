@@ -13,7 +13,8 @@ from clustercal.forecast.survey import Survey, Values
 from clustercal.optimise import slopes
 from clustercal.probes.cells import sample_covariance, shot_noise
 from clustercal.selection.assembly_bias import excess_selection
-from clustercal.selection.binning import bin_halos, bin_sum, redshift_rule
+from clustercal.selection.binning import HaloBins, bin_halos, bin_sum, masses_for, redshift_rule
+from clustercal.selection.richness import LogNormal
 from clustercal.selection.richness_mass import Halos, halos_from
 
 # The narrowest scatter that the grid in mass resolves.
@@ -60,7 +61,11 @@ class CountsModel:
         self._masses = slice(None)
         observable = survey.distribution(self._halos(fiducial)[0].table, self.truth)
         reach = observable.chance(np.array([survey.ln_edges[0] - 1, np.inf])).max(axis=(0, 1))
-        self._masses = slice(min(int(np.argmax(reach > _SEVEN_SIGMA)), len(LN_MASS) - 2), None)
+        kept = reach > _SEVEN_SIGMA
+        if not isinstance(observable, LogNormal):
+            # Projections can lift any halo into a bin, so stop where the pipelines do.
+            kept &= masses_for([HaloBins(self._rule, survey.ln_edges, None)])[0] <= LN_MASS
+        self._masses = slice(min(int(np.argmax(kept)), len(LN_MASS) - 2), None)
         self.halos = lru_cache(maxsize=32)(self._halos)
 
     def _halos(self, cosmology: Fiducial) -> tuple[Halos, FloatArray, FloatArray]:
@@ -99,7 +104,7 @@ class CountsModel:
     def bounds(self, names: list[str]) -> tuple[FloatArray, FloatArray]:
         """Return the least and greatest value of each parameter."""
         limits = _LIMITS | {each.name: each.limits for each in self.survey.observable.parameters}
-        limits[self.survey.variance] = (_SMALLEST_SCATTER**2, np.inf)
+        limits[self.survey.variance] = (_SMALLEST_SCATTER**2, limits.get("scatter", (0, 0))[1] ** 2)
         lower, upper = np.transpose([limits.get(name, (-np.inf, np.inf)) for name in names])
         return lower, upper
 

@@ -69,7 +69,7 @@ def _warnings(posterior: Posterior, errors: FloatArray) -> list[str]:
                 for entry in ("theory", "data", "inverse_covariance")
             )
             signal = theory @ inverse @ theory
-            ratio = theory @ inverse @ data / signal
+            ratio = theory @ inverse @ data / signal if len(data) > 1 and signal else 1.0
             if not 1 / _LARGEST_RATIO < ratio < _LARGEST_RATIO and (ratio - 1) ** 2 * signal > 9:
                 warnings.append(
                     f"The {name} data are {ratio:.2g} times the start's prediction, so their "

@@ -128,7 +128,9 @@ def _observable(config: Config, z_max: float) -> tuple[RichnessModel, FloatArray
         # An empty key is one of another model's, which -p has cleared.
         config.sections["richness"] = {k: x for k, x in config.sections["richness"].items() if x}
         if "scatter" in keys:
-            keys["scatter"] = keys["scatter"]._replace(limits=SCATTER_RANGE)
+            keys["scatter"] = _Key(
+                keys["scatter"].default, (SCATTER_RANGE[0], keys["scatter"].limits[1])
+            )
         values = _section(config, "richness", keys | {"edges": _EDGES, "model": _Key("", kind=str)})
         del values["model"]
         edges = _edges(config, "[richness] edges", values.pop("edges"), 3, 1000)

@@ -197,6 +197,20 @@ def test_any_richness_model_is_forecast_with_no_further_code(monkeypatch):
 
 
 @pytest.mark.validation
+def test_an_occupation_with_projections_gives_the_clusters_of_the_pipelines():
+    blank = [f"richness.{each.name}=" for each in RICHNESS_MASS]
+    overrides = ("richness.model=occupation_sdss", "richness.edges=20 inf", *blank)
+    survey, fiducial = read_forecast("sdss_richness", r=0.0, overrides=overrides)
+    planned = population(survey, fiducial, 0.0)
+    shared = Model(DataSet(planned.samples))
+    shared.use("richness_mass", ForwardOptions(free_below=0, richness_model="occupation_sdss"))
+    point = Point({}, camb_universe(fiducial.cosmology(), 0.4))
+    assert_allclose(planned.counts, survey.area * shared.clusters(point).density, 0.01)
+    assert_allclose(planned.bias, shared.clusters(point).bias, 0.01)
+    assert_allclose(planned.relation[3], shared.masses(point, 35, 0.25).scatter, 0.05)
+
+
+@pytest.mark.validation
 def test_camb_at_every_step_gives_the_forecast_of_the_closed_forms():
     closed, stepped = (
         summary("des_richness", overrides=x) for x in [(), ("cosmology.wa=0", "priors.wa=0")]
@@ -217,7 +231,7 @@ def test_neutrinos_wa_and_castro24_follow_the_model_of_the_pipelines():
 
     samples = population(survey, fiducial, 0.0).samples
     shared = Model(DataSet(samples), "richness_mass")
-    shared.use("richness_mass", ForwardOptions(halo_bias="castro24"))
+    shared.use("richness_mass", ForwardOptions(free_below=0, halo_bias="castro24"))
     clusters = shared.clusters(Point({}, moved.cosmology()))
     assert_allclose(cells.counts.ravel(), survey.cell_area * clusters.density, 0.004)
     assert_allclose(cells.bias.ravel(), clusters.bias, 0.002)
