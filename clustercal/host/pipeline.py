@@ -106,8 +106,10 @@ class PipelinePosterior(Posterior):
 
     def fitted_rows(self, likelihood: str = "wtheta") -> Any:
         """Return the rows that one of our likelihoods fits, with their covariance, or else None."""
-        module = self._ours.get(f"{likelihood}_like")
-        return module.data.rows if module else None
+        for module, each in self._ours.items():
+            if getattr(each.data, "name", module.removesuffix("_like")) == likelihood:
+                return getattr(each.data, "rows", None)
+        return None
 
     def writes(self, section: str, name: str) -> bool:
         """Say whether the pipeline has this output."""

@@ -34,6 +34,18 @@ class Merging:
         return self(half.T)
 
 
+@dataclass(frozen=True, eq=False)
+class FittedSeparations:
+    """How xi(R, pi) is fitted: the merging of its rows, and their `covariance`.
+
+    That includes the `mask_modes`, which are indexed [row before merging, mode].
+    """
+
+    merge: Merging
+    mask_modes: FloatArray
+    covariance: FloatArray
+
+
 def _starts(cell: IntArray, pairs: FloatArray, fewest: float) -> IntArray:
     """Cut each cell's rows, which rise in pairs, into runs that each hold enough."""
     starts, held = [], fewest

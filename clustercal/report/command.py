@@ -118,6 +118,14 @@ def _details(results: Sequence[Result]) -> list[Section]:
     ]
     return [
         Section("Mass and richness", posterior_figures.relation_plot(results)),
+        Section(
+            "Along the line of sight",
+            [
+                plot
+                for n, each in enumerate(results, 1)
+                for plot in fit_figures.line_of_sight_plot(each, n)
+            ],
+        ),
         Section("Parameters", parameters),
         Section("Evidence and tension", comparison_items(results)),
         Section("Biases", biases),

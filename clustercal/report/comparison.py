@@ -10,7 +10,7 @@ from scipy.special import chdtrc, logsumexp, ndtri
 from clustercal.arrays import FloatArray
 from clustercal.inference.chains import NESTED_SAMPLERS
 from clustercal.report.page import Finding, Item
-from clustercal.report.results import BY_PRIOR, Result
+from clustercal.report.results import BOOST, BY_PRIOR, Result
 from clustercal.report.tables import Table, probability, signed, symbol, with_error
 
 
@@ -82,15 +82,18 @@ def tensions(results: Sequence[Result]) -> list[dict[str, Any]]:
     Notes
     -----
     The Gaussian difference of the means, for independent data (Raveri & Hu 2019). A parameter
-    with a Gaussian prior is left out, since both chains would be drawn to it; and a sample's free
-    bias, since it belongs to one data vector.
+    with a Gaussian prior is left out, since both chains would be drawn to it; and free biases
+    and the photo-z scale, since they belong to one data vector.
     """
     found = []
     for a, b in combinations((each for each in results if each.chain.converged), 2):
         names = [
             name
             for name in a.chain.names
-            if name in b.chain.names and not name.startswith("cluster_bias--")
+            if name in b.chain.names and not name.startswith(("cluster_bias--", "photoz--"))
+            if not (
+                name == BOOST and "boost_prior" in a.posterior.likelihoods + b.posterior.likelihoods
+            )
             if not any(
                 r.roles[name] == BY_PRIOR or r.posterior.priors[name].gaussian for r in (a, b)
             )

@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
-from clustercal.arrays import ARCMIN, BoolArray
+from clustercal.arrays import ARCMIN, BoolArray, FloatArray, IntArray
 from clustercal.data import Correlations, DataSet
+from clustercal.data.line_of_sight import FIDUCIAL_H0
+from clustercal.inference.merging import FittedSeparations, Merging
+from clustercal.parameters import BOOST
 from clustercal.report.figures import GREY, colour, literal, log_x, panels
 from clustercal.report.nulls import BetweenSlices
 from clustercal.report.page import Plot
 from clustercal.report.posterior_figures import chain_key
-from clustercal.report.results import Result
+from clustercal.report.results import CALIBRATIONS, CLUSTERING, Result
 from clustercal.report.tables import interval, richness_bin
 
 _PANEL = 1.9, 1.5  # inches
@@ -123,8 +126,73 @@ def wtheta_plots(results: Sequence[Result], shown: Sequence[Result]) -> list[Plo
     return plots
 
 
+def line_of_sight_terms(result: Result) -> tuple[FloatArray, FloatArray, FloatArray]:
+    """Return the best fit's core, wings and mask term, in every row of xi(R, pi)."""
+    posterior = result.posterior
+    fitted: FittedSeparations = posterior.fitted_rows("line_of_sight")
+    probe, (point, clusters) = posterior.model.part("line_of_sight"), posterior.at(result.fit.point)
+    model = probe.predict(point, clusters)
+    core = probe.predict(point._replace(values={**point.values, BOOST.key: 0.0}), clusters)
+    # The mask's modes were marginalised over. This is their mean, given the residuals.
+    residual = fitted.merge(posterior.data.require("line_of_sight").rows.xi - model)
+    amplitudes = fitted.merge(fitted.mask_modes.T) @ np.linalg.solve(fitted.covariance, residual)
+    return core, model - core, fitted.mask_modes @ amplitudes
+
+
+def _stacking(data: DataSet, rows_used: IntArray, label: IntArray) -> Merging:
+    """Return the mean of the rows of each label, over all samples, weighted by their pairs."""
+    measured = data.require("line_of_sight")
+    order = np.argsort(label, kind="stable")
+    weight = 1 / measured.rows.shot_variance[rows_used[order]]
+    weight /= np.bincount(label[order], weight)[label[order]]
+    return Merging(rows_used[order], np.unique(label[order], return_index=True)[1], weight)
+
+
+def line_of_sight_plot(result: Result, number: int) -> list[Plot]:
+    """Draw xi against pi in up to three ranges of R, with the terms of the best fit."""
+    fitted, data = result.posterior.fitted_rows("line_of_sight"), result.posterior.data
+    if not fitted or not (result.chain.converged or result.chain.sampler == "maxlike"):
+        return []
+    measured, used, shade = data.require("line_of_sight"), fitted.merge.order, colour(number - 1)
+    rows, terms = measured.rows, np.array(line_of_sight_terms(result))
+    radii = np.unique(rows.r_min[used])
+    groups = np.array_split(radii, min(3, len(radii)))
+    figure, axes = panels(len(groups), 3, (3.1, 3.2), sharey=True)
+    for group, panel in zip(groups, axes, strict=True):
+        own = used[np.isin(rows.r_min[used], group)]
+        stack = _stacking(data, own, np.unique(rows.pi_min[own], return_inverse=True)[1])
+        edges = np.append(np.unique(rows.pi_min[own]), rows.pi_max[own].max()) * FIDUCIAL_H0
+        core, wings, mask = stack(terms)
+        panel.axhline(0, color=GREY, linewidth=0.5)
+        panel.stairs(core, edges, fill=True, color=GREY, alpha=0.3, label="core: halo bias")
+        style: dict[str, Any] = {"fill": True, "color": shade, "alpha": 0.4}
+        panel.stairs(core + wings, edges, baseline=core, label="wings: selection", **style)
+        panel.stairs(mask, edges, baseline=None, color="#b3261e", ls="--", label="mask term")
+        panel.stairs(core + wings + mask, edges, baseline=None, color=shade, lw=1.5, label="sum")
+        middles, error = (edges[1:] + edges[:-1]) / 2, np.sqrt(np.diag(stack.covariance(measured)))
+        panel.errorbar(middles, stack(rows.xi), error, fmt="o", ms=3, lw=1, color="black")
+        low, high = group[0] * FIDUCIAL_H0, rows.r_max[own].max() * FIDUCIAL_H0
+        panel.set_title(f"{low:.3g} ≤ R < {high:.3g} Mpc/h", fontsize="medium")
+        panel.set(xlabel="π [Mpc/h]", xlim=(0, edges[-1]))
+    axes[0].set_yscale("asinh", linear_width=0.1)
+    axes[0].yaxis.set_major_locator(FixedLocator([-1, -0.3, -0.1, 0, 0.1, 0.3, 1, 3, 10, 30]))
+    axes[0].yaxis.set_major_formatter(
+        FuncFormatter(lambda value, _: f"{value:g}".replace("-", "−"))
+    )
+    axes[0].yaxis.set_minor_locator(NullLocator())
+    axes[0].set_ylabel("ξ(R, π)")
+    axes[-1].legend(frameon=False, fontsize="small")
+    caption = (
+        "The correlation along the line of sight, averaged over all pairs of samples, and the best "
+        f"fit of {result.label}. The core gives the mass, and the wings the boost from selection; "
+        "an error in the mask is the same at every π. The errors are correlated, and the scale "
+        "turns logarithmic above 0.1."
+    )
+    return [Plot("line_of_sight" + f"_{number}" * (number > 1), caption, figure)]
+
+
 def likelihood_plots(results: Sequence[Result]) -> list[Plot]:
-    """Draw the data and best fit of each Gaussian likelihood other than that of w(theta)."""
+    """Draw the data and best fit of each Gaussian likelihood that has no figure of its own."""
     plots: list[Plot] = []
     for index, result in enumerate(results):
         posterior = result.posterior
@@ -132,7 +200,7 @@ def likelihood_plots(results: Sequence[Result]) -> list[Plot]:
         for name in posterior.likelihoods:
             keys = [("data_vector", f"{name}_{entry}") for entry in entries]
             usable = result.chain.converged and all(posterior.writes(*key) for key in keys)
-            if name == "wtheta" or not usable:
+            if name in (*CLUSTERING, *CALIBRATIONS) or not usable:
                 continue
             data, theory, inverse = posterior.outputs(result.fit.point, *keys)
             error, row = np.sqrt(np.diag(np.linalg.inv(inverse))), np.arange(1, len(data) + 1)
@@ -190,7 +258,7 @@ def between_slices_plot(between: BetweenSlices) -> Plot:
     figure.supxlabel("θ [arcmin]", fontsize="medium")
     figure.supylabel("w(θ)", fontsize="medium")
     caption = (
-        "Correlations between redshift slices, which were not fitted"
+        "Correlations between redshift slices, as w(θ)"
         + ", and the best fit's prediction (lines)" * (between.model is not None)
         + ". Neighbours correlate through photo-z scatter and structure across their shared edge."
     )

@@ -11,7 +11,7 @@ from clustercal.data import DataSet
 from clustercal.report.page import Finding, Item, Listing
 from clustercal.report.published import is_catalogue, published_relations
 from clustercal.report.relation import has_power_law
-from clustercal.report.results import AT_EDGE, BY_PRIOR, Result
+from clustercal.report.results import AT_EDGE, BY_PRIOR, CLUSTERING, Result
 from clustercal.report.tables import (
     Table,
     interval,
@@ -193,8 +193,11 @@ def citations(results: Sequence[Result]) -> list[Item]:
     for result in results:
         posterior = result.posterior
         options = {key.partition(".")[2]: text.lower() for key, text in posterior.options.items()}
-        if rows := posterior.fitted_rows():
+        if set(CLUSTERING) & set(posterior.likelihoods):
             works += ["Halofit: Takahashi et al. (2012)", "The estimator: Landy & Szalay (1993)"]
+        if "clustering_like" in posterior.modules:
+            works.append("Scale-dependent bias, from Dark Emulator: Nishimichi et al. (2019)")
+        if rows := posterior.fitted_rows():
             if rows.covariance_method.startswith("corrected"):
                 works.append("The corrected jackknife: Mohammad & Percival (2022)")
             correction = options.get("correction", "hartlap")

@@ -19,7 +19,7 @@ from clustercal.report.figures import GREY, colour, literal, log_x, panels
 from clustercal.report.page import Plot
 from clustercal.report.published import published_relations
 from clustercal.report.relation import POWER_LAW, Masses, power_law
-from clustercal.report.results import BY_PRIOR, Result
+from clustercal.report.results import BOOST, BY_PRIOR, Result
 from clustercal.report.tables import interval, symbol
 from clustercal.report.verdict import failures
 
@@ -122,7 +122,13 @@ def main_parameters(results: Sequence[Result]) -> list[str]:
     ]
 
     def rank(name: str) -> int:
-        return 0 if name in POWER_LAW else 1 if "cosmo" in name else 2 + ("cluster_bias" in name)
+        return (
+            0
+            if name in (*POWER_LAW, BOOST)
+            else 1
+            if "cosmo" in name
+            else 2 + ("cluster_bias" in name)
+        )
 
     names = sorted(dict.fromkeys(names or results[0].chain.names), key=rank)
     return [name for name in names if rank(name) < 3][:MAX_IN_CORNER] or names[:MAX_IN_CORNER]

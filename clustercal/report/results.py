@@ -21,6 +21,10 @@ from clustercal.report.nulls import BetweenSlices, NullTest, between_slices, nul
 from clustercal.report.relation import MOST_DRAWS, Relation, chain_relation
 
 MAX_CHAINS = 6
+BOOST = "selection_bias--boost"
+CLUSTERING = ("line_of_sight", "wtheta")
+# Likelihoods of one number each, which act as priors.
+CALIBRATIONS = ("photoz", "boost_prior")
 AT_EDGE = "against its prior's edge"
 BY_PRIOR = "set by its prior"
 # A Gaussian that is cut two standard deviations from its mean has this share within half of one.
@@ -148,9 +152,10 @@ class Result:
 
     @property
     def fitted_statistics(self) -> set[str]:
-        """The likelihoods' names, with one name for all that count the same pairs of clusters."""
-        same_pairs = ("wtheta", "line_of_sight", "cells")
-        return {"clustering" if n in same_pairs else n for n in self.posterior.likelihoods}
+        """The likelihoods' names, with one name for all that measure the same thing."""
+        names = set(self.posterior.likelihoods) - set(CALIBRATIONS)
+        same = dict.fromkeys((*CLUSTERING, "cells"), "clustering") | {"profiles": "lensing"}
+        return {same.get(name, name) for name in names}
 
     @cached_property
     def predictive_p(self) -> dict[str, float]:

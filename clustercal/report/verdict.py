@@ -10,7 +10,7 @@ from clustercal.inference.chainfile import SAME_POSTERIOR
 from clustercal.report.page import Finding, Kind
 from clustercal.report.published import published_relations
 from clustercal.report.relation import POWER_LAW
-from clustercal.report.results import AT_EDGE, BY_PRIOR, MAX_CHAINS, Result
+from clustercal.report.results import AT_EDGE, BOOST, BY_PRIOR, MAX_CHAINS, Result
 from clustercal.report.tables import probability, signed, symbol, to_precision, with_error
 
 DOUBTFUL_P, FAILING_P = 0.01, 0.001
@@ -82,6 +82,38 @@ def _information(result: Result) -> list[Finding]:
         text = f"The data do not constrain {' or '.join(slopes)}, so masses away from the pivot"
         found.append(Finding(f"{text} rest on the prior.", "caution"))
     return found
+
+
+def _selection(result: Result) -> list[Finding]:
+    """Give the boost from selection, and say where it comes from."""
+    posterior, chain, fitted = result.posterior, result.chain, result.fitted_statistics
+    if "clustering" not in fitted or not posterior.model.has_masses:
+        return []
+    if BOOST not in chain.names:
+        truth = posterior.data.truth
+        allowed_for = any(name.startswith("selection_bias--") for name in chain.names)
+        if allowed_for or posterior.fixed.get(BOOST) or (truth and not truth.get(BOOST)):
+            return []
+        text = (
+            "This fit allows no boost from selection. Optically selected clusters have one, and "
+            "their masses then come out up to twice too high. pipelines/mass_richness.ini fits it."
+        )
+        return [Finding(text, "caution")]
+    index = chain.names.index(BOOST)
+    boost = with_error(chain.mean[index], chain.sd[index])
+    if "line_of_sight" in posterior.likelihoods or "lensing" in fitted:
+        how = (
+            "along the line of sight"
+            if "line_of_sight" in posterior.likelihoods
+            else "with lensing"
+        )
+        return [Finding(f"The boost from selection, measured {how}, is {boost}.", "fine")]
+    statistic = "w(θ)" if "wtheta" in posterior.likelihoods else "The variance in cells"
+    text = (
+        f"{statistic} alone cannot tell selection from mass, so this fit only marginalises over a "
+        f"prior on the boost, and leaves it at {boost}. A fit of ξ(R, π) measures it."
+    )
+    return [Finding(text, "caution")]
 
 
 def beyond_edge(distance: float) -> float:
@@ -192,11 +224,16 @@ def _each_likelihood(result: Result) -> list[Finding]:
 def _data(result: Result) -> list[Finding]:
     """Return the null tests that fail, allowing for their number, and the data's own cautions."""
     decisive = [test for test in result.null_tests if test.decisive]
+    # These tests look for faults in the mask, which a fit with a mask term has allowed for.
+    fitted = result.posterior.fitted_rows("line_of_sight")
+    absorbed = bool(fitted and fitted.mask_modes.any())
     found = [
         Finding(
             f"A null test fails. {test.name}: χ² = {test.chi2:.1f} for {test.dof} degrees of "
-            f"freedom ({probability(test.p_value)}). {test.cure}",
-            kind,
+            f"freedom ({probability(test.p_value)}). {test.cure}"
+            + " The fit's mask term allows for this."
+            * absorbed,
+            "caution" if absorbed else kind,
         )
         for test in sorted(decisive, key=lambda test: test.p_value)
         if (kind := _by_probability(test.p_value * len(decisive))) != "fine"
@@ -260,7 +297,7 @@ def findings(result: Result) -> list[Finding]:
     sound = all(each.kind != "failure" for each in sampling + checks)
     goodness = _goodness(result, sound)
     mass = _mass(result, sound and goodness.kind != "failure")
-    found = [*sampling, goodness, *checks, *_truth(result)]
+    found = [*_selection(result), *sampling, goodness, *checks, *_truth(result)]
     worries = [each for each in found if each.kind in ("failure", "caution")]
     return worst_first([*worries, *mass, *(each for each in found if each not in worries)])
 

@@ -11,6 +11,7 @@ from clustercal.inference.posterior import Posterior
 from clustercal.report.figures import colour, literal, panels
 from clustercal.report.page import Finding, Item, Plot
 from clustercal.report.relation import has_power_law
+from clustercal.report.results import BOOST
 from clustercal.report.tables import Table, signed, to_precision
 from clustercal.studies import fits
 from clustercal.studies.study import Json, Outcome, Study
@@ -19,6 +20,7 @@ GROUPS = ("halo_bias", "assembly_bias", "projection")
 WITHOUT = {
     "assembly_bias": {"assembly_bias.c1": 0.0, "assembly_bias.mean_delta": 0.0},
     "projection": {"projection.f": 0.0},
+    "selection_bias": {"selection_bias.boost": 0.0},
 }
 
 
@@ -26,7 +28,7 @@ WITHOUT = {
 class Settings:
     """The noise in a share is at most about 2 / sqrt(`effective_samples`)."""
 
-    effective_samples: int = 40_000
+    effective_samples: int = 10_000
     seed: int = 1
 
     def __post_init__(self) -> None:
@@ -109,13 +111,14 @@ def _plot(labels: dict[str, str], shares: Json, noise: Json) -> Plot:
 
 
 def _left_out(study: Study) -> tuple[Json, list[Item]]:
-    """Return the shifts of the best fit from leaving out assembly bias or projections."""
+    """Return the shifts of the best fit from leaving out each effect."""
     if not has_power_law(study.base):
         return {}, []
     whole = fits.fit_part(study, "best fit", total=True)
     without = {
         group: fits.fit_part(study, f"best fit without {group.replace('_', ' ')}", values=values)
         for group, values in WITHOUT.items()
+        if group != "selection_bias" or BOOST in study.base.names
     }
     shifts = {group: fits.shift(whole, fit, whole) for group, fit in without.items()}
     rows = [[k.replace("_", " "), *fits.shift_cells(change, whole)] for k, change in shifts.items()]
@@ -137,7 +140,9 @@ def run(study: Study) -> Outcome:
     labels = fits.labels(study.base)
     # As in the paper, the relation's own scatter stays free throughout.
     own = next(iter(fits.targets(study.base).values())).partition("--")[0]
-    centres = {k: x for k, x in fits.nuisances(study.base).items() if not k.startswith(f"{own}.")}
+    best = fits.fit_part(study, "best fit", total=True)["point"]
+    centres = fits.nuisances(study.base) | {k.replace("--", "."): x for k, x in best.items()}
+    centres = {k: x for k, x in centres.items() if k.partition(".")[0] not in (own, "cluster_bias")}
     varied = dict.fromkeys(name.partition(".")[0] for name in centres)
     total = _moments(study, "everything free", {}, 0)
     statistical = _moments(study, "statistical errors alone", centres, 1) if centres else total

@@ -1,6 +1,7 @@
 """Best fits with the nuisance parameters held, and the shifts between them."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -35,13 +36,18 @@ def labels(posterior: Posterior) -> dict[str, str]:
     return {short: symbol(name) for short, name in targets(posterior).items()}
 
 
+@lru_cache(maxsize=1)
 def nuisances(posterior: Posterior) -> dict[str, float]:
-    """Return the centre of the prior of all else but free biases, by ``section.name``."""
+    """Return the centre of the prior of what the data hardly constrain, by ``section.name``.
+
+    What they do measure, such as the boost from selection or a free bias, is always fitted.
+    """
     wanted = targets(posterior).values()
+    loose = fit_at(posterior, posterior.start).error > posterior.prior_sd / 2
     return {
         name.replace("--", "."): round(prior.centre, 12)
-        for name, prior in posterior.priors.items()
-        if name not in wanted and not name.startswith("cluster_bias--")
+        for (name, prior), is_loose in zip(posterior.priors.items(), loose, strict=True)
+        if is_loose and name not in wanted and not name.startswith("cluster_bias--")
     }
 
 
@@ -55,7 +61,7 @@ def estimate(
 ) -> Json:
     """Fit the targets, with the nuisance parameters held at the centres of their priors.
 
-    Left free, those that the data do not constrain would drift to the edges of their priors, and
+    Left free, they would drift to the edges of their priors, and
     take the amplitude with them. `error` is statistical; `total` adds a `total_error` that has
     their priors too. `predict_at` adds the model's `w` at that point, and the data's `w_error`.
     """

@@ -1,4 +1,6 @@
-"""The shift from each approximation that Baxter et al. (2016) make."""
+"""The shift from each effect in the model, and each approximation of Baxter et al. (2016)."""
+
+from collections import ChainMap
 
 import numpy as np
 
@@ -33,6 +35,19 @@ EFFECTS = {
 COVARIANCE_EFFECTS = {
     "jackknife": ("corrected jackknife, not plain", "simple", "corrected"),
     "analytic": ("analytic covariance, not jackknife", "jackknife", "analytic"),
+}
+
+# For clustering_like: each effect's words, and the options and values that leave it out.
+LEFT_OUT: dict[str, tuple[str, Json, Json]] = {
+    "selection": ("the boost from selection", {}, {"selection_bias.boost": 0.0}),
+    "rsd": ("redshift-space distortions", {"rsd": "F"}, {}),
+    "scale_dependence": (
+        "scale-dependent halo bias",
+        {"scale_dependence": "F"},
+        {"halo_bias.small_scale": 0.0},
+    ),
+    "mask": ("the mask term", {"mask_error": 0}, {}),
+    "cdm_baryon": ("halos follow CDM and baryons", {"clustercal.matter": "total"}, {}),
 }
 
 
@@ -83,13 +98,41 @@ def _row(words: str, effect: Json, scale: Json) -> list[str]:
         change = ", ".join(f"{signed(100 * x['mean'], 1)}%" for x in effect["w_change"].values())
     else:
         change = f"errors {signed(100 * effect['error_ratio']['median'] - 100, 0)}%"
+    return [words, change, *_fit_cells(effect, scale)]
+
+
+def _fit_cells(effect: Json, scale: Json) -> list[str]:
     chi2 = f"{effect['without']['chi2']:.1f} to {effect['with']['chi2']:.1f}"
-    return [words, change, *fits.shift_cells(effect, scale), chi2]
+    return [*fits.shift_cells(effect, scale), chi2]
+
+
+def _each_left_out(study: Study) -> Outcome:
+    """Leave out each effect of clustering_like by itself, and then all of them."""
+    section, effects = study.base.section("clustering_like"), {}
+    given = fits.fit_part(study, "the pipeline as it is", total=True)
+    chosen = {k: x for k, x in LEFT_OUT.items() if k != "mask" or study.statistic != "wtheta"}
+    _, options, values = zip(*chosen.values(), strict=True)
+    chosen["all"] = "all together", dict(ChainMap(*options)), dict(ChainMap(*values))
+    for name, (words, keys, held) in chosen.items():
+        with study.optional(words):
+            keys = {k if "." in k else f"{section}.{k}": x for k, x in keys.items()}
+            without = fits.fit_part(study, f"without {words}", options=keys, values=held)
+            effects[name] = fits.shift(without, given, given) | {"without": without, "with": given}
+    named = {chosen[name][0]: effect for name, effect in effects.items()}
+    rows = [[words, *_fit_cells(effect, given)] for words, effect in named.items()]
+    caption = "What modelling each effect does to the best fit. σ is the total error."
+    items: list[Item] = [
+        *fits.edge_findings({f"without {k}": each["without"] for k, each in named.items()}),
+        Table("physics", caption, ["Effect", *fits.labels(study.base).values(), "χ²"], rows),
+        fits.shifts_plot(study, named, given, "The shift from modelling each effect."),
+    ]
+    return {"baseline": given, "effects": effects}, items
 
 
 def run(study: Study) -> Outcome:
     """Lift each approximation by itself, and then all of them."""
-    study.base.section("wtheta_like")
+    if study.statistic and "clustering_like" in study.base.modules:
+        return _each_left_out(study)
     if remeasure.is_asked_for(study):
         remeasure.measurement(study)
     given = fits.fit_part(study, "the pipeline as it is", total=True)

@@ -17,6 +17,8 @@ def is_asked_for(study: Study) -> bool:
 
 def measurement(study: Study, changes: Mapping[str, Any] = {}) -> measure.Settings:
     """Return the settings that made the data vector, with the user's changes and then these."""
+    if "line_of_sight" not in study.base.likelihoods:
+        changes = {"line_of_sight.edges": "none", **changes}
     overrides = [f"{key}={value}" for key, value in {**study.measure, **changes}.items()]
     if study.settings.config:
         config = read_config(study.settings.config, overrides)

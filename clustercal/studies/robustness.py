@@ -1,5 +1,6 @@
 """Does the result survive other choices in the measurement? Baxter et al. (2016), 7.5 and 7.6."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
@@ -11,9 +12,11 @@ from clustercal import measure
 from clustercal.catalogs.region import Region
 from clustercal.config import parse_config
 from clustercal.data import DataSet
+from clustercal.data.line_of_sight import FIDUCIAL_H0
 from clustercal.errors import InputError
 from clustercal.measure.diagnostics import halves
 from clustercal.report.page import Finding, Item
+from clustercal.report.results import CALIBRATIONS, CLUSTERING
 from clustercal.report.tables import Table, signed, with_error
 from clustercal.studies import fits, remeasure
 from clustercal.studies.study import Json, MeasuringSettings, Outcome, Study
@@ -25,7 +28,7 @@ PATCHES_PER_ROW = 3
 TENSE = 3.0
 
 
-def _scale_cut(study: Study, end: int) -> Json:
+def _angle_cut(study: Study, end: int) -> Json:
     """Fit without the first (`end` = 0) or last (-1) angular bin that the pipeline uses."""
     data, kept = study.base.data, study.base.kept_rows
     rows, keep = data.require("wtheta"), np.ones(len(kept), dtype=bool)
@@ -37,6 +40,24 @@ def _scale_cut(study: Study, end: int) -> Json:
         raise InputError("The fit has only one angular bin.")
     cut = replace(data, wtheta=rows.select(keep), cross_slices=None, cross_covariance=None)
     return fits.estimate(study, study.weighted_by(), data=cut)
+
+
+def _separation_cut(study: Study, option: str) -> Json:
+    """Fit xi(R, pi) without the bin at the limit that an option sets."""
+    rows = study.base.data.require("line_of_sight").rows
+    edges = np.unique(getattr(rows, option)[study.base.fitted_rows("line_of_sight").merge.order])
+    if len(edges) < 2:
+        raise InputError("The fit has only one such bin.")
+    limit = edges[1 if option == "r_min" else -2] * FIDUCIAL_H0
+    return fits.estimate(study, {f"{study.base.section('clustering_like')}.{option}": limit})
+
+
+def _scale_cuts(study: Study) -> dict[str, Callable[[], Json]]:
+    if study.statistic == "wtheta":
+        ends = {"smallest": 0, "largest": -1}
+        return {f"without the {k} angles": partial(_angle_cut, study, x) for k, x in ends.items()}
+    limits = {"smallest R": "r_min", "largest R": "r_max", "largest π": "pi_max"}
+    return {f"without the {k}": partial(_separation_cut, study, x) for k, x in limits.items()}
 
 
 def nested_shift(shift: Json, whole: Json, part: Json) -> Json:
@@ -139,15 +160,16 @@ def _measure_again(study: Study, given: Json) -> tuple[Json, Json, Json, Json]:
     for name, changes in _other_maps(study, usual).items():
         with study.optional(name):
             others[name] = change(measured(name, changes), baseline)
-    with study.optional("fewer patches"):
-        jackknife, options = {"covariance.method": "jackknife"}, study.weighted_by("jackknife")
-        start, patches = baseline, settings.jackknife.patches
-        if options != study.weighted_by():
-            start = measured("jackknife covariance", jackknife, options=options)
-            others["jackknife covariance"] = change(start, baseline)
-        jackknife["jackknife.patches"] = fewer = str(round(FEWER_PATCHES * patches))
-        name = f"jackknife of {fewer} patches, not {patches}"
-        others[name] = change(measured(name, jackknife, options=options), start)
+    if "wtheta_like" in study.base.modules:
+        with study.optional("fewer patches"):
+            jackknife, options = {"covariance.method": "jackknife"}, study.weighted_by("jackknife")
+            start, patches = baseline, settings.jackknife.patches
+            if options != study.weighted_by():
+                start = measured("jackknife covariance", jackknife, options=options)
+                others["jackknife covariance"] = change(start, baseline)
+            jackknife["jackknife.patches"] = fewer = str(round(FEWER_PATCHES * patches))
+            name = f"jackknife of {fewer} patches, not {patches}"
+            others[name] = change(measured(name, jackknife, options=options), start)
     regions = _regions(data, settings)
     for name, region in regions.items():
         with study.optional(f"region {name}"):
@@ -190,7 +212,7 @@ def _region_items(study: Study, regions: Json, tensions: Json) -> list[Item]:
         for name, x in kinds["statistical"].items()
         if abs(x) > TENSE
     ]
-    if others := [name for name in study.base.likelihoods if name != "wtheta"]:
+    if others := [name for name in study.base.likelihoods if name not in CLUSTERING + CALIBRATIONS]:
         text = f"The regions may share the data of {', '.join(others)}, which hides tension."
         items.append(Finding(text, "caution"))
     return items if rows else []
@@ -198,7 +220,7 @@ def _region_items(study: Study, regions: Json, tensions: Json) -> list[Item]:
 
 def run(study: Study) -> Outcome:
     """Fit with other scale cuts and, where the catalogues are at hand, other measurements."""
-    study.base.section("wtheta_like")
+    cuts = _scale_cuts(study)
     if remeasure.is_asked_for(study):
         remeasure.measurement(study)
     with study.optional("other maps, patches and regions"):
@@ -206,9 +228,9 @@ def run(study: Study) -> Outcome:
     can_measure = not study.skipped
     given = fits.fit_part(study, "the data vector as it is", total=True)
     changes: Json = {}
-    for name, end in (("without the smallest angles", 0), ("without the largest angles", -1)):
+    for name, cut in cuts.items():
         with study.optional(name):
-            fit = study.part(name, end, partial(_scale_cut, study, end))
+            fit = study.part(name, (), cut)
             changes[name] = {"fit": fit} | fits.shift(given, fit, given)
             changes[name] |= nested_shift(changes[name]["shift"], given["error"], fit["error"])
     study.notes += [

@@ -21,7 +21,7 @@ from clustercal.inference.fitting import best_fit, sample
 from clustercal.inference.posterior import Posterior
 from clustercal.parameters import COSMOLOGY_SECTION as COSMOLOGY
 from clustercal.report.page import Finding, Item, Listing, Section, page_outputs, plain, write_page
-from clustercal.report.results import Result, pipeline_options
+from clustercal.report.results import CLUSTERING, Result, pipeline_options
 from clustercal.report.tables import Table
 from clustercal.report.verdict import findings, worst_first
 from clustercal.version import VERSION
@@ -77,11 +77,24 @@ class Study:
         self.notes.append(Finding(f"Cosmology is held at its start: {listed}.", "caution"))
         return self.load()
 
+    @property
+    def statistic(self) -> str:
+        """The statistic of pairs that the pipeline fits, which some studies cannot do without."""
+        for name in CLUSTERING:
+            if self.base.fitted_rows(name):
+                return name
+        raise InputError(
+            f"The {self.name} study needs the module clustering_like or wtheta_like. Give a "
+            "pipeline that runs one, such as pipelines/mass_richness.ini."
+        )
+
     def weighted_by(self, covariance: str = "") -> Json:
         """Return the option that fits w(theta) by a kind of covariance, by default the base's.
 
         Left to choose, a pipeline could change kinds between two fits that are to be compared.
         """
+        if not covariance and "clustering_like" in self.base.modules:
+            return {}
         section, rows = self.base.section("wtheta_like"), self.base.fitted_rows()
         own = "jackknife" if rows and rows.patches else "analytic"
         kind = covariance or own

@@ -13,7 +13,7 @@ from clustercal.errors import InputError
 from clustercal.host.patches import module_functions
 from clustercal.host.stage import Setup, Stage
 from clustercal.inference.likelihood import Likelihood, build_likelihood
-from clustercal.inference.merging import merge_sparse_rows
+from clustercal.inference.merging import FittedSeparations, merge_sparse_rows
 from clustercal.parameters import BOOST, PHOTOZ_SCALE, SMALL_SCALE_ERROR, Parameter
 from clustercal.parts import option
 from clustercal.probes.line_of_sight import LineOfSightPhysics, LineOfSightProbe
@@ -51,7 +51,7 @@ class ClusteringLikelihood(Stage):
         measured = self.data.line_of_sight
         by_default = "line_of_sight" if measured else "wtheta"
         self.name = by_default if options.statistic == "auto" else options.statistic
-        if SMALL_SCALE_ERROR.key in self.model.context.ranges and not options.scale_dependence:
+        if any(self.model.context.range_of(SMALL_SCALE_ERROR)) and not options.scale_dependence:
             raise InputError(
                 "[halo_bias] small_scale does nothing with scale_dependence = F. Remove one."
             )
@@ -90,7 +90,7 @@ class ClusteringLikelihood(Stage):
         modes = merged(self.mask_modes.T)
         covariance = merged.covariance(measured) + modes.T @ modes
         self.likelihood = build_likelihood(merged(rows.xi), covariance)
-        self.rows: Any = measured
+        self.rows: Any = FittedSeparations(merged, self.mask_modes, covariance)
         self._constrain("photoz", PHOTOZ_SCALE, 0.0, measured.redshifts.scale_error)
 
     def _set_up_angles(self, options: ClusteringOptions) -> None:

@@ -19,7 +19,7 @@ def study(name, *overrides):
 
 
 def test_halo_bias_leads_the_error_budget_of_sdss():
-    summary = study("error-budget")
+    summary = study("error-budget", "study.effective_samples=40000")
     shares = summary["variance_share"]["ln_a"]
     assert max(shares, key=shares.get) == "halo_bias"
     assert shares["projection"] < 0.1
