@@ -8,9 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs.gaps import (
+    FEWEST_CLUSTERS,
+    RANDOMS_PER_CLUSTER,
+    Gaps,
+    find_gaps,
+    surroundings,
+)
 from clustercal.catalogs.healpix import MapFile, SkyMap, read_map
 from clustercal.catalogs.mangle import Polygons, is_mangle, read_polygons
 from clustercal.catalogs.region import Region
+from clustercal.clustering.points import Points
 from clustercal.errors import InputError
 
 _BATCH = 1 << 20
@@ -28,11 +37,20 @@ class Footprint:
 
     mask: SkyMap | Polygons
     depth: SkyMap | None = None
-    vetoes: tuple[SkyMap | Polygons, ...] = ()
+    vetoes: tuple[SkyMap | Polygons | Gaps, ...] = ()
     min_coverage: float = 0.0
     region: Region = Region()  # noqa: RUF009
     measures_area: bool = False
     source: str = "the footprint"
+
+    @property
+    def follows_clusters(self) -> bool:
+        """Whether the catalogue itself has drawn some of the edge."""
+        return any(isinstance(veto, Gaps) for veto in self.vetoes)
+
+    def less(self, gaps: Gaps) -> "Footprint":
+        """Return the footprint without these gaps. Its area is then not known well enough."""
+        return replace(self, vetoes=(*self.vetoes, gaps), measures_area=False)
 
     def outside(self, ra: FloatArray, dec: FloatArray) -> BoolArray:
         """Say which points the mask does not cover at all."""
@@ -120,11 +138,32 @@ class Footprint:
         )
 
 
+def footprint_of(clusters: Catalogue, vetoes: tuple[SkyMap | Polygons, ...] = ()) -> Footprint:
+    """Find the outline of a catalogue from all its rows. Holes of a few clusters do not show."""
+    if len(clusters) < FEWEST_CLUSTERS:
+        raise InputError(
+            f"{clusters.source}: {len(clusters)} clusters are too few to show a footprint, which "
+            f"takes {FEWEST_CLUSTERS}. Give [randoms] a file, or a mask as its footprint."
+        )
+    loose = Footprint(surroundings(clusters.points), None, vetoes, source="footprint = auto")
+    return loose.less(gaps_around(clusters, loose))
+
+
+def gaps_around(clusters: Catalogue, loose: Footprint | None = None) -> Gaps:
+    """Return all the sky that a catalogue leaves empty, using randoms in a `loose` outline."""
+    loose = loose or Footprint(surroundings(clusters.points))
+    count = min(2 * RANDOMS_PER_CLUSTER * len(clusters), _BATCH)
+    randoms = Points(*loose.draw(count, np.random.default_rng(0)), np.ones(count))
+    gaps = find_gaps(clusters.points, ~loose.vetoed(clusters.ra, clusters.dec), randoms, None)
+    assert gaps is not None
+    return gaps
+
+
 def read_footprint(
     source: MapFile, vetoes: Sequence[Path] = (), min_coverage: float = 0.0
 ) -> Footprint:
     """Read a footprint and its vetoes, each as mangle polygons or a HEALPix map."""
-    holes = tuple(_read_veto(replace(source, path=path, field="", shared=True)) for path in vetoes)
+    holes = read_vetoes(source, vetoes)
     if is_mangle(source.path):
         mask = read_polygons(source.path)
         return Footprint(mask, None, holes, min_coverage, source=str(source.path))
@@ -146,6 +185,11 @@ def read_footprint(
         measures_area=partial,
         source=str(source.path),
     )
+
+
+def read_vetoes(like: MapFile, paths: Sequence[Path]) -> tuple[SkyMap | Polygons, ...]:
+    """Read vetoes. A map that does not give its own layout has that of `like`."""
+    return tuple(_read_veto(replace(like, path=path, field="", shared=True)) for path in paths)
 
 
 def _read_veto(source: MapFile) -> SkyMap | Polygons:

@@ -18,10 +18,10 @@ from clustercal.measure import diagnostics
 from clustercal.measure.area import check_area, effective_areas, paired_areas
 from clustercal.measure.cells import count_cells
 from clustercal.measure.correlations import measure_blocks, plan_blocks
-from clustercal.measure.coverage import check_coverage
+from clustercal.measure.coverage import pair_on_one_sky
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.line_of_sight import measure_line_of_sight, within_limits
-from clustercal.measure.pairing import Paired, check_randoms, pair_up
+from clustercal.measure.pairing import Paired
 from clustercal.measure.settings import FEWEST_PATCHES, Settings
 
 log = logging.getLogger("clustercal")
@@ -31,9 +31,7 @@ def measure_statistics(
     inputs: Inputs, settings: Settings, *, centres: FloatArray | None = None, comm: Any = None
 ) -> DataSet:
     """Count and estimate, with the jackknife as covariance. Arguments are `measure_catalogue`'s."""
-    paired = pair_up(inputs, settings)
-    notes = check_randoms(paired)
-    paired = check_coverage(paired, settings, drawn=inputs.randoms is None)
+    inputs, paired, notes = pair_on_one_sky(inputs, settings)
     centres, fewer = _patch_centres(paired, settings, centres)
     settings, too_many = within_limits(settings, len(centres))
     notes += too_many

@@ -6,10 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clustercal.arrays import BoolArray
+from clustercal.catalogs.footprint import gaps_around
+from clustercal.catalogs.gaps import FEWEST_CLUSTERS, RANDOMS_PER_CLUSTER, Gaps, find_gaps
 from clustercal.catalogs.healpix import centre_of, pixel_of
-from clustercal.clustering.points import blocks
+from clustercal.clustering.points import Points, blocks, random_keys
 from clustercal.errors import InputError
-from clustercal.measure.pairing import Paired
+from clustercal.measure.inputs import Inputs
+from clustercal.measure.pairing import Paired, check_randoms, pair_up
 from clustercal.measure.selection import check_few_outside
 from clustercal.measure.settings import Settings
 
@@ -20,6 +23,57 @@ _FINEST_FOR_CLUSTERS = 8
 _RANDOMS_PER_PIXEL = 6
 _CLUSTERS_PER_PIXEL = 25
 _SURELY_NOT_EMPTY = 15
+_MOST_RANDOMS_SEARCHED = 1_000_000
+_LOOSEST = 0.5  # If more of an outline is empty, too few of its randoms lie among the clusters.
+
+
+def pair_on_one_sky(inputs: Inputs, settings: Settings) -> tuple[Inputs, Paired, list[str]]:
+    """Pair clusters with randoms that cover their sky and no more.
+
+    A loose footprint is tightened, and randoms from a file that would need it are refused. Returns
+    the inputs with the footprint that was used, the pairing, and cautions.
+    """
+    paired, drawn = pair_up(inputs, settings), inputs.randoms is None
+    notes = check_randoms(paired)
+    if gaps := _gaps(paired, inputs, settings):
+        ra, dec = np.degrees(gaps.example)
+        where = f"has no clusters at any redshift, for instance at RA {ra:.1f}, Dec {dec:.1f}"
+        if not drawn:
+            raise InputError(
+                f"{paired.randoms.source}: {gaps.share:.0%} of the randoms lie where "
+                f"{paired.clusters.source} {where}. That would count as clustering. Use the "
+                "catalogue's own randoms, or set [randoms] footprint = auto to leave those out."
+            )
+        assert inputs.footprint is not None
+        inputs = replace(inputs, footprint=inputs.footprint.less(gaps))
+        paired = pair_up(inputs, settings)
+        notes.append(
+            f"{gaps.share:.0%} of the footprint {where}. That sky was left out, and randoms were "
+            "drawn in the rest."
+        )
+    return inputs, check_coverage(paired, settings, drawn=drawn), notes
+
+
+def _gaps(paired: Paired, inputs: Inputs, settings: Settings) -> Gaps | None:
+    """Search the randoms' sky with every row of the catalogue, whether it is measured or not."""
+    clusters, footprint, randoms = inputs.clusters, inputs.footprint, paired.randoms
+    if (footprint and footprint.follows_clusters) or settings.region.max_empty == 1:
+        return None
+    covered = settings.region.contains(clusters.ra, clusters.dec)
+    if footprint is not None:
+        covered &= footprint.allows(clusters.ra, clusters.dec, None)
+    if covered.sum() < FEWEST_CLUSTERS:
+        return None
+    wanted = min(RANDOMS_PER_CLUSTER * int(covered.sum()), _MOST_RANDOMS_SEARCHED)
+    weight = paired.expected(range(len(paired.serving)))
+    keys = random_keys(randoms.points, seed=0)
+
+    rows = (weight > 0) & (keys <= min(wanted / np.count_nonzero(weight), 1) * (2**32 - 1))
+    some = Points(randoms.ra[rows], randoms.dec[rows], weight[rows])
+    gaps = find_gaps(clusters.points, covered, some, settings.region.max_empty)
+    if gaps is None or gaps.share < _LOOSEST:
+        return gaps
+    return replace(gaps_around(clusters), share=gaps.share, example=gaps.example)
 
 
 def check_coverage(paired: Paired, settings: Settings, *, drawn: bool) -> Paired:

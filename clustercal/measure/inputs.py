@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from clustercal.arrays import BoolArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.conditions import read_condition_map
-from clustercal.catalogs.footprint import Footprint, read_footprint
+from clustercal.catalogs.footprint import Footprint, footprint_of, read_footprint, read_vetoes
 from clustercal.catalogs.healpix import MapFile, SkyMap
 from clustercal.catalogs.lensing import read_profiles
 from clustercal.catalogs.loading import read_clusters, read_randoms
@@ -40,7 +40,10 @@ def read_inputs(settings: Settings) -> Inputs:
     """Read and check the files, the small ones first."""
     source, split = settings.randoms, settings.bins.split
     if source.file is None and source.footprint is None:
-        raise InputError("[randoms] needs a file, or a footprint to draw randoms in.")
+        raise InputError(
+            "[randoms] needs a file, or a footprint to draw randoms in. If you have neither, set "
+            "footprint = auto."
+        )
     for path in settings.input_files:
         with reading(path):
             pass
@@ -66,7 +69,10 @@ def read_inputs(settings: Settings) -> Inputs:
         mask = MapFile(
             source.footprint, "randoms", source.field, source.ordering, source.frame, source.nside
         )
-        footprint = read_footprint(mask, source.veto, source.min_coverage)
+        if source.is_auto:
+            footprint = footprint_of(clusters, read_vetoes(mask, source.veto))
+        else:
+            footprint = read_footprint(mask, source.veto, source.min_coverage)
     area_file = settings.region.area_file
     return Inputs(
         area_curve=read_area_curve(area_file, settings.bins.redshift) if area_file else None,

@@ -41,6 +41,11 @@ class Randoms(CatalogueFile):
     frame: Frame | None = None
     nside: int | None = None
 
+    @property
+    def is_auto(self) -> bool:
+        """Whether the footprint is to be found from the catalogue."""
+        return str(self.footprint).lower() == "auto"
+
 
 @dataclass(frozen=True)
 class SurveyRegion(Region):
@@ -181,7 +186,8 @@ class Settings:
     @property
     def input_files(self) -> list[Path]:
         """Every file that the measurement reads."""
-        paths = [self.clusters.file, self.randoms.file, self.randoms.footprint, *self.randoms.veto]
+        mask = None if self.randoms.is_auto else self.randoms.footprint
+        paths = [self.clusters.file, self.randoms.file, mask, *self.randoms.veto]
         paths += [self.members.file, self.sz.file, *(c.map for c in self.conditions.values())]
         paths += [self.region.area_file, self.lensing.file, self.lensing.covariance]
         return [path for path in paths if path is not None]
