@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import FloatArray, IntArray
 from clustercal.errors import InputError
 
 
@@ -23,6 +23,16 @@ class Patches:
     ra: FloatArray
     dec: FloatArray
     size: float
+
+
+@dataclass(frozen=True)
+class DensityMaps:
+    """The randoms' weight in NEST pixels, over that in a typical one, and the clusters in them."""
+
+    nside: int
+    pixel: IntArray
+    randoms: FloatArray
+    clusters: IntArray | None = None
 
 
 @dataclass(frozen=True)
@@ -110,6 +120,7 @@ class Survey:
 
     `area_curve` says how the area varies within the slices. `richest` is the greatest richness in
     the catalogue's file, whatever the region and bins: it tells one catalogue from another.
+    `edge_from_clusters` says that the catalogue itself drew the footprint, or tightened it.
     """
 
     area: float | None = None
@@ -125,6 +136,8 @@ class Survey:
     notes: tuple[str, ...] = ()
     area_curve: AreaCurve | None = None
     richest: float | None = None
+    edge_from_clusters: bool = False
+    maps: DensityMaps | None = None
 
     def areas(self, n_slices: int) -> FloatArray:
         """Return each slice's effective area, which is never guessed."""

@@ -18,7 +18,7 @@ from clustercal.measure import diagnostics
 from clustercal.measure.area import check_area, effective_areas, paired_areas
 from clustercal.measure.cells import count_cells
 from clustercal.measure.correlations import measure_blocks, plan_blocks
-from clustercal.measure.coverage import pair_on_one_sky
+from clustercal.measure.coverage import density_maps, pair_on_one_sky
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.line_of_sight import measure_line_of_sight, within_limits
 from clustercal.measure.pairing import Paired
@@ -107,4 +107,6 @@ def _survey(paired: Paired, inputs: Inputs, settings: Settings, patches: Patches
         sz_delta=sz_delta,
         area_curve=curve,
         richest=float(inputs.clusters["richness"].max()),
+        edge_from_clusters=bool(inputs.footprint and inputs.footprint.follows_clusters),
+        maps=density_maps(paired),
     )

@@ -10,6 +10,7 @@ from clustercal.catalogs.footprint import gaps_around
 from clustercal.catalogs.gaps import FEWEST_CLUSTERS, RANDOMS_PER_CLUSTER, Gaps, find_gaps
 from clustercal.catalogs.healpix import centre_of, pixel_of
 from clustercal.clustering.points import Points, blocks, random_keys
+from clustercal.data.survey import DensityMaps
 from clustercal.errors import InputError
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.pairing import Paired, check_randoms, pair_up
@@ -22,6 +23,7 @@ _FINEST = 12  # the HEALPix order whose pixels, 0.9' wide, still fit 32 bits
 _FINEST_FOR_CLUSTERS = 8
 _RANDOMS_PER_PIXEL = 6
 _CLUSTERS_PER_PIXEL = 25
+_MOST_MAP_PIXELS = 10_000
 _SURELY_NOT_EMPTY = 15
 _MOST_RANDOMS_SEARCHED = 1_000_000
 _LOOSEST = 0.5  # If more of an outline is empty, too few of its randoms lie among the clusters.
@@ -99,6 +101,23 @@ def check_coverage(paired: Paired, settings: Settings, *, drawn: bool) -> Paired
     for samples in parts:
         _check_no_gap(paired, samples.tolist(), ours, theirs, settings.region.max_empty)
     return paired
+
+
+def density_maps(paired: Paired) -> DensityMaps:
+    """Return coarse maps of the randoms and clusters in use, for the figure of the footprint."""
+    order, randoms = _FINEST_FOR_CLUSTERS, paired.randoms
+    expected, size = paired.expected(range(len(paired.serving))), 12 * 4**order
+    weight = np.zeros(size)
+    for rows in blocks(len(randoms), 1 << 22):
+        pixels = pixel_of(2**order, randoms.ra[rows], randoms.dec[rows])
+        weight += np.bincount(pixels, expected[rows], size)
+    most = min(_MOST_MAP_PIXELS, np.count_nonzero(expected) / _RANDOMS_PER_PIXEL)
+    while order and np.count_nonzero(weight) > most:
+        order, weight = order - 1, weight.reshape(-1, 4).sum(axis=1)
+    ours = pixel_of(2**order, paired.clusters.ra, paired.clusters.dec)
+    found = np.bincount(ours, minlength=len(weight))
+    pixel, typical = np.flatnonzero(weight + found), weight @ weight / weight.sum()
+    return DensityMaps(2**order, pixel, (weight[pixel] / typical).round(2), found[pixel])
 
 
 def _far_from(points: Pixels, randoms: Pixels) -> BoolArray:

@@ -14,6 +14,7 @@ from clustercal.report.comparison import (
     same_data,
     tensions,
 )
+from clustercal.report.footprint import footprint_plot
 from clustercal.report.page import Finding, Item, Section, page_outputs, write_page
 from clustercal.report.results import AT_EDGE, BY_PRIOR, Result, load_results, pipeline_options
 from clustercal.report.verdict import failures, findings, prior_pulls, worst_first
@@ -112,7 +113,7 @@ def _details(results: Sequence[Result]) -> list[Section]:
     ]
     survey: list[Item] = [
         *listings.survey_items(data),
-        *survey_figures.footprint_plot(data.survey),
+        *footprint_plot(data.survey),
         survey_figures.redshift_plot(data),
         *survey_figures.delta_plot(data.survey),
     ]

@@ -3,58 +3,12 @@
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import FuncFormatter
 
-from clustercal.arrays import ARCMIN
 from clustercal.data import DataSet, Survey
 from clustercal.probes.projection import redshift_range
 from clustercal.report.figures import GREY, colour, literal, log_x, panels
 from clustercal.report.page import Plot
 from clustercal.report.tables import interval, richness_bin, with_error
-
-
-def footprint_plot(survey: Survey) -> list[Plot]:
-    """Draw the footprint as its jackknife patches, on an equal-area map."""
-    from scipy.spatial import KDTree
-
-    if (patches := survey.patches) is None:
-        return []
-
-    def directions(ra: np.ndarray, dec: np.ndarray) -> np.ndarray:
-        return np.stack([np.cos(dec) * np.cos(ra), np.cos(dec) * np.sin(ra), np.sin(dec)], axis=-1)
-
-    # The map is cut in the widest gap, so that a footprint across RA = 0 stays whole.
-    ra = np.sort(patches.ra)
-    gaps = np.diff(ra, append=ra[0] + 2 * np.pi)
-    west, pad = ra[gaps.argmax()] + gaps.max(), 1.5 * patches.size
-    ra_pad = min(pad / np.cos(np.abs(patches.dec).max()), gaps.max() / 2)
-    x = np.linspace(west - ra_pad, west + 2 * np.pi - gaps.max() + ra_pad, 700)
-    reach = np.clip([patches.dec.min() - pad, patches.dec.max() + pad], -np.pi / 2, np.pi / 2)
-    y = np.linspace(np.sin(reach[0]), np.sin(reach[1]), 350)
-    distance, patch = KDTree(directions(patches.ra, patches.dec)).query(
-        directions(*np.meshgrid(x, np.arcsin(y))), distance_upper_bound=0.8 * patches.size
-    )
-    shades = np.random.default_rng(1).random(len(ra) + 1)[patch]
-    figure, [axes] = panels(1, size=(7.0, float(np.clip(7 * np.ptp(y) / np.ptp(x), 2.2, 5))))
-    axes.imshow(
-        np.where(np.isfinite(distance), shades, np.nan),
-        cmap="tab20",
-        origin="lower",
-        extent=(np.degrees(x[0]), np.degrees(x[-1]), y[0], y[-1]),
-        aspect="auto",
-        interpolation="none",
-    )
-    axes.invert_xaxis()
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value % 360:g}"))
-    ticks = axes.yaxis.get_major_locator().tick_values(*np.degrees(reach))
-    ticks = [tick for tick in ticks if reach[0] <= np.radians(tick) <= reach[1]]
-    axes.set_yticks(np.sin(np.radians(ticks)), [f"{tick:g}" for tick in ticks])
-    axes.set(xlabel="RA [degrees]", ylabel="Dec [degrees]")
-    caption = (
-        f"The footprint as its {len(ra)} jackknife patches, about {patches.size / ARCMIN:.0f}′ "
-        "wide. They are drawn from their centres, so holes and edges are approximate."
-    )
-    return [Plot("footprint", caption, figure)]
 
 
 def redshift_plot(data: DataSet) -> Plot:

@@ -7,6 +7,7 @@ from clustercal.host.block import put_data, put_fit
 from clustercal.host.patches import module_functions
 from clustercal.host.stage import Setup, Stage
 from clustercal.inference.cell_likelihood import CellLikelihood, ExcessVariance, slice_cells
+from clustercal.inference.mask import require_sound_mask
 from clustercal.parameters import SKEWNESS
 from clustercal.probes.cells import CellOptions, CellProbe
 
@@ -19,6 +20,7 @@ class CellsLikelihood(Stage):
 
     def __init__(self, setup: Setup, options: CellOptions) -> None:
         super().__init__(setup, options)
+        require_sound_mask(self.data, "counts in cells")
         self.probe = self.model.use("cells", options)
         self.parts = slice_cells(self.data.samples, self.probe.cells)
         self.likelihoods = [CellLikelihood(part) for part in self.parts]

@@ -13,6 +13,7 @@ from clustercal.errors import InputError
 from clustercal.host.patches import module_functions
 from clustercal.host.stage import Setup, Stage
 from clustercal.inference.likelihood import Likelihood, build_likelihood
+from clustercal.inference.mask import require_sound_mask
 from clustercal.inference.merging import FittedSeparations, merge_sparse_rows
 from clustercal.parameters import BOOST, PHOTOZ_SCALE, SMALL_SCALE_ERROR, Parameter
 from clustercal.parts import option
@@ -94,6 +95,7 @@ class ClusteringLikelihood(Stage):
         self._constrain("photoz", PHOTOZ_SCALE, 0.0, measured.redshifts.scale_error)
 
     def _set_up_angles(self, options: ClusteringOptions) -> None:
+        require_sound_mask(self.data, "w(theta)")
         physics = Physics(rsd=options.rsd, scale_dependence=options.scale_dependence)
         self.probe, rows = self.model.use("wtheta", physics), self.data.require("wtheta")
         cuts = [

@@ -14,6 +14,7 @@ from clustercal.host.block import read_vector
 from clustercal.host.patches import module_functions
 from clustercal.host.stage import Setup, Stage
 from clustercal.inference.likelihood import build_likelihood, of_pair, within_angles
+from clustercal.inference.mask import require_sound_mask
 from clustercal.parameters import SELECTION_BOOST, SMALL_SCALE_ERROR
 from clustercal.parts import option
 from clustercal.probes.wtheta import served_rows
@@ -120,6 +121,7 @@ class WthetaLikelihood(Stage):
 
     def __init__(self, setup: Setup, options: WthetaOptions) -> None:
         super().__init__(setup, options)
+        require_sound_mask(self.data, "w(theta)")
         rows = with_chosen_covariance(options, self.data.require("wtheta"))
         self.probe, self.keep = self.model.part("wtheta"), kept_rows(options, self.data, rows)
         self.rows = rows.select(self.keep)

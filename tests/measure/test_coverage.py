@@ -6,6 +6,7 @@ import pytest
 from clustercal.catalogs.footprint import Footprint
 from clustercal.catalogs.healpix import SkyMap
 from clustercal.errors import InputError
+from clustercal.inference.mask import require_sound_mask
 from clustercal.measure import measure
 
 QUICK = ("cross_slices.pairs=none", "line_of_sight.edges=none", "cells.nside=0")
@@ -21,6 +22,9 @@ def test_a_catalogue_needs_no_randoms(config):
     assert_unclustered(data)
     assert sum(sample.count for sample in data.samples) == 2000
     assert data.survey.area is None
+    assert data.survey.maps.clusters.sum() == 2000
+    with pytest.raises(InputError, match="unseen holes"):
+        require_sound_mask(data, "w(theta)")
 
 
 def test_a_loose_outline_is_tightened_and_gives_no_area(toy):
