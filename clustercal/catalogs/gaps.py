@@ -101,7 +101,7 @@ def surroundings(clusters: Points) -> SkyMap:
     nside = 2 ** max(_order(max(spacing, _SMALLEST_RADIUS)) - 1, 0)
     held = np.unique(pixel_of(nside, clusters.ra, clusters.dec))
     pixels = np.union1d(held, healpy.get_all_neighbours(nside, held, nest=True))
-    return SkyMap(nside, pixels[pixels >= 0], np.ones(np.sum(pixels >= 0)))
+    return SkyMap(nside, pixels[pixels >= 0], np.ones(np.count_nonzero(pixels >= 0)))
 
 
 class _Sky:

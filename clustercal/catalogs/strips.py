@@ -63,7 +63,7 @@ def empty_strips(
     """
     randoms, expected = randoms[expected > 0], expected[expected > 0]
     xyz, weight = np.vstack([clusters, randoms]), np.append(np.zeros(len(clusters)), expected)
-    found = []
+    found: list[tuple[float, Strip]] = []
     for frame, lengths in _frames(clusters, radius):
         along, across = frame.coordinates(xyz)
         order = np.argsort(across)
