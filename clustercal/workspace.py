@@ -11,6 +11,8 @@ from clustercal.parameters import free_bias, values_lines
 from clustercal.selection.population import free_samples
 
 _FOLDERS = ("pipelines", "values", "priors", "measurement", "data")
+# These pipelines fit a paper's own tables, whatever --data says.
+_PUBLISHED_TABLES = ("costanzi2019", "des_y1")
 _STUB = '''"""Runs this module of whichever clustercal is installed, so the folder can travel."""
 
 from clustercal.host.patches import installed_module
@@ -63,7 +65,7 @@ def _contents(folder: Path, data_file: Path | None) -> dict[Path, bytes]:
         if name.suffix != ".ini":
             continue
         text = content.decode()
-        if name.parts[0] == "pipelines" and data_file:
+        if name.parts[0] == "pipelines" and data_file and name.stem not in _PUBLISHED_TABLES:
             text = _set_data_file(text, data_name(folder, data_file))
         elif name.parts[0] == "values" and data_file:
             text = _set_free_biases(

@@ -199,6 +199,8 @@ def check_parameters(pipeline: LikelihoodPipeline) -> None:
                 f"The likelihoods {' and '.join(fitted)} measure the same pairs of clusters, so "
                 "together they would count them twice. Keep one."
             )
+        if all(block.has_value("likelihoods", f"{x}_like") for x in ("lensing", "profiles")):
+            raise InputError("Lensing masses and profiles measure the same shear. Keep one.")
         read = _names_read(block)
         known = [*COSMOLOGY, *(each for stage in stages_of(pipeline) for each in stage.parameters)]
         optional = {(each.section, each.name) for each in known} - given

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from clustercal import load_pipeline
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology
-from clustercal.data import read_datavector, write_datavector
+from clustercal.data import Survey, read_datavector, write_datavector
 from clustercal.errors import InputError
 from clustercal.halos.bias import tinker10_bias
 from clustercal.host.guards import stages_of
@@ -129,7 +129,9 @@ def test_the_error_of_the_area_is_common_to_all_counts():
 
 
 def test_the_sdss_lensing_table_is_refused_for_another_catalogue():
-    write_datavector("des.fits", replace(read_datavector(DATA), origin="DES", config=""))
+    write_datavector(
+        "des.fits", replace(read_datavector(DATA), origin="DES", config="", survey=Survey(2.0))
+    )
     with pytest.raises(InputError, match="table for your own catalogue"):
         load_pipeline(JOINT, PLANCK | NO_W | {"clustercal.data_file": "des.fits"})
 
@@ -159,3 +161,16 @@ def test_the_surrogate_gives_the_chi2_of_camb_and_keeps_to_its_box():
     assert surrogate.chi2(surrogate.start) == pytest.approx(direct.chi2(direct.start), abs=0.02)
     with pytest.raises(InputError, match="outside the surrogate's box"):
         surrogate.chi2(surrogate.point({f"{section}.sigma_8": 1.25}))
+
+
+def test_a_lensing_table_goes_by_the_richest_cluster_where_the_data_record_it():
+    renamed = replace(read_datavector(DATA), origin="mine", config="")
+    options = PLANCK | NO_W | {"clustercal.data_file": "mine.fits"}
+    write_datavector(
+        "mine.fits", replace(renamed, survey=replace(renamed.survey, richest=296.1795))
+    )
+    load_pipeline(JOINT, options)
+    with pytest.raises(
+        InputError, match=r"richest cluster has 296\.18, but the data vector's has 299"
+    ):
+        load_pipeline(JOINT, PLANCK | NO_W | with_survey(richest=299.46))

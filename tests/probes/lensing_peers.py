@@ -1,9 +1,11 @@
-"""The profiles in lensing_peers.json, which other codes made, as data sets."""
+"""Lensing data from other codes: the profiles in lensing_peers.json, and masses from CCL."""
 
 import json
 from pathlib import Path
 
 import numpy as np
+import pyccl
+from scipy.special import ndtr
 
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.data import DataSet, Nodes, Survey
@@ -48,3 +50,23 @@ def single_halos():
 def survey():
     stacks = [(each["z"], each["counts"], each["richness"]) for each in PEERS["survey"]]
     return _data(stacks, [each["delta_sigma"] for each in PEERS["survey"]])
+
+
+def ccl_masses(table, cosmology, ln_richness, mass_slope, z_slope, scatter):
+    """Return log10 of the mean mass in Msun/h in each row's bin, with massless neutrinos."""
+    h, omega_b = cosmology["h0"], cosmology["omega_b"]
+    ccl = pyccl.Cosmology(
+        *(cosmology["omega_m"] - omega_b, omega_b, h, cosmology["n_s"]), sigma8=cosmology["sigma_8"]
+    )
+    mass, tinker = np.geomspace(5e12, 6e15, 200), pyccl.halos.MassFuncTinker08(mass_def="200m")
+    found = []
+    for row in table:
+        halos, ln_edges = 0, np.log([[row["richness_min"]], [row["richness_max"]]])
+        for z in np.linspace(row["z_min"], row["z_max"], 21)[1::2]:
+            mean = ln_richness + mass_slope * np.log(mass / 5e14) + z_slope * np.log((1 + z) / 1.45)
+            width = np.sqrt(scatter**2 + np.expm1(mean) / np.exp(2 * mean))
+            volume = ccl.comoving_volume_element(1 / (1 + z)) / (1 + z) ** 2
+            chance = np.diff(ndtr((ln_edges - mean) / width), axis=0)[0]
+            halos = halos + chance * volume * tinker(ccl, mass / h, 1 / (1 + z))
+        found.append(np.log10(np.average(mass, weights=halos)))
+    return found

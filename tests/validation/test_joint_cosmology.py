@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from astropy.table import Table
 from numpy.testing import assert_allclose
 from scipy.stats import chi2
 
@@ -15,6 +16,8 @@ from clustercal.data import write_datavector
 from clustercal.inference.fitting import best_fit, sample
 from clustercal.probes.counts import counts_covariance, plan_variance, survey_variance
 from clustercal.probes.projection import cluster_wtheta, matter_templates, plan_projection
+from tests.probes import lensing_peers as peers
+from tests.probes.lensing_peers import ccl_masses
 from tests.validation.mock_suite import SDSS, Suite
 
 pytestmark = pytest.mark.validation
@@ -26,6 +29,25 @@ TRUTHS = {
     "planck": ({"omega_m": 0.31, "sigma_8": 0.81}, (4.1, 0.8, 0.0, 0.2), 1.2),
     "low": ({"omega_m": 0.23, "sigma_8": 0.92}, (4.0, 0.7, 0.5, 0.25), 1.0),
 }
+PEER_VALUES = """
+[cosmological_parameters]
+omega_m = 0.15 0.3 0.4
+sigma_8 = 0.6 0.8 1.1
+h0 = 0.76
+omega_b = 0.045
+n_s = 0.965
+mnu = 0.0
+[richness_mass]
+ln_richness = 3.0 4.3 5.5
+mass_slope = 0.4 0.9 1.3
+z_slope = -4.0 0.0 4.0
+scatter = 0.05 0.15 0.5
+[lensing]
+concentration = 0.3 1.2 2.5
+f_mis = 0.25
+tau_mis = 0.17
+m = 0.02
+"""
 
 
 def mean_of_mocks(suite):
@@ -55,22 +77,14 @@ def test_the_joint_fit_recovers_the_cosmology_of_mock_catalogues(workspace, name
     write_datavector("mock.fits", mean_of_mocks(suite))
     truth["selection_bias.b0"] = b0
 
-    # The mocks have no shear, so the lensing masses are the model's, from CAMB itself.
-    options = {"clustercal.data_file": "mock.fits", "lensing_like.catalogue": ""}
-    exact = load_pipeline(JOINT, options | {"clustercal.power": "camb"}, truth)
-    table = Path("data/sdss_lensing.csv")
-    text = table.read_text()
-    for old, new in zip(
-        *(exact.at_start("data_vector", f"lensing_{each}") for each in ("data", "theory")),
-        strict=True,
-    ):
-        text = text.replace(f"{old:.3f}", f"{new:.5f}")
-    table.write_text(text)
-    counts, expected = (
-        exact.at_start("data_vector", f"counts_{each}") for each in ("data", "theory")
-    )
-    print("counts over the model's:", counts / expected)
+    # The mocks have no shear, so CCL gives the lensing masses, as measured for the true Omega_m.
+    table = Table.read("data/sdss_lensing.csv", format="ascii.csv", comment="#")
+    table["log10_mass_msun_h"] = ccl_masses(table, cosmology | OTHERS, *relation)
+    table["omega_m"] = cosmology["omega_m"]
+    table.remove_column("catalogue_richest")
+    table.write("data/sdss_lensing.csv", overwrite=True)
 
+    options = {"clustercal.data_file": "mock.fits", "lensing_like.catalogue": ""}
     posterior = load_pipeline(JOINT, options)
     chain = sample(posterior, effective_samples=400, progress=False)
     true = posterior.point(truth)
@@ -79,6 +93,31 @@ def test_the_joint_fit_recovers_the_cosmology_of_mock_catalogues(workspace, name
     assert chain.converged
     # The errors are those of one survey, and the data are several times less noisy.
     assert np.all(abs(chain.mean - true) < chain.sd)
+
+
+def test_counts_and_profiles_from_other_codes_give_back_their_cosmology(workspace):
+    """CCL and cluster_toolkit made them, with distances for another cosmology than the true one."""
+    write_datavector("peers.fits", peers.survey())
+    truth = peers.values("richness_mass") | peers.values("lensing")
+    truth |= peers.values("cosmological_parameters", peers.PEERS["true"])
+    Path("peers.ini").write_text(PEER_VALUES)
+    options = {
+        "clustercal.data_file": "peers.fits",
+        "clustercal.lensing_file": "",
+        "pipeline.modules": "richness_mass counts_like profiles_like",
+        "pipeline.values": "peers.ini",
+        "pipeline.priors": "",
+        "richness_mass.richness_model": "lognormal",
+        "counts_like.correction": 1,
+        "profiles_like.file": "modules/profiles_like/clustercal_profiles_like.py",
+    }
+    posterior = load_pipeline("pipelines/des_y1.ini", options)
+    fit = best_fit(posterior)
+    true = np.array([truth[name.replace("--", ".")] for name in fit.names])
+    for row in zip(fit.names, true, fit.point, fit.error, strict=True):
+        print("{:40} {:7.3f} {:7.3f} +- {:.3f}".format(*row))
+    # The data have no noise.
+    assert np.all(abs(fit.point - true) < 0.3 * fit.error)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,40 @@
+"""The three pipelines that follow a paper on lensing, against that paper's numbers."""
+
+import numpy as np
+import pytest
+
+from clustercal import load_pipeline
+from clustercal.inference.fitting import sample
+from clustercal.measure.command import run
+
+pytestmark = [pytest.mark.validation, pytest.mark.usefixtures("workspace")]
+
+
+def columns(chain, section, *names):
+    return [chain.samples[:, chain.names.index(f"{section}--{name}")] for name in names]
+
+
+def test_the_des_y1_stacks_give_the_relation_of_mcclintock_et_al(public_data):
+    folder = public_data / "des_y1"
+    files = [f"clusters.file={folder / 'desY1a1.csv.gz'}", f"lensing.folder={folder / 'lensing'}"]
+    run("measurement/des_y1_lensing.ini", files)
+    chain = sample(load_pipeline("pipelines/mcclintock2019.ini"), progress=False)
+    ln_a, alpha, beta = columns(chain, "mass_richness", "ln_a", "alpha", "beta")
+    mass = np.exp(ln_a) * (40 / 35) ** alpha * (1.35 / 1.25) ** beta
+    print(*(f"{each.mean():.4g} +- {each.std():.3g}" for each in (mass, alpha, beta)), sep="\n")
+    assert mass.mean() == pytest.approx(3.081e14, 0.05)
+    assert alpha.mean() == pytest.approx(1.356, abs=0.07)
+
+
+@pytest.mark.parametrize(
+    ("name", "s_8", "error"), [("costanzi2019", 0.79, 0.045), ("des_y1", 0.65, 0.04)]
+)
+def test_the_published_tables_give_the_published_s_8(name, s_8, error):
+    chain = sample(load_pipeline(f"pipelines/{name}.ini"), 400, progress=False)
+    omega_m, sigma_8 = columns(chain, "cosmological_parameters", "omega_m", "sigma_8")
+    found = sigma_8 * np.sqrt(omega_m / 0.3)
+    print(
+        *(f"{each.mean():.3f} +- {each.std():.3f}" for each in (found, omega_m, sigma_8)), sep="\n"
+    )
+    assert found.mean() == pytest.approx(s_8, abs=error)
+    assert found.std() == pytest.approx(error, 0.3)
