@@ -59,7 +59,9 @@ CONES = {
         r_edges=tuple(np.geomspace(0.5, 30, 16)),
     ),
 }
-REFINEMENTS = [(1, 1, 1), (2, 2, 1), (2, 2, 2), (3, 3, 2), (4, 4, 2)]
+# Corrfunc searches the sphere around each cylinder, so long cylinders want a finer grid.
+COARSE_GRIDS = [(1, 1, 1), (2, 2, 1), (2, 2, 2), (3, 3, 2), (4, 4, 2)]
+FINE_GRIDS = [(4, 4, 2), (6, 6, 2), (8, 8, 4), (12, 12, 4)]
 
 
 def ours(
@@ -97,9 +99,8 @@ def compare(name: str, cone: Cone, with_peer: bool) -> None:
     print(f"{name:16}{cone.fraction:9.3f}{seconds:9.2f}", end="", flush=True)
     if with_peer:
         largest, weight = randoms[0], randoms[0].points.weight
-        trials = {
-            x: timed(partial(corrfunc, cone, largest, largest, x), runs=1) for x in REFINEMENTS
-        }
+        grids = FINE_GRIDS if cone.pi_edges[-1] > 3 * cone.r_edges[-1] else COARSE_GRIDS
+        trials = {x: timed(partial(corrfunc, cone, largest, largest, x), runs=1) for x in grids}
         best = min(trials, key=trials.__getitem__)
         theirs, rr = trials[best]
         for a, b in list(combinations_with_replacement(randoms + data, 2))[1:]:
