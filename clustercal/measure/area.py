@@ -72,7 +72,7 @@ def check_area(
     if survey.area is None:
         return survey, []
     limits = []
-    if inputs.footprint is not None and settings.region.area:
+    if inputs.footprint is not None and (settings.region.area or inputs.area_curve):
         outline, _ = replace(inputs.footprint, region=settings.region).areas(paired.bins.redshift)
         limits.append(("the footprint holds", np.array([survey.area / outline]), _FOOTPRINT_ERROR))
     # Randoms that are split too may keep to a part of the sky, and drawn ones fill the footprint.
