@@ -22,7 +22,7 @@ def make_dense_mock(c1, seed=1, more=()):
         [
             *("bins.richness=20 30 inf", "bins.n_theta=2", "bins.theta_max=80", "region.area="),
             *("jackknife.patches=150", "cross_slices.pairs=none", "cells.nside=0"),
-            "output.file=dense.fits",
+            *("output.file=dense.fits", "line_of_sight.edges=none"),
         ],
     )
 

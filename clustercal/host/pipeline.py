@@ -216,7 +216,8 @@ def _build(
         raise InputError("The pipeline has no clustercal module. Give one of those in pipelines/.")
     # A report's overrides go to all of its chains, which may run different modules.
     guards.check_options(pipeline, () if files else _overrides(options))
-    guards.check_parameters(pipeline)
+    with contextlib.redirect_stdout(io.StringIO()):
+        guards.check_parameters(pipeline)
     return PipelinePosterior(pipeline)
 
 

@@ -10,6 +10,7 @@ from clustercal.arrays import FloatArray
 from clustercal.data import Abundance, Correlations, Survey, whole_slices
 from clustercal.inference.likelihood import build_likelihood
 from clustercal.inference.posterior import Posterior
+from clustercal.probes.wtheta import validated_rows
 
 _FEWEST_EXPECTED = 5
 
@@ -53,11 +54,14 @@ def between_slices(posterior: Posterior, point: FloatArray | None) -> BetweenSli
     data = posterior.data
     if data.cross_slices is None:
         return None
-    rows, matrix = whole_slices(data.samples, data.cross_slices)
+    cross = data.cross_slices
+    if not (served := cross.usable & validated_rows(data.samples, cross)).any():
+        return None
+    rows, matrix = whole_slices(data.samples, cross := cross.select(served))
     own_projection = "wtheta_like" in posterior.modules and "matter_w" not in posterior.modules
     if point is None or own_projection or not posterior.writes("cluster_bias", "bias"):
         return BetweenSlices(rows, None)
-    return BetweenSlices(rows, matrix @ predict_wtheta(posterior, point, data.cross_slices))
+    return BetweenSlices(rows, matrix @ predict_wtheta(posterior, point, cross))
 
 
 def _slice_tests(between: BetweenSlices) -> list[NullTest]:

@@ -199,7 +199,7 @@ def _corner(results: Sequence[Result], done: Sequence[Result]) -> Figure:
     for index, name in enumerate(names):
         plotter.subplots[-1, index].set_xlabel(literal(symbol(name)), fontsize="large")
         low, high = (bottom := plotter.subplots[-1, index]).get_xlim()
-        ticks, margin = np.array(MaxNLocator(4).tick_values(low, high)), 0.1 * (high - low)
+        ticks, margin = np.array(MaxNLocator(3).tick_values(low, high)), 0.1 * (high - low)
         bottom.set_xticks(ticks[(ticks > low + margin) & (ticks < high - margin)])
         if index:
             plotter.subplots[index, 0].set_ylabel(literal(symbol(name)), fontsize="large")

@@ -18,7 +18,7 @@ DOUBTFUL_PULL, FAILING_PULL = 2.5, 3.0
 # The priors shift ln M by about the square of its statistical error, or up to three times that.
 _WEAK = 0.4
 _DECIDED_BY_EDGE = 1.5
-_AMPLITUDES = {"mass_richness": POWER_LAW[0], "richness_mass": "richness_mass--ln_richness"}
+_AMPLITUDES = (POWER_LAW[0], "richness_mass--ln_richness", "occupation--log10_m1")
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
@@ -68,9 +68,10 @@ def _information(result: Result) -> list[Finding]:
     """Say whether it is the data that give the mass."""
     if result.relation is None:
         return []
-    amplitude, found = _AMPLITUDES.get(result.posterior.model.relation or "", ""), []
-    if (fixed := amplitude in result.posterior.fixed) or result.roles.get(amplitude) == BY_PRIOR:
-        why = f"{symbol(amplitude)} is {'fixed' if fixed else BY_PRIOR}"
+    roles = result.roles | dict.fromkeys(result.posterior.fixed, "fixed")
+    found = []
+    if given := [name for name in _AMPLITUDES if roles.get(name) in ("fixed", BY_PRIOR)]:
+        why = f"{symbol(given[0])} is {roles[given[0]]}"
         found.append(Finding(f"This mass is not a measurement: {why}.", "failure"))
     elif result.relation.at_pivot[1] > _WEAK:
         text = (
@@ -91,7 +92,7 @@ def _selection(result: Result) -> list[Finding]:
         return []
     if BOOST not in chain.names:
         truth = posterior.data.truth
-        allowed_for = any(name.startswith("selection_bias--") for name in chain.names)
+        allowed_for = "selection_bias--b0" in (*chain.names, *posterior.fixed)
         if allowed_for or posterior.fixed.get(BOOST) or (truth and not truth.get(BOOST)):
             return []
         text = (

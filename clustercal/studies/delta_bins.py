@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-from scipy.optimize import least_squares
 
 from clustercal import measure
 from clustercal.arrays import FloatArray
@@ -14,6 +13,7 @@ from clustercal.inference.likelihood import build_likelihood, within_angles
 from clustercal.inference.posterior import Posterior
 from clustercal.measure.selection import Labels, sample_labels, select_clusters
 from clustercal.model import Model
+from clustercal.optimise import least_squares, slopes
 from clustercal.parameters import (
     ALPHA,
     ASSEMBLY_BIAS,
@@ -25,11 +25,13 @@ from clustercal.parameters import (
     SIGMA,
 )
 from clustercal.parts import Point
+from clustercal.probes.wtheta import served_rows
 from clustercal.selection.mass_richness import PIVOT_RICHNESS, MassRichness, mean_log_mass
 from clustercal.selection.population import Clusters
 from clustercal.studies.study import Json
 
 INTRINSIC_SCATTER = 0.3
+_STEP = 1e-4
 _FEWEST_FOR_SCATTER = 10
 
 
@@ -60,7 +62,8 @@ def fit_biases(base: Posterior, model: Model, point: Point) -> Json:
     where assembly bias is strong. So the errors are the jackknife's, carried through the fit.
     """
     rows = model.data.require("wtheta")
-    kept, slices = rows.usable, np.array([each.slice_index for each in model.data.samples])
+    kept = served_rows(model.data.samples, rows)
+    slices = np.array([each.slice_index for each in model.data.samples])
     if fitted := base.fitted_rows():
         theirs = np.array([each.slice_index for each in base.data.samples])[fitted.first]
         for number in np.unique(slices):
@@ -78,16 +81,15 @@ def fit_biases(base: Posterior, model: Model, point: Point) -> Json:
         w = model.part("wtheta").predict(point, Clusters(bias))[..., kept]
         return (w - rows.w) @ likelihood.whitening
 
-    found = least_squares(residuals, np.full(len(slices), 3.0))
-    covariance = np.linalg.inv(found.jac.T @ found.jac)
-    if not found.success:
+    found, covariance = least_squares(residuals, np.full(len(slices), 3.0), _STEP)
+    if not found.converged:
         raise InputError("No best fit of the biases in bins of Delta was found. Use fewer bins.")
-    response = covariance @ found.jac.T @ likelihood.whitening.T
+    response = covariance @ slopes(residuals, found.point, _STEP) @ likelihood.whitening.T
     return {
-        "bias": found.x,
+        "bias": found.point,
         "weighting": covariance,
         "covariance": response @ rows.with_jackknife().covariance @ response.T,
-        "chi2": np.sum(residuals(found.x) ** 2),
+        "chi2": np.sum(residuals(found.point) ** 2),
         "dof": len(rows.w) - len(slices),
     }
 

@@ -15,8 +15,8 @@ from clustercal.report.page import Finding, Plot
 from clustercal.report.tables import signed, symbol, to_precision
 from clustercal.studies.study import Json, Study
 
-_MODELS = ("mass_richness", "richness_mass", "bias_richness", "cluster_bias")
-_SCATTERS = ("mass_richness--sigma", "richness_mass--scatter")
+_MODELS = ("mass_richness", "richness_mass", "occupation", "bias_richness", "cluster_bias")
+_SCATTERS = ("mass_richness--sigma", "richness_mass--scatter", "occupation--scatter")
 
 
 def targets(posterior: Posterior) -> dict[str, str]:

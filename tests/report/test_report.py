@@ -68,6 +68,7 @@ def test_a_report_has_the_sdss_result_and_an_unconverged_chain_then_clears_it(tm
     assert page.text.index("Mean M200m") < page.text.index("Priors and posteriors")
     assert "Simet" in page.text
     assert any("its own jackknife" in each for each in summary["cautions"])
+    assert any("allows no boost" in each for each in summary["cautions"])
     for name in ("mass_richness", "corner", "wtheta_z2", "correlation_matrix", "footprint"):
         assert (folder / f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")
     assert re.search(

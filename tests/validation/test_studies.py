@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from clustercal import read_datavector, studies
+from clustercal.studies.study import Study
 from tests.delta_mock import make_dense_mock, study_of_mock
 from tests.pipelines import PAPER_PHYSICS, SDSS
 
@@ -70,13 +71,15 @@ def test_weights_remove_a_gradient_and_the_halves_of_a_mock_hold_all_of_it():
 
 
 @pytest.mark.parametrize("d1", [0.0, 3.6])
-def test_d1_is_recovered_over_many_mocks(d1):
+def test_d1_is_recovered_over_many_mocks(d1, monkeypatch):
+    monkeypatch.setattr(Study, "_judge", lambda _: {})
     found = []
-    for seed in range(1, 11):
+    for seed in range(1, 41):
         make_dense_mock(d1, seed)
         summary = study_of_mock("assembly-bias")
         found.append((summary["d1"], summary["d1_error"]))
     values, errors = np.transpose(found)
     print(f"d1 = {d1}:", values.mean(), values.std(ddof=1), errors.mean())
     assert values.mean() == pytest.approx(d1, abs=3 * errors.mean() / np.sqrt(len(values)))
-    assert 0.4 < values.std(ddof=1) / errors.mean() < 1.7
+    # Forty mocks measure a scatter to 11%.
+    assert np.std((values - d1) / errors, ddof=1) == pytest.approx(1, abs=0.28)
