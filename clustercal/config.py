@@ -15,6 +15,8 @@ from clustercal.errors import InputError, suggest
 
 Section = TypeVar("Section")
 
+# What stands for the blinding phrase wherever a config is recorded.
+WITHHELD = "(withheld)"
 _NOT_A_NUMBER = "{input} is not a number. Write it with a decimal point and no unit."
 # Our words for pydantic's kinds of error.
 _CURES = {
@@ -38,10 +40,13 @@ class Config:
 
     @property
     def text(self) -> str:
-        """An ini file with these settings, without comments or empty keys."""
+        """An ini file with these settings, without comments, empty keys or the blinding phrase."""
+        sections = dict(self.sections)
+        if sections.get("blinding", {}).get("phrase"):
+            sections["blinding"] = {"phrase": WITHHELD}
         return "\n".join(
             f"[{section}]\n" + "".join(f"{key} = {text}\n" for key, text in keys.items() if text)
-            for section, keys in self.sections.items()
+            for section, keys in sections.items()
         )
 
     def check_sections(self, known: Collection[str], prefixes: Sequence[str] = ()) -> None:

@@ -26,6 +26,7 @@ from clustercal.report.verdict import failures, findings
 
 BEYOND_RICHNESS, BEYOND_REDSHIFT, NO_MASS = 1, 2, 4
 MAX_Z = 8.0
+BLIND_COLUMN = "M200M_BLIND"
 COLUMNS = ("M200M", "M200M_ERR", "M200M_ERR_CALIBRATION", "M200M_FLAG")
 _FORMATS: dict[str, dict[str, Any]] = {
     ".fits": {"format": "fits"},
@@ -161,7 +162,7 @@ def _outputs(output: Path, names: Sequence[str]) -> Outputs:
 
     def recognise(path: Path) -> bool:
         with suppress(InputError), open_table(path, "clusters") as earlier:
-            return sorted(earlier.names) == sorted([*names, *COLUMNS])
+            return {*earlier.names, BLIND_COLUMN} == {*names, *COLUMNS, BLIND_COLUMN}
         return False
 
     outputs = Outputs(output.parent, "masses", recognise=recognise, label=output.name)
@@ -203,6 +204,8 @@ def run(
         *relation.richness_range, *relation.z_range
     )
     table.meta["MASSCAL"] = ascii(f"clustercal, from {chain.name}, for {ranges}")[1:-1]
+    if result.posterior.data.blind:
+        table[BLIND_COLUMN] = True  # Not every format has a header.
     _write(table, output, outputs, options)
     for finding in findings(result):
         if finding.kind in ("caution", "headline"):

@@ -22,6 +22,9 @@ STATISTICS = {
     "lensing_masses": ("lensing masses", "Set [clustercal] lensing_file"),
     "profiles": ("lensing profiles", "Measure again with a [lensing] folder or file"),
 }
+BLIND_NOTICE = (
+    "BLIND. The data were shifted by a secret amount, so no mass or cosmology here is the true one."
+)
 _CURE = "Make the file again with `clustercal measure`."
 
 
@@ -46,6 +49,8 @@ class DataSet:
     shot_noise
         [sample, sample]. One over the effective number of clusters on the diagonal, plus one over
         that of the randoms wherever two samples share them.
+    blind
+        Whether every statistic has been shifted by a secret amount.
     """
 
     samples: tuple[Sample, ...]
@@ -61,6 +66,7 @@ class DataSet:
     line_of_sight: LineOfSight | None = None
     lensing_masses: LensingMasses | None = None
     profiles: Profiles | None = None
+    blind: bool = False
 
     @overload
     def require(self, name: Literal["wtheta"]) -> Correlations: ...
@@ -70,10 +76,17 @@ class DataSet:
         """Return one of the `STATISTICS`, or refuse a data set that lacks it."""
         what, cure = STATISTICS[name]
         if (statistic := getattr(self, name)) is None:
+            if self.blind and name in ("cells", "lensing_masses"):
+                cure = "They cannot be blinded. Measure again without [blinding]"
             raise InputError(
                 f"The data vector has no {what}. {cure}, or use a pipeline that does not fit it."
             )
         return statistic
+
+
+def shown_count(data: DataSet, sample: Sample) -> str:
+    """Return a count to print. A shifted one would unblind whoever knows the catalogue's size."""
+    return "blind" if data.blind and data.survey.area else f"{sample.count:,}"
 
 
 def with_rows(data: DataSet, rows: Correlations, fitted: BoolArray) -> DataSet:

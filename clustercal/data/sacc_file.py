@@ -69,6 +69,8 @@ def _to_sacc(data: DataSet) -> "Sacc":
         blocks.append(_add_counts(file, data))
     if blocks:
         file.add_covariance(block_diag(*blocks))
+    if data.blind:
+        file.metadata["blind"] = True
     # Without its w, so that blinding the points leaves no copy of them.
     rest = replace(data, wtheta=data.wtheta and replace(data.wtheta, w=0 * data.wtheta.theta))
     to_hdus(rest).writeto(buffer := io.BytesIO())

@@ -24,6 +24,7 @@ from cosmosis import (
 from cosmosis.output import OutputBase, output_registry
 from cosmosis.samplers.emcee.emcee_sampler import EmceeSampler as StockEmcee
 
+from clustercal.data.dataset import BLIND_NOTICE
 from clustercal.errors import InputError, abort_job, choose
 from clustercal.host import guards, outputs
 from clustercal.host.sampler import EmceeSampler
@@ -174,6 +175,8 @@ def _open_chain(
         "clustercal_workdir": os.path.relpath(Path.cwd(), path.resolve().parent),
         chainfile.RANK_KEY: (rank + 1) * (files > 1),
     }
+    if pipeline.clustercal_setup.model.data.blind:
+        header["clustercal_blind"] = BLIND_NOTICE
     for key, item in (header | inputs).items():
         output.metadata(key, item)
     if output.resumed and output.delimiter.strip():

@@ -1,5 +1,6 @@
 """What all of our CosmoSIS modules have in common: each is one part of the pipeline's model."""
 
+import logging
 from collections.abc import Callable, Sequence
 from configparser import ConfigParser
 from dataclasses import dataclass, fields, replace
@@ -13,6 +14,7 @@ from clustercal.arrays import FloatArray
 from clustercal.config import Config
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.data import DataSet, read_datavector
+from clustercal.data.dataset import BLIND_NOTICE
 from clustercal.errors import InputError
 from clustercal.host.block import put_data, put_fit, read_parameters, read_vector
 from clustercal.host.spectra import ParameterSource, TableSource
@@ -82,7 +84,15 @@ def pipeline_setup(pipeline: LikelihoodPipeline) -> Setup:
     if not shared.data_file:
         raise InputError("[clustercal] has no data_file. Add a line `data_file = ...` to it.")
     data = read_datavector(shared.data_file)
+    if data.blind:
+        logging.getLogger("clustercal").warning(BLIND_NOTICE)
     if shared.lensing_file:
+        if data.blind:
+            raise InputError(
+                f"{shared.data_file} is blind, but {shared.lensing_file} is not shifted with it, "
+                "and a fit of both would show the shift. Remove [clustercal] lensing_file. "
+                "Profiles in the measurement's [lensing] section are blinded with the rest."
+            )
         from clustercal.inference.tables import read_lensing  # slow to import
 
         data = replace(data, lensing_masses=read_lensing(Path(shared.lensing_file)))

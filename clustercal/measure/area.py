@@ -13,6 +13,7 @@ from clustercal.measure.settings import Settings
 
 # How well the area is known from a footprint, and from the pairs of randoms.
 _FOOTPRINT_ERROR = 0.01
+_DRAWN_EDGE_ERROR = 0.04  # where the clusters themselves drew its edge
 _PAIRS_ERROR = 0.06
 
 
@@ -74,7 +75,8 @@ def check_area(
     limits = []
     if inputs.footprint is not None and (settings.region.area or inputs.area_curve):
         outline, _ = replace(inputs.footprint, region=settings.region).areas(paired.bins.redshift)
-        limits.append(("the footprint holds", np.array([survey.area / outline]), _FOOTPRINT_ERROR))
+        error = _DRAWN_EDGE_ERROR if survey.edge_from_clusters else _FOOTPRINT_ERROR
+        limits.append(("the footprint holds", np.array([survey.area / outline]), error))
     # Randoms that are split too may keep to a part of the sky, and drawn ones fill the footprint.
     if inputs.randoms is not None and survey.split not in paired.randoms.columns:
         covered = covered.reshape(paired.bins.shape[0], -1).max(axis=1)

@@ -13,9 +13,10 @@ from clustercal.config import read_config
 from clustercal.data import DataSet
 from clustercal.data.correlations import describe_angles
 from clustercal.data.dataset import check_datavector, with_notes
-from clustercal.data.files import is_ours, replace_datavector
+from clustercal.data.files import earlier_versions, is_ours, read_datavector, replace_datavector
 from clustercal.errors import InputError, abort_job
 from clustercal.measure.analytic import add_analytic_covariance
+from clustercal.measure.blinding import blind
 from clustercal.measure.core import caution, measure_statistics
 from clustercal.measure.inputs import Inputs, read_inputs
 from clustercal.measure.lensing import StackSettings, gather_stacks, stack_settings
@@ -42,7 +43,7 @@ def measure_catalogue(
     comm
         An mpi4py communicator, among whose ranks the pair counts are divided.
     """
-    data = measure_statistics(inputs, settings, centres=centres, comm=comm)
+    data = _as_asked(measure_statistics(inputs, settings, centres=centres, comm=comm), settings)
     rows, told = data.require("wtheta"), len(data.survey.notes)
     if settings.covariance.method != "jackknife":
         data = add_analytic_covariance(data, keep_jackknife=settings.keeps_jackknife)
@@ -59,6 +60,10 @@ def measure_catalogue(
     return data
 
 
+def _as_asked(data: DataSet, settings: Settings | StackSettings) -> DataSet:
+    return blind(data, settings.blinding.phrase) if settings.blinding.phrase else data
+
+
 def measure(config_path: str | Path, overrides: Sequence[str] = ()) -> DataSet:
     """Return the data vector of a config, with overrides ``section.key=value``. Write nothing."""
     return _measure(_settings(config_path, overrides))
@@ -66,12 +71,15 @@ def measure(config_path: str | Path, overrides: Sequence[str] = ()) -> DataSet:
 
 def _settings(config_path: str | Path, overrides: Sequence[str]) -> Settings | StackSettings:
     config = read_config(config_path, overrides)
+    if "blinding" in config.sections and not config.sections["blinding"].get("phrase"):
+        # Besides the wish to unblind, a phrase that starts with # or ; ends up here.
+        caution(["[blinding] has no phrase, so this measurement is NOT blind."], None)
     return stack_settings(config) or read_settings(config)
 
 
 def _measure(settings: Settings | StackSettings, comm: Any = None) -> DataSet:
     if isinstance(settings, StackSettings):
-        return gather_stacks(settings)
+        return _as_asked(gather_stacks(settings), settings)
     return measure_catalogue(read_inputs(settings), settings, comm=comm)
 
 
@@ -80,8 +88,10 @@ def run(config_path: str | Path, overrides: Sequence[str] = ()) -> None:
     with mpi_job() as comm:
         settings = _settings(config_path, overrides)
         _check_outputs(settings, Path(config_path))
+        _check_kept_copies(settings)
         data = _measure(settings, comm)
         if comm is None or comm.rank == 0:
+            _check_kept_copies(settings, data)
             print(summary(data))
             for path, as_sacc in ((settings.output.file, False), (settings.output.sacc, True)):
                 if path is not None:
@@ -111,6 +121,20 @@ def _check_outputs(settings: Settings | StackSettings, config_path: Path) -> Non
             taken.add(path.resolve())
             continue
         raise InputError(f"[output] {key} = {path} {fault}. Choose another name.")
+
+
+def _check_kept_copies(settings: Settings | StackSettings, data: DataSet | None = None) -> None:
+    """Refuse to write blind data where a kept copy has the true values, or the true counts."""
+    paths = [path for path in (settings.output.file, settings.output.sacc) if path]
+    for copy in (each for path in paths for each in (path, *earlier_versions(path))):
+        if settings.blinding.phrase and copy.exists() and is_ours(copy):
+            earlier = read_datavector(copy)
+            if not earlier.blind or (data and bool(data.survey.area) != bool(earlier.survey.area)):
+                raise InputError(
+                    f"{copy} is not blind{' in the same way' * earlier.blind}, and a copy of it "
+                    "beside the new data vector would give the shift away. Choose another name in "
+                    "[output], or move that file away."
+                )
 
 
 @contextmanager

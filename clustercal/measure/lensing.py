@@ -10,9 +10,14 @@ from clustercal.catalogs.loading import ClusterFile, read_clusters
 from clustercal.config import Config
 from clustercal.data import DataSet, Sample, Survey, make_window
 from clustercal.errors import InputError
-from clustercal.measure.settings import Output
+from clustercal.measure.settings import Blinding, Output
 
-_SECTIONS: dict[str, type] = {"clusters": ClusterFile, "lensing": LensingFiles, "output": Output}
+_SECTIONS: dict[str, type] = {
+    "clusters": ClusterFile,
+    "lensing": LensingFiles,
+    "blinding": Blinding,
+    "output": Output,
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class StackSettings:
 
     clusters: ClusterFile
     lensing: LensingFiles
+    blinding: Blinding
     output: Output
     text: str
 

@@ -16,7 +16,7 @@ from clustercal.clustering.engines import ENGINES
 from clustercal.clustering.jackknife import METHODS
 from clustercal.clustering.limits import check_size
 from clustercal.clustering.samples import Bins
-from clustercal.config import Config
+from clustercal.config import WITHHELD, Config
 from clustercal.errors import InputError, suggest
 
 # Percival et al.'s correction, the most demanding, is finite only beyond this many spare patches.
@@ -136,6 +136,20 @@ class CellGrid:
 
 
 @dataclass(frozen=True)
+class Blinding:
+    """The section [blinding]."""
+
+    phrase: str = field(default="", repr=False)
+
+    def __post_init__(self) -> None:
+        if self.phrase == WITHHELD:
+            raise InputError(
+                "This config was recorded in a blind data vector, which does not hold the phrase. "
+                "Set [blinding] phrase again; to unblind, remove that line."
+            )
+
+
+@dataclass(frozen=True)
 class Output:
     """The section [output]."""
 
@@ -161,6 +175,7 @@ class Settings:
     members: MemberFile = field(default_factory=MemberFile)
     lensing: LensingFiles = field(default_factory=LensingFiles)
     sz: SzFile = field(default_factory=SzFile)
+    blinding: Blinding = field(default_factory=Blinding)
     output: Output = field(default_factory=Output)
     conditions: dict[str, Condition] = field(default_factory=dict)
     subregions: dict[str, Region] = field(default_factory=dict)
@@ -207,6 +222,7 @@ SECTIONS: dict[str, type] = {
     "members": MemberFile,
     "lensing": LensingFiles,
     "sz": SzFile,
+    "blinding": Blinding,
     "output": Output,
 }
 

@@ -4,17 +4,19 @@ import numpy as np
 
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE
 from clustercal.data import Correlations, DataSet, whole_slices
+from clustercal.data.dataset import BLIND_NOTICE, shown_count
 
 
 def summary(data: DataSet) -> str:
     """Describe what was dropped, the samples, the diagnostics and the vector."""
     survey = data.survey
-    lines = [f"Dropped: {lost.count:,} {lost.reason}" for lost in survey.dropped]
+    lines = [BLIND_NOTICE] * data.blind
+    lines += [f"Dropped: {lost.count:,} {lost.reason}" for lost in survey.dropped]
     lines.append("sample     redshift      richness    clusters   sigma_z")
     for sample in data.samples:
         z, richness = (f"{low:g}-{high:g}" for low, high in (sample.z_range, sample.richness_range))
-        sigma = sample.mean_sigma_z
-        lines.append(f"{sample.name:<10} {z:<13} {richness:<10} {sample.count:>9,} {sigma:>9.4f}")
+        sigma, count = sample.mean_sigma_z, shown_count(data, sample)
+        lines.append(f"{sample.name:<10} {z:<13} {richness:<10} {count:>9} {sigma:>9.4f}")
     if survey.area is not None:
         area, error = survey.area / SQUARE_DEGREE, survey.area_error / SQUARE_DEGREE
         lines.append(f"Effective area: {area:,.1f} +- {error:.1f} square degrees")

@@ -27,6 +27,7 @@ def chain_summary(result: Result) -> dict[str, Any]:
     summary: dict[str, Any] = {
         "chain": str(result.file.path),
         "sampler": chain.sampler,
+        "blind": result.posterior.data.blind,
         "quotable": not failures(result),
         "failures": failures(result),
         "converged": chain.converged,
@@ -154,5 +155,5 @@ def report(paths: Sequence[str | Path], folder: Path, overrides: Sequence[str]) 
     }
     title = f"Cluster calibration: {', '.join(result.label for result in results)}"
     sections = [Section("Verdict", verdict(results)), *_details(results)]
-    write_page(outputs, title, sections, summary)
+    write_page(outputs, title, sections, summary, blind=any(each["blind"] for each in chains))
     print(f"\nWrote {folder / 'index.html'}, with summary.json, figures/ and tables/ beside it.")

@@ -8,6 +8,7 @@ import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.data import DataSet
+from clustercal.data.dataset import shown_count
 from clustercal.report.page import Finding, Item, Listing
 from clustercal.report.published import is_catalogue, published_relations
 from clustercal.report.relation import has_power_law
@@ -141,7 +142,7 @@ def survey_items(data: DataSet) -> list[Item]:
             sample.name,
             interval(sample.z_range, "z"),
             richness_bin(sample, survey.split),
-            f"{sample.count:,}",
+            shown_count(data, sample),
             f"{sample.nodes.weight @ sample.nodes.richness:.1f}",
             f"{sample.mean_z:.3f}",
             f"{sample.mean_sigma_z:.4f}",

@@ -4,7 +4,7 @@ import base64
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from clustercal.report.tables import Table
 from clustercal.version import VERSION
 
 Kind = Literal["headline", "fine", "caution", "failure", "plain"]
+_WATERMARK: dict[str, Any] = {"size": 50, "alpha": 0.15, "ha": "center", "va": "center"}
 _PAGE = ("index.html", "summary.json")
 
 
@@ -111,17 +112,26 @@ def write_page(
     sections: Sequence[Section],
     summary: dict[str, Any],
     texts: Mapping[str, str] = {},
+    *,
+    blind: bool,
 ) -> None:
-    """Write index.html, summary.json, figures/, tables/ and any further `texts`, by file name."""
+    """Write index.html, summary.json, figures/, tables/ and any further `texts`, by file name.
+
+    Figures and tables travel alone, so each says for itself if it is `blind`.
+    """
+    title, summary = "BLIND. " * blind + title, summary | {"blind": blind}
     sections = [section for section in sections if section.items]
     files = []
     with outputs.writing() as scratch:
         for item in (item for section in sections for item in section.items):
             if isinstance(item, Table):
                 files.append(f"tables/{item.name}.tex")
-                write_text(scratch / files[-1], item.latex)
+                table = replace(item, caption="BLIND. " * blind + item.caption)
+                write_text(scratch / files[-1], table.latex)
             elif isinstance(item, Plot):
                 files += [f"figures/{item.name}.{kind}" for kind in ("png", "pdf")]
+                if blind:
+                    item.figure.text(0.5, 0.5, "BLIND", **_WATERMARK)
                 save_figure(item.figure, scratch / "figures" / item.name)
         for name, text in texts.items():
             write_text(scratch / name, text)

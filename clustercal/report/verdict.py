@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import erfcx
 
+from clustercal.data.dataset import BLIND_NOTICE
 from clustercal.inference.chainfile import SAME_POSTERIOR
 from clustercal.report.page import Finding, Kind
 from clustercal.report.published import published_relations
@@ -41,6 +42,8 @@ def _mass(result: Result, quotable: bool) -> list[Finding]:
         f"Mean M200m = {to_precision(middle, middle - low)} (+{above}, −{below}) × "
         f"10{str(power).translate(_SUPERSCRIPTS)} M☉ {where}: ln M = {with_error(ln_mass, error)}."
     )
+    if result.posterior.data.blind:
+        return [Finding(f"BLIND. {text}", "headline")]
     return [Finding(text, "headline"), *_against_published(result)]
 
 
@@ -246,6 +249,7 @@ def _data(result: Result) -> list[Finding]:
             "default, [wtheta_like] covariance = analytic, avoids that."
         )
         found.append(Finding(text, "caution"))
+    found += [Finding(BLIND_NOTICE, "caution")] * result.posterior.data.blind
     return found + [Finding(note, "caution") for note in result.posterior.data.survey.notes]
 
 

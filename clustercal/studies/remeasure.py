@@ -19,6 +19,11 @@ def measurement(study: Study, changes: Mapping[str, Any] = {}) -> measure.Settin
     """Return the settings that made the data vector, with the user's changes and then these."""
     if "line_of_sight" not in study.base.likelihoods:
         changes = {"line_of_sight.edges": "none", **changes}
+    if study.base.data.blind:
+        raise InputError(
+            "The data vector is blind, and measuring again would unblind it. Measure each variant "
+            "yourself with the same [blinding] phrase, and give all their chains to one report."
+        )
     overrides = [f"{key}={value}" for key, value in {**study.measure, **changes}.items()]
     if study.settings.config:
         config = read_config(study.settings.config, overrides)
@@ -30,6 +35,11 @@ def measurement(study: Study, changes: Mapping[str, Any] = {}) -> measure.Settin
             "config with -p study.config=FILE."
         )
     settings = measure.read_settings(config)
+    if settings.blinding.phrase:
+        raise InputError(
+            f"{config.name} has a [blinding] phrase, but the study's data vector is not blind. "
+            "Give the config that made it."
+        )
     if missing := [path for path in settings.input_files if not path.exists()]:
         raise InputError(
             f"Measuring again needs {missing[0]}, which is not there. Work in the folder where the "

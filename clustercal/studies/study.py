@@ -171,7 +171,7 @@ class Study:
         ]
         sections = [Section("Results", items), Section("Inputs", inputs)]
         title = f"{self.name.replace('-', ' ').capitalize()}: {self.pipeline.stem}"
-        write_page(self.outputs, title, sections, summary, self.texts)
+        write_page(self.outputs, title, sections, summary, self.texts, blind=data.blind)
         print(f"\nWrote {self.outputs.folder / 'index.html'} and summary.json.")
 
 
@@ -193,6 +193,8 @@ def open_study(
     settings: Any = config.section("study", kind)
     config.sections.pop("study", None)
     values, measure = _take(config, "values"), _take(config, "measure")
+    if any(key.startswith("blinding.") for key in measure):
+        raise InputError("A study records its settings, so it takes no blinding phrase. Remove it.")
     if measure and not isinstance(settings, MeasuringSettings):
         raise InputError(
             f"The {name} study measures nothing. Remove -p measure.{next(iter(measure))}."

@@ -1,0 +1,269 @@
+"""Blinding: move a measurement to a universe that only the phrase knows (Muir et al. 2020).
+
+It comes before the analytic covariances, so that those are fitted to the blind values.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from clustercal.arrays import FloatArray, IntArray
+from clustercal.data import Correlations, DataSet
+from clustercal.data.correlations import join_rows
+from clustercal.data.dataset import with_rows
+from clustercal.data.line_of_sight import LineOfSight
+from clustercal.errors import InputError
+from clustercal.measure.withholding import check_blindable, rounded, without_clues
+from clustercal.model import Model
+from clustercal.optimise import least_squares
+from clustercal.parameters import (
+    ALPHA,
+    BETA,
+    BOOST,
+    CONCENTRATION,
+    LN_A,
+    OMEGA_M,
+    RICHNESS_MASS,
+    SIGMA_8,
+    Parameter,
+)
+
+# The least and greatest size of the shift in ln(mass), and the greatest in ln(S_8) and ln(Omega_m).
+MASS_SHIFT = (0.3, 0.55)
+S_8_SHIFT, OMEGA_M_SHIFT = 0.06, 0.1
+# Loose priors for the reference, which need only come near the data: (centre, width).
+_RELATION = {LN_A: (33.5, 1.0), ALPHA: (1.2, 0.3), BETA: (0.0, 1.5)}
+_LN_RICHNESS, _MASS_SLOPE, _Z_SLOPE, _ = RICHNESS_MASS
+_FORWARD = {_LN_RICHNESS: (4.2, 1.0), _MASS_SLOPE: (0.8, 0.15), _Z_SLOPE: (0.0, 1.5)}
+_MODEL_ERROR = 0.1
+_FEW_PAIRS = 5.0
+_MIXED_AT_ONCE = 100
+
+Values = dict[str, float]
+
+
+@dataclass(frozen=True, repr=False)
+class Shift:
+    """What a phrase stands for. `seed` serves the mixing of sparse rows."""
+
+    ln_mass: float
+    omega_m: float
+    sigma_8: float
+    seed: int
+
+    @classmethod
+    def of(cls, phrase: str) -> "Shift":
+        """Draw the shift from the phrase alone, so that all data and bins share it."""
+        digest = hashlib.sha256(" ".join(phrase.split()).encode(errors="surrogatepass")).digest()
+        mass, s_8, omega_m = np.frombuffer(digest[:12], "<i4") / 2**31
+        size = MASS_SHIFT[0] + abs(mass) * (MASS_SHIFT[1] - MASS_SHIFT[0])
+        # With the sign of the mass's, S_8 makes up some of the counts that heavier clusters lose.
+        s_8 = np.copysign(s_8, mass)
+        return cls(
+            float(np.copysign(size, mass)),
+            float(OMEGA_M.default * np.exp(OMEGA_M_SHIFT * omega_m)),
+            float(SIGMA_8.default * np.exp(S_8_SHIFT * s_8 - OMEGA_M_SHIFT * omega_m / 2)),
+            int.from_bytes(digest[12:]),
+        )
+
+    def applied(self, values: Values) -> Values:
+        """Return the parameters of the shifted universe, for either kind of relation."""
+        moved = values | {OMEGA_M.key: self.omega_m, SIGMA_8.key: self.sigma_8}
+        if LN_A.key in values:
+            return moved | {LN_A.key: values[LN_A.key] + self.ln_mass}
+        lower = values[_MASS_SLOPE.key] * self.ln_mass
+        return moved | {_LN_RICHNESS.key: values[_LN_RICHNESS.key] - lower}
+
+
+def blind(data: DataSet, phrase: str) -> DataSet:
+    """Return a measurement with every statistic shifted, and all else that could tell withheld.
+
+    Notes
+    -----
+    The blind value is m(shifted) + s [d - m(reference)], for the model m. Shot noise would betray
+    the true counts, so s scales each residual to the error that the blind data set implies.
+    """
+    check_blindable(data)
+    shift = Shift.of(phrase)
+    rng = np.random.default_rng(shift.seed)
+    with threadpool_limits(1, "blas"):
+        hidden = without_clues(data, _counts(data, shift))
+        if data.wtheta is not None:
+            rows = _angles(data, hidden, shift, rng)
+            hidden = with_rows(hidden, rows, np.arange(len(rows.w)) < len(data.wtheta.w))
+        if data.line_of_sight is not None:
+            hidden = replace(hidden, line_of_sight=_separations(data, hidden, shift, rng))
+        if (profiles := data.profiles) is not None:
+            priors = _RELATION | {CONCENTRATION: (1.0, 0.2)}
+            model, values = Model(data), profiles.delta_sigma
+            before, after = _predictions(
+                lambda point: model.predict(point, "profiles"),
+                values,
+                profiles.error,
+                priors,
+                shift,
+            )
+            hidden = replace(
+                hidden, profiles=replace(profiles, delta_sigma=values + after - before)
+            )
+    return hidden
+
+
+def _predictions(
+    predict: Callable[[Values], FloatArray],
+    measured: FloatArray,
+    error: FloatArray,
+    priors: Mapping[Parameter, tuple[float, float]],
+    shift: Shift,
+    model_error: float = _MODEL_ERROR,
+) -> tuple[FloatArray, FloatArray]:
+    """Return the model at a rough fit to `measured`, and at that fit once it is shifted."""
+    centre, width = np.transpose(list(priors.values()))
+
+    keys, (lower, upper) = [each.key for each in priors], np.transpose([x.limits for x in priors])
+
+    def point(x: FloatArray) -> Values:
+        return dict(zip(keys, x.tolist(), strict=True))
+
+    def residuals(points: FloatArray) -> FloatArray:
+        misfit = np.array([predict(point(x)) for x in points]) - measured
+        return np.hstack([misfit / error, (points - centre) / width])
+
+    error = np.hypot(error, model_error * predict(point(centre)))
+    best = point(least_squares(residuals, centre, width / 100, (lower, upper))[0].point)
+    return predict(best), predict(shift.applied(best))
+
+
+def _counts(data: DataSet, shift: Shift) -> IntArray | None:
+    """Return the blind counts, or None where no counts can be fitted."""
+    samples = data.samples
+    if data.survey.area is None:
+        return None
+    try:
+        model = Model(replace(data, profiles=None), "richness_mass")
+        model.part("richness_mass")
+    except InputError:  # The forward model refuses these samples, as it would in any fit.
+        return None
+    areas = data.survey.areas(samples[-1].slice_index + 1)
+    area = np.array([areas[each.slice_index] / each.mean_weight for each in samples])
+    count = np.array([each.count for each in samples])
+
+    def predict(values: Values) -> FloatArray:
+        return np.maximum(area * model.clusters(values).density, 1e-10)
+
+    error = np.hypot(count**0.5, _MODEL_ERROR * count)
+    before, after = _predictions(predict, count, error, _FORWARD, shift, model_error=0)
+    moved = after * (count / before) ** np.sqrt(before / after)
+    # Whole numbers: exact products would let the true ones be found by trial.
+    return np.maximum(np.rint(moved), 2).astype(int)
+
+
+@dataclass(frozen=True)
+class _Pairs:
+    """Rows of a correlation: their samples, their bin across the sky, and the jackknife error."""
+
+    first: IntArray
+    second: IntArray
+    annulus: IntArray
+    value: FloatArray
+    share: FloatArray
+    error: FloatArray
+
+    def expected(self, data: DataSet) -> FloatArray:
+        """Return the number of distinct pairs, were the clusters of `data` unclustered."""
+        assert data.shot_noise is not None
+        number = 1 / np.diag(data.shot_noise)
+        return number[self.first] * number[self.second] * self.share / self.orders
+
+    def weighted(self, data: DataSet, value: FloatArray) -> FloatArray:
+        """Return the weighted number of pairs that a correlation `value` implies."""
+        total = np.array([each.count * each.mean_weight for each in data.samples])
+        possible = total[self.first] * total[self.second] / self.orders
+        return possible * self.share * np.maximum(1 + value, 0)
+
+    @property
+    def orders(self) -> IntArray:
+        return 1 + (self.first == self.second)
+
+
+def _shifted_pairs(
+    rows: _Pairs,
+    predict: Callable[[Values], FloatArray],
+    true: DataSet,
+    hidden: DataSet,
+    shift: Shift,
+    rng: np.random.Generator,
+) -> tuple[FloatArray, FloatArray]:
+    """Return the blind rows, and the factor by which the error of each has changed."""
+    expected, priors = rows.expected(true), _RELATION | {BOOST: (0.1, 0.3)}
+    before, after = _predictions(predict, rows.value, expected**-0.5, priors, shift)
+    old, new = (
+        np.sqrt((1 + np.maximum(model, 0)) / rows.expected(data))
+        for model, data in ((before, true), (after, hidden))
+    )
+    # The part of the error that is not shot noise goes as the clustering itself.
+    excess = np.bincount(rows.annulus, (rows.error / old) ** 2) / np.bincount(rows.annulus)
+    from_shot = np.maximum(excess, 1)[rows.annulus] ** -0.5
+    scale = from_shot * new / old + (1 - from_shot) * (after @ before) / (before @ before)
+    pull = (rows.value - before) / old
+    # A row with no pair would lie at -1, and so show how far it was moved. Rotating the residuals
+    # of sparse rows among themselves hides that, and keeps their chi2.
+    if n_sparse := np.sum(expected < _FEW_PAIRS):
+        sparse = rng.permutation(np.argsort(expected)[: max(n_sparse, 8)])
+        for part in np.array_split(sparse, 1 + len(sparse) // _MIXED_AT_ONCE):
+            pull[part] = np.linalg.qr(rng.normal(size=(len(part), len(part))))[0] @ pull[part]
+    return after + scale * old * pull, scale
+
+
+def _angles(true: DataSet, hidden: DataSet, shift: Shift, rng: np.random.Generator) -> Correlations:
+    """Return all the rows of w(theta), the fitted ones first."""
+    rows = true.require("wtheta")
+    if true.cross_slices is not None and true.cross_covariance is not None:
+        rows = join_rows(rows, true.cross_slices, true.cross_covariance)
+        own = true.require("wtheta").influence
+        padding = ((0, len(true.cross_slices.w)), (0, 0))
+        rows = replace(rows, influence=None if own is None else np.pad(own, padding))
+    assert rows.random_share is not None
+    share, model = rounded(rows.random_share, 3), Model(replace(true, wtheta=rows))
+    pairs = _Pairs(rows.first, rows.second, rows.angle_bin, rows.w, share, rows.error)
+    w, scale = _shifted_pairs(pairs, model.predict, true, hidden, shift, rng)
+    # The jackknife of a sparse row tells how many pairs it holds.
+    kept = scale * (pairs.expected(true) >= _FEW_PAIRS)
+    shot = np.diag((kept == 0) / pairs.expected(hidden))
+    return replace(
+        rows,
+        w=w,
+        pairs=pairs.weighted(hidden, w),
+        random_share=share,
+        covariance=rows.covariance * np.outer(kept, kept) + shot,
+        influence=None if rows.influence is None else rows.influence * kept[:, np.newaxis],
+    )
+
+
+def _separations(
+    true: DataSet, hidden: DataSet, shift: Shift, rng: np.random.Generator
+) -> LineOfSight:
+    measured: LineOfSight = true.require("line_of_sight")
+    rows, model = measured.rows, Model(true)
+    annulus, share = np.unique(rows.r_min, return_inverse=True)[1], rounded(rows.random_share, 2)
+    pairs = _Pairs(rows.first, rows.second, annulus, rows.xi, share, measured.jackknife_error)
+    xi, scale = _shifted_pairs(
+        pairs, lambda values: model.predict(values, "line_of_sight"), true, hidden, shift, rng
+    )
+    # The randoms add a little to the shot noise.
+    added = rounded(np.mean(rows.shot_variance * pairs.expected(true)), 3)
+    shot_variance = added / pairs.expected(hidden)
+    moved = replace(
+        rows,
+        xi=xi,
+        pairs=pairs.weighted(hidden, xi),
+        random_share=share,
+        shot_variance=shot_variance,
+    )
+    # A sparse row's jackknife error tells how many pairs it holds.
+    error = measured.jackknife_error * scale
+    error = np.where(pairs.expected(true) < 4 * _FEW_PAIRS, np.sqrt(shot_variance), error)
+    return LineOfSight(moved, hidden.require("line_of_sight").redshifts, error)

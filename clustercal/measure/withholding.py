@@ -1,0 +1,130 @@
+"""What a blind data set may hold. A field that is not listed here cannot be blinded."""
+
+from dataclasses import MISSING, fields, is_dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from clustercal.arrays import FloatArray, IntArray
+from clustercal.data import Correlations, DataSet, Sample, Survey, Trend
+from clustercal.data.lensing import Profiles, Stack
+from clustercal.data.line_of_sight import LineOfSight, RedshiftErrors, SeparationRows
+from clustercal.errors import InputError
+
+# For each record, the fields that say nothing of the shift, and those that blinding replaces.
+# Add a field to the first only if it depends on neither the clustering, the masses nor the counts.
+FIELDS: dict[type, tuple[str, str]] = {
+    DataSet: (
+        "config",
+        "samples wtheta cross_slices cross_covariance line_of_sight profiles survey shot_noise "
+        "origin truth cells lensing_masses blind",
+    ),
+    Sample: (
+        "slice_index richness_index z_range richness_range nodes window split_index split_range "
+        "mean_weight",
+        "count",
+    ),
+    Survey: (
+        "split patches notes richest edge_from_clusters",
+        "area area_error slice_areas area_curve dropped trends abundances delta sz_delta maps",
+    ),
+    Correlations: (
+        "first second angle_bin theta_min theta_max covariance_method patches rough",
+        "w pairs covariance random_share influence",
+    ),
+    LineOfSight: ("", "rows redshifts jackknife_error"),
+    SeparationRows: (
+        "first second r_min r_max pi_min pi_max",
+        "xi pairs random_share shot_variance",
+    ),
+    RedshiftErrors: (
+        "patchiness offset scale tail_fraction tail_scale correlation",
+        "spec_fraction spectra scale_error",
+    ),
+    Profiles: ("stack r_min r_max covariance omega_m h0 comoving stacks", "delta_sigma"),
+    Stack: ("z_range richness_range nodes source_z calibration boost", ""),
+}
+_NOISE_STEP = 0.02
+
+
+def check_blindable(record: Any) -> None:
+    """Refuse a record that holds anything of which blinding does not know."""
+    known = " ".join(FIELDS[type(record)]).split()
+    for field in fields(record):
+        value = getattr(record, field.name)
+        if field.name not in known and (field.default is MISSING or value is not field.default):
+            raise InputError(
+                f"{type(record).__name__}.{field.name} cannot be blinded, and might give the shift "
+                "away. Measure without it, or without [blinding]."
+            )
+        for part in value if isinstance(value, tuple) else (value,):
+            if is_dataclass(part) and type(part) in FIELDS:
+                check_blindable(part)
+
+
+def rounded(values: ArrayLike, digits: int) -> FloatArray:
+    """Keep so many significant digits of positive values, which hides any ratio of two counts."""
+    unit = 10 ** (np.floor(np.log10(values)) + 1 - digits)
+    return np.round(values / unit) * unit
+
+
+def without_clues(data: DataSet, counts: IntArray | None) -> DataSet:
+    """Return `data` with blind `counts`, and without all that blinding does not shift.
+
+    With None for `counts` the true ones stay, and the area goes, so that no fit can use them.
+    """
+    survey = data.survey
+    maps = survey.maps and replace(survey.maps, clusters=None)
+    data = replace(
+        data,
+        blind=True,
+        origin=f"BLIND. {data.origin}",
+        truth={},
+        cells=None,
+        lensing_masses=None,
+        survey=replace(survey, maps=maps),
+    )
+    if counts is None:
+        no_area = replace(data.survey, area=None, area_error=0.0, slice_areas=(), area_curve=None)
+        return replace(data, survey=no_area)
+    true = np.array([each.count for each in data.samples])
+    ratio = float(counts.sum() / true.sum())
+    survey = replace(
+        data.survey,
+        trends=tuple(_with_noise(trend, ratio**-0.5) for trend in survey.trends),
+        dropped=(),
+        abundances=(),
+        delta=None,
+        sz_delta=None,
+        maps=None,  # The noise in the randoms would show their number, and so the clusters'.
+    )
+    samples = tuple(replace(s, count=int(n)) for s, n in zip(data.samples, counts, strict=True))
+    data = replace(data, samples=samples, survey=survey)
+    if data.shot_noise is not None:
+        # The randoms' small part of the noise would show the ratios of the true counts.
+        excess = np.ceil(np.diag(data.shot_noise) * true / _NOISE_STEP) * _NOISE_STEP
+        data = replace(data, shot_noise=np.diag(excess / counts))
+    if measured := data.line_of_sight:
+        errors, fraction = measured.redshifts, measured.redshifts.spec_fraction.round(2)
+        errors = replace(
+            errors,
+            spec_fraction=fraction,
+            spectra=int(rounded(errors.spectra * ratio, 2)) if errors.spectra else 0,
+            scale_error=float(rounded(errors.scale_error, 1 if errors.spectra else 2)),
+        )
+        data = replace(data, line_of_sight=replace(measured, redshifts=errors))
+    return data
+
+
+def _with_noise(trend: Trend, factor: float) -> Trend:
+    """Scale a trend's departures and their errors alike, which keeps its chi2."""
+    return replace(
+        trend,
+        before=1 + factor * (trend.before - 1),
+        after=1 + factor * (trend.after - 1),
+        before_error=factor * trend.before_error,
+        after_error=factor * trend.after_error,
+        slope=factor * trend.slope,
+        slope_error=factor * trend.slope_error,
+    )

@@ -1,0 +1,139 @@
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+import pytest
+
+from clustercal import InputError, Model, read_datavector, write_datavector
+from clustercal.config import parse_config
+from clustercal.data import Survey
+from clustercal.files import shipped_root
+from clustercal.measure import read_settings, withholding
+from clustercal.measure.blinding import MASS_SHIFT, Shift, blind
+from clustercal.measure.command import run
+
+PHRASE = "seven green herons"
+SHIFT = Shift.of(PHRASE)
+
+
+@pytest.fixture(scope="module")
+def true():
+    """SDSS, as it is between the counting and the analytic covariances."""
+    data = read_datavector(shipped_root() / "data" / "sdss_dr8_ngc.fits")
+    return replace(
+        data,
+        wtheta=data.wtheta.with_jackknife(),
+        line_of_sight=replace(data.line_of_sight, factors=None),
+        truth={"mass_richness--ln_a": 33.4},
+    )
+
+
+@pytest.fixture(scope="module")
+def hidden(true):
+    return blind(true, PHRASE)
+
+
+def counts(data):
+    return np.array([sample.count for sample in data.samples])
+
+
+def test_the_phrase_alone_sets_a_shift_of_either_sign():
+    assert Shift.of(" seven  green herons") == SHIFT != Shift.of(PHRASE + ".")
+    masses = np.array([Shift.of(str(n)).ln_mass for n in range(400)])
+    assert np.all((abs(masses) >= MASS_SHIFT[0]) & (abs(masses) <= MASS_SHIFT[1]))
+    assert np.mean(masses > 0) == pytest.approx(0.5, abs=0.08)
+
+
+def test_data_without_noise_move_onto_the_shifted_model(true):
+    model, values = Model(true), {"mass_richness.ln_a": 33.4, "selection_bias.boost": 0.2}
+    values |= {"mass_richness.alpha": 1.2, "mass_richness.beta": 0.5}
+    rows = replace(true.line_of_sight.rows, xi=model.predict(values, "line_of_sight"))
+    exact = replace(
+        true,
+        wtheta=replace(true.wtheta, w=model.predict(values)),
+        cross_slices=None,
+        line_of_sight=replace(true.line_of_sight, rows=rows),
+    )
+    hidden, shifted = blind(exact, PHRASE), SHIFT.applied(values)
+    for statistic, moved in (
+        ("wtheta", hidden.wtheta.w),
+        ("line_of_sight", hidden.line_of_sight.rows.xi),
+    ):
+        before, after = (model.predict(each, statistic) for each in (values, shifted))
+        assert np.linalg.norm(moved - after) < 0.1 * np.linalg.norm(after - before)
+
+
+def test_pairs_and_shot_noise_lead_back_to_the_blind_values_alone(true, hidden):
+    number = counts(hidden)
+    assert np.all(abs(np.log(number / counts(true))) > 0.3)
+    np.testing.assert_allclose(1 / np.diag(hidden.shot_noise), number, rtol=0.03)
+    separations = hidden.line_of_sight.rows
+    for rows, value in ((hidden.wtheta, hidden.wtheta.w), (separations, separations.xi)):
+        orders = 1 + (rows.first == rows.second)
+        unclustered = number[rows.first] * number[rows.second] * rows.random_share / orders
+        np.testing.assert_allclose(rows.pairs / unclustered, np.maximum(1 + value, 0))
+    assert np.ptp(separations.shot_variance * unclustered) < 1e-9
+
+
+def test_jackknife_errors_are_those_of_the_blind_counts(true, hidden):
+    def over_poisson(rows):
+        return np.median(rows.error * np.sqrt(rows.pairs) / (1 + rows.w))
+
+    assert over_poisson(hidden.wtheta) == pytest.approx(over_poisson(true.wtheta), rel=0.1)
+
+
+def test_rows_that_held_no_pair_do_not_all_lie_low(true, hidden):
+    empty = true.line_of_sight.rows.pairs == 0
+    assert np.all(true.line_of_sight.rows.xi[empty] < 0)
+    assert np.mean(hidden.line_of_sight.rows.xi[empty] > 0) > 0.3
+
+
+def test_what_cannot_be_shifted_is_withheld(hidden):
+    survey = hidden.survey
+    assert not any([hidden.truth, hidden.cells, survey.abundances, survey.dropped, survey.maps])
+    with pytest.raises(InputError, match="cannot be blinded"):
+        hidden.require("cells")
+
+
+def test_counts_that_cannot_be_fitted_stay_true(true):
+    hidden = blind(replace(true, survey=replace(true.survey, split="DELTA")), PHRASE)
+    assert np.array_equal(counts(hidden), counts(true))
+    assert hidden.survey.area is None
+
+
+def test_blinding_knows_every_field_that_a_measurement_fills():
+    added_later = {"Correlations.jackknife", "LineOfSight.factors"}
+    unknown = {
+        f"{kind.__name__}.{field.name}"
+        for kind, names in withholding.FIELDS.items()
+        for field in fields(kind)
+        if field.name not in " ".join(names).split()
+    }
+    assert unknown == added_later, "Shift or withhold the new field, and name it in FIELDS."
+
+
+def test_an_unknown_statistic_is_refused(true, monkeypatch):
+    @dataclass(frozen=True)
+    class Richer(Survey):
+        mean_shear: float | None = None
+
+    monkeypatch.setitem(withholding.FIELDS, Richer, withholding.FIELDS[Survey])
+    with pytest.raises(InputError, match="mean_shear cannot be blinded"):
+        blind(replace(true, survey=Richer(mean_shear=0.01)), PHRASE)
+
+
+def test_the_command_stores_neither_the_phrase_nor_an_unblinded_copy(config, baseline, capsys):
+    asked = [f"blinding.phrase={PHRASE}", "line_of_sight.edges=none", "output.sacc=blind.sacc"]
+    write_datavector("replaced/wtheta.1.fits", baseline)
+    with pytest.raises(InputError, match=r"wtheta\.1\.fits is not"):
+        run(config, asked)
+    run(config, [*asked, "output.file=blind.fits"])
+    printed = capsys.readouterr().out
+    assert printed.startswith("BLIND")
+    assert "herons" not in printed
+    for name in ("blind.fits", "blind.sacc"):
+        data = read_datavector(name)
+        assert data.blind
+        assert "herons" not in repr(data)
+        assert not np.isin(data.cross_slices.w, baseline.cross_slices.w).any()
+    with pytest.raises(InputError, match="does not hold the phrase"):
+        read_settings(parse_config(data.config))
