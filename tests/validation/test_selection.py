@@ -1,0 +1,105 @@
+"""The default fit, of xi(R, pi) with the boost free, on N-body cones and on mocks."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from scipy import stats
+from scipy.spatial import KDTree
+
+import clustercal
+from clustercal import mocks
+from clustercal.clustering.points import unit_vectors
+from clustercal.config import read_config
+from clustercal.files import shipped_root
+from clustercal.measure import read_settings
+from tests.cones import BOOST, LN_A, TRUE_LN_A, default_posterior, measure_cone, summarise
+
+pytestmark = pytest.mark.validation
+CONFIGS = shipped_root() / "measurement"
+
+
+@pytest.mark.parametrize(
+    ("richness", "spectra"), [("LAMBDA", 0.8), ("LAMBDA", 0.0), ("LAMBDA_MEMBERS", 0.8)]
+)
+def test_the_cones_give_back_their_mass(public_data, richness, spectra):
+    fits = [
+        summarise(default_posterior(measure_cone(public_data, number, richness, spectra)))
+        for number in (1, 2, 3)
+    ]
+    ln_a, boost = (np.array([fit.mean(name) for fit in fits]) for name in (LN_A, BOOST))
+    print(f"\n{richness}, {spectra:.0%} spectra: ln A {ln_a.round(2)} +- {fits[0].sd(LN_A):.2f}")
+    print(f"mean {ln_a.mean():.3f}, boost {boost.round(2)} +- {fits[0].sd(BOOST):.2f}")
+    assert ln_a.mean() == pytest.approx(TRUE_LN_A[richness], abs=0.1)
+    if richness == "LAMBDA_MEMBERS":
+        assert abs(boost.mean()) < fits[0].sd(BOOST)
+    else:
+        assert boost.mean() > 0.15
+
+
+def with_holes(radius, seed):
+    """Remove the clusters in discs of `radius` degrees that cover a tenth of the sky."""
+    rng, chord = np.random.default_rng(seed), 2 * np.sin(np.radians(radius) / 2)
+    centres = rng.normal(size=(round(-np.log(0.9) * 4 / chord**2), 3))
+    tree = KDTree(centres / np.linalg.norm(centres, axis=1, keepdims=True))
+    return lambda clusters: clusters.select(tree.query(unit_vectors(clusters.points).T)[0] > chord)
+
+
+@cache
+def best_ln_a(folder, number, radius):
+    holes = {"change": with_holes(radius, number)} if radius else {}
+    posterior = default_posterior(measure_cone(folder, number, "LAMBDA", 0.8, **holes))
+    return clustercal.best_fit(posterior).point[posterior.names.index(LN_A)]
+
+
+@pytest.mark.parametrize("radius", [0.5, 1.5])
+def test_holes_that_the_randoms_lack_leave_the_mass_alone(public_data, radius):
+    shifts = [best_ln_a(public_data, n, radius) - best_ln_a(public_data, n, 0) for n in (1, 2, 3)]
+    print(f"\nholes of {radius} degrees move ln A by {np.round(shifts, 3)}")
+    assert abs(np.mean(shifts)) < 0.1
+
+
+def mock_fits(count, *overrides):
+    """Yield each mock's data and its posterior, with the errors of the halo model held at zero."""
+    plan = mocks.plan_mock(
+        mocks.read_mock_settings(CONFIGS / "mock_selection_catalog.ini", overrides)
+    )
+    cheaper = ("randoms.multiple=30", "cross_slices.pairs=none", "jackknife.patches=100")
+    config = read_config(CONFIGS / "mock_selection.ini", (*cheaper, "cells.nside=0"))
+    settings, centres = read_settings(config), None
+    for seed in range(1, count + 1):
+        data = mocks.measure_mock(plan, mocks.draw_clusters(plan, seed), settings, seed, centres)
+        held = {"halo_bias.b_scaling": 0, "halo_bias.small_scale": 0, "projection.f": 0}
+        held["mass_richness.sigma"] = data.truth["mass_richness--sigma"]
+        yield data, summarise(default_posterior(data, values=held))
+
+
+def recovery(fits):
+    """Return the mean error of ln A, its statistical error, the coverage and chi2's p-values."""
+    rows = [
+        (fit.mean(LN_A) - data.truth[LN_A], fit.sd(LN_A), fit.rank(LN_A, data.truth[LN_A]))
+        + (fit.mean(BOOST) - data.truth[BOOST], fit.sd(BOOST), fit.fit.chi2, fit.fit.dof)
+        for data, fit in fits
+    ]
+    offset, error, rank, boost, boost_error, chi2, dof = np.transpose(rows)
+    covered = np.mean(np.abs(rank - 0.5) < 0.34)
+    print(
+        f"\n{len(rows)} mocks: ln A less truth {offset.mean():+.3f} +- {stats.sem(offset):.3f}, "
+        f"error {error.mean():.3f}, scatter {offset.std():.3f}, covered {covered:.0%}; boost "
+        f"{boost.mean():+.3f}, error {boost_error.mean():.3f}, scatter {boost.std():.3f}; chi2 "
+        f"{chi2.mean():.1f} +- {chi2.std():.1f} for {dof.mean():.1f}"
+    )
+    return offset.mean(), error.mean(), covered, stats.chi2.sf(chi2, dof)
+
+
+def test_the_posterior_mean_is_unbiased_and_its_error_honest():
+    offset, error, covered, p_values = recovery(mock_fits(100))
+    assert abs(offset) < error / 4
+    assert 0.61 <= covered <= 0.75
+    assert stats.kstest(p_values, "uniform").pvalue > 0.01
+
+
+@pytest.mark.parametrize(("kernel", "depth"), [("gaussian", 150), ("top_hat", 110)])
+def test_a_kernel_of_another_shape_and_depth_leaves_the_mass_alone(kernel, depth):
+    fits = mock_fits(12, f"counting.kernel={kernel}", f"counting.depth={depth}")
+    assert abs(recovery(fits)[0]) < 0.1
