@@ -99,7 +99,7 @@ def test_the_posterior_mean_is_unbiased_and_its_error_honest():
     assert stats.kstest(p_values, "uniform").pvalue > 0.01
 
 
-@pytest.mark.parametrize(("kernel", "depth"), [("gaussian", 150), ("top_hat", 110)])
+@pytest.mark.parametrize(("kernel", "depth"), [("gaussian", 150), ("tophat", 110)])
 def test_a_kernel_of_another_shape_and_depth_leaves_the_mass_alone(kernel, depth):
     fits = mock_fits(12, f"counting.kernel={kernel}", f"counting.depth={depth}")
     assert abs(recovery(fits)[0]) < 0.1
