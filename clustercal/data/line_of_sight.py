@@ -14,8 +14,8 @@ FIDUCIAL_OMEGA_M = 0.3089
 FIDUCIAL_H0 = 0.6774
 # Mpc/h. On N-body halos the model fails within this transverse separation.
 VALIDATED_R = 6.0
-# The errors that catalogues give are usually good to this, in ln; a single guess is much worse.
-CATALOGUE_SCALE_ERROR, GUESSED_SCALE_ERROR = 0.15, 0.3
+# Spectra show SDSS redMaPPer's own errors to be good to the first, in ln. A guess is much worse.
+CATALOGUE_SCALE_ERROR, GUESSED_SCALE_ERROR = 0.1, 0.3
 _HUBBLE_DISTANCE = 2997.92458 / FIDUCIAL_H0
 
 
@@ -119,6 +119,8 @@ class SeparationCovariance:
     four_clusters, three_clusters
         [cell, cell]. The covariance from two pairs with no cluster in common, at unit bias; and
         from two that share their first cluster, at unit `noise` too.
+    modes
+        [row, mode]. Further scatter in the model's amplitudes, where the jackknife shows it.
     """
 
     xi: FloatArray
@@ -128,16 +130,21 @@ class SeparationCovariance:
     cell: IntArray
     four_clusters: FloatArray
     three_clusters: FloatArray
+    modes: FloatArray
 
 
 @dataclass(frozen=True)
 class LineOfSight:
-    """The measured xi(R, pi). `jackknife_error` is only for comparison with `error`."""
+    """The measured xi(R, pi). `jackknife_error` is only for comparison with `error`.
+
+    The jackknife's `realisations`, [patch, row], are kept only until they have given the `factors`.
+    """
 
     rows: SeparationRows
     redshifts: RedshiftErrors
     jackknife_error: FloatArray
     factors: SeparationCovariance | None = None
+    realisations: FloatArray | None = None
 
     @property
     def analytic(self) -> SeparationCovariance:
@@ -170,7 +177,8 @@ class LineOfSight:
             others = bias[ends[1 - a][i]] * bias[ends[1 - b][j]]
             total += shared * others * parts.three_clusters[cell[a, i], cell[b, j]]
         shot = rows.shot_variance * (1 + np.maximum(parts.xi, 0))
-        return total * parts.crowding[i] * parts.crowding[j] + (i == j) * shot[j]
+        total = total * parts.crowding[i] * parts.crowding[j] + (i == j) * shot[j]
+        return total + sum(mode[i] * mode[j] for mode in parts.modes.T)
 
     @property
     def covariance(self) -> FloatArray:

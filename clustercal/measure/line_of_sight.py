@@ -118,7 +118,8 @@ def measure_line_of_sight(
         return None
     guessed = bool(settings.clusters.sigma_z)
     redshifts = calibrate_errors(paired.clusters, paired.sample.astype(int), offset, guessed)
-    return LineOfSight(rows, redshifts, np.sqrt((len(realisations) - 1) * realisations.var(axis=0)))
+    error = np.sqrt((len(realisations) - 1) * realisations.var(axis=0))
+    return LineOfSight(rows, redshifts, error, realisations=realisations)
 
 
 def within_limits(settings: Settings, n_patches: int) -> tuple[Settings, list[str]]:

@@ -141,7 +141,9 @@ def geometry_terms(
     return cell.reshape(2, -1), (four + four.T) / 2, (three + three.T) / 2
 
 
-def mask_modes(samples: Sequence[Sample], measured: LineOfSight, error: float) -> FloatArray:
+def mask_modes(
+    samples: Sequence[Sample], measured: LineOfSight, error: float = MASK_ERROR
+) -> FloatArray:
     """Return the changes in xi that errors in the mask can make, indexed [row, mode].
 
     Each mode has a unit Gaussian prior. `error` is the standard deviation of the mask's own

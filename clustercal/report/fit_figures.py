@@ -11,8 +11,8 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLoca
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray, IntArray
 from clustercal.data import Correlations, DataSet
 from clustercal.data.line_of_sight import FIDUCIAL_H0
-from clustercal.inference.merging import FittedSeparations, Merging
 from clustercal.parameters import BOOST
+from clustercal.probes.merging import FittedSeparations, Merging
 from clustercal.report.figures import GREY, colour, literal, log_x, panels
 from clustercal.report.nulls import BetweenSlices
 from clustercal.report.page import Plot

@@ -14,11 +14,11 @@ from clustercal.host.patches import module_functions
 from clustercal.host.stage import Setup, Stage
 from clustercal.inference.likelihood import Likelihood, build_likelihood
 from clustercal.inference.mask import require_sound_mask
-from clustercal.inference.merging import FittedSeparations, merge_sparse_rows
 from clustercal.parameters import BOOST, PHOTOZ_SCALE, SMALL_SCALE_ERROR, Parameter
 from clustercal.parts import option
 from clustercal.probes.line_of_sight import LineOfSightPhysics, LineOfSightProbe
 from clustercal.probes.line_of_sight_covariance import MASK_ERROR, mask_modes
+from clustercal.probes.merging import FittedSeparations, merge_sparse_rows
 from clustercal.probes.projection import Physics
 from clustercal.probes.wtheta import served_rows
 

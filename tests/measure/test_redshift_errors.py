@@ -44,7 +44,7 @@ def test_patchy_spectra_and_shared_errors_show_between_neighbours():
     assert found.correlation == pytest.approx(0.25, abs=0.05)
 
 
-@pytest.mark.parametrize(("guessed", "width"), [(False, 0.15), (True, 0.3)])
+@pytest.mark.parametrize(("guessed", "width"), [(False, 0.1), (True, 0.3)])
 def test_a_handful_of_spectra_leaves_the_errors_as_stated_with_a_prior(guessed, width):
     clusters = catalogue(lambda ra, z, rng: 3.0, lambda ra, rng: np.arange(N) < 10)
     found = calibrate(clusters, guessed)

@@ -16,6 +16,8 @@ from clustercal.measure import read_settings
 from tests.cones import BOOST, LN_A, TRUE_LN_A, default_posterior, measure_cone, summarise
 
 pytestmark = pytest.mark.validation
+LINEAR = {"clustering_like.scale_dependence": "F"}
+_NO_WTHETA = ("bins.n_theta=1", "bins.theta_max=60", "covariance.method=jackknife")
 CONFIGS = shipped_root() / "measurement"
 
 
@@ -60,27 +62,31 @@ def test_holes_that_the_randoms_lack_leave_the_mass_alone(public_data, radius):
 
 
 def mock_fits(count, *overrides):
-    """Yield each mock's data and its posterior, with the errors of the halo model held at zero."""
+    """Yield each mock's data and its posterior, with the errors of the halo model held at zero.
+
+    Both have linear bias. A mock could only share the fit's scale dependence, which the cones test.
+    """
+    overrides = ("mock.scale_dependent_bias=F", *overrides)
     plan = mocks.plan_mock(
         mocks.read_mock_settings(CONFIGS / "mock_selection_catalog.ini", overrides)
     )
     cheaper = ("randoms.multiple=30", "cross_slices.pairs=none", "jackknife.patches=100")
-    config = read_config(CONFIGS / "mock_selection.ini", (*cheaper, "cells.nside=0"))
+    config = read_config(CONFIGS / "mock_selection.ini", (*cheaper, "cells.nside=0", *_NO_WTHETA))
     settings, centres = read_settings(config), None
     for seed in range(1, count + 1):
         data = mocks.measure_mock(plan, mocks.draw_clusters(plan, seed), settings, seed, centres)
         held = {"halo_bias.b_scaling": 0, "halo_bias.small_scale": 0, "projection.f": 0}
         held["mass_richness.sigma"] = data.truth["mass_richness--sigma"]
-        yield data, summarise(default_posterior(data, values=held))
+        yield data, summarise(default_posterior(data, LINEAR, held))
 
 
 def recovery(fits):
     """Return the mean error of ln A, its statistical error, the coverage and chi2's p-values."""
-    rows = [
-        (fit.mean(LN_A) - data.truth[LN_A], fit.sd(LN_A), fit.rank(LN_A, data.truth[LN_A]))
-        + (fit.mean(BOOST) - data.truth[BOOST], fit.sd(BOOST), fit.fit.chi2, fit.fit.dof)
-        for data, fit in fits
-    ]
+    rows = []
+    for data, fit in fits:
+        ln_a = (fit.mean(LN_A) - data.truth[LN_A], fit.sd(LN_A), fit.rank(LN_A, data.truth[LN_A]))
+        boost = (fit.mean(BOOST) - data.truth[BOOST], fit.sd(BOOST))
+        rows.append((*ln_a, *boost, fit.fit.chi2, fit.fit.dof))
     offset, error, rank, boost, boost_error, chi2, dof = np.transpose(rows)
     covered = np.mean(np.abs(rank - 0.5) < 0.34)
     print(
