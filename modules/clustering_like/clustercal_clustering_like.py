@@ -1,5 +1,6 @@
 """CosmoSIS module: the likelihood of xi(R, pi) or, where the data lack it, of w(theta)."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -21,6 +22,8 @@ from clustercal.probes.line_of_sight_covariance import MASK_ERROR, mask_modes
 from clustercal.probes.merging import FittedSeparations, merge_sparse_rows
 from clustercal.probes.projection import Physics
 from clustercal.probes.wtheta import served_rows
+
+log = logging.getLogger("clustercal")
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,9 @@ class ClusteringLikelihood(Stage):
                 f"{rows.r_max.max() * FIDUCIAL_H0:g} Mpc/h."
             )
         if (close := rows.r_min * slack < options.r_min).any():
-            print(f"Left out: {close.sum()} rows of xi(R, pi) within R = {options.r_min:g} Mpc/h.")
+            log.warning(
+                "Left out: %d rows within R = %g Mpc/h (r_min).", close.sum(), options.r_min
+            )
         merged = merge_sparse_rows(self.data, self.keep)
         self.fitted: Callable[[FloatArray], FloatArray] = merged
         self.mask_modes = mask_modes(self.data.samples, measured, options.mask_error)
@@ -114,10 +119,11 @@ class ClusteringLikelihood(Stage):
         self._constrain("photoz", PHOTOZ_SCALE, 0.0, CATALOGUE_SCALE_ERROR)
         self._constrain("boost_prior", BOOST, *options.boost_prior)
         if "boost_prior" in self.constraints:
-            print(
-                "w(theta) alone cannot tell selection from mass, so this fit marginalises over a "
-                "prior of {:g} +- {:g} on the boost. `clustercal measure` gives xi(R, pi), which "
-                "measures it.".format(*options.boost_prior)
+            log.warning(
+                "Caution: w(theta) alone cannot tell selection from mass, so this fit marginalises "
+                "over a prior of %g +- %g on the boost. `clustercal measure` gives xi(R, pi), "
+                "which measures it.",
+                *options.boost_prior,
             )
 
     def run(self, block: DataBlock) -> None:

@@ -1,0 +1,108 @@
+"""The default pipelines, on the shipped data."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from clustercal import InputError, Model, best_fit, load_pipeline, read_datavector
+from clustercal.files import shipped_root
+from clustercal.probes.merging import FEWEST_PAIRS, merge_sparse_rows
+from tests.cones import BOOST, LN_A, default_posterior
+from tests.pipelines import RELEASED
+
+SDSS = "pipelines/sdss_dr8.ini"
+HELD = {"mass_richness.sigma": 0.35, "projection.f": 0}
+
+
+@pytest.fixture(scope="module")
+def sdss():
+    return read_datavector(shipped_root() / "data" / "sdss_dr8_ngc.fits")
+
+
+def found(posterior, *names):
+    fit = best_fit(posterior)
+    return [(fit.point[i], fit.error[i]) for i in map(fit.names.index, names)]
+
+
+def with_xi(data, xi):
+    measured = data.line_of_sight
+    return replace(data, line_of_sight=replace(measured, rows=replace(measured.rows, xi=xi)))
+
+
+def test_sdss_shows_the_boost_and_weighs_as_lensing_does(sdss):
+    (ln_a, error), (boost, boost_error) = found(default_posterior(sdss, values=HELD), LN_A, BOOST)
+    # Simet et al. (2017), and the boost that w(theta) needs beside those masses.
+    assert ln_a == pytest.approx(33.24, abs=error)
+    assert boost == pytest.approx(0.31, abs=boost_error)
+    assert boost > 2.5 * boost_error
+
+
+def test_the_analytic_errors_are_the_jackknifes_on_average(sdss):
+    measured = sdss.line_of_sight
+    assert np.mean((measured.jackknife_error / measured.error) ** 2) == pytest.approx(1, abs=0.1)
+
+
+def test_a_mask_error_is_marginalised_over(sdss):
+    truth = {"mass_richness.ln_a": 33.3, "mass_richness.alpha": 1.2, "mass_richness.beta": 0}
+    xi = Model(sdss).predict(truth | {"selection_bias.boost": 0.3}, "line_of_sight")
+    holes = 0.11 * np.exp(-sdss.line_of_sight.rows.r_min / 40)
+    wrong = with_xi(sdss, (1 + xi) * (1 + holes) - 1)
+    [(clean, _)], [(masked, _)] = (
+        found(default_posterior(each, values=HELD), LN_A) for each in (with_xi(sdss, xi), wrong)
+    )
+    trusting = default_posterior(wrong, {"clustering_like.mask_error": 0}, HELD)
+    assert masked == pytest.approx(clean, abs=0.03)
+    assert abs(found(trusting, BOOST)[0][0] - 0.3) > 0.15
+
+
+def test_merged_rows_hold_enough_pairs_and_have_the_covariance_of_their_means(sdss):
+    measured = sdss.line_of_sight
+    rows = measured.rows
+    merged = merge_sparse_rows(sdss, rows.pi_min < 100)
+    matrix = merged(np.eye(len(rows.xi)))
+    assert_allclose(matrix.sum(axis=0), 1)
+    assert np.array_equal(matrix.any(axis=1), rows.pi_min < 100)
+    assert_allclose(merged(rows.pi_min), rows.pi_min[matrix.argmax(axis=0)], atol=1e-9)
+    assert np.median(rows.pairs @ (matrix > 0)) > FEWEST_PAIRS > np.quantile(rows.pairs, 0.3)
+    assert_allclose(
+        merged.covariance(measured), matrix.T @ measured.covariance @ matrix, 1e-9, 1e-15
+    )
+
+
+def test_one_point_and_a_batch_agree(sdss):
+    posterior = default_posterior(sdss)
+    points = posterior.start + np.outer([0.1, -0.2], posterior.prior_sd)
+    alone = [posterior.pipeline.likelihood(point)[0] for point in points]
+    assert_allclose(posterior.log_likelihood(points), alone, 1e-10)
+
+
+def test_wtheta_alone_marginalises_over_the_boost_and_says_so(caplog):
+    posterior = default_posterior(read_datavector(RELEASED / "data/sdss_dr8_ngc.fits"), values=HELD)
+    assert "marginalises over a prior of 0.25 +- 0.15" in caplog.text
+    (ln_a, error), (_, boost_error) = found(posterior, LN_A, BOOST)
+    assert boost_error == pytest.approx(0.15, rel=0.1)
+    assert error > 0.25
+    assert ln_a == pytest.approx(33.24, abs=1.5 * error)
+
+
+@pytest.mark.usefixtures("default_workspace")
+@pytest.mark.parametrize(
+    ("pipeline", "options", "values", "message"),
+    [
+        (
+            SDSS,
+            {"pipeline.modules": "matter_w mass_richness wtheta_like clustering_like"},
+            {},
+            "twice",
+        ),
+        (SDSS, {"clustering_like.r_min": 50}, {}, "leave no data"),
+        (SDSS, {"matter_w.limber": "T"}, {}, r"Nothing reads the section \[matter_w\]"),
+        ("pipelines/selection_bias.ini", {}, {"selection_bias.b0": 1.2}, "Keep boost, or those"),
+        ("pipelines/baxter2016.ini", {}, {"selection_bias.depth": 100}, "nothing without boost"),
+    ],
+)
+def test_settings_that_would_mislead_are_refused(pipeline, options, values, message):
+    with pytest.raises(InputError, match=message):
+        load_pipeline(pipeline, options, values)
