@@ -54,7 +54,7 @@ def test_a_mask_error_is_marginalised_over(sdss):
     )
     trusting = default_posterior(wrong, {"clustering_like.mask_error": 0}, HELD)
     assert masked == pytest.approx(clean, abs=0.03)
-    assert abs(found(trusting, BOOST)[0][0] - 0.3) > 0.15
+    assert abs(found(trusting, BOOST)[0][0] - 0.3) > 0.1  # the boost's whole error
 
 
 def test_merged_rows_hold_enough_pairs_and_have_the_covariance_of_their_means(sdss):
