@@ -26,7 +26,7 @@ file = unused.fits
 [bins]
 richness = 20 28 41 inf
 redshift = 0.1 0.24 0.33
-theta_min = 60 35
+theta_min = 65 35
 theta_max = 120
 n_theta = 2
 [jackknife]
@@ -76,14 +76,16 @@ class Summary:
         return float(self.weight @ (self.samples[name] < value))
 
 
-def summarise(posterior):
+def summarise(posterior, effective_samples=400):
     """Integrate a posterior by importance sampling, which is quicker than a chain."""
     fit, rng = clustercal.best_fit(posterior), np.random.default_rng(0)
     mean, covariance = fit.point, fit.covariance
-    for size in (2000, 6000):
+    for size in (1000, 3000, 6000, 20_000):
         proposal = multivariate_t(mean, covariance, df=6)
         points = proposal.rvs(size, rng)
         weight = softmax(posterior.log_posterior(points) - proposal.logpdf(points))
-        mean, covariance = weight @ points, np.cov(points.T, aweights=weight)
-    assert 1 / (weight @ weight) > 200
+        mean, covariance = weight @ points, (np.cov(points.T, aweights=weight) + covariance) / 2
+        if 1 / (weight @ weight) > effective_samples:
+            break
+    assert 1 / (weight @ weight) > effective_samples / 2
     return Summary(fit, dict(zip(posterior.names, points.T, strict=True)), weight)

@@ -266,4 +266,7 @@ def _separations(
     # A sparse row's jackknife error tells how many pairs it holds.
     error = measured.jackknife_error * scale
     error = np.where(pairs.expected(true) < 4 * _FEW_PAIRS, np.sqrt(shot_variance), error)
-    return LineOfSight(moved, hidden.require("line_of_sight").redshifts, error)
+    own = measured.realisations
+    realisations = None if own is None else xi + scale * (own - rows.xi)
+    redshifts = hidden.require("line_of_sight").redshifts
+    return LineOfSight(moved, redshifts, error, realisations=realisations)
