@@ -13,6 +13,7 @@ from clustercal.errors import InputError, choose, suggest
 from clustercal.parameters import (
     BOOST,
     COSMOLOGY_SECTION,
+    OPTICAL_TERMS,
     PARAMETERS,
     PHOTOZ_SCALE,
     SELECTION_BOOST,
@@ -54,6 +55,16 @@ PARTS: dict[str, Callable[..., Part]] = {**POPULATIONS, **PROBES}
 Values = Mapping[str, ArrayLike] | Point
 
 
+def _refuse_optical_terms(ranges: Ranges) -> None:
+    for each in OPTICAL_TERMS:
+        if any(ranges.get(each.key, ())):
+            raise InputError(
+                f"[{each.section}] {each.name} describes optical selection, and these clusters "
+                "have selection = gas. `clustercal init DIR --data FILE` writes pipelines that "
+                "suit them."
+            )
+
+
 class Model:
     """Predicts the statistics of a data set, for one point or a batch.
 
@@ -92,6 +103,8 @@ class Model:
             raise InputError(
                 f"[selection_bias] {idle[0].name} does nothing without boost. Add that too."
             )
+        if not data.proxy.is_optical:
+            _refuse_optical_terms(ranges)
         widest = max(1.0, *ranges.get(PHOTOZ_SCALE.key, (1.0,)))
         z_max = redshift_range([sample.window for sample in data.samples], widest)[1] + 0.02
         k_max = wavenumber_needed(data.samples, data.wtheta) if data.wtheta else DEFAULT_K_MAX

@@ -83,7 +83,7 @@ COSMOLOGY = tuple(PARAMETERS.values())
 
 MASS_RICHNESS = LN_A, ALPHA, BETA, SIGMA = _declare(
     "mass_richness",
-    ("ln_a", "ln A", "ln of the mean M200m / Msun at richness 35 and z = 0.25",
+    ("ln_a", "ln A", "ln of the mean M200m / Msun at the data's pivot",
      33.15, (25, 40), "30.0  33.7  35.0"),
     ("alpha", "α", "Slope of ln M with ln(richness)", 1.0, _ANY, "-0.5  1.2  4.0"),
     ("beta", "β", "Slope of ln M with ln(1 + z)", 1.0, _ANY, "-20.0  2.0  20.0"),
@@ -118,14 +118,14 @@ ASSEMBLY_BIAS = _declare(
 )
 BIAS_RICHNESS = _declare(
     "bias_richness",
-    ("a", "A(λ)", "Bias at richness 35 and z = 0.25", 3.5, (0, math.inf), "0.5  3.5  10.0"),
+    ("a", "A(λ)", "Bias at the data's pivot", 3.5, (0, math.inf), "0.5  3.5  10.0"),
     ("alpha", "α(λ)", "Slope of ln b with ln(richness)", 0.6, _ANY, "-1.0  0.6  2.0"),
     ("beta", "β(λ)", "Slope of ln b with ln(1 + z)", 2.0, _ANY, "-10.0  2.0  15.0"),
     required=True, source=f"{_BAXTER}, Eq. 10",
 )
 RICHNESS_MASS = _declare(
     "richness_mass",
-    ("ln_richness", "ln λ₀", "Mean of ln(richness) at 5e14 Msun/h and z = 0.45",
+    ("ln_richness", "ln λ₀", "Mean of ln(richness) at 5e14 Msun/h and z = 0.45; other observables count in pivot / 35",
      4.26, (0, 10), "3.0  4.2  5.5"),
     ("mass_slope", "A(M)", "Its slope with ln M", 0.943, (0.1, 2), "0.4  0.75  1.3"),
     ("z_slope", "B(z)", "Its slope with ln(1 + z)", 0.207, _ANY, "-3.0  0.0  3.0"),
@@ -211,6 +211,10 @@ LENSING_TRANSITION = _declare(
     required=True,
 )
 # fmt: on
+
+
+# Effects of counting galaxies, which vanish at zero: the boost, blends and assembly bias.
+OPTICAL_TERMS = (BOOST, EXCESS, BLENDING[0], ASSEMBLY_BIAS[1])
 
 
 def free_bias(sample_name: str) -> Parameter:

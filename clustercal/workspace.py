@@ -60,16 +60,16 @@ def _contents(folder: Path, data_file: Path | None) -> dict[Path, bytes]:
     for path in sorted(Path(__file__).parent.glob("forecast/*/*.ini")):
         files[Path("forecast", path.parent.name, path.name)] = path.read_bytes()
 
-    samples = read_datavector(data_file).samples if data_file else ()
+    data = read_datavector(data_file) if data_file else None
     for name, content in files.items():
         if name.suffix != ".ini":
             continue
         text = content.decode()
         if name.parts[0] == "pipelines" and data_file and name.stem not in _PUBLISHED_TABLES:
             text = _set_data_file(text, data_name(folder, data_file))
-        elif name.parts[0] == "values" and data_file:
+        elif name.parts[0] == "values" and data:
             text = _set_free_biases(
-                text, samples if name.stem == "free_bias" else free_samples(samples)
+                text, data.samples if name.stem == "free_bias" else free_samples(data)
             )
         files[name] = text.encode()
     if data_file:

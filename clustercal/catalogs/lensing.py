@@ -257,5 +257,5 @@ def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
     value, covariance = file.mean[index], file.covariance.dense[np.ix_(index, index)]
     if np.abs(value).max() < 1e9:
         raise InputError(f"{path}: its DeltaSigma is not in Msun / Mpc^2, as SACC's must be.")
-    bins = np.round(np.hstack([z, 10**richness]), 9)
+    bins = np.strings.mod("%.10g", np.hstack([z, 10**richness])).astype(float)
     return _Rows(bins, radii[:, 0], radii[:, 1], value * 1e-12, covariance * 1e-24)

@@ -61,6 +61,8 @@ class CatalogueFile:
 class ClusterFile(CatalogueFile):
     """The section [clusters]."""
 
+    selection: Literal["optical", "gas"] = "optical"
+    label: str = ""
     z_err: str = ""
     sigma_z: float | None = None
     z_spec: str = ""

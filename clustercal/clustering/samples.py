@@ -33,6 +33,8 @@ class Bins:
     split: str = ""
     split_edges: tuple[float, ...] = ()
     split_quantiles: int | None = None
+    pivot: float | None = None
+    pivot_z: float | None = None
 
     def __post_init__(self) -> None:
         for key in ("richness", "redshift", *["split_edges"] * bool(self.split_edges)):
@@ -44,6 +46,8 @@ class Bins:
             raise InputError(
                 f"[bins] redshift must lie from 0 to 8, in at most {MAX_SLICES} slices."
             )
+        if not 0 <= (self.pivot_z or 0) <= 8:
+            raise InputError("[bins] pivot_z must lie from 0 to 8.")
         if bool(self.theta_min) == (self.r_min is not None):
             raise InputError("[bins] needs one of theta_min and r_min, and not both.")
         if self.r_min is not None and not (self.r_min > 0 and self.redshift[0] > 0):

@@ -10,6 +10,7 @@ from clustercal.data.cells import Cells
 from clustercal.data.correlations import Correlations, is_positive_definite
 from clustercal.data.lensing import LensingMasses, Profiles, check_profiles
 from clustercal.data.line_of_sight import LineOfSight
+from clustercal.data.proxy import RICHNESS, Proxy
 from clustercal.data.samples import Sample
 from clustercal.data.survey import Survey
 from clustercal.errors import InputError
@@ -39,6 +40,8 @@ class DataSet:
     ----------
     samples
         The tracers, with their counts.
+    proxy
+        What their richness is, and its pivot.
     config, origin
         The text of the settings that made it, and a line that says where the numbers come from.
     truth
@@ -66,6 +69,7 @@ class DataSet:
     line_of_sight: LineOfSight | None = None
     lensing_masses: LensingMasses | None = None
     profiles: Profiles | None = None
+    proxy: Proxy = RICHNESS
     blind: bool = False
 
     @overload

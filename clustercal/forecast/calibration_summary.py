@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE, FloatArray
+from clustercal.data.proxy import PIVOT_RICHNESS, PIVOT_Z
 from clustercal.forecast.calibration import Calibration
 from clustercal.forecast.summary import disagrees, page, table_lines
-from clustercal.selection.mass_richness import PIVOT_RICHNESS, PIVOT_Z
 
 # Beyond this error in ln M, the bias is far from linear in it.
 _LARGEST_LINEAR_ERROR = 0.5

@@ -21,7 +21,6 @@ from clustercal.inference.fitting import derivatives, fit_at, gaussian_likelihoo
 from clustercal.inference.posterior import Posterior
 from clustercal.optimise import OfPoints
 from clustercal.parts import Point
-from clustercal.selection.mass_richness import PIVOT_RICHNESS, PIVOT_Z
 from clustercal.selection.population import Clusters
 
 # Beyond this factor between prediction and data, their covariance is not that of the prediction.
@@ -46,13 +45,13 @@ def _s_8(cosmology: Cosmology | Universe) -> float:
 
 def _derived(posterior: Posterior) -> tuple[list[str], OfPoints]:
     """Return the names of the derived quantities, and the function that gives them."""
-    model = posterior.model
+    model, proxy = posterior.model, posterior.data.proxy
     names = ["ln_m200m"] * model.has_masses + ["s_8"] * model.context.cosmology_varies
 
     def quantities(point: Point, _: Clusters) -> FloatArray:
         found = []
         if "ln_m200m" in names:
-            found.append(model.masses(point, PIVOT_RICHNESS, PIVOT_Z).ln_mass.item())
+            found.append(model.masses(point, proxy.pivot, proxy.pivot_z).ln_mass.item())
         if "s_8" in names:
             found.append(_s_8(point.cosmology))
         return np.array(found)
@@ -105,7 +104,7 @@ def forecast_posterior(posterior: Posterior) -> dict[str, Any]:
     return {
         "probe": "pipeline",
         "likelihoods": posterior.likelihoods,
-        "pivot": {"richness": PIVOT_RICHNESS, "z": PIVOT_Z},
+        "pivot": {"richness": posterior.data.proxy.pivot, "z": posterior.data.proxy.pivot_z},
         "fiducial": keyed(values),
         "errors": keyed(np.append(fit.error, errors)),
         "priors": keyed(posterior.prior_sd),

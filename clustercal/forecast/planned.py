@@ -11,6 +11,7 @@ from clustercal.arrays import SQUARE_DEGREE, FloatArray
 from clustercal.clustering.samples import Bins
 from clustercal.cosmology.universe import Universe
 from clustercal.data import Correlations, Sample, Window, make_nodes
+from clustercal.data.proxy import PIVOT_RICHNESS
 from clustercal.errors import InputError
 from clustercal.forecast.fiducial import Fiducial
 from clustercal.forecast.model import CountsModel
@@ -25,7 +26,7 @@ from clustercal.probes.wtheta_covariance import (
     wtheta_covariance,
 )
 from clustercal.selection.binning import mass_weights
-from clustercal.selection.mass_richness import PIVOT_RICHNESS, power_law_terms
+from clustercal.selection.mass_richness import power_law_terms
 from clustercal.selection.richness import log_richness
 
 MOST_ROWS = 5000

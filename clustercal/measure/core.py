@@ -22,6 +22,7 @@ from clustercal.measure.coverage import density_maps, pair_on_one_sky
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.line_of_sight import measure_line_of_sight, within_limits
 from clustercal.measure.pairing import Paired
+from clustercal.measure.proxy import describe_proxy, proxy_notes, truth_at_pivot
 from clustercal.measure.settings import FEWEST_PATCHES, Settings
 
 log = logging.getLogger("clustercal")
@@ -32,6 +33,9 @@ def measure_statistics(
 ) -> DataSet:
     """Count and estimate, with the jackknife as covariance. Arguments are `measure_catalogue`'s."""
     inputs, paired, notes = pair_on_one_sky(inputs, settings)
+    bins = settings.bins
+    proxy = describe_proxy(paired.clusters, settings.clusters, bins.pivot, bins.pivot_z)
+    notes += proxy_notes(proxy)
     centres, fewer = _patch_centres(paired, settings, centres)
     settings, too_many = within_limits(settings, len(centres))
     notes += too_many
@@ -56,7 +60,8 @@ def measure_statistics(
         samples=samples,
         config=settings.text,
         origin=settings.output.origin or f"Measured from {Path(clusters.source).name}",
-        truth=clusters.truth,
+        truth=truth_at_pivot(clusters.truth, proxy),
+        proxy=proxy,
         profiles=inputs.profiles,
         shot_noise=paired.shot_noise(),
         line_of_sight=measure_line_of_sight(inputs, settings, centres, paired, comm),

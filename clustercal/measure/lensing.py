@@ -10,6 +10,7 @@ from clustercal.catalogs.loading import ClusterFile, read_clusters
 from clustercal.config import Config
 from clustercal.data import DataSet, Sample, Survey, make_window
 from clustercal.errors import InputError
+from clustercal.measure.proxy import describe_proxy
 from clustercal.measure.settings import Blinding, Output
 
 _SECTIONS: dict[str, type] = {
@@ -60,10 +61,12 @@ def gather_stacks(settings: StackSettings) -> DataSet:
         own, earlier = in_bin(clusters, *ranges), sum(s.slice_index == index for s in samples)
         window = make_window(np.asarray(own["z"], float), own["z_err"], stack.z_range)
         samples.append(Sample(index, earlier, *ranges, len(own), stack.nodes, window))
+    ends = np.array([x for s in samples for x in zip(s.z_range, s.richness_range, strict=True)])
     return DataSet(
         samples=tuple(samples),
         config=settings.text,
         origin=settings.output.origin or f"Lensing stacks of {Path(clusters.source).name}",
         survey=Survey(dropped=clusters.dropped, richest=float(clusters["richness"].max())),
         profiles=profiles,
+        proxy=describe_proxy(in_bin(clusters, *np.transpose([ends.min(0), ends.max(0)])), source),
     )

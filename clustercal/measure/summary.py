@@ -17,6 +17,7 @@ def summary(data: DataSet) -> str:
         z, richness = (f"{low:g}-{high:g}" for low, high in (sample.z_range, sample.richness_range))
         sigma, count = sample.mean_sigma_z, shown_count(data, sample)
         lines.append(f"{sample.name:<10} {z:<13} {richness:<10} {count:>9} {sigma:>9.4f}")
+    lines.append(f"Pivot: {data.proxy.name} {data.proxy.pivot:g} and z = {data.proxy.pivot_z:g}")
     if survey.area is not None:
         area, error = survey.area / SQUARE_DEGREE, survey.area_error / SQUARE_DEGREE
         lines.append(f"Effective area: {area:,.1f} +- {error:.1f} square degrees")

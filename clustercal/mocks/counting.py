@@ -16,13 +16,14 @@ import numpy as np
 from scipy.special import gammainc, gammaincc, gammainccinv
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.data.proxy import PIVOT_RICHNESS, PIVOT_Z
 from clustercal.errors import InputError
 from clustercal.mocks.draws import Draws
 from clustercal.mocks.field import Field
 from clustercal.mocks.population import HaloMeans, tabulated
 from clustercal.mocks.settings import Counting
 from clustercal.parameters import MASS_RICHNESS
-from clustercal.selection.mass_richness import PIVOT_RICHNESS, PIVOT_Z, power_law_terms
+from clustercal.selection.mass_richness import power_law_terms
 
 # Each kernel's reach in units of the depth, and its shape over -1 to 1. All have the same rms.
 _KERNELS: dict[str, tuple[float, Callable[[FloatArray], FloatArray]]] = {

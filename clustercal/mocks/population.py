@@ -11,6 +11,7 @@ from scipy.interpolate import RectBivariateSpline
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import Universe
 from clustercal.data import Nodes
+from clustercal.data.proxy import PIVOT_Z
 from clustercal.halos.bias import HALO_BIAS_MODELS
 from clustercal.halos.mass_function import MASS_FUNCTIONS
 from clustercal.halos.scale_dependence import PEAK_HEIGHT_RANGE, halo_pair_ratio
@@ -20,7 +21,7 @@ from clustercal.mocks.draws import Draws
 from clustercal.mocks.settings import MockSettings, Schechter
 from clustercal.parameters import ASSEMBLY_BIAS, B_SCALING
 from clustercal.selection.binning import mass_weights
-from clustercal.selection.mass_richness import PIVOT_Z, ClusterSum, bias_at_point, cluster_sum
+from clustercal.selection.mass_richness import ClusterSum, bias_at_point, cluster_sum
 from clustercal.selection.richness import RICHNESS_MODELS
 from clustercal.selection.richness_mass import (
     at_richness,

@@ -16,7 +16,7 @@ from clustercal.parts import Context, Point, option
 from clustercal.probes.probe import Probe
 from clustercal.probes.projection import cluster_wtheta, redshift_range
 from clustercal.selection.binning import require_filled
-from clustercal.selection.population import FREE_BELOW, Clusters
+from clustercal.selection.population import Clusters
 
 # Shorter waves add about 1% to the variance of a slice 200 Mpc deep.
 _K_MAX = 0.11  # 1 / Mpc
@@ -121,7 +121,9 @@ def counts_covariance(variance: FloatArray, slice_of: IntArray, bias: FloatArray
 class CountsOptions:
     """The samples whose counts are used."""
 
-    richness_min: float = option(FREE_BELOW, "Richness bins that start below this are left out")
+    richness_min: float | None = option(
+        None, "Bins that start below this are left out; unset, 20 for a count of galaxies"
+    )
     correction: tuple[float, ...] = option(
         (1.0,), "Factor that corrects the counts, as for miscentring: one, or one for each sample"
     )
@@ -134,7 +136,8 @@ class CountsProbe(Probe):
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
-        samples, survey, lowest = self.data.samples, self.data.survey, self.options.richness_min
+        samples, survey, proxy = self.data.samples, self.data.survey, self.data.proxy
+        lowest = proxy.lowest(self.options.richness_min)
         self.kept = np.flatnonzero([each.richness_range[0] >= lowest for each in samples])
         if not len(self.kept):
             raise InputError(
@@ -142,7 +145,7 @@ class CountsProbe(Probe):
                 f"{lowest:g}, so no counts are left. Lower richness_min."
             )
         kept = [samples[index] for index in self.kept]
-        require_filled(kept)
+        require_filled(kept, proxy)
         slices = np.array([each.slice_index for each in kept])
         weight = np.array([each.mean_weight for each in kept])
         if not 0.5 < weight.min() <= weight.max() < 2:

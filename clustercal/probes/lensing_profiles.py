@@ -101,7 +101,9 @@ class ProfileOptions:
 
     r_min: float = option(0.2, "Bins that start below this are left out; physical Mpc")
     r_max: float = option(30.0, "Bins that end beyond this are left out; physical Mpc")
-    richness_min: float = option(20.0, "Stacks that start below this richness are left out")
+    richness_min: float | None = option(
+        None, "Stacks that start below this are left out; unset, 20 for a count of galaxies"
+    )
     richness_radius: Literal["physical", "comoving"] = option(
         "physical",
         "The radius that scales the offsets: physical, as redMaPPer's is, or comoving, as in the "
@@ -135,7 +137,9 @@ class ProfileProbe(Probe):
         variance = np.array([each.weight @ each.z**2 for each in nodes]) - mean_z**2
         # Two redshifts stand for each stack's, with their mean and variance.
         self.z = mean_z[:, np.newaxis] + np.outer(np.sqrt(np.abs(variance)), [-1, 1])
-        self.richness = np.array([each.weight @ each.richness for each in nodes])
+        self.richness = (
+            np.array([each.weight @ each.richness for each in nodes]) / self.data.proxy.unit
+        )
         self.source_z = np.array([stack.source_z for stack in self.rows.stacks])
         self.calibration = np.array([stack.calibration for stack in self.rows.stacks])
 
@@ -158,13 +162,14 @@ class ProfileProbe(Probe):
 
     def _within_cuts(self, unit: FloatArray) -> FloatArray:
         rows, cuts = self.rows, self.options
-        rich = np.array([each.richness_range[0] >= cuts.richness_min for each in rows.stacks])
+        lowest = self.data.proxy.lowest(cuts.richness_min)
+        rich = np.array([each.richness_range[0] >= lowest for each in rows.stacks])
         # People type a bin's edge to two or three figures.
         kept = (1.01 * rows.r_min >= cuts.r_min * unit) & (rows.r_max <= 1.01 * cuts.r_max * unit)
         if not (kept := kept & rich[rows.stack]).any():
             raise InputError(
                 f"No lensing bin lies wholly between r_min = {cuts.r_min:g} and r_max = "
-                f"{cuts.r_max:g} Mpc, above richness_min = {cuts.richness_min:g}. Widen the cuts."
+                f"{cuts.r_max:g} Mpc, above richness_min = {lowest:g}. Widen the cuts."
             )
         return kept
 

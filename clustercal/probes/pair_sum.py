@@ -208,7 +208,7 @@ class PairSum:
     def __call__(self, point: Point, bias: FloatArray) -> FloatArray:
         """Return the spectra, indexed [pair, point, annulus, k]; one point gives length 1 there."""
         layout, (halo, selection, unit) = self.layout, self.tables(point.cosmology)
-        depth = kernel_depth(point, layout.z) * unit
+        depth = kernel_depth(point, layout.z, self.context.data.proxy.pivot_z) * unit
         bias, extra, error, _ = np.broadcast_arrays(
             np.atleast_2d(bias),
             sample_boost(point, self.trends) * bias,

@@ -116,7 +116,7 @@ def _details(results: Sequence[Result]) -> list[Section]:
         *listings.survey_items(data),
         *footprint_plot(data.survey),
         survey_figures.redshift_plot(data),
-        *survey_figures.delta_plot(data.survey),
+        *survey_figures.delta_plot(data),
     ]
     return [
         Section("Mass and richness", posterior_figures.relation_plot(results)),

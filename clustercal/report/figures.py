@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.mathtext import MathTextParser
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from clustercal.data.proxy import Proxy
 from clustercal.files import atomic_path
 
 # Okabe and Ito's colours, which people with colour blindness can tell apart.
@@ -24,6 +27,15 @@ def colour(index: int) -> str:
 def literal(text: str) -> str:
     """Keep Matplotlib from reading a user's text as mathematics."""
     return text.replace("$", r"\$")
+
+
+def axis_label(proxy: Proxy) -> str:
+    """Name the observable. A label with braces, such as ``M_{500c}``, is set as mathematics."""
+    if "{" in proxy.label and "$" not in proxy.label:
+        with suppress(ValueError):
+            MathTextParser("path").parse(f"${proxy.label}$")
+            return f"${proxy.label}$"
+    return literal(proxy.label or "richness λ")
 
 
 def panels(

@@ -71,8 +71,7 @@ def _pair_grid(data: DataSet, block: BoolArray) -> tuple[Figure, dict[tuple[int,
         # A label at the right edge would run into those of the next panel down.
         panel.set_xticks([x for x in panel.get_xticks() if low <= x < high * (low / high) ** 0.08])
         first, second = (
-            literal(richness_bin(data.samples[each], data.survey.split)).replace(", ", "\n")
-            for each in (a, b)
+            literal(richness_bin(data.samples[each], data)).replace(", ", "\n") for each in (a, b)
         )
         if a == down[0]:
             panel.set_title(second, fontsize="small", y=1)

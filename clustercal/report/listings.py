@@ -97,7 +97,7 @@ def bias_tables(results: Sequence[Result]) -> list[Table]:
         header = dict.fromkeys(interval(sample.z_range, "z") for sample in data.samples)
         cells = np.reshape(list(map(with_error, biases.mean(0), biases.std(0))), (len(header), -1))
         rows = [
-            [richness_bin(sample, data.survey.split), *row]
+            [richness_bin(sample, data), *row]
             for sample, row in zip(data.samples, cells.T.tolist(), strict=False)
         ]
         free = all(f"cluster_bias--b_{each.name}" in result.chain.names for each in data.samples)
@@ -141,15 +141,15 @@ def survey_items(data: DataSet) -> list[Item]:
         [
             sample.name,
             interval(sample.z_range, "z"),
-            richness_bin(sample, survey.split),
+            richness_bin(sample, data),
             shown_count(data, sample),
-            f"{sample.nodes.weight @ sample.nodes.richness:.1f}",
+            f"{sample.nodes.weight @ sample.nodes.richness:.3g}",
             f"{sample.mean_z:.3f}",
             f"{sample.mean_sigma_z:.4f}",
         ]
         for sample in data.samples
     ]
-    header = ["Sample", "Redshift", "Richness", "Clusters", "Mean λ", "Mean z", "σ(z)"]
+    header = ["Sample", "Redshift", "Bin", "Clusters", f"Mean {data.proxy.name}", "Mean z", "σ(z)"]
     items: list[Item] = [Finding(f"{data.origin.rstrip('.')}.{area}")] if data.origin else []
     items.append(Table("samples", "The samples.", header, rows))
     if survey.dropped:

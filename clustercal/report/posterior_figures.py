@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from clustercal.arrays import FloatArray
 from clustercal.inference.chains import MARKOV_SAMPLERS
-from clustercal.report.figures import GREY, colour, literal, log_x, panels
+from clustercal.report.figures import GREY, axis_label, colour, literal, log_x, panels
 from clustercal.report.page import Plot
 from clustercal.report.published import published_relations
 from clustercal.report.relation import POWER_LAW, Masses, power_law
@@ -53,6 +53,8 @@ def relation_plot(results: Sequence[Result]) -> list[Plot]:
         return []
     first = min(relations)
     data, z = results[first].posterior.data, np.array(relations[first].pivot[1])
+    # Other observables do not belong on this axis.
+    relations = {k: each for k, each in relations.items() if each.proxy.is_same(data.proxy)}
     figure, [axes] = panels(1, size=(5.6, 3.8))
     for index, relation in relations.items():
         richness = np.geomspace(*relation.richness_range)
@@ -71,10 +73,16 @@ def relation_plot(results: Sequence[Result]) -> list[Plot]:
         where, label = np.geomspace(*ends), literal(f"{each.source}, {each.method}")
         _band(axes, where, each.at(where, z), GREY, label, style)
     if data.truth.keys() >= set(POWER_LAW):
-        truth = power_law(np.array([data.truth[name] for name in POWER_LAW]), np.zeros((3, 3)))
+        truth = power_law(
+            np.array([data.truth[name] for name in POWER_LAW]),
+            np.zeros((3, 3)),
+            pivot=(data.proxy.pivot, data.proxy.pivot_z),
+        )
         axes.plot(richness, np.exp(truth(richness, z).ln_mass) / 1e14, label=" truth", **_TRUTH)
     log_x(axes, richness[0], richness[-1])
-    axes.set(yscale="log", xlabel="richness λ", ylabel=f"mean M200m at z = {z:g}  [10¹⁴ M☉]")
+    axes.set(
+        yscale="log", xlabel=axis_label(data.proxy), ylabel=f"mean M200m at z = {z:g}  [10¹⁴ M☉]"
+    )
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.yaxis.set_minor_formatter(NullFormatter())
@@ -101,7 +109,7 @@ def bias_plot(results: Sequence[Result], shown: Sequence[Result]) -> list[Plot]:
             at = x[inside] + nudge * (np.ptp(x) if by_delta else x[inside])
             panel.errorbar(at, bias.mean(0), bias.std(0), fmt="o", ms=4, color=entry.get_color())
         panel.set_title(interval(data.samples[inside.argmax()].z_range, "z"), fontsize="medium")
-        panel.set_xlabel("mean Δ" if by_delta else "mean richness λ")
+        panel.set_xlabel("mean Δ" if by_delta else f"mean {axis_label(data.proxy)}")
     if not by_delta:
         log_x(axes[0], x.min() / 1.3, x.max() * 1.3)
     figure.supylabel("bias b", fontsize="medium")

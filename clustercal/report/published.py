@@ -56,7 +56,12 @@ def published_relations(data: DataSet, h0: float) -> list[Published]:
                     f"{path}: the row of {source} lacks a value, or its mass is not in Msun/h. "
                     "Fill every column, with 0 for a slope or an error that is not given."
                 )
-            if is_catalogue(data, catalogue) and np.isfinite(h0):
+            # The same catalogue may have been measured in another unit.
+            if (
+                is_catalogue(data, catalogue)
+                and np.isfinite(h0)
+                and 0.2 < pivot / data.proxy.pivot < 5
+            ):
                 mean = np.array([np.log(mass / h0), alpha, beta])
                 variance = np.diag([mass_error / mass, alpha_error, beta_error]) ** 2
                 at = power_law(mean, variance, pivot=(pivot, pivot_z))

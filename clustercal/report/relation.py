@@ -8,9 +8,9 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.data import Sample, richness_limits
+from clustercal.data.proxy import PIVOT_RICHNESS, PIVOT_Z, RICHNESS, Proxy
 from clustercal.inference.chains import Chain
 from clustercal.inference.posterior import Posterior
-from clustercal.selection.mass_richness import PIVOT_RICHNESS, PIVOT_Z
 
 SECTION = "mass_richness"
 POWER_LAW = [f"{SECTION}--{name}" for name in ("ln_a", "alpha", "beta")]
@@ -46,6 +46,7 @@ class Relation:
 
     at: MassFunction
     samples: Sequence[Sample]
+    proxy: Proxy = RICHNESS
 
     @property
     def z_range(self) -> tuple[float, float]:
@@ -59,9 +60,9 @@ class Relation:
 
     @property
     def pivot(self) -> tuple[float, float]:
-        """The richness and redshift of Eq. 14 or, if the sample misses them, its own means."""
+        """The data's pivot in richness and redshift or, if the sample misses it, its own means."""
         low, high = np.transpose([self.richness_range, self.z_range])
-        usual = np.array([PIVOT_RICHNESS, PIVOT_Z])
+        usual = np.array([self.proxy.pivot, self.proxy.pivot_z])
         means = np.average(
             [[each.nodes.richness, each.nodes.z] @ each.nodes.weight for each in self.samples],
             weights=[each.count for each in self.samples],
@@ -112,7 +113,8 @@ def _fitted_power_law(chain: Chain, posterior: Posterior, draws: FloatArray) -> 
         columns = posterior.outputs(draws, *((SECTION, n.partition("--")[2]) for n in names))
     values = np.array([np.broadcast_to(column, weights.shape) for column in columns])
     covariance = np.cov(values[:3], aweights=weights, ddof=0)
-    return power_law(values[:3] @ weights, covariance, float(np.sqrt(weights @ values[3] ** 2)))
+    scatter, proxy = float(np.sqrt(weights @ values[3] ** 2)), posterior.data.proxy
+    return power_law(values[:3] @ weights, covariance, scatter, (proxy.pivot, proxy.pivot_z))
 
 
 def _tabulated(posterior: Posterior, draws: FloatArray, samples: Sequence[Sample]) -> MassFunction:
@@ -142,7 +144,7 @@ def chain_relation(chain: Chain, posterior: Posterior, draws: FloatArray) -> Rel
     population = posterior.model.population
     if population is None or not posterior.model.has_masses:
         return None
-    samples = population.modelled
+    samples, proxy = population.modelled, posterior.data.proxy
     if has_power_law(posterior):
-        return Relation(_fitted_power_law(chain, posterior, draws), samples)
-    return Relation(_tabulated(posterior, draws, samples), samples)
+        return Relation(_fitted_power_law(chain, posterior, draws), samples, proxy)
+    return Relation(_tabulated(posterior, draws, samples), samples, proxy)

@@ -6,7 +6,7 @@ import numpy as np
 
 from clustercal.data import DataSet, Survey
 from clustercal.probes.projection import redshift_range
-from clustercal.report.figures import GREY, colour, literal, log_x, panels
+from clustercal.report.figures import GREY, axis_label, colour, literal, log_x, panels
 from clustercal.report.page import Plot
 from clustercal.report.tables import interval, richness_bin, with_error
 
@@ -23,7 +23,7 @@ def redshift_plot(data: DataSet) -> Plot:
             (edges[1:] + edges[:-1]) / 2,
             np.diff(sample.window.cumulative(edges)) / np.diff(edges),
             color=colour(index % per_slice),
-            label=literal(richness_bin(sample, data.survey.split)) if index < per_slice else None,
+            label=literal(richness_bin(sample, data)) if index < per_slice else None,
         )
     for edge in {edge for sample in data.samples for edge in sample.z_range}:
         axes.axvline(edge, color=GREY, linewidth=0.6, linestyle=":")
@@ -60,15 +60,16 @@ def trends_plot(survey: Survey) -> list[Plot]:
     return [Plot("observing_conditions", caption, figure)]
 
 
-def delta_plot(survey: Survey) -> list[Plot]:
+def delta_plot(data: DataSet) -> list[Plot]:
     """Draw the distribution of member concentration, for all clusters and for the SZ sample."""
+    survey = data.survey
     if (every := survey.delta) is None:
         return []
     figure, (left, right) = panels(2, 2, (3.9, 3.0))
     density = every.counts.T / np.diff(every.delta_edges)[:, np.newaxis]
     left.pcolormesh(every.richness_edges, every.delta_edges, np.sqrt(density), cmap="Blues")
     log_x(left, every.richness_edges[0], every.richness_edges[-1])
-    left.set(xlabel="richness λ", ylabel="Δ")
+    left.set(xlabel=axis_label(data.proxy), ylabel="Δ")
     summaries = {"all": every} | ({"SZ": survey.sz_delta} if survey.sz_delta else {})
     for index, (name, summary) in enumerate(summaries.items()):
         edges, counts = summary.delta_edges, summary.counts.sum(axis=0)
@@ -117,7 +118,7 @@ def abundance_plot(data: DataSet) -> list[Plot]:
         )
     for panel, z_range in zip(axes, z_ranges.values(), strict=True):
         panel.set_title(interval(z_range, "z"), fontsize="medium")
-        panel.set_xlabel("richness λ")
+        panel.set_xlabel(axis_label(data.proxy))
     axes[0].set(yscale="log", ylabel="dN / d ln λ")
     log_x(axes[0], edges[0], edges[-1])
     axes[0].legend(frameon=False, fontsize="small")

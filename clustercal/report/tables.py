@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from clustercal.data import Sample
+from clustercal.data import DataSet, Sample
 from clustercal.parameters import PARAMETERS
 
 _SYMBOLS = {f"{each.section}--{each.name}": each.symbol for each in PARAMETERS.values()}
@@ -125,9 +125,9 @@ def interval(limits: tuple[float, float], quantity: str) -> str:
     return below if low == -math.inf else f"{low:.3g} ≤ {below}"
 
 
-def richness_bin(sample: Sample, split: str) -> str:
-    """Describe a sample within its slice, where `split` names the column that also divides it."""
-    richness = interval(sample.richness_range, "λ")
+def richness_bin(sample: Sample, data: DataSet) -> str:
+    """Describe a sample within its slice."""
+    richness, split = interval(sample.richness_range, data.proxy.label or "λ"), data.survey.split
     if sample.split_index is None:
         return richness
     return f"{richness}, {interval(sample.split_range, 'Δ' if split.lower() == 'delta' else split)}"

@@ -32,7 +32,7 @@ def _mass(result: Result, quotable: bool) -> list[Finding]:
         return []
     richness, z = result.relation.pivot
     ln_mass, error = result.relation.at_pivot
-    where = f"at richness {richness:g} and z = {z:g}"
+    where = f"at {result.relation.proxy.name} {richness:g} and z = {z:g}"
     if not quotable:
         return [Finding(f"Not to be quoted: ln M = {with_error(ln_mass, error)} {where}.")]
     power = int(ln_mass / np.log(10))
@@ -91,7 +91,9 @@ def _information(result: Result) -> list[Finding]:
 def _selection(result: Result) -> list[Finding]:
     """Give the boost from selection, and say where it comes from."""
     posterior, chain, fitted = result.posterior, result.chain, result.fitted_statistics
-    if "clustering" not in fitted or not posterior.model.has_masses:
+    if not (
+        "clustering" in fitted and posterior.model.has_masses and posterior.data.proxy.is_optical
+    ):
         return []
     if BOOST not in chain.names:
         truth = posterior.data.truth

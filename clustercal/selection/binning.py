@@ -11,6 +11,7 @@ from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray, lagrange_basis
 from clustercal.data import Sample, richness_limits
+from clustercal.data.proxy import RICHNESS, Proxy
 from clustercal.data.survey import AreaCurve
 from clustercal.errors import InputError
 from clustercal.halos.table import HaloTable, mass_nodes
@@ -21,6 +22,7 @@ _FEWEST_COUNTS = 1e-100
 _PHOTOZ_REACH = 4.0
 _FINE_NODES = 48
 
+LEAST_SCATTER = 0.05
 _WIDE_SLICE = 0.21
 _LEAST_VOLUME = 0.99
 _FEWEST_FOR_A_GAP = 20
@@ -155,7 +157,7 @@ def make_bins(
     rule = redshift_rule(z_edges, sigma_z, points, calibrated, area)
     member = (in_z[:, np.newaxis] * in_richness).reshape(-1, len(z_ranges))
     same = np.array_equal(member, np.eye(len(z_ranges)))
-    return HaloBins(rule, np.log(np.maximum(edges, 1e-10)), None if same else member)
+    return HaloBins(rule, np.log(np.maximum(edges, 1e-100)), None if same else member)
 
 
 def _photoz_trend(samples: Sequence[Sample]) -> Callable[[FloatArray], FloatArray]:
@@ -175,7 +177,7 @@ def _photoz_trend(samples: Sequence[Sample]) -> Callable[[FloatArray], FloatArra
     return lambda at: np.exp(trend(np.clip(at, low - margin, high + margin)))
 
 
-def require_filled(samples: Sequence[Sample]) -> None:
+def require_filled(samples: Sequence[Sample], proxy: Proxy = RICHNESS) -> None:
     """Refuse a catalogue that stops inside a bin, since the model counts halos over all of it."""
     for sample in samples:
         z = np.array([sample.window.z_low.min(), sample.window.z_high.max()])
@@ -184,7 +186,10 @@ def require_filled(samples: Sequence[Sample]) -> None:
         if np.ptp(z**3) < _LEAST_VOLUME * np.ptp(np.power(sample.z_range, 3)):
             key, found = "redshift", f"span only z = {z[0]:.3f} to {z[1]:.3f}"
         # Richnesses may be whole numbers, and chance leaves a gap of a few spacings.
-        elif poorest - edge > max(0.99, 20 * spacing) and sample.count >= _FEWEST_FOR_A_GAP:
+        elif (
+            poorest - edge > max(0.99 * proxy.unit, 20 * spacing)
+            and sample.count >= _FEWEST_FOR_A_GAP
+        ):
             key, found = "richness", f"start at a richness of {poorest:.3g}, not {edge:g}"
         else:
             continue
@@ -211,8 +216,10 @@ def sample_bins(
     )
 
 
-def masses_for(every: Sequence[HaloBins]) -> FloatArray:
+def masses_for(every: Sequence[HaloBins], proxy: Proxy = RICHNESS) -> FloatArray:
     """Return nodes in ln M that reach low enough for the poorest of these bins."""
+    if not proxy.counts_galaxies:  # With no Poisson term the scatter can be narrow.
+        return mass_nodes(low=1e12, step=LEAST_SCATTER)
     poorest = np.exp(min(bins.ln_edges[0] for bins in every))
     return mass_nodes(low=2e12 * np.clip(poorest / 20, 0.1, 1) ** 2)
 

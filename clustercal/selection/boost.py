@@ -16,7 +16,7 @@ from clustercal.data.lensing import Stack
 from clustercal.halos.table import HaloTable
 from clustercal.parameters import BOOST, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE, DEPTH, DEPTH_Z_SLOPE
 from clustercal.parts import Point, Value
-from clustercal.selection.mass_richness import PIVOT_Z, power_law_terms
+from clustercal.selection.mass_richness import power_law_terms
 from clustercal.selection.richness import PIVOT_MASS
 
 
@@ -26,7 +26,7 @@ def trend_terms(data: DataSet, tracers: Sequence[Sample | Stack] = ()) -> FloatA
     Any `tracers` take the samples' place.
     """
     nodes = [each.nodes for each in tracers or data.samples]
-    return np.array([each.weight @ power_law_terms(each.richness, each.z)[:, 1:] for each in nodes])
+    return np.array([x.weight @ power_law_terms(x.richness, x.z, data.proxy)[:, 1:] for x in nodes])
 
 
 def sample_boost(point: Point, trends: FloatArray) -> FloatArray:
@@ -35,9 +35,9 @@ def sample_boost(point: Point, trends: FloatArray) -> FloatArray:
     return boost * np.exp(richness_slope * trends[:, 0] + z_slope * trends[:, 1])
 
 
-def kernel_depth(point: Point, z: FloatArray) -> FloatArray:
+def kernel_depth(point: Point, z: FloatArray, pivot_z: float) -> FloatArray:
     """Return the kernel's half-length at some redshifts, in comoving Mpc/h."""
-    return point.get(DEPTH) * ((1 + z) / (1 + PIVOT_Z)) ** point.get(DEPTH_Z_SLOPE)
+    return point.get(DEPTH) * ((1 + z) / (1 + pivot_z)) ** point.get(DEPTH_Z_SLOPE)
 
 
 def kernel_transform(x: FloatArray) -> FloatArray:

@@ -15,6 +15,7 @@ from scipy.linalg import block_diag
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.data import Nodes
+from clustercal.data.proxy import RICHNESS, Proxy
 from clustercal.errors import InputError
 from clustercal.halos.bias import HaloBiasModel
 from clustercal.halos.variance import LN_MASS_RANGE
@@ -27,9 +28,6 @@ from clustercal.selection.population import (
     Population,
     StackHalos,
 )
-
-PIVOT_RICHNESS = 35.0
-PIVOT_Z = 0.25
 
 HaloBias = Callable[[FloatArray], FloatArray]
 
@@ -76,9 +74,12 @@ class ClusterSum:
     scatter: FloatArray
     weight: FloatArray
     delta: FloatArray
+    proxy: Proxy = RICHNESS
 
 
-def cluster_sum(samples: Sequence[Nodes], scatter_points: int = 4) -> ClusterSum:
+def cluster_sum(
+    samples: Sequence[Nodes], scatter_points: int = 4, proxy: Proxy = RICHNESS
+) -> ClusterSum:
     """Join the samples' nodes with a Gauss-Hermite rule for the integral over mass (Eq. 12)."""
     scatter, share = hermegauss(scatter_points)
     share = share[:, np.newaxis] / share.sum()
@@ -89,26 +90,34 @@ def cluster_sum(samples: Sequence[Nodes], scatter_points: int = 4) -> ClusterSum
         scatter=np.repeat(scatter, len(richness)),
         weight=np.kron(share, block_diag(*(nodes.weight for nodes in samples)).T),
         delta=np.kron(share, block_diag(*(nodes.delta for nodes in samples)).T),
+        proxy=proxy,
     )
 
 
 def log_power_law(
-    richness: FloatArray, z: FloatArray, ln_amplitude: Value, alpha: Value, beta: Value
+    richness: FloatArray,
+    z: FloatArray,
+    ln_amplitude: Value,
+    alpha: Value,
+    beta: Value,
+    proxy: Proxy = RICHNESS,
 ) -> FloatArray:
     """Logarithm of the power law in richness and 1 + z that Eqs. 10 and 14 share."""
     return (
         ln_amplitude
-        + alpha * np.log(richness / PIVOT_RICHNESS)
-        + beta * np.log((1 + z) / (1 + PIVOT_Z))
+        + alpha * np.log(richness / proxy.pivot)
+        + beta * np.log((1 + z) / (1 + proxy.pivot_z))
     )
 
 
-def power_law_terms(richness: FloatArray, z: FloatArray) -> FloatArray:
+def power_law_terms(richness: FloatArray, z: FloatArray, proxy: Proxy = RICHNESS) -> FloatArray:
     """Return what multiplies each of `log_power_law`'s three parameters, on a last axis."""
-    return np.stack([log_power_law(richness, z, *unit) for unit in np.eye(3)], axis=-1)
+    return np.stack([log_power_law(richness, z, a, b, c, proxy) for a, b, c in np.eye(3)], axis=-1)
 
 
-def mean_log_mass(richness: FloatArray, z: FloatArray, relation: MassRichness) -> FloatArray:
+def mean_log_mass(
+    richness: FloatArray, z: FloatArray, relation: MassRichness, proxy: Proxy = RICHNESS
+) -> FloatArray:
     """Mean of ln(M200m / Msun) at fixed richness and redshift.
 
     Notes
@@ -116,7 +125,12 @@ def mean_log_mass(richness: FloatArray, z: FloatArray, relation: MassRichness) -
     Baxter et al. (2016), Eq. 15. The amplitude refers to the mean mass, hence the scatter term.
     """
     ln_median = relation.ln_a - relation.sigma**2 / 2
-    return log_power_law(richness, z, ln_median, relation.alpha, relation.beta)
+    return log_power_law(richness, z, ln_median, relation.alpha, relation.beta, proxy)
+
+
+def _log_masses(points: ClusterSum, relation: MassRichness) -> FloatArray:
+    mean = mean_log_mass(points.richness, points.z, relation, points.proxy)
+    return mean + relation.sigma * points.scatter
 
 
 def power_law_bias(points: ClusterSum, a: Value, alpha: Value, beta: Value) -> FloatArray:
@@ -126,7 +140,8 @@ def power_law_bias(points: ClusterSum, a: Value, alpha: Value, beta: Value) -> F
     -----
     Baxter et al. (2016), Eqs. 10 and 11.
     """
-    return a * np.exp(log_power_law(points.richness, points.z, 0.0, alpha, beta)) @ points.weight
+    ln_bias = log_power_law(points.richness, points.z, 0.0, alpha, beta, points.proxy)
+    return a * np.exp(ln_bias) @ points.weight
 
 
 def halo_bias_grid(
@@ -191,7 +206,7 @@ def mass_richness_bias(
     -----
     Baxter et al. (2016), Eq. 38, with the factor 1 + b_scaling of section 5.3.2.
     """
-    ln_mass = mean_log_mass(points.richness, points.z, relation) + relation.sigma * points.scatter
+    ln_mass = _log_masses(points, relation)
     single = halo_bias(ln_mass)
     blended = halo_bias(ln_mass + blended_log_mass_shift(relation.alpha, blending))
     bias = single + blending.f * (blended - single)
@@ -214,7 +229,7 @@ def bias_at_point(points: ClusterSum, halo_bias: HaloBias, point: Point) -> Floa
 def stack_halos(points: ClusterSum, halo_bias: HaloBias, point: Point) -> StackHalos:
     """Return the halos of the lensing stacks that `points` describe."""
     relation, blending = MassRichness(*point.each(MASS_RICHNESS)), Blending(*point.each(BLENDING))
-    ln_mass = mean_log_mass(points.richness, points.z, relation) + relation.sigma * points.scatter
+    ln_mass = _log_masses(points, relation)
     root, shift = np.exp(ln_mass / 2), blended_log_mass_shift(relation.alpha, blending)
     return StackHalos.of(
         root**2 @ points.weight * (1 + blending.f * np.expm1(shift)),
@@ -232,10 +247,12 @@ class MassRichnessPopulation(HaloPopulation):
         self, context: Context, options: Any = None, halo_bias: HaloBiasModel | None = None
     ) -> None:
         super().__init__(context, options, halo_bias)
-        self.points = cluster_sum([sample.nodes for sample in self.modelled])
+        self.points = cluster_sum([sample.nodes for sample in self.modelled], proxy=self.data.proxy)
         self.tables = self._bias_tables("mass_richness", self.points.z)
         if profiles := self.data.profiles:
-            self.stacks = cluster_sum([stack.nodes for stack in profiles.stacks])
+            self.stacks = cluster_sum(
+                [stack.nodes for stack in profiles.stacks], proxy=self.data.proxy
+            )
             self.stack_tables = self._bias_tables("stacks", self.stacks.z)
 
     def _bias_tables(self, name: str, z: FloatArray) -> Callable[[Cosmology | Universe], HaloBias]:
@@ -255,8 +272,10 @@ class MassRichnessPopulation(HaloPopulation):
 
     def masses(self, point: Point, richness: FloatArray, z: FloatArray) -> MassesAt:
         """Return Baxter et al. (2016), Eq. 14."""
-        *slopes, sigma = (np.asarray(each)[..., np.newaxis] for each in point.each(MASS_RICHNESS))
-        ln_mass = log_power_law(richness, z[:, np.newaxis], *slopes)
+        ln_a, alpha, beta, sigma = (
+            np.asarray(x)[..., np.newaxis] for x in point.each(MASS_RICHNESS)
+        )
+        ln_mass = log_power_law(richness, z[:, np.newaxis], ln_a, alpha, beta, self.data.proxy)
         return MassesAt(*np.broadcast_arrays(ln_mass, sigma))
 
 
@@ -267,7 +286,7 @@ class BiasRichness(Population):
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
-        self.points = cluster_sum([sample.nodes for sample in self.modelled], scatter_points=1)
+        self.points = cluster_sum([sample.nodes for sample in self.modelled], 1, self.data.proxy)
 
     def modelled_clusters(self, point: Point) -> Clusters:
         """Return the samples' biases."""

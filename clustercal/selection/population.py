@@ -1,19 +1,16 @@
 """What every model of the clusters gives, and free biases for the samples that it leaves out."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from clustercal.arrays import FloatArray
-from clustercal.data import Sample
+from clustercal.data import DataSet, Sample
 from clustercal.errors import InputError, choose
 from clustercal.halos.bias import HALO_BIAS_MODELS, HaloBiasModel
 from clustercal.parameters import free_bias
 from clustercal.parts import Context, NoOptions, Part, Point, option
-
-FREE_BELOW = 20.0
 
 
 class StackHalos(NamedTuple):
@@ -74,7 +71,9 @@ class MassesAt(NamedTuple):
 class PopulationOptions:
     """The options of any model of bias."""
 
-    free_below: float = option(FREE_BELOW, "Richness bins that start below this get a free bias")
+    free_below: float | None = option(
+        None, "Bins that start below this get a free bias; unset, 20 for a count of galaxies"
+    )
 
 
 @dataclass(frozen=True)
@@ -85,9 +84,9 @@ class HaloOptions(PopulationOptions):
     halo_bias_file: str = option("", "With table: columns nu and bias, or mass_msun, z and bias")
 
 
-def free_samples(samples: Sequence[Sample], free_below: float = FREE_BELOW) -> list[Sample]:
+def free_samples(data: DataSet, free_below: float | None = None) -> list[Sample]:
     """Return the samples that reach below a richness, where clusters and halos match poorly."""
-    return [sample for sample in samples if sample.richness_range[0] < free_below]
+    return [each for each in data.samples if each.richness_range[0] < data.proxy.lowest(free_below)]
 
 
 class Population(Part):
@@ -97,8 +96,9 @@ class Population(Part):
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
-        samples, free_below = self.data.samples, getattr(self.options, "free_below", np.inf)
-        names = [sample.name for sample in free_samples(samples, free_below)]
+        samples = self.data.samples
+        free_below = self.data.proxy.lowest(getattr(self.options, "free_below", np.inf))
+        names = [sample.name for sample in free_samples(self.data, free_below)]
         self.free = tuple(map(free_bias, names))
         self.parameters = (*self.free, *self.parameters)
         self.is_free = np.array([sample.name in names for sample in samples])
@@ -106,7 +106,8 @@ class Population(Part):
         if not self.modelled and free_below < np.inf:
             raise InputError(
                 f"Every richness bin starts below free_below = {free_below:g}, so the model would "
-                "describe none of them. Lower free_below."
+                "describe none of them. Lower free_below. For SZ or X-ray clusters, measure with [clusters] "
+                "selection = gas, and run `clustercal init DIR --data FILE`."
             )
         self._place_free, self._place_modelled = (
             np.eye(len(samples))[chosen] for chosen in (self.is_free, ~self.is_free)

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray
+from clustercal.data.proxy import RICHNESS, Proxy
 from clustercal.halos.table import HaloTable
 from clustercal.parameters import OCCUPATION, RICHNESS_MASS, Parameter
 from clustercal.parts import Value
@@ -88,19 +89,22 @@ def _on_nodes(*parameters: Value) -> list[FloatArray]:
     return [np.asarray(value)[..., np.newaxis] for value in parameters]
 
 
-def log_richness(table: HaloTable, *parameters: Value) -> LogNormal:
+def log_richness(table: HaloTable, *parameters: Value, proxy: Proxy = RICHNESS) -> LogNormal:
     """Return the distribution of ln(richness) at each node, given `RICHNESS_MASS`.
 
     Notes
     -----
     The mean is m = ln_richness + mass_slope ln(M / 5e14 Msun/h) + z_slope ln((1 + z) / 1.45).
     The variance is scatter^2 + (e^m - 1) / e^(2m); the second term is the Poisson scatter of the
-    satellites, which is zero for a halo too small to have any.
+    satellites, which is zero for a halo too small to have any. An observable that counts no
+    galaxies lacks that term, and m is in units of its pivot / 35.
     """
     ln_richness, mass_slope, z_slope, scatter = _on_nodes(*parameters)
     ln_expansion = np.log((1 + table.z[:, np.newaxis]) / (1 + FORWARD_PIVOT_Z))
     ln_mass = table.ln_mass - np.log(PIVOT_MASS / table.h0)
     mean = (ln_richness + z_slope * ln_expansion) + mass_slope * ln_mass
+    if not proxy.counts_galaxies:
+        return LogNormal(mean + np.log(proxy.unit), scatter**2 + 0 * mean, scatter**2)
     inverse = np.exp(-np.maximum(mean, 1e-6))
     return LogNormal(mean, scatter**2 + inverse * (1 - inverse), scatter**2)
 

@@ -27,6 +27,7 @@ from clustercal.parameters import (
 )
 from clustercal.parts import Context, Point, option
 from clustercal.selection.binning import (
+    LEAST_SCATTER,
     bin_means,
     make_bins,
     mass_weights,
@@ -35,7 +36,6 @@ from clustercal.selection.binning import (
     sample_bins,
 )
 from clustercal.selection.boost import scale_dependent_boost, selection_boost
-from clustercal.selection.mass_richness import PIVOT_RICHNESS, PIVOT_Z
 from clustercal.selection.population import (
     Clusters,
     HaloOptions,
@@ -134,7 +134,7 @@ class RichnessMass(HaloPopulation):
         kernel: Kernel | None = None,
     ) -> None:
         super().__init__(context, options, halo_bias)
-        samples, options = self.data.samples, self.options
+        samples, options, proxy = self.data.samples, self.options, self.data.proxy
         if self.data.survey.split or any(each.split_index is not None for each in samples):
             raise InputError(
                 "The samples are split by a column, of which richness_mass knows nothing. "
@@ -149,9 +149,11 @@ class RichnessMass(HaloPopulation):
                 "[selection_bias] boost describes the same effect as b0, mass_slope, excess and "
                 "r0, so together they would count it twice. Keep boost, or those."
             )
-        require_filled(self.modelled)
+        require_filled(self.modelled, proxy)
         self.multiplicity = choose(MASS_FUNCTIONS, options.mass_function, "mass_function")
         self.richness = choose(RICHNESS_MODELS, options.richness_model, "richness_model")
+        if not proxy.counts_galaxies:
+            self._without_galaxies()
         if kernel:
             if self.richness is not RICHNESS_MODELS["occupation"]:
                 raise InputError("kernel_file needs richness_model = occupation. Set that too.")
@@ -168,10 +170,10 @@ class RichnessMass(HaloPopulation):
 
         # One table holds the nodes of each set of bins, and then the pivot.
         every = list(self.bins.values())
-        z = np.concatenate([*(bins.rule.z for bins in every), [PIVOT_Z]])
+        z = np.concatenate([*(bins.rule.z for bins in every), [proxy.pivot_z]])
         ends = np.cumsum([len(bins.rule.z) for bins in every]).tolist()
         self.nodes = dict(zip(self.bins, map(slice, [0, *ends], ends), strict=True))
-        ln_mass, mean_z = masses_for(every), np.array([each.mean_z for each in samples])
+        ln_mass, mean_z = masses_for(every, proxy), np.array([each.mean_z for each in samples])
 
         def compute(universe: Universe) -> Arrays:
             distance = universe.distance(mean_z) * universe.h0
@@ -188,6 +190,21 @@ class RichnessMass(HaloPopulation):
             tolerance={"sigma": for_counts / 4, "slope": for_counts, "background": for_counts}
             | {"bias": context.tolerance / 2, "distance": context.tolerance},
         )
+
+    def _without_galaxies(self) -> None:
+        """Take the Poisson term out of the log-normal, and refuse the other models."""
+        if self.richness is not RICHNESS_MODELS["lognormal"]:
+            raise InputError(
+                f"richness_model = {self.options.richness_model} counts galaxies, and these data's "
+                f"{self.data.proxy.name} does not. Use lognormal."
+            )
+        if self.context.range_of(RICHNESS_MASS[-1])[0] < LEAST_SCATTER:
+            raise InputError(
+                f"With no Poisson term, [richness_mass] scatter must be {LEAST_SCATTER} or more. "
+                "`clustercal init DIR --data FILE` writes values files that suit a data vector."
+            )
+        distribution = partial(self.richness.distribution, proxy=self.data.proxy)
+        self.richness = self.richness._replace(distribution=distribution)
 
     def modelled_clusters(self, point: Point) -> Clusters:
         """Return the samples' counts, masses and biases."""
@@ -207,7 +224,8 @@ class RichnessMass(HaloPopulation):
         density, mean_mass, bias = means(
             "samples", mass, factor * halos.bias[self.nodes["samples"]]
         )
-        weight = mass_weights(richness.at(pivot), number[..., pivot, :], np.array([PIVOT_RICHNESS]))
+        at_pivot = np.array([self.data.proxy.pivot])
+        weight = mass_weights(richness.at(pivot), number[..., pivot, :], at_pivot)
         found = Clusters(
             bias=scaling * bias[..., ~self.is_free],
             density=density,

@@ -8,6 +8,7 @@ from clustercal import measure
 from clustercal.arrays import FloatArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.data import DataSet, DeltaSummary, make_nodes
+from clustercal.data.proxy import RICHNESS, Proxy
 from clustercal.errors import InputError
 from clustercal.inference.likelihood import build_likelihood, within_angles
 from clustercal.inference.posterior import Posterior
@@ -26,7 +27,7 @@ from clustercal.parameters import (
 )
 from clustercal.parts import Point
 from clustercal.probes.wtheta import served_rows
-from clustercal.selection.mass_richness import PIVOT_RICHNESS, MassRichness, mean_log_mass
+from clustercal.selection.mass_richness import MassRichness, mean_log_mass
 from clustercal.selection.population import Clusters
 from clustercal.studies.study import Json
 
@@ -36,7 +37,7 @@ _FEWEST_FOR_SCATTER = 10
 
 
 def maximally_correlated_log_mass(
-    clusters: Catalogue, summary: DeltaSummary, relation: MassRichness
+    clusters: Catalogue, summary: DeltaSummary, relation: MassRichness, proxy: Proxy = RICHNESS
 ) -> FloatArray:
     """Return ln M of each cluster if Delta accounted for all of its scatter.
 
@@ -47,8 +48,8 @@ def maximally_correlated_log_mass(
     richness, z, delta = (clusters[name].astype(float) for name in ("richness", "z", "delta"))
     full = summary.counts.sum(axis=1) >= _FEWEST_FOR_SCATTER
     sigma_delta = np.interp(richness, summary.richness[full], summary.scatter[full])
-    sigma = np.sqrt(INTRINSIC_SCATTER**2 + relation.alpha**2 / richness)
-    mean = mean_log_mass(richness, z, replace(relation, sigma=sigma))
+    sigma = np.sqrt(INTRINSIC_SCATTER**2 + relation.alpha**2 * proxy.unit / richness)
+    mean = mean_log_mass(richness, z, replace(relation, sigma=sigma), proxy)
     return mean + delta / sigma_delta * sigma
 
 
@@ -131,9 +132,9 @@ def measure_delta_bins(base: Posterior, best: FloatArray, settings: measure.Sett
     assert data.survey.delta is not None
     clusters, bins = select_clusters(inputs.clusters, inputs.footprint, settings)
     relation = MassRichness(*point.each(MASS_RICHNESS))
-    ln_mass = maximally_correlated_log_mass(clusters, data.survey.delta, relation)
+    ln_mass = maximally_correlated_log_mass(clusters, data.survey.delta, relation, data.proxy)
     # With a slope of 1 and no scatter, evolution or blends, a richness is a mass.
-    richness = PIVOT_RICHNESS * np.exp(ln_mass - point.get(LN_A))
+    richness = data.proxy.pivot * np.exp(ln_mass - point.get(LN_A))
     weighed = _with_masses(data, clusters, sample_labels(clusters, bins)[0], richness)
     identity = {ALPHA.key: 1.0, BETA.key: 0.0, SIGMA.key: 0.0, BLENDING[0].key: 0.0}
     maximal, sz = bias(model.with_data(weighed), identity), data.survey.sz_delta

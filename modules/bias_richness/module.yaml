@@ -19,7 +19,7 @@ params:
 inputs:
   bias_richness:
     a:
-      meaning: Bias at richness 35 and z = 0.25
+      meaning: Bias at the pivot
       type: real
     alpha:
       meaning: Slope of ln b with ln(richness)

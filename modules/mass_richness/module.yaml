@@ -67,7 +67,7 @@ inputs:
       type: real
   mass_richness:
     ln_a:
-      meaning: ln of the mean M200m / Msun at richness 35 and z = 0.25
+      meaning: ln of the mean M200m / Msun at the pivot
       type: real
     alpha:
       meaning: Slope of ln M with ln(richness)

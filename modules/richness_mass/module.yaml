@@ -165,7 +165,7 @@ outputs:
       meaning: 'With a lensing file: mean M200m in each of its rows, in Msun/h'
       type: real 1d
     ln_a:
-      meaning: ln of the mean M200m in Msun at richness 35 and z = 0.25
+      meaning: ln of the mean M200m in Msun at the pivot
       type: real
   cosmological_parameters:
     s_8:

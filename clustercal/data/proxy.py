@@ -1,0 +1,60 @@
+"""The mass proxy: the observable that ranks the clusters. The code calls any of them richness."""
+
+from dataclasses import dataclass
+
+PIVOT_RICHNESS = 35.0
+PIVOT_Z = 0.25
+# Below this many galaxies, clusters and halos match poorly.
+POOR_RICHNESS = 20.0
+# Pivots that differ by more than this factor are in different units.
+_SAME_UNIT = 5.0
+
+
+@dataclass(frozen=True)
+class Proxy:
+    """What the observable is, and where its relations are pinned. The defaults suit redMaPPer.
+
+    Attributes
+    ----------
+    pivot, pivot_z
+        The observable, in its own unit, and the redshift at which amplitudes are quoted.
+    selection
+        optical, or gas for SZ and X-ray samples.
+    label
+        Its name. Empty for the usual richness.
+    counts_galaxies
+        Whether it is a number of galaxies, and so has a natural unit and Poisson scatter.
+    """
+
+    pivot: float = PIVOT_RICHNESS
+    pivot_z: float = PIVOT_Z
+    selection: str = "optical"
+    label: str = ""
+    counts_galaxies: bool = True
+
+    @property
+    def is_optical(self) -> bool:
+        """Whether the finder sees galaxies in projection."""
+        return self.selection == "optical"
+
+    @property
+    def name(self) -> str:
+        """What a sentence calls it."""
+        return self.label or "richness"
+
+    @property
+    def unit(self) -> float:
+        """The amount that stands for one galaxy, in formulas made for a richness."""
+        return 1.0 if self.counts_galaxies else self.pivot / PIVOT_RICHNESS
+
+    def lowest(self, given: float | None) -> float:
+        """Return the least value that a model describes: as `given`, or else the usual one."""
+        return POOR_RICHNESS * self.counts_galaxies if given is None else given
+
+    def is_same(self, other: "Proxy") -> bool:
+        """Say whether another survey has this observable in this unit, whatever its pivot."""
+        kinds = {(x.selection, x.label.lower(), x.counts_galaxies) for x in (self, other)}
+        return len(kinds) == 1 and 1 / _SAME_UNIT < self.unit / other.unit < _SAME_UNIT
+
+
+RICHNESS = Proxy()
