@@ -10,7 +10,7 @@ from clustercal.arrays import SQUARE_DEGREE, BoolArray, FloatArray
 from clustercal.catalogs.columns import as_numbers, plain, row_list
 from clustercal.catalogs.tables import open_table, reading
 from clustercal.catalogs.units import has_little_h
-from clustercal.data.survey import AreaCurve
+from clustercal.data.survey import AreaCurve, Completeness
 from clustercal.errors import InputError
 
 _MOST_BYTES_PER_NUMBER = 100
@@ -98,3 +98,28 @@ def read_area_curve(path: Path, z_edges: Sequence[float]) -> AreaCurve:
             f"{z_edges[-1]:g}. Extend it, or narrow [bins] redshift."
         )
     return curve
+
+
+def read_completeness(path: Path, richness: FloatArray, z_edges: Sequence[float]) -> Completeness:
+    """Read the columns ``richness``, ``completeness`` and, if it varies with redshift, ``z``.
+
+    `richness` holds the catalogue's own values, which show the unit that the table must have.
+    """
+    table = NumberTable(path, "region", 100_000)
+    chance = table.get("completeness", 0, 1, "the fraction of clusters that are found")
+    values = table.get("richness", 1e-30, 1e30, "the observable, in the catalogue's unit")
+    z = table.get("z", 0, 8, "the redshift") if "z" in table.names else np.zeros(len(values))
+    (z, row), (values, column) = (np.unique(each, return_inverse=True) for each in (z, values))
+    if not len(chance) == len(z) * len(values) == len(np.unique(row * len(values) + column)):
+        raise InputError(f"{path}: must have one row for each z with each richness. Complete it.")
+    if values[0] > richness.max() or values[-1] < richness.min():
+        raise InputError(
+            f"{path}: richness spans {values[0]:.3g} to {values[-1]:.3g}, and the clusters "
+            f"{richness.min():.3g} to {richness.max():.3g}. Give it in their unit."
+        )
+    if len(z) > 1 and (z[0] > z_edges[0] or z[-1] < z_edges[-1]):
+        raise InputError(
+            f"{path}: must span all slices, from z = {z_edges[0]:g} to {z_edges[-1]:g}. Extend it, "
+            "or narrow [bins] redshift."
+        )
+    return Completeness(z, values, chance[np.lexsort((column, row))].reshape(len(z), -1))

@@ -179,8 +179,8 @@ def _counts_alone(file: "Sacc", path: str | Path) -> DataSet:
         own = {file.tracers[name].type_name: file.tracers[name] for name in point.tracers}
         if own.keys() == {"survey", "bin_z", "bin_richness"} and point.value % 1 == 0:
             z, richness = own["bin_z"], own["bin_richness"]
-            ends = (z.lower, z.upper, 10**richness.lower, 10**richness.upper)
-            edges = [float(f"{each:.10g}") for each in ends]
+            ends = [z.lower, z.upper, 10**richness.lower, 10**richness.upper]
+            edges = np.strings.mod("%.10g", np.array(ends)).astype(float).tolist()
             found[tuple(edges[:2]), tuple(edges[2:])] = int(point.value)
             areas.add(float(own["survey"].sky_area))
     slices, bins = (sorted({key[axis] for key in found}) for axis in (0, 1))

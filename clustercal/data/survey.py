@@ -109,6 +109,20 @@ class AreaCurve:
         return np.average(self.at(z), axis=0, weights=z**2)
 
 
+@dataclass(frozen=True, eq=False)
+class Completeness:
+    """The chance that a cluster is in the catalogue, on rising grids: `chance`[z, richness]."""
+
+    z: FloatArray
+    richness: FloatArray
+    chance: FloatArray
+
+    def at(self, richness: FloatArray, z: FloatArray) -> FloatArray:
+        """Interpolate in ln(richness) and z, holding the ends. Richness is a new first axis."""
+        rows = [np.interp(np.log(richness), np.log(self.richness), row) for row in self.chance]
+        return np.array([np.interp(z, self.z, column) for column in np.transpose(rows)])
+
+
 @dataclass(frozen=True)
 class Survey:
     """Diagnostics for the report. Every part is optional.
@@ -136,6 +150,7 @@ class Survey:
     notes: tuple[str, ...] = ()
     area_curve: AreaCurve | None = None
     richest: float | None = None
+    completeness: Completeness | None = None
     edge_from_clusters: bool = False
     maps: DensityMaps | None = None
 

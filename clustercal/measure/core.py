@@ -111,6 +111,7 @@ def _survey(paired: Paired, inputs: Inputs, settings: Settings, patches: Patches
         delta=delta,
         sz_delta=sz_delta,
         area_curve=curve,
+        completeness=inputs.completeness,
         richest=float(inputs.clusters["richness"].max()),
         edge_from_clusters=bool(inputs.footprint and inputs.footprint.follows_clusters),
         maps=density_maps(paired),

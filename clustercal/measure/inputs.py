@@ -10,11 +10,11 @@ from clustercal.catalogs.healpix import MapFile, SkyMap
 from clustercal.catalogs.lensing import read_profiles
 from clustercal.catalogs.loading import read_clusters, read_randoms
 from clustercal.catalogs.members import member_radius
-from clustercal.catalogs.numbers import read_area_curve
+from clustercal.catalogs.numbers import read_area_curve, read_completeness
 from clustercal.catalogs.sz import match_sz
 from clustercal.catalogs.tables import reading
 from clustercal.data.lensing import Profiles
-from clustercal.data.survey import AreaCurve
+from clustercal.data.survey import AreaCurve, Completeness
 from clustercal.errors import InputError
 from clustercal.measure.settings import Settings
 
@@ -34,6 +34,7 @@ class Inputs:
     in_sz: BoolArray | None = None
     area_curve: AreaCurve | None = None
     profiles: Profiles | None = None
+    completeness: Completeness | None = None
 
 
 def read_inputs(settings: Settings) -> Inputs:
@@ -73,9 +74,11 @@ def read_inputs(settings: Settings) -> Inputs:
             footprint = footprint_of(clusters, read_vetoes(mask, source.veto))
         else:
             footprint = read_footprint(mask, source.veto, source.min_coverage)
-    area_file = settings.region.area_file
+    area_file, found = settings.region.area_file, settings.region.completeness_file
+    slices = settings.bins.redshift
     return Inputs(
-        area_curve=read_area_curve(area_file, settings.bins.redshift) if area_file else None,
+        completeness=read_completeness(found, clusters["richness"], slices) if found else None,
+        area_curve=read_area_curve(area_file, slices) if area_file else None,
         profiles=read_profiles(settings.lensing, clusters),
         clusters=clusters,
         in_sz=match_sz(settings.sz, clusters) if settings.sz.file else None,

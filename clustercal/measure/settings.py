@@ -54,6 +54,7 @@ class SurveyRegion(Region):
     area: float | None = None
     area_error: float = 0.0
     area_file: Path | None = None
+    completeness_file: Path | None = None
     max_outside: float = 0.03
     max_empty: float = 0.01
     max_holes: float = 0.1
@@ -204,7 +205,8 @@ class Settings:
         mask = None if self.randoms.is_auto else self.randoms.footprint
         paths = [self.clusters.file, self.randoms.file, mask, *self.randoms.veto]
         paths += [self.members.file, self.sz.file, *(c.map for c in self.conditions.values())]
-        paths += [self.region.area_file, self.lensing.file, self.lensing.covariance]
+        paths += [self.region.area_file, self.region.completeness_file]
+        paths += [self.lensing.file, self.lensing.covariance]
         return [path for path in paths if path is not None]
 
 

@@ -16,7 +16,7 @@ from clustercal.errors import InputError
 # Add a field to the first only if it depends on neither the clustering, the masses nor the counts.
 FIELDS: dict[type, tuple[str, str]] = {
     DataSet: (
-        "config",
+        "config proxy",
         "samples wtheta cross_slices cross_covariance line_of_sight profiles survey shot_noise "
         "origin truth cells lensing_masses blind",
     ),
@@ -26,7 +26,7 @@ FIELDS: dict[type, tuple[str, str]] = {
         "count",
     ),
     Survey: (
-        "split patches notes richest edge_from_clusters",
+        "split patches notes richest edge_from_clusters completeness",
         "area area_error slice_areas area_curve dropped trends abundances delta sz_delta maps",
     ),
     Correlations: (

@@ -157,7 +157,7 @@ def observed_truth(
     The rest are least-squares power laws and means, weighted as the clustering signal is.
     """
     weight = number * seen.bias**2
-    terms = power_law_terms(*np.broadcast_arrays(richness[:, np.newaxis], z))
+    terms = power_law_terms(richness[:, np.newaxis], z)
     root = np.sqrt(weight / weight.sum()).reshape(-1, 1)
 
     solve = np.linalg.pinv(terms.reshape(-1, 3) * root) * root.T

@@ -145,7 +145,7 @@ class CountsProbe(Probe):
                 f"{lowest:g}, so no counts are left. Lower richness_min."
             )
         kept = [samples[index] for index in self.kept]
-        require_filled(kept, proxy)
+        require_filled([] if survey.completeness else kept, proxy)
         slices = np.array([each.slice_index for each in kept])
         weight = np.array([each.mean_weight for each in kept])
         if not 0.5 < weight.min() <= weight.max() < 2:

@@ -57,11 +57,8 @@ def published_relations(data: DataSet, h0: float) -> list[Published]:
                     "Fill every column, with 0 for a slope or an error that is not given."
                 )
             # The same catalogue may have been measured in another unit.
-            if (
-                is_catalogue(data, catalogue)
-                and np.isfinite(h0)
-                and 0.2 < pivot / data.proxy.pivot < 5
-            ):
+            same_unit = 0.2 < pivot / data.proxy.pivot < 5
+            if is_catalogue(data, catalogue) and same_unit and np.isfinite(h0):
                 mean = np.array([np.log(mass / h0), alpha, beta])
                 variance = np.diag([mass_error / mass, alpha_error, beta_error]) ** 2
                 at = power_law(mean, variance, pivot=(pivot, pivot_z))

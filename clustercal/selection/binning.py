@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.polynomial import Polynomial
@@ -12,7 +13,7 @@ from scipy.special import ndtr
 from clustercal.arrays import FloatArray, lagrange_basis
 from clustercal.data import Sample, richness_limits
 from clustercal.data.proxy import RICHNESS, Proxy
-from clustercal.data.survey import AreaCurve
+from clustercal.data.survey import AreaCurve, Completeness
 from clustercal.errors import InputError
 from clustercal.halos.table import HaloTable, mass_nodes
 from clustercal.selection.richness import Observable
@@ -23,6 +24,7 @@ _PHOTOZ_REACH = 4.0
 _FINE_NODES = 48
 
 LEAST_SCATTER = 0.05
+_COMPLETENESS_STEP, _MOST_CELLS = 0.05, 100
 _WIDE_SLICE = 0.21
 _LEAST_VOLUME = 0.99
 _FEWEST_FOR_A_GAP = 20
@@ -55,13 +57,15 @@ def redshift_rule(
     points: int = 4,
     calibrated: bool = False,
     area: AreaCurve | None = None,
+    found: Callable[[FloatArray], FloatArray] | None = None,
 ) -> RedshiftRule:
     """Build the rule for adjoining slices, with `points` nodes in each.
 
     `sigma_z` is the photo-z error: one value, an array that broadcasts to [slice, bin], or a
     function of true redshift that puts the bins on a new first axis. The error has zero mean at
     fixed true redshift or, if `calibrated`, at fixed observed redshift. An `area` weights each
-    redshift by its area over the slice's mean.
+    redshift by its area over the slice's mean. `found` gives each bin's completeness, as
+    `sigma_z` gives its error.
 
     Notes
     -----
@@ -88,6 +92,8 @@ def redshift_rule(
         chance = 2 * ((offset[1:] > 0) & (offset[:-1] <= 0)) - chance
     if area:
         chance = chance * area.at(z) / area.slice_means(edges).reshape(-1, 1, 1, 1)
+    if found:
+        chance = chance * found(z)
 
     panels = np.delete(pieces, [1, -2])
     start, half = panels[:-1, np.newaxis], np.diff(panels)[:, np.newaxis] / 2
@@ -136,9 +142,18 @@ class HaloBins:
     member: FloatArray | None
 
 
-def _cells_within(ranges: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """Return the distinct edges of some ranges, and which cells each holds: [cell, range]."""
+def _cells_within(
+    ranges: FloatArray, completeness: Completeness | None = None
+) -> tuple[FloatArray, FloatArray]:
+    """Return the distinct edges of some ranges, and which cells each holds: [cell, range].
+
+    Where a `completeness` varies, the cells are narrow enough to take it as constant.
+    """
     edges = np.unique(ranges)
+    if completeness:
+        low, high = np.log(np.clip(completeness.richness[[0, -1]], edges[0], edges[-1]))
+        step = max(_COMPLETENESS_STEP, (high - low) / _MOST_CELLS)
+        edges = np.union1d(edges, np.exp(np.arange(low, high, step)[1:]))
     within = (edges[:-1, np.newaxis] >= ranges[:, 0]) & (edges[1:, np.newaxis] <= ranges[:, 1])
     return edges, within.astype(float)
 
@@ -149,15 +164,19 @@ def make_bins(
     sigma_z: float | Callable[[FloatArray], FloatArray] = 0.0,
     calibrated: bool = False,
     area: AreaCurve | None = None,
+    completeness: Completeness | None = None,
 ) -> HaloBins:
     """Return the bins for ranges indexed [range, end]. The rest is as for `redshift_rule`."""
     z_edges, in_z = _cells_within(z_ranges)
-    edges, in_richness = _cells_within(richness_ranges)
+    edges, in_richness = _cells_within(richness_ranges, completeness)
     points = 4 if np.diff(z_edges).max() < _WIDE_SLICE else 7
-    rule = redshift_rule(z_edges, sigma_z, points, calibrated, area)
+    ln_edges = np.log(np.maximum(edges, 1e-100))
+    middles = np.exp((ln_edges[1:] + ln_edges[:-1]) / 2)
+    found = partial(completeness.at, middles) if completeness else None
+    rule = redshift_rule(z_edges, sigma_z, points, calibrated, area, found)
     member = (in_z[:, np.newaxis] * in_richness).reshape(-1, len(z_ranges))
     same = np.array_equal(member, np.eye(len(z_ranges)))
-    return HaloBins(rule, np.log(np.maximum(edges, 1e-100)), None if same else member)
+    return HaloBins(rule, ln_edges, None if same else member)
 
 
 def _photoz_trend(samples: Sequence[Sample]) -> Callable[[FloatArray], FloatArray]:
@@ -195,12 +214,16 @@ def require_filled(samples: Sequence[Sample], proxy: Proxy = RICHNESS) -> None:
             continue
         raise InputError(
             f"The clusters of {sample.name} {found}, but the model of counts fills the whole bin. "
-            f"Measure again with the edges of [bins] {key} within the catalogue's own limits."
+            f"Measure again with the edges of [bins] {key} within the catalogue's own limits, "
+            "or with [region] completeness_file."
         )
 
 
 def sample_bins(
-    samples: Sequence[Sample], calibrated: bool = True, area: AreaCurve | None = None
+    samples: Sequence[Sample],
+    calibrated: bool = True,
+    area: AreaCurve | None = None,
+    completeness: Completeness | None = None,
 ) -> HaloBins:
     """Return the samples' bins, with each richness bin's photo-z errors."""
     richness = np.array([sample.richness_range for sample in samples])
@@ -208,11 +231,16 @@ def sample_bins(
         _photoz_trend(
             [sample for sample, held in zip(samples, cell, strict=True) if held] or samples
         )
-        for cell in _cells_within(richness)[1]
+        for cell in _cells_within(richness, completeness)[1]
     ]
     z = np.array([sample.z_range for sample in samples])
     return make_bins(
-        z, richness, lambda at: np.array([trend(at) for trend in trends]), calibrated, area
+        z,
+        richness,
+        lambda at: np.array([trend(at) for trend in trends]),
+        calibrated,
+        area,
+        completeness,
     )
 
 

@@ -106,8 +106,8 @@ class Population(Part):
         if not self.modelled and free_below < np.inf:
             raise InputError(
                 f"Every richness bin starts below free_below = {free_below:g}, so the model would "
-                "describe none of them. Lower free_below. For SZ or X-ray clusters, measure with [clusters] "
-                "selection = gas, and run `clustercal init DIR --data FILE`."
+                "describe none of them. Lower free_below. For SZ or X-ray clusters, measure with "
+                "[clusters] selection = gas, and run `clustercal init DIR --data FILE`."
             )
         self._place_free, self._place_modelled = (
             np.eye(len(samples))[chosen] for chosen in (self.is_free, ~self.is_free)

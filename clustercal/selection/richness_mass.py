@@ -149,7 +149,8 @@ class RichnessMass(HaloPopulation):
                 "[selection_bias] boost describes the same effect as b0, mass_slope, excess and "
                 "r0, so together they would count it twice. Keep boost, or those."
             )
-        require_filled(self.modelled, proxy)
+        area, found = self.data.survey.area_curve, self.data.survey.completeness
+        require_filled([] if found else self.modelled, proxy)
         self.multiplicity = choose(MASS_FUNCTIONS, options.mass_function, "mass_function")
         self.richness = choose(RICHNESS_MODELS, options.richness_model, "richness_model")
         if not proxy.counts_galaxies:
@@ -161,12 +162,14 @@ class RichnessMass(HaloPopulation):
             self.richness = self.richness._replace(distribution=projected)
         self.parameters = (*self.richness.parameters, *self.free, *self.shared)
         calibrated = choose(UNBIASED_AT, options.photoz_unbiased_at, "photoz_unbiased_at")
-        self.bins = {"samples": sample_bins(samples, calibrated, self.data.survey.area_curve)}
+        self.bins = {"samples": sample_bins(samples, calibrated, area, found)}
         if lensing := self.data.lensing_masses:
-            self.bins["masses"] = make_bins(lensing.z_ranges, lensing.richness_ranges)
+            self.bins["masses"] = make_bins(
+                lensing.z_ranges, lensing.richness_ranges, completeness=found
+            )
         if profiles := self.data.profiles:
             ranges = np.array([[each.z_range, each.richness_range] for each in profiles.stacks])
-            self.bins["stacks"] = make_bins(ranges[:, 0], ranges[:, 1])
+            self.bins["stacks"] = make_bins(ranges[:, 0], ranges[:, 1], completeness=found)
 
         # One table holds the nodes of each set of bins, and then the pivot.
         every = list(self.bins.values())

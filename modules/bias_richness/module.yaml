@@ -13,13 +13,13 @@ assumptions:
 explanation: Averages Eq. 10 of Baxter et al. over the clusters of each sample (Eq. 11).
 params:
   free_below:
-    meaning: Richness bins that start below this get a free bias
-    type: real
-    default: 20.0
+    meaning: Bins that start below this get a free bias; unset, 20 for a count of galaxies
+    type: str
+    default: null
 inputs:
   bias_richness:
     a:
-      meaning: Bias at the pivot
+      meaning: Bias at the data's pivot
       type: real
     alpha:
       meaning: Slope of ln b with ln(richness)

@@ -16,9 +16,9 @@ explanation: Compares the counts of [clustercal] data_file with the model's, all
   has no area.
 params:
   richness_min:
-    meaning: Richness bins that start below this are left out
-    type: real
-    default: 20.0
+    meaning: Bins that start below this are left out; unset, 20 for a count of galaxies
+    type: str
+    default: null
   correction:
     meaning: 'Factor that corrects the counts, as for miscentring: one, or one for each sample'
     type: real 1d

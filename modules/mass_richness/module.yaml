@@ -16,9 +16,9 @@ explanation: 'Eq. 38 of Baxter et al.: the halo bias averaged over a log-normal 
   fixed richness, with projections and assembly bias.'
 params:
   free_below:
-    meaning: Richness bins that start below this get a free bias
-    type: real
-    default: 20.0
+    meaning: Bins that start below this get a free bias; unset, 20 for a count of galaxies
+    type: str
+    default: null
   halo_bias:
     meaning: 'b(M): sheth01, tinker10, castro24 or table'
     type: str
@@ -67,7 +67,7 @@ inputs:
       type: real
   mass_richness:
     ln_a:
-      meaning: ln of the mean M200m / Msun at the pivot
+      meaning: ln of the mean M200m / Msun at the data's pivot
       type: real
     alpha:
       meaning: Slope of ln M with ln(richness)

@@ -24,9 +24,9 @@ params:
     type: real
     default: 30.0
   richness_min:
-    meaning: Stacks that start below this richness are left out
-    type: real
-    default: 20.0
+    meaning: Stacks that start below this are left out; unset, 20 for a count of galaxies
+    type: str
+    default: null
   richness_radius:
     meaning: 'The radius that scales the offsets: physical, as redMaPPer''s is, or comoving, as in the
       code of McClintock et al.'

@@ -20,9 +20,9 @@ explanation: Sums the halo mass function over the chance that a halo is observed
   that table.
 params:
   free_below:
-    meaning: Richness bins that start below this get a free bias
-    type: real
-    default: 20.0
+    meaning: Bins that start below this get a free bias; unset, 20 for a count of galaxies
+    type: str
+    default: null
   halo_bias:
     meaning: 'b(M): sheth01, tinker10, castro24 or table'
     type: str
@@ -87,7 +87,7 @@ inputs:
       type: real
   richness_mass:
     ln_richness:
-      meaning: Mean of ln(richness) at 5e14 Msun/h and z = 0.45
+      meaning: 'Mean of ln(richness) at 5e14 Msun/h and z = 0.45 (other observables: in pivot / 35)'
       type: real
     mass_slope:
       meaning: Its slope with ln M
