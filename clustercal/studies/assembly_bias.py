@@ -57,7 +57,7 @@ def analyse(split: Json) -> Json:
     result: Json = {"models": {}}
     for name, vectors in columns.items():
         templates = join @ np.transpose(vectors)
-        solve, _ = linear_fit(templates, weighting)
+        solve, analytic = linear_fit(templates, weighting)
         amplitudes, errors = solve @ bias, solve @ covariance @ solve.T
         dof = len(bias) - len(amplitudes)
         residual = bias - templates @ linear_fit(templates, covariance)[0] @ bias
@@ -72,7 +72,9 @@ def analyse(split: Json) -> Json:
         if name == "linear":
             d1 = amplitudes[1] / amplitudes[0]
             gradient = np.array([-d1, 1]) / amplitudes[0]
-            result |= {"d1": d1, "d1_error": np.sqrt(gradient @ errors @ gradient)}
+            # The jackknife is noisy, and Gaussian fields give the least that the error can be.
+            variance = max(gradient @ each @ gradient for each in (errors, analytic))
+            result |= {"d1": d1, "d1_error": np.sqrt(variance)}
     result["bins"] = {
         "edges": split["edges"],
         "clusters": count @ member,

@@ -59,7 +59,7 @@ def fit_biases(base: Posterior, model: Model, point: Point) -> Json:
     Notes
     -----
     The analytic covariance weights the fit, since weights from the jackknife would pull it low.
-    But it gives all bins of Delta nearly one bias, and Gaussian fields, which is far from true
+    But it gives all bins of Delta nearly one bias, and Gaussian fields, which fails
     where assembly bias is strong. So the errors are the jackknife's, carried through the fit.
     """
     rows = model.data.require("wtheta")
