@@ -33,6 +33,8 @@ theta_max = 100
 n_theta = 3
 [jackknife]
 patches = 150
+[line_of_sight]
+edges = none
 """
 
 
@@ -111,6 +113,9 @@ def test_errors_match_the_scatter_between_cones_of_dense_simulated_halos(public_
     place, velocity = (np.column_stack([box[v + x] for x in "XYZ"]) for v in ("", "V"))
     richness, grid = 5.001 * np.array(box["M200M"] / box["M200M"].min()), np.linspace(0, 0.5, 200)
     settings = replace(SMALL.settings, covariance=Covariance(), cells=CellGrid(0))
+    settings = replace(
+        settings, line_of_sight=read_settings(parse_config(LIGHT_CONE)).line_of_sight
+    )
     vectors = []
     for seed in range(200):
         rng = np.random.default_rng(seed)
