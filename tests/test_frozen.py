@@ -22,18 +22,29 @@ def numbers(hdu):
     return {name: values for name, values in columns.items() if values.dtype.kind in "fiu"}
 
 
+def assert_written_again(path, folder, moved):
+    write_datavector(folder / "again.fits", read_datavector(path))
+    with fits.open(path) as old, fits.open(folder / "again.fits") as new:
+        for hdu in old[1:]:
+            again = numbers(new[moved.get(hdu.name, hdu.name)])
+            for name, values in numbers(hdu).items():
+                assert_allclose(again[name], values, 1e-9, 1e-12, err_msg=name)
+
+
 def test_a_version_1_data_vector_loses_nothing_in_being_read(tmp_path):
     data = read_datavector(FROZEN / "wtheta_v1.fits")
     assert [sample.count for sample in data.samples] == [554, 376, 741, 540]
     assert data.truth["mass_richness--ln_a"] == 33.15
     assert "[condition_test]" in data.config
-    write_datavector(tmp_path / "again.fits", data)
-    with fits.open(FROZEN / "wtheta_v1.fits") as old, fits.open(tmp_path / "again.fits") as new:
-        moved = {"COVMAT": "JACKKNIFE_COVMAT", "ANALYTIC_COVMAT": "COVMAT"}
-        for hdu in old[1:]:
-            again = numbers(new[moved.get(hdu.name, hdu.name)])
-            for name, values in numbers(hdu).items():
-                assert_allclose(again[name], values, 1e-9, 1e-12, err_msg=name)
+    moved = {"COVMAT": "JACKKNIFE_COVMAT", "ANALYTIC_COVMAT": "COVMAT"}
+    assert_written_again(FROZEN / "wtheta_v1.fits", tmp_path, moved)
+
+
+def test_a_version_2_data_vector_loses_nothing_in_being_read(tmp_path):
+    data = read_datavector(FROZEN / "wtheta_v2.fits")
+    assert [sample.count for sample in data.samples] == [89, 55, 99, 84]
+    assert (data.wtheta.rough.sum(), data.wtheta.jackknife.patches) == (6, 100)
+    assert_written_again(FROZEN / "wtheta_v2.fits", tmp_path, {})
 
 
 def test_a_version_1_chain_opens_and_rebuilds_its_posterior():
