@@ -38,7 +38,8 @@ _TREND_WIDTH = np.array([0.7, 0.15, 1.5])
 _OWN_WIDTH = 0.05
 _STEP = 1e-3
 _LARGEST_DOUBT = 0.2
-_LARGEST_EXCESS = 0.2
+_LARGEST_EXCESS = 0.3
+_PAIRS_FOR_A_CHECK = 100
 # Patches are neighbours within this many of their widths, or of the widest angle; but those of
 # one patch take at most this share of the survey.
 _REACH_IN_PATCHES = 2.2
@@ -224,6 +225,10 @@ def _excess_noise(plan: CovariancePlan, covariance: FloatArray) -> FloatArray:
     if rows.patches:
         # Only where the patches are wider than the angles.
         checked = (rows.theta**2 < plan.sampling.area / rows.patches) & _holds(plan)
+        # With few pairs, a row that is high by chance has a large jackknife error too.
+        density = 1 / np.diag(plan.sampling.noise)[rows.first]
+        expected = density**2 * plan.sampling.area * plan.sampling.kept * rows.solid_angle / 2
+        checked &= expected >= _PAIRS_FOR_A_CHECK
         ratio = rows.error / np.sqrt(np.diag(covariance))
         for index in np.unique(rows.first[own := checked & (rows.first == rows.second)]):
             factor[index] = ratio[own & (rows.first == index)].mean()
