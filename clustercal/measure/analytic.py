@@ -69,7 +69,10 @@ def add_analytic_covariance(data: DataSet, *, keep_jackknife: bool = True) -> Da
         covariance = wtheta_covariance(plan, amplitude)
         notes = _left_out(plan, data.samples) + _doubt(plan, covariance, error / amplitude)
         if _fitted(plan).any():
-            covariance += amplitude_scatter(plan, amplitude, covariance, data.survey.patches)
+            # A shape that followed each sample's own noise would let fits discount high rows.
+            trend = _smoothness_prior(data.samples)[0]
+            smooth = np.exp(trend + np.mean(np.log(amplitude) - trend))
+            covariance += amplitude_scatter(plan, smooth, covariance, data.survey.patches)
     factor = _excess_noise(plan, covariance)
     if raised := [
         f"{s.name} by {x - 1:.0%}" for s, x in zip(data.samples, factor, strict=True) if x > 1
