@@ -37,8 +37,8 @@ def test_it_sets_the_error_in_the_report_of_maxlike():
 
 def test_it_sets_the_errors_of_a_study():
     overrides = [f"{key}={value}" for key, value in imposing(LN_A, 33.24, 0.02).items()]
-    with open_study("physics", Path(SDSS), Path("study"), overrides, NoOptions) as study:
-        found = estimate(study, total=True)
+    study = open_study("physics", Path(SDSS), Path("study"), overrides, NoOptions)
+    found = estimate(study, total=True)
     assert_allclose([found["error"]["ln_a"], found["total_error"]["ln_a"]], 0.02, 0.03)
 
 

@@ -8,8 +8,7 @@ from numpy.testing import assert_allclose
 
 from clustercal import best_fit, load_pipeline, sample
 from clustercal.cli import main
-from clustercal.workspace import init
-from tests.pipelines import NUISANCE, PAPER_PHYSICS, SDSS
+from tests.pipelines import NUISANCE, PAPER_PHYSICS, SDSS, init_wtheta
 
 JACKKNIFE = {"wtheta_like.covariance": "jackknife"}
 # Values and errors from a separate code with its own randoms, jackknife and total-matter P(k).
@@ -31,7 +30,7 @@ BEST_FITS = {
 
 @pytest.fixture
 def sdss_workspace(workspace, monkeypatch):
-    init("sdss", "data/sdss_dr8_ngc.fits")
+    init_wtheta("sdss", "data/sdss_dr8_ngc.fits")
     monkeypatch.chdir("sdss")
 
 
