@@ -46,7 +46,7 @@ def write_text(path: str | Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def _sha256(path: Path) -> str:
+def file_hash(path: Path) -> str:
     """Return the hash of a plain file that can be read, and nothing for anything else."""
     if path.is_symlink() or not path.is_file() or not os.access(path, os.R_OK):
         return ""
@@ -88,7 +88,7 @@ class Outputs:
             return {}
 
     def _is_ours(self, name: str, listed: dict[str, list[str]]) -> bool:
-        digest = _sha256(path := self.folder / name)
+        digest = file_hash(path := self.folder / name)
         return bool(digest) and (digest in listed[name] if name in listed else self.recognise(path))
 
     def check(self, names: Iterable[str] = ()) -> None:
@@ -106,7 +106,7 @@ class Outputs:
 
     def record(self, names: Iterable[str]) -> None:
         """List these files, as they now are, as all of the command's own."""
-        write_text(self._manifest, json.dumps({n: [_sha256(self.folder / n)] for n in names}))
+        write_text(self._manifest, json.dumps({n: [file_hash(self.folder / n)] for n in names}))
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
@@ -122,8 +122,8 @@ class Outputs:
 
     def _take(self, scratch: Path) -> None:
         files = sorted(filter(Path.is_file, scratch.rglob("*")))
-        new = {path.relative_to(scratch).as_posix(): _sha256(path) for path in files}
-        now = {name: _sha256(self.folder / name) for name in new}
+        new = {path.relative_to(scratch).as_posix(): file_hash(path) for path in files}
+        now = {name: file_hash(self.folder / name) for name in new}
         self.check(name for name in new if new[name] != now[name])
         listed = self._listed()
         # Left in place, an earlier run's figure would pass for one of this run.

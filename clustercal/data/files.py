@@ -3,6 +3,8 @@
 import glob
 import warnings
 import zlib
+from copy import deepcopy
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from clustercal.data.dataset import DataSet, check_datavector
 from clustercal.data.sacc_file import OUR_METADATA, is_sacc, load_sacc, save_sacc
 from clustercal.data.twopoint import from_hdus, to_hdus
 from clustercal.errors import InputError
-from clustercal.files import atomic_path
+from clustercal.files import atomic_path, file_hash
 
 _FOLDER = "replaced"
 
@@ -31,13 +33,19 @@ def read_datavector(path: str | Path) -> DataSet:
             warnings.simplefilter("ignore", AstropyWarning)
             if is_sacc(path):
                 return load_sacc(path)
-            with fits.open(path, memmap=False, lazy_load_hdus=False) as hdus:
-                return from_hdus(hdus, path)
+            return deepcopy(_read_twopoint(str(path), file_hash(Path(path).resolve())))
     except (OSError, EOFError, zlib.error, LookupError, TypeError, ValueError) as error:
         raise InputError(
             f"{path}: not a whole clustercal data vector; it is truncated, damaged or not FITS "
             f"({str(error).split('. ')[0]}). Copy it again, or remake it with `clustercal measure`."
         ) from error
+
+
+@lru_cache(maxsize=8)
+def _read_twopoint(path: str, _contents_hash: str) -> DataSet:
+    """Parse a file once: reports and studies load its pipeline many times."""
+    with fits.open(path, memmap=False, lazy_load_hdus=False) as hdus:
+        return from_hdus(hdus, path)
 
 
 def write_datavector(path: str | Path, data: DataSet) -> None:

@@ -49,10 +49,16 @@ def is_sacc(path: str | Path) -> bool:
 
 def save_sacc(path: Path, data: DataSet) -> None:
     """Write a data set as SACC, in FITS."""
-    _to_sacc(data).save_fits(str(path), overwrite=True)
+    file = _to_sacc(data)
+    # Without its w, so that blinding the points leaves no copy of them.
+    rest = replace(data, wtheta=data.wtheta and replace(data.wtheta, w=0 * data.wtheta.theta))
+    to_hdus(rest).writeto(buffer := io.BytesIO())
+    file.metadata[_REST] = base64.b64encode(zlib.compress(buffer.getvalue())).decode()
+    file.save_fits(str(path), overwrite=True)
 
 
 def _to_sacc(data: DataSet) -> "Sacc":
+    """Return the part of a data set for which SACC has types."""
     from sacc import Sacc
     from scipy.linalg import block_diag
 
@@ -71,10 +77,6 @@ def _to_sacc(data: DataSet) -> "Sacc":
         file.add_covariance(block_diag(*blocks))
     if data.blind:
         file.metadata["blind"] = True
-    # Without its w, so that blinding the points leaves no copy of them.
-    rest = replace(data, wtheta=data.wtheta and replace(data.wtheta, w=0 * data.wtheta.theta))
-    to_hdus(rest).writeto(buffer := io.BytesIO())
-    file.metadata[_REST] = base64.b64encode(zlib.compress(buffer.getvalue())).decode()
     return file
 
 

@@ -77,6 +77,15 @@ def test_everything_survives_a_round_trip(data, tmp_path, name):
     assert_same(read_datavector(tmp_path / name), full)
 
 
+def test_each_reading_is_of_the_file_as_it_now_is(data, tmp_path):
+    write_datavector(path := tmp_path / "a.fits", data)
+    edited = read_datavector(path)
+    edited.wtheta.w[0] = 7.0
+    assert read_datavector(path).wtheta.w[0] == data.wtheta.w[0]
+    write_datavector(path, edited)
+    assert read_datavector(path).wtheta.w[0] == 7.0
+
+
 @pytest.mark.parametrize("name", ["a.fits", "a.sacc"])
 def test_no_statistic_is_mandatory(data, tmp_path, name):
     bare = DataSet(data.samples, survey=data.survey)

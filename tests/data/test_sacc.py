@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import sacc
@@ -17,10 +19,17 @@ def data():
     return read_datavector(shipped_root() / "data" / "sdss_dr8_ngc.fits")
 
 
+@pytest.fixture(scope="module")
+def written(data, tmp_path_factory):
+    """Without xi(R, pi), which is not among SACC's points and is slow to save."""
+    path = tmp_path_factory.mktemp("sacc") / "a.sacc"
+    write_datavector(path, replace(data, line_of_sight=None))
+    return path
+
+
 @pytest.fixture
-def file(data, tmp_path):
-    write_datavector(tmp_path / "a.sacc", data)
-    return sacc.Sacc.load_fits(str(tmp_path / "a.sacc"))
+def file(written):
+    return sacc.Sacc.load_fits(str(written))
 
 
 def reread(file, folder):
@@ -43,7 +52,8 @@ def test_sacc_finds_w_and_counts_under_its_own_types(data, file):
     assert_allclose([survey.sky_area, z.lower, 10**richness.upper], [7000, 0.18, 41])
 
 
-def test_a_sacc_file_gives_the_same_likelihood(file, tmp_path):
+def test_a_sacc_file_gives_the_same_likelihood(data, tmp_path):
+    write_datavector(tmp_path / "a.sacc", data)
     pipeline = shipped_root() / "pipelines/sdss_dr8.ini"
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(shipped_root())
