@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from clustercal.arrays import Arrays, FloatArray
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import camb_universe, stored_universe
 from clustercal.cosmology.prior_box import PriorBox
 from clustercal.cosmology.surrogate import Surrogate, train_surrogate
 from clustercal.cosmology.universe import Cosmology, Universe
@@ -122,13 +122,16 @@ class Context:
         tables = (z_max, self.k_max, self.total_matter)
         box = PriorBox(self.cosmology_limits, *tables)
         emulated = self.use_surrogate and self.cosmology_varies
+        fixed = Cosmology(**{key: low for key, low, _ in box.limits})
 
         @lru_cache(maxsize=8)
         def evaluate(cosmology: Cosmology | Universe) -> Result:
             if isinstance(cosmology, Universe):
                 return finish(compute(cosmology))
             if not emulated:
-                return finish(compute(camb_universe(cosmology, *tables)))
+                # A chain's own cosmologies would fill the disk, and never be asked for again.
+                run = stored_universe if cosmology == fixed else camb_universe
+                return finish(compute(run(cosmology, *tables)))
             position = _position(box, cosmology)
             # Training waits for the first point, by when the pipeline's files have been checked.
             if name not in self.surrogates:

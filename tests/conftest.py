@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,17 +9,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """Give the run an empty cache, in which its workers and subprocesses share CAMB's tables."""
+    if "XDG_CACHE_HOME" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="clustercal-cache-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["XDG_CACHE_HOME"] = folder.name
+
+
 @pytest.fixture(scope="session")
 def public_data():
     folder = os.environ.get("CLUSTERCAL_TEST_DATA", "")
     if not folder or not Path(folder).is_dir():
         pytest.skip("set CLUSTERCAL_TEST_DATA to the folder of public catalogues")
     return Path(folder).resolve()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
-    os.environ.setdefault("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture

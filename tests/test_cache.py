@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from clustercal import cache
+from clustercal import Model, cache, read_datavector
+from clustercal.cosmology import camb
+from clustercal.cosmology.universe import Cosmology
+from clustercal.files import shipped_root
 
 
 @pytest.fixture
@@ -20,6 +23,24 @@ def fetch(runs, inputs=(1.0, "a")):
     assert sorted(arrays) == ["x", "y"]
     assert_array_equal(arrays["x"], np.arange(5000.0))
     assert arrays["y"] == 0.25
+
+
+def test_a_model_keeps_its_fixed_cosmology_on_disk_and_no_other(tmp_path, monkeypatch):
+    data = read_datavector(shipped_root() / "data/sdss_dr8_ngc.fits")
+    tables, runs = camb.stored_universe(Cosmology(), 0.5), []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(camb, "camb_universes", lambda found, *_: runs.extend(found) or [tables])
+
+    def bias(h0):
+        camb.camb_universe.cache_clear()
+        camb.stored_universe.cache_clear()
+        key = "cosmological_parameters.h0"
+        return Model(data, ranges={key: (0.601, 0.601)}).clusters({key: h0}).bias
+
+    found = [bias(h0) for h0 in (0.601, 0.602, 0.601, 0.602)]
+    assert [each.h0 for each in runs] == [0.601, 0.602, 0.602]
+    assert_array_equal(found[0], found[2])
+    assert len(list((tmp_path / "clustercal").iterdir())) == 1
 
 
 def test_a_second_call_reads_the_disk(runs, tmp_path):

@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from clustercal.arrays import FloatArray
+from clustercal.cache import cached_arrays
 from clustercal.cosmology.universe import (
     DEFAULT_K_MAX,
     Cosmology,
@@ -24,6 +25,16 @@ def camb_universe(
     Halos trace CDM and baryons, unless `total_matter` is set.
     """
     return camb_universes([cosmology], z_max, k_max, total_matter)[0]
+
+
+@lru_cache(maxsize=64)
+def stored_universe(
+    cosmology: Cosmology, z_max: float, k_max: float = DEFAULT_K_MAX, total_matter: bool = False
+) -> Universe:
+    """Return `camb_universe` through the disk cache, for a cosmology that later runs will use."""
+    inputs = (cosmology, float(z_max), float(k_max), total_matter)
+    tables = cached_arrays("universe", inputs, lambda: camb_universe(*inputs).tables)
+    return Universe.of(cosmology, tables)
 
 
 def camb_universes(

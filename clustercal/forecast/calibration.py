@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from clustercal.arrays import FloatArray, inverse_of
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import DEFAULT_K_MAX
 from clustercal.data import Correlations, DataSet
 from clustercal.errors import InputError
@@ -68,7 +68,7 @@ def forecast_calibration(survey: Survey, fiducial: Fiducial) -> Calibration:
     clusters = population(survey, fiducial, settings["sigma_z"])
     samples, truth = clusters.samples, np.append(clusters.relation, 0.0)
     z_max = redshift_range([sample.window for sample in samples])[1] + 0.02
-    universe = camb_universe(fiducial.cosmology(), z_max, 2 * DEFAULT_K_MAX)
+    universe = stored_universe(fiducial.cosmology(), z_max, 2 * DEFAULT_K_MAX)
     # A slope needs two bins; with one it is held at the truth. So is the scatter, always.
     is_free = np.array([True, len(survey.ln_edges) > 2, len(survey.z_edges) > 2])
     axes = np.eye(len(truth))[[*is_free, False, True]]

@@ -6,8 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from clustercal.arrays import Arrays, FloatArray
-from clustercal.cache import cached_arrays
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import CRITICAL_DENSITY, Universe
 from clustercal.forecast.fiducial import LN_MASS, SHAPE, WAVENUMBERS, Fiducial, camb_spectra
 from clustercal.forecast.survey import Survey
@@ -82,9 +81,7 @@ class SteppedCamb:
         self._exact = lru_cache(maxsize=None)(self._tabulate)
 
     def _universe(self, model: Fiducial) -> Universe:
-        inputs = (model.cosmology(), float(np.ceil(self.survey.z_edges[-1])))
-        tables = cached_arrays("universe", inputs, lambda: camb_universe(*inputs).tables)
-        return Universe.of(inputs[0], tables)
+        return stored_universe(model.cosmology(), np.ceil(self.survey.z_edges[-1]))
 
     def _tabulate(self, model: Fiducial, first_mass: int | None) -> Arrays:
         universe, survey, coarse = self._universe(model), self.survey, LN_MASS[::4]

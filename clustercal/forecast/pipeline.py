@@ -9,7 +9,7 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.config import parse_config
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.prior_box import progress
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.errors import InputError
@@ -39,7 +39,7 @@ def _s_8(cosmology: Cosmology | Universe) -> float:
     if isinstance(cosmology, Universe):
         amplitude = sigma_8(cosmology)
     else:
-        amplitude = cosmology.sigma_8 or sigma_8(camb_universe(cosmology, 0.1, total_matter=True))
+        amplitude = cosmology.sigma_8 or sigma_8(stored_universe(cosmology, 0.1, total_matter=True))
     return amplitude * np.sqrt(cosmology.omega_m / 0.3)
 
 

@@ -9,9 +9,8 @@ import scipy  # loads scipy.linalg, which is slow to import, on first use
 from threadpoolctl import threadpool_limits
 
 from clustercal.arrays import BoolArray, FloatArray
-from clustercal.cache import cached_arrays
 from clustercal.clustering.points import Points, unit_vectors
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.data import Correlations, DataSet, Patches, Sample
 from clustercal.data.correlations import describe_angles, join_rows
@@ -93,11 +92,7 @@ def add_analytic_covariance(data: DataSet, *, keep_jackknife: bool = True) -> Da
 def _universe(samples: Sequence[Sample]) -> Universe:
     """Return the default cosmology's tables, to a round redshift so that runs can share them."""
     z_max = float(np.ceil(2 * redshift_range([each.window for each in samples])[1] + 0.04) / 2)
-
-    tables = cached_arrays(
-        "universe", (Cosmology(), z_max), lambda: camb_universe(Cosmology(), z_max).tables
-    )
-    return Universe.of(Cosmology(), tables)
+    return stored_universe(Cosmology(), z_max)
 
 
 def measured_sampling(rows: Correlations, shot_noise: FloatArray) -> Sampling:

@@ -9,7 +9,7 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.footprint import Footprint, read_footprint
 from clustercal.catalogs.healpix import MapFile, SkyMap, centre_of, pixel_of
 from clustercal.clustering.points import Points, unit_vectors
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Universe
 from clustercal.errors import InputError
 from clustercal.mocks.draws import Draws
@@ -97,7 +97,7 @@ def true_range(settings: MockSettings, errors: float = 3.5) -> tuple[float, floa
 def mock_universe(settings: MockSettings) -> Universe:
     """Return the mock's universe, to a round redshift so that similar mocks share one."""
     z_max = float(np.ceil(10 * true_range(settings)[1] + 0.2) / 10)
-    return camb_universe(settings.cosmology, z_max)
+    return stored_universe(settings.cosmology, z_max)
 
 
 def mean_deviate(settings: MockSettings, universe: Universe, density: OfCluster) -> OfCluster:

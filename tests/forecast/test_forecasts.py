@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.data import DataSet
 from clustercal.forecast import CountsModel, forecast, paper, read_forecast
 from clustercal.forecast.analysis import assembly_bias_shift, standard_analysis
@@ -145,7 +145,7 @@ def test_the_model_follows_camb_far_from_the_fiducial():
     model = CountsModel(survey, fiducial)
     cells = model.cells({**model.truth, **moved.values})
 
-    universe, rule = camb_universe(moved.cosmology(), 0.8), redshift_rule(survey.z_edges)
+    universe, rule = stored_universe(moved.cosmology(), 0.8), redshift_rule(survey.z_edges)
     table = halo_table(universe, rule.z, mass_nodes())
     selection = log_richness(table, *(each.default for each in RICHNESS_MASS)).chance(
         survey.ln_edges
@@ -204,7 +204,7 @@ def test_an_occupation_with_projections_gives_the_clusters_of_the_pipelines():
     planned = population(survey, fiducial, 0.0)
     shared = Model(DataSet(planned.samples))
     shared.use("richness_mass", ForwardOptions(free_below=0, richness_model="occupation_sdss"))
-    point = Point({}, camb_universe(fiducial.cosmology(), 0.4))
+    point = Point({}, stored_universe(fiducial.cosmology(), 0.4))
     assert_allclose(planned.counts, survey.area * shared.clusters(point).density, 0.01)
     assert_allclose(planned.bias, shared.clusters(point).bias, 0.01)
     assert_allclose(planned.relation[3], shared.masses(point, 35, 0.25).scatter, 0.05)

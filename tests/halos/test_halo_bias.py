@@ -3,7 +3,7 @@ import pyccl
 import pytest
 from numpy.testing import assert_allclose
 
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.halos.bias import (
     HALO_BIAS_MODELS,
@@ -25,7 +25,7 @@ CCTOOLKIT = {
 
 @pytest.fixture(scope="module")
 def universe():
-    return camb_universe(Cosmology(), 0.5, 10.0, False)
+    return stored_universe(Cosmology(), 0.5, 10.0, False)
 
 
 @pytest.mark.parametrize("z", CCTOOLKIT)

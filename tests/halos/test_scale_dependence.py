@@ -3,7 +3,7 @@ import pytest
 from astropy.io import fits
 from scipy.spatial import KDTree
 
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.correlation import correlation_table
 from clustercal.cosmology.universe import Cosmology
 from clustercal.halos.bias import tinker10_bias
@@ -26,7 +26,7 @@ PLANCK = Cosmology()
 
 @pytest.mark.parametrize(("z", "mass"), EMULATED)
 def test_the_fit_follows_the_emulator(z, mass):
-    sigma = mass_variance(camb_universe(PLANCK, 0.6)).sigma(np.log(mass / PLANCK.h0), z)
+    sigma = mass_variance(stored_universe(PLANCK, 0.6)).sigma(np.log(mass / PLANCK.h0), z)
     nu = COLLAPSE_THRESHOLD / sigma
     emulated = CDM_OVER_ALL_MATTER * np.array(EMULATED[z, mass])
     np.testing.assert_allclose(halo_pair_ratio(R, z, nu, nu), emulated, rtol=0.03)
@@ -50,7 +50,7 @@ def test_the_terms_add_up_to_the_ratio():
 @pytest.mark.validation
 def test_the_fit_mends_linear_bias_in_a_simulation_that_it_never_saw(public_data):
     cosmology, z, side = Cosmology(sigma_8=0.816, mnu=0), np.array(0.25), 1000.0
-    universe = camb_universe(cosmology, 0.6)
+    universe = stored_universe(cosmology, 0.6)
     halos = fits.getdata(public_data / "nbody" / "box_halos.fits")
     halos = halos[halos["M200M"] * cosmology.h0 > 5e13]
     tree = KDTree(np.array([halos[axis] for axis in "XYZ"], float).T % side, boxsize=side)

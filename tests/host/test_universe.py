@@ -12,8 +12,8 @@ BLOCK = {"clustercal.power": "block"}
 
 FROM_CAMB = """
 from clustercal.cosmology.universe import Cosmology
-from clustercal.cosmology.camb import camb_universe
-total, cold = (camb_universe(Cosmology(), 1.0, total_matter=each) for each in (True, False))
+from clustercal.cosmology.camb import stored_universe
+total, cold = (stored_universe(Cosmology(), 1.0, total_matter=each) for each in (True, False))
 h, keep = total.h0, total.z_power <= {z_max}
 for name, values in dict(z=total.z, d_m=total.chi, h=total.hubble).items():
     block["distances", name] = values

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from clustercal import load_pipeline
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import Survey, read_datavector, write_datavector
 from clustercal.errors import InputError
@@ -28,11 +28,6 @@ PLANCK = {
     "pipeline.extra_output": "cluster_mass/ln_a",
 }
 NO_W = {"pipeline.modules": "richness_mass counts_like lensing_like"}
-
-
-@pytest.fixture(autouse=True)
-def _own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
 def test_lensing_and_clustering_need_a_boost_on_sdss():
@@ -76,7 +71,7 @@ def test_selection_changes_the_biases_as_its_formulas_say():
 
     # In the first row, a boost that changes with scale acts as a constant one of that size.
     rows, sample = posterior.data.wtheta, posterior.data.samples[0]
-    chi = camb_universe(Cosmology(), 0.5, 10.0, False).distance(
+    chi = stored_universe(Cosmology(), 0.5, 10.0, False).distance(
         sample.nodes.weight @ sample.nodes.z
     )
     boost = 1.1 + 0.5 * np.exp(-rows.theta[0] * chi * 0.6774 / 30)

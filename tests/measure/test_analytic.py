@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import Patches, read_datavector
 from clustercal.errors import InputError
@@ -80,7 +80,7 @@ def test_the_area_is_read_from_the_random_pairs(edges):
 
 def test_the_amplitudes_that_made_a_vector_are_recovered(baseline):
     samples, bias = baseline.samples[:2], np.array([2.5, 4.0])
-    universe = camb_universe(Cosmology(), 0.5)
+    universe = stored_universe(Cosmology(), 0.5)
     rows = blank_rows([(0, 0), (0, 1), (1, 1)], np.geomspace(30, 100, 4) * ARCMIN)
     terms = matter_templates(plan_projection(samples, rows), universe)[0]
     rows = replace(rows, w=cluster_wtheta(terms, bias[rows.first], bias[rows.second]))
@@ -109,7 +109,7 @@ def test_the_variance_of_structures_that_span_patches_is_recovered():
 
 
 def test_only_the_amplitude_is_widened_and_never_narrowed(baseline, monkeypatch):
-    rings = project_rings(baseline.samples[:1], camb_universe(Cosmology(), 0.5))
+    rings = project_rings(baseline.samples[:1], stored_universe(Cosmology(), 0.5))
     rows, bias = blank_rows([(0, 0)], np.geomspace(30, 100, 5) * ARCMIN), np.full(1, 3.0)
     sampling = Sampling(np.eye(1) * 1e-3, np.ones(4), np.ones(4))
     plan = plan_covariance(rings, replace(rows, influence=np.zeros((4, 40))), sampling)

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import erf, ive, j1
 
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import Cells
 from clustercal.probes.cells import (
@@ -39,7 +39,7 @@ def test_covariance_is_that_of_poisson_draws_from_a_biased_field():
 
 @pytest.mark.parametrize(("sigma_z", "growth"), [(0.0, False), (0.013, False), (0.013, True)])
 def test_variance_in_a_round_cell_equals_the_integral_over_wavenumbers(sigma_z, growth):
-    universe, radius, bias = camb_universe(Cosmology(), 0.5), np.radians(2.0), 3.0
+    universe, radius, bias = stored_universe(Cosmology(), 0.5), np.radians(2.0), 3.0
     sample = volume_sample(universe, 0.26, 0.33, sigma_z)
     edges = radius * np.append(0, np.geomspace(0.035, 3.9, 48))
     x = np.minimum(edges / (2 * radius), 1)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.special import legendre_p_all
 
 from clustercal.arrays import ARCMIN
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.probes.projection import matter_templates, plan_projection
 from clustercal.probes.wtheta_covariance import (
@@ -25,7 +25,7 @@ from tests.probes.pixel_survey import cap_pixels, compare
 
 @pytest.fixture(scope="module")
 def universe():
-    return camb_universe(Cosmology(), 0.5)
+    return stored_universe(Cosmology(), 0.5)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 from clustercal.catalogs.lensing import LensingFiles, read_profiles
 from clustercal.catalogs.loading import ClusterFile, read_clusters
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import CRITICAL_DENSITY, Cosmology
 from clustercal.data.lensing import BoostFactors
 from clustercal.errors import InputError
@@ -124,7 +124,7 @@ def test_one_halo_a_stack_gives_the_masses_of_des_y1(public_data):
     probe = Model(replace(survey(), profiles=rows)).use(
         "profiles", ProfileOptions(richness_radius="comoving")
     )
-    universe = camb_universe(Cosmology(**PEERS["assumed"], mnu=0.0), 0.7, 10.0, False)
+    universe = stored_universe(Cosmology(**PEERS["assumed"], mnu=0.0), 0.7, 10.0, False)
     kept, z = probe.kept, probe.z.mean(axis=1)
     whitening = np.linalg.cholesky(np.linalg.inv(probe.covariance[np.ix_(kept, kept)]))
     centre, width = np.array([0.25, 0.17, 0.012]), np.array([0.08, 0.04, 0.025])

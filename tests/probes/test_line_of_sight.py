@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import j1
 
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import DataSet, Window
 from clustercal.data.line_of_sight import (
@@ -30,7 +30,7 @@ R_EDGES, PI_EDGES = np.array([9.0, 15.0, 45.0]), np.array([0.0, 45.0, 90.0, 200.
 
 
 def universe(**changes):
-    return camb_universe(Cosmology(**changes), 0.5)
+    return stored_universe(Cosmology(**changes), 0.5)
 
 
 def separations(sample, errors):

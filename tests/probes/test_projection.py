@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from clustercal.arrays import ARCMIN
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.correlation import correlation_table, kaiser_terms
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError
@@ -15,7 +15,7 @@ from tests.builders import empty_rows, volume_sample
 
 @pytest.fixture(scope="module")
 def universe():
-    return camb_universe(Cosmology(), 1.0, total_matter=True)
+    return stored_universe(Cosmology(), 1.0, total_matter=True)
 
 
 def at_centre(universe, samples, theta, **physics):

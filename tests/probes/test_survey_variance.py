@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from clustercal.arrays import ARCMIN
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import Patches
 from clustercal.probes.counts import (
@@ -41,7 +41,7 @@ def test_two_opposite_fields_have_no_odd_multipoles():
 
 @pytest.mark.parametrize(("first", "second"), [(0, 0), (0, 1)])
 def test_the_variance_is_the_mean_of_w_over_all_pairs_in_the_footprint(first, second):
-    universe = camb_universe(Cosmology(), 0.5, 10.0, False)
+    universe = stored_universe(Cosmology(), 0.5, 10.0, False)
     universe = replace(universe, nonlinear=universe.linear)
     samples = [
         volume_sample(universe, 0.18, 0.26, 0.008),

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import make_nodes
 from clustercal.errors import InputError
@@ -40,7 +40,7 @@ def within(box):
 
 
 def tinker(ln_mass, z):
-    variance = mass_variance(camb_universe(Cosmology(), 1.0, total_matter=True))
+    variance = mass_variance(stored_universe(Cosmology(), 1.0, total_matter=True))
     return tinker10_bias(variance.sigma(ln_mass, z))
 
 

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import ndtr
 
-from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import Nodes, Sample, Window
 from clustercal.halos.bias import tinker10_bias
@@ -23,7 +23,7 @@ MODEL = (4.0, 0.75, 0.3, 0.2)
 
 @pytest.fixture(scope="module")
 def universe():
-    return camb_universe(Cosmology(), 0.5, 10.0, False)
+    return stored_universe(Cosmology(), 0.5, 10.0, False)
 
 
 def predict(universe, z, richness):
