@@ -17,6 +17,8 @@ VALIDATED_R = 6.0
 # Spectra show SDSS redMaPPer's own errors to be good to the first, in ln. A guess is much worse.
 CATALOGUE_SCALE_ERROR, GUESSED_SCALE_ERROR = 0.1, 0.3
 _HUBBLE_DISTANCE = 2997.92458 / FIDUCIAL_H0
+# Clusters further apart than this along the line of sight, in Mpc, share only the mask.
+DISTANT = 255 / FIDUCIAL_H0
 
 
 def fiducial_distance(
@@ -138,6 +140,7 @@ class LineOfSight:
     """The measured xi(R, pi). `jackknife_error` is only for comparison with `error`.
 
     The jackknife's `realisations`, [patch, row], are kept only until they have given the `factors`.
+    `uneven_depth` is the scatter between samples of any correction for a varying depth.
     """
 
     rows: SeparationRows
@@ -145,6 +148,7 @@ class LineOfSight:
     jackknife_error: FloatArray
     factors: SeparationCovariance | None = None
     realisations: FloatArray | None = None
+    uneven_depth: float = 0.0
 
     @property
     def analytic(self) -> SeparationCovariance:

@@ -3,21 +3,25 @@
 import numpy as np
 
 from clustercal.data import DataSet
-from clustercal.data.line_of_sight import FIDUCIAL_H0
+from clustercal.data.line_of_sight import DISTANT
 from clustercal.errors import InputError
 
-# Clusters further apart than this along the line of sight, in Mpc, share only the mask.
-_DISTANT = 255 / FIDUCIAL_H0
 # The share of w(theta) that a mask may add. It raises the mass by about as much.
 _TOLERATED = 0.1
 
 
 def require_sound_mask(data: DataSet, statistic: str) -> None:
     """Refuse a footprint that the catalogue drew, unless distant pairs show that it is good."""
+    if data.line_of_sight and data.line_of_sight.uneven_depth:
+        raise InputError(
+            f"The randoms do not follow the survey's depth, and {statistic} would take that for "
+            "clustering. Fit xi(R, pi), which allows for it, as pipelines/mass_richness.ini does; "
+            "or measure again with the survey's own randoms."
+        )
     if not data.survey.edge_from_clusters:
         return
     found = "Without xi(R, pi) at large pi, nothing shows whether it has any"
-    if data.line_of_sight and (far := data.line_of_sight.rows.pi_min > _DISTANT).any():
+    if data.line_of_sight and (far := data.line_of_sight.rows.pi_min > DISTANT).any():
         rows, angles = data.line_of_sight.rows, data.require("wtheta")
         weight = 1 / rows.shot_variance[far]
         mask, error = np.average(rows.xi[far], weights=weight), weight.sum() ** -0.5

@@ -269,4 +269,4 @@ def _separations(
     own = measured.realisations
     realisations = None if own is None else xi + scale * (own - rows.xi)
     redshifts = hidden.require("line_of_sight").redshifts
-    return LineOfSight(moved, redshifts, error, realisations=realisations)
+    return LineOfSight(moved, redshifts, error, None, realisations, measured.uneven_depth)

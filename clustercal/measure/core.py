@@ -19,6 +19,7 @@ from clustercal.measure.area import check_area, effective_areas, paired_areas
 from clustercal.measure.cells import count_cells
 from clustercal.measure.correlations import measure_blocks, plan_blocks
 from clustercal.measure.coverage import density_maps, pair_on_one_sky
+from clustercal.measure.depth import without_uneven_depth
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.line_of_sight import measure_line_of_sight, within_limits
 from clustercal.measure.pairing import Paired
@@ -55,7 +56,9 @@ def measure_statistics(
     quantities = (clusters[name] for name in ("richness", "z", "z_err", "weight"))
     samples = make_samples(paired.bins, paired.sample, *quantities, delta)  # type: ignore[call-arg]
     survey, cautions = check_area(survey, paired, inputs, settings, paired_areas(rows))
-    caution(cautions, comm)
+    separations = measure_line_of_sight(inputs, settings, centres, paired, comm)
+    separations, uneven = without_uneven_depth(separations)
+    caution(cautions := [*cautions, *uneven], comm)
     data = DataSet(
         samples=samples,
         config=settings.text,
@@ -64,7 +67,7 @@ def measure_statistics(
         proxy=proxy,
         profiles=inputs.profiles,
         shot_noise=paired.shot_noise(),
-        line_of_sight=measure_line_of_sight(inputs, settings, centres, paired, comm),
+        line_of_sight=separations,
         cells=count_cells(paired, settings.cells.nside) if settings.cells.nside else None,
         survey=replace(survey, trends=trends, notes=(*notes, *cautions)),
     )

@@ -33,7 +33,7 @@ FIELDS: dict[type, tuple[str, str]] = {
         "first second angle_bin theta_min theta_max covariance_method patches rough",
         "w pairs covariance random_share influence",
     ),
-    LineOfSight: ("", "rows redshifts jackknife_error realisations"),
+    LineOfSight: ("uneven_depth", "rows redshifts jackknife_error realisations"),
     SeparationRows: (
         "first second r_min r_max pi_min pi_max",
         "xi pairs random_share shot_variance",

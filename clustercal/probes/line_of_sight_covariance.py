@@ -153,7 +153,8 @@ def mask_modes(
     -----
     Holes that the randoms lack turn 1 + xi into (1 + m) (1 + xi), at every pi alike. m is a
     Gaussian process in ln(theta). A constant for each two slices, a twentieth as large, stands for
-    errors in depth and for the integral constraint, which is of order 1e-3.
+    errors in depth and for the integral constraint, which is of order 1e-3. Where the depth was
+    found uneven, each two samples also get a loose constant and a tilt of their own.
     """
     rows = measured.rows
     chi = fiducial_distance(np.array([each.mean_z for each in samples]))
@@ -164,4 +165,9 @@ def mask_modes(
     slices = np.array([each.slice_index for each in samples])
     group = np.unique(slices[np.c_[rows.first, rows.second]], axis=0, return_inverse=True)[1]
     modes = error * np.hstack([bumps, _SLICE_SHARE * np.eye(group.max() + 1)[group]])
+    if measured.uneven_depth and error:
+        pair = np.unique(np.c_[rows.first, rows.second], axis=0, return_inverse=True)[1]
+        own = np.eye(pair.max() + 1)[pair]
+        tilt = own * np.subtract.outer(ln_angle, ln_angle @ own / own.sum(axis=0))
+        modes = np.hstack([modes, measured.uneven_depth * np.hstack([2 * own, tilt / 4])])
     return modes * (1 + measured.analytic.xi[:, np.newaxis])
