@@ -43,7 +43,14 @@ def _parser() -> argparse.ArgumentParser:
 
     init = command("init", "cli:init", "copy the ini files and data into a folder")
     init.add_argument("folder", metavar="DIR")
-    init.add_argument("--data", metavar="FILE", help="fit this data vector, with its own bins")
+    init.add_argument(
+        "--data",
+        metavar="FILE",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="fit this data vector, or several surveys'",
+    )
 
     command("root", "cli:root", "print the folder that holds the installed modules/")
 
@@ -64,6 +71,8 @@ def _parser() -> argparse.ArgumentParser:
     masses.add_argument("chain", metavar="CHAIN")
     masses.add_argument("catalog", metavar="CATALOG")
     masses.add_argument("--output", metavar="FILE", required=True)
+    masses.add_argument("--definition", choices=("M200c", "M500c"), help="add this mass too")
+    masses.add_argument("--survey", type=int, metavar="N", help="of a chain's data files, from 1")
     _add_overrides(masses, "the columns (clusters.richness=NAME) or the chain's pipeline")
 
     study = command("study", "studies:run", "run one of the analyses of Baxter et al. (2016)")
@@ -117,14 +126,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def init(folder: str, data: str | None) -> None:
+def init(folder: str, data: Sequence[str]) -> None:
     """Fill a folder, and say what to type next."""
     from clustercal import workspace
 
-    workspace.init(folder, data)
-    if data:
-        print(f"The pipelines fit {folder / workspace.data_name(Path(folder), Path(data))}.")
-    pipeline = "mass_richness" if data else "sdss_dr8"
+    for name, reason in workspace.init(folder, *data).items():
+        print(f"Left out {name}: {reason.partition('. ')[0].rstrip('.')}.")
+    for file in data:
+        print(f"The pipelines fit {folder / workspace.data_name(Path(folder), Path(file))}.")
+    written = sorted({each.stem for each in Path(folder).glob("pipelines/*.ini")} - {"common"})
+    best = "mass_richness" if data else "sdss_dr8"
+    pipeline = best if best in written else written[0]
     print(f"Next: cd {shlex.quote(folder)} && cosmosis pipelines/{pipeline}.ini")
 
 

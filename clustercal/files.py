@@ -150,3 +150,13 @@ def shipped_root() -> Path:
     """Return the folder that holds ``modules/``, ``pipelines/``, ``data/`` and the like."""
     package = Path(__file__).resolve().parent
     return package / "share" if (package / "share").is_dir() else package.parent
+
+
+def split_paths(text: str, folder: Path = Path()) -> list[str]:
+    """Split a list of files at its spaces, except at those within the name of one in `folder`."""
+    words = text.replace("\n", " ").split(" ")
+    for end in range(len(words), 0, -1):
+        path = " ".join(words[:end]).strip().strip("\"'")
+        if os.path.isfile(folder / path):  # noqa: PTH113, as a list may be too long for a name
+            return [path, *split_paths(" ".join(words[end:]).strip(), folder)]
+    return [text] if text else []

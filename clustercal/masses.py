@@ -18,8 +18,10 @@ from clustercal.catalogs.tables import Table as Source
 from clustercal.catalogs.tables import file_format, open_bytes, open_table
 from clustercal.clustering.samples import bin_index
 from clustercal.config import parse_config
+from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.files import Outputs
+from clustercal.halos.definitions import CRITICAL_OVERDENSITIES
 from clustercal.report.relation import Relation
 from clustercal.report.results import Result, load_results, pipeline_options
 from clustercal.report.verdict import failures, findings
@@ -28,6 +30,14 @@ BEYOND_RICHNESS, BEYOND_REDSHIFT, NO_MASS = 1, 2, 4
 MAX_Z = 8.0
 BLIND_COLUMN = "M200M_BLIND"
 COLUMNS = ("M200M", "M200M_ERR", "M200M_ERR_CALIBRATION", "M200M_FLAG")
+# The same in other definitions. SZ and X-ray catalogues often have an M500C of their own.
+CONVERTED = {
+    name: [each.replace("M200M", f"{name.upper()}_NFW") for each in COLUMNS[:-1]]
+    for name in CRITICAL_OVERDENSITIES
+}
+_ADDED = {*COLUMNS, BLIND_COLUMN, *(name for names in CONVERTED.values() for name in names)}
+# Values that all lie this factor beyond the calibrated ones are in another unit.
+_ANOTHER_UNIT = 30
 _FORMATS: dict[str, dict[str, Any]] = {
     ".fits": {"format": "fits"},
     ".fit": {"format": "fits"},
@@ -114,11 +124,37 @@ def _numbers(source: Source, key: str, given: str, names: usual.Names) -> FloatA
     return values
 
 
+def _as_measured(wanted: Columns, path: Path, data: DataSet) -> Columns:
+    """Fill in the columns that the measurement named, where the user now names none."""
+    keys = parse_config(data.config).sections.get("clusters", {})
+    same_file = Path(keys.get("file", "")).name == path.name
+    table = wanted.table or keys.get("table", "") * same_file
+    with open_table(path, "clusters", table) as source:
+        names = set(map(usual.plain, source.names))
+    richness, z = (keys.get(key, "") for key in ("richness", "z"))
+    # Another redshift will do, or another of the usual names for richness, but no other observable.
+    needed = usual.plain(richness) in names or usual.plain(richness) not in usual.RICHNESS[0]
+    return Columns(
+        table, wanted.richness or richness * needed, wanted.z or z * (usual.plain(z) in names)
+    )
+
+
+def _require_same_unit(path: Path, richness: FloatArray, relation: Relation) -> None:
+    low, high = relation.richness_range
+    given = richness[richness > 0]
+    if len(given) and not np.any((given > low / _ANOTHER_UNIT) & (given < high * _ANOTHER_UNIT)):
+        raise InputError(
+            f"{path}: its {relation.proxy.name} is near {np.median(given):.2g}, but was calibrated "
+            f"from {low:.3g} to {high:.3g}. Convert it to that unit, or name the right column with "
+            "-p clusters.richness=NAME."
+        )
+
+
 def _read(path: Path, wanted: Columns) -> tuple[Table, FloatArray, FloatArray]:
     """Return a whole catalogue, and its richnesses and redshifts."""
     with open_table(path, "clusters", wanted.table) as source:
         names = [name for name in source.names if name]
-        if taken := [n for n in names if n.upper() in COLUMNS or names.count(n) > 1]:
+        if taken := [n for n in names if n.upper() in _ADDED or names.count(n) > 1]:
             raise InputError(
                 f"{path}: the output would have two columns called {taken[0]}. Rename this one, or "
                 "give the catalogue as it was before masses were added."
@@ -128,7 +164,9 @@ def _read(path: Path, wanted: Columns) -> tuple[Table, FloatArray, FloatArray]:
         return _copy(path, source, wanted), richness, z
 
 
-def _calibration(chain: Path, options: dict[str, Any]) -> tuple[Result, Relation]:
+def _calibration(
+    chain: Path, options: dict[str, Any], survey: int | None
+) -> tuple[Result, Relation]:
     result, *others = load_results([chain], options)
     if others:
         raise InputError(f"The files of {chain} hold different runs. Name one of them.")
@@ -137,7 +175,12 @@ def _calibration(chain: Path, options: dict[str, Any]) -> tuple[Result, Relation
             f"{chain} has not converged, so it gives no masses: {result.chain.problem}. Use a "
             "chain that has."
         )
-    if result.relation is None:
+    files = [each.posterior.data_file for each in result.surveys]
+    if not 1 <= (number := (len(files) == 1) if survey is None else survey) <= len(files):
+        listed = ", ".join(f"--survey {n} for {file}" for n, file in enumerate(files, 1))
+        raise InputError(f"Say which of the surveys in {chain} the catalogue is: {listed}.")
+    own = result.surveys[number - 1]
+    if own.relation is None:
         raise InputError(
             f"The model of {chain} has no mass-richness relation. Use a chain of a pipeline that "
             "fits one, such as pipelines/mass_richness.ini."
@@ -146,7 +189,7 @@ def _calibration(chain: Path, options: dict[str, Any]) -> tuple[Result, Relation
         raise InputError(
             f"The fit of {chain} cannot be quoted, so it gives no masses. {' '.join(reasons)}"
         )
-    return result, result.relation
+    return own, own.relation
 
 
 def _format(output: Path) -> dict[str, Any]:
@@ -162,7 +205,7 @@ def _outputs(output: Path, names: Sequence[str]) -> Outputs:
 
     def recognise(path: Path) -> bool:
         with suppress(InputError), open_table(path, "clusters") as earlier:
-            return {*earlier.names, BLIND_COLUMN} == {*names, *COLUMNS, BLIND_COLUMN}
+            return {*earlier.names} - _ADDED == {*names} and {*COLUMNS} <= {*earlier.names}
         return False
 
     outputs = Outputs(output.parent, "masses", recognise=recognise, label=output.name)
@@ -185,18 +228,30 @@ def _write(table: Table, output: Path, outputs: Outputs, options: dict[str, Any]
 
 
 def run(
-    chain: str | Path, catalog: str | Path, output: str | Path, overrides: Sequence[str] = ()
+    chain: str | Path,
+    catalog: str | Path,
+    output: str | Path,
+    overrides: Sequence[str] = (),
+    definition: str | None = None,
+    survey: int | None = None,
 ) -> None:
-    """Write a copy of a catalogue with each row's mass, errors and flag."""
+    """Write a copy of a catalogue with each row's mass, errors and flag.
+
+    `definition` adds M200c or M500c. `survey` is the number of one of several data files.
+    """
     chain, catalog, output = Path(chain), Path(catalog), Path(output)
     config = parse_config("", overrides, "-p")
     wanted = config.section("clusters", Columns)
     config.sections.pop("clusters", None)
     options = _format(output)
-    table, richness, z = _read(catalog, wanted)
+    result, relation = _calibration(chain, pipeline_options(config), survey)
+    table, richness, z = _read(catalog, _as_measured(wanted, catalog, result.posterior.data))
     outputs = _outputs(output, table.colnames)
-    result, relation = _calibration(chain, pipeline_options(config))
+    _require_same_unit(catalog, richness, relation)
     added = mass_columns(relation, richness, z)
+    if definition:
+        other = mass_columns(relation.converted(definition, result.cosmology), richness, z)
+        added |= zip(CONVERTED[definition], other.values(), strict=False)
     for name, values in added.items():
         table[name] = values
         table[name].unit = None if name == COLUMNS[-1] else "solMass"
@@ -207,7 +262,7 @@ def run(
     if result.posterior.data.blind:
         table[BLIND_COLUMN] = True  # Not every format has a header.
     _write(table, output, outputs, options)
-    for finding in findings(result):
+    for finding in findings(result.whole or result):
         if finding.kind in ("caution", "headline"):
             print(finding.text)
     flag = added[COLUMNS[-1]]

@@ -1,24 +1,56 @@
 """``clustercal init``: a folder of ini files and data, from which the pipelines run."""
 
+import contextlib
+import logging
 import re
+import tempfile
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
-from clustercal.data import Sample, read_datavector
+from clustercal.data import DataSet, read_datavector
 from clustercal.errors import InputError
 from clustercal.files import atomic_path, shipped_root
+from clustercal.inference.surveys import (
+    NUISANCES,
+    OPTICAL_SECTIONS,
+    RELATIONS,
+    SurveyNames,
+    join_surveys,
+    require_independent,
+)
 from clustercal.parameters import free_bias, values_lines
 from clustercal.selection.population import free_samples
 
 _FOLDERS = ("pipelines", "values", "priors", "measurement", "data")
-# These pipelines fit a paper's own tables, whatever --data says.
-_PUBLISHED_TABLES = ("costanzi2019", "des_y1")
+# These pipelines are for certain published data.
+_OWN_DATA = ("costanzi2019", "des_y1", "sdss_des_y1")
+# And these take a paper's priors, or its name, for redMaPPer.
+_FOR_RICHNESS = ("baxter2016", "sdss_dr8", "mcclintock2019", "des_y1_joint")
+# Lines of the values and priors files, by (folder, section, name), for other observables.
+_WITHOUT_POISSON = {("values", "richness_mass", "scatter"): "0.05  0.2  0.8"}
+_FOR_GAS = {
+    # Mass goes as a power of 0.5 to 1 of SZ and X-ray observables, and a flux falls with distance.
+    ("values", "mass_richness", "ln_a"): "31.0  34.0  36.0",
+    ("values", "mass_richness", "alpha"): "-0.5  0.9  2.5",
+    ("values", "mass_richness", "sigma"): "0.05  0.25  0.5",
+    ("priors", "mass_richness", "alpha"): "gaussian 0.9 0.4",
+    ("priors", "mass_richness", "beta"): "gaussian 0.0 4.0",
+    ("values", "richness_mass", "ln_richness"): "1.5  4.0  7.0",
+    ("values", "richness_mass", "mass_slope"): "0.4  1.0  2.0",
+    ("values", "richness_mass", "z_slope"): "-10.0  0.0  5.0",
+    ("priors", "richness_mass", "z_slope"): "gaussian 0.0 4.0",
+}
+# A section with the comments above it.
+_SECTION = re.compile(r"(?m)^(?:;.*\n)*\[(\w+)\]\n(?:(?:;.*\n)*\w.*\n)*\n?")
 _STUB = '''"""Runs this module of whichever clustercal is installed, so the folder can travel."""
 
 from clustercal.host.patches import installed_module
 
 __getattr__ = installed_module(__file__)
 '''
+
+Files = dict[Path, bytes]
 
 
 def data_name(folder: Path, data_file: Path) -> Path:
@@ -33,18 +65,37 @@ def data_name(folder: Path, data_file: Path) -> Path:
     return Path(re.sub(r"[$;#\r\n]", "_", str(name)))
 
 
-def _set_data_file(text: str, name: Path) -> str:
-    line = f"data_file = {str(name).replace('%', '%%')}"
-    return re.sub(r"(?m)^data_file = .*$", lambda _: line, text)
+def _fitted_section(text: str, section: str, file: Path, data: DataSet) -> str:
+    """Return one section of a values or priors file as these data need it."""
+    if section == "cluster_bias":
+        samples = data.samples if file.stem == "free_bias" else free_samples(data)
+        return (values_lines(free_bias(each.name) for each in samples) or "[cluster_bias]\n") + "\n"
+    if section in OPTICAL_SECTIONS and not data.proxy.is_optical:
+        return ""
+    lines = {} if data.proxy.counts_galaxies else _WITHOUT_POISSON
+    for (*where, name), value in (lines | ({} if data.proxy.is_optical else _FOR_GAS)).items():
+        if where == [file.parts[0], section]:
+            text = re.sub(rf"(?m)^{name} = .*$", f"{name} = {value}", text)
+    return text
 
 
-def _set_free_biases(text: str, samples: Sequence[Sample]) -> str:
-    """Replace the lines of a values file's ``[cluster_bias]`` section, if it has one."""
-    lines = values_lines(free_bias(sample.name) for sample in samples) or "[cluster_bias]\n"
-    return re.sub(r"(?m)^\[cluster_bias\]\n(b_.*\n)*", lambda _: lines, text)
+def _fitted(text: str, file: Path, surveys: Sequence[tuple[SurveyNames, DataSet]]) -> str:
+    """Fit a values or priors file to the data, with a copy of each section that a survey owns."""
+
+    def copies(found: re.Match[str]) -> str:
+        section, parts = found[1], []
+        for names, data in surveys:
+            own = f"{section}_{names.number}" if names.number > 1 else section
+            copied = names.number == 1 or section in (*RELATIONS, *NUISANCES, "cluster_bias")
+            if copied and names.section(section) == own:
+                part = _fitted_section(found[0], section, file, data)
+                parts.append(part.replace(f"[{section}]\n", f"[{own}]\n").rstrip("\n"))
+        return "".join(f"{part}\n\n" for part in parts if part)
+
+    return _SECTION.sub(copies, text).rstrip("\n") + "\n"
 
 
-def _contents(folder: Path, data_file: Path | None) -> dict[Path, bytes]:
+def _shipped() -> Files:
     root = shipped_root()
     files = {
         path.relative_to(root): path.read_bytes()
@@ -59,27 +110,76 @@ def _contents(folder: Path, data_file: Path | None) -> dict[Path, bytes]:
             files[description.relative_to(root)] = description.read_bytes()
     for path in sorted(Path(__file__).parent.glob("forecast/*/*.ini")):
         files[Path("forecast", path.parent.name, path.name)] = path.read_bytes()
-
-    data = read_datavector(data_file) if data_file else None
-    for name, content in files.items():
-        if name.suffix != ".ini":
-            continue
-        text = content.decode()
-        if name.parts[0] == "pipelines" and data_file and name.stem not in _PUBLISHED_TABLES:
-            text = _set_data_file(text, data_name(folder, data_file))
-        elif name.parts[0] == "values" and data:
-            text = _set_free_biases(
-                text, data.samples if name.stem == "free_bias" else free_samples(data)
-            )
-        files[name] = text.encode()
-    if data_file:
-        files[data_name(folder, data_file)] = data_file.read_bytes()
     return files
 
 
-def init(folder: str | Path, data_file: str | Path | None = None) -> None:
-    """Fill `folder` with all that its pipelines read, leaving any edited copy alone."""
-    files = _contents(Path(folder), Path(data_file) if data_file else None)
+def _write(files: Files, folder: Path) -> None:
+    for name, content in files.items():
+        with atomic_path(folder / name) as scratch:
+            scratch.write_bytes(content)
+
+
+def _refusals(files: Files, pipelines: Sequence[Path]) -> dict[Path, str]:
+    """Set up each pipeline in a scratch folder, and return the message of any that refuses."""
+    from clustercal.host.pipeline import set_up  # slow to import
+
+    refusals = {}
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        _write(files, Path(scratch))
+        stack.enter_context(contextlib.chdir(scratch))
+        # The run itself will give any caution.
+        stack.callback(logging.disable, logging.NOTSET)
+        logging.disable(logging.WARNING)
+        for name in pipelines:
+            try:
+                set_up(str(name))
+            except InputError as error:
+                refusals[name] = str(error)
+    return refusals
+
+
+def _fit_to_data(files: Files, folder: Path, data_files: Sequence[Path]) -> dict[Path, str]:
+    """Change `files` to fit these data, and return why each pipeline that is left out is."""
+    surveys = [read_datavector(file) for file in data_files]
+    require_independent(surveys, list(map(str, data_files)))
+    names = [data_name(folder, file) for file in data_files]
+    if len(set(names)) < len(names):
+        raise InputError("Two of the data files have the same name. Rename one.")
+    line = f"data_file = {' '.join(map(str, names)).replace('%', '%%')}"
+    for name in [each for each in files if each.suffix == ".ini"]:
+        text = files[name].decode()
+        if name.parts[0] == "pipelines":
+            text = re.sub(r"(?m)^data_file = .*$", lambda _: line, text)
+        elif name.parts[0] in ("values", "priors"):
+            text = _fitted(text, name, join_surveys(surveys))
+        files[name] = text.encode()
+    files |= {name: file.read_bytes() for name, file in zip(names, data_files, strict=True)}
+
+    pipelines = [x for x in files if x.match("pipelines/*.ini") and x.stem != "common"]
+    left_out = {x: "It fits data of its own." for x in pipelines if x.stem in _OWN_DATA}
+    if not all(each.proxy.counts_galaxies for each in surveys):
+        left_out |= {x: "It is for redMaPPer." for x in pipelines if x.stem in _FOR_RICHNESS}
+    left_out |= _refusals(files, [name for name in pipelines if name not in left_out])
+    for name, other in product(pipelines, list(left_out)):
+        if f"%include {other}\n".encode() in files[name]:
+            left_out.setdefault(name, left_out[other])
+    if len(left_out) == len(pipelines):
+        why = left_out[Path("pipelines/mass_richness.ini")]
+        raise InputError(f"No pipeline suits these data, so nothing was written. {why}")
+    for name in left_out:
+        del files[name]
+    return left_out
+
+
+def init(folder: str | Path, *data_files: str | Path) -> dict[Path, str]:
+    """Fill `folder` with all that its pipelines read, leaving any edited copy alone.
+
+    Given data vectors, it holds only the pipelines that can fit them. The rest are returned, each
+    with the reason.
+    """
+    files, left_out = _shipped(), {}
+    if data_files:
+        left_out = _fit_to_data(files, Path(folder), list(map(Path, data_files)))
     for name, content in files.items():
         target = Path(folder, name)
         if target.exists() and (target.is_dir() or target.read_bytes() != content):
@@ -87,6 +187,5 @@ def init(folder: str | Path, data_file: str | Path | None = None) -> None:
                 f"{target} exists and differs from what init would write, so nothing was "
                 "written. Choose a new folder, or remove that file."
             )
-    for name, content in files.items():
-        with atomic_path(Path(folder, name)) as scratch:
-            scratch.write_bytes(content)
+    _write(files, Path(folder))
+    return left_out

@@ -164,7 +164,7 @@ def _refuse_stray(
     file: str, stray: tuple[str, str], known: Collection[tuple[str, str]], fault: str
 ) -> None:
     section, name = stray
-    if section == "cluster_bias" and re.fullmatch(r"b_z\d+_r\d+(_s\d+)?", name):
+    if section.startswith("cluster_bias") and re.fullmatch(r"b_z\d+_r\d+(_s\d+)?", name):
         raise InputError(
             f"{file} has [{section}] {name}, which {fault}. Was it written for other bins? "
             "`clustercal init DIR --data FILE` writes values files that match a data vector."
@@ -193,6 +193,7 @@ def check_parameters(pipeline: LikelihoodPipeline) -> None:
     block = pipeline.build_starting_block(pipeline.start_vector())
     if _run_once(pipeline, block):
         _check_extra_outputs(pipeline, block)
+        _check_every_survey_counts(pipeline, block)
         fitted = [x for x in _PAIR_STATISTICS if block.has_value("likelihoods", f"{x}_like")]
         if len(fitted) > 1:
             raise InputError(
@@ -232,6 +233,17 @@ def _check_priors(pipeline: LikelihoodPipeline) -> None:
                 )
             if key not in given:
                 _refuse_stray(label, key, given, "is not in the values file")
+
+
+def _check_every_survey_counts(pipeline: LikelihoodPipeline, block: DataBlock) -> None:
+    listed = pipeline.options.get("pipeline", "likelihoods", fallback="").split()
+    for setup in getattr(pipeline, "clustercal_setups", ()):
+        for name in set(map(setup.names.likelihood, listed)) - set(listed):
+            if block.has_value("likelihoods", f"{name}_like"):
+                raise InputError(
+                    f"[pipeline] likelihoods lacks {name}, so a survey would not count. Add it, or "
+                    "remove that line."
+                )
 
 
 def _check_extra_outputs(pipeline: LikelihoodPipeline, block: DataBlock) -> None:

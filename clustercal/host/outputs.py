@@ -56,7 +56,7 @@ def fingerprint(pipeline: LikelihoodPipeline, sampler: type[Sampler], files: int
     """Return a hash of each kind of input that must not change within a chain."""
     ini = pipeline.options
     digests = [
-        file_digest(Path(ini.gettyped("clustercal", "data_file"))),
+        "+".join(file_digest(Path(each.file)) for each in pipeline.clustercal_setups),
         _digest((each, *map(float, each.limits)) for each in pipeline.parameters),
         _digest(each.prior for each in pipeline.varied_params),
         model_digest(pipeline),

@@ -22,7 +22,8 @@ from clustercal.errors import abort_job
 from clustercal.files import shipped_root
 from clustercal.host import run, values
 from clustercal.host.sampler import EmceeSampler
-from clustercal.host.stage import Stage, pipeline_setup, read_options
+from clustercal.host.stage import Stage
+from clustercal.host.surveys import build_stage
 
 _STOCK_CLOSE_POOL = MPIPool.close
 
@@ -65,11 +66,7 @@ def module_functions(stage: type[Stage]) -> Callable[[str], Any]:
         for _, name in config.keys("module_options"):
             config["module_options", name]
         with run.without_traceback():
-            if not hasattr(pipeline, "clustercal_setup"):
-                pipeline.clustercal_setup = pipeline_setup(pipeline)
-            shared, section = pipeline.clustercal_setup, config["pipeline", "current_module"]
-            options = read_options(pipeline, section, stage.options_for(shared.model.data))
-            built = stage(shared, options)
+            built = build_stage(pipeline, config["pipeline", "current_module"], stage)
         if "emcee" in samplers and ini.has_option("emcee", "effective_samples"):
             Sampler.registry["emcee"] = EmceeSampler  # Until `run.setup_output`.
         return built

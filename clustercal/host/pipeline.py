@@ -6,7 +6,7 @@ import io
 import logging
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,11 @@ from clustercal.arrays import FloatArray
 from clustercal.data import DataSet, write_datavector
 from clustercal.data.files import earlier_versions
 from clustercal.errors import InputError
-from clustercal.files import shipped_root
+from clustercal.files import shipped_root, split_paths
 from clustercal.host import batch, guards
 from clustercal.host.outputs import file_digest, model_digest
 from clustercal.host.stage import PointReader, Stage, own_options
+from clustercal.host.surveys import survey_block
 from clustercal.inference.chainfile import FORMAT_KEY, MODEL_KEY, ChainFile
 from clustercal.inference.posterior import Posterior, Prior, Settings
 from clustercal.parameters import COSMOLOGY_SECTION
@@ -63,20 +64,24 @@ def _prior(parameter: Parameter) -> Prior:
 class PipelinePosterior(Posterior):
     """Evaluates a pipeline that CosmoSIS has set up."""
 
-    def __init__(self, pipeline: LikelihoodPipeline) -> None:
-        self.pipeline = pipeline
-        self.names = [str(each) for each in pipeline.varied_params]
-        self.fixed = {str(each): float(each.start) for each in pipeline.fixed_params}
+    def __init__(self, pipeline: LikelihoodPipeline, survey: int = 0) -> None:
+        self.pipeline, self.survey = pipeline, survey
+        self.setup = pipeline.clustercal_setups[survey]
+        self.naming, self.data_file = self.setup.names, self.setup.file
+        self.names = [self.naming.parameter(str(each)) for each in pipeline.varied_params]
+        self.fixed = {
+            self.naming.parameter(str(each)): float(each.start) for each in pipeline.fixed_params
+        }
         self.start: FloatArray = pipeline.start_vector()
         self.lower: FloatArray = pipeline.min_vector()
         self.upper: FloatArray = pipeline.max_vector()
         self._first = pipeline.run_parameters(self.start)
         if self._first is None:
             raise InputError("The model rules out the start in the values file. Move it.")
-        self.likelihoods: list[str] = list(pipeline.likelihood_names)
-        self.stages = guards.stages_of(pipeline)
-        self.model, self.is_fast = self.stages[0].model, batch.can_batch(pipeline)
-        power = self.stages[0].setup.shared.power
+        self.likelihoods: list[str] = list(map(self.naming.likelihood, pipeline.likelihood_names))
+        self.stages = [each.of_survey(survey) for each in guards.stages_of(pipeline)]
+        self.model, self.is_fast = self.setup.model, batch.can_batch(pipeline)
+        power = self.setup.shared.power
         varied = any(name.startswith(COSMOLOGY_SECTION) for name in self.names)
         self.is_slow = power == "block" or (varied and power != "surrogate")
         self._ours = {
@@ -92,34 +97,42 @@ class PipelinePosterior(Posterior):
         }
 
     @cached_property
+    def surveys(self) -> list[Posterior]:
+        """The same posterior for each data file, with that survey's model under the plain names."""
+        every = range(len(self.pipeline.clustercal_setups))
+        return [self if k == self.survey else PipelinePosterior(self.pipeline, k) for k in every]
+
+    @cached_property
     def priors(self) -> dict[str, Prior]:
         """The prior of each varied parameter."""
-        return {str(each): _prior(each) for each in self.pipeline.varied_params}
+        return dict(zip(self.names, map(_prior, self.pipeline.varied_params), strict=True))
 
     @property
     def fingerprint(self) -> str:
         """A text that changes with the data, parameters, priors, options or modules' code."""
         pipeline = self.pipeline
-        files = [self.stages[0].setup.shared.data_file, *(m.filename for m in pipeline.modules)]
+        files = [each.file for each in pipeline.clustercal_setups]
+        files += [each.filename for each in pipeline.modules]
         values = [(str(each), each.limits, str(each.prior)) for each in pipeline.parameters]
         return repr([[file_digest(Path(each)) for each in files], values, model_digest(pipeline)])
 
     def fitted_rows(self, likelihood: str = "wtheta") -> Any:
         """Return the rows that one of our likelihoods fits, with their covariance, or else None."""
         for module, each in self._ours.items():
-            if getattr(each.data, "name", module.removesuffix("_like")) == likelihood:
-                return getattr(each.data, "rows", None)
+            stage = each.data.of_survey(self.survey)
+            if getattr(stage, "name", module.removesuffix("_like")) == likelihood:
+                return getattr(stage, "rows", None)
         return None
 
     def writes(self, section: str, name: str) -> bool:
         """Say whether the pipeline has this output."""
-        return bool(self._first.has_value(section, name))
+        return bool(self._first.has_value(*self.naming.key(section, name)))
 
     def at_start(self, section: str, name: str) -> Any:
         """Return an entry of the datablock at the start, such as ``wtheta_inverse_covariance``."""
         if not self.writes(section, name):
             raise InputError(f"The pipeline does not write {section}/{name}.")
-        return self._first[section, name]
+        return self._first[self.naming.key(section, name)]
 
     def outputs(self, points: ArrayLike, *keys: tuple[str, str]) -> list[FloatArray]:
         """Return entries of the datablock, such as ``("cluster_bias", "bias")``, at each point."""
@@ -129,8 +142,9 @@ class PipelinePosterior(Posterior):
             np.full(np.shape(self.at_start(*key)), -np.inf if key[0] == "likelihoods" else np.nan)
             for key in keys
         ]
+        kept = [self.naming.key(*key) for key in keys]
         results = batch.run_points(
-            self.pipeline, np.atleast_2d(points), lambda block: [block[key] for key in keys], blank
+            self.pipeline, np.atleast_2d(points), lambda block: [block[key] for key in kept], blank
         )
         return [each[0] for each in results] if points.ndim == 1 else results
 
@@ -153,10 +167,15 @@ class PipelinePosterior(Posterior):
 
     @cached_property
     def _read(self) -> Callable[[Any], tuple[Point, Clusters]]:
-        parameters = [each for stage in self.stages for each in stage.parameters]
-        uses_cosmology = any(stage.uses_cosmology for stage in self.stages)
-        point = PointReader(self.stages[0].setup, parameters, uses_cosmology)
-        return lambda block: (point(block), self.stages[0].clusters(block))
+        stages = [stage for stage in self.stages if stage.per_survey] or self.stages
+        parameters = [each for stage in stages for each in stage.parameters]
+        point = PointReader(self.setup, parameters, any(each.uses_cosmology for each in stages))
+
+        def read(block: Any) -> tuple[Point, Clusters]:
+            own = survey_block(block, self.naming)
+            return point(own), stages[0].clusters(own)
+
+        return read
 
     def log_prior(self, points: ArrayLike) -> FloatArray:
         """Return the log prior, which is -inf outside the ranges of the values file."""
@@ -192,9 +211,10 @@ class PipelinePosterior(Posterior):
         return rows
 
 
-def _build(
-    ini: Any, options: Settings | None, changes: Settings | None, **files: Any
-) -> PipelinePosterior:
+def set_up(
+    ini: Any, options: Settings | None = None, changes: Settings | None = None, **files: Any
+) -> LikelihoodPipeline:
+    """Set up a pipeline's modules, which refuse data that do not suit them. No point is run."""
     logs.set_verbosity("muted")
     try:
         with contextlib.redirect_stdout(io.StringIO()):
@@ -204,7 +224,7 @@ def _build(
             ini.set("runtime", "root", str(root).replace("%", "%%"))
             if files:
                 _use_installed_modules(ini)
-            pipeline = LikelihoodPipeline(ini, override=_overrides(changes), **files)
+            return LikelihoodPipeline(ini, override=_overrides(changes), **files)
     except (OSError, ValueError, SetupError, configparser.Error) as error:
         if isinstance(error, InputError):
             raise
@@ -212,6 +232,12 @@ def _build(
             f"The pipeline cannot be set up: {error}. Its paths are relative to the working "
             "folder, which must be the one that holds pipelines/."
         ) from error
+
+
+def _build(
+    ini: Any, options: Settings | None, changes: Settings | None, **files: Any
+) -> PipelinePosterior:
+    pipeline = set_up(ini, options, changes, **files)
     if not guards.stages_of(pipeline):
         raise InputError("The pipeline has no clustercal module. Give one of those in pipelines/.")
     # A report's overrides go to all of its chains, which may run different modules.
@@ -225,20 +251,23 @@ def load_pipeline(
     path: str | Path,
     options: Settings | None = None,
     values: Settings | None = None,
-    data: DataSet | None = None,
+    data: DataSet | Sequence[DataSet] | None = None,
 ) -> PipelinePosterior:
     """Set up a pipeline file, with the same checks as the cosmosis command.
 
     `options` and `values` are its ``-p`` and ``-v``: for example ``{"matter_w.rsd": False}``, and
     ``{"projection.f": 0.1, "mass_richness.beta": (-5, 0, 5)}`` to fix one and vary another.
-    `data` takes the place of its data file.
+    `data`, of one survey or several, takes the place of its data files.
     """
     if data is None:
         return _build(str(path), options, values)
     # A user's own modules read the data file too, so it has to be a file.
     with tempfile.TemporaryDirectory() as folder:
-        write_datavector(file := Path(folder, "data.fits"), data)
-        return _build(str(path), {**(options or {}), "clustercal.data_file": file}, values)
+        surveys = [data] if isinstance(data, DataSet) else data
+        files = [Path(folder, f"data{number}.fits") for number in range(1, len(surveys) + 1)]
+        for file, each in zip(files, surveys, strict=True):
+            write_datavector(file, each)
+        return _build(str(path), {**(options or {}), "clustercal.data_file": files}, values)
 
 
 def _use_installed_modules(ini: Inifile) -> None:
@@ -263,16 +292,17 @@ def chain_posterior(chain: ChainFile, options: Settings | None = None) -> Pipeli
         if f"{section}--{name}".lower() not in chain.columns
     }
     if moved := (options or {}).get("clustercal.data_file"):
-        options = {**(options or {}), "clustercal.data_file": Path(moved).resolve()}
-    name = (options or {}).get("clustercal.data_file") or params.gettyped("clustercal", "data_file")
-    folder, data_file = _find_data(chain, name)
+        whole = " ".join(str(Path(each).resolve()) for each in split_paths(str(moved)))
+        options = {**(options or {}), "clustercal.data_file": whole}
+    name = (options or {}).get("clustercal.data_file") or params.get("clustercal", "data_file")
+    folder, files = _find_data(chain, name)
     changes = dict(options or {})
-    if data_file != folder / name:
+    if files != [folder / each for each in split_paths(name, folder)]:
         log.warning(
             "Caution: %s has been measured again since %s was run. The chain's own data are in %s.",
-            *(name, chain.path, os.path.relpath(data_file)),
+            *(name, chain.path, " ".join(map(os.path.relpath, files))),
         )
-        changes["clustercal.data_file"] = data_file
+        changes["clustercal.data_file"] = files
     with contextlib.chdir(folder):
         build = partial(_build, params, changes=fixed, values=values, priors=priors)
         first_format = str(chain.metadata.get(FORMAT_KEY)) == "1"
@@ -312,13 +342,16 @@ def _with_every_scale(
     return posterior if usable[by_jackknife.kept_rows].all() else by_jackknife
 
 
-def _find_data(chain: ChainFile, name: str | Path) -> tuple[Path, Path]:
-    """Return the folder that the chain ran in, and the data vector that it fitted."""
+def _find_data(chain: ChainFile, name: str) -> tuple[Path, list[Path]]:
+    """Return the folder that the chain ran in, and the data vectors that it fitted."""
+    digests = chain.metadata.get("clustercal_data", "").split("+")
     beside = chain.path.resolve().parent / chain.metadata.get("clustercal_workdir", ".")
     for folder in filter(Path.is_dir, (beside, Path.cwd())):
-        for path in (folder / name, *earlier_versions(folder / name)):
-            if path.is_file() and file_digest(path) == chain.metadata.get("clustercal_data"):
-                return folder, path
+        named = [folder / each for each in split_paths(name, folder)]
+        versions = [path for each in named for path in (*earlier_versions(each), each)]
+        found = {file_digest(path): path for path in versions if path.is_file()}
+        if found.keys() >= set(digests) and len(named) == len(digests):
+            return folder, [found[each] for each in digests]
     raise InputError(
         f"{chain.path} was fitted to a data vector that is not at {name}, or has changed since. "
         "Say where the original is with -p clustercal.data_file=PATH."

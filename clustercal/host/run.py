@@ -175,7 +175,7 @@ def _open_chain(
         "clustercal_workdir": os.path.relpath(Path.cwd(), path.resolve().parent),
         chainfile.RANK_KEY: (rank + 1) * (files > 1),
     }
-    if pipeline.clustercal_setup.model.data.blind:
+    if pipeline.clustercal_setups[0].model.data.blind:
         header["clustercal_blind"] = BLIND_NOTICE
     for key, item in (header | inputs).items():
         output.metadata(key, item)

@@ -13,12 +13,13 @@ from cosmosis import DataBlock, LikelihoodPipeline
 from clustercal.arrays import FloatArray
 from clustercal.config import Config
 from clustercal.cosmology.universe import Cosmology, Universe
-from clustercal.data import DataSet, read_datavector
+from clustercal.data import DataSet
 from clustercal.data.dataset import BLIND_NOTICE
 from clustercal.errors import InputError
 from clustercal.host.block import put_data, put_fit, read_parameters, read_vector
 from clustercal.host.spectra import ParameterSource, TableSource
 from clustercal.inference.likelihood import Likelihood
+from clustercal.inference.surveys import SurveyNames
 from clustercal.model import POPULATIONS, Model
 from clustercal.parameters import COSMOLOGY, Parameter
 from clustercal.parts import NoOptions, Point, option
@@ -32,7 +33,10 @@ STACK_KEYS = [("cluster_stacks", name) for name in StackHalos._fields]
 class SharedOptions:
     """The section [clustercal]."""
 
-    data_file: str = option("", "The data vector, for all modules")
+    data_file: str = option("", "The data vector; or several, for surveys that do not overlap")
+    tie: tuple[str, ...] = option(
+        (), "Sections of nuisance parameters that surveys of one observable are to share"
+    )
     power: Literal["camb", "block", "surrogate"] | None = option(
         None, "Where distances and P(k) come from: camb (the default), block or surrogate"
     )
@@ -66,7 +70,7 @@ def read_options(pipeline: LikelihoodPipeline, section: str, kind: type) -> Any:
 
 @dataclass(frozen=True)
 class Setup:
-    """What all of a pipeline's modules share.
+    """What all of a pipeline's modules share, for one survey.
 
     `cosmology` reads that of a block. `detailed` asks for outputs that only a Fisher matrix or a
     person needs.
@@ -76,14 +80,18 @@ class Setup:
     model: Model
     cosmology: Callable[[DataBlock], Cosmology | Universe]
     detailed: bool
+    file: str
+    names: SurveyNames
 
 
-def pipeline_setup(pipeline: LikelihoodPipeline) -> Setup:
-    """Read ``[clustercal]`` and the data, and start the pipeline's model with no parts."""
-    shared = read_options(pipeline, "clustercal", SharedOptions)
-    if not shared.data_file:
-        raise InputError("[clustercal] has no data_file. Add a line `data_file = ...` to it.")
-    data = read_datavector(shared.data_file)
+def survey_setup(
+    pipeline: LikelihoodPipeline,
+    shared: SharedOptions,
+    file: str,
+    data: DataSet,
+    names: SurveyNames,
+) -> Setup:
+    """Start one survey's model, with no parts."""
     if data.blind:
         logging.getLogger("clustercal").warning(BLIND_NOTICE)
     if shared.lensing_file:
@@ -97,7 +105,7 @@ def pipeline_setup(pipeline: LikelihoodPipeline) -> Setup:
 
         data = replace(data, lensing_masses=read_lensing(Path(shared.lensing_file)))
     ranges = {
-        f"{each.section}.{each.name}": (float(each.limits[0]), float(each.limits[1]))
+        f"{names.section(each.section)}.{each.name}": (float(each.limits[0]), float(each.limits[1]))
         for each in pipeline.parameters
     }
     total, from_block = shared.matter == "total", shared.power == "block"
@@ -108,7 +116,7 @@ def pipeline_setup(pipeline: LikelihoodPipeline) -> Setup:
         else ParameterSource(shared.power == "camb")
     )
     samplers = pipeline.options.get("runtime", "sampler", fallback="test").split()
-    return Setup(shared, model, source, bool({"fisher", "test"} & set(samplers)))
+    return Setup(shared, model, source, bool({"fisher", "test"} & set(samplers)), file, names)
 
 
 class PointReader:
@@ -144,6 +152,8 @@ class Stage:
     Options: ClassVar[type] = NoOptions
     parameters: tuple[Parameter, ...] = ()
     uses_cosmology = True
+    # Whether it runs once for each of several data files.
+    per_survey = True
 
     def __init__(self, setup: Setup, options: Any) -> None:
         self.setup, self.options = setup, options
@@ -158,6 +168,10 @@ class Stage:
     def scalar_parameters(self) -> tuple[Parameter, ...]:
         """Those that cannot be columns; where one is varied, points run one at a time."""
         return COSMOLOGY if self.uses_cosmology else ()
+
+    def of_survey(self, index: int) -> "Stage":
+        """Return the stage that does this step for one survey, counted from 0."""
+        return self
 
     @cached_property
     def point(self) -> PointReader:

@@ -2,12 +2,12 @@
 
 import configparser
 from collections.abc import Callable
-from pathlib import Path
 
 from cosmosis import Inifile
 from cosmosis.runtime.parameter import Parameter
 from cosmosis.runtime.prior import Prior
 
+from clustercal.files import split_paths
 from clustercal.host.run import PipelineError
 
 _STOCK_LOAD_PARAMETERS = Parameter.load_parameters
@@ -53,14 +53,6 @@ def _parse_value(text: str) -> Parameter:
     return Parameter("", "", *Parameter.parse_parameter(text))
 
 
-def _rejoined(words: list[str]) -> list[str]:
-    """Undo CosmoSIS's split of a list of paths wherever a path itself has spaces."""
-    for end in range(1, len(words) + 1):
-        if Path(path := " ".join(words[:end]).strip("\"'")).is_file():
-            return [path, *_rejoined(words[end:])]
-    return [" ".join(words)] if words else []
-
-
 def load_parameters(
     value_file: str | Inifile,
     priors_files: list[str] | None = None,
@@ -69,7 +61,7 @@ def load_parameters(
     """Stand in for CosmoSIS's own. The list and dict change in place, for the chain's header."""
     values = _read(value_file, _parse_value, _VALUE_CURE) if value_file else Inifile(None)
     if priors_files and all(isinstance(each, str) for each in priors_files):
-        priors_files[:] = _rejoined(priors_files)
+        priors_files[:] = split_paths(" ".join(priors_files))  # CosmoSIS splits at every space.
     priors = [_read(each, Prior.parse_prior, _PRIOR_CURE) for each in priors_files or ()]
     sections = {section.lower(): section for section in values.sections()}
     for section, name in list(override := override if override is not None else {}):

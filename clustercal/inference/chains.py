@@ -62,6 +62,16 @@ class Chain:
         """The sample of highest posterior."""
         return self.samples[np.argmax(self.log_posterior)]
 
+    def every_column(self) -> tuple[dict[str, FloatArray], FloatArray]:
+        """Return all columns of `file`, derived ones too, for the samples in it; and weights."""
+        assert self.file
+        # The samples are rows of the file, and of any others that were joined to it.
+        varied = self.file.rows[:, : len(self.names)]
+        row_of = {row.tobytes(): number for number, row in enumerate(varied)}
+        rows = np.array([row_of.get(point.tobytes(), -1) for point in self.samples])
+        weights, columns = self.weights[rows >= 0], self.file.rows[rows[rows >= 0]].T
+        return dict(zip(self.file.columns, columns, strict=True)), weights / weights.sum()
+
 
 def markov_chain(
     names: list[str],

@@ -52,6 +52,7 @@ class Posterior(ABC):
     upper: FloatArray
     likelihoods: list[str]
     model: Model
+    data_file: str
     # Whether points are evaluated together, which needs a fixed cosmology and our own modules.
     is_fast: bool
     # Whether CAMB, or another Boltzmann code, runs for every point.
@@ -63,8 +64,13 @@ class Posterior(ABC):
 
     @property
     def data(self) -> DataSet:
-        """The data that are fitted."""
+        """The data that are fitted; of several `surveys`, the first."""
         return self.model.data
+
+    @property
+    @abstractmethod
+    def surveys(self) -> list["Posterior"]:
+        """The same posterior for each data file, with that survey's model under the plain names."""
 
     @property
     @abstractmethod

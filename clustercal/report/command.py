@@ -1,7 +1,7 @@
 """Put the report together, in the order in which it is read."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,38 @@ from clustercal.report.comparison import (
     tensions,
 )
 from clustercal.report.footprint import footprint_plot
-from clustercal.report.page import Finding, Item, Section, page_outputs, write_page
+from clustercal.report.page import Finding, Item, Plot, Section, page_outputs, write_page
 from clustercal.report.results import AT_EDGE, BY_PRIOR, Result, load_results, pipeline_options
+from clustercal.report.tables import Table
 from clustercal.report.verdict import failures, findings, prior_pulls, worst_first
+
+
+def _survey_summary(result: Result) -> dict[str, Any]:
+    summary: dict[str, Any] = {
+        "data_file": result.posterior.data_file,
+        "null_tests": [asdict(test) | {"p_value": test.p_value} for test in result.null_tests],
+        "mass_at_pivot": None,
+        "ln_mass_at_pivot": {
+            name: {"mean": mean, "sd": sd} for name, (mean, sd) in result.masses_at_pivot.items()
+        },
+        "bias": None,
+    }
+    if result.relation:
+        values = (*result.relation.pivot, *result.relation.at_pivot)
+        summary["mass_at_pivot"] = dict(
+            zip(("richness", "z", "ln_m200m", "sd"), values, strict=True)
+        )
+    if (biases := result.biases) is not None:
+        summary["bias"] = {
+            sample.name: {"mean": column.mean(), "sd": column.std()}
+            for sample, column in zip(result.posterior.data.samples, biases.T, strict=True)
+        }
+    return summary
 
 
 def chain_summary(result: Result) -> dict[str, Any]:
     """Return the entry of one chain in summary.json."""
-    chain, fit, biases = result.chain, result.fit, result.biases
+    chain, fit = result.chain, result.fit
     pulls, evidence = prior_pulls(result) if chain.converged else {}, log_evidence(result)
     summary: dict[str, Any] = {
         "chain": str(result.file.path),
@@ -38,7 +62,6 @@ def chain_summary(result: Result) -> dict[str, Any]:
         "posterior_predictive": result.predictive_p,
         "log_evidence": evidence[0],
         "log_evidence_sd": evidence[1],
-        "null_tests": [asdict(test) | {"p_value": test.p_value} for test in result.null_tests],
         "parameters": {
             name: {
                 "mean": chain.mean[index],
@@ -53,21 +76,10 @@ def chain_summary(result: Result) -> dict[str, Any]:
             for index, name in enumerate(chain.names)
         },
         "derived": {name: {"mean": mean, "sd": sd} for name, (mean, sd) in result.derived.items()},
-        "mass_at_pivot": None,
-        "bias": None,
         "cautions": [each.text for each in findings(result) if each.kind in ("caution", "failure")],
     }
-    if result.relation:
-        values = (*result.relation.pivot, *result.relation.at_pivot)
-        summary["mass_at_pivot"] = dict(
-            zip(("richness", "z", "ln_m200m", "sd"), values, strict=True)
-        )
-    if biases is not None:
-        summary["bias"] = {
-            sample.name: {"mean": column.mean(), "sd": column.std()}
-            for sample, column in zip(result.posterior.data.samples, biases.T, strict=True)
-        }
-    return summary
+    surveys = [_survey_summary(each) for each in result.surveys]
+    return summary | surveys[0] | {"surveys": surveys}
 
 
 def verdict(results: Sequence[Result]) -> list[Finding]:
@@ -79,64 +91,71 @@ def verdict(results: Sequence[Result]) -> list[Finding]:
     )
 
 
-def _details(results: Sequence[Result]) -> list[Section]:
+def _of_first_data(results: Sequence[Result]) -> dict[str, list[Item]]:
+    """Return what each section shows of the first result's survey alone."""
     first = results[0]
     data, between = first.posterior.data, first.between_slices
     alike = [each for each in results if same_data(each, first)]
     whose = f"From here on, the data are those of {first.label}. Other chains fit other data."
-    parameters: list[Item] = [
-        *listings.parameter_tables(results),
-        *posterior_figures.corner_plots(results),
-        *posterior_figures.marginals_plot(results),
-    ]
-    for number, result in enumerate(results, 1):
-        parameters += posterior_figures.trace_plot(result, number)
-    fit: list[Item] = [
-        *listings.chi2_table(results),
-        *fit_figures.likelihood_plots(results),
-        *[Finding(whose)] * (len(alike) < len(results)),
-    ]
+    fit: list[Item] = [Finding(whose)] * (len(alike) < len(results))
     if any("wtheta" in each.posterior.likelihoods for each in alike):
         fit += [*fit_figures.wtheta_plots(results, alike), fit_figures.correlation_plot(alike)]
-    biases: list[Item] = [
-        *listings.bias_tables(results),
-        *posterior_figures.bias_plot(results, alike),
-    ]
-    nulls: list[Item] = [
-        *(
-            table
-            for n, each in enumerate(results, 1)
-            for table in listings.null_table(each, f"_{n}" * (n > 1))
-        ),
-        *([fit_figures.between_slices_plot(between)] if between else []),
-        *survey_figures.trends_plot(data.survey),
-        *survey_figures.abundance_plot(data),
-    ]
-    survey: list[Item] = [
-        *listings.survey_items(data),
-        *footprint_plot(data.survey),
-        survey_figures.redshift_plot(data),
-        *survey_figures.delta_plot(data),
-    ]
-    return [
-        Section("Mass and richness", posterior_figures.relation_plot(results)),
-        Section(
-            "Along the line of sight",
-            [
-                plot
-                for n, each in enumerate(results, 1)
-                for plot in fit_figures.line_of_sight_plot(each, n)
-            ],
-        ),
-        Section("Parameters", parameters),
-        Section("Evidence and tension", comparison_items(results)),
-        Section("Biases", biases),
-        Section("Data and model", fit),
-        Section("Null tests", nulls),
-        Section("Survey", survey),
-        Section("Settings and versions", listings.settings_items(results)),
-        Section("What to cite", listings.citations(results)),
-    ]
+    return {
+        "Biases": [*posterior_figures.bias_plot(results, alike)],
+        "Data and model": fit,
+        "Null tests": [
+            *([fit_figures.between_slices_plot(between)] if between else []),
+            *survey_figures.trends_plot(data.survey),
+            *survey_figures.abundance_plot(data),
+        ],
+        "Survey": [
+            *listings.survey_items(data),
+            *footprint_plot(data.survey),
+            survey_figures.redshift_plot(data),
+            *survey_figures.delta_plot(data),
+        ],
+    }
+
+
+def _numbered(item: Item, number: int) -> Item:
+    if not isinstance(item, Plot | Table):
+        return item
+    name = item.name + f"_survey{number}" * (number > 1)
+    return replace(item, name=name, caption=f"Survey {number}. {item.caption}")
+
+
+def _details(results: Sequence[Result]) -> list[Section]:
+    surveys = [survey for each in results for survey in each.surveys]
+    numbered = list(enumerate(surveys, 1))
+    sections: dict[str, list[Item]] = {
+        "Mass and richness": [
+            *listings.mass_table(surveys),
+            *posterior_figures.relation_plot(surveys),
+        ],
+        "Along the line of sight": [
+            plot for n, each in numbered for plot in fit_figures.line_of_sight_plot(each, n)
+        ],
+        "Parameters": [
+            *listings.parameter_tables(results),
+            *posterior_figures.corner_plots(results),
+            *posterior_figures.marginals_plot(results),
+            *(x for n, r in enumerate(results, 1) for x in posterior_figures.trace_plot(r, n)),
+        ],
+        "Evidence and tension": comparison_items(results),
+        "Biases": [*listings.bias_tables(surveys)],
+        "Data and model": [*listings.chi2_table(results), *fit_figures.likelihood_plots(results)],
+        "Null tests": [
+            table for n, each in numbered for table in listings.null_table(each, f"_{n}" * (n > 1))
+        ],
+        "Survey": [],
+        "Settings and versions": listings.settings_items(results),
+        "What to cite": listings.citations(results),
+    }
+    for index, survey in enumerate(results[0].surveys):
+        views = [each.surveys[index] if same_data(each, survey) else each for each in results]
+        for title, items in _of_first_data(views).items():
+            sections[title] += [_numbered(x, index + 1) for x in items] if survey.whole else items
+    return [Section(*each) for each in sections.items()]
 
 
 def report(paths: Sequence[str | Path], folder: Path, overrides: Sequence[str]) -> None:
@@ -145,7 +164,8 @@ def report(paths: Sequence[str | Path], folder: Path, overrides: Sequence[str]) 
     options = pipeline_options(parse_config("", overrides))
     results = load_results(paths, options)
     print(*(finding.text for finding in verdict(results)), sep="\n")
-    for table in listings.parameter_tables(results):
+    surveys = [survey for each in results for survey in each.surveys]
+    for table in (*listings.parameter_tables(results), *listings.mass_table(surveys)):
         print(f"\n{table.caption}\n{table.text}", flush=True)
     chains = [chain_summary(result) for result in results]
     summary = chains[0] | {

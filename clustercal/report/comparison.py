@@ -9,6 +9,7 @@ from scipy.special import chdtrc, logsumexp, ndtri
 
 from clustercal.arrays import FloatArray
 from clustercal.inference.chains import NESTED_SAMPLERS
+from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.report.page import Finding, Item
 from clustercal.report.results import BOOST, BY_PRIOR, Result
 from clustercal.report.tables import Table, probability, signed, symbol, with_error
@@ -35,6 +36,10 @@ def log_evidence(result: Result) -> tuple[float, float]:
 def same_data(a: Result, b: Result) -> bool:
     """Say whether two chains read the same data vector."""
     return a.file.metadata["clustercal_data"] == b.file.metadata["clustercal_data"]
+
+
+def _files(result: Result) -> set[str]:
+    return set(result.file.metadata["clustercal_data"].split("+"))
 
 
 def _same_likelihoods(a: Result, b: Result) -> bool:
@@ -90,7 +95,7 @@ def tensions(results: Sequence[Result]) -> list[dict[str, Any]]:
         names = [
             name
             for name in a.chain.names
-            if name in b.chain.names and not name.startswith(("cluster_bias--", "photoz--"))
+            if name in b.chain.names and not name.startswith(("cluster_bias", "photoz"))
             if not (
                 name == BOOST and "boost_prior" in a.posterior.likelihoods + b.posterior.likelihoods
             )
@@ -98,7 +103,10 @@ def tensions(results: Sequence[Result]) -> list[dict[str, Any]]:
                 r.roles[name] == BY_PRIOR or r.posterior.priors[name].gaussian for r in (a, b)
             )
         ]
-        if not names or (same_data(a, b) and a.fitted_statistics & b.fitted_statistics):
+        if a.posterior.data.proxy != b.posterior.data.proxy:
+            # An amplitude means something else at another pivot.
+            names = [name for name in names if name.startswith(COSMOLOGY_SECTION)]
+        if not names or (_files(a) & _files(b) and a.fitted_statistics & b.fitted_statistics):
             continue
         (first, covariance), (second, other) = _moments(a, names), _moments(b, names)
         chi2 = (first - second) @ np.linalg.solve(covariance + other, first - second)

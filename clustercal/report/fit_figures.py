@@ -199,7 +199,7 @@ def likelihood_plots(results: Sequence[Result]) -> list[Plot]:
         for name in posterior.likelihoods:
             keys = [("data_vector", f"{name}_{entry}") for entry in entries]
             usable = result.chain.converged and all(posterior.writes(*key) for key in keys)
-            if name in (*CLUSTERING, *CALIBRATIONS) or not usable:
+            if name.endswith((*CLUSTERING, *CALIBRATIONS)) or not usable:
                 continue
             data, theory, inverse = posterior.outputs(result.fit.point, *keys)
             error, row = np.sqrt(np.diag(np.linalg.inv(inverse))), np.arange(1, len(data) + 1)

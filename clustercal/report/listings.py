@@ -3,12 +3,14 @@
 import platform
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.data import DataSet
 from clustercal.data.dataset import shown_count
+from clustercal.halos.definitions import CONCENTRATION_ERROR, CRITICAL_OVERDENSITIES
 from clustercal.report.page import Finding, Item, Listing
 from clustercal.report.published import is_catalogue, published_relations
 from clustercal.report.relation import has_power_law
@@ -85,6 +87,25 @@ def parameter_tables(results: Sequence[Result]) -> list[Table]:
         ]
         tables.append(Table(name + _suffix(results, index), caption, list(columns), rows))
     return tables
+
+
+def mass_table(results: Sequence[Result]) -> list[Table]:
+    """Return the mean mass at each pivot, in each definition."""
+    rows = [
+        [
+            each.label + ", not to be quoted" * bool(failures(each.whole or each)),
+            "{} {:g}, z = {:g}".format(each.relation.proxy.name, *each.relation.pivot),
+            *(with_error(*mass) for mass in each.masses_at_pivot.values()),
+        ]
+        for each in results
+        if each.relation
+    ]
+    header = ["Chain", "Pivot", *(f"ln {name}" for name in ("M200m", *CRITICAL_OVERDENSITIES))]
+    caption = (
+        "Mean masses in M☉. M200c and M500c are for NFW halos with the concentrations of Duffy et "
+        f"al. (2008), whose error of {CONCENTRATION_ERROR:.0%} is included."
+    )
+    return [Table("masses", caption, header, rows)] if rows else []
 
 
 def bias_tables(results: Sequence[Result]) -> list[Table]:
@@ -177,7 +198,8 @@ def settings_items(results: Sequence[Result]) -> list[Item]:
             )
         )
         texts = {f"{part} file": result.file.ini(part) for part in ("params", "values", "priors")}
-        texts["measurement config"] = result.posterior.data.config
+        for view in result.posterior.surveys:
+            texts[f"measurement config of {Path(view.data_file).name}"] = view.data.config
         items += [
             Listing(f"{result.label}: {k}", text) for k, text in texts.items() if text.strip()
         ]
@@ -191,7 +213,7 @@ def citations(results: Sequence[Result]) -> list[Item]:
         "CosmoSIS: Zuntz et al. (2015)",
         "CAMB: Lewis, Challinor & Lasenby (2000)",
     ]
-    for result in results:
+    for result in (survey for each in results for survey in each.surveys):
         posterior = result.posterior
         options = {key.partition(".")[2]: text.lower() for key, text in posterior.options.items()}
         if set(CLUSTERING) & set(posterior.likelihoods):

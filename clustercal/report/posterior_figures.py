@@ -46,20 +46,21 @@ def _band(
     axes.plot(richness, middle, color=shade, linestyle=style, label=f" {label}")
 
 
-def relation_plot(results: Sequence[Result]) -> list[Plot]:
+def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
     """Draw mean mass against richness, with its error as a band."""
     relations = {index: each.relation for index, each in enumerate(results) if each.relation}
     if not relations:
         return []
     first = min(relations)
+    # Other observables do not belong on this axis, and get figures of their own.
+    others = [k for k, each in relations.items() if not each.proxy.is_same(relations[first].proxy)]
+    relations = {k: each for k, each in relations.items() if k not in others}
     data, z = results[first].posterior.data, np.array(relations[first].pivot[1])
-    # Other observables do not belong on this axis.
-    relations = {k: each for k, each in relations.items() if each.proxy.is_same(data.proxy)}
     figure, [axes] = panels(1, size=(5.6, 3.8))
     for index, relation in relations.items():
         richness = np.geomspace(*relation.richness_range)
         label = literal(results[index].label) + ", not to be quoted" * bool(
-            failures(results[index])
+            failures(results[index].whole or results[index])
         )
         _band(axes, richness, relation.at(richness, z), colour(index), label)
     richness = np.geomspace(*relations[first].richness_range)
@@ -87,7 +88,8 @@ def relation_plot(results: Sequence[Result]) -> list[Plot]:
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.legend(frameon=False, loc="upper left")
-    return [Plot("mass_richness", caption, figure)]
+    plot = Plot("mass_richness" + f"_{number}" * (number > 1), caption, figure)
+    return [plot, *relation_plot([results[k] for k in others], number + 1)]
 
 
 def bias_plot(results: Sequence[Result], shown: Sequence[Result]) -> list[Plot]:

@@ -1,14 +1,16 @@
 """The mass at a given richness and redshift that a chain implies, and published calibrations."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from clustercal.arrays import FloatArray
+from clustercal.cosmology.universe import Cosmology
 from clustercal.data import Sample, richness_limits
 from clustercal.data.proxy import PIVOT_RICHNESS, PIVOT_Z, RICHNESS, Proxy
+from clustercal.halos.definitions import convert_mass
 from clustercal.inference.chains import Chain
 from clustercal.inference.posterior import Posterior
 
@@ -77,6 +79,17 @@ class Relation:
         """Ln of the mean M200m / Msun at the `pivot`, and its error."""
         masses = self.at(*map(np.array, self.pivot))
         return float(masses.ln_mass), float(masses.error)
+
+    def converted(self, definition: str, cosmology: Cosmology) -> "Relation":
+        """Return the relation in M200c or M500c, with the conversion's errors added."""
+
+        def at(richness: FloatArray, z: FloatArray) -> Masses:
+            found = self.at(richness, z)
+            ln_ratio, error, scatter = convert_mass(found.ln_mass, z, definition, cosmology)
+            errors = np.hypot(found.error, error), np.hypot(found.scatter, scatter)
+            return Masses(found.ln_mass + ln_ratio, *errors)
+
+        return replace(self, at=at)
 
 
 def power_law(

@@ -1,7 +1,7 @@
 """A chain together with the pipeline that made it, and what follows from the two."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,15 @@ from scipy.special import chdtrc
 
 from clustercal.arrays import FloatArray
 from clustercal.config import Config
+from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError
+from clustercal.halos.definitions import CRITICAL_OVERDENSITIES
 from clustercal.host.pipeline import chain_posterior
 from clustercal.inference.chainfile import ChainFile
 from clustercal.inference.chains import POINT_SAMPLERS, Chain, read_chains
 from clustercal.inference.fitting import Fit, best_fit, fit_at
 from clustercal.inference.posterior import Posterior, Prior
+from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.report.nulls import BetweenSlices, NullTest, between_slices, null_tests
 from clustercal.report.relation import MOST_DRAWS, Relation, chain_relation
 
@@ -24,7 +27,7 @@ MAX_CHAINS = 6
 BOOST = "selection_bias--boost"
 CLUSTERING = ("line_of_sight", "wtheta")
 # Likelihoods of one number each, which act as priors.
-CALIBRATIONS = ("photoz", "boost_prior")
+CALIBRATIONS = ("photoz", "boost_prior", "gaussian_prior")
 AT_EDGE = "against its prior's edge"
 BY_PRIOR = "set by its prior"
 # A Gaussian that is cut two standard deviations from its mean has this share within half of one.
@@ -43,11 +46,22 @@ def prior_role(prior: Prior, values: FloatArray, weights: FloatArray) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """`label` names the chain to the reader."""
+    """`label` names the chain to the reader. `whole` is set in each of several `surveys`."""
 
     label: str
     chain: Chain
     posterior: Posterior
+    whole: "Result | None" = None
+
+    @cached_property
+    def surveys(self) -> list["Result"]:
+        """The result as each data file sees it; for one file, the result itself."""
+        if self.whole or len(views := self.posterior.surveys) == 1:
+            return [self]
+        return [
+            Result(f"{self.label}, survey {n}", replace(self.chain, names=view.names), view, self)
+            for n, view in enumerate(views, 1)
+        ]
 
     @property
     def file(self) -> ChainFile:
@@ -63,6 +77,8 @@ class Result:
     @cached_property
     def fit(self) -> Fit:
         """The peak of the posterior or, for a slow model, the best sample."""
+        if self.whole:
+            return self.whole.fit
         best = np.clip(self.chain.best, self.posterior.lower, self.posterior.upper)
         if self.is_point or self.posterior.is_slow or not self.chain.converged:
             return fit_at(self.posterior, best)
@@ -107,15 +123,11 @@ class Result:
     @cached_property
     def derived(self) -> dict[str, tuple[float, float]]:
         """The mean and standard deviation of each ``extra_output`` of a converged chain."""
-        chain, file, size = self.chain, self.file, len(self.chain.names)
-        extra = [name for name in file.columns[size:] if "--" in name]
-        if not (extra and chain.converged):
+        extra = [name for name in self.file.columns[len(self.chain.names) :] if "--" in name]
+        if not (extra and self.chain.converged):
             return {}
-        # The samples are rows of the file, and of any others that were joined to it.
-        row_of = {row.tobytes(): number for number, row in enumerate(file.rows[:, :size])}
-        rows = np.array([row_of.get(point.tobytes(), -1) for point in chain.samples])
-        weights = chain.weights[rows >= 0] / chain.weights[rows >= 0].sum()
-        columns = {name: file.column(name)[rows[rows >= 0]] for name in extra}
+        every, weights = self.chain.every_column()
+        columns = {name: every[name] for name in extra}
         return {
             name: (mean := weights @ values, np.sqrt(weights @ (values - mean) ** 2))
             for name, values in columns.items()
@@ -135,6 +147,14 @@ class Result:
             return None
         return chain_relation(self.chain, self.posterior, self.draws)
 
+    @property
+    def masses_at_pivot(self) -> dict[str, tuple[float, float]]:
+        """Ln of the mean mass at the pivot in each definition, with its error."""
+        if self.relation is None:
+            return {}
+        others = {x: self.relation.converted(x, self.cosmology) for x in CRITICAL_OVERDENSITIES}
+        return {name: each.at_pivot for name, each in ({"M200m": self.relation} | others).items()}
+
     @cached_property
     def corner_masses(self) -> FloatArray:
         """Ln M at the pivot and the ends of the calibrated ranges, indexed [draw, place]."""
@@ -153,7 +173,7 @@ class Result:
     @property
     def fitted_statistics(self) -> set[str]:
         """The likelihoods' names, with one name for all that measure the same thing."""
-        names = set(self.posterior.likelihoods) - set(CALIBRATIONS)
+        names = {x for x in self.posterior.likelihoods if not x.endswith(CALIBRATIONS)}
         same = dict.fromkeys((*CLUSTERING, "cells"), "clustering") | {"profiles": "lensing"}
         return {same.get(name, name) for name in names}
 
@@ -214,6 +234,15 @@ class Result:
         """The fixed Hubble parameter, or its mean."""
         values = self.posterior.fixed | dict(zip(self.chain.names, self.chain.mean, strict=True))
         return values.get("cosmological_parameters--h0", np.nan)
+
+    @cached_property
+    def cosmology(self) -> Cosmology:
+        """The expansion at the posterior's mean, whichever module gives its parameters."""
+        mean = np.clip(self.chain.mean, self.posterior.lower, self.posterior.upper)
+        keys = [(COSMOLOGY_SECTION, name) for name in ("omega_m", "h0", "w", "wa")]
+        keys = [key for key in keys if self.posterior.writes(*key)]
+        found = zip(keys, self.posterior.outputs(mean, *keys), strict=True)
+        return Cosmology.of({name: float(value) for (_, name), value in found})
 
 
 def pipeline_options(config: Config) -> dict[str, Any]:

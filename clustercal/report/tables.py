@@ -1,6 +1,7 @@
 """Tables of plain text, for the terminal and for LaTeX, and the numbers and names in them."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from clustercal.data import DataSet, Sample
@@ -87,6 +88,8 @@ class Table:
 
 def symbol(name: str) -> str:
     """Return a short label for a parameter called ``section--name``."""
+    if own := re.fullmatch(r"(\w+)_(\d)--(\w+)", name):
+        return f"{symbol(f'{own[1]}--{own[3]}')} ({own[2]})"
     return _SYMBOLS.get(name, name.rpartition("--")[2])
 
 

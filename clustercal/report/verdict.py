@@ -1,6 +1,6 @@
 """Whether a fit can be quoted: the one judgement that reports, masses and studies share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 import numpy as np
@@ -148,7 +148,7 @@ def _edge(result: Result, index: int) -> Finding:
     text = f"{symbol(name)} is against its prior's edge at {to_precision(edge, chain.sd[index])}"
     cure = "Widen that range or, if it is a physical limit, add what the model lacks."
     if result.relation:
-        ln_mass = result.corner_masses
+        ln_mass = np.hstack([each.corner_masses for each in result.surveys])
         with np.errstate(invalid="ignore", divide="ignore"):  # A fixed mass has no correlation.
             correlation = np.corrcoef(result.draws[: len(ln_mass), index], ln_mass.T)[0, 1:]
         spread = np.hypot(pull * width + abs(mean - edge), width) / chain.sd[index]
@@ -294,17 +294,31 @@ def worst_first(found: Iterable[Finding]) -> list[Finding]:
     return sorted(found, key=lambda each: (each.kind != "failure", each.kind != "caution"))
 
 
+def _of_surveys(result: Result, judge: Callable[[Result], list[Finding]]) -> list[Finding]:
+    """Return the findings on each data file, numbered if there are several."""
+    return [
+        Finding(f"Survey {number}: " * bool(survey.whole) + each.text, each.kind)
+        for number, survey in enumerate(result.surveys, 1)
+        for each in judge(survey)
+    ]
+
+
 @lru_cache(maxsize=MAX_CHAINS)
 def findings(result: Result) -> list[Finding]:
     """Return the verdict on one chain, the worst first."""
-    sampling, data = _sampling(result), _data(result)
+    sampling, data = _sampling(result), _of_surveys(result, _data)
     if not result.chain.converged:
         return worst_first(sampling + data)
-    checks = [*_priors(result), *_information(result), *_each_likelihood(result), *data]
+    checks = [
+        *_priors(result),
+        *_of_surveys(result, _information),
+        *_each_likelihood(result),
+        *data,
+    ]
     sound = all(each.kind != "failure" for each in sampling + checks)
     goodness = _goodness(result, sound)
-    mass = _mass(result, sound and goodness.kind != "failure")
-    found = [*_selection(result), *sampling, goodness, *checks, *_truth(result)]
+    mass = _of_surveys(result, lambda each: _mass(each, sound and goodness.kind != "failure"))
+    found = [*_of_surveys(result, _selection), *sampling, goodness, *checks, *_truth(result)]
     worries = [each for each in found if each.kind in ("failure", "caution")]
     return worst_first([*worries, *mass, *(each for each in found if each not in worries)])
 

@@ -66,6 +66,8 @@ class Study:
     def base(self) -> Posterior:
         """The pipeline as given, but at one cosmology: the start of any parameter that varies."""
         given = self.load()
+        if len(given.surveys) > 1:
+            raise InputError("A study takes one survey. Name it with -p clustercal.data_file=FILE.")
         starts = zip(given.names, given.start.tolist(), strict=True)
         held = {name.replace("--", "."): x for name, x in starts if name.startswith(COSMOLOGY)}
         if not held:

@@ -56,7 +56,7 @@ def with_rows(data, **changes):
 def load(data, options=None):
     """Return mass_richness.ini for a vector in memory; reading it would cost more than the fit."""
     values = {name: data.truth[name.replace(".", "--")] for name in NUISANCE}
-    reader = patch("clustercal.host.stage.read_datavector", return_value=data)
+    reader = patch("clustercal.host.surveys.read_datavector", return_value=data)
     with chdir(shipped_root()), reader:
         posterior = clustercal.load_pipeline("pipelines/mass_richness.ini", options, values)
     assert posterior.data is data

@@ -1,0 +1,125 @@
+"""The mean and covariance of some parameters, from a table or from another analysis's chain."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from clustercal.arrays import FloatArray
+from clustercal.catalogs.columns import as_numbers, as_text, plain
+from clustercal.catalogs.tables import open_table, reading
+from clustercal.data.correlations import is_positive_definite
+from clustercal.errors import InputError, suggest
+from clustercal.inference.chainfile import metadata_of
+from clustercal.inference.chains import read_chains
+from clustercal.parameters import COSMOLOGY_SECTION
+
+MOST_PARAMETERS = 200
+_BURN_IN = 0.3
+_COSMOMC_NAMES = {"omega_m": "omegam", "sigma_8": "sigma8", "n_s": "ns"}
+
+
+class Gaussian(NamedTuple):
+    """Parameters by ``section.name``, with their mean and covariance."""
+
+    keys: list[str]
+    mean: FloatArray
+    covariance: FloatArray
+
+
+def full_key(name: str) -> str:
+    """Return ``section.name``. A name without a section is a cosmological parameter."""
+    name = name.strip().lower().replace("--", ".")
+    return name if "." in name else f"{COSMOLOGY_SECTION}.{name}"
+
+
+def _checked(path: Path, found: Gaussian) -> Gaussian:
+    finite = np.isfinite(found.mean).all() and np.isfinite(found.covariance).all()
+    if not (finite and is_positive_definite(found.covariance)):
+        raise InputError(
+            f"{path}: the covariance of {', '.join(found.keys)} is not finite, symmetric and "
+            "positive definite. Name each parameter once, and none that is fixed or follows from "
+            "the others."
+        )
+    return found
+
+
+def read_prior_table(path: Path, wanted: Sequence[str] = ()) -> Gaussian:
+    """Read the columns parameter, mean and sd, then any correlations, named like the rows."""
+    with open_table(path, "gaussian_prior") as table:
+        names = [name for name in table.names if name]
+        chunks = list(table.read(names)) if len(names) <= MOST_PARAMETERS + 3 else []
+    if not chunks or [plain(name) for name in names[:3]] != ["parameter", "mean", "sd"]:
+        raise InputError(
+            f"{path}: must start with the columns parameter, mean and sd, and have a row for each "
+            f"of 1 to {MOST_PARAMETERS} parameters. Mend it."
+        )
+    first, *rest = (np.concatenate([chunk[name] for chunk in chunks]) for name in names)
+    keys = [full_key(each) for each in as_text(first).astype(str)]
+    mean, sd, *columns = (as_numbers(each).astype(float) for each in rest)
+    heads = [full_key(name) for name in names[3:]]
+    if not len(keys) == len(set(keys)) <= MOST_PARAMETERS or sorted(heads) not in (
+        [],
+        sorted(keys),
+    ):
+        raise InputError(
+            f"{path}: needs one row for each parameter and, after sd, either no columns or one of "
+            "correlations named after each row. Mend it."
+        )
+    correlation = np.array(
+        [columns[heads.index(key)] for key in keys] if heads else np.eye(len(sd))
+    )
+    if not (np.allclose(np.diag(correlation), 1) and np.all(sd > 0)):
+        raise InputError(f"{path}: each sd must be above 0, and each self-correlation 1. Mend it.")
+    for key in set(wanted) - set(keys):
+        raise InputError(f"{path} has no row for {key}. {suggest(key, keys)}")
+    rows = [keys.index(key) for key in wanted or keys]
+    covariance = (correlation * np.outer(sd, sd))[np.ix_(rows, rows)]
+    return _checked(path, Gaussian([keys[row] for row in rows], mean[rows], covariance))
+
+
+def _from_cosmosis(path: Path) -> tuple[dict[str, FloatArray], FloatArray]:
+    chain = read_chains([path])[0]
+    if not chain.converged:
+        raise InputError(f"{path} gives no prior: {chain.problem}. Use a chain that has converged.")
+    columns, weights = chain.every_column()
+    return {name.replace("--", "."): each for name, each in columns.items()}, weights
+
+
+def _from_getdist(path: Path) -> tuple[dict[str, FloatArray], FloatArray]:
+    """Read all the numbered files of a chain from CosmoMC or Cobaya, such as Planck's."""
+    from getdist import loadMCSamples  # slow to import
+
+    root = re.sub(r"([_.]\d+)?\.txt$", "", str(path.resolve()))
+    try:
+        with contextlib.redirect_stdout(None):
+            samples = loadMCSamples(root, no_cache=True, settings={"ignore_rows": _BURN_IN})
+    except Exception as error:  # GetDist raises many kinds.
+        raise InputError(
+            f"{path} is no chain of CosmoSIS, CosmoMC or Cobaya ({error}). Give one, with its "
+            ".paramnames or .updated.yaml beside it."
+        ) from error
+    found = dict(zip(samples.getParamNames().list(), samples.samples.T, strict=True))
+    found |= {ours: found[theirs] for ours, theirs in _COSMOMC_NAMES.items() if theirs in found}
+    if "H0" in found:
+        found["h0"] = found.pop("H0") / 100
+        for name in found.keys() & {"omegabh2", "ombh2"}:
+            found["omega_b"] = found[name] / found["h0"] ** 2
+    if "logA" in found:
+        found["a_s"] = 1e-10 * np.exp(found["logA"])
+    return {full_key(name): each for name, each in found.items()}, samples.weights
+
+
+def read_prior_chain(path: Path, wanted: Sequence[str]) -> Gaussian:
+    """Return the moments of a chain's parameters, marginalised over all others."""
+    with reading(path):
+        pass
+    columns, weights = (_from_cosmosis if "n_varied" in metadata_of(path) else _from_getdist)(path)
+    for key in set(wanted) - set(columns):
+        raise InputError(f"{path} has no samples of {key}. {suggest(key, columns)}")
+    values = np.array([columns[key] for key in wanted])
+    covariance = np.atleast_2d(np.cov(values, aweights=weights, ddof=0))
+    return _checked(path, Gaussian(list(wanted), values @ weights / weights.sum(), covariance))

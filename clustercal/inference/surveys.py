@@ -1,0 +1,118 @@
+"""Several surveys in one fit: what they share, the names of what they do not, and overlaps."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+
+import numpy as np
+
+from clustercal.data import DataSet, Patches
+from clustercal.errors import InputError
+
+log = logging.getLogger("clustercal")
+
+MAX_SURVEYS = 6
+# The sections of a relation, which surveys of one observable share.
+RELATIONS = ("mass_richness", "richness_mass", "occupation", "bias_richness")
+OPTICAL_SECTIONS = ("selection_bias", "projection", "assembly_bias")
+# Those that belong to one survey, unless the user ties them.
+NUISANCES = (*OPTICAL_SECTIONS, "photoz", "lensing")
+# And those that follow its bins.
+_BINNED = ("cluster_bias", "cluster_counts", "cluster_mass", "cluster_stacks", "matter_w")
+_BY_LIKELIHOOD = ("likelihoods", "data_vector")
+# A patch's centre that is this near another survey's, in the widths of those, lies in that survey.
+_INSIDE = 0.4
+_MOST_INSIDE = 0.02
+
+
+@dataclass(frozen=True)
+class SurveyNames:
+    """The names under which a pipeline keeps one survey's parameters and outputs.
+
+    The first survey has the plain names. `sections` gives another's, such as photoz_2 for photoz.
+    Each method exchanges the two names, so that it translates in either direction.
+    """
+
+    number: int = 1
+    sections: Mapping[str, str] = field(default_factory=dict)
+
+    def section(self, name: str) -> str:
+        """Translate a section."""
+        plain, _, _ = name.rpartition("_")
+        return plain if self.sections.get(plain) == name else self.sections.get(name, name)
+
+    def likelihood(self, name: str) -> str:
+        """Translate a likelihood's name: the second survey's wtheta is survey2_wtheta."""
+        prefix = f"survey{self.number}_" * (self.number > 1)
+        return name.removeprefix(prefix) if name.startswith(prefix) else prefix + name
+
+    def key(self, section: str, name: str) -> tuple[str, str]:
+        """Translate an entry of the datablock."""
+        return self.section(section), self.likelihood(name) if section in _BY_LIKELIHOOD else name
+
+    def parameter(self, name: str, separator: str = "--") -> str:
+        """Translate ``section--name``."""
+        section, _, rest = name.partition(separator)
+        return self.section(section) + separator + rest
+
+
+def join_surveys(
+    surveys: Sequence[DataSet], tied: Collection[str] = (), given: Collection[str] = ()
+) -> list[tuple[SurveyNames, DataSet]]:
+    """Return each survey's names, and its data at the pivot of the first with its observable.
+
+    Surveys of one observable share the `tied` sections, and the `RELATIONS` except where `given`,
+    the sections of the values file, has one of a survey's own.
+    """
+    joined = [(SurveyNames(), surveys[0])]
+    for number, data in enumerate(surveys[1:], 2):
+        own = {name: f"{name}_{number}" for name in (*RELATIONS, *NUISANCES, *_BINNED)}
+        alike = [each for each in joined if each[1].proxy.is_same(data.proxy)]
+        for names, first in alike[:1]:
+            shared = [*tied, *(name for name in RELATIONS if own[name] not in given)]
+            own |= {name: names.section(name) for name in shared}
+            # A mock's truth is stated at its own pivot.
+            truth = data.truth if data.proxy == first.proxy else {}
+            data = replace(data, proxy=first.proxy, truth=truth)
+        joined.append((SurveyNames(number, own), data))
+    return joined
+
+
+def _share_inside(a: Patches, b: Patches) -> float:
+    """Return the greater share of either survey's patches that lie within the other."""
+    cosine = np.outer(np.sin(a.dec), np.sin(b.dec))
+    cosine += np.outer(np.cos(a.dec), np.cos(b.dec)) * np.cos(np.subtract.outer(a.ra, b.ra))
+    near = cosine > np.cos(_INSIDE * max(a.size, b.size))
+    return max(near.any(axis=0).mean(), near.any(axis=1).mean())
+
+
+def require_independent(surveys: Sequence[DataSet], files: Sequence[str]) -> None:
+    """Refuse surveys that cannot be fitted together, as their covariance is taken to be zero."""
+    if len(surveys) > MAX_SURVEYS:
+        raise InputError(f"One fit takes at most {MAX_SURVEYS} data files. Give fewer.")
+    for (a, first), (b, second) in combinations(zip(surveys, files, strict=True), 2):
+        if a.blind != b.blind:
+            raise InputError(
+                f"Only one of {first} and {second} is blind, and a fit of both would show the "
+                "shift. Measure both with the same [blinding] phrase."
+            )
+        low = max(min(s.z_range[0] for s in each.samples) for each in (a, b))
+        high = min(max(s.z_range[1] for s in each.samples) for each in (a, b))
+        if low >= high - 1e-3:
+            continue
+        patches = a.survey.patches, b.survey.patches
+        twins = [s.count for s in a.samples] == [s.count for s in b.samples]
+        if patches[0] and patches[1]:
+            overlap = _share_inside(patches[0], patches[1]) > _MOST_INSIDE
+        elif not (overlap := twins):
+            log.warning(
+                "Caution: nothing shows whether %s and %s share any sky. They are taken not to.",
+                *(first, second),
+            )
+        if overlap:
+            raise InputError(
+                f"{first} and {second} overlap on the sky at z = {low:g} to {high:g}, so a fit of "
+                "both would count the same structures twice. Measure one again without that part, "
+                "by [region] or [bins] redshift."
+            )
