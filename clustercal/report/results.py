@@ -129,7 +129,7 @@ class Result:
         every, weights = self.chain.every_column()
         columns = {name: every[name] for name in extra}
         return {
-            name: (mean := weights @ values, np.sqrt(weights @ (values - mean) ** 2))
+            name: (mean := float(weights @ values), float(np.sqrt(weights @ (values - mean) ** 2)))
             for name, values in columns.items()
         }
 

@@ -48,7 +48,8 @@ class GaussianPrior(Stage):
                     "does not vary it there. Give it a range, or leave it out of `parameters`."
                 )
         self.read = [
-            Parameter(*key.split(".", 1), key, "", 0.0, (-np.inf, np.inf), "") for key in keys
+            Parameter(section, name, name, "", 0.0, (-np.inf, np.inf), "")
+            for section, _, name in (key.partition(".") for key in keys)
         ]
         self.likelihood = build_likelihood(mean, covariance)
 
