@@ -1,6 +1,7 @@
 """The likelihood of a data vector whose covariance may itself be estimated, and its cuts."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
@@ -28,7 +29,7 @@ class Likelihood:
     exponent: float = 0.0
     t_scale: float = 1.0
 
-    @property
+    @cached_property
     def inverse_covariance(self) -> FloatArray:
         """The unbiased estimate of the inverse covariance."""
         return self.whitening @ self.whitening.T
