@@ -54,10 +54,8 @@ def survey():
 
 def ccl_masses(table, cosmology, ln_richness, mass_slope, z_slope, scatter):
     """Return log10 of the mean mass in Msun/h in each row's bin, with massless neutrinos."""
-    h, omega_b = cosmology["h0"], cosmology["omega_b"]
-    ccl = pyccl.Cosmology(
-        *(cosmology["omega_m"] - omega_b, omega_b, h, cosmology["n_s"]), sigma8=cosmology["sigma_8"]
-    )
+    omega_m, h, omega_b, n_s, sigma_8 = (cosmology[name] for name in PEERS["true"])
+    ccl = pyccl.Cosmology(Omega_c=omega_m - omega_b, Omega_b=omega_b, h=h, n_s=n_s, sigma8=sigma_8)
     mass, tinker = np.geomspace(5e12, 6e15, 200), pyccl.halos.MassFuncTinker08(mass_def="200m")
     found = []
     for row in table:

@@ -41,7 +41,8 @@ mnu = 0.0
 ln_richness = 3.0 4.3 5.5
 mass_slope = 0.4 0.9 1.3
 z_slope = -4.0 0.0 4.0
-scatter = 0.05 0.15 0.5
+; Counts and mean profiles hardly constrain this: its error would be that of its range.
+scatter = 0.25
 [lensing]
 concentration = 0.3 1.2 2.5
 f_mis = 0.25
