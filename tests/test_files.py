@@ -60,7 +60,8 @@ def test_a_run_that_stopped_between_two_files_can_be_repeated(tmp_path, monkeypa
 def test_a_page_without_its_manifest_is_known_by_the_copies_that_it_holds(tmp_path):
     def page(size):
         items = [Plot("p", "", Figure((size, 1))), Table("t", f"'{size}' <&>", ["α"], [["x"]])]
-        write_page(page_outputs(tmp_path, "report"), "", [Section("s", items)], {"size": size})
+        outputs = page_outputs(tmp_path, "report")
+        write_page(outputs, "", [Section("s", items)], {"size": size}, blind=False)
         (tmp_path / ".clustercal-report").unlink()
 
     page(1)

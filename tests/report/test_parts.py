@@ -89,7 +89,9 @@ def test_each_catalogue_gets_its_own_published_masses():
 def test_a_user_can_add_a_published_relation(workspace):
     table = workspace / "data/published_relations.csv"
     table.write_text(table.read_text() + '"Me, You (2030)",X-ray,act dr5,7e14,7e13,3,1,0,0.5,0,0\n')
-    [mine] = published_relations(named("ACT DR5"), 0.7)
+    act = named("ACT DR5")
+    assert not published_relations(act, 0.7)  # Its pivot of 35 shows another unit.
+    [mine] = published_relations(replace(act, proxy=replace(act.proxy, pivot=3.0)), 0.7)
     assert mine.source == "Me, You (2030)"
     assert np.exp(mine.at(np.array(6.0), np.array(0.1)).ln_mass) == pytest.approx(2e15)
     table.write_text(table.read_text().replace("7e14", "14.8"))
