@@ -32,9 +32,9 @@ PAPER_PHYSICS = {
 }
 
 
-def init_wtheta(folder, data_file=None):
+def init_wtheta(folder, *data_files):
     """Make a working folder whose pipelines fit w(theta), as the release's did: that is quicker."""
-    init(folder, data_file)
+    init(folder, *data_files)
     for name in ("sdss_dr8", "mass_richness", "selection_bias", "joint_cosmology"):
         for path in RELEASED.glob(f"[pv]*/{name}.ini"):
             shutil.copy(path, Path(folder, path.relative_to(RELEASED)))

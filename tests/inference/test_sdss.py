@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 from clustercal import best_fit, load_pipeline, sample
 from clustercal.cli import main
+from clustercal.files import shipped_root
 from tests.pipelines import NUISANCE, PAPER_PHYSICS, SDSS, init_wtheta
 
 JACKKNIFE = {"wtheta_like.covariance": "jackknife"}
@@ -28,10 +29,16 @@ BEST_FITS = {
 }
 
 
+@pytest.fixture(scope="module")
+def sdss_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdss")
+    init_wtheta(folder, shipped_root() / "data/sdss_dr8_ngc.fits")
+    return folder
+
+
 @pytest.fixture
-def sdss_workspace(workspace, monkeypatch):
-    init_wtheta("sdss", "data/sdss_dr8_ngc.fits")
-    monkeypatch.chdir("sdss")
+def sdss_workspace(sdss_folder, monkeypatch):
+    monkeypatch.chdir(sdss_folder)
 
 
 def assert_posterior(chain, mean, sd):
