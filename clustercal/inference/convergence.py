@@ -1,5 +1,6 @@
 """When a Markov chain can be trusted."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -53,10 +54,15 @@ def autocorrelation_time(chain: FloatArray) -> FloatArray:
 
     A walker that never moved gives the chain's whole length.
     """
-    from emcee.autocorr import integrated_time
-
-    with np.errstate(invalid="ignore", divide="ignore"):
-        tau = integrated_time(chain, tol=0)
+    steps, size = len(chain), 2 ** math.ceil(math.log2(2 * len(chain)))
+    tau = np.empty(chain.shape[2])
+    for index, series in enumerate(chain.T):
+        transform = np.fft.rfft(series - series.mean(axis=1, keepdims=True), size)
+        lagged = np.fft.irfft(np.abs(transform) ** 2)[:, :steps]
+        with np.errstate(invalid="ignore", divide="ignore"):
+            sums = 2 * np.cumsum((lagged / lagged[:, :1]).mean(axis=0)) - 1
+        # Sokal's window, as in emcee: stop at the first lag that is five times the sum.
+        tau[index] = sums[np.argmin(np.arange(steps) < 5 * sums)]
     stuck = (np.ptp(chain, axis=0) == 0).any(axis=0)
     return np.where(stuck | ~np.isfinite(tau), len(chain), np.maximum(tau, 1.0))
 
@@ -73,7 +79,8 @@ def diagnose(chain: FloatArray, log_posterior: FloatArray) -> Diagnosis:
     """Judge a chain indexed [step, walker, parameter].
 
     Burn-in lasts until every walker has reached the posterior's typical height, and then a few
-    autocorrelation times more; it never takes more than half of the chain.
+    autocorrelation times more. It also outlasts the walkers' spreading out from their start, but
+    never takes more than half of the chain.
     """
     steps, walkers, size = chain.shape
     if steps < 8:
@@ -81,6 +88,8 @@ def diagnose(chain: FloatArray, log_posterior: FloatArray) -> Diagnosis:
     typical = np.quantile(log_posterior[steps // 2 :], 0.25, method="nearest")
     arrived = np.argmax(log_posterior >= typical, axis=0).max()
     settling = BURN_IN_TIMES * autocorrelation_time(chain[steps // 2 :]).max()
-    burn_in = min(int(arrived + settling), steps // 2)
+    spread = chain.std(axis=1)
+    widened = np.argmax(spread >= np.median(spread[steps // 2 :], axis=0), axis=0).max()
+    burn_in = min(int(max(arrived + settling, 1.5 * widened)), steps // 2)
     kept = chain[burn_in:]
     return Diagnosis(burn_in, len(kept), walkers, autocorrelation_time(kept), split_r_hat(kept))

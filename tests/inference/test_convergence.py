@@ -48,3 +48,21 @@ def test_the_ensemble_samples_a_correlated_gaussian():
     samples = np.concatenate(run.positions[run.diagnosis().burn_in :])
     assert_allclose(samples.mean(axis=0) / [1, 3], 0, atol=0.06)
     assert_allclose(np.cov(samples.T), covariance, 0.08)
+
+
+def test_the_ensemble_samples_edges_and_skewed_tails():
+    def log_density(x):
+        inside = (abs(x[:, 0]) < 1) & (x[:, 1] > 0)
+        return np.where(inside, -x[:, 1] - (x[:, 2] - x[:, 0] ** 2) ** 2 / 2, -np.inf)[:, None]
+
+    run = Ensemble(log_density, "xyz", 1, 8000)
+    list(run.steps(np.random.default_rng(0).normal(0.5, 0.01, (32, 3))))
+    samples = np.concatenate(run.positions[run.diagnosis().burn_in :])
+    assert_allclose(samples.mean(axis=0), [0, 1, 1 / 3], atol=0.04)
+    assert_allclose(samples.std(axis=0), np.sqrt([1 / 3, 1, 1 + 4 / 45]), 0.04)
+
+
+def test_burn_in_covers_the_spreading_out_from_a_start_at_the_peak():
+    chain = autoregressive(1000, memory=0.3)
+    chain[:200] *= np.geomspace(0.01, 1, 200)[:, np.newaxis, np.newaxis]
+    assert 200 < judge(chain).burn_in < 400
