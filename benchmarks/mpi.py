@@ -11,7 +11,6 @@ from clustercal.workspace import init
 # The pipeline, its -v, and the steps of a short and a long run.
 CASES = {
     "fixed cosmology": ("sdss_dr8", [], (1, 1000)),
-    "varied cosmology, surrogate": ("joint_cosmology", [], (1, 400)),
     "varied cosmology, CAMB": (
         "sdss_dr8",
         ["-v", "cosmological_parameters.omega_m=0.25 0.31 0.4"],
@@ -43,8 +42,6 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         init(folder)
         for name, (pipeline, values, (short, long)) in CASES.items():
-            if "surrogate" in name:
-                seconds(folder, ranks, pipeline, values, 1)  # Trains it, unless it is cached.
             one, many = (
                 seconds(folder, each, pipeline, values, long)
                 - seconds(folder, each, pipeline, values, short)

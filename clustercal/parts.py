@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -11,8 +11,8 @@ import numpy as np
 from clustercal.arrays import Arrays, FloatArray
 from clustercal.cosmology.camb import camb_universe, stored_universe
 from clustercal.cosmology.prior_box import PriorBox
-from clustercal.cosmology.surrogate import Surrogate, train_surrogate
-from clustercal.cosmology.universe import Cosmology, Universe
+from clustercal.cosmology.surrogate import Surrogates, train_surrogate
+from clustercal.cosmology.universe import Cosmologies, Cosmology, Universe
 from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.parameters import COSMOLOGY, COSMOLOGY_SECTION, TAU, Parameter
@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 
 
 class Point(NamedTuple):
-    """Parameters by ``section.name``, and the one cosmology that all of a batch shares."""
+    """Parameters by ``section.name``, and a cosmology: one for the batch, or `Cosmologies`."""
 
     values: Mapping[str, Value]
     cosmology: Cosmology | Universe = Cosmology()
@@ -41,7 +41,9 @@ class Point(NamedTuple):
     @property
     def is_batch(self) -> bool:
         """Whether this is many points."""
-        return any(isinstance(each, np.ndarray) for each in self.values.values())
+        return isinstance(self.cosmology, Cosmologies) or any(
+            isinstance(each, np.ndarray) for each in self.values.values()
+        )
 
     def has(self, parameter: Parameter) -> bool:
         """Say whether a parameter is given."""
@@ -62,7 +64,7 @@ class Context:
     total_matter: bool
     use_surrogate: bool
     tolerance: float
-    surrogates: dict[str, Surrogate] = field(default_factory=dict)
+    surrogates: Surrogates = field(default_factory=Surrogates)
 
     def range_of(self, parameter: Parameter) -> tuple[float, float]:
         """Return the least and greatest value that a parameter will take."""
@@ -91,6 +93,17 @@ class Context:
         varied = (key for key, (low, high) in self.ranges.items() if high > low)
         return any(key.startswith(f"{COSMOLOGY_SECTION}.") and key != TAU.key for key in varied)
 
+    @property
+    def is_emulated(self) -> bool:
+        """Whether surrogates stand in for CAMB."""
+        return self.use_surrogate and self.cosmology_varies
+
+    def box(self, z_max: float = 0.0) -> PriorBox:
+        """Return the cosmologies allowed, with tables that reach the samples and `z_max`."""
+        # Rounded up, so that all parts, and similar data, share their CAMB runs.
+        z_max = math.ceil(10 * max(self.z_max, z_max)) / 10
+        return PriorBox(self.cosmology_limits, z_max, self.k_max, self.total_matter)
+
     def per_cosmology(
         self,
         name: str,
@@ -100,6 +113,7 @@ class Context:
         z_max: float = 0.0,
         tolerance: float | Mapping[str, float] | None = None,
         signed: Collection[str] | bool = (),
+        batched: bool = False,
     ) -> Callable[[Cosmology | Universe], Result]:
         """Return ``finish(compute(universe))`` as a cached function of the cosmology.
 
@@ -116,34 +130,44 @@ class Context:
         signed
             The arrays whose entries can come near zero, or True for all. Their errors are relative
             to their rms.
+        batched
+            Whether `finish`, and all that uses its result, can take a first axis of points.
         """
-        # Rounded up, so that all parts, and similar data, share their CAMB runs.
-        z_max = math.ceil(10 * max(self.z_max, z_max)) / 10
-        tables = (z_max, self.k_max, self.total_matter)
-        box = PriorBox(self.cosmology_limits, *tables)
-        emulated = self.use_surrogate and self.cosmology_varies
+        box, surrogates, emulated = self.box(z_max), self.surrogates, self.is_emulated
+        allowed = self.tolerance if tolerance is None else tolerance
         fixed = Cosmology(**{key: low for key, low, _ in box.limits})
 
-        @lru_cache(maxsize=8)
+        @lru_cache(maxsize=2 if emulated else 8)
         def evaluate(cosmology: Cosmology | Universe) -> Result:
             if isinstance(cosmology, Universe):
                 return finish(compute(cosmology))
-            if not emulated:
+            if not emulated or surrogates.bypassed:
+                reach = surrogates.z_max if emulated else box.z_max
                 # A chain's own cosmologies would fill the disk, and never be asked for again.
-                run = stored_universe if cosmology == fixed else camb_universe
-                return finish(compute(run(cosmology, *tables)))
-            position = _position(box, cosmology)
+                run = stored_universe if emulated or cosmology == fixed else camb_universe
+                return finish(compute(run(cosmology, reach, self.k_max, self.total_matter)))
+            position = _position(cosmology, self._any_box)
             # Training waits for the first point, by when the pipeline's files have been checked.
-            if name not in self.surrogates:
-                allowed = self.tolerance if tolerance is None else tolerance
-                self.surrogates[name] = train_surrogate(box, compute, allowed, signed, name)
-            return finish(self.surrogates[name](position))
+            if name not in surrogates:
+                surrogates[name] = train_surrogate(
+                    box, compute, allowed, signed, name, surrogates.focus
+                )
+            return finish(surrogates[name](position))
 
+        surrogates.forget.append(evaluate.cache_clear)
+        surrogates.z_max = max(surrogates.z_max, box.z_max)
+        surrogates.take_batches &= batched
         return evaluate
 
+    @cached_property
+    def _any_box(self) -> PriorBox:
+        return self.box()
 
-# All parts place the same point in the same box.
-_position = lru_cache(maxsize=1)(PriorBox.position)
+
+@lru_cache(maxsize=1)
+def _position(cosmology: Cosmology, box: PriorBox) -> FloatArray:
+    """Place a point once for all parts."""
+    return box.position(cosmology)
 
 
 def option(default: Any, meaning: str) -> Any:

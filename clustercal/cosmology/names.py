@@ -21,12 +21,8 @@ OTHER_PHYSICS = {
 }
 
 
-def _omega_nu(c: Cosmology) -> float:
-    return c.mnu * (c.nnu / 3) ** 0.75 / 94.0641 / c.h0**2
-
-
 def _omega_c(c: Cosmology) -> float:
-    return c.omega_m - c.omega_b - _omega_nu(c)
+    return c.omega_m - c.omega_b - c.omega_nu
 
 
 # Each gives the implied value, or None if ours imply none, and the difference allowed from it.
@@ -37,10 +33,10 @@ _DERIVED: dict[str, _Implied] = {
     "ommh2": (lambda c: c.omega_m * c.h0**2, 1e-4),
     "ombh2": (lambda c: c.omega_b * c.h0**2, 2e-5),
     "omch2": (lambda c: _omega_c(c) * c.h0**2, 1e-4),
-    "omnuh2": (lambda c: _omega_nu(c) * c.h0**2, 2e-5),
+    "omnuh2": (lambda c: c.omega_nu * c.h0**2, 2e-5),
     "omlamh2": (lambda c: (1 - c.omega_m) * c.h0**2, 1e-4),
     "omega_c": (_omega_c, 2e-4),
-    "omega_nu": (_omega_nu, 5e-5),
+    "omega_nu": (lambda c: c.omega_nu, 5e-5),
     "omega_lambda": (lambda c: 1 - c.omega_m, 2e-4),
     "baryon_fraction": (lambda c: c.omega_b / c.omega_m, 2e-4),
     "s_8": (lambda c: c.sigma_8 and c.sigma_8 * math.sqrt(c.omega_m / 0.3), 5e-4),

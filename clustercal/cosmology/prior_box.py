@@ -1,24 +1,27 @@
-"""The box of cosmologies that a values file allows, and CAMB's universes at points in it."""
+"""The box of cosmologies that a values file allows, and points spread through it."""
 
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
+from itertools import count, islice
 
 import numpy as np
-import scipy  # loads scipy.stats, which is slow to import, on first use
 from tqdm import tqdm
 
-from clustercal.arrays import Arrays, FloatArray
-from clustercal.cache import cached_arrays
-from clustercal.cosmology.camb import camb_universes
-from clustercal.cosmology.universe import PRIMORDIAL, Cosmology, Universe, UnphysicalCosmologyError
+from clustercal.arrays import BoolArray, FloatArray
+from clustercal.cosmology.universe import PRIMORDIAL, Cosmologies, Cosmology
 from clustercal.errors import InputError
 
-MAX_RUNS = 512
 # What we tabulate is nearly a power law in these.
 _LOGARITHMIC = ("omega_m", "h0", "omega_b", "a_s", "sigma_8")
+# The change in each, or in its logarithm, over which what we tabulate bends much.
+_BENDS_OVER = {"omega_m": 1.0, "h0": 0.6, "omega_b": 1.6, "n_s": 0.6, "a_s": 2.4, "sigma_8": 1.2}
+_BENDS_OVER |= {"mnu": 1.0, "w": 1.5, "wa": 5.0, "nnu": 5.0}
+_BLOCK = 4096
+_MOST_BLOCKS = 40
+_MARGIN = 0.04
 
 
 def progress(items: Iterable[int], label: str) -> Iterable[int]:
@@ -29,13 +32,25 @@ def progress(items: Iterable[int], label: str) -> Iterable[int]:
     return tqdm(items, label, unit="run", delay=1.0, mininterval=interval, disable=silent)
 
 
+def even_points(size: int, start: int, stop: int) -> FloatArray:
+    """Return part of a sequence that fills the unit cube evenly, however much of it is taken.
+
+    Notes
+    -----
+    Halton's, with each base's digits permuted so that high dimensions do not line up.
+    """
+    points = np.zeros((stop - start, size))
+    for axis, base in enumerate((2, 3, 5, 7, 11, 13, 17, 19, 23)[:size]):
+        random, left = np.random.RandomState(base), np.arange(start, stop)
+        for place in range(1, math.ceil(24 / math.log2(base))):
+            left, digit = np.divmod(left, base)
+            points[:, axis] += random.permutation(base)[digit] / base**place
+    return points
+
+
 @dataclass(frozen=True)
 class PriorBox:
-    """The limits of each parameter of `Cosmology` that is given, and what CAMB must tabulate.
-
-    CAMB's runs are numbered: from 0 up for training, and from -1 down for testing. A run has one
-    value of the slow parameters, which change the transfer function, and many of the others.
-    """
+    """The limits of each parameter of `Cosmology` that is given, and what must be tabulated."""
 
     limits: tuple[tuple[str, float, float], ...]
     z_max: float
@@ -44,7 +59,7 @@ class PriorBox:
 
     @cached_property
     def varied(self) -> list[tuple[str, float, float]]:
-        """The limits of the varied parameters, the slow ones first."""
+        """The limits of the varied parameters; first the slow, which change the transfer."""
         varied = [each for each in self.limits if each[2] > each[1]]
         return sorted(varied, key=lambda each: each[0] in PRIMORDIAL)
 
@@ -54,33 +69,51 @@ class PriorBox:
         return sum(name not in PRIMORDIAL for name, _, _ in self.varied)
 
     @property
-    def per_run(self) -> int:
-        """The number of cosmologies in each CAMB run."""
-        return max((len(self.varied) - self.n_slow) * (4 if self.n_slow else 16), 1)
+    def has_sigma_8(self) -> bool:
+        """Whether sigma_8 gives the amplitude."""
+        return any(name == "sigma_8" for name, _, _ in self.limits)
+
+    @cached_property
+    def _axes(self) -> tuple[BoolArray, FloatArray, FloatArray]:
+        """Whether each varied parameter goes by its logarithm, and the two ends of its axis."""
+        is_log = np.array([name in _LOGARITHMIC for name, _, _ in self.varied])
+        ends = np.array([each[1:] for each in self.varied], dtype=float).T
+        low, high = np.log(ends, out=ends, where=is_log)
+        return is_log, low, high
+
+    @property
+    def rates(self) -> FloatArray:
+        """About how fast a Chebyshev series falls along each axis."""
+        _, low, high = self._axes
+        width = (high - low) / [_BENDS_OVER[name] for name, _, _ in self.varied]
+        return width / (4 + width)
 
     def position(self, cosmology: Cosmology) -> FloatArray:
-        """Return a cosmology's place in the cube from -1 to 1, and refuse one outside the box."""
+        """Return a cosmology's place in the cube from -1 to 1, and refuse one outside the box.
+
+        A batch gives a row for each of its points.
+        """
         values = vars(cosmology)
         for name, low, high in self.limits:
-            if values[name] is None or not low <= values[name] <= high:
+            value = values[name]
+            ends = (value.min(), value.max()) if isinstance(value, np.ndarray) else (value, value)
+            if value is None or not low <= ends[0] <= ends[1] <= high:
                 raise InputError(
-                    f"{name} = {values[name]} is outside the surrogate's box, {low:g} to "
-                    f"{high:g}. Widen its range in the values file, or set "
-                    "[clustercal] power = camb."
+                    f"{name} = {ends[bool(value is not None and ends[1] > high)]} is outside the "
+                    f"surrogate's box, {low:g} to {high:g}. Widen its range in the values file, "
+                    "or set [clustercal] power = camb."
                 )
         if names := [name for name, usual in self._defaults if values[name] != usual]:
             raise InputError(
                 f"An earlier module sets {', '.join(names)}, but the surrogate takes its box from "
                 "the values file. Give the cosmology there, or set [clustercal] power = camb."
             )
-        return np.array(
-            [
-                2 * math.log(values[name] / low) / math.log(high / low) - 1
-                if name in _LOGARITHMIC
-                else 2 * (values[name] - low) / (high - low) - 1
-                for name, low, high in self.varied
-            ]
-        )
+        cosmology.require_physical()
+        is_log, start, end = self._axes
+        varied = [values[name] for name, _, _ in self.varied]
+        is_batch = isinstance(cosmology, Cosmologies)
+        x = np.hstack(np.broadcast_arrays(*varied)) if is_batch else np.array(varied, dtype=float)
+        return np.clip(2 * (np.log(x, out=x, where=is_log) - start) / (end - start) - 1, -1, 1)
 
     @cached_property
     def _defaults(self) -> list[tuple[str, float | None]]:
@@ -88,63 +121,55 @@ class PriorBox:
         given = {name for name, _, _ in self.limits}
         return [item for item in vars(Cosmology()).items() if item[0] not in given]
 
-    @cached_property
-    def _training_points(self) -> FloatArray:
-        """Sobol points, crowded towards the faces, where a polynomial strays most."""
-        size = len(self.varied)
-        points = scipy.stats.qmc.Sobol(size, rng=1).random(MAX_RUNS * self.per_run)
-        points = points.reshape(MAX_RUNS, self.per_run, size)
-        if self.n_slow:
-            slow = scipy.stats.qmc.Sobol(self.n_slow, rng=2).random(MAX_RUNS)
-            points[..., : self.n_slow] = slow[:, np.newaxis]
-        return -np.cos(np.pi * points)
+    def _physical(self, rows: FloatArray) -> Iterable[Cosmology]:
+        """Return those that are possible of some points, given along the first few `_axes`."""
+        rows = np.where(self._axes[0][: rows.shape[1]], np.exp(rows), rows)
+        names, fixed = [each[0] for each in self.varied], {x[0]: x[1] for x in self.limits}
+        found = (Cosmology(**fixed | dict(zip(names, row, strict=False))) for row in rows.tolist())
+        return (each for each in found if each.is_physical)
 
-    def points(self, run: int) -> FloatArray:
-        """Return the places in the cube of one run's cosmologies."""
-        if run >= 0:
-            return self._training_points[run]
-        points = np.random.default_rng(-run).uniform(-1, 1, (self.per_run, len(self.varied)))
-        points[:, : self.n_slow] = points[0, : self.n_slow]
-        return points
-
-    def cosmologies(self, run: int) -> list[Cosmology]:
-        """Return one run's cosmologies."""
-        is_log = np.array([name in _LOGARITHMIC for name, _, _ in self.varied])
-        ends = np.array([each[1:] for each in self.varied], dtype=float).T
-        low, high = np.log(ends, out=ends, where=is_log)
-        rows = (low + high) / 2 + (high - low) / 2 * self.points(run)
-        np.exp(rows, out=rows, where=is_log)
-        fixed = {name: low for name, low, _ in self.limits}
-        names = [name for name, _, _ in self.varied]
-        return [Cosmology(**fixed | dict(zip(names, row, strict=True))) for row in rows.tolist()]
-
-    def run_camb(self, runs: Sequence[int]) -> None:
-        """Make these runs, unless the disk cache holds them.
-
-        Each process takes them in an order of its own, and finds the others' finished runs in the
-        cache. So MPI ranks, or separate jobs, share the work with no messages and no locks.
-        """
-        for run in progress(np.random.default_rng().permutation(runs).tolist(), "Surrogate: CAMB"):
-            universes(self, run)
-
-
-@lru_cache(maxsize=2 * MAX_RUNS)
-def universes(box: PriorBox, run: int) -> list[Universe]:
-    """Return the universes of one CAMB run, which the disk cache keeps."""
-    inputs = (box.cosmologies(run), box.z_max, box.k_max, box.total_matter)
-
-    def compute() -> Arrays:
-        try:
-            found = camb_universes(*inputs)
-        except UnphysicalCosmologyError as error:
+    def _enough(self, blocks: Iterable[FloatArray], wanted: int) -> list[Cosmology]:
+        every = (each for rows in islice(blocks, _MOST_BLOCKS) for each in self._physical(rows))
+        if len(found := list(islice(every, wanted))) < wanted:
             raise InputError(
-                f"The surrogate needs every cosmology within the ranges of the values file, but "
-                f"{error} Narrow the ranges, or set [clustercal] power = camb."
-            ) from None
-        return {name: np.array([each.tables[name] for each in found]) for name in found[0].tables}
+                "Hardly any cosmology within the ranges of the values file is possible. It needs "
+                "omega_m > omega_b + omega_nu and w + wa < 0. Move the ranges."
+            )
+        return found
 
-    tables = cached_arrays("camb", inputs, compute)
-    return [
-        Universe.of(cosmology, {name: table[index] for name, table in tables.items()})
-        for index, cosmology in enumerate(inputs[0])
-    ]
+    def _blocks(self, size: int) -> Iterable[FloatArray]:
+        return (even_points(size, start, start + _BLOCK) for start in count(0, _BLOCK))
+
+    def training_points(self, wanted: int) -> list[Cosmology]:
+        """Return possible cosmologies, crowded towards the faces, where polynomials stray most."""
+        _, low, high = self._axes
+        shares = ((1 - (1 - 1e-9) * np.cos(np.pi * each)) / 2 for each in self._blocks(len(low)))
+        return self._enough((low + (high - low) * each for each in shares), wanted)
+
+    def around(self, positions: FloatArray) -> list[Cosmology]:
+        """Return the possible cosmologies among some places in the cube, or as near as it goes."""
+        _, low, high = self._axes
+        shares = (1 + np.clip(positions, -1 + 1e-9, 1 - 1e-9)) / 2
+        return list(self._physical(low + (high - low) * shares))
+
+    def test_points(self, wanted: int) -> list[Cosmology]:
+        """Return possible cosmologies, drawn evenly over the box."""
+        (_, low, high), random = self._axes, np.random.RandomState(1)
+        return self._enough((random.uniform(low, high, (256, len(low))) for _ in count()), wanted)
+
+    def transfer_points(self, wanted: int) -> list[Cosmology]:
+        """Return possible cosmologies that are spread over the slow parameters.
+
+        They are the first in the box of a pattern that repeats through all space, and whose period
+        changes only where a range passes a power of two. So a new range keeps most of them.
+        """
+        is_log, low, high = (np.asarray(each[: self.n_slow], float) for each in self._axes)
+        # No closer to a round number than this, so that few ranges lie near a change of period.
+        period = 1.1 * 2.0 ** np.ceil(np.log2((high - low) * (1 + 2 * _MARGIN) / 1.1))
+        margin = _MARGIN * (high - low) * is_log
+
+        def inside(shares: FloatArray) -> FloatArray:
+            rows = period * (shares + np.ceil((low - margin) / period - shares))
+            return rows[np.all(rows <= high + margin, axis=1)]
+
+        return self._enough(map(inside, self._blocks(self.n_slow)), wanted)

@@ -1,76 +1,32 @@
-"""Stand in for a function of the universe with a polynomial, trained on CAMB and tested on it."""
+"""Stand in for a function of the universe with a polynomial, fitted to emulated universes."""
 
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import lstsq, svd
 
-from clustercal.arrays import Arrays, FloatArray, IntArray
+from clustercal.arrays import Arrays, FloatArray
 from clustercal.cache import cached_arrays
-from clustercal.cosmology.prior_box import MAX_RUNS, PriorBox, progress, universes
-from clustercal.cosmology.universe import Universe
+from clustercal.cosmology.emulator import Emulator, train_emulator
+from clustercal.cosmology.polynomial import Polynomial, fit_polynomial, leading_terms
+from clustercal.cosmology.prior_box import PriorBox, progress
+from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.errors import InputError
 
-TEST_RUNS = 12
-_WORST_FACTOR = 3.0
-_HIGHEST_DEGREE = 8
-_RUNS_PER_TERM = 1.5
-_POINTS_PER_TERM = 2.0
-_MOST_TERMS = 1500  # More would make a call slow.
+TEST_POINTS = 24
+_POINTS_PER_TERM = 1.7
+_GROWTH = 1.5
 
 Outputs = Sequence[FloatArray]
 
 
-def total_degree(size: int, degree: int) -> IntArray:
-    """Return all sets of `size` exponents that sum to at most `degree`: [term, variable]."""
-    terms: list[tuple[int, ...]] = [()]
-    for _ in range(size):
-        terms = [(*term, power) for term in terms for power in range(degree + 1 - sum(term))]
-    return np.array(terms, dtype=np.int64).reshape(len(terms), size)
+class Focus(NamedTuple):
+    """Where the posterior is: `points` at which to fit the polynomials, and more CAMB `runs`."""
 
-
-@dataclass(frozen=True, eq=False)
-class Polynomial:
-    """Products of Chebyshev polynomials on the cube from -1 to 1.
-
-    `exponents` is indexed [term, variable], `coefficients` [term, component] and `components`
-    [component, entry].
-    """
-
-    exponents: IntArray
-    coefficients: FloatArray
-    components: FloatArray
-
-    @cached_property
-    def _lookup(self) -> tuple[FloatArray, IntArray]:
-        orders = np.arange(self.exponents.max() + 1.0)
-        index = self.exponents + len(orders) * np.arange(self.exponents.shape[1])
-        return orders, np.ascontiguousarray(index.T)
-
-    def terms(self, x: FloatArray) -> FloatArray:
-        """Return the value of each term at one point."""
-        orders, index = self._lookup
-        return np.cos(np.arccos(x)[:, np.newaxis] * orders).take(index).prod(axis=0)
-
-    def __call__(self, x: FloatArray) -> FloatArray:
-        """Return the vector at one point."""
-        return self.terms(x) @ self.coefficients @ self.components
-
-
-def fit_polynomial(
-    exponents: IntArray, x: FloatArray, vectors: FloatArray, negligible: float
-) -> Polynomial:
-    """Fit vectors indexed [point, entry], through their principal components above an rms."""
-    scores, strength, components = svd(vectors, full_matrices=False)
-    kept = strength > negligible * np.sqrt(vectors.size)
-    empty = Polynomial(exponents, np.empty(0), np.empty(0))
-    design = np.array([empty.terms(point) for point in x])
-    coefficients = lstsq(design, scores[:, kept] * strength[kept])[0]
-    return Polynomial(exponents, np.ascontiguousarray(coefficients), components[kept])
+    points: tuple[Cosmology, ...] = ()
+    runs: tuple[Cosmology, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,9 +58,9 @@ class _Coding:
     def decode(self, vector: FloatArray) -> list[FloatArray]:
         arrays = []
         for shape, sign, part in zip(self.shapes, self.signs, self.parts, strict=True):
-            coded = vector[part]
-            array = np.exp(coded) if sign else math.exp(coded[0]) * coded[1:]
-            arrays.append((-array if sign < 0 else array).reshape(shape))
+            coded = vector[..., part]
+            array = np.exp(coded) if sign else np.exp(coded[..., :1]) * coded[..., 1:]
+            arrays.append((-array if sign < 0 else array).reshape(vector.shape[:-1] + shape))
         return arrays
 
     def error(self, found: FloatArray, exact: FloatArray) -> FloatArray:
@@ -122,79 +78,114 @@ class _Coding:
 class Surrogate:
     """A trained function of cosmology.
 
-    `error` is each array's bound, which 95% of the test points meet and none exceeds threefold.
+    `error` is each array's error over its tolerance, which 90% of the test points in the box are
+    within. It is that of the fit to the whole box, to which `points` points went.
     """
 
     polynomial: Polynomial
     coding: _Coding
     names: list[str]
-    runs: int
+    points: int
     error: FloatArray
 
     def __call__(self, position: FloatArray) -> Arrays:
-        """Return what the function would, at a `PriorBox.position`."""
+        """Return what the function would at a `PriorBox.position`; a batch adds a first axis."""
         return dict(zip(self.names, self.coding.decode(self.polynomial(position)), strict=True))
 
 
-def _exponents(box: PriorBox, runs: int) -> IntArray:
-    """Return the most terms that so many runs determine well."""
-    degrees = range(_HIGHEST_DEGREE + 1)
-    enough = max(runs / _RUNS_PER_TERM, 1)
-    slow_degree = max(each for each in degrees if math.comb(box.n_slow + each, each) <= enough)
-    best = total_degree(len(box.varied), 0)
-    for degree in degrees[1 : slow_degree + 3]:
-        terms = total_degree(len(box.varied), degree)
-        terms = terms[terms[:, : box.n_slow].sum(axis=1) <= slow_degree]
-        if len(terms) <= min(runs * box.per_run / _POINTS_PER_TERM, _MOST_TERMS):
-            best = terms
-    return best
+class Surrogates(dict[str, Surrogate]):
+    """Those of one model, by name, and what they have in common.
+
+    `forget` holds a function for each cache of their results. `z_max` is the greatest that any
+    needs, and `take_batches` says whether all of their users can take `Cosmologies`.
+    """
+
+    def __init__(self) -> None:
+        self.focus, self.bypassed, self.take_batches, self.z_max = Focus(), False, True, 0.0
+        self.forget: list[Callable[[], None]] = []
+
+    def _forget(self) -> None:
+        for each in self.forget:
+            each()
+
+    def refine(self, focus: Focus) -> None:
+        """Have each fitted again when it is next called."""
+        self.focus = focus
+        self.clear()
+        self._forget()
+
+    @contextmanager
+    def bypass(self) -> Iterator[None]:
+        """Use CAMB itself meanwhile."""
+        self.bypassed = True
+        self._forget()
+        try:
+            yield
+        finally:
+            self.bypassed = False
+            self._forget()
 
 
-def _train(
-    box: PriorBox,
-    outputs: Callable[[Universe], Outputs],
-    tolerance: FloatArray,
-    signed: list[bool],
-    name: str,
-) -> Arrays:
-    """Double the CAMB runs until the test points are within the tolerance."""
-    runs = min(2 ** (box.n_slow + 2), MAX_RUNS) if box.n_slow else 1
-    limit = min(8 * runs, MAX_RUNS)
-    tests = range(-min(TEST_RUNS, (runs + 1) // 2), 0)
-    known: dict[int, list[Outputs]] = {}
-    while True:
-        new = [run for run in range(tests.start, runs) if run not in known]
-        box.run_camb(new)
-        for run in progress(new, f"Surrogate: {name}"):
-            known[run] = [outputs(universe) for universe in universes(box, run)]
-        every = [each for run in known.values() for each in run]
-        signs = np.where(signed, 0.0, list(map(_common_sign, zip(*every, strict=True))))
-        coding = _Coding.of(every[0], signs)
+@dataclass(frozen=True, eq=False)
+class _Training:
+    box: PriorBox
+    compute: Callable[[Universe], Arrays]
+    tolerance: FloatArray
+    signed: list[bool]
+    name: str
 
-        x, test_x = (np.concatenate(list(map(box.points, each))) for each in (range(runs), tests))
-        y, test_y = (
-            np.array([coding.encode(arrays) for run in each for arrays in known[run]])
-            for each in (range(runs), tests)
-        )
-        if not (np.isfinite(y).all() and np.isfinite(test_y).all()):
+    def _evaluate(
+        self, points: Sequence[Cosmology], runs: tuple[Cosmology, ...] = ()
+    ) -> list[tuple[FloatArray, list[FloatArray]]]:
+        """Return the position and the arrays of each point at which they are finite."""
+        emulator, found = train_emulator(self.box, runs), []
+        for index in progress(range(len(points)), f"Surrogate: {self.name}"):
+            with np.errstate(all="ignore"):
+                universe = emulator(points[index])
+                if not np.all(universe.nonlinear > 0):
+                    continue
+                arrays = list(self.compute(universe).values())
+            if all(np.isfinite(each).all() for each in arrays):
+                found.append((self.box.position(points[index]), arrays))
+        if 2 * len(found) < len(points):
             raise InputError(
-                f"[{name}] is not finite everywhere within the ranges of the values file, so no "
+                f"[{self.name}] is not finite over most of the ranges of the values file, so no "
                 "surrogate can be trained. Narrow them, or set [clustercal] power = camb."
             )
-        polynomial = fit_polynomial(_exponents(box, runs), x, y, tolerance.min() / 50)
-        errors = np.array(list(map(coding.error, map(polynomial, test_x), test_y)))
-        error = np.maximum(np.quantile(errors, 0.95, axis=0), errors.max(axis=0) / _WORST_FACTOR)
-        if np.all(error <= tolerance):
-            return asdict(polynomial) | {"signs": signs, "runs": np.array(runs), "error": error}
-        if runs >= limit:
-            worst = np.argmax(error / tolerance)
-            raise InputError(
-                f"The surrogate for [{name}] is not good enough: after {runs} CAMB runs it is off "
-                f"by {error[worst]:.2g} at fresh points, and these data need "
-                f"{np.broadcast_to(tolerance, error.shape)[worst]:.2g}. Narrow the cosmological "
-                "ranges in the values file, vary fewer of them, or set [clustercal] power = camb."
-            )
-        runs *= 2
+        return found
+
+    def _fit(self, x: FloatArray, y: FloatArray, weights: FloatArray) -> Polynomial:
+        exponents = leading_terms(self.box.rates, int(len(x) / _POINTS_PER_TERM))
+        return fit_polynomial(exponents, x, y, weights, self.tolerance.min() / 30)
+
+    def over_the_box(self) -> Arrays:
+        """Add points until the test points are within the tolerance, or more would be wasteful."""
+        size = len(self.box.varied)
+        count, most, done = 8 + 2 * size**2, 16 + 10 * size**2, 0
+        known = self._evaluate(self.box.test_points(min(TEST_POINTS, 8 * size)))
+        tests = len(known)
+        while True:
+            known += self._evaluate(self.box.training_points(count)[done:])
+            positions, every = zip(*known, strict=True)
+            signs = np.where(self.signed, 0.0, list(map(_common_sign, zip(*every, strict=True))))
+            coding = _Coding.of(every[0], signs)
+            x, y = np.array(positions), np.array(list(map(coding.encode, every)))
+            polynomial = self._fit(x[tests:], y[tests:], np.ones(len(x) - tests))
+            errors = np.array(list(map(coding.error, polynomial(x[:tests]), y)))
+            error = np.quantile(errors, 0.9, axis=0) / self.tolerance
+            if error.max() <= 1 or count >= most:
+                return asdict(polynomial) | {"signs": signs, "x": x[tests:], "error": error}
+            count, done = min(int(_GROWTH * count), most), count
+
+    def at_the_focus(self, rough: Surrogate, spread: FloatArray, focus: Focus) -> Arrays:
+        """Fit the focus closely, and keep loosely to the `rough` fit at the points `spread`."""
+        positions, every = zip(*self._evaluate(focus.points, focus.runs), strict=True)
+        with np.errstate(invalid="ignore"):
+            y = np.array(list(map(rough.coding.encode, every)))
+        sound = np.isfinite(y).all(axis=1)
+        x, y = np.r_[spread, np.array(positions)[sound]], np.r_[rough.polynomial(spread), y[sound]]
+        weights = np.where(np.arange(len(x)) < len(spread), 0.03 / max(1, rough.error.max()), 1)
+        return asdict(self._fit(x, y, weights))
 
 
 def _common_sign(arrays: Outputs) -> float:
@@ -208,13 +199,15 @@ def train_surrogate(
     tolerance: float | Mapping[str, float],
     signed: Collection[str] | bool,
     name: str,
+    focus: Focus = Focus(),  # noqa: B008  (it is immutable)
 ) -> Surrogate:
     """Return a tested surrogate for `compute`. `Context.per_cosmology` describes the arguments.
 
-    The disk cache knows `compute` by its results in four universes, which reflect the data
-    vector, the module's options, the files that it reads and its code.
+    The disk cache knows `compute` by its results in two approximate universes, which reflect the
+    data vector, the module's options, the files that it reads and its code.
     """
-    probes = [compute(universes(box, run)[index]) for run in (0, -1) for index in (0, -1)]
+    with np.errstate(all="ignore"):
+        probes = [compute(Emulator(box)(each)) for each in box.test_points(2)]
     names, example = list(probes[0]), list(probes[0].values())
     if not all(isinstance(each, np.ndarray | float) for each in example):
         raise InputError(f"[{name}] cannot use a surrogate. Set [clustercal] power = camb.")
@@ -224,12 +217,20 @@ def train_surrogate(
     is_signed = [signed if isinstance(signed, bool) else each in signed for each in names]
     # Single precision, so that the rounding of another processor gives the same key.
     results = [np.frexp(each) for probe in probes for each in (*probe.values(), allowed)]
-    inputs = (box, is_signed, [(np.float32(digits), power) for digits, power in results])
-    stored: dict[str, Any] = cached_arrays(
-        "surrogate",
-        inputs,
-        lambda: _train(box, lambda each: list(compute(each).values()), allowed, is_signed, name),
+    digests = [(np.float32(digits).tobytes(), power.tobytes()) for digits, power in results]
+    training, key = _Training(box, compute, allowed, is_signed, name), (box, is_signed, digests)
+    stored: dict[str, Any] = cached_arrays("surrogate", key, training.over_the_box)
+
+    def surrogate(arrays: Mapping[str, Any]) -> Surrogate:
+        polynomial = Polynomial(*(arrays[each.name] for each in fields(Polynomial)))
+        coding = _Coding.of(example, stored["signs"])
+        return Surrogate(polynomial, coding, names, len(stored["x"]), stored["error"])
+
+    rough = surrogate(stored)
+    if not focus.points:
+        return rough
+    return surrogate(
+        cached_arrays(
+            "surrogate", (key, focus), lambda: training.at_the_focus(rough, stored["x"], focus)
+        )
     )
-    polynomial = Polynomial(*(stored[each.name] for each in fields(Polynomial)))
-    coding = _Coding.of(example, stored["signs"])
-    return Surrogate(polynomial, coding, names, int(stored["runs"]), stored["error"])

@@ -49,6 +49,31 @@ class Cosmology:
             raise InputError(f"[{COSMOLOGY_SECTION}] sets both a_s and sigma_8. Keep one of them.")
         return cls(**values)
 
+    @property
+    def omega_nu(self) -> float:
+        """The massive neutrino's share of the critical density."""
+        return self.mnu * (self.nnu / 3) ** 0.75 / 94.0641 / self.h0**2
+
+    @property
+    def is_physical(self) -> bool:
+        """Whether there is cold dark matter, and an era that matter dominates."""
+        return (self.omega_m > self.omega_b + self.omega_nu) & (self.w + self.wa < 0)
+
+    def require_physical(self) -> None:
+        """Refuse parameters that describe no universe."""
+        if not np.all(self.is_physical):
+            raise UnphysicalCosmologyError(
+                f"{self} has no cold dark matter or no matter era. "
+                "It needs omega_m > omega_b + omega_nu and w + wa < 0."
+            )
+
+
+class Cosmologies(Cosmology):
+    """A batch, in which each varied parameter is a column of shape (points, 1)."""
+
+    # Arrays have no hash, so caches know a batch by its identity.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
 
 def require_flat(omega_k: float) -> None:
     """Refuse curvature."""

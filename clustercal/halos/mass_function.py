@@ -72,7 +72,7 @@ def tinker10_multiplicity(sigma: FloatArray, z: ArrayLike) -> FloatArray:
 
 
 def mass_function(
-    multiplicity: FloatArray, ln_mass: ArrayLike, slope: FloatArray, mean_density: float
+    multiplicity: FloatArray, ln_mass: ArrayLike, slope: FloatArray, mean_density: ArrayLike
 ) -> FloatArray:
     """Return dn / d ln M per comoving Mpc^3, where `slope` is d ln sigma / d ln M.
 
@@ -80,7 +80,7 @@ def mass_function(
     -----
     Tinker et al. (2008), Eq. 2.
     """
-    return -multiplicity * slope * mean_density / np.exp(ln_mass)
+    return multiplicity * slope * np.divide(mean_density, -np.exp(ln_mass))
 
 
 MASS_FUNCTIONS: dict[str, Multiplicity] = {

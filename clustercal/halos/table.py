@@ -17,7 +17,8 @@ class HaloTable:
     """What the counts need of a cosmology, on nodes in z and an even grid in ln(M / Msun).
 
     `sigma` and its `slope` d ln sigma / d ln M are indexed [z, mass]. `volume` is
-    dV / dz per steradian.
+    dV / dz per steradian. In a batch of cosmologies each has a first axis of points, and the two
+    constants are columns.
     """
 
     z: FloatArray
@@ -25,8 +26,8 @@ class HaloTable:
     sigma: FloatArray
     slope: FloatArray
     volume: FloatArray
-    mean_density: float
-    h0: float
+    mean_density: float | FloatArray
+    h0: float | FloatArray
 
 
 def mass_nodes(low: float = 2e12, high: float = 1e16, step: float = 0.15) -> FloatArray:
@@ -54,8 +55,8 @@ def halo_table(universe: Universe, z: FloatArray, ln_mass: FloatArray) -> HaloTa
 def halo_counts(table: HaloTable, multiplicity: Multiplicity) -> FloatArray:
     """Return the halos that each mass node stands for, per steradian and unit z: [z, mass]."""
     f = multiplicity(table.sigma, table.z[:, np.newaxis])
-    density = mass_function(f, table.ln_mass, table.slope, table.mean_density)
-    return density * ((table.ln_mass[1] - table.ln_mass[0]) * table.volume[:, np.newaxis])
+    mass_in_shell = (table.ln_mass[1] - table.ln_mass[0]) * table.volume * table.mean_density
+    return mass_function(f, table.ln_mass, table.slope, mass_in_shell[..., np.newaxis])
 
 
 def table_at(table: HaloTable, z: FloatArray) -> HaloTable:

@@ -25,6 +25,7 @@ from clustercal.data.files import earlier_versions
 from clustercal.errors import InputError
 from clustercal.files import shipped_root, split_paths
 from clustercal.host import batch, guards
+from clustercal.host.accuracy import focus_surrogates
 from clustercal.host.outputs import file_digest, model_digest
 from clustercal.host.stage import PointReader, Stage, own_options
 from clustercal.host.surveys import survey_block
@@ -144,7 +145,11 @@ class PipelinePosterior(Posterior):
         ]
         kept = [self.naming.key(*key) for key in keys]
         results = batch.run_points(
-            self.pipeline, np.atleast_2d(points), lambda block: [block[key] for key in kept], blank
+            self.pipeline,
+            np.atleast_2d(points),
+            lambda block: [block[key] for key in kept],
+            blank,
+            cosmologies=True,
         )
         return [each[0] for each in results] if points.ndim == 1 else results
 
@@ -181,23 +186,29 @@ class PipelinePosterior(Posterior):
         """Return the log prior, which is -inf outside the ranges of the values file."""
         points = self._as_points(points)
         rows = np.atleast_2d(points)
-        lower, upper, height = self._flat_priors
+        lower, upper, height, mean, precision = self._usual_priors
         total = np.where(np.all((rows >= lower) & (rows <= upper), axis=1), height, -np.inf)
+        total -= (rows - mean) ** 2 @ precision / 2
         for index, each in enumerate(self.pipeline.varied_params):
-            if not isinstance(each.prior, UniformPrior):
+            if not isinstance(each.prior, (UniformPrior, TruncatedGaussianPrior)):
                 total += [each.prior(value) for value in rows[:, index].tolist()]
         return total.reshape(points.shape[:-1])[()]
 
     @cached_property
-    def _flat_priors(self) -> tuple[FloatArray, FloatArray, float]:
-        """The box that the ranges and the flat priors leave, and their log density in it."""
+    def _usual_priors(self) -> tuple[FloatArray, FloatArray, float, FloatArray, FloatArray]:
+        """The box that flat and Gaussian priors leave, and their log peak, means and precisions."""
+        mean, precision = np.zeros((2, len(self.names)))
         lower, upper, height = self.lower.copy(), self.upper.copy(), 0.0
         for index, each in enumerate(self.pipeline.varied_params):
-            if isinstance(each.prior, UniformPrior):
-                lower[index] = max(lower[index], each.prior.a)
-                upper[index] = min(upper[index], each.prior.b)
-                height += each.prior.norm
-        return lower, upper, height
+            if isinstance(prior := each.prior, UniformPrior):
+                low, high, height = prior.a, prior.b, height + prior.norm
+            elif isinstance(prior, TruncatedGaussianPrior):
+                low, high, height = prior.lower, prior.upper, height - prior.norm
+                mean[index], precision[index] = prior.mu, prior.sigma**-2
+            else:
+                continue
+            lower[index], upper[index] = max(lower[index], low), min(upper[index], high)
+        return lower, upper, height, mean, precision
 
     def chain_columns(self, points: FloatArray) -> FloatArray:
         """Return rows of the log posterior, the log prior and the pipeline's ``extra_output``."""
@@ -244,7 +255,10 @@ def _build(
     guards.check_options(pipeline, () if files else _overrides(options))
     with contextlib.redirect_stdout(io.StringIO()):
         guards.check_parameters(pipeline)
-    return PipelinePosterior(pipeline)
+    posterior = PipelinePosterior(pipeline)
+    # A chain's own run has always tested its surrogates, and this must be the same posterior.
+    focus_surrogates(posterior, if_rough=not files)
+    return posterior
 
 
 def load_pipeline(

@@ -26,9 +26,11 @@ from cosmosis.samplers.emcee.emcee_sampler import EmceeSampler as StockEmcee
 
 from clustercal.data.dataset import BLIND_NOTICE
 from clustercal.errors import InputError, abort_job, choose
-from clustercal.host import guards, outputs
+from clustercal.host import accuracy, guards, outputs
+from clustercal.host.pipeline import PipelinePosterior
 from clustercal.host.sampler import EmceeSampler
 from clustercal.inference import chainfile
+from clustercal.inference.chains import MARKOV_SAMPLERS, NESTED_SAMPLERS, read_chains
 from clustercal.inference.ensemble import NOTHING_FINITE
 from clustercal.version import VERSION
 
@@ -36,6 +38,7 @@ HOPELESS_AFTER = 5000
 _STOCK_SETUP_OUTPUT = cosmosis.main.setup_output
 _STOCK_MAIN_LOOP = cosmosis.main.sampler_main_loop
 _COMPILED_SAMPLERS = ("multinest", "polychord")
+_POSTERIOR_SAMPLERS = (*MARKOV_SAMPLERS, *NESTED_SAMPLERS)
 
 
 class PipelineError(InputError, CosmosisConfigurationError):
@@ -102,6 +105,22 @@ class _Watch:
         raise SystemExit(1)
 
 
+def _is_emulated(pipeline: LikelihoodPipeline) -> bool:
+    return pipeline.clustercal_setups[0].model.context.is_emulated
+
+
+def _check_surrogates(sampler: Sampler, output: OutputBase) -> None:
+    """Compare the finished chain with CAMB itself, and record the outcome in its footer."""
+    if _is_emulated(sampler.pipeline) and sampler.name in _POSTERIOR_SAMPLERS:
+        output.flush()
+        [chain] = read_chains([output.clustercal_path])
+        error = accuracy.chain_error(PipelinePosterior(sampler.pipeline), chain)
+        output.final(chainfile.SURROGATE_KEY, f"{error:.3g}")
+        print(
+            f"At a few points of this chain, the surrogate's chi2 is within {error:.2g} of CAMB's."
+        )
+
+
 def _begin_run(
     pipeline: LikelihoodPipeline, pool: MPIPool | None, methods: list[str], overridden: Any
 ) -> None:
@@ -113,6 +132,8 @@ def _begin_run(
     guards.check_parameters(pipeline)
     if methods[0] == "fisher":
         guards.check_fisher_start(pipeline)
+    if _is_emulated(pipeline) and set(methods) & set(_POSTERIOR_SAMPLERS):
+        accuracy.focus_surrogates(PipelinePosterior(pipeline))
     pipeline.likelihood = _Watch(pipeline, pool)
     if "nautilus" in methods:
         from clustercal.host.nautilus_state import save_atomically  # slow to import
@@ -183,7 +204,7 @@ def _open_chain(
         # CosmoSIS's samplers resume by giving this to genfromtxt, which splits at spaces alone.
         rows = chainfile.read_chain_file(path).rows.tolist()
         output._filename = [" ".join(map(str, row)) for row in rows]
-    output.clustercal_lock, close = lock, output.close
+    output.clustercal_lock, output.clustercal_path, close = lock, path, output.close
 
     def close_and_convert() -> None:
         close()
@@ -239,6 +260,8 @@ def sampler_main_loop(sampler: Sampler, output: Any, pool: MPIPool | None, is_ro
         calls, finite = pool.allreduce(counts) if pool else counts
         if calls:
             watch.require_finite(finite)
+        if lock and is_root:
+            _check_surrogates(sampler, output)
     except InputError as error:
         raise PipelineError(str(error)) from None
     except KeyboardInterrupt:

@@ -47,7 +47,7 @@ class EmceeSampler(emcee_sampler.EmceeSampler):
 
     def _evaluator(self) -> Callable[[FloatArray], FloatArray]:
         """Return the fastest way to get `evaluate_point` of many points."""
-        if not can_batch(self.pipeline):
+        if not can_batch(self.pipeline, cosmologies=True):
             mapper: Any = self.pool.map if self.pool else map
             return lambda points: np.array(list(mapper(evaluate_point, points)))
         if self.pool:

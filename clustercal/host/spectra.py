@@ -9,7 +9,13 @@ from scipy.interpolate import RectBivariateSpline
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.names import OTHER_NAMES, OTHER_PHYSICS, cure_for, require_agreement
 from clustercal.cosmology.tables import require_consistent, require_fine
-from clustercal.cosmology.universe import Cosmology, Universe, require_flat, without_neutrinos
+from clustercal.cosmology.universe import (
+    Cosmologies,
+    Cosmology,
+    Universe,
+    require_flat,
+    without_neutrinos,
+)
 from clustercal.errors import InputError
 from clustercal.host.block import read_parameters
 from clustercal.parameters import (
@@ -38,6 +44,8 @@ class ParameterSource:
         self.is_chosen = is_chosen
         self.parameters: list[Parameter] = []
         self.cosmology = lru_cache(maxsize=8)(self._cosmology)
+        # The last block that had columns, so that all of its stages get the same `Cosmologies`.
+        self.batch: tuple[object, Cosmology] = None, Cosmology()
 
     def _find_parameters(self, block: DataBlock) -> list[Parameter]:
         after_boltzmann = block.has_section("matter_power_lin")
@@ -80,7 +88,16 @@ class ParameterSource:
     def __call__(self, block: DataBlock) -> Cosmology:
         """Return a block's cosmology."""
         self.parameters = self.parameters or self._find_parameters(block)
-        return self.cosmology(*read_parameters(block, self.parameters))
+        if block is self.batch[0]:
+            return self.batch[1]
+        values = read_parameters(block, self.parameters)
+        if np.ndarray not in map(type, values):
+            return self.cosmology(*values)
+        first = self.cosmology(*(float(np.ravel(each)[0]) for each in values))
+        named = zip((each.name for each in self.parameters), values, strict=True)
+        columns = {name: each for name, each in named if name in vars(first)}
+        self.batch = block, Cosmologies(**vars(first) | columns)
+        return self.batch[1]
 
 
 class TableSource:

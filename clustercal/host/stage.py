@@ -151,6 +151,8 @@ class Stage:
 
     Options: ClassVar[type] = NoOptions
     parameters: tuple[Parameter, ...] = ()
+    # Whether `run` can take columns of the cosmological parameters, where a surrogate is used.
+    takes_cosmologies = False
     uses_cosmology = True
     # Whether it runs once for each of several data files.
     per_survey = True

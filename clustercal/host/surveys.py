@@ -84,7 +84,7 @@ def _naming(setup: Setup) -> Iterator[None]:
             # Some sections hold a module's options too, and those are common to all surveys.
             if plain not in (*RELATIONS, "matter_w") or "values file" in text:
                 text = text.replace(f"[{plain}]", f"[{own}]")
-        raise InputError(f"Survey {setup.names.number}, {setup.file}: {text}") from error
+        raise type(error)(f"Survey {setup.names.number}, {setup.file}: {text}") from error
 
 
 def pipeline_setups(pipeline: LikelihoodPipeline) -> list[Setup]:
@@ -129,6 +129,7 @@ class EachSurvey(Stage):
                 self.stages.append(build(setup))
         super().__init__(setups[0], self.stages[0].options)
         self.parameters = self._renamed("parameters")
+        self.takes_cosmologies = self.stages[0].takes_cosmologies
 
     def _renamed(self, attribute: str) -> tuple[Parameter, ...]:
         return tuple(

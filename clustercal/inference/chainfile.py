@@ -19,6 +19,7 @@ FORMAT_KEY = "clustercal_chain_format"
 # Samplers write their columns to many digits, but CAMB is not the same to the last on all machines.
 SAME_POSTERIOR = 0.2
 MODEL_KEY = "clustercal_model"
+SURROGATE_KEY = "surrogate_chi2_error"
 RANK_KEY = "clustercal_rank"
 INPUTS = {
     "clustercal_data": "the data vector",

@@ -143,6 +143,14 @@ def best_fit(posterior: Posterior, start: FloatArray | None = None) -> Fit:
     return fit_at(posterior, _peak(posterior.log_posterior, posterior, start, guess))
 
 
+def starting_ball(posterior: Posterior, random: np.random.Generator) -> FloatArray:
+    """Return a point for each walker, close to the start."""
+    size = len(posterior.names)
+    # A mix of the start and a draw from the whole range is always inside that range.
+    anywhere = random.uniform(posterior.lower, posterior.upper, (default_walkers(size), size))
+    return posterior.start + 0.01 * (anywhere - posterior.start)
+
+
 def sample(
     posterior: Posterior,
     effective_samples: int = EFFECTIVE_SAMPLES,
@@ -151,11 +159,7 @@ def sample(
     progress: bool = True,
 ) -> Chain:
     """Run the pipelines' ensemble sampler, and return its samples after burn-in."""
-    size = len(posterior.names)
-    random = np.random.default_rng(seed)
-    # A mix of the start and a draw from the whole range is always inside that range.
-    anywhere = random.uniform(posterior.lower, posterior.upper, (default_walkers(size), size))
-    start = posterior.start + 0.01 * (anywhere - posterior.start)
+    start = starting_ball(posterior, np.random.default_rng(seed))
     run = Ensemble(
         lambda points: posterior.log_posterior(points)[:, np.newaxis],
         posterior.names,

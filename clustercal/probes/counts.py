@@ -112,8 +112,8 @@ def survey_variance(plan: VariancePlan, universe: Universe) -> FloatArray:
 
 def counts_covariance(variance: FloatArray, slice_of: IntArray, bias: FloatArray) -> FloatArray:
     """Return the sample covariance of the samples' counts, over the products of their means."""
-    pairs = variance.take(slice_of, 1).take(slice_of, 3)
-    terms = pairs[0, :, 0], pairs[0, :, 1], pairs[1, :, 0], pairs[1, :, 1]
+    pairs = variance.take(slice_of, -3).take(slice_of, -1)
+    terms = [pairs[..., a, :, b, :] for a in (0, 1) for b in (0, 1)]
     return cluster_wtheta(terms, bias[..., np.newaxis], bias[..., np.newaxis, :])
 
 
@@ -173,6 +173,7 @@ class CountsProbe(Probe):
             lambda arrays: arrays["variance"],
             tolerance=0.005,
             signed=["variance"],
+            batched=True,
         )
 
     def predict(self, point: Point, clusters: Clusters) -> FloatArray:

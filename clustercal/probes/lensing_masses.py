@@ -29,7 +29,11 @@ class LensingMassProbe(Probe):
         super().__init__(context, options)
         self.table: LensingMasses = self.data.require("lensing_masses")
         self.ln_a_s = context.per_cosmology(
-            "lensing", _amplitude, lambda arrays: np.log(1e10 * arrays["a_s"]), tolerance=0.01
+            "lensing",
+            _amplitude,
+            lambda arrays: np.log(1e10 * arrays["a_s"]),
+            tolerance=0.01,
+            batched=True,
         )
 
     def predict(self, point: Point, clusters: Clusters) -> FloatArray:

@@ -195,15 +195,30 @@ class PairSum:
             lambda universe: matter_spectra(universe, layout.z, layout.r_edges, k, rsd),
             self._for_pairs,
             signed=["spectra"],
+            batched=True,
         )
 
     def _for_pairs(self, arrays: Arrays) -> tuple[FloatArray, FloatArray, FloatArray]:
         spectra = arrays["spectra"]
         halo, selection = (
-            each.reshape(*each.shape[:2], math.prod(each.shape[2:]))[self.layout.group]
-            for each in (spectra[:, self.terms], spectra[:, :2, :, : self.selected])
+            each.reshape(*each.shape[:-2], math.prod(each.shape[-2:]))
+            for each in (spectra[..., self.terms, :, :], spectra[..., :2, :, : self.selected])
         )
+        if spectra.ndim == 4:
+            halo, selection = halo[self.layout.group], selection[self.layout.group]
         return halo, selection, arrays["unit"]
+
+    def _summed(self, factors: FloatArray, table: FloatArray) -> FloatArray:
+        """Sum the terms of a table with `factors` [pair, point, term], to [pair, point, entry].
+
+        One cosmology's table is [pair, term, entry]. A batch's is [point, group, term, entry].
+        """
+        if table.ndim == 3:
+            return factors @ table
+        total = np.empty((*factors.shape[:2], table.shape[-1]))
+        for pair, group in enumerate(self.layout.group.tolist()):
+            np.matmul(factors[pair, :, np.newaxis], table[:, group], out=total[pair, :, np.newaxis])
+        return total
 
     def __call__(self, point: Point, bias: FloatArray) -> FloatArray:
         """Return the spectra, indexed [pair, point, annulus, k]; one point gives length 1 there."""
@@ -222,11 +237,11 @@ class PairSum:
         factors = [both, a + b, np.ones_like(a), both, both * x, both * x**2]
         factors += [both * (nu_a - nu_b) ** 2, both * error.T[0]]
         shape = (*a.shape, layout.r_edges.shape[1], -1)
-        spectra = (np.stack(factors, axis=-1)[..., self.terms] @ halo).reshape(shape)
+        spectra = self._summed(np.stack(factors, axis=-1)[..., self.terms], halo).reshape(shape)
         if extra.any():
             s_a, s_b = extra.T[layout.first], extra.T[layout.second]
-            once = np.stack([s_a * b + a * s_b, s_a + s_b], axis=-1) @ selection
-            twice = (s_a * s_b)[..., np.newaxis] * selection[:, :1]
+            once = self._summed(np.stack([s_a * b + a * s_b, s_a + s_b], axis=-1), selection)
+            twice = self._summed((s_a * s_b)[..., np.newaxis], selection[..., :1, :])
             phase = np.atleast_2d(depth).T[..., np.newaxis] * self.k[: self.selected]
             kernel = kernel_transform(phase)[layout.group, :, np.newaxis]
             spectra[..., : self.selected] += kernel * (

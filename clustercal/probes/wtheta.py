@@ -101,8 +101,14 @@ def matter_terms(
         lambda universe: {"terms": matter_templates(projection, universe).reshape(len(scales), -1)},
         lambda arrays: arrays["terms"],
         signed=["terms"],
+        batched=True,
     )
-    return lambda point: blend(point) @ at_scales(point.cosmology)
+
+    def terms(point: Point) -> FloatArray:
+        weights, table = blend(point), at_scales(point.cosmology)
+        return weights @ table if table.ndim == 2 else (weights[..., np.newaxis, :] @ table)[:, 0]
+
+    return terms
 
 
 class WthetaProbe(Probe):

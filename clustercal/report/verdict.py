@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import erfcx
 
 from clustercal.data.dataset import BLIND_NOTICE
-from clustercal.inference.chainfile import SAME_POSTERIOR
+from clustercal.inference.chainfile import SAME_POSTERIOR, SURROGATE_KEY
 from clustercal.report.page import Finding, Kind
 from clustercal.report.published import published_relations
 from clustercal.report.relation import POWER_LAW
@@ -15,6 +15,7 @@ from clustercal.report.results import AT_EDGE, BOOST, BY_PRIOR, MAX_CHAINS, Resu
 from clustercal.report.tables import probability, signed, symbol, to_precision, with_error
 
 DOUBTFUL_P, FAILING_P = 0.01, 0.001
+SURROGATE_DOUBT, SURROGATE_FAILURE = 0.1, 1.0  # in chi2
 DOUBTFUL_PULL, FAILING_PULL = 2.5, 3.0
 # The priors shift ln M by about the square of its statistical error, or up to three times that.
 _WEAK = 0.4
@@ -278,6 +279,12 @@ def _sampling(result: Result) -> list[Finding]:
             "model curves here are not those of the chain."
         )
         found.append(Finding(text, "failure"))
+    if chain.file and (off := float(chain.file.metadata.get(SURROGATE_KEY, 0))) > SURROGATE_DOUBT:
+        text = (
+            f"At points of this chain the surrogate's χ² is up to {off:.2g} from CAMB's. Narrow "
+            "the cosmological ranges to those that the chain explores, and run it again."
+        )
+        found.append(Finding(text, "failure" if off > SURROGATE_FAILURE else "caution"))
     if result.is_point:
         text = f"NOT CONVERGED to a posterior: {chain.problem}."
         return [*found, Finding(text, "failure"), Finding(f"There χ² = {result.fit.chi2:.1f}.")]

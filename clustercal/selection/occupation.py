@@ -152,11 +152,11 @@ def occupation(
     number of satellites is ((M - Mmin) / (M1 - Mmin))^alpha ((1 + z) / 1.45)^z_slope. It is held
     above 0.37, far below that of any halo that a catalogue of clusters holds.
     """
-    log10_m1, log10_ratio, alpha, z_slope, scatter = (
-        np.asarray(each)[..., np.newaxis] for each in parameters
+    log10_m1, log10_ratio, alpha, z_slope, scatter, h0 = (
+        np.asarray(each)[..., np.newaxis] for each in (*parameters, table.h0)
     )
     share = 10.0**-log10_ratio
-    excess = (np.exp(table.ln_mass) * table.h0 / 10.0**log10_m1 - share) / (1 - share)
+    excess = (np.exp(table.ln_mass) * h0 / 10.0**log10_m1 - share) / (1 - share)
     ln_expansion = np.log((1 + table.z[:, np.newaxis]) / (1 + OCCUPATION_PIVOT_Z))
     ln_mean = alpha * np.log(np.maximum(excess, 1e-30)) + z_slope * ln_expansion
     true = Occupation(table.z, np.maximum(ln_mean, _LN_MEAN[0]), scatter)

@@ -99,9 +99,9 @@ def log_richness(table: HaloTable, *parameters: Value, proxy: Proxy = RICHNESS) 
     satellites, which is zero for a halo too small to have any. An observable that counts no
     galaxies lacks that term, and m is in units of its pivot / 35.
     """
-    ln_richness, mass_slope, z_slope, scatter = _on_nodes(*parameters)
+    ln_richness, mass_slope, z_slope, scatter, h0 = _on_nodes(*parameters, table.h0)
     ln_expansion = np.log((1 + table.z[:, np.newaxis]) / (1 + FORWARD_PIVOT_Z))
-    ln_mass = table.ln_mass - np.log(PIVOT_MASS / table.h0)
+    ln_mass = table.ln_mass - np.log(PIVOT_MASS / h0)
     mean = (ln_richness + z_slope * ln_expansion) + mass_slope * ln_mass
     if not proxy.counts_galaxies:
         return LogNormal(mean + np.log(proxy.unit), scatter**2 + 0 * mean, scatter**2)

@@ -88,7 +88,8 @@ def halos_from(
     arrays: Arrays, z: FloatArray, ln_mass: FloatArray, multiplicity: Multiplicity
 ) -> Halos:
     """Return the halos, given `halo_arrays` on the same nodes."""
-    volume, constants = arrays["background"][:-2], arrays["background"][-2:].tolist()
+    volume, last = arrays["background"][..., :-2], arrays["background"][..., -2:]
+    constants = last.tolist() if last.ndim == 1 else np.hsplit(last, 2)
     table = HaloTable(z, ln_mass, arrays["sigma"], arrays["slope"], volume, *constants)
     return Halos(table, halo_counts(table, multiplicity), arrays["bias"])
 
@@ -192,6 +193,7 @@ class RichnessMass(HaloPopulation):
             z_max=z.max(),
             tolerance={"sigma": for_counts / 4, "slope": for_counts, "background": for_counts}
             | {"bias": context.tolerance / 2, "distance": context.tolerance},
+            batched=True,
         )
 
     def _without_galaxies(self) -> None:
@@ -225,7 +227,7 @@ class RichnessMass(HaloPopulation):
 
         scaling, pivot = 1 + point.get(B_SCALING), slice(-1, None)
         density, mean_mass, bias = means(
-            "samples", mass, factor * halos.bias[self.nodes["samples"]]
+            "samples", mass, factor * halos.bias[..., self.nodes["samples"], :]
         )
         at_pivot = np.array([self.data.proxy.pivot])
         weight = mass_weights(richness.at(pivot), number[..., pivot, :], at_pivot)
@@ -239,7 +241,7 @@ class RichnessMass(HaloPopulation):
         if "masses" in self.bins:
             found.lensing_mass = means("masses", mass)[1] * table.h0
         if "stacks" in self.bins:
-            stacked = factor * halos.bias[self.nodes["stacks"]]
+            stacked = factor * halos.bias[..., self.nodes["stacks"], :]
             _, mean_mass, root, bias = means("stacks", mass, np.sqrt(mass), stacked)
             found.stacks = StackHalos.of(mean_mass, root, scaling * bias)
         return found
@@ -247,7 +249,7 @@ class RichnessMass(HaloPopulation):
     def _row_factors(self, point: Point, distance: FloatArray) -> FloatArray:
         rows = self.data.require("wtheta")
         sample = np.concatenate([rows.first, rows.second])
-        separation = np.tile((rows.theta_min + rows.theta_max) / 2, 2) * distance[sample]
+        separation = np.tile((rows.theta_min + rows.theta_max) / 2, 2) * distance[..., sample]
         factor = scale_dependent_boost(separation, *point.each((B0, EXCESS, R0)))
         return np.where(self.is_free[sample], 1.0, factor)
 

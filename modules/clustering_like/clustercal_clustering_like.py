@@ -48,6 +48,7 @@ class ClusteringLikelihood(Stage):
     """Fits one statistic of the pairs, with what else the data say of the photo-z errors."""
 
     Options = ClusteringOptions
+    takes_cosmologies = True
     parameters = LineOfSightProbe.parameters
 
     def __init__(self, setup: Setup, options: ClusteringOptions) -> None:

@@ -14,6 +14,7 @@ class CountsLikelihood(Stage):
     """Compares the counts, allowing for shot noise, sample variance and the error of the area."""
 
     Options = CountsOptions
+    takes_cosmologies = True
 
     def __init__(self, setup: Setup, options: CountsOptions) -> None:
         super().__init__(setup, options)

@@ -29,6 +29,7 @@ class LensingLikelihood(Stage):
     """Compares the model's mean masses with those of ``[clustercal] lensing_file``."""
 
     Options = LensingOptions
+    takes_cosmologies = True
 
     def __init__(self, setup: Setup, options: LensingOptions) -> None:
         super().__init__(setup, options)

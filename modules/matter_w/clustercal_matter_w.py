@@ -12,6 +12,7 @@ class MatterW(Stage):
     """Writes ``matter_w/terms``: w_dd, w_dv, w_vd and w_vv for every row, end to end."""
 
     Options = Physics
+    takes_cosmologies = True
     parameters = (PHOTOZ_SCALE,)
 
     def __init__(self, setup: Setup, options: Physics) -> None:

@@ -15,6 +15,7 @@ class RichnessMass(PopulationStage):
     """Sums the halos that the richness model puts in each sample, and in each lensing bin."""
 
     relation = "richness_mass"
+    takes_cosmologies = True
 
     def _tables(self) -> list[Any]:
         """Return the user's b(M) and projection kernel, where the options name them."""

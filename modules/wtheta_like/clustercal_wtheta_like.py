@@ -109,6 +109,7 @@ class WthetaLikelihood(Stage):
     """Applies the biases to the matter terms, and compares the result with the data."""
 
     Options = WthetaOptions
+    takes_cosmologies = True
     parameters = (*SELECTION_BOOST, SMALL_SCALE_ERROR)
     uses_cosmology = False
 

@@ -1,29 +1,33 @@
-"""Training, testing and caching, with a cheap formula in the place of CAMB."""
+"""Training, refining and caching, with a cheap formula in the place of CAMB."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from clustercal.cosmology import prior_box
+from clustercal.cosmology import approximate, emulator
 from clustercal.cosmology.prior_box import PriorBox
-from clustercal.cosmology.surrogate import train_surrogate
-from clustercal.cosmology.universe import Cosmology, Universe, UnphysicalCosmologyError
+from clustercal.cosmology.surrogate import Focus, train_surrogate
+from clustercal.cosmology.universe import Cosmologies, Cosmology, UnphysicalCosmologyError
 from clustercal.errors import InputError
 
-LIMITS = (("omega_m", 0.15, 0.5), ("h0", 0.7, 0.7), ("sigma_8", 0.6, 1.1), ("w", -1.5, -0.5))
+LIMITS = (("omega_m", 0.15, 0.5), ("h0", 0.7, 0.7), ("a_s", 1e-9, 4e-9), ("w", -1.0, -1.0))
 BOX = PriorBox(LIMITS, 0.5, 10.0, False)
-POINT = {"omega_m": 0.31, "h0": 0.7, "sigma_8": 0.83, "w": -0.9}
-K = np.linspace(0.1, 3, 30)
+POINT = {"omega_m": 0.31, "h0": 0.7, "a_s": 2.2e-9}
+K, TODAY = np.geomspace(0.02, 1, 30), np.zeros(1)
 
 
-def toy(cosmology):
-    power = cosmology.sigma_8**2 / (1 + K * cosmology.omega_m) ** (2 - cosmology.w)
-    return Universe(cosmology.h0, cosmology.omega_m, cosmology.w, K, K, K, K, K, power, power)
+def toy_power(cosmology, k, z):
+    return approximate.smooth_power(cosmology, k, z) * (1 + cosmology.omega_m * k / (1 + k))
+
+
+def of_power(power, omega_m):
+    return {"negative": -power.reshape(5, 6), "mixed": power * np.cos(3 * K * (1 + omega_m))}
 
 
 def quantities(universe):
-    mixed = universe.linear * np.cos(K * (1 + universe.omega_m))
-    return {"negative": -universe.linear.reshape(5, 6), "mixed": mixed}
+    return of_power(universe.power(K, TODAY)[0], universe.omega_m)
 
 
 def position(values, box=BOX):
@@ -34,48 +38,47 @@ def position(values, box=BOX):
 def runs(tmp_path, monkeypatch):
     made = []
 
-    def universes(cosmologies, *_):
-        made.append(cosmologies)
-        assert len({(each.omega_m, each.w) for each in cosmologies}) == 1
-        return list(map(toy, cosmologies))
+    def linear(cosmology, z, k_max):
+        cosmology.require_physical()
+        made.append(cosmology)
+        k = np.geomspace(5e-5, 1.05 * k_max, 100)
+        power = toy_power(cosmology, k, z)
+        hubble = cosmology.h0 / 2997.9 * approximate.squared_expansion(cosmology, z) ** 0.5
+        return {"k": k, "total": power, "cold": power, "hubble": hubble, "sigma_8": np.array(1.0)}
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(prior_box, "camb_universes", universes)
-    prior_box.universes.cache_clear()
+    monkeypatch.setattr(emulator, "camb_linear", linear)
     yield made
-    prior_box.universes.cache_clear()
+    emulator.train_emulator.cache_clear()
 
 
-def train(compute=quantities, tolerance=2e-3, box=BOX):
-    prior_box.universes.cache_clear()  # as in a new process
-    return train_surrogate(box, compute, tolerance, (), "toy")
+def train(compute=quantities, tolerance=2e-3, box=BOX, **more):
+    emulator.train_emulator.cache_clear()  # as in a new process
+    return train_surrogate(box, compute, tolerance, (), "toy", **more)
 
 
-def test_it_gives_arrays_of_either_sign_within_the_tolerance(runs):
-    found = train()(position(POINT))
-    negative, mixed = quantities(toy(Cosmology(**POINT))).values()
+def test_it_gives_arrays_of_either_sign_within_the_tolerance_singly_or_in_a_batch(runs):
+    surrogate = train()
+    found = surrogate(position(POINT))
+    negative, mixed = of_power(toy_power(Cosmology(**POINT), K, TODAY)[0], 0.31).values()
     assert_allclose(found["negative"], negative, 2e-3)
     assert_allclose(found["mixed"], mixed, atol=2e-3 * abs(mixed).max())
+    batch = surrogate(BOX.position(Cosmologies(**POINT | {"omega_m": np.array([[0.2], [0.31]])})))
+    for name, array in found.items():
+        assert_allclose(batch[name][1], array, 1e-10)
 
 
-def test_a_tighter_tolerance_adds_runs_and_repeats_none(runs):
-    loose, tight = train(tolerance=0.05), train(tolerance=3e-4)
-    assert tight.runs > loose.runs
-    assert tight.error.max() < 3e-4 < loose.error.max()
-    assert len({repr(each) for each in runs}) == len(runs)
-
-
-def test_test_points_are_not_training_points(runs):
-    slow = [BOX.cosmologies(run)[0].omega_m for run in range(-12, 64)]
-    assert len(set(slow)) == len(slow)
+def test_a_tighter_tolerance_adds_points_but_no_runs(runs):
+    loose, before = train(tolerance=0.05), len(runs)
+    assert train(tolerance=2e-4).points > loose.points
+    assert len(runs) == before
 
 
 def test_a_second_start_computes_only_the_key(runs):
-    calls = []
-    first = train()
+    calls, first = [], train()
     runs.clear()
     second = train(lambda universe: calls.append(1) or quantities(universe))
-    assert (len(runs), len(calls)) == (0, 4)
+    assert (len(runs), len(calls)) == (0, 2)
     assert_allclose(second(position(POINT))["mixed"], first(position(POINT))["mixed"], 0)
 
 
@@ -87,22 +90,25 @@ def test_another_function_shares_the_runs_but_not_the_fit(runs):
     assert_allclose(second(position(POINT))["p"] / first(position(POINT))["p"], 1.0001, 1e-5)
 
 
-def test_another_box_is_trained_afresh(runs):
-    train()
-    runs.clear()
-    wider = PriorBox((("omega_m", 0.15, 0.6), *LIMITS[1:]), 0.5, 10.0, False)
-    far = POINT | {"omega_m": 0.58}
-    assert_allclose(
-        train(box=wider)(position(far, wider))["negative"].ravel(),
-        -toy(Cosmology(**far)).linear,
-        2e-3,
+def test_a_new_range_keeps_most_runs():
+    limits = (("omega_m", 0.12, 0.5), ("h0", 0.55, 0.85), ("omega_b", 0.034, 0.064))
+    old, new = (
+        set(replace(BOX, limits=each).transfer_points(30))
+        for each in (limits, (("omega_m", 0.1, 0.5), *limits[1:]))
     )
-    assert runs
+    assert 24 <= len(old & new) < 30
 
 
-def test_what_it_cannot_learn_is_refused(runs):
-    with pytest.raises(InputError, match=r"not good enough.*power = camb"):
-        train(lambda universe: {"p": universe.linear * (1 + (universe.omega_m > 0.3))})
+def test_what_it_cannot_learn_everywhere_is_learnt_at_the_focus(runs):
+    def kinked(universe):
+        return {"p": np.array([universe.a_s * (1 + 5 * abs(universe.omega_m - 0.26))])}
+
+    near = BOX.around(position(POINT) + np.random.default_rng(0).uniform(-0.15, 0.15, (30, 2)))
+    rough = train(kinked, 1e-4)
+    refined = train(kinked, 1e-4, focus=Focus(tuple(near), tuple(near[:2])))
+    assert rough.error.max() > 10
+    assert abs(rough(position(POINT))["p"] / 2.75e-9 - 1) > 1e-3
+    assert_allclose(refined(position(POINT))["p"], 2.75e-9, 1e-4)
 
 
 @pytest.mark.parametrize("change", [{"omega_m": 0.501}, {"h0": 0.71}, {"w": -1.6}, {"mnu": 0.1}])
@@ -116,11 +122,11 @@ def test_the_corners_are_inside_the_box():
     assert_allclose(position({name: low for name, low, _ in LIMITS}), -1)
 
 
-def test_a_box_with_impossible_universes_is_refused(runs, monkeypatch):
-    def impossible(*_):
-        raise UnphysicalCosmologyError("it has no cold dark matter.")
-
-    monkeypatch.setattr(prior_box, "camb_universes", impossible)
-    with pytest.raises(InputError, match="Narrow the ranges") as caught:
-        train()
-    assert not isinstance(caught.value, UnphysicalCosmologyError)
+def test_impossible_universes_are_skipped_in_training_and_ruled_out_after(runs):
+    box, point = replace(BOX, limits=(("wa", -1.0, 2.0),)), {"wa": 0.2}
+    found = train(box=box, tolerance=0.01)(position(point, box))["negative"]
+    assert_allclose(-found.ravel(), toy_power(Cosmology(**point), K, TODAY)[0], 0.02)
+    with pytest.raises(UnphysicalCosmologyError):
+        position({"wa": 1.5}, box)
+    with pytest.raises(InputError, match="Hardly any cosmology"):
+        train(box=replace(BOX, limits=(("wa", 1.1, 2.0),)))

@@ -13,6 +13,7 @@ from clustercal.cosmology.universe import Cosmology
 from clustercal.data import Survey, read_datavector, write_datavector
 from clustercal.errors import InputError
 from clustercal.halos.bias import tinker10_bias
+from clustercal.host.batch import can_batch
 from clustercal.host.guards import stages_of
 from clustercal.inference.fitting import best_fit
 from tests.pipelines import SDSS
@@ -154,6 +155,10 @@ def test_the_surrogate_gives_the_chi2_of_camb_and_keeps_to_its_box():
     direct = load_pipeline(JOINT, {"clustercal.power": "camb"}, values)
     assert len(surrogate.model.context.surrogates) == 3
     assert surrogate.chi2(surrogate.start) == pytest.approx(direct.chi2(direct.start), abs=0.02)
+    points = surrogate.point({f"{section}.sigma_8": [0.7, 0.8, 0.95]})
+    assert can_batch(surrogate.pipeline, cosmologies=True)
+    one_by_one = [surrogate.pipeline.likelihood(each)[0] for each in points]
+    assert surrogate.log_likelihood(points) == pytest.approx(one_by_one, rel=1e-10)
     with pytest.raises(InputError, match="outside the surrogate's box"):
         surrogate.chi2(surrogate.point({f"{section}.sigma_8": 1.25}))
 

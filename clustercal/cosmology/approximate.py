@@ -1,0 +1,142 @@
+"""Closed forms for the expansion and the power spectrum, which take a millisecond.
+
+The linear spectrum is good to several percent. `emulator` learns CAMB's ratio to it.
+"""
+
+from functools import cache
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from clustercal.arrays import FloatArray
+from clustercal.cosmology.universe import HUBBLE_DISTANCE, Cosmology
+
+PIVOT_WAVENUMBER = 0.05  # 1 / Mpc
+# Wavenumbers for integrals of the spectrum, in 1 / Mpc.
+FINE_STEP = 0.02
+FINE_K = np.exp(np.arange(np.log(1e-3), np.log(1e3), FINE_STEP))
+_LINEAR_BELOW = 0.005  # h / Mpc, as in CAMB
+_CMB_TEMPERATURE = 2.7255 / 2.7
+_FIRST_LN_A = -6.0
+_GROWTH_DEGREE = 24
+
+
+def dark_energy_density(cosmology: Cosmology, z: FloatArray) -> FloatArray:
+    """Return that of w + wa (1 - a), over today's critical density."""
+    c, x = cosmology, 1 + z
+    return (1 - c.omega_m) * x ** (3 * (1 + c.w + c.wa)) * np.exp(-3 * c.wa * z / x)
+
+
+def squared_expansion(cosmology: Cosmology, z: FloatArray) -> FloatArray:
+    """Return (H / H0)^2, without radiation."""
+    return cosmology.omega_m * (1 + z) ** 3 + dark_energy_density(cosmology, z)
+
+
+@cache
+def _collocation() -> tuple[FloatArray, list[FloatArray]]:
+    """Return redshifts, and the Chebyshev polynomials there with two derivatives by ln a."""
+    x, basis = -np.cos(np.linspace(0, np.pi, _GROWTH_DEGREE + 1)), np.eye(_GROWTH_DEGREE + 1)
+    slopes = [chebyshev.chebder(basis, order, -2 / _FIRST_LN_A) for order in range(3)]
+    values = [np.asarray(chebyshev.chebval(x, each), float).T for each in slopes]
+    return np.expm1(_FIRST_LN_A * (x - 1) / 2), values
+
+
+def growth_factor(cosmology: Cosmology, z: FloatArray) -> FloatArray:
+    """Return D, which equals a in the matter era, as if all matter were cold.
+
+    Notes
+    -----
+    Linder & Jenkins (2003), Eq. 11, for g = D / a as a function of ln a:
+    g'' + (5 - 3 w Omega_de) g' / 2 + 3 (1 - w) Omega_de g / 2 = 0.
+    """
+    at, (value, slope, bend) = _collocation()
+    w = (cosmology.w + cosmology.wa * at / (1 + at))[:, np.newaxis]
+    share = (dark_energy_density(cosmology, at) / squared_expansion(cosmology, at))[:, np.newaxis]
+    equations = bend + (2.5 - 1.5 * w * share) * slope + 1.5 * (1 - w) * share * value
+    equations[0], equations[-1] = value[0], slope[0]
+    series = np.linalg.solve(equations, np.eye(len(at))[0])
+    return chebyshev.chebval(1 + 2 * np.log1p(z) / _FIRST_LN_A, series) / (1 + z)
+
+
+def sound_horizon(cosmology: Cosmology) -> float:
+    """Return that at the drag epoch in Mpc: Aubourg et al. (2015), Eq. 17, without neutrinos."""
+    c, h2 = cosmology, cosmology.h0**2
+    cold, baryons = (c.omega_m - c.omega_nu) * h2, c.omega_b * h2
+    return 56.067 / (cold**0.2436 * baryons**0.128876 * (1 + (c.nnu - 3.046) / 30.6))
+
+
+def primordial_power(cosmology: Cosmology, k: FloatArray) -> FloatArray:
+    """Return the dimensionless spectrum of curvature."""
+    return cosmology.a_s * (k / PIVOT_WAVENUMBER) ** (cosmology.n_s - 1)
+
+
+def smooth_power(cosmology: Cosmology, k: FloatArray, z: FloatArray) -> FloatArray:
+    """Return the linear P(k) in Mpc^3, with no acoustic oscillations, indexed [z, k].
+
+    Notes
+    -----
+    Eisenstein & Hu (1998), Eqs. 28 to 31.
+    """
+    c = cosmology
+    cold, baryons = (c.omega_m - c.omega_nu) * c.h0**2, c.omega_b / (c.omega_m - c.omega_nu)
+    alpha = 1 - 0.328 * np.log(431 * cold) * baryons + 0.38 * np.log(22.3 * cold) * baryons**2
+    shape = cold * (alpha + (1 - alpha) / (1 + (0.43 * k * sound_horizon(c)) ** 4))
+    q = k * _CMB_TEMPERATURE**2 / shape
+    logarithm = np.log(2 * np.e + 1.8 * q)
+    transfer = logarithm / (logarithm + (14.2 + 731 / (1 + 62.5 * q)) * q**2)
+    contrast = 0.4 * (k * HUBBLE_DISTANCE / c.h0) ** 2 / c.omega_m * transfer
+    at_unit_growth = 2 * np.pi**2 / k**3 * primordial_power(c, k) * contrast**2
+    return np.outer(growth_factor(c, z) ** 2, at_unit_growth)
+
+
+def _nonlinear_scale(k: FloatArray, variance: FloatArray) -> tuple[FloatArray, ...]:
+    """Return the radius at which a Gaussian filter gives sigma = 1, and n and C there: [z, 1].
+
+    `variance` is each wavenumber's part of the unfiltered sigma^2. Smith et al. (2003), Eqs. C5-C8.
+    """
+    radius = np.ones((len(variance), 1))
+    for _ in range(30):
+        y2 = (k * radius) ** 2
+        filtered = variance * np.exp(-y2)
+        total, first, second = ((filtered * y2**n).sum(axis=1, keepdims=True) for n in range(3))
+        slope = 2 * first / total
+        step = np.clip(np.log(total) / slope, -1, 1)
+        if abs(step).max() < 1e-6:
+            break
+        radius = np.maximum(radius * np.exp(step), 3 / k[-1])
+    return radius, slope - 3, slope**2 + 4 * (first - second) / total
+
+
+def halofit(
+    cosmology: Cosmology, k: FloatArray, z: FloatArray, linear: FloatArray, fine: FloatArray
+) -> FloatArray:
+    """Return the non-linear spectrum of all matter, indexed [z, k] like the `linear` one.
+
+    `fine` is that linear spectrum at `FINE_K`.
+
+    Notes
+    -----
+    Takahashi et al. (2012), Eqs. A1 to A14, with the terms for neutrinos that CAMB has after
+    Bird, Viel & Haehnelt (2012).
+    """
+    c, at = cosmology, z[:, np.newaxis]
+    radius, n, bend = _nonlinear_scale(FINE_K, FINE_K**3 * fine / (2 * np.pi**2) * FINE_STEP)
+    dark = dark_energy_density(c, at) / squared_expansion(c, at)
+    quintessence, f_nu = dark * (1 + c.w + c.wa * at / (1 + at)), c.omega_nu / c.omega_m
+
+    log_a = 1.5222 + 2.8553 * n + 2.3706 * n**2 + 0.9903 * n**3 + 0.2250 * n**4 - 0.6038 * bend
+    a = 10 ** (log_a + 0.1749 * quintessence)
+    b = 10 ** (-0.5642 + 0.5864 * n + 0.5716 * n**2 - 1.5474 * bend + 0.2279 * quintessence)
+    c_n = 10 ** (0.3698 + 2.0404 * n + 0.8161 * n**2 + 0.5869 * bend)
+    gamma, nu = 0.1971 - 0.0843 * n + 0.8460 * bend, 10 ** (5.2105 + 3.6902 * n)
+    alpha = np.abs(6.0835 + 1.3373 * n - 0.1959 * n**2 - 5.5274 * bend)
+    beta = 2.0379 - 0.7354 * n + 0.3157 * n**2 + 1.2490 * n**3 + 0.3980 * n**4 - 0.1682 * bend
+    beta += f_nu * (1.081 + 0.395 * n**2)
+    f_1, f_2, f_3 = ((1 - dark) ** power for power in (-0.0307, -0.0585, 0.0743))
+
+    y, k_h, to_power = k * radius, k / c.h0, 2 * np.pi**2 / k**3
+    halos = a * y ** (3 * f_1) / (1 + b * y**f_2 + (c_n * f_3 * y) ** (3 - gamma))
+    halos *= (1 + 0.977 * f_nu) / (1 + nu / y**2)
+    raised = linear / to_power * (1 + 47.48 * f_nu * k_h**2 / (1 + 1.5 * k_h**2))
+    quasi_linear = linear * (1 + raised) ** beta / (1 + alpha * raised) * np.exp(-y / 4 - y**2 / 8)
+    return np.where(k_h > _LINEAR_BELOW, quasi_linear + halos * to_power, linear)

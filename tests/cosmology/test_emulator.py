@@ -1,0 +1,26 @@
+"""The emulator's own Halofit, distances and normalisation, against CAMB's."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.testing import assert_allclose
+
+from clustercal.cosmology.camb import stored_universe
+from clustercal.cosmology.emulator import Emulator
+from clustercal.cosmology.prior_box import PriorBox
+from clustercal.cosmology.universe import Cosmology
+
+UNUSUAL = Cosmology(omega_m=0.24, h0=0.75, n_s=0.93, sigma_8=0.9, mnu=0.3, w=-0.8, wa=-0.6)
+
+
+def test_one_run_gives_the_universe_of_any_amplitude_and_tilt():
+    emulator = Emulator(PriorBox((), 1.0, 10.0, False)).with_runs([replace(UNUSUAL, n_s=1.0)])
+    ours, exact = emulator(UNUSUAL), stored_universe(UNUSUAL, 1.0)
+    # CAMB starts Halofit with a step at 0.005 h / Mpc, which no two grids sample alike.
+    k, z = np.geomspace(8e-3, 9, 80), np.array([0.1, 0.45, 0.9])
+    for nonlinear in (False, True):
+        found, expected = (each.power(k, z, nonlinear=nonlinear) for each in (ours, exact))
+        assert_allclose(found, expected, 1e-3)
+    assert_allclose(ours.distance(z), exact.distance(z), 1e-5)
+    assert_allclose(ours.growth_rate(z), exact.growth_rate(z), 1e-3)
+    assert_allclose([ours.a_s, ours.omega_traced], [exact.a_s, exact.omega_traced], 2e-4)
