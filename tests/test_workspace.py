@@ -12,6 +12,8 @@ from clustercal.files import shipped_root
 
 @pytest.mark.parametrize(("name", "free", "low"), [("sdss_dr8_ngc", 6, 0), ("mock_sdss", 8, 2)])
 def test_init_matches_the_values_to_the_bins_of_the_data(tmp_path, monkeypatch, name, free, low):
+    monkeypatch.chdir(shipped_root())
+    usual = load_pipeline("pipelines/sdss_dr8.ini").names
     monkeypatch.chdir(tmp_path)
     Path("my 100% data.fits").write_bytes((shipped_root() / f"data/{name}.fits").read_bytes())
     assert main(["init", "fit here", "--data", "my 100% data.fits"]) == 0
@@ -21,14 +23,14 @@ def test_init_matches_the_values_to_the_bins_of_the_data(tmp_path, monkeypatch, 
         "free_bias": free,
         "bias_richness": 3 + low,
         "baxter2016": 10 + low,
-        "sdss_dr8": 10 + low,
+        "sdss_dr8": len(usual) + low,
     }
     for pipeline, count in expected.items():
         posterior = load_pipeline(f"pipelines/{pipeline}.ini")
         assert (len(posterior.names), len(posterior.data.samples)) == (count, free)
 
 
-def test_init_runs_twice_but_never_replaces_an_edited_file(workspace, capsys):
+def test_init_runs_twice_but_never_replaces_an_edited_file(default_workspace, capsys):
     assert main(["init", "."]) == 0
     Path("priors/table1.ini").write_text("mine")
     Path("values/table1.ini").unlink()

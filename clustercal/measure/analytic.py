@@ -148,7 +148,7 @@ def fit_amplitudes(
     expected, whitening = _smoothness_prior(samples)
 
     def residuals(ln_bias: FloatArray, root: FloatArray) -> FloatArray:
-        bias = np.exp(ln_bias)
+        bias = np.exp(np.minimum(ln_bias, 20))  # A trial step can overshoot far.
         misfit = cluster_wtheta(terms, bias[..., rows.first], bias[..., rows.second]) - rows.w
         whitened = scipy.linalg.solve_triangular(root, misfit.T, lower=True, check_finite=False)
         return np.concatenate([whitened, whitening @ (ln_bias - expected).T]).T

@@ -57,7 +57,7 @@ def measure_statistics(
     samples = make_samples(paired.bins, paired.sample, *quantities, delta)  # type: ignore[call-arg]
     survey, cautions = check_area(survey, paired, inputs, settings, paired_areas(rows))
     separations = measure_line_of_sight(inputs, settings, centres, paired, comm)
-    separations, uneven = without_uneven_depth(separations)
+    separations, uneven = without_uneven_depth(separations, samples)
     caution(cautions := [*cautions, *uneven], comm)
     data = DataSet(
         samples=samples,

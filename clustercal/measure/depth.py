@@ -4,43 +4,63 @@ Where a survey is deeper it has more faint clusters, at every redshift. That tur
 (1 + m) (1 + xi) at all pi alike, with another m for each two samples. Distant pairs show m alone.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from scipy.special import chdtrc
 
-from clustercal.data.line_of_sight import DISTANT, LineOfSight
+from clustercal.arrays import FloatArray
+from clustercal.data import Sample
+from clustercal.data.line_of_sight import DISTANT, LineOfSight, fiducial_slope
 
 _SIGNIFICANT = 1e-4
 _FEWEST_PAIRS = 20
 # Differences in m that the longest modes and the selection's wings can make by themselves.
-_FLOOR = 0.02
+_FLOOR = 0.03
+# A common m beyond this is more than a fit's own mask term allows for.
+_LARGE = 0.25
 
 
-def without_uneven_depth(measured: LineOfSight | None) -> tuple[LineOfSight | None, list[str]]:
-    """Divide each two samples' 1 + xi by 1 + m, if their m plainly differ; and give a note.
+def _uneven(found: FloatArray, pairs: FloatArray) -> tuple[FloatArray, float] | None:
+    """Return the m that are `found` from so many `pairs`, less their noise, and their scatter.
 
     Notes
     -----
-    The scatter of m is that of DerSimonian & Laird (1986), and noisy values are drawn towards the
-    mean by it. Fits marginalise over what is left, so they do not rest on these estimates.
+    The scatter is that of DerSimonian & Laird (1986), and noisy values are drawn towards the mean
+    by it. Where one small m would serve all samples, there is nothing to return.
     """
-    if measured is None or not (far := measured.rows.pi_min > DISTANT).any():
-        return measured, []
-    rows = measured.rows
-    pair = np.unique(np.c_[rows.first, rows.second], axis=0, return_inverse=True)[1]
-    expected = np.bincount(pair, far / rows.shot_variance) + 1e-10
-    found = np.bincount(pair, far * rows.xi / rows.shot_variance) / expected
-    if (dof := np.sum(tested := expected > _FEWEST_PAIRS) - 1) < 1:
-        return measured, []
-    noise = max(1 + np.average(found, weights=expected), 1) / expected + _FLOOR**2
+    if not (tested := pairs > _FEWEST_PAIRS).any():
+        return None
+    noise = max(1 + np.average(found, weights=pairs), 1) / pairs + _FLOOR**2
     weight = tested / noise
-    mean = np.average(found, weights=weight)
-    chi2 = weight @ (found - mean) ** 2
-    if chdtrc(dof, chi2) > _SIGNIFICANT:
+    mean, total = np.average(found, weights=weight), weight.sum()
+    chi2, dof = weight @ (found - mean) ** 2, tested.sum() - 1
+    if not (mean > max(_LARGE, 4 / total**0.5) or (dof and chdtrc(dof, chi2) < _SIGNIFICANT)):
+        return None
+    excess = (chi2 - dof) / (total - weight @ weight / total) if dof else 0.0
+    variance = max(excess, 1 / total, _FLOOR**2)
+    return mean + (found - mean) * variance / (variance + noise), float(np.sqrt(variance))
+
+
+def without_uneven_depth(
+    measured: LineOfSight | None, samples: Sequence[Sample]
+) -> tuple[LineOfSight | None, list[str]]:
+    """Divide each two samples' 1 + xi by 1 + m, if m is large or plainly differs; give a note.
+
+    Fits marginalise over what is left, so they do not rest on these estimates.
+    """
+    if measured is None:
+        return None, []
+    rows = measured.rows
+    blur = np.array([each.mean_sigma_z * fiducial_slope(np.array(each.mean_z)) for each in samples])
+    reach = np.clip(3 * np.hypot(blur[rows.first], blur[rows.second]), DISTANT / 2, DISTANT)
+    weight = (rows.pi_min > reach) / rows.shot_variance
+    pair = np.unique(np.c_[rows.first, rows.second], axis=0, return_inverse=True)[1]
+    pairs = np.bincount(pair, weight) + 1e-10
+    if (uneven := _uneven(np.bincount(pair, weight * rows.xi) / pairs, pairs)) is None:
         return measured, []
-    variance = (chi2 - dof) / (weight.sum() - weight @ weight / weight.sum())
-    m = mean + (found - mean) * variance / (variance + noise)
+    m, scatter = uneven
     factor = 1 + np.maximum(m, -0.5)[pair]
     rows = replace(rows, xi=(1 + rows.xi) / factor - 1, shot_variance=rows.shot_variance / factor)
     realisations = measured.realisations
@@ -49,7 +69,7 @@ def without_uneven_depth(measured: LineOfSight | None) -> tuple[LineOfSight | No
         rows=rows,
         jackknife_error=measured.jackknife_error / factor,
         realisations=None if realisations is None else (1 + realisations) / factor - 1,
-        uneven_depth=round(float(np.sqrt(variance)), 2),
+        uneven_depth=round(scatter, 2),
     )
     note = (
         f"Distant clusters correlate by {m.min():.2f} to {m.max():.2f}, by sample: the survey's "

@@ -10,6 +10,8 @@ from clustercal.data import write_datavector
 from clustercal.data.proxy import Proxy
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
+from clustercal.inference.surveys import join_surveys
+from clustercal.parameters import PARAMETERS
 from clustercal.workspace import init
 from tests.builders import elsewhere, in_unit
 
@@ -34,6 +36,12 @@ def test_surveys_share_the_relation_at_one_pivot_and_keep_their_own_nuisances():
     assert_allclose(both.surveys[1].predict(point), one.predict(one.point(shared | own)))
     assert both.priors["selection_bias_2--depth"].text == one.priors["selection_bias--depth"].text
     assert both.is_fast
+
+
+def test_only_the_physics_of_matter_and_halos_is_common_to_all_surveys():
+    names = join_surveys([SDSS, in_unit(SOUTH, 1e13)])[1][0]
+    common = {x.section for x in PARAMETERS.values() if names.section(x.section) == x.section}
+    assert common == {"cosmological_parameters", "halo_bias", "mass_function", "cells"}
 
 
 def test_nuisances_are_tied_and_relations_parted_only_on_request():
