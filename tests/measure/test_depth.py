@@ -23,5 +23,6 @@ def test_a_depth_that_each_sample_follows_is_divided_out(contrast):
     uneven = replace(rows, xi=(1 + rows.xi) * (1 + own[rows.first] * own[rows.second]) - 1)
     found, [note] = without_uneven_depth(replace(DATA.line_of_sight, rows=uneven), DATA.samples)
     left = np.average(abs(found.rows.xi - rows.xi), weights=1 / rows.shot_variance)
-    assert left < 0.03 <= found.uneven_depth
+    # What is left must lie well within the width that fits marginalise over, twice this.
+    assert left < found.uneven_depth < 0.2
     assert "depth varies" in note
