@@ -4,7 +4,7 @@ import contextlib
 import logging
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 from pathlib import Path
 
@@ -41,6 +41,7 @@ _FOR_GAS = {
     ("values", "richness_mass", "z_slope"): "-10.0  0.0  5.0",
     ("priors", "richness_mass", "z_slope"): "gaussian 0.0 4.0",
 }
+_ALL_POOR = "; Every bin starts below 20, where clusters and halos match poorly.\nfree_below = 0"
 # A section with the comments above it.
 _SECTION = re.compile(r"(?m)^(?:;.*\n)*\[(\w+)\]\n(?:(?:;.*\n)*\w.*\n)*\n?")
 _STUB = '''"""Runs this module of whichever clustercal is installed, so the folder can travel."""
@@ -65,10 +66,17 @@ def data_name(folder: Path, data_file: Path) -> Path:
     return Path(re.sub(r"[$;#\r\n]", "_", str(name)))
 
 
-def _fitted_section(text: str, section: str, file: Path, data: DataSet) -> str:
+def _free_below(surveys: Iterable[DataSet]) -> float | None:
+    """Return 0 if the usual limit would leave a survey no bin to model."""
+    return 0 if any(len(free_samples(each)) == len(each.samples) for each in surveys) else None
+
+
+def _fitted_section(
+    text: str, section: str, file: Path, data: DataSet, free_below: float | None
+) -> str:
     """Return one section of a values or priors file as these data need it."""
     if section == "cluster_bias":
-        samples = data.samples if file.stem == "free_bias" else free_samples(data)
+        samples = data.samples if file.stem == "free_bias" else free_samples(data, free_below)
         return (values_lines(free_bias(each.name) for each in samples) or "[cluster_bias]\n") + "\n"
     if section in OPTICAL_SECTIONS and not data.proxy.is_optical:
         return ""
@@ -81,6 +89,7 @@ def _fitted_section(text: str, section: str, file: Path, data: DataSet) -> str:
 
 def _fitted(text: str, file: Path, surveys: Sequence[tuple[SurveyNames, DataSet]]) -> str:
     """Fit a values or priors file to the data, with a copy of each section that a survey owns."""
+    free_below = _free_below(data for _, data in surveys)
 
     def copies(found: re.Match[str]) -> str:
         section, parts = found[1], []
@@ -88,7 +97,7 @@ def _fitted(text: str, file: Path, surveys: Sequence[tuple[SurveyNames, DataSet]
             own = f"{section}_{names.number}" if names.number > 1 else section
             copied = names.number == 1 or section in (*RELATIONS, *NUISANCES, "cluster_bias")
             if copied and names.section(section) == own:
-                part = _fitted_section(found[0], section, file, data)
+                part = _fitted_section(found[0], section, file, data, free_below)
                 parts.append(part.replace(f"[{section}]\n", f"[{own}]\n").rstrip("\n"))
         return "".join(f"{part}\n\n" for part in parts if part)
 
@@ -150,6 +159,8 @@ def _fit_to_data(files: Files, folder: Path, data_files: Sequence[Path]) -> dict
         text = files[name].decode()
         if name.parts[0] == "pipelines":
             text = re.sub(r"(?m)^data_file = .*$", lambda _: line, text)
+            if _free_below(surveys) == 0:
+                text = re.sub(r"(?m)^; free_below = .*$", _ALL_POOR, text)
         elif name.parts[0] in ("values", "priors"):
             text = _fitted(text, name, join_surveys(surveys))
         files[name] = text.encode()

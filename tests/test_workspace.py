@@ -1,13 +1,17 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from clustercal import load_pipeline
 from clustercal.cli import main
+from clustercal.data import read_datavector, write_datavector
+from clustercal.data.proxy import Proxy
 from clustercal.files import shipped_root
+from tests.builders import in_unit
 
 
 @pytest.mark.parametrize(("name", "free", "low"), [("sdss_dr8_ngc", 6, 0), ("mock_sdss", 8, 2)])
@@ -58,3 +62,11 @@ def test_a_command_finishes_quietly_when_its_reader_has_left():
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_a_catalogue_of_poor_clusters_alone_gets_a_folder_that_weighs_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = read_datavector(shipped_root() / "data/sdss_dr8_ngc.fits")
+    write_datavector("poor.fits", replace(in_unit(data, 0.4), proxy=Proxy(14)))
+    assert main(["init", ".", "--data", "poor.fits"]) == 0
+    assert not load_pipeline("pipelines/mass_richness.ini").model.population.free

@@ -57,7 +57,7 @@ def without_uneven_depth(
     reach = np.clip(3 * np.hypot(blur[rows.first], blur[rows.second]), DISTANT / 2, DISTANT)
     weight = (rows.pi_min > reach) / rows.shot_variance
     pair = np.unique(np.c_[rows.first, rows.second], axis=0, return_inverse=True)[1]
-    pairs = np.bincount(pair, weight) + 1e-10
+    pairs = np.bincount(pair, weight).astype(np.float64) + 1e-10
     if (uneven := _uneven(np.bincount(pair, weight * rows.xi) / pairs, pairs)) is None:
         return measured, []
     m, scatter = uneven

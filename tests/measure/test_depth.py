@@ -22,7 +22,7 @@ def test_a_depth_that_each_sample_follows_is_divided_out(contrast):
     own = np.array([contrast[each.richness_index] for each in DATA.samples])
     uneven = replace(rows, xi=(1 + rows.xi) * (1 + own[rows.first] * own[rows.second]) - 1)
     found, [note] = without_uneven_depth(replace(DATA.line_of_sight, rows=uneven), DATA.samples)
-    left = np.average(abs(found.rows.xi - rows.xi), weights=1 / rows.shot_variance)
+    added, left = np.average(abs([uneven.xi, found.rows.xi] - rows.xi), 1, 1 / rows.shot_variance)
     # What is left must lie well within the width that fits marginalise over, twice this.
-    assert left < found.uneven_depth < 0.2
+    assert left < min(found.uneven_depth, added / 5)
     assert "depth varies" in note
