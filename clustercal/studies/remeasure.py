@@ -24,6 +24,9 @@ def measurement(study: Study, changes: Mapping[str, Any] = {}) -> measure.Settin
             "The data vector is blind, and measuring again would unblind it. Measure each variant "
             "yourself with the same [blinding] phrase, and give all their chains to one report."
         )
+    # Amplitudes can be compared only at one pivot, which other cuts would move.
+    proxy = study.base.data.proxy
+    changes = {"bins.pivot": proxy.pivot, "bins.pivot_z": proxy.pivot_z, **changes}
     overrides = [f"{key}={value}" for key, value in {**study.measure, **changes}.items()]
     if study.settings.config:
         config = read_config(study.settings.config, overrides)
