@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from clustercal import Model, cache, read_datavector
+from clustercal import Model, cache, parts, read_datavector
 from clustercal.cosmology import camb
 from clustercal.cosmology.universe import Cosmology
 from clustercal.files import shipped_root
@@ -29,10 +29,10 @@ def test_a_model_keeps_its_fixed_cosmology_on_disk_and_no_other(tmp_path, monkey
     data = read_datavector(shipped_root() / "data/sdss_dr8_ngc.fits")
     tables, runs = camb.stored_universe(Cosmology(), 0.5), []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(camb, "camb_universes", lambda found, *_: runs.extend(found) or [tables])
+    for module in (camb, parts):
+        monkeypatch.setattr(module, "camb_universe", lambda given, *_: runs.append(given) or tables)
 
     def bias(h0):
-        camb.camb_universe.cache_clear()
         camb.stored_universe.cache_clear()
         key = "cosmological_parameters.h0"
         return Model(data, ranges={key: (0.601, 0.601)}).clusters({key: h0}).bias
