@@ -1,6 +1,7 @@
 """Time the counts in bins of R and pi, with the jackknife, beside Corrfunc's without one."""
 
 import argparse
+import resource
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -22,12 +23,14 @@ from clustercal.measure.settings import LineOfSight
 class Cone:
     """A job's samples, uniform in volume between two distances. Lengths are Mpc/h.
 
-    Corrfunc would take hours on the largest, so only a `fraction` of the area is timed.
+    Corrfunc would take hours on the largest, so only a `fraction` of the area is timed. On the
+    whole area, RR is counted within `groups`, as a measurement would.
     """
 
     job: Job
     depth: tuple[float, float]
     fraction: float = 1.0
+    groups: int = 1
     pi_edges: tuple[float, ...] = LineOfSight().pi_edges
     r_edges: tuple[float, ...] = LineOfSight().r_edges
 
@@ -43,7 +46,7 @@ def _job(name: str, sizes: tuple[int, ...], multiple: int, area: float) -> Job:
 
 SHORT = (0, 10, 20, 30, 40)
 SDSS = Cone(_job("SDSS-like", (3400, 1800, 1000), 40, 7600), (290, 910), 1 / 2)
-GALAXIES = Cone(_job("galaxies", (300_000,), 20, 8000), (440, 1160), 1 / 80)
+GALAXIES = Cone(_job("galaxies", (300_000,), 20, 8000), (440, 1160), 1 / 80, 10)
 CONES = {
     "sdss": SDSS,
     "sdss-short": replace(SDSS, fraction=1, pi_edges=SHORT),
@@ -51,6 +54,9 @@ CONES = {
     "des": Cone(_job("DES-like", (12_000, 5500, 1800, 1700), 40, 4100), (570, 1640), 1 / 5),
     "lsst": Cone(_job("LSST-like", (600_000, 240_000, 160_000), 30, 20_000), (570, 2600), 1 / 200),
     "galaxies": GALAXIES,
+    "galaxies-dense": replace(
+        GALAXIES, job=_job("dense", (3_000_000,), 20, 8000), fraction=1 / 2000
+    ),
     "galaxies-short": replace(GALAXIES, fraction=1 / 20, pi_edges=SHORT),
     "galaxies-fine": replace(
         GALAXIES,
@@ -68,7 +74,7 @@ def ours(
     cone: Cone, data: list[Located], randoms: list[Located], centres: FloatArray
 ) -> SeparationEstimate:
     """Assign patches, build trees, count every pair and make the jackknife's realisations."""
-    layer = build_layer(data, randoms, 1, centres, Workers(1))
+    layer = build_layer(data, randoms, cone.groups, centres, Workers(1))
     return estimate_xi(layer, layer, np.array(cone.r_edges), np.array(cone.pi_edges), Workers(1))
 
 
@@ -95,8 +101,10 @@ def compare(name: str, cone: Cone, with_peer: bool) -> None:
     randoms = [cone.draw(n * job.multiple, rng, True) for n in job.sizes]
     centres = patch_centres(randoms[0].points, job.n_patches, seed=1)
     ours(cone, data[:1], data[:1], centres)  # compiles
-    seconds, found = timed(partial(ours, cone, data, randoms, centres), runs=3)
-    print(f"{name:16}{cone.fraction:9.3f}{seconds:9.2f}", end="", flush=True)
+    runs = 3 if cone.groups == 1 else 1
+    seconds, found = timed(partial(ours, cone, data, randoms, centres), runs=runs)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"{name:16}{cone.fraction:9.3f}{seconds:9.2f}{peak:9.2f}", end="", flush=True)
     if with_peer:
         largest, weight = randoms[0], randoms[0].points.weight
         grids = FINE_GRIDS if cone.pi_edges[-1] > 3 * cone.r_edges[-1] else COARSE_GRIDS
@@ -119,9 +127,10 @@ def main() -> None:
     args = parser.parse_args()
     if not (has_peer := bool(find_spec("Corrfunc"))):
         print(GET_CORRFUNC)
-    print(f"{'job':16}{'of area':>9}{'ours, s':>9}{'Corrfunc':>10}{'/ ours':>8}{'RR / its RR':>13}")
+    print(f"{'job':16}{'of area':>9}{'ours, s':>9}{'peak, GB':>9}", end="")
+    print(f"{'Corrfunc':>10}{'/ ours':>8}{'RR / its RR':>13}")
     for name in args.jobs:
-        cone = replace(CONES[name], fraction=1) if args.whole else CONES[name]
+        cone = replace(CONES[name], fraction=1) if args.whole else replace(CONES[name], groups=1)
         compare(name, cone, has_peer and not args.whole)
 
 

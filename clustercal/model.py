@@ -13,6 +13,7 @@ from clustercal.errors import InputError, choose, suggest
 from clustercal.parameters import (
     BOOST,
     COSMOLOGY_SECTION,
+    GALAXY_PHOTOZ_SCALE,
     OPTICAL_TERMS,
     PARAMETERS,
     PHOTOZ_SCALE,
@@ -21,6 +22,8 @@ from clustercal.parameters import (
 from clustercal.parts import Context, Part, Point, Ranges
 from clustercal.probes.cells import CellProbe
 from clustercal.probes.counts import CountsProbe
+from clustercal.probes.galaxies import galaxy_parameters
+from clustercal.probes.galaxy_wtheta import GalaxyWthetaProbe
 from clustercal.probes.lensing_masses import LensingMassProbe
 from clustercal.probes.lensing_profiles import ProfileProbe
 from clustercal.probes.line_of_sight import LineOfSightProbe
@@ -46,6 +49,7 @@ POPULATIONS: dict[str, type[Population]] = {
 PROBES: dict[str, type[Probe]] = {
     "line_of_sight": LineOfSightProbe,
     "wtheta": WthetaProbe,
+    "galaxy_wtheta": GalaxyWthetaProbe,
     "counts": CountsProbe,
     "cells": CellProbe,
     "lensing": LensingMassProbe,
@@ -105,8 +109,10 @@ class Model:
             )
         if not data.proxy.is_optical:
             _refuse_optical_terms(ranges)
-        widest = max(1.0, *ranges.get(PHOTOZ_SCALE.key, (1.0,)))
-        z_max = redshift_range([sample.window for sample in data.samples], widest)[1] + 0.02
+        widest = max(
+            1.0, *ranges.get(PHOTOZ_SCALE.key, (1.0,)), *ranges.get(GALAXY_PHOTOZ_SCALE.key, ())
+        )
+        z_max = redshift_range([each.window for each in data.tracers], widest)[1] + 0.02
         k_max = wavenumber_needed(data.samples, data.wtheta) if data.wtheta else DEFAULT_K_MAX
         tolerance = clustering_tolerance(data)
         self.context = Context(data, ranges, z_max, k_max, total_matter, surrogate, tolerance)
@@ -147,7 +153,7 @@ class Model:
         if isinstance(values, Point):
             return values
         free = self.population.free if self.population else ()
-        known = [*PARAMETERS, *(each.key for each in free)]
+        known = [*PARAMETERS, *(each.key for each in (*free, *galaxy_parameters(self.data)))]
         point: dict[str, Any] = {}
         cosmology: dict[str, float] = {}
         for key, value in values.items():

@@ -205,6 +205,33 @@ LENSING_TRANSITION = _declare(
     ("scatter_scale", "photo-z scale", "Factor on every photo-z error",
      1.0, (0, 10), "0.5  1.0  2.0"),
 )
+GALAXIES = _declare(
+    "galaxies",
+    ("dispersion", "σᵥ(gal)", "Random velocity of a galaxy along the line of sight, in km/s",
+     300.0, (0, 2000), "0.0  300.0  900.0"),
+    ("correlation", "r(cg)", "Correlation coefficient of clusters and galaxies on large scales",
+     1.0, (0, 2), "0.9  1.0  1.1"),
+    ("small_scale", "small-scale error (gg)", "As [halo_bias] small_scale, for two galaxies",
+     0.0, (-2, 2), "-0.9  0.0  0.9"),
+    ("cross_small_scale", "small-scale error (cg)",
+     "The same for a cluster and a galaxy, beyond the mean of those two errors",
+     0.0, (-2, 2), "-0.6  0.0  0.6"),
+    ("magnification", "C(gal)", "The galaxies' contrast per unit of lensing convergence, 5 s - 2",
+     0.0, (-10, 20), "-4.0  0.5  6.0"),
+    ("cluster_magnification", "C(cl)", "That of the clusters, in data that have galaxies",
+     -2.0, (-10, 20), "-2.0"),
+    ("scatter_scale", "photo-z scale (gal)", "Factor on the galaxies' photo-z errors, if any",
+     1.0, (0, 10), "0.4  1.0  2.5"),
+)
+DISPERSION, CROSS_CORRELATION, GALAXY_SMALL_SCALE, CROSS_SMALL_SCALE = GALAXIES[:4]
+GALAXY_MAGNIFICATION, CLUSTER_MAGNIFICATION, GALAXY_PHOTOZ_SCALE = GALAXIES[4:]
+# The mean and width of Gaussian priors, for `init` to write. docs/model.md gives the reasons.
+GALAXY_PRIORS = {
+    CROSS_CORRELATION: (1.0, 0.02),
+    GALAXY_SMALL_SCALE: (0.0, 0.3),
+    CROSS_SMALL_SCALE: (0.0, 0.15),
+    GALAXY_MAGNIFICATION: (0.5, 1.5),
+}
 [SKEWNESS] = _declare(
     "cells",
     ("skewness", "S₃", "Reduced skewness of a cell's density; 3 is log-normal",
@@ -223,6 +250,13 @@ def free_bias(sample_name: str) -> Parameter:
     meaning = "Free bias of slice I and richness bin J, from 1; b_zI_rJ_sK if samples are split"
     name = f"b_{sample_name}"
     return Parameter("cluster_bias", name, name, meaning, 3.0, _ANY, "0.2  3.0  10.0", True)
+
+
+def galaxy_bias(slice_name: str) -> Parameter:
+    """Return the parameter that is the galaxies' bias in one slice, such as ``z1``."""
+    name, meaning = f"b_{slice_name}", "Bias of the galaxies in slice I, from 1"
+    symbol = f"b(gal, {slice_name})"
+    return Parameter("galaxies", name, symbol, meaning, 1.8, _ANY, "0.3  1.8  6.0", True)
 
 
 def values_lines(parameters: Iterable[Parameter]) -> str:

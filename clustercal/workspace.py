@@ -5,6 +5,7 @@ import logging
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -19,7 +20,8 @@ from clustercal.inference.surveys import (
     join_surveys,
     require_independent,
 )
-from clustercal.parameters import free_bias, values_lines
+from clustercal.parameters import GALAXY_PRIORS, free_bias, values_lines
+from clustercal.probes.galaxies import galaxy_parameters
 from clustercal.selection.population import free_samples
 
 _FOLDERS = ("pipelines", "values", "priors", "measurement", "data")
@@ -66,6 +68,19 @@ def data_name(folder: Path, data_file: Path) -> Path:
     return Path(re.sub(r"[$;#\r\n]", "_", str(name)))
 
 
+def _galaxy_section(file: Path, data: DataSet) -> str:
+    """Return the galaxies' priors or values. Their biases start from the measurement's own fit."""
+    if file.parts[0] == "priors":
+        lines = (f"{x.name} = gaussian {mean} {sd}\n" for x, (mean, sd) in GALAXY_PRIORS.items())
+        return f"[galaxies]\n{''.join(lines)}"
+    found = data.require("line_of_sight").analytic.bias[len(data.samples) :]
+    parameters = list(galaxy_parameters(data))
+    for index, bias in enumerate(found):
+        usual = f"{bias / 3:.2f}  {bias:.2f}  {bias * 3:.2f}"
+        parameters[index] = replace(parameters[index], usual=usual)
+    return values_lines(parameters)
+
+
 def _free_below(surveys: Iterable[DataSet]) -> float | None:
     """Return 0 if the usual limit would leave a survey no bin to model."""
     return 0 if any(len(free_samples(each)) == len(each.samples) for each in surveys) else None
@@ -78,6 +93,8 @@ def _fitted_section(
     if section == "cluster_bias":
         samples = data.samples if file.stem == "free_bias" else free_samples(data, free_below)
         return (values_lines(free_bias(each.name) for each in samples) or "[cluster_bias]\n") + "\n"
+    if section == "galaxies" and data.galaxies:
+        return _galaxy_section(file, data)
     if section in OPTICAL_SECTIONS and not data.proxy.is_optical:
         return ""
     lines = {} if data.proxy.counts_galaxies else _WITHOUT_POISSON

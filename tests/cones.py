@@ -10,14 +10,21 @@ from scipy.stats import multivariate_t
 
 import clustercal
 from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs.footprint import Footprint
+from clustercal.catalogs.galaxies import read_galaxies
+from clustercal.catalogs.healpix import SkyMap
 from clustercal.catalogs.loading import read_clusters
+from clustercal.catalogs.region import Region
 from clustercal.config import parse_config
+from clustercal.data import write_datavector
 from clustercal.files import shipped_root
 from clustercal.measure import Inputs, measure_catalogue, read_settings
+from clustercal.workspace import init
 
 LN_A, BOOST = "mass_richness--ln_a", "selection_bias--boost"
 # From the clusters' own masses, at richness 35 and z = 0.25.
 TRUE_LN_A = {"LAMBDA": 33.48, "LAMBDA_MEMBERS": 33.82}
+CONE = Region(ra=(110, 260), dec=(0, 54))
 CONFIG = """
 [clusters]
 z = Z_LAMBDA
@@ -39,7 +46,10 @@ nside = 0
 
 
 def measure_cone(folder, number, richness, spectra, *overrides, change=lambda clusters: clusters):
-    """Measure a cone in which a share `spectra` of the clusters keep their spectra."""
+    """Measure a cone in which a share `spectra` of the clusters keep their spectra.
+
+    Any [galaxies] have randoms drawn over the same sky.
+    """
     file = folder / "nbody" / f"cone{number}_clusters.fits"
     overrides = (f"clusters.file={file}", f"clusters.richness={richness}", *overrides)
     settings, rng = read_settings(parse_config(CONFIG, overrides)), np.random.default_rng(number)
@@ -49,7 +59,19 @@ def measure_cone(folder, number, richness, spectra, *overrides, change=lambda cl
     inputs = Inputs(
         change(replace(clusters, z_spec=z_spec)), Catalogue(np.radians(ra), np.arcsin(sin_dec))
     )
+    if survey := read_galaxies(settings.galaxies):
+        sky = Footprint(SkyMap(32, None, np.ones(12 * 32**2)), region=CONE)
+        size = settings.galaxies.multiple * len(survey.galaxies) // 2
+        inputs = replace(inputs, galaxies=replace(survey, randoms=Catalogue(*sky.draw(size, rng))))
     return measure_catalogue(inputs, settings)
+
+
+def initialised_posterior(folder, data, options=None, values=None):
+    """Return mass_richness.ini as `init --data` writes it in a new folder."""
+    write_datavector(folder / "data.fits", data)
+    init(folder, folder / "data.fits")
+    with chdir(folder):
+        return clustercal.load_pipeline("pipelines/mass_richness.ini", options, values)
 
 
 def default_posterior(data, options=None, values=None):

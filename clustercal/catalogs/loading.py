@@ -81,7 +81,7 @@ def read_clusters(
     """Read clusters. `further` maps the names of more columns to the ``section.key`` that asks."""
     section = "clusters"
     with _open(source, section) as table:
-        found = _redshift_columns(table, source) | {
+        found = redshift_columns(table, source, section) | {
             "richness": need_column(table, section, "richness", source.richness, usual.RICHNESS),
             "weight": find_column(table, section, "weight", source.weight, usual.WEIGHT),
             "delta": find_column(table, section, "delta", source.delta, [["delta"]]),
@@ -136,9 +136,8 @@ def _further(table: Table, further: Mapping[str, str]) -> dict[str, str]:
     return {name: need_column(table, section, key, name) for name, (section, key) in asked.items()}
 
 
-def _redshift_columns(table: Table, source: ClusterFile) -> dict[str, str | None]:
+def redshift_columns(table: Table, source: ClusterFile, section: str) -> dict[str, str | None]:
     """Find the redshift, the spectroscopic one, and the error of the first and of no other."""
-    section = "clusters"
     named = [[plain(source.z_spec)]] if source.z_spec else []
     z = need_column(table, section, "z", source.z, [*usual.REDSHIFT, *named])
     spectroscopic = any(plain(z) in group for group in usual.SPECTROSCOPIC)
@@ -153,7 +152,7 @@ def _redshift_columns(table: Table, source: ClusterFile) -> dict[str, str | None
     stated = source.z_err.lower() not in ("", "none")
     if source.sigma_z is not None:
         if stated or not 0 <= source.sigma_z < 0.5:
-            raise InputError("[clusters] sigma_z must be from 0 to 0.5, and z_err then left out.")
+            raise InputError(f"[{section}] sigma_z must be from 0 to 0.5, and z_err then left out.")
         return found
     stems = ["z", "redshift"] if plain(z) in ("z", "redshift") else [plain(z)]
     forms = ("{}_err", "{}_e", "{}err", "{}_error", "e_{}")
@@ -162,14 +161,14 @@ def _redshift_columns(table: Table, source: ClusterFile) -> dict[str, str | None
         if stated and plain(source.z_err) not in own:
             raise InputError(
                 f"{table.path}: {z} is spectroscopic, so {source.z_err} is not its error. "
-                "Leave [clusters] z_err out."
+                f"Leave [{section}] z_err out."
             )
         return found | {"z_err": find_column(table, section, "z_err", source.z_err)}
     if name := find_column(table, section, "z_err", source.z_err, [own]):
         return found | {"z_err": name}
     raise InputError(
         f"{table.path}: no column for the error of {z} among {', '.join(table.names)}. Set "
-        "[clusters] z_err to its name, or [clusters] sigma_z to the photo-z error over (1 + z); "
+        f"[{section}] z_err to its name, or [{section}] sigma_z to the photo-z error over (1 + z); "
         "sigma_z = 0 means spectroscopic."
     )
 

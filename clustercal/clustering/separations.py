@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import add
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,15 @@ from clustercal.clustering.workers import Workers
 
 # RR divides the estimate. With fewer pairs, its noise would be over 20% and its bias over 4%.
 MIN_RANDOM_PAIRS = 25
+# A layer with more randoms holds one group's tree at a time, and builds it again for each count.
+MOST_RANDOMS_HELD = 5_000_000
+
+
+class Trees(NamedTuple):
+    """So many trees, which a function gives by number."""
+
+    size: int
+    tree: Callable[[int], DeepTree]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +36,7 @@ class Layer:
     """Samples that are counted together, such as a slice's: their data, and groups of randoms."""
 
     data: DeepTree
-    randoms: list[DeepTree]
+    randoms: Trees
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,17 +70,19 @@ def build_layer(
 ) -> Layer:
     """Prepare samples, given the data and randoms of each. RR is counted within `n_groups`."""
     dealt = [group_rows(own.points, n_groups) for own in randoms]
-    groups = (
-        [
+
+    def tree(g: int) -> DeepTree:
+        group = [
             Located(select_rows(own.points, rows[g]), own.distance[rows[g]])
             for own, rows in zip(randoms, dealt, strict=True)
         ]
-        for g in range(n_groups)
-    )
-    return Layer(
-        build_deep_tree(data, centres, workers),
-        [build_deep_tree(group, centres, workers) for group in groups],
-    )
+        return build_deep_tree(group, centres, workers)
+
+    if sum(len(own.distance) for own in randoms) > MOST_RANDOMS_HELD:
+        groups = Trees(n_groups, lru_cache(maxsize=1)(tree))
+    else:
+        groups = Trees(n_groups, list(map(tree, range(n_groups))).__getitem__)
+    return Layer(build_deep_tree(data, centres, workers), groups)
 
 
 def estimate_xi(
@@ -96,19 +107,18 @@ def estimate_xi(
     """
     dropped = dropped_fraction(method, len(first.data.patches))
 
-    n_first, n_second = len(first.randoms), len(second.randoms)
+    n_first, n_second = first.randoms.size, second.randoms.size
     n_counts = 1 + max(n_first, n_second) + n_second + n_first * (first is not second)
 
-    def count(a: DeepTree, b: DeepTree) -> PatchSums:
+    def count(a: DeepTree, b: DeepTree) -> tuple[Any, ...]:
         sums = count_cylinders(a, b, r_edges, pi_edges, workers)
         advance(1 / n_counts)
-        return sums
+        return sums, _possible_pairs(a, b), _squared_pair_weight(a, b)
 
-    def term(ours: list[DeepTree], theirs: list[DeepTree]) -> _Term:
-        trees = [(ours[g], theirs[h]) for g, h in matched_groups(len(ours), len(theirs))]
-        binned = reduce(add, (count(a, b) for a, b in trees))
-        possible = reduce(add, (_possible_pairs(a, b) for a, b in trees))
-        squares = sum(_squared_pair_weight(a, b) for a, b in trees)
+    def term(ours: Trees, theirs: Trees) -> _Term:
+        groups = matched_groups(ours.size, theirs.size)
+        counts = (count(ours.tree(g), theirs.tree(h)) for g, h in groups)
+        binned, possible, squares = reduce(lambda x, y: tuple(map(add, x, y)), counts)
         return _Term(
             normalised(PairCounts(binned, possible), dropped),
             possible.total(),
@@ -119,9 +129,10 @@ def estimate_xi(
 
     # Empty samples and bins divide by zero, and are then not `defined`.
     with np.errstate(divide="ignore", invalid="ignore"):
-        dd, rr = term([first.data], [second.data]), term(first.randoms, second.randoms)
-        dr = term([first.data], second.randoms)
-        rd = dr.transposed() if first is second else term(first.randoms, [second.data])
+        ours, theirs = Trees(1, lambda _: first.data), Trees(1, lambda _: second.data)
+        dd, rr = term(ours, theirs), term(first.randoms, second.randoms)
+        dr = term(ours, second.randoms)
+        rd = dr.transposed() if first is second else term(first.randoms, theirs)
         xi = landy_szalay(dd.share, dr.share, rd.share, rr.share)
         # A sample with itself has each pair in both orders.
         orders = 1 + (first is second) * np.eye(*xi.shape[1:3])[..., np.newaxis, np.newaxis]

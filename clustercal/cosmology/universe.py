@@ -15,6 +15,7 @@ from clustercal.parameters import A_S, COSMOLOGY_SECTION, H0, MNU, N_S, NNU, OME
 
 CRITICAL_DENSITY = 2.77536627e11  # Msun / Mpc^3, for h = 1
 HUBBLE_DISTANCE = 2997.92458  # Mpc, for h = 1
+SPEED_OF_LIGHT = 100 * HUBBLE_DISTANCE  # km/s
 GROWTH_WAVENUMBER = 0.1  # 1 / Mpc; neutrinos make growth depend slightly on scale
 DEFAULT_K_MAX = 10.0  # 1 / Mpc; enough for Halofit and for sigma(M) of groups and clusters
 PRIMORDIAL = ("a_s", "sigma_8", "n_s")

@@ -8,6 +8,7 @@ import numpy as np
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data.cells import Cells
 from clustercal.data.correlations import Correlations, is_positive_definite
+from clustercal.data.galaxies import Galaxies, Tracer
 from clustercal.data.lensing import LensingMasses, Profiles, check_profiles
 from clustercal.data.line_of_sight import LineOfSight
 from clustercal.data.proxy import RICHNESS, Proxy
@@ -19,6 +20,7 @@ from clustercal.errors import InputError
 STATISTICS = {
     "wtheta": ("w(theta)", "Make it with `clustercal measure`"),
     "line_of_sight": ("xi(R, pi)", "Measure again, without [line_of_sight] edges = none"),
+    "galaxy_wtheta": ("w(theta) of galaxies", "Measure again with a [galaxies] file"),
     "cells": ("counts in cells", "Measure again with a [cells] nside other than 0"),
     "lensing_masses": ("lensing masses", "Set [clustercal] lensing_file"),
     "profiles": ("lensing profiles", "Measure again with a [lensing] folder or file"),
@@ -54,6 +56,10 @@ class DataSet:
         that of the randoms wherever two samples share them.
     blind
         Whether every statistic has been shifted by a secret amount.
+    galaxies
+        Further tracers. Rows number them on after the `samples`.
+    galaxy_wtheta
+        Their w(theta) in each slice, with its clusters and with themselves. It is not fitted.
     """
 
     samples: tuple[Sample, ...]
@@ -71,6 +77,13 @@ class DataSet:
     profiles: Profiles | None = None
     proxy: Proxy = RICHNESS
     blind: bool = False
+    galaxies: tuple[Galaxies, ...] = ()
+    galaxy_wtheta: Correlations | None = None
+
+    @property
+    def tracers(self) -> tuple[Tracer, ...]:
+        """The samples of clusters, then those of galaxies."""
+        return (*self.samples, *self.galaxies)
 
     @overload
     def require(self, name: Literal["wtheta"]) -> Correlations: ...
@@ -126,7 +139,10 @@ def check_datavector(data: DataSet, where: str) -> None:
         check_profiles(data.profiles, where)
     if data.cross_slices is not None:
         _check_rows(data.cross_slices, len(data.samples), f"{where}, cross-slice rows")
-    if (measured := data.line_of_sight) and not measured.is_sound(len(data.samples)):
+    if data.galaxy_wtheta is not None:
+        _check_rows(data.galaxy_wtheta, len(data.tracers), f"{where}, rows with galaxies")
+    measured = data.line_of_sight
+    if measured and not measured.is_sound(len(data.samples), len(data.tracers)):
         raise InputError(f"{where}: the rows of xi(R, pi) are damaged or of other samples. {_CURE}")
     if data.cells is not None and not _sound_cells(data.cells, data.samples):
         raise InputError(f"{where}: the counts in cells are damaged or of other samples. {_CURE}")

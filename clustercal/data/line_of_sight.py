@@ -50,7 +50,7 @@ class SeparationRows:
     Attributes
     ----------
     first, second
-        The samples, counted from 0.
+        The tracers, counted from 0: the samples of clusters, then any of galaxies.
     xi
         The Landy-Szalay estimate.
     pairs
@@ -157,14 +157,20 @@ class LineOfSight:
             raise InputError("xi(R, pi) has no covariance. Make it with `clustercal measure`.")
         return self.factors
 
-    def is_sound(self, n_samples: int) -> bool:
-        """Say whether the rows are whole, finite and of so many samples."""
+    @property
+    def galaxy_ends(self) -> IntArray:
+        """How many of each row's two tracers are galaxies."""
+        ends = np.array([self.rows.first, self.rows.second])
+        return np.sum(ends >= len(self.redshifts.spec_fraction), axis=0)
+
+    def is_sound(self, n_samples: int, n_tracers: int) -> bool:
+        """Say whether the rows are whole, finite and of so many samples, and tracers in all."""
         rows, columns = self.rows, list(vars(self.rows).values())
         factors = list(vars(self.factors).values()) if self.factors else []
         return bool(
             all(np.shape(each) == rows.xi.shape for each in columns)
             and all(np.isfinite(each).all() for each in columns + factors)
-            and np.all((rows.first >= 0) & (rows.first <= rows.second) & (rows.second < n_samples))
+            and np.all((rows.first >= 0) & (rows.first <= rows.second) & (rows.second < n_tracers))
             and np.all((rows.r_min < rows.r_max) & (rows.pi_min < rows.pi_max))
             and np.all(rows.shot_variance > 0)
             and len(self.redshifts.spec_fraction) == n_samples

@@ -21,8 +21,9 @@ def require_sound_mask(data: DataSet, statistic: str) -> None:
     if not data.survey.edge_from_clusters:
         return
     found = "Without xi(R, pi) at large pi, nothing shows whether it has any"
-    if data.line_of_sight and (far := data.line_of_sight.rows.pi_min > DISTANT).any():
-        rows, angles = data.line_of_sight.rows, data.require("wtheta")
+    measured = data.line_of_sight
+    if measured and (far := (measured.rows.pi_min > DISTANT) & (measured.galaxy_ends == 0)).any():
+        rows, angles = measured.rows, data.require("wtheta")
         weight = 1 / rows.shot_variance[far]
         mask, error = np.average(rows.xi[far], weights=weight), weight.sum() ** -0.5
         w = np.average(angles.w, weights=angles.error**-2)

@@ -17,13 +17,14 @@ MAX_SURVEYS = 6
 RELATIONS = ("mass_richness", "richness_mass", "occupation", "bias_richness")
 OPTICAL_SECTIONS = ("selection_bias", "projection", "assembly_bias")
 # Those that belong to one survey, unless the user ties them.
-NUISANCES = (*OPTICAL_SECTIONS, "photoz", "lensing")
+NUISANCES = (*OPTICAL_SECTIONS, "photoz", "lensing", "galaxies")
 # And those that follow its bins.
 _BINNED = ("cluster_bias", "cluster_counts", "cluster_mass", "cluster_stacks", "matter_w")
 _BY_LIKELIHOOD = ("likelihoods", "data_vector")
 # A patch's centre that is this near another survey's, in the widths of those, lies in that survey.
 _INSIDE = 0.4
 _MOST_INSIDE = 0.02
+_GALAXIES_BEYOND = 0.1  # of the clusters' area
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,12 @@ def require_independent(surveys: Sequence[DataSet], files: Sequence[str]) -> Non
         high = min(max(s.z_range[1] for s in each.samples) for each in (a, b))
         if low >= high - 1e-3:
             continue
+        if any(x.area > x.overlap + _GALAXIES_BEYOND for x in (*a.galaxies, *b.galaxies)):
+            log.warning(
+                "Caution: galaxies reach beyond the clusters' sky in %s or %s. They are taken not "
+                "to reach the other survey; if they do, measure again with a tighter [region].",
+                *(first, second),
+            )
         patches = a.survey.patches, b.survey.patches
         twins = [s.count for s in a.samples] == [s.count for s in b.samples]
         if patches[0] and patches[1]:

@@ -17,9 +17,10 @@ from clustercal.data.dataset import with_rows
 from clustercal.measure import diagnostics
 from clustercal.measure.area import check_area, effective_areas, paired_areas
 from clustercal.measure.cells import count_cells
-from clustercal.measure.correlations import measure_blocks, plan_blocks
+from clustercal.measure.correlations import measure_blocks, measure_galaxy_wtheta, plan_blocks
 from clustercal.measure.coverage import density_maps, pair_on_one_sky
 from clustercal.measure.depth import without_uneven_depth
+from clustercal.measure.galaxies import pair_galaxies
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.line_of_sight import measure_line_of_sight, within_limits
 from clustercal.measure.pairing import Paired
@@ -38,10 +39,12 @@ def measure_statistics(
     proxy = describe_proxy(paired.clusters, settings.clusters, bins.pivot, bins.pivot_z)
     notes += proxy_notes(proxy)
     centres, fewer = _patch_centres(paired, settings, centres)
-    settings, too_many = within_limits(settings, len(centres))
-    notes += too_many
+    galaxies = pair_galaxies(inputs, settings, paired, centres)
+    settings, too_many = within_limits(settings, len(centres), galaxies)
+    notes += too_many + (galaxies.notes if galaxies else [])
     patches = diagnostics.describe_patches(centres)
     survey = _survey(paired, inputs, settings, patches)
+    survey = replace(survey, dropped=survey.dropped + (galaxies.dropped if galaxies else ()))
     paired, trends = diagnostics.weigh_randoms(paired, inputs, settings, centres)
     notes += diagnostics.jackknife_notes(settings, patches) + diagnostics.trend_notes(trends)
     caution(notes, comm)
@@ -56,7 +59,7 @@ def measure_statistics(
     quantities = (clusters[name] for name in ("richness", "z", "z_err", "weight"))
     samples = make_samples(paired.bins, paired.sample, *quantities, delta)  # type: ignore[call-arg]
     survey, cautions = check_area(survey, paired, inputs, settings, paired_areas(rows))
-    separations = measure_line_of_sight(inputs, settings, centres, paired, comm)
+    separations = measure_line_of_sight(inputs, settings, centres, paired, comm, galaxies)
     separations, uneven = without_uneven_depth(separations, samples)
     caution(cautions := [*cautions, *uneven], comm)
     data = DataSet(
@@ -65,6 +68,8 @@ def measure_statistics(
         origin=settings.output.origin or f"Measured from {Path(clusters.source).name}",
         truth=truth_at_pivot(clusters.truth, proxy),
         proxy=proxy,
+        galaxy_wtheta=measure_galaxy_wtheta(paired, galaxies, settings, comm) if galaxies else None,
+        galaxies=galaxies.samples if galaxies else (),
         profiles=inputs.profiles,
         shot_noise=paired.shot_noise(),
         line_of_sight=separations,

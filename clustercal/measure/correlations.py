@@ -1,6 +1,6 @@
 """Lay out the rows of the data vector and measure them, a slice or two at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, combinations_with_replacement, product
 from typing import Any
 
@@ -13,6 +13,7 @@ from clustercal.clustering.limits import MAX_SAMPLES
 from clustercal.clustering.splitting import RANDOMS_PER_CLUSTER
 from clustercal.data import Correlations, Patches
 from clustercal.errors import InputError
+from clustercal.measure.galaxies import PairedGalaxies
 from clustercal.measure.pairing import Paired
 from clustercal.measure.settings import Settings
 
@@ -87,6 +88,46 @@ def measure_blocks(
 ) -> tuple[Correlations, BoolArray]:
     """Return every block's rows with their joint covariance, and which of them are fitted."""
     estimates = [_estimate(paired, block, centres, settings, comm) for block in blocks]
+    return _joined(blocks, estimates, centres, settings)
+
+
+def measure_galaxy_wtheta(
+    paired: Paired, galaxies: PairedGalaxies, settings: Settings, comm: Any = None
+) -> Correlations:
+    """Correlate each slice's galaxies with its clusters and themselves, in the slice's angles."""
+    blocks, estimates, centres = [], [], galaxies.centres
+    for index, sample in enumerate(galaxies.samples):
+        own, number = paired.bins.in_slice(sample.slice_index), len(paired.serving) + index
+        edges = paired.bins.angular_edges(sample.slice_index)
+        blocks.append(Block([(each, number) for each in (*own, number)], edges, False))
+        (clusters, randoms), theirs = (
+            paired.points(own),
+            galaxies.points(index, settings.galaxies.multiple),
+        )
+        estimates.append(
+            estimate_wtheta(
+                [*clusters, theirs[0]],
+                [*randoms, theirs[1]],
+                [(each, len(own)) for each in range(len(own) + 1)],
+                edges,
+                centres,
+                names=[
+                    *map(paired.bins.describe, own),
+                    f"the galaxies of slice {sample.slice_index + 1}",
+                ],
+                engine=settings.counting.engine,
+                method=settings.jackknife.method,
+                # Galaxies have little shot noise, so their randoms go in small groups.
+                served=[*paired.served()[own].tolist(), sample.count // 25],
+                comm=comm,
+            )
+        )
+    return replace(_joined(blocks, estimates, centres, settings)[0], influence=None)
+
+
+def _joined(
+    blocks: list[Block], estimates: list[Estimate], centres: FloatArray, settings: Settings
+) -> tuple[Correlations, BoolArray]:
     rows = [
         (*pair, k, block.edges[k], block.edges[k + 1], block.fitted)
         for block in blocks

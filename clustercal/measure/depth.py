@@ -48,20 +48,22 @@ def without_uneven_depth(
 ) -> tuple[LineOfSight | None, list[str]]:
     """Divide each two samples' 1 + xi by 1 + m, if m is large or plainly differs; give a note.
 
-    Fits marginalise over what is left, so they do not rest on these estimates.
+    Fits marginalise over what is left, so they do not rest on these estimates. Rows with
+    galaxies are left alone.
     """
     if measured is None:
         return None, []
-    rows = measured.rows
+    rows, own = measured.rows, measured.galaxy_ends == 0
     blur = np.array([each.mean_sigma_z * fiducial_slope(np.array(each.mean_z)) for each in samples])
-    reach = np.clip(3 * np.hypot(blur[rows.first], blur[rows.second]), DISTANT / 2, DISTANT)
-    weight = (rows.pi_min > reach) / rows.shot_variance
+    both = np.hypot(*blur[own * np.array([rows.first, rows.second])])
+    reach = np.clip(3 * both, DISTANT / 2, DISTANT)
+    weight = own * (rows.pi_min > reach) / rows.shot_variance
     pair = np.unique(np.c_[rows.first, rows.second], axis=0, return_inverse=True)[1]
     pairs = np.bincount(pair, weight).astype(np.float64) + 1e-10
     if (uneven := _uneven(np.bincount(pair, weight * rows.xi) / pairs, pairs)) is None:
         return measured, []
     m, scatter = uneven
-    factor = 1 + np.maximum(m, -0.5)[pair]
+    factor = 1 + own * np.maximum(m, -0.5)[pair]
     rows = replace(rows, xi=(1 + rows.xi) / factor - 1, shot_variance=rows.shot_variance / factor)
     realisations = measured.realisations
     corrected = replace(

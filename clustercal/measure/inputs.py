@@ -6,6 +6,7 @@ from clustercal.arrays import BoolArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.conditions import read_condition_map
 from clustercal.catalogs.footprint import Footprint, footprint_of, read_footprint, read_vetoes
+from clustercal.catalogs.galaxies import GalaxySurvey, read_galaxies
 from clustercal.catalogs.healpix import MapFile, SkyMap
 from clustercal.catalogs.lensing import read_profiles
 from clustercal.catalogs.loading import read_clusters, read_randoms
@@ -35,6 +36,7 @@ class Inputs:
     area_curve: AreaCurve | None = None
     profiles: Profiles | None = None
     completeness: Completeness | None = None
+    galaxies: GalaxySurvey | None = None
 
 
 def read_inputs(settings: Settings) -> Inputs:
@@ -85,4 +87,5 @@ def read_inputs(settings: Settings) -> Inputs:
         footprint=footprint,
         maps={name: read_condition_map(name, c) for name, c in conditions if c.map},
         randoms=read_randoms(source, shared, if_present=split) if source.file else None,
+        galaxies=read_galaxies(settings.galaxies),
     )

@@ -1,7 +1,10 @@
 """Measure every auto- and cross-correlation of the samples in bins of R and pi."""
 
+from collections.abc import Callable
 from dataclasses import fields, replace
-from typing import Any
+from functools import partial
+from itertools import combinations_with_replacement
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -12,7 +15,7 @@ from clustercal.clustering.limits import MAX_JACKKNIFE_VALUES, MAX_SEPARATION_RO
 from clustercal.clustering.points import select_rows
 from clustercal.clustering.separations import Layer, SeparationEstimate, build_layer, estimate_xi
 from clustercal.clustering.splitting import group_count
-from clustercal.clustering.workers import available_workers
+from clustercal.clustering.workers import Workers, available_workers
 from clustercal.data.line_of_sight import (
     FIDUCIAL_H0,
     LineOfSight,
@@ -22,6 +25,7 @@ from clustercal.data.line_of_sight import (
 from clustercal.errors import InputError
 from clustercal.measure.coverage import check_coverage
 from clustercal.measure.diagnostics import weigh_randoms
+from clustercal.measure.galaxies import PairedGalaxies
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.pairing import Paired, pair_up
 from clustercal.measure.radial import RANDOMS_PER_CLUSTER, randoms_in_slice, selection_keys
@@ -31,6 +35,8 @@ from clustercal.measure.settings import Settings
 
 # RR within groups of this many randoms a cluster adds 0.5% to the variance, and costs as DR does.
 _GROUP_PER_CLUSTER = 5
+# Galaxies are so many that shot noise is a small part of their errors.
+_GROUP_PER_GALAXY = 2
 _PROGRESS = "Counting along the line of sight: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
@@ -41,6 +47,7 @@ def measure_separations(
     *,
     paired: Paired | None = None,
     comm: Any = None,
+    galaxies: PairedGalaxies | None = None,
 ) -> tuple[SeparationRows, FloatArray]:
     """Measure xi(R, pi), with each cluster at its best redshift.
 
@@ -52,6 +59,8 @@ def measure_separations(
         The samples of w(theta) with their weighted randoms, to save making them again.
     comm
         An mpi4py communicator. Every rank gives the same arguments and gets the same result.
+    galaxies
+        Further tracers, numbered on after the samples. Their patches replace `centres`.
 
     Returns
     -------
@@ -61,59 +70,96 @@ def measure_separations(
     realisations
         `rows.xi` with each patch left out, with shape (n_patches, n_rows).
     """
-    blocks = plan_separations(settings, len(centres))
+    centres = galaxies.centres if galaxies else centres
+    blocks = plan_separations(settings, len(centres), galaxies)
     if not blocks:
         return _joined([], len(centres))
     if paired is None:
         paired = check_coverage(pair_up(inputs, settings), settings, drawn=inputs.randoms is None)
         paired, _ = weigh_randoms(paired, inputs, settings, centres)
-    paired = at_best_redshifts(paired, inputs, settings)
-    bins, clusters, workers = paired.bins, paired.clusters, available_workers(comm)
-    keys = selection_keys(paired.randoms, settings.randoms.seed)
-    in_slices = np.bincount(paired.sample // len(bins.in_slice(0)), minlength=bins.shape[0])
-    used = np.minimum(paired.counts()[1], RANDOMS_PER_CLUSTER * paired.counts()[0])
-    n_groups = group_count(
-        int(used.sum()) // len(in_slices), len(clusters) // len(in_slices), _GROUP_PER_CLUSTER
-    )
-
-    def layer(index: int) -> Layer:
-        members = [paired.sample == sample for sample in bins.in_slice(index)]
-        data = [
-            Located(select_rows(clusters.points, rows), fiducial_distance(clusters["z"][rows]))
-            for rows in members
-        ]
-        randoms = randoms_in_slice(paired, index, keys, centres)
-        return build_layer(data, randoms, n_groups, centres, workers)
+    paired, seed = at_best_redshifts(paired, inputs, settings), settings.randoms.seed
+    workers = available_workers(comm)
+    slices = _slices(paired, 0, seed, RANDOMS_PER_CLUSTER, _GROUP_PER_CLUSTER)
+    if galaxies:
+        multiple = settings.galaxies.multiple
+        slices += _slices(galaxies.paired, len(paired.serving), seed, multiple, _GROUP_PER_GALAXY)
 
     r_edges = np.array(settings.line_of_sight.r_edges) / FIDUCIAL_H0
     layers: dict[int, Layer] = {}
-    parts = []
+    parts, waiting = [], list(blocks)
     with tqdm(
-        total=sum(int(in_slices[i] + in_slices[j]) for i, j in blocks), bar_format=_PROGRESS,
+        total=sum(slices[i].size + slices[j].size for i, j in blocks), bar_format=_PROGRESS,
         delay=2, mininterval=1, disable=workers.rank > 0,
     ) as bar:  # fmt: skip
         for (i, j), pi_edges in blocks.items():
             # Only the slices within reach of one another are in memory together.
-            layers = {k: kept for k, kept in layers.items() if k >= i}
-            layers |= {k: layer(k) for k in {i, j} - layers.keys()}
+            layers = {k: kept for k, kept in layers.items() if any(k in x for x in waiting)}
+            layers |= {k: slices[k].build(centres, workers) for k in {i, j} - layers.keys()}
+            waiting.remove((i, j))
 
-            def advance(fraction: float, step: int = in_slices[i] + in_slices[j]) -> None:
+            def advance(fraction: float, step: int = slices[i].size + slices[j].size) -> None:
                 bar.update(min(fraction * step, bar.total - bar.n))
 
             estimate = estimate_xi(
                 layers[i], layers[j], r_edges, pi_edges, workers, settings.jackknife.method, advance
             )
-            parts.append(_rows(estimate, bins.in_slice(i), bins.in_slice(j), r_edges, pi_edges))
+            parts.append(_rows(estimate, slices[i].tracers, slices[j].tracers, r_edges, pi_edges))
     return _joined(parts, len(centres))
 
 
+class _Slice(NamedTuple):
+    """The clusters or the galaxies of a slice: their numbers as tracers, and how many they are."""
+
+    tracers: range
+    size: int
+    build: Callable[[FloatArray, Workers], Layer]
+
+
+def _slices(paired: Paired, first: int, seed: int, multiple: int, per_group: int) -> list[_Slice]:
+    """Prepare to count each slice with at most `multiple` randoms a point."""
+    bins, clusters = paired.bins, paired.clusters
+    keys, n = selection_keys(paired.randoms, seed), len(bins.in_slice(0))
+    sizes = np.bincount(paired.sample // n, minlength=bins.shape[0]).tolist()
+    used = np.minimum(paired.counts()[1], multiple * paired.counts()[0])
+    n_groups = group_count(int(used.sum()) // len(sizes), len(clusters) // len(sizes), per_group)
+
+    def layer(index: int, centres: FloatArray, workers: Workers) -> Layer:
+        members = [paired.sample == sample for sample in bins.in_slice(index)]
+        data = [
+            Located(select_rows(clusters.points, rows), fiducial_distance(clusters["z"][rows]))
+            for rows in members
+        ]
+        randoms = randoms_in_slice(paired, index, keys, centres, multiple)
+        return build_layer(data, randoms, n_groups, centres, workers)
+
+    return [
+        _Slice(range(first + i * n, first + (i + 1) * n), size, partial(layer, i))
+        for i, size in enumerate(sizes)
+    ]
+
+
 def measure_line_of_sight(
-    inputs: Inputs, settings: Settings, centres: FloatArray, paired: Paired, comm: Any = None
+    inputs: Inputs,
+    settings: Settings,
+    centres: FloatArray,
+    paired: Paired,
+    comm: Any = None,
+    galaxies: PairedGalaxies | None = None,
 ) -> LineOfSight | None:
     """Calibrate the photo-z errors, take out their offset, and measure xi(R, pi)."""
     offset = photoz_offset(paired.clusters)
     inputs = replace(inputs, clusters=without_offset(inputs.clusters, offset))
-    rows, realisations = measure_separations(inputs, settings, centres, paired=paired, comm=comm)
+    rows, realisations = measure_separations(
+        inputs, settings, centres, paired=paired, comm=comm, galaxies=galaxies
+    )
+    n = len(paired.serving)
+    if galaxies and not np.any(
+        (rows.first < n) & (rows.second >= n) & (rows.pi_min == rows.pi_min.min(initial=np.inf))
+    ):
+        raise InputError(
+            f"{galaxies.paired.clusters.source}: too few galaxies lie near any cluster, on the sky "
+            "and in redshift. Use galaxies that overlap the clusters, or remove [galaxies]."
+        )
     if not len(rows.xi):
         return None
     guessed = bool(settings.clusters.sigma_z)
@@ -122,30 +168,44 @@ def measure_line_of_sight(
     return LineOfSight(rows, redshifts, error, realisations=realisations)
 
 
-def within_limits(settings: Settings, n_patches: int) -> tuple[Settings, list[str]]:
+def within_limits(
+    settings: Settings, n_patches: int, galaxies: PairedGalaxies | None = None
+) -> tuple[Settings, list[str]]:
     """Refuse too many rows if the config chose their bins, and otherwise leave them out."""
     try:
-        plan_separations(settings, n_patches)
+        plan_separations(settings, len(galaxies.centres) if galaxies else n_patches, galaxies)
     except InputError as error:
         asked = settings.line_of_sight
-        if asked != type(asked)():
+        if galaxies or asked != type(asked)():
             raise
         note = f"xi(R, pi) is not measured, so fits cannot measure the selection boost. {error}"
         return replace(settings, line_of_sight=replace(asked, edges="none")), [note]
     return settings, []
 
 
-def plan_separations(settings: Settings, n_patches: int) -> dict[tuple[int, int], FloatArray]:
-    """Return the edges in pi (Mpc) that each two slices reach, and refuse too many rows."""
+def plan_separations(
+    settings: Settings, n_patches: int, galaxies: PairedGalaxies | None = None
+) -> dict[tuple[int, int], FloatArray]:
+    """Return the edges in pi (Mpc) that each two slices reach, and refuse too many rows.
+
+    The galaxies' slices are numbered on after the clusters'. Near slices come first.
+    """
     bins, asked = settings.bins, settings.line_of_sight
-    edges, n = np.array(asked.pi_edges) / FIDUCIAL_H0, len(bins.in_slice(0))
+    edges = np.array(asked.pi_edges) / FIDUCIAL_H0
     bounds = fiducial_distance(np.array(bins.redshift))
+    place = [
+        *range(bins.shape[0]),
+        *(x.slice_index for x in (galaxies.samples if galaxies else ())),
+    ]
+    sizes = [len(bins.in_slice(0)) if i < bins.shape[0] else 1 for i in range(len(place))]
+    both = combinations_with_replacement(range(len(place)), 2)
     blocks, n_rows = {}, 0
-    for i, j in np.transpose(np.triu_indices(bins.shape[0])).tolist():
-        least, most = bounds[j] - bounds[i + 1], bounds[j + 1] - bounds[i]
+    for i, j in sorted(both, key=lambda pair: min(place[k] for k in pair)):
+        near, far = sorted((place[i], place[j]))
+        least, most = bounds[far] - bounds[near + 1], bounds[far + 1] - bounds[near]
         if len(reached := np.flatnonzero((edges[1:] > least) & (edges[:-1] < most))):
             blocks[i, j] = edges[reached[0] : reached[-1] + 2]
-            n_pairs = n * (n + 1) // 2 if i == j else n * n
+            n_pairs = sizes[i] * (sizes[i] + 1) // 2 if i == j else sizes[i] * sizes[j]
             n_rows += n_pairs * len(reached) * (len(asked.r_edges) - 1)
     if n_rows > (limit := min(MAX_SEPARATION_ROWS, MAX_JACKKNIFE_VALUES // n_patches)):
         raise InputError(

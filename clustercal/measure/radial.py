@@ -25,7 +25,9 @@ _KEYS = 2**32
 Keys = NDArray[np.uint32]
 
 
-def randoms_in_slice(paired: Paired, index: int, keys: Keys, centres: FloatArray) -> list[Located]:
+def randoms_in_slice(
+    paired: Paired, index: int, keys: Keys, centres: FloatArray, multiple: int = RANDOMS_PER_CLUSTER
+) -> list[Located]:
     """Return the randoms of each of a slice's samples. `keys` come from `selection_keys`."""
     samples, randoms = paired.bins.in_slice(index), paired.randoms
     in_slice = np.isin(paired.sample, samples)
@@ -47,7 +49,7 @@ def randoms_in_slice(paired: Paired, index: int, keys: Keys, centres: FloatArray
     located, start = [], 0.618 * index  # samples that share a pool take different parts of it
     for number, group in zip(samples, groups, strict=True):
         own, pool = sample == number, pools[group]
-        wanted = max(RANDOMS_PER_CLUSTER * int(own.sum()), MIN_RANDOMS) * own.any()
+        wanted = max(multiple * int(own.sum()), MIN_RANDOMS) * own.any()
         rows = _some(pool, keys, wanted, start)
         start += len(rows) / max(len(pool), 1)
         points = select_rows(randoms.points, rows)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from clustercal.catalogs.conditions import Condition
+from clustercal.catalogs.galaxies import GalaxyFile
 from clustercal.catalogs.healpix import Frame, Ordering
 from clustercal.catalogs.lensing import LensingFiles
 from clustercal.catalogs.loading import CatalogueFile, ClusterFile
@@ -173,6 +174,7 @@ class Settings:
     cross_slices: CrossSlices = field(default_factory=CrossSlices)
     line_of_sight: LineOfSight = field(default_factory=LineOfSight)
     cells: CellGrid = field(default_factory=CellGrid)
+    galaxies: GalaxyFile = field(default_factory=GalaxyFile)
     members: MemberFile = field(default_factory=MemberFile)
     lensing: LensingFiles = field(default_factory=LensingFiles)
     sz: SzFile = field(default_factory=SzFile)
@@ -206,7 +208,7 @@ class Settings:
         paths = [self.clusters.file, self.randoms.file, mask, *self.randoms.veto]
         paths += [self.members.file, self.sz.file, *(c.map for c in self.conditions.values())]
         paths += [self.region.area_file, self.region.completeness_file]
-        paths += [self.lensing.file, self.lensing.covariance]
+        paths += [self.lensing.file, self.lensing.covariance, *self.galaxies.files]
         return [path for path in paths if path is not None]
 
 
@@ -221,6 +223,7 @@ SECTIONS: dict[str, type] = {
     "cross_slices": CrossSlices,
     "line_of_sight": LineOfSight,
     "cells": CellGrid,
+    "galaxies": GalaxyFile,
     "members": MemberFile,
     "lensing": LensingFiles,
     "sz": SzFile,
@@ -279,6 +282,12 @@ def _check_values(settings: Settings) -> None:
         ),
         "[sz] radius and z_tolerance must be above 0, and radius at most 600 arcmin.": (
             0 < settings.sz.radius <= 600 and settings.sz.z_tolerance > 0
+        ),
+        "[galaxies] are fitted only in xi(R, pi). Remove [line_of_sight] edges = none.": (
+            settings.line_of_sight.pi_edges or not settings.galaxies.file
+        ),
+        "The rows of [galaxies] cannot be blinded. Remove that section, or [blinding].": not (
+            settings.galaxies.file and settings.blinding.phrase
         ),
         "[members] file and [clusters] delta both give Delta. Keep one.": not (
             settings.members.file and settings.clusters.delta.lower() not in ("", "none")

@@ -66,6 +66,14 @@ def _along_the_line_of_sight(data: DataSet) -> list[str]:
     errors = measured.redshifts
     share = np.average(errors.spec_fraction, weights=[each.count for each in data.samples])
     lines = [f"{len(measured.rows.xi)} values of xi(R, pi); {share:.0%} of clusters have spectra"]
+    if data.galaxies:
+        counts = ", ".join(
+            f"{each.count:,} in slice {each.slice_index + 1}" for each in data.galaxies
+        )
+        lines.append(
+            f"Galaxies: {counts}, over {data.galaxies[0].overlap:.0%} of the clusters' sky; "
+            f"{np.count_nonzero(measured.galaxy_ends)} of those values are theirs"
+        )
     if errors.spectra:
         lines.append(
             f"Photo-z errors, from {errors.spectra:,} spectra: {errors.scale:.2f} times those "

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from clustercal.arrays import SQUARE_DEGREE, FloatArray
 from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs.galaxies import GalaxySurvey
 from clustercal.data import DataSet
 from clustercal.measure import Inputs, Settings, measure_catalogue
+from clustercal.mocks.galaxies import draw_galaxies
 from clustercal.mocks.halos import clusters_from_halos, realised_relation
 from clustercal.mocks.lightcone import MockPlan, draw_clusters, plan_mock
 from clustercal.mocks.settings import read_mock_settings
@@ -19,6 +21,7 @@ def run(config_path: str | Path, overrides: Sequence[str] = ()) -> None:
     """Write a mock's clusters, members and randoms, and print a summary."""
     settings = read_mock_settings(config_path, overrides)
     output_paths(settings)
+    galaxies = None
     if settings.halos.file:
         sky = mock_sky(settings)
         clusters = clusters_from_halos(settings, sky)
@@ -26,6 +29,7 @@ def run(config_path: str | Path, overrides: Sequence[str] = ()) -> None:
     else:
         plan = plan_mock(settings)
         sky, clusters = plan.sky, draw_clusters(plan, settings.mock.seed)
+        galaxies = draw_galaxies(plan, settings.mock.seed)
         if plan.finder:
             print(_counted(plan.truth))
         print(
@@ -33,7 +37,7 @@ def run(config_path: str | Path, overrides: Sequence[str] = ()) -> None:
             f"{2 * settings.mock.cell:g} Mpc; do not fit much smaller separations."
         )
     print(f"Effective area: {sky.area / SQUARE_DEGREE:,.0f} square degrees")
-    for path, rows in write_mock(clusters, settings, sky).items():
+    for path, rows in write_mock(clusters, settings, sky, galaxies).items():
         print(f"Wrote {path} ({rows:,} rows)")
 
 
@@ -58,8 +62,9 @@ def measure_mock(
     settings: Settings,
     seed: int,
     centres: FloatArray | None = None,
+    galaxies: Catalogue | None = None,
 ) -> DataSet:
-    """Return the data vector of clusters from `draw_clusters`.
+    """Return the data vector of clusters from `draw_clusters`, and any `draw_galaxies`.
 
     The mock's footprint and region replace those of `settings`, whose files are not read. Randoms
     are drawn from `seed`, [randoms] multiple for each cluster. Every condition is the mock's one.
@@ -74,5 +79,10 @@ def measure_mock(
         output=replace(settings.output, origin=f"Mock {seed} from clustercal; not real data"),
     )
     maps = dict.fromkeys(settings.conditions, sky.condition)
-    inputs = Inputs(clusters, footprint=sky.footprint, maps=maps)
+    inputs = Inputs(
+        clusters,
+        footprint=sky.footprint,
+        maps=maps,
+        galaxies=None if galaxies is None else GalaxySurvey(galaxies),
+    )
     return measure_catalogue(inputs, settings, centres=centres)

@@ -202,6 +202,11 @@ def share_excess(bias: FloatArray, order: IntArray, ceiling: float) -> FloatArra
     return shared
 
 
+def field_generator(seed: int) -> np.random.Generator:
+    """Return the generator whose first draws are the field of a seed."""
+    return np.random.default_rng([seed, 1])
+
+
 def draw_clusters(plan: MockPlan, seed: int) -> Catalogue:
     """Return one realisation, in memory.
 
@@ -209,7 +214,7 @@ def draw_clusters(plan: MockPlan, seed: int) -> Catalogue:
     ``bias`` and, with [counting], ``lambda_members``, the halo's own richness.
     """
     settings, field, box = plan.settings, plan.field, plan.field.box
-    rng = np.random.default_rng([seed, 1])
+    rng = field_generator(seed)
     peak_density = plan.candidates.density.max(axis=1)
     widest = np.maximum(peak_density[1:], peak_density[:-1]) * np.diff(
         np.log(plan.candidates.richness)
@@ -235,16 +240,29 @@ def draw_clusters(plan: MockPlan, seed: int) -> Catalogue:
         found, columns["lambda_members"] = _count(plan, plan.finder, peaks, found)
     places, in_peak, state, ra, dec, z, richness, delta, bias = found
 
-    chi, growth, rate = (np.interp(z, plan.z, x) for x in (plan.chi, plan.growth, plan.growth_rate))
-    if settings.mock.linear_infall:
-        moved = _linear_infall(field, peaks, places, in_peak, bias * growth / field.bias)
-    else:
-        moved = displacements(field, peaks, places)
-    radial = np.sum(moved * box.positions(places), axis=0) / chi
-    z_spec = z + rate * growth * radial / plan.universe.distance_slope(z) if len(z) else z
+    z_spec = with_infall(plan, peaks, places, in_peak, z, bias)
     columns = {"z_true": z, "z_spec": z_spec, "bias": bias, **columns}
     clusters = Catalogue(ra, dec, richness=richness, delta=delta, columns=columns, truth=plan.truth)
     return survey.observe(clusters, settings, plan.sky, plan.mean_deviate, Draws(state), rng)
+
+
+def with_infall(
+    plan: MockPlan,
+    peaks: IntArray,
+    places: FloatArray,
+    in_peak: BoolArray,
+    z: FloatArray,
+    bias: FloatArray,
+) -> FloatArray:
+    """Return the redshifts `z` of points at `places`, with their peculiar velocities."""
+    field = plan.field
+    chi, growth, rate = (np.interp(z, plan.z, x) for x in (plan.chi, plan.growth, plan.growth_rate))
+    if plan.settings.mock.linear_infall:
+        moved = _linear_infall(field, peaks, places, in_peak, bias * growth / field.bias)
+    else:
+        moved = displacements(field, peaks, places)
+    radial = np.sum(moved * field.box.positions(places), axis=0) / chi
+    return z + rate * growth * radial / plan.universe.distance_slope(z) if len(z) else z
 
 
 def _linear_infall(

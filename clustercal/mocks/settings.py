@@ -110,6 +110,16 @@ class Counting:
 
 
 @dataclass(frozen=True)
+class GalaxyModel:
+    """The section [galaxies]: per comoving Mpc^3, with velocities in km/s and errors over 1 + z."""
+
+    density: float = 0.0
+    bias: float = 1.8
+    dispersion: float = 300.0
+    sigma_z: float = 0.0
+
+
+@dataclass(frozen=True)
 class Members:
     """The section [members]."""
 
@@ -157,6 +167,7 @@ class MockSettings:
     photoz: PhotoZ = field(default_factory=PhotoZ)
     spectra: Spectra = field(default_factory=Spectra)
     counting: Counting = field(default_factory=Counting)
+    galaxies: GalaxyModel = field(default_factory=GalaxyModel)
     members: Members = field(default_factory=Members)
     conditions: Conditions = field(default_factory=Conditions)
     halos: HaloFile = field(default_factory=HaloFile)
@@ -234,6 +245,12 @@ _RANGES: Mapping[str, Mapping[str, tuple[float, float]]] = {
     "photoz": {"sigma_z": (0, 0.05), "richness_slope": (-1, 0), "scatter": (0, 0.5)},
     "spectra": {"fraction": (0, 1), "patchy": (0, 1)},
     "counting": {"fraction": (0, 0.2), "gain": (0.2, 3), "depth": (20, 500)},
+    "galaxies": {
+        "density": (0, 0.01),
+        "bias": (0, 10),
+        "dispersion": (0, 2000),
+        "sigma_z": (0, 0.05),
+    },
     "members": {"delta_scatter": (0, 0.2)},
     "conditions": {"gradient": (-0.9, 0.9)},
     "output": {"randoms": (1, 10_000)},
@@ -267,6 +284,9 @@ def _check_combinations(settings: MockSettings) -> None:
         "[richness] range must be two rising values.": poorest < richest,
         "[photoz] sigma_z needs one value, or one for each end of [mock] redshift.": (
             len(settings.photoz.sigma_z) in (1, 2)
+        ),
+        "[galaxies] needs a density above 0, and cannot go with [halos].": (
+            settings.galaxies == GalaxyModel() or (settings.galaxies.density and not halos.file)
         ),
         "[footprint] veto and min_coverage need a file too. Set [footprint] file.": (
             mask.file or not (mask.veto or mask.min_coverage)

@@ -10,7 +10,7 @@ from clustercal.catalogs.footprint import Footprint, read_footprint
 from clustercal.catalogs.healpix import MapFile, SkyMap, centre_of, pixel_of
 from clustercal.clustering.points import Points, unit_vectors
 from clustercal.cosmology.camb import stored_universe
-from clustercal.cosmology.universe import Universe
+from clustercal.cosmology.universe import SPEED_OF_LIGHT, Universe
 from clustercal.errors import InputError
 from clustercal.mocks.draws import Draws
 from clustercal.mocks.population import OfCluster
@@ -47,6 +47,11 @@ class Sky:
             chance = chance * (1 + self.gradient * self.condition.at(ra, dec)) / self.boost
         found[found] = uniform[found] < chance
         return found
+
+    @property
+    def without_gradient(self) -> "Sky":
+        """The same sky, for points that do not follow the condition."""
+        return replace(self, gradient=0.0)
 
     @property
     def boost(self) -> float:
@@ -91,6 +96,9 @@ def true_range(settings: MockSettings, errors: float = 3.5) -> tuple[float, floa
     """Return the redshifts from which velocities and so many errors bring clusters into a mock."""
     ends = np.array(settings.mock.redshift)
     reach = errors * (typical_error(settings, np.array(settings.richness.range[0]), ends) + 0.001)
+    if settings.galaxies.density:
+        scatter = np.hypot(settings.galaxies.sigma_z, settings.galaxies.dispersion / SPEED_OF_LIGHT)
+        reach = np.maximum(reach, errors * (scatter * (1 + ends) + 0.001))
     return max(ends[0] - reach[0], 0.005), ends[1] + reach[1]
 
 

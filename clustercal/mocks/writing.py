@@ -1,5 +1,6 @@
 """A mock's files, in the layout of the public redMaPPer catalogues."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from clustercal.mocks.survey import Sky
 from clustercal.version import VERSION
 
 MAX_MEMBERS = 100_000_000
+_RANDOMS_PER_GALAXY = 10
 _MARK = "CLCALMOC"
 
 
@@ -28,6 +30,7 @@ def _outputs(settings: MockSettings) -> Outputs:
 def output_paths(settings: MockSettings) -> dict[str, Path]:
     """Return the files to write, and refuse to replace any that is not a mock's."""
     names = ["clusters", "members", "randoms", *["condition"] * bool(settings.conditions.gradient)]
+    names += ["galaxies", "galaxy_randoms"] * bool(settings.galaxies.density)
     paths = {name: settings.output.folder / f"{name}.fits" for name in names}
     inputs = [settings.halos.file, settings.footprint.file, *settings.footprint.veto]
     for path in paths.values():
@@ -39,7 +42,9 @@ def output_paths(settings: MockSettings) -> dict[str, Path]:
     return paths
 
 
-def write_mock(clusters: Catalogue, settings: MockSettings, sky: Sky) -> dict[Path, int]:
+def write_mock(
+    clusters: Catalogue, settings: MockSettings, sky: Sky, galaxies: Catalogue | None = None
+) -> dict[Path, int]:
     """Write all the files before replacing any, and return the number of rows in each."""
     rng = np.random.default_rng([settings.mock.seed, 2])
     makers = {
@@ -48,6 +53,10 @@ def write_mock(clusters: Catalogue, settings: MockSettings, sky: Sky) -> dict[Pa
         "randoms": lambda: _randoms(clusters, sky, settings.output.randoms, rng),
         "condition": lambda: _condition(sky),
     }
+    if galaxies is not None:
+        columns = {"Z": galaxies.z, "Z_ERR": galaxies.z_err}
+        makers["galaxies"] = lambda: _points("GALAXIES", galaxies, columns)
+        makers["galaxy_randoms"] = lambda: _galaxy_randoms(galaxies, sky, rng)
     primary = fits.PrimaryHDU()
     primary.header[_MARK] = VERSION, "a mock from this version of clustercal"
     primary.header["SEED"] = settings.mock.seed
@@ -116,6 +125,12 @@ def _randoms(
     return _points(
         "RANDOMS", randoms, {key: randoms[name].astype(np.float32) for key, name in columns.items()}
     )
+
+
+def _galaxy_randoms(galaxies: Catalogue, sky: Sky, rng: np.random.Generator) -> fits.BinTableHDU:
+    bare = replace(galaxies, richness=np.ones(len(galaxies)))
+    randoms = depth_randoms(sky.footprint, bare, _RANDOMS_PER_GALAXY, rng)
+    return _points("RANDOMS", randoms, {"Z": randoms.z, "WEIGHT": randoms.weight})
 
 
 def _condition(sky: Sky) -> fits.BinTableHDU:

@@ -1,6 +1,8 @@
 """The correlation xi(R, pi) in bins of transverse and line-of-sight separation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,15 @@ from clustercal.data.line_of_sight import (
     LineOfSight,
     RedshiftErrors,
 )
-from clustercal.parameters import PHOTOZ_SCALE, SELECTION_BOOST, SMALL_SCALE_ERROR
+from clustercal.parameters import (
+    GALAXY_PHOTOZ_SCALE,
+    PHOTOZ_SCALE,
+    SELECTION_BOOST,
+    SMALL_SCALE_ERROR,
+    Parameter,
+)
 from clustercal.parts import Context, Point, option
+from clustercal.probes.galaxies import GalaxyTerms, Magnification, galaxy_parameters
 from clustercal.probes.pair_sum import (
     PairSum,
     RadialShells,
@@ -102,12 +111,12 @@ class LineOfSightProbe(Probe):
     """Predicts xi(R, pi): the halos' core, the wings from selection, and redshift errors."""
 
     Options = LineOfSightPhysics
-    parameters = (*SELECTION_BOOST, SMALL_SCALE_ERROR, PHOTOZ_SCALE)
+    parameters: tuple[Parameter, ...] = (*SELECTION_BOOST, SMALL_SCALE_ERROR, PHOTOZ_SCALE)
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
         measured: LineOfSight = self.data.require("line_of_sight")
-        rows, samples = measured.rows, self.data.samples
+        rows, samples = measured.rows, self.data.tracers
         edges = np.column_stack([rows.r_min, rows.r_max])
         layout = pair_layout(samples, rows.first, rows.second, edges)
         k_max = np.clip(_K_MAX_TIMES_RADIUS / rows.r_min.min(), 0.2, 0.6)
@@ -127,18 +136,39 @@ class LineOfSightProbe(Probe):
             np.column_stack([rows.pi_min, rows.pi_max]), axis=0, return_inverse=True
         )
         self.weights = np.array([_lag_weights(shells[a], shells[b], bins, k) for a, b in pairs])
-        self.weights *= (step * np.exp(-((k * VELOCITY_SCATTER) ** 2)))[:, np.newaxis]
+        n_samples, n_galaxies = len(self.data.samples), len(self.data.galaxies)
+        of_clusters = np.mean(np.array(pairs) < n_samples, axis=1)[:, np.newaxis]
+        motions = np.exp(-of_clusters * (k * VELOCITY_SCATTER) ** 2)
+        self.weights *= (step * motions)[..., np.newaxis]
         self.index = (layout.pair, slice(None), layout.annulus, pi_bin)
 
-        scales, self.blend = photoz_scales(context)
-        damping = [_pair_damping(shells, measured.redshifts, pairs, k * each) for each in scales]
-        self.damping = np.stack(damping, axis=1)
+        # The errors of clusters and of galaxies are independent. Each has a factor of its own, in
+        # which the other counts as having spectra.
+        exact = np.append(measured.redshifts.spec_fraction, np.ones(n_galaxies))
+        errors = {PHOTOZ_SCALE: replace(measured.redshifts, spec_fraction=exact)}
+        if any(each.is_photometric for each in self.data.galaxies):
+            exact = np.append(np.ones(n_samples), np.zeros(n_galaxies))
+            errors[GALAXY_PHOTOZ_SCALE] = RedshiftErrors(exact)
+        self.dampings = []
+        for parameter, own in errors.items():
+            scales, blend = photoz_scales(context, parameter)
+            damping = [_pair_damping(shells, own, pairs, k * each) for each in scales]
+            self.dampings.append((blend, np.stack(damping, axis=1)))
+        self.parameters = (*self.parameters, *galaxy_parameters(self.data))
+        self.galaxies = GalaxyTerms(self.data, layout) if n_galaxies else None
+        self.magnification = Magnification(context, shells) if n_galaxies else None
 
     def predict(self, point: Point, clusters: Clusters) -> FloatArray:
         """Return xi in every row, for a survey whose mask is right."""
-        spectra = self.spectra(point, clusters.bias)
-        damping = np.atleast_2d(self.blend(point)) @ self.damping
+        bias, small_scale = clusters.bias, None
+        factors = [np.atleast_2d(blend(point)) @ table for blend, table in self.dampings]
+        if self.galaxies:
+            bias, small_scale = self.galaxies.bias(point, bias), self.galaxies.small_scale(point)
+            factors.append(self.galaxies.damping(point, self.spectra.k))
+        spectra, damping = self.spectra(point, bias, small_scale), reduce(mul, factors)
         spectra = spectra * damping[:, :, np.newaxis]
         xi = spectra.reshape(len(spectra), -1, spectra.shape[-1]) @ self.weights
         xi = xi.reshape(*spectra.shape[:3], -1)[self.index].T
+        if self.magnification:
+            xi = xi + self.magnification(point, bias)
         return xi if point.is_batch or clusters.bias.ndim > 1 else xi[0]

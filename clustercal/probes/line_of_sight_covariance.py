@@ -14,8 +14,14 @@ from scipy.special import j1
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.cosmology.universe import Universe
-from clustercal.data import DataSet, Sample
-from clustercal.data.line_of_sight import LineOfSight, SeparationRows, fiducial_distance
+from clustercal.data import DataSet
+from clustercal.data.galaxies import Galaxies, Tracer, layers
+from clustercal.data.line_of_sight import (
+    LineOfSight,
+    RedshiftErrors,
+    SeparationRows,
+    fiducial_distance,
+)
 from clustercal.parameters import DEPTH
 from clustercal.probes.line_of_sight import VELOCITY_SCATTER, error_transform
 from clustercal.probes.pair_sum import radial_shells
@@ -47,8 +53,10 @@ class _Slice:
 
 
 def _slice(data: DataSet, index: int, universe: Universe, bias: FloatArray, boost: float) -> _Slice:
-    own = [i for i, each in enumerate(data.samples) if each.slice_index == index]
-    samples, errors = [data.samples[i] for i in own], data.require("line_of_sight").redshifts
+    own = np.flatnonzero(layers(data.tracers) == index)
+    samples, errors = [data.tracers[i] for i in own], data.require("line_of_sight").redshifts
+    if isinstance(samples[0], Galaxies):
+        errors, boost = RedshiftErrors(np.zeros(len(data.tracers))), 0.0
     weight = np.array([each.count for each in samples]) / sum(each.count for each in samples)
     shells = [radial_shells(each.window) for each in samples]
     low, high = min(s.edges[0] for s in shells), max(s.edges[-1] for s in shells)
@@ -107,10 +115,18 @@ def geometry_terms(
     -----
     For a Gaussian field sampled by points, the covariance of two rows with pair weights M and M' is
     the integral over k across of J J' Tr(M^T C M' C), summed over both ways to match their
-    samples. C is the cells' cross-power plus shot noise, and J the transform of an annulus.
+    samples. C is the cells' cross-power plus shot noise, and J the transform of an annulus. Where
+    clusters and galaxies cover different skies, it goes as the area common to all four tracers,
+    over the areas that each row's two have in common.
     """
     rows: SeparationRows = data.require("line_of_sight").rows
-    slice_of = np.array([each.slice_index for each in data.samples])
+    slice_of, galaxies = layers(data.tracers), data.galaxies
+
+    def sky(*some: int) -> float:
+        """Return the area that some slices have in common, over that of the clusters."""
+        theirs = [each > slice_of[len(data.samples) - 1] for each in some]
+        return galaxies[0].area if all(theirs) else galaxies[0].overlap if any(theirs) else 1.0
+
     slices = {s: _slice(data, s, universe, bias, boost) for s in np.unique(slice_of).tolist()}
     fields = {(s, t): _field(slices[s], slices[t]) for s, t in product(slices, repeat=2)}
     annuli, annulus = np.unique(np.c_[rows.r_min, rows.r_max], axis=0, return_inverse=True)
@@ -132,22 +148,23 @@ def geometry_terms(
             continue
         right = other @ far.mT[:, np.newaxis]
         # The power of shot noise in a cell, for a sample of one cluster.
-        noise = (area * slices[s].chi ** 2 / slices[s].share)[:, np.newaxis]
+        noise = (area * sky(s) * slices[s].chi ** 2 / slices[s].share)[:, np.newaxis]
         terms = [(four, near.mT[:, np.newaxis] @ one), (three, (noise * one)[np.newaxis])]
         for total, left in terms[: 1 + (s == u)]:
             traces = left.reshape(*left.shape[:2], -1) @ right.reshape(*right.shape[:2], -1).mT
-            summed = np.tensordot(traces, across, (0, 0))
+            summed = np.tensordot(traces, across, (0, 0)) * sky(s, t, u, v) / sky(s, t) / sky(u, v)
             total[np.ix_(i, j)] = summed[at_i[:, None], at_j, cells[i, 3:], cells[j, 3]]
     return cell.reshape(2, -1), (four + four.T) / 2, (three + three.T) / 2
 
 
 def mask_modes(
-    samples: Sequence[Sample], measured: LineOfSight, error: float = MASK_ERROR
+    samples: Sequence[Tracer], measured: LineOfSight, error: float = MASK_ERROR
 ) -> FloatArray:
     """Return the changes in xi that errors in the mask can make, indexed [row, mode].
 
     Each mode has a unit Gaussian prior. `error` is the standard deviation of the mask's own
-    angular correlation m(theta).
+    angular correlation m(theta). `samples` are all the tracers. Galaxies have a mask of their own,
+    so their rows, and those that cross them with clusters, each have another m.
 
     Notes
     -----
@@ -162,7 +179,9 @@ def mask_modes(
     centres = np.arange(ln_angle.min() - 1.5, ln_angle.max() + 1.9, 0.5)
     bumps = np.exp(-((np.subtract.outer(ln_angle, centres) / _MASK_SMOOTHNESS) ** 2))
     bumps /= np.linalg.norm(bumps, axis=1, keepdims=True)
-    slices = np.array([each.slice_index for each in samples])
+    kinds = measured.galaxy_ends[:, np.newaxis]
+    bumps = np.hstack([bumps * (kinds == each) for each in np.unique(kinds)])
+    slices = layers(samples)
     group = np.unique(slices[np.c_[rows.first, rows.second]], axis=0, return_inverse=True)[1]
     modes = error * np.hstack([bumps, _SLICE_SHARE * np.eye(group.max() + 1)[group]])
     if measured.uneven_depth and error:

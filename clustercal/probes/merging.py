@@ -6,6 +6,7 @@ import numpy as np
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.data import DataSet
+from clustercal.data.galaxies import layers
 from clustercal.data.line_of_sight import LineOfSight
 
 FEWEST_PAIRS = 20.0
@@ -63,7 +64,7 @@ def merge_sparse_rows(data: DataSet, keep: BoolArray) -> Merging:
     The choice and the weights follow the smooth fit behind the covariance, and so no row's noise.
     """
     measured: LineOfSight = data.require("line_of_sight")
-    rows, slices = measured.rows, np.array([each.slice_index for each in data.samples])
+    rows, slices = measured.rows, layers(data.tracers)
     labels = np.c_[slices[rows.first], slices[rows.second], rows.r_min, rows.pi_min]
     cell = np.unique(labels, axis=0, return_inverse=True)[1]
     crowding = 1 + np.maximum(measured.analytic.xi, 0)

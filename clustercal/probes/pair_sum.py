@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from clustercal.arrays import Arrays, FloatArray, IntArray
 from clustercal.cosmology.correlation import correlation_table, redshift_space_terms
 from clustercal.cosmology.universe import Universe
-from clustercal.data import Correlations, Sample, Window
+from clustercal.data import Correlations, Window
+from clustercal.data.galaxies import Tracer, layers
 from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance, fiducial_slope
 from clustercal.halos.scale_dependence import (
     PIVOT_PEAK_HEIGHT,
@@ -148,11 +149,11 @@ class PairLayout:
 
 
 def pair_layout(
-    samples: Sequence[Sample], first: IntArray, second: IntArray, edges: FloatArray
+    samples: Sequence[Tracer], first: IntArray, second: IntArray, edges: FloatArray
 ) -> PairLayout:
     """Arrange rows, each of two samples and two transverse `edges`."""
     pairs, pair = np.unique(np.column_stack([first, second]), axis=0, return_inverse=True)
-    slices = np.array([each.slice_index for each in samples])
+    slices = layers(samples)
     groups, group = np.unique(slices[pairs], axis=0, return_inverse=True)
     count = np.array([each.count for each in samples])
     slice_z = np.bincount(slices, count * [each.mean_z for each in samples]) / np.maximum(
@@ -220,14 +221,23 @@ class PairSum:
             np.matmul(factors[pair, :, np.newaxis], table[:, group], out=total[pair, :, np.newaxis])
         return total
 
-    def __call__(self, point: Point, bias: FloatArray) -> FloatArray:
-        """Return the spectra, indexed [pair, point, annulus, k]; one point gives length 1 there."""
+    def __call__(
+        self, point: Point, bias: FloatArray, small_scale: FloatArray | None = None
+    ) -> FloatArray:
+        """Return the spectra, indexed [pair, point, annulus, k]; one point gives length 1 there.
+
+        `bias` may go on to galaxies, which have no boost. `small_scale` is then each pair's own
+        error, indexed [pair, point].
+        """
         layout, (halo, selection, unit) = self.layout, self.tables(point.cosmology)
         depth = kernel_depth(point, layout.z, self.context.data.proxy.pivot_z) * unit
+        boost = sample_boost(point, self.trends)
+        if galaxies := bias.shape[-1] - len(self.trends):
+            boost = np.pad(np.atleast_2d(boost), ((0, 0), (0, galaxies)))
         bias, extra, error, _ = np.broadcast_arrays(
             np.atleast_2d(bias),
-            sample_boost(point, self.trends) * bias,
-            point.get(SMALL_SCALE_ERROR),
+            boost * bias,
+            point.get(SMALL_SCALE_ERROR) if small_scale is None else small_scale[:1].T,
             depth[..., :1],
         )
         a, b = bias.T[layout.first], bias.T[layout.second]
@@ -235,7 +245,10 @@ class PairSum:
         nu_a, nu_b = nu[layout.first], nu[layout.second]
         x, both = (nu_a + nu_b) / 2 - PIVOT_PEAK_HEIGHT, a * b
         factors = [both, a + b, np.ones_like(a), both, both * x, both * x**2]
-        factors += [both * (nu_a - nu_b) ** 2, both * error.T[0]]
+        factors += [
+            both * (nu_a - nu_b) ** 2,
+            both * (error.T[0] if small_scale is None else small_scale),
+        ]
         shape = (*a.shape, layout.r_edges.shape[1], -1)
         spectra = self._summed(np.stack(factors, axis=-1)[..., self.terms], halo).reshape(shape)
         if extra.any():
@@ -258,11 +271,11 @@ class AngularTerms:
     """
 
     def __init__(self, context: Context, name: str, rows: Correlations, physics: Physics) -> None:
-        samples = context.data.samples
+        samples = context.data.tracers
         shells = [radial_shells(each.window) for each in samples]
         # The projected correlation goes about as 1 / R, and pairs as the square of the window.
         squares = np.array([[s.share @ s.share, s.share @ (s.share / s.chi)] for s in shells])
-        slices = np.array([each.slice_index for each in samples])
+        slices = layers(samples)
         count = np.array([each.count for each in samples])
         top, bottom = (np.bincount(slices, count * each)[slices] for each in squares.T)
         distance = np.sqrt((top / bottom)[rows.first] * (top / bottom)[rows.second])
@@ -289,8 +302,10 @@ class AngularTerms:
         both = windows[self.layout.first] * windows[self.layout.second].conj()
         self.weights = step * both.real[:, np.newaxis, :, np.newaxis]
 
-    def __call__(self, point: Point, bias: FloatArray) -> FloatArray:
-        """Return the addition to each row, on the last axis."""
-        summed = self.spectra(point, bias) @ self.weights
+    def __call__(
+        self, point: Point, bias: FloatArray, small_scale: FloatArray | None = None
+    ) -> FloatArray:
+        """Return the addition to each row, on the last axis. The arguments are `PairSum`'s."""
+        summed = self.spectra(point, bias, small_scale) @ self.weights
         w = summed[self.layout.pair, :, self.layout.annulus, 0].T
         return w if point.is_batch or bias.ndim > 1 else w[0]

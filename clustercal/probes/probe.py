@@ -6,7 +6,7 @@ import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
 
 from clustercal.arrays import FloatArray
-from clustercal.parameters import PHOTOZ_SCALE
+from clustercal.parameters import PHOTOZ_SCALE, Parameter
 from clustercal.parts import Context, Part, Point
 from clustercal.selection.population import Clusters
 
@@ -19,16 +19,18 @@ class Probe(Part):
         raise NotImplementedError
 
 
-def photoz_scales(context: Context) -> tuple[FloatArray, Callable[[Point], FloatArray]]:
+def photoz_scales(
+    context: Context, parameter: Parameter = PHOTOZ_SCALE
+) -> tuple[FloatArray, Callable[[Point], FloatArray]]:
     """Return factors on the photo-z errors to tabulate, and a function that gives their weights."""
-    low, high = context.range_of(PHOTOZ_SCALE)
+    low, high = context.range_of(parameter)
     # Even steps in the square root crowd the scales near zero, where the correlations bend most.
     scales = np.linspace(low**0.5, high**0.5, 12 if high > low else 1) ** 2
     spline = scipy.interpolate.CubicSpline(scales, np.eye(len(scales))) if high > low else None
     only = np.ones(1)
 
     def weights(point: Point) -> FloatArray:
-        scale = context.within_range(point, PHOTOZ_SCALE)
+        scale = context.within_range(point, parameter)
         return only if spline is None else spline(scale if np.ndim(scale) == 0 else scale[:, 0])  # type: ignore[index]
 
     return scales, weights

@@ -9,7 +9,8 @@ from numpy.polynomial.legendre import leggauss
 from clustercal.arrays import ARCMIN, FloatArray, IntArray, lagrange_basis
 from clustercal.cosmology.correlation import K_MAX_TIMES_SEPARATION, correlation_table, kaiser_terms
 from clustercal.cosmology.universe import DEFAULT_K_MAX, Universe
-from clustercal.data import Correlations, Sample, Window
+from clustercal.data import Correlations, Window
+from clustercal.data.galaxies import Tracer, layers
 from clustercal.errors import InputError
 from clustercal.parts import option
 
@@ -72,14 +73,14 @@ def redshift_range(windows: Sequence[Window], scatter_scale: float = 1.0) -> tup
     return min(low), max(high)
 
 
-def _nearest(samples: Sequence[Sample], rows: Correlations) -> tuple[float, float]:
+def _nearest(samples: Sequence[Tracer], rows: Correlations) -> tuple[float, float]:
     """Return the mean redshift and the angle of the row that probes the smallest separation."""
     mean_z = np.array([sample.mean_z for sample in samples])[rows.first]
     row = np.argmin(mean_z * rows.theta_min)
     return float(mean_z[row]), float(rows.theta_min[row])
 
 
-def wavenumber_needed(samples: Sequence[Sample], rows: Correlations) -> float:
+def wavenumber_needed(samples: Sequence[Tracer], rows: Correlations) -> float:
     """Return a k_max, in 1 / Mpc, that resolves the smallest angle in any plausible cosmology."""
     z, theta = _nearest(samples, rows)
     shortest_distance = 2500 * np.log1p(z)
@@ -87,7 +88,7 @@ def wavenumber_needed(samples: Sequence[Sample], rows: Correlations) -> float:
     return float(np.clip(np.ceil(needed), DEFAULT_K_MAX, MAX_WAVENUMBER))
 
 
-def _angular_nodes(bins: FloatArray, bin_average: bool) -> tuple[FloatArray, FloatArray]:
+def angular_nodes(bins: FloatArray, bin_average: bool) -> tuple[FloatArray, FloatArray]:
     """Return angles and weights, indexed [bin, node], that average over each annulus."""
     ln_low, ln_high = np.log(bins.T)[..., np.newaxis]
     x, weight = leggauss(3 + int(3 * np.max(ln_high - ln_low)) if bin_average else 1)
@@ -144,7 +145,7 @@ def _quadrature(
 
 
 def _slice_pair(
-    samples: Sequence[Sample],
+    samples: Sequence[Tracer],
     correlations: Correlations,
     rows: IntArray,
     physics: Physics,
@@ -169,20 +170,20 @@ def _slice_pair(
     )
     limber = _quadrature(windows, np.zeros(1), np.ones(1), scales) if physics.limber else exact
     return _SlicePair(
-        rows, pair_of_row, bin_of_row, *_angular_nodes(bins, physics.bin_average), exact, limber
+        rows, pair_of_row, bin_of_row, *angular_nodes(bins, physics.bin_average), exact, limber
     )
 
 
 def plan_projection(
-    samples: Sequence[Sample],
+    samples: Sequence[Tracer],
     rows: Correlations,
     physics: Physics = Physics(),
     scatter_scales: Sequence[float] = (1.0,),
 ) -> Projection:
     """Do the part of the projection that no cosmology changes, for each scale of photo-z error."""
     scales = np.array(scatter_scales) * physics.photoz
-    slices = np.array([sample.slice_index for sample in samples])
-    kinds = slices[rows.first] * len(samples) + slices[rows.second]
+    slices = layers(samples)
+    kinds = slices[rows.first] * (slices.max() + 1) + slices[rows.second]
     return Projection(
         physics=physics,
         scales=scales,

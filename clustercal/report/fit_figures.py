@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray, IntArray
-from clustercal.data import Correlations, DataSet
+from clustercal.data import Correlations, DataSet, Sample
 from clustercal.data.line_of_sight import FIDUCIAL_H0
 from clustercal.parameters import BOOST
 from clustercal.probes.merging import FittedSeparations, Merging
@@ -21,6 +21,13 @@ from clustercal.report.results import CALIBRATIONS, CLUSTERING, Result
 from clustercal.report.tables import interval, richness_bin
 
 _PANEL = 1.9, 1.5  # inches
+# By the number of galaxies in a pair: the end of the figure's name, and words for its caption.
+_CORE_AND_WINGS = "The core gives the mass, and the wings the boost from selection"
+_KINDS_OF_ROW = (
+    ("", "", _CORE_AND_WINGS),
+    ("_cross", "of clusters with galaxies ", _CORE_AND_WINGS),
+    ("_galaxies", "of galaxies ", "The core gives their bias, and they have no wings"),
+)
 
 
 def _points(panel: Axes, rows: Correlations, chosen: BoolArray, shade: str = "black") -> None:
@@ -148,12 +155,50 @@ def _stacking(data: DataSet, rows_used: IntArray, label: IntArray) -> Merging:
 
 
 def line_of_sight_plot(result: Result, number: int) -> list[Plot]:
-    """Draw xi against pi in up to three ranges of R, with the terms of the best fit."""
+    """Draw xi(R, pi) of clusters, of clusters with galaxies and of galaxies; and their w(theta)."""
     fitted, data = result.posterior.fitted_rows("line_of_sight"), result.posterior.data
     if not fitted or not (result.chain.converged or result.chain.sampler == "maxlike"):
         return []
-    measured, used, shade = data.require("line_of_sight"), fitted.merge.order, colour(number - 1)
-    rows, terms = measured.rows, np.array(line_of_sight_terms(result))
+    used, terms = fitted.merge.order, np.array(line_of_sight_terms(result))
+    kind = data.require("line_of_sight").galaxy_ends[used]
+    plots = [_profile_plot(result, number, used[kind == k], terms, k) for k in np.unique(kind)]
+    return plots + ([_galaxy_wtheta_plot(result, number)] if data.galaxy_wtheta else [])
+
+
+def _galaxy_wtheta_plot(result: Result, number: int) -> Plot:
+    posterior = result.posterior
+    data, (point, clusters) = posterior.data, posterior.at(result.fit.point)
+    rows = data.require("galaxy_wtheta")
+    model = posterior.model.with_data(data).part("galaxy_wtheta").predict(point, clusters)
+    figure, axes = panels(len(data.galaxies), 3, (3.1, 3.2), sharey=True)
+    for index, (galaxies, panel) in enumerate(zip(data.galaxies, axes, strict=True)):
+        own = rows.second == len(data.samples) + index
+        for place, first in enumerate(np.unique(rows.first[own])):
+            chosen, tracer = own & (rows.first == first), data.tracers[first]
+            name = richness_bin(tracer, data) if isinstance(tracer, Sample) else "galaxies"
+            shade = colour(place) if isinstance(tracer, Sample) else "black"
+            _points(panel, rows, chosen, shade)
+            theta = rows.theta[chosen] / ARCMIN
+            panel.plot(theta, model[chosen], marker="_", color=shade, label=literal(name))
+        _angle_axis(panel, rows, own)
+        panel.set_title(f"slice {galaxies.slice_index + 1}", fontsize="medium")
+        panel.set_xlabel("θ [arcmin]")
+    axes[0].set_ylabel("w(θ) with galaxies")
+    axes[-1].legend(frameon=False, fontsize="small")
+    caption = (
+        f"The angular correlations of the galaxies, with errors {_method(rows)}. They are not "
+        f"fitted: the lines are what {result.label} predicts, with magnification and no mask term."
+    )
+    return Plot("galaxy_wtheta" + f"_{number}" * (number > 1), caption, figure)
+
+
+def _profile_plot(
+    result: Result, number: int, used: IntArray, terms: FloatArray, kind: int
+) -> Plot:
+    """Draw xi against pi in up to three ranges of R, with the terms of the best fit."""
+    data, shade = result.posterior.data, colour(number - 1)
+    measured = data.require("line_of_sight")
+    rows = measured.rows
     radii = np.unique(rows.r_min[used])
     groups = np.array_split(radii, min(3, len(radii)))
     figure, axes = panels(len(groups), 3, (3.1, 3.2), sharey=True)
@@ -181,13 +226,13 @@ def line_of_sight_plot(result: Result, number: int) -> list[Plot]:
     axes[0].yaxis.set_minor_locator(NullLocator())
     axes[0].set_ylabel("ξ(R, π)")
     axes[-1].legend(frameon=False, fontsize="small")
+    suffix, whose, meaning = _KINDS_OF_ROW[kind]
     caption = (
-        "The correlation along the line of sight, averaged over all pairs of samples, and the best "
-        f"fit of {result.label}. The core gives the mass, and the wings the boost from selection; "
-        "an error in the mask is the same at every π. The errors are correlated, and the scale "
-        "turns logarithmic above 0.1."
+        f"The correlation {whose}along the line of sight, averaged over all pairs of samples, and "
+        f"the best fit of {result.label}. {meaning}; an error in the mask is the same at every π. "
+        "The errors are correlated, and the scale turns logarithmic above 0.1."
     )
-    return [Plot("line_of_sight" + f"_{number}" * (number > 1), caption, figure)]
+    return Plot(f"line_of_sight{suffix}" + f"_{number}" * (number > 1), caption, figure)
 
 
 def likelihood_plots(results: Sequence[Result]) -> list[Plot]:

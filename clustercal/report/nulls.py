@@ -17,13 +17,17 @@ _FEWEST_EXPECTED = 5
 
 @dataclass(frozen=True)
 class NullTest:
-    """A chi-squared that is near `dof` if all is well. One that is not `decisive` only informs."""
+    """A chi-squared that is near `dof` if all is well. One that is not `decisive` only informs.
+
+    One `of_mask` looks for a fault that a fit's mask term would allow for.
+    """
 
     name: str
     chi2: float
     dof: int
     decisive: bool = True
     cure: str = ""
+    of_mask: bool = True
 
     @property
     def p_value(self) -> float:

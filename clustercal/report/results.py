@@ -20,6 +20,7 @@ from clustercal.inference.chains import POINT_SAMPLERS, Chain, read_chains
 from clustercal.inference.fitting import Fit, best_fit, fit_at
 from clustercal.inference.posterior import Posterior, Prior
 from clustercal.parameters import COSMOLOGY_SECTION
+from clustercal.report.galaxies import bias_tests
 from clustercal.report.nulls import BetweenSlices, NullTest, between_slices, null_tests
 from clustercal.report.relation import MOST_DRAWS, Relation, chain_relation
 
@@ -212,7 +213,10 @@ class Result:
     @cached_property
     def null_tests(self) -> list[NullTest]:
         """Every null test that the data allow."""
-        return null_tests(self.posterior.data.survey, self.between_slices)
+        tests = null_tests(self.posterior.data.survey, self.between_slices)
+        if self.posterior.data.galaxies and (self.chain.converged or self.is_point):
+            tests += bias_tests(self.posterior, self.fit)
+        return tests
 
     @cached_property
     def roles(self) -> dict[str, str]:

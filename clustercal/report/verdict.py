@@ -231,7 +231,7 @@ def _each_likelihood(result: Result) -> list[Finding]:
 def _data(result: Result) -> list[Finding]:
     """Return the null tests that fail, allowing for their number, and the data's own cautions."""
     decisive = [test for test in result.null_tests if test.decisive]
-    # These tests look for faults in the mask, which a fit with a mask term has allowed for.
+    # Most tests look for faults in the mask, which a fit with a mask term has allowed for.
     fitted = result.posterior.fitted_rows("line_of_sight")
     absorbed = bool(fitted and fitted.mask_modes.any())
     found = [
@@ -239,8 +239,8 @@ def _data(result: Result) -> list[Finding]:
             f"A null test fails. {test.name}: χ² = {test.chi2:.1f} for {test.dof} degrees of "
             f"freedom ({probability(test.p_value)}). {test.cure}"
             + " The fit's mask term allows for this."
-            * absorbed,
-            "caution" if absorbed else kind,
+            * (absorbed and test.of_mask),
+            "caution" if absorbed and test.of_mask else kind,
         )
         for test in sorted(decisive, key=lambda test: test.p_value)
         if (kind := _by_probability(test.p_value * len(decisive))) != "fine"

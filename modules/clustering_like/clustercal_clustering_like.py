@@ -9,13 +9,22 @@ import numpy as np
 from cosmosis import DataBlock
 
 from clustercal.arrays import FloatArray
+from clustercal.data.galaxies import VALIDATED_GALAXY_R
 from clustercal.data.line_of_sight import CATALOGUE_SCALE_ERROR, FIDUCIAL_H0, VALIDATED_R
 from clustercal.errors import InputError
 from clustercal.host.patches import module_functions
 from clustercal.host.stage import Setup, Stage
 from clustercal.inference.likelihood import Likelihood, build_likelihood
 from clustercal.inference.mask import require_sound_mask
-from clustercal.parameters import BOOST, PHOTOZ_SCALE, SMALL_SCALE_ERROR, Parameter
+from clustercal.parameters import (
+    BOOST,
+    CROSS_SMALL_SCALE,
+    GALAXIES,
+    GALAXY_SMALL_SCALE,
+    PHOTOZ_SCALE,
+    SMALL_SCALE_ERROR,
+    Parameter,
+)
 from clustercal.parts import option
 from clustercal.probes.line_of_sight import LineOfSightPhysics, LineOfSightProbe
 from clustercal.probes.line_of_sight_covariance import MASK_ERROR, mask_modes
@@ -34,6 +43,7 @@ class ClusteringOptions(LineOfSightPhysics):
         "auto", "line_of_sight or wtheta; auto takes the first where the data vector has it"
     )
     r_min: float = option(VALIDATED_R, "Smallest transverse separation, in comoving Mpc/h")
+    galaxy_r_min: float = option(VALIDATED_GALAXY_R, "The same for rows with galaxies, if larger")
     r_max: float = option(np.inf, "Largest transverse separation")
     pi_max: float = option(np.inf, "Largest separation along the line of sight")
     mask_error: float = option(
@@ -49,22 +59,26 @@ class ClusteringLikelihood(Stage):
 
     Options = ClusteringOptions
     takes_cosmologies = True
-    parameters = LineOfSightProbe.parameters
+    parameters = (*LineOfSightProbe.parameters, *GALAXIES)
 
     def __init__(self, setup: Setup, options: ClusteringOptions) -> None:
         super().__init__(setup, options)
         measured = self.data.line_of_sight
         by_default = "line_of_sight" if measured else "wtheta"
         self.name = by_default if options.statistic == "auto" else options.statistic
-        if any(self.model.context.range_of(SMALL_SCALE_ERROR)) and not options.scale_dependence:
-            raise InputError(
-                "[halo_bias] small_scale does nothing with scale_dependence = F. Remove one."
-            )
+        for each in (SMALL_SCALE_ERROR, GALAXY_SMALL_SCALE, CROSS_SMALL_SCALE):
+            if any(self.model.context.range_of(each)) and not options.scale_dependence:
+                raise InputError(
+                    f"[{each.section}] {each.name} does nothing with scale_dependence = F. "
+                    "Remove one."
+                )
         self.constraints: dict[str, Likelihood] = {}
         if self.name == "line_of_sight":
             self._set_up_separations(options)
         else:
             self._set_up_angles(options)
+        own = self.probe.parameters if self.name == "line_of_sight" else LineOfSightProbe.parameters
+        self.parameters = own
 
     def _constrain(self, name: str, parameter: Parameter, mean: float, width: float) -> None:
         """Add a Gaussian term for a parameter, if it is varied."""
@@ -81,6 +95,7 @@ class ClusteringLikelihood(Stage):
             (rows.r_max * FIDUCIAL_H0 <= 1.01 * options.r_max)
             & (rows.pi_max * FIDUCIAL_H0 <= 1.01 * options.pi_max)
         )
+        self.keep &= (measured.galaxy_ends == 0) | (rows.r_min * slack >= options.galaxy_r_min)
         if not self.keep.any():
             raise InputError(
                 "The cuts in [clustering_like] leave no data. A bin is kept only if it lies wholly "
@@ -93,7 +108,7 @@ class ClusteringLikelihood(Stage):
             )
         merged = merge_sparse_rows(self.data, self.keep)
         self.fitted: Callable[[FloatArray], FloatArray] = merged
-        self.mask_modes = mask_modes(self.data.samples, measured, options.mask_error)
+        self.mask_modes = mask_modes(self.data.tracers, measured, options.mask_error)
         modes = merged(self.mask_modes.T)
         covariance = merged.covariance(measured) + modes.T @ modes
         self.likelihood = build_likelihood(merged(rows.xi), covariance)
@@ -106,7 +121,7 @@ class ClusteringLikelihood(Stage):
         self.probe, rows = self.model.use("wtheta", physics), self.data.require("wtheta")
         cuts = [
             each
-            for each in ("r_min", "r_max", "pi_max", "mask_error")
+            for each in ("r_min", "galaxy_r_min", "r_max", "pi_max", "mask_error")
             if getattr(options, each) != getattr(ClusteringOptions, each)
         ]
         if cuts:

@@ -32,6 +32,10 @@ params:
     meaning: Smallest transverse separation, in comoving Mpc/h
     type: real
     default: 6.0
+  galaxy_r_min:
+    meaning: The same for rows with galaxies, if larger
+    type: real
+    default: 6.0
   r_max:
     meaning: Largest transverse separation
     type: real
@@ -112,6 +116,31 @@ inputs:
   photoz:
     scatter_scale:
       meaning: 'Factor on every photo-z error (optional: 1)'
+      type: real
+  galaxies:
+    dispersion:
+      meaning: 'Random velocity of a galaxy along the line of sight, in km/s (optional: 300)'
+      type: real
+    correlation:
+      meaning: 'Correlation coefficient of clusters and galaxies on large scales (optional: 1)'
+      type: real
+    small_scale:
+      meaning: 'As [halo_bias] small_scale, for two galaxies (optional: 0)'
+      type: real
+    cross_small_scale:
+      meaning: 'The same for a cluster and a galaxy, beyond the mean of those two errors (optional: 0)'
+      type: real
+    magnification:
+      meaning: 'The galaxies'' contrast per unit of lensing convergence, 5 s - 2 (optional: 0)'
+      type: real
+    cluster_magnification:
+      meaning: 'That of the clusters, in data that have galaxies (optional: -2)'
+      type: real
+    scatter_scale:
+      meaning: 'Factor on the galaxies'' photo-z errors, if any (optional: 1)'
+      type: real
+    b_zI:
+      meaning: Bias of the galaxies in slice I, from 1
       type: real
   cluster_bias:
     bias:
