@@ -93,7 +93,7 @@ class DataSet:
         """Return one of the `STATISTICS`, or refuse a data set that lacks it."""
         what, cure = STATISTICS[name]
         if (statistic := getattr(self, name)) is None:
-            if self.blind and name in ("cells", "lensing_masses"):
+            if self.blind and name in ("cells", "lensing_masses", "galaxy_wtheta"):
                 cure = "They cannot be blinded. Measure again without [blinding]"
             raise InputError(
                 f"The data vector has no {what}. {cure}, or use a pipeline that does not fit it."

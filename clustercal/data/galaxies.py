@@ -32,6 +32,7 @@ class Galaxies:
     noise: float
     area: float = 1.0
     overlap: float = 1.0
+    mean_weight: float = 1.0
 
     @property
     def name(self) -> str:

@@ -29,6 +29,7 @@ from clustercal.parameters import (
     RICHNESS_MASS,
     SIGMA_8,
     Parameter,
+    galaxy_bias,
 )
 
 # The least and greatest size of the shift in ln(mass), and the greatest in ln(S_8) and ln(Omega_m).
@@ -38,6 +39,7 @@ S_8_SHIFT, OMEGA_M_SHIFT = 0.06, 0.1
 _RELATION = {LN_A: (33.5, 1.0), ALPHA: (1.2, 0.3), BETA: (0.0, 1.5)}
 _LN_RICHNESS, _MASS_SLOPE, _Z_SLOPE, _ = RICHNESS_MASS
 _FORWARD = {_LN_RICHNESS: (4.2, 1.0), _MASS_SLOPE: (0.8, 0.15), _Z_SLOPE: (0.0, 1.5)}
+_GALAXY_BIAS = (1.8, 1.0)
 _MODEL_ERROR = 0.1
 _FEW_PAIRS = 5.0
 _MIXED_AT_ONCE = 100
@@ -175,12 +177,12 @@ class _Pairs:
     def expected(self, data: DataSet) -> FloatArray:
         """Return the number of distinct pairs, were the clusters of `data` unclustered."""
         assert data.shot_noise is not None
-        number = 1 / np.diag(data.shot_noise)
+        number = 1 / np.r_[np.diag(data.shot_noise), [each.noise for each in data.galaxies]]
         return number[self.first] * number[self.second] * self.share / self.orders
 
     def weighted(self, data: DataSet, value: FloatArray) -> FloatArray:
         """Return the weighted number of pairs that a correlation `value` implies."""
-        total = np.array([each.count * each.mean_weight for each in data.samples])
+        total = np.array([each.count * each.mean_weight for each in data.tracers])
         possible = total[self.first] * total[self.second] / self.orders
         return possible * self.share * np.maximum(1 + value, 0)
 
@@ -199,6 +201,8 @@ def _shifted_pairs(
 ) -> tuple[FloatArray, FloatArray]:
     """Return the blind rows, and the factor by which the error of each has changed."""
     expected, priors = rows.expected(true), _RELATION | {BOOST: (0.1, 0.3)}
+    kind = np.sum(np.array([rows.first, rows.second]) >= len(true.samples), axis=0)
+    priors |= {galaxy_bias(each.name): _GALAXY_BIAS for each in true.galaxies if kind.any()}
     before, after = _predictions(predict, rows.value, expected**-0.5, priors, shift)
     old, new = (
         np.sqrt((1 + np.maximum(model, 0)) / rows.expected(data))
@@ -207,7 +211,8 @@ def _shifted_pairs(
     # The part of the error that is not shot noise goes as the clustering itself.
     excess = np.bincount(rows.annulus, (rows.error / old) ** 2) / np.bincount(rows.annulus)
     from_shot = np.maximum(excess, 1)[rows.annulus] ** -0.5
-    scale = from_shot * new / old + (1 - from_shot) * (after @ before) / (before @ before)
+    growth = np.bincount(kind, after * before)[kind] / np.bincount(kind, before**2)[kind]
+    scale = from_shot * new / old + (1 - from_shot) * growth
     pull = (rows.value - before) / old
     # A row with no pair would lie at -1, and so show how far it was moved. Rotating the residuals
     # of sparse rows among themselves hides that, and keeps their chi2.
@@ -248,13 +253,15 @@ def _separations(
 ) -> LineOfSight:
     measured: LineOfSight = true.require("line_of_sight")
     rows, model = measured.rows, Model(true)
-    annulus, share = np.unique(rows.r_min, return_inverse=True)[1], rounded(rows.random_share, 2)
+    kind, share = measured.galaxy_ends, rounded(rows.random_share, 2)
+    annulus = np.unique(np.c_[kind, rows.r_min], axis=0, return_inverse=True)[1]
     pairs = _Pairs(rows.first, rows.second, annulus, rows.xi, share, measured.jackknife_error)
     xi, scale = _shifted_pairs(
         pairs, lambda values: model.predict(values, "line_of_sight"), true, hidden, shift, rng
     )
     # The randoms add a little to the shot noise.
-    added = rounded(np.mean(rows.shot_variance * pairs.expected(true)), 3)
+    added = np.bincount(kind, rows.shot_variance * pairs.expected(true))[kind]
+    added = rounded(added / np.bincount(kind)[kind], 3)
     shot_variance = added / pairs.expected(hidden)
     moved = replace(
         rows,

@@ -93,7 +93,16 @@ def pair_galaxies(
         window = make_window(z, z_err, occupied_range(z, z_range), weight)
         mean_z = float(np.average(z, weights=weight))
         samples.append(
-            Galaxies(slice_index, len(z), mean_z, window, float(noise[index]), area, overlap)
+            Galaxies(
+                slice_index,
+                len(z),
+                mean_z,
+                window,
+                float(noise[index]),
+                area,
+                overlap,
+                float(weight.mean()),
+            )
         )
     return PairedGalaxies(
         paired,

@@ -286,9 +286,6 @@ def _check_values(settings: Settings) -> None:
         "[galaxies] are fitted only in xi(R, pi). Remove [line_of_sight] edges = none.": (
             settings.line_of_sight.pi_edges or not settings.galaxies.file
         ),
-        "The rows of [galaxies] cannot be blinded. Remove that section, or [blinding].": not (
-            settings.galaxies.file and settings.blinding.phrase
-        ),
         "[members] file and [clusters] delta both give Delta. Keep one.": not (
             settings.members.file and settings.clusters.delta.lower() not in ("", "none")
         ),

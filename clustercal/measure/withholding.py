@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.data import Correlations, DataSet, Sample, Survey, Trend
+from clustercal.data.galaxies import Galaxies
 from clustercal.data.lensing import Profiles, Stack
 from clustercal.data.line_of_sight import LineOfSight, RedshiftErrors, SeparationRows
 from clustercal.errors import InputError
@@ -18,13 +19,14 @@ FIELDS: dict[type, tuple[str, str]] = {
     DataSet: (
         "config proxy",
         "samples wtheta cross_slices cross_covariance line_of_sight profiles survey shot_noise "
-        "origin truth cells lensing_masses blind",
+        "origin truth cells lensing_masses blind galaxies galaxy_wtheta",
     ),
     Sample: (
         "slice_index richness_index z_range richness_range nodes window split_index split_range "
         "mean_weight",
         "count",
     ),
+    Galaxies: ("slice_index count mean_z window area overlap mean_weight", "noise"),
     Survey: (
         "split patches notes richest edge_from_clusters completeness",
         "area area_error slice_areas area_curve dropped trends abundances delta sz_delta maps",
@@ -83,6 +85,9 @@ def without_clues(data: DataSet, counts: IntArray | None) -> DataSet:
         truth={},
         cells=None,
         lensing_masses=None,
+        galaxy_wtheta=None,
+        # Their randoms may be the clusters', whose number would show the clusters' own.
+        galaxies=tuple(replace(x, noise=float(rounded(x.noise, 2))) for x in data.galaxies),
         survey=replace(survey, maps=maps),
     )
     if counts is None:

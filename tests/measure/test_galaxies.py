@@ -16,6 +16,7 @@ from clustercal.files import shipped_root
 from clustercal.measure import read_settings
 from clustercal.measure.analytic import _universe
 from clustercal.probes.line_of_sight_covariance import geometry_terms, mask_modes
+from tests.cones import initialised_posterior
 
 ROWS = ("line_of_sight.edges=0 40 150", "line_of_sight.r_edges=6 12 24", "bins.richness=20 inf")
 ROWS += ("galaxies.file=galaxies.fits", "galaxies.multiple=5", "cross_slices.pairs=none")
@@ -116,6 +117,23 @@ def test_a_file_keeps_the_galaxies(partial, tmp_path, name):
     assert again.galaxies[0].overlap == partial.galaxies[0].overlap
 
 
+def test_init_writes_the_parameters_and_the_default_fit_uses_every_kind_of_row(partial, tmp_path):
+    posterior = initialised_posterior(tmp_path, partial)
+    assert [x for x in posterior.names if x.startswith("galaxies--b")] == ["galaxies--b_z2"]
+    assert posterior.priors["galaxies--correlation"].gaussian == (1, 0.02)
+    kind = np.rint(posterior.fitted_rows("line_of_sight").merge(partial.line_of_sight.galaxy_ends))
+    low, high = posterior.predict(
+        posterior.point(
+            {
+                "galaxies.b_z2": posterior.start[posterior.names.index("galaxies--b_z2")]
+                * np.array([1, 2])
+            }
+        )
+    )
+    assert set(kind) == {0, 1, 2}
+    assert np.array_equal(low != high, kind > 0)
+
+
 def test_galaxies_that_miss_the_clusters_are_refused(toy, galaxies):
     randoms = moved(toy.randoms, 60)
     for survey, message in (
@@ -127,10 +145,9 @@ def test_galaxies_that_miss_the_clusters_are_refused(toy, galaxies):
             toy.measure(*ROWS, galaxies=survey)
 
 
-@pytest.mark.parametrize("override", ["line_of_sight.edges=none", "blinding.phrase=a b c"])
-def test_settings_that_cannot_serve_galaxies_are_refused(toy, override):
+def test_galaxies_need_the_line_of_sight(toy):
     with pytest.raises(InputError, match=r"\[galaxies\]"):
-        toy.measure(*ROWS, override)
+        toy.measure(*ROWS, "line_of_sight.edges=none")
 
 
 def test_the_lowz_config_combines_the_weights_of_a_stand_in(tmp_path, monkeypatch):
