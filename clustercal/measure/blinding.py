@@ -260,8 +260,8 @@ def _separations(
         pairs, lambda values: model.predict(values, "line_of_sight"), true, hidden, shift, rng
     )
     # The randoms add a little to the shot noise.
-    added = np.bincount(kind, rows.shot_variance * pairs.expected(true))[kind]
-    added = rounded(added / np.bincount(kind)[kind], 3)
+    total = np.bincount(kind, rows.shot_variance * pairs.expected(true))[kind]
+    added = rounded(total / np.bincount(kind)[kind], 3)
     shot_variance = added / pairs.expected(hidden)
     moved = replace(
         rows,
