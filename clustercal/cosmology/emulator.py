@@ -21,7 +21,7 @@ from clustercal.cosmology.prior_box import PriorBox, progress
 from clustercal.cosmology.universe import HUBBLE_DISTANCE, Cosmology, Universe, without_neutrinos
 
 TOLERANCE = 5e-4  # in P(k); about the noise of CAMB itself
-MOST_RUNS = 150
+MOST_RUNS = 78
 # Most runs stop at this wavenumber, in 1 / Mpc, which halves their cost. The ratio beyond it
 # changes so little that one run in a few gives it.
 _SHORT_K = 2.0

@@ -38,14 +38,17 @@ def _named(name: str, usual: str = "") -> Parameter:
 
 
 class ParameterSource:
-    """Reads the cosmological parameters. `is_chosen` says that the user asked for our own CAMB."""
+    """Reads the cosmological parameters. `is_chosen` says that the user asked for our own CAMB.
 
-    def __init__(self, is_chosen: bool) -> None:
-        self.is_chosen = is_chosen
+    `is_steady` says that no module changes them, so that each block need be read only once.
+    """
+
+    def __init__(self, is_chosen: bool, is_steady: bool) -> None:
+        self.is_chosen, self.is_steady = is_chosen, is_steady
         self.parameters: list[Parameter] = []
         self.cosmology = lru_cache(maxsize=8)(self._cosmology)
-        # The last block that had columns, so that all of its stages get the same `Cosmologies`.
-        self.batch: tuple[object, Cosmology] = None, Cosmology()
+        # All stages of a block that has columns must get the same `Cosmologies`.
+        self.last: tuple[object, Cosmology] = None, Cosmology()
 
     def _find_parameters(self, block: DataBlock) -> list[Parameter]:
         after_boltzmann = block.has_section("matter_power_lin")
@@ -87,17 +90,18 @@ class ParameterSource:
 
     def __call__(self, block: DataBlock) -> Cosmology:
         """Return a block's cosmology."""
+        if block is self.last[0]:
+            return self.last[1]
         self.parameters = self.parameters or self._find_parameters(block)
-        if block is self.batch[0]:
-            return self.batch[1]
         values = read_parameters(block, self.parameters)
         if np.ndarray not in map(type, values):
-            return self.cosmology(*values)
+            self.last = block if self.is_steady else None, self.cosmology(*values)
+            return self.last[1]
         first = self.cosmology(*(float(np.ravel(each)[0]) for each in values))
         named = zip((each.name for each in self.parameters), values, strict=True)
         columns = {name: each for name, each in named if name in vars(first)}
-        self.batch = block, Cosmologies(**vars(first) | columns)
-        return self.batch[1]
+        self.last = block, Cosmologies(**vars(first) | columns)
+        return self.last[1]
 
 
 class TableSource:

@@ -110,10 +110,11 @@ def survey_setup(
     }
     total, from_block = shared.matter == "total", shared.power == "block"
     model = Model(data, None, ranges, total_matter=total, surrogate=shared.power == "surrogate")
+    as_shipped = all(Path(x.filename).name.startswith("clustercal_") for x in pipeline.modules)
     source = (
         TableSource(total, model.context.z_max)
         if from_block
-        else ParameterSource(shared.power == "camb")
+        else ParameterSource(shared.power == "camb", as_shipped)
     )
     samplers = pipeline.options.get("runtime", "sampler", fallback="test").split()
     return Setup(shared, model, source, bool({"fisher", "test"} & set(samplers)), file, names)

@@ -206,9 +206,9 @@ def mass_richness_bias(
     -----
     Baxter et al. (2016), Eq. 38, with the factor 1 + b_scaling of section 5.3.2.
     """
-    ln_mass = _log_masses(points, relation)
-    single = halo_bias(ln_mass)
-    blended = halo_bias(ln_mass + blended_log_mass_shift(relation.alpha, blending))
+    shift = blended_log_mass_shift(relation.alpha, blending)
+    ln_blended = _log_masses(points, relation) + shift
+    single, blended = halo_bias(np.array([ln_blended - shift, ln_blended]))
     bias = single + blending.f * (blended - single)
     c0 = 1 - assembly.c1 * assembly.mean_delta
     return (1 + b_scaling) * (c0 * (bias @ points.weight) + assembly.c1 * (bias @ points.delta))
