@@ -19,7 +19,7 @@ from clustercal.inference.convergence import diagnose
 from clustercal.inference.fitting import sample
 from clustercal.workspace import init
 
-PIPELINE = "pipelines/mass_richness.ini"
+PIPELINE = "pipelines/baxter2016.ini"
 EMPTY_MODULES = {
     "first": "pass",
     "second": "pass",

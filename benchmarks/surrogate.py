@@ -18,9 +18,11 @@ from clustercal import load_pipeline
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology
+from clustercal.host.accuracy import focus_surrogates
 from clustercal.host.guards import stages_of
 from clustercal.host.pipeline import PipelinePosterior as Posterior
 from clustercal.inference.chains import read_chains
+from clustercal.inference.ensemble import default_walkers
 
 PIPELINE = "pipelines/joint_cosmology.ini"
 
@@ -34,27 +36,29 @@ def seconds_per_call(function: Callable[[Any], Any], arguments: Any) -> float:
 
 
 def time_calls(posterior: Posterior, direct: Posterior) -> None:
-    """Time CosmoSIS's own call, with a new cosmology at each, as a sampler makes it."""
+    """Time CosmoSIS's own call and our sampler's batch, with a new cosmology at each point."""
     random = np.random.default_rng(1)
-    steps = random.normal(size=(1000, len(posterior.names)))
+    walkers = default_walkers(len(posterior.names))
+    steps = random.normal(size=(8 * walkers, len(posterior.names)))
     points = posterior.start + 0.1 * posterior.prior_sd * steps
+    steps_of_walkers = np.split(points, 8)
     for stage in stages_of(posterior.pipeline):
         stage.detailed = False
     # The routes take turns, so that a busy machine slows all of them alike.
     times = [
         [
             seconds_per_call(posterior.pipeline.likelihood, points),
-            seconds_per_call(posterior.pipeline.posterior, points),
+            seconds_per_call(posterior.chain_columns, steps_of_walkers) / walkers,
             seconds_per_call(direct.pipeline.likelihood, points[turn : turn + 1]),
             seconds_per_call(lambda h0: camb_universe(Cosmology(h0=h0), 0.5), [0.66 + turn / 100]),
         ]
         for turn in range(5)
     ]
-    fast, with_priors, slow, camb = np.median(times, axis=0)
+    fast, batched, slow, camb = np.median(times, axis=0)
     print(f"one CAMB run            {camb:8.2f} s")
     print(f"call, power = camb      {slow:8.2f} s")
     print(f"call, power = surrogate {fast * 1e3:8.2f} ms: {camb / fast:.0f}x faster than CAMB")
-    print(f"the same with priors    {with_priors * 1e3:8.2f} ms: {camb / with_priors:.0f}x")
+    print(f"a point in our sampler  {batched * 1e3:8.2f} ms: {camb / batched:.0f}x")
 
 
 def compare(posterior: Posterior, direct: Posterior, points: FloatArray, sd: FloatArray) -> None:
@@ -77,10 +81,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     start = time.process_time()
-    posterior = load_pipeline(PIPELINE)
+    focus_surrogates(posterior := load_pipeline(PIPELINE))
     print(f"set-up, with any training {time.process_time() - start:6.1f} s")
     for name, each in posterior.model.context.surrogates.items():
-        print(f"  {name}: {each.runs} runs, test error {each.error.max():.1e}")
+        print(f"  {name}: {each.points} points, {each.error.max():.2f} of its tolerance over the box")
     direct = load_pipeline(PIPELINE, {"clustercal.power": "camb"})
     time_calls(posterior, direct)
     if arguments.chain:

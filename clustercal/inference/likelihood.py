@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
+from scipy.linalg.blas import dtrmm
 from scipy.special import kl_div
 
 from clustercal.arrays import BoolArray, FloatArray
@@ -36,7 +37,12 @@ class Likelihood:
 
     def chi2(self, theory: FloatArray) -> FloatArray:
         """Return chi-squared over the last axis."""
-        residual = (theory - self.data) @ self.whitening
+        residual = theory - self.data
+        if residual.ndim == 2 and residual.size:
+            # The matrix is triangular, which halves the work of a batch.
+            residual = dtrmm(1.0, self.whitening, residual.T, trans_a=True).T
+        else:
+            residual = residual @ self.whitening
         return np.vecdot(residual, residual)
 
     def log_likelihood(self, chi2: FloatArray) -> FloatArray:
