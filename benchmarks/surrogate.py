@@ -84,7 +84,7 @@ def main() -> None:
     focus_surrogates(posterior := load_pipeline(PIPELINE))
     print(f"set-up, with any training {time.process_time() - start:6.1f} s")
     for name, each in posterior.model.context.surrogates.items():
-        print(f"  {name}: {each.points} points, {each.error.max():.2f} of its tolerance over the box")
+        print(f"  {name}: {each.points} points, {each.error.max():.2f} of its tolerance")
     direct = load_pipeline(PIPELINE, {"clustercal.power": "camb"})
     time_calls(posterior, direct)
     if arguments.chain:

@@ -108,7 +108,7 @@ class Ensemble:
             done = len(self.positions)
             for step in range(done, min(done + max(100, done // 10), self.max_steps)):
                 if step >= _FIRST_FIT and (step == done or step % _BETWEEN_FITS == 0):
-                    moving.learn(self.positions[step // 2 :: 1 + step // 1000])
+                    moving.learn(self.positions[step // 2 :: 1 + step // 200])
                 moving.step()
                 self.positions.append(moving.points.copy())
                 self.log_posteriors.append(moving.rows[:, 0].copy())
