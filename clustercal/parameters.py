@@ -114,7 +114,7 @@ ASSEMBLY_BIAS = _declare(
     "halo_bias",
     ("small_scale", "small-scale error",
      "Fractional error of the halos' correlation at 8 Mpc/h, which falls as 1 / r^2",
-     0.0, (-1, 1), "-0.4  0.0  0.4"),
+     0.0, (-1, 1), "-0.6  0.0  0.6"),
 )
 BIAS_RICHNESS = _declare(
     "bias_richness",

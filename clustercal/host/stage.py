@@ -22,7 +22,7 @@ from clustercal.inference.likelihood import Likelihood
 from clustercal.inference.surveys import SurveyNames
 from clustercal.model import POPULATIONS, Model
 from clustercal.parameters import COSMOLOGY, Parameter
-from clustercal.parts import NoOptions, Point, option
+from clustercal.parts import NoOptions, Point, Value, option
 from clustercal.selection.population import Clusters, HaloOptions, StackHalos
 
 _NO_COSMOLOGY = Cosmology()
@@ -190,11 +190,16 @@ class Stage:
         raise NotImplementedError
 
     def put_likelihood(
-        self, block: DataBlock, name: str, likelihood: Likelihood, theory: FloatArray
+        self,
+        block: DataBlock,
+        name: str,
+        likelihood: Likelihood,
+        theory: FloatArray,
+        extra: Value = 0.0,
     ) -> None:
-        """Evaluate a likelihood, and write it under CosmoSIS's usual names."""
+        """Write a likelihood under CosmoSIS's usual names; `extra` goes in ln L, not in chi2."""
         chi2 = likelihood.chi2(theory)
-        put_fit(block, name, likelihood.log_likelihood(chi2), chi2, theory)
+        put_fit(block, name, likelihood.log_likelihood(chi2) + extra, chi2, theory)
         if self.detailed:
             put_data(block, name, likelihood.data, likelihood.inverse_covariance)
 

@@ -16,6 +16,7 @@ from clustercal.host.patches import module_functions
 from clustercal.host.stage import Setup, Stage
 from clustercal.inference.likelihood import Likelihood, build_likelihood
 from clustercal.inference.mask import require_sound_mask
+from clustercal.inference.volume import volume_term
 from clustercal.parameters import (
     BOOST,
     CROSS_SMALL_SCALE,
@@ -112,6 +113,7 @@ class ClusteringLikelihood(Stage):
         modes = merged(self.mask_modes.T)
         covariance = merged.covariance(measured) + modes.T @ modes
         self.likelihood = build_likelihood(merged(rows.xi), covariance)
+        self.volume = volume_term(self.likelihood, merged(measured.analytic.xi))
         self.rows: Any = FittedSeparations(merged, self.mask_modes, covariance)
         self._constrain("photoz", PHOTOZ_SCALE, 0.0, measured.redshifts.scale_error)
 
@@ -146,7 +148,8 @@ class ClusteringLikelihood(Stage):
         """Write the likelihood ``line_of_sight`` or ``wtheta``, and the calibrations' own."""
         point = self.point(block)
         theory = self.fitted(self.probe.predict(point, self.clusters(block)))
-        self.put_likelihood(block, self.name, self.likelihood, theory)
+        volume = self.volume(theory) if self.name == "line_of_sight" else 0.0
+        self.put_likelihood(block, self.name, self.likelihood, theory, volume)
         ln_scale = np.log(np.maximum(point.get(PHOTOZ_SCALE), 1e-10))
         values = {"photoz": ln_scale, "boost_prior": point.get(BOOST)}
         for name, constraint in self.constraints.items():

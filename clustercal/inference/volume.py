@@ -1,0 +1,41 @@
+"""Keep the prior's volume from dragging the posterior mean of an amplitude below its best fit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from clustercal.arrays import FloatArray
+from clustercal.inference.likelihood import Likelihood
+
+# The slopes with richness and redshift, the boost, and in part its depth and trends.
+_MEASURED_SHAPES = 3.4
+# The correction is an expansion in noise over signal, so it fades below this (S / N)^2.
+_WEAK = 10.0
+
+
+@dataclass(frozen=True, eq=False)
+class VolumeTerm:
+    """n ln(g), where g is a model's amplitude relative to a smooth fit.
+
+    Notes
+    -----
+    The data are Gaussian in g, and the parameters are nearly linear in ln(g). A weaker signal
+    leaves each of m measured shapes more room, so flat priors weigh it by g^-m. With the skewness
+    of ln(g), the posterior mean of ln(g) is then low by (m + 2) times its variance. A prior of
+    g^(m + 2) cancels that. It is Jeffreys's prior, times one more power of g.
+    """
+
+    weights: FloatArray
+    power: float
+
+    def __call__(self, theory: FloatArray) -> FloatArray:
+        """Return the term in the log posterior, for models on the last axis."""
+        return self.power * np.log(np.maximum(theory @ self.weights, 1e-3))
+
+
+def volume_term(likelihood: Likelihood, smooth: FloatArray) -> VolumeTerm:
+    """Return the term for data of which `smooth` is a rough fit."""
+    whitened = smooth @ likelihood.whitening
+    weights = likelihood.whitening @ whitened / (whitened @ whitened)
+    signal = max(float(likelihood.data @ weights), 0.0) ** 2 * float(whitened @ whitened)
+    return VolumeTerm(weights, (_MEASURED_SHAPES + 2) * signal / (signal + _WEAK))

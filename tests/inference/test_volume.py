@@ -1,0 +1,30 @@
+import numpy as np
+
+from clustercal.inference.likelihood import build_likelihood
+from clustercal.inference.volume import volume_term
+
+
+def posterior_mean(data, corrected):
+    """The mean of ln(g) for the model g (1, s_1, s_2, s_3), with errors of 0.1 and flat priors."""
+    likelihood = build_likelihood(data, 0.01 * np.eye(4))
+    g = np.exp(np.linspace(-0.9, 0.5, 300))
+    # Each s integrates to a width of 0.1 / g.
+    weight = np.exp(-((g - data[0]) ** 2) / 0.02) / g**3
+    if corrected:
+        weight *= np.exp(volume_term(likelihood, np.eye(4)[0])(np.outer(g, np.eye(4)[0])))
+    return np.average(np.log(g), weights=weight)
+
+
+def test_it_takes_the_bias_out_of_the_posterior_mean():
+    noise, chance = np.polynomial.hermite_e.hermegauss(7)
+    data = np.outer(1 + 0.1 * noise, np.eye(4)[0])
+    flat, corrected = (
+        np.average([posterior_mean(each, on) for each in data], weights=chance) for on in (0, 1)
+    )
+    assert flat < -0.05
+    assert abs(corrected) < 0.005
+
+
+def test_it_makes_no_signal_out_of_noise():
+    likelihood = build_likelihood(np.array([0.3, -1.0]), np.eye(2))
+    assert volume_term(likelihood, np.array([5.0, 0.0])).power < 0.1
