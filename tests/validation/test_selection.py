@@ -73,7 +73,7 @@ def mock_fits(count, *overrides):
     cheaper = ("randoms.multiple=30", "cross_slices.pairs=none", "jackknife.patches=100")
     config = read_config(CONFIGS / "mock_selection.ini", (*cheaper, "cells.nside=0", *_NO_WTHETA))
     settings, centres = read_settings(config), None
-    for seed in range(1, count + 1):
+    for seed in range(101, 101 + count):  # The first hundred served to design the priors.
         data = mocks.measure_mock(plan, mocks.draw_clusters(plan, seed), settings, seed, centres)
         held = {"halo_bias.b_scaling": 0, "halo_bias.small_scale": 0, "projection.f": 0}
         held["mass_richness.sigma"] = data.truth["mass_richness--sigma"]
