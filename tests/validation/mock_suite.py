@@ -44,6 +44,7 @@ class Suite:
     @cached_property
     def settings(self):
         cheaper = ("randoms.multiple=20", "cross_slices.pairs=none", "covariance.method=jackknife")
+        cheaper += ("line_of_sight.edges=none",)
         return read_settings(read_config(CONFIGS / "mock_sdss.ini", cheaper + self.measurement))
 
     @cached_property

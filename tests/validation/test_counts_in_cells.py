@@ -41,6 +41,8 @@ n_theta = 1
 patches = 30
 [covariance]
 method = jackknife
+[line_of_sight]
+edges = none
 [cross_slices]
 pairs = none
 """
@@ -86,6 +88,7 @@ def files(plan, tmp_path_factory):
 def posterior_of(path, values):
     with contextlib.chdir(shipped_root()):
         options = {"clustercal.data_file": path}
+        values = {"selection_bias.boost": 0} | values  # These mocks have no selection.
         return clustercal.load_pipeline("pipelines/counts_in_cells.ini", options, values)
 
 

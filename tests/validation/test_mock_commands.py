@@ -31,7 +31,7 @@ def test_the_demo_recovers_the_truth_remakes_the_shipped_vector_and_runs_twice(t
     for name in ("ln_a", "alpha", "beta"):
         found = summary["parameters"][f"mass_richness--{name}"]
         assert abs(found["mean"] - made.truth[f"mass_richness--{name}"]) < 2.5 * found["sd"]
-    shipped = clustercal.read_datavector(shipped_root() / "data" / "mock_sdss.fits").wtheta
+    shipped = clustercal.read_datavector(shipped_root() / "data" / "mock_selection.fits").wtheta
     # One cluster more or fewer changes the randoms. Another seed would differ by 1.4.
     assert np.std((made.wtheta.w - shipped.w) / shipped.error) < 0.4
     assert made.wtheta.covariance_method == shipped.covariance_method
