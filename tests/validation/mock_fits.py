@@ -10,7 +10,7 @@ from scipy.stats import multivariate_t
 
 import clustercal
 from clustercal.files import shipped_root
-from tests.pipelines import NUISANCE
+from tests.pipelines import NUISANCE, RELEASED
 
 NAMES = ["mass_richness--ln_a", "mass_richness--alpha", "mass_richness--beta"]
 
@@ -54,10 +54,11 @@ def with_rows(data, **changes):
 
 
 def load(data, options=None):
-    """Return mass_richness.ini for a vector in memory; reading it would cost more than the fit."""
+    """Return the fit of w(theta) for a vector in memory; reading it would cost more than the fit."""
     values = {name: data.truth[name.replace(".", "--")] for name in NUISANCE}
     reader = patch("clustercal.host.surveys.read_datavector", return_value=data)
-    with chdir(shipped_root()), reader:
+    options = {"runtime.root": shipped_root()} | (options or {})
+    with chdir(RELEASED), reader:
         posterior = clustercal.load_pipeline("pipelines/mass_richness.ini", options, values)
     assert posterior.data is data
     return posterior

@@ -98,14 +98,25 @@ def recovery(fits):
     return offset.mean(), error.mean(), covered, stats.chi2.sf(chi2, dof)
 
 
-def test_the_posterior_mean_is_unbiased_and_its_error_honest():
-    offset, error, covered, p_values = recovery(mock_fits(100))
+@pytest.fixture(scope="module")
+def hundred():
+    return recovery(mock_fits(100))
+
+
+def test_the_posterior_mean_is_unbiased(hundred):
+    offset, error, _, _ = hundred
     assert abs(offset) < error / 4
+
+
+def test_errors_are_honest_and_chi2_follows_its_distribution(hundred):
+    _, _, covered, p_values = hundred
     assert 0.61 <= covered <= 0.75
     assert stats.kstest(p_values, "uniform").pvalue > 0.01
 
 
-@pytest.mark.parametrize(("kernel", "depth"), [("gaussian", 150), ("tophat", 110)])
+@pytest.mark.parametrize(("kernel", "depth"), [("gaussian", 150), ("tophat", 240)])
 def test_a_kernel_of_another_shape_and_depth_leaves_the_mass_alone(kernel, depth):
-    fits = mock_fits(12, f"counting.kernel={kernel}", f"counting.depth={depth}")
+    fits = mock_fits(
+        12, f"counting.kernel={kernel}", f"counting.depth={depth}", "counting.fraction=0.07"
+    )
     assert abs(recovery(fits)[0]) < 0.1
