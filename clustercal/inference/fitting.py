@@ -21,7 +21,7 @@ class Fit:
     """A point, with the Gaussian approximation to the posterior around it.
 
     `dof` is the number of data less the number of parameter combinations that the data, rather
-    than the priors, determine.
+    than the priors, determine. That includes any that a likelihood marginalises over by itself.
     """
 
     names: list[str]
@@ -132,7 +132,11 @@ def fit_at(
             "not Gaussian. Put that limit in the values file's ranges, or run a chain."
         )
     covariance = with_prior_widths(posterior, fisher)
-    dof = n_data - round(np.trace(tested @ covariance))
+    marginalised = sum(
+        posterior.at_start("data_vector", f"{name}_marginalised")
+        for name in posterior.likelihoods_with("marginalised")
+    )
+    dof = n_data - round(np.trace(tested @ covariance) + marginalised)
     return Fit(posterior.names, point, covariance, float(posterior.chi2(point)), dof)
 
 

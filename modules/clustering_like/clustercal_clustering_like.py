@@ -74,6 +74,7 @@ class ClusteringLikelihood(Stage):
                     "Remove one."
                 )
         self.constraints: dict[str, Likelihood] = {}
+        self.mask_dof = 0.0
         if self.name == "line_of_sight":
             self._set_up_separations(options)
         else:
@@ -113,6 +114,7 @@ class ClusteringLikelihood(Stage):
         modes = merged(self.mask_modes.T)
         covariance = merged.covariance(measured) + modes.T @ modes
         self.likelihood = build_likelihood(merged(rows.xi), covariance)
+        self.mask_dof = float(np.sum((modes @ self.likelihood.whitening) ** 2))
         self.volume = volume_term(self.likelihood, merged(measured.analytic.xi))
         self.rows: Any = FittedSeparations(merged, self.mask_modes, covariance)
         self._constrain("photoz", PHOTOZ_SCALE, 0.0, measured.redshifts.scale_error)
@@ -156,6 +158,7 @@ class ClusteringLikelihood(Stage):
             self.put_likelihood(block, name, constraint, np.atleast_1d(values[name]))
         if self.detailed:
             block.put_double_array_1d("data_vector", f"{self.name}_kept", self.keep.astype(float))
+            block.put_double("data_vector", f"{self.name}_marginalised", self.mask_dof)
 
 
 __getattr__ = module_functions(ClusteringLikelihood)

@@ -161,6 +161,9 @@ outputs:
       meaning: With w(theta), the prior on the boost
       type: real
   data_vector:
+    line_of_sight_marginalised:
+      meaning: The degrees of freedom that the mask term takes; test and fisher samplers only
+      type: real
     line_of_sight_kept:
       meaning: 1 for each row that the cuts keep; test and fisher samplers only
       type: real 1d

@@ -54,7 +54,7 @@ def with_rows(data, **changes):
 
 
 def load(data, options=None):
-    """Return the fit of w(theta) for a vector in memory; reading it would cost more than the fit."""
+    """Return the posterior of w(theta) in memory; reading a file would cost more than the fit."""
     values = {name: data.truth[name.replace(".", "--")] for name in NUISANCE}
     reader = patch("clustercal.host.surveys.read_datavector", return_value=data)
     options = {"runtime.root": shipped_root()} | (options or {})
