@@ -26,14 +26,24 @@ class Condition:
     """A section [condition_NAME]: a HEALPix map, or a column of both clusters and randoms."""
 
     map: Path | None = None
+    """A HEALPix or healsparse map."""
     column: str = ""
+    """In place of a map: a column of both the clusters and the random file."""
     field: str = ""
+    """The map's column, if it has several."""
     ordering: Ordering | None = None
+    """As in `[randoms]`."""
     frame: Frame | None = None
+    """As in `[randoms]`."""
     nside: int | None = None
+    """As in `[randoms]`."""
     missing: float | None = None
+    """A value that means no data, besides a map's NaN and UNSEEN. Up to 10% of the footprint may
+    lack data."""
     weight: bool = True
+    """Weight the randoms by the fitted trend. `F` only measures it."""
     n_bins: int = 10
+    """Bins of equal area in which the trend is shown. The fit uses none."""
 
 
 def read_condition_map(name: str, condition: Condition) -> SkyMap:

@@ -31,29 +31,50 @@ _LONGEST_FORMULA = 300
 
 @dataclass(frozen=True)
 class GalaxyFile:
-    """The section [galaxies]."""
+    """The section [galaxies]: a second tracer. [region] and the slices apply to it too."""
 
     file: Path | None = None
+    """The table of galaxies."""
     table: str = ""
+    """As in `[clusters]`."""
     select: str = ""
+    """As in `[clusters]`."""
     cuts: str = ""
+    """As in `[clusters]`."""
     angle_unit: Literal["degree", "radian"] | None = None
+    """As in `[clusters]`, for the randoms too."""
     ra: str = ""
+    """As in `[clusters]`, for the randoms too."""
     dec: str = ""
+    """As in `[clusters]`, for the randoms too."""
     z: str = ""
+    """As in `[clusters]`. Only this one redshift is used."""
     z_err: str = ""
+    """As in `[clusters]`."""
     sigma_z: float | None = None
+    """As in `[clusters]`: 0 is spectroscopic."""
     weight: str = ""
+    """A column, or a formula of columns with numbers, brackets and `+ - * /`."""
     randoms: Path | None = None
+    """Their own randoms. With neither this nor `footprint`, they share the clusters' sky."""
     randoms_z: str = ""
+    """The randoms' redshifts, found unasked. `none` if the depth is the same everywhere."""
     randoms_weight: str = ""
+    """As `weight`, for the randoms."""
     multiple: int = 20
+    """Randoms for each galaxy: drawn, or the most that are used from a file."""
     footprint: Path | None = None
+    """As in `[randoms]`."""
     veto: tuple[Path, ...] = ()
+    """As in `[randoms]`."""
     field: str = ""
+    """As in `[randoms]`."""
     ordering: Ordering | None = None
+    """As in `[randoms]`."""
     frame: Frame | None = None
+    """As in `[randoms]`."""
     nside: int | None = None
+    """As in `[randoms]`."""
 
     def __post_init__(self) -> None:
         given = [key for key, value in vars(self).items() if value != getattr(GalaxyFile, key)]

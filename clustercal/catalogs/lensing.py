@@ -41,15 +41,27 @@ _DES_PREFIX = "full-unblind-v2-mcal-zmix_y1"
 
 @dataclass(frozen=True)
 class LensingFiles:
-    """The section [lensing]. DES Y1's `folder` needs none of the other keys."""
+    """The section [lensing]: stacked profiles of the same clusters.
+
+    A config with only [clusters], [lensing] and [output] needs no randoms, and its stacks become
+    the samples.
+    """
 
     folder: Path | None = None
+    """The stacks as DES Y1 released them. It needs no other key."""
     file: Path | None = None
+    """A table, or a SACC file as TXPipe writes it."""
     covariance: Path | None = None
+    """With a table: a text matrix in its units, in place of the column `error`."""
     omega_m: float | None = None
+    """With a file: the matter density that its distances assume."""
     h0: float | None = None
+    """The same for h."""
     source_z: tuple[float, ...] = ()
+    """With a file: the redshift of a plane of sources with the stacks' mean 1 / Sigma_crit. One, or
+    one for each slice."""
     sacc_radii: Literal["physical_mpc"] | None = None
+    """With SACC, which does not save their unit: `physical_mpc`, the only one taken."""
 
     def __post_init__(self) -> None:
         assumed = (self.omega_m, self.h0, self.source_z or None)

@@ -46,15 +46,28 @@ class CatalogueFile:
     """A table, its cuts, and the names of its columns where they are not the usual ones."""
 
     file: Path | None = None
+    """The catalogue."""
     table: str = ""
+    """The FITS extension, HDF5 group or table of a VOTable, where the file has several."""
     select: str = ""
+    """An HDF5 dataset that lists the rows to use. DES Y3's is found unasked; `none` uses every
+    row."""
     cuts: str = ""
+    """Comparisons that a row must pass: `SNR > 5, FLAGS & 4 == 0, KIND != star`. A missing number
+    fails. Words match in any letter case, and must match some row."""
     angle_unit: Literal["degree", "radian"] | None = None
+    """`degree` or `radian`, for a file that states no unit. Unset, it is degrees, but positions
+    that look like radians are refused."""
     ra: str = ""
+    """Column of right ascension."""
     dec: str = ""
+    """Column of declination."""
     z: str = ""
+    """Column of redshift."""
     richness: str = ""
+    """Column of richness, or of any positive observable."""
     weight: str = ""
+    """Column of weights. Without one, all weigh 1."""
 
 
 @dataclass(frozen=True)
@@ -62,13 +75,23 @@ class ClusterFile(CatalogueFile):
     """The section [clusters]."""
 
     selection: Literal["optical", "gas"] = "optical"
+    """`optical`, or `gas` for SZ and X-ray samples, which have no boost."""
     label: str = ""
+    """The observable's name in reports, such as `M_{500c}`. By default its column's."""
     z_err: str = ""
+    """Column of the redshift's error."""
     sigma_z: float | None = None
+    """The photo-z error over 1 + z, in place of that column; 0 is spectroscopic. One of the two is
+    needed, unless `z` is the spectroscopic column."""
     z_spec: str = ""
+    """Column of spectroscopic redshift. Rows without one are blank, or hold NaN, 0 or -1."""
     delta: str = ""
+    """Column of the member concentration Delta, in place of `[members]`. Without either, Delta is
+    0. A column called `delta` is taken unasked only if its mean is near 0."""
     id: str = ""
+    """Column of the identifier that `[members]` refers to."""
     name: str = ""
+    """Column of the name that `[sz]` refers to."""
 
 
 def read_clusters(

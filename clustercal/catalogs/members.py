@@ -31,11 +31,18 @@ class MemberFile:
     """The section [members]."""
 
     file: Path | None = None
+    """The member galaxies, from which Delta is found."""
     table: str = ""
+    """As in `[clusters]`."""
     cuts: str = ""
+    """As in `[clusters]`."""
     id: str = ""
+    """Column of the host cluster's identifier."""
     r: str = ""
+    """Column of the distance from the centre, in any one unit."""
     weights: tuple[str, ...] = ()
+    """Columns whose product is a member's weight. Unset: p, and whichever of pfree, theta_i and
+    theta_r are there."""
 
 
 def member_radius(source: MemberFile, clusters: Catalogue) -> tuple[FloatArray, list[Dropped]]:

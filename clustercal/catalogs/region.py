@@ -10,10 +10,12 @@ from clustercal.errors import InputError
 
 @dataclass(frozen=True)
 class Region:
-    """Ranges [low, high) in degrees, as in the config. RA runs east, through zero if need be."""
+    """A part of the sky, as ranges [low, high) of RA and Dec."""
 
     ra: tuple[float, float] = (0.0, 360.0)
+    """Range in degrees, running east: `300 90` wraps through zero."""
     dec: tuple[float, float] = (-90.0, 90.0)
+    """Range in degrees."""
 
     def check(self, section: str) -> None:
         """Refuse ranges that are empty or off the sphere."""

@@ -18,19 +18,30 @@ from clustercal.errors import InputError
 
 @dataclass(frozen=True)
 class SzFile:
-    """The section [sz]. `radius` is in arcmin, and `z_tolerance` is multiplied by 1 + z."""
+    """The section [sz]."""
 
     file: Path | None = None
+    """A catalogue, such as PSZ2, over whose counterparts Delta is averaged."""
     table: str = ""
+    """As in `[clusters]`."""
     cuts: str = ""
+    """As in `[clusters]`."""
     match: Literal["name", "position"] | None = None
+    """`name` or `position`. Unset, it is by name if both files have names."""
     name: str = ""
+    """Column of the optical counterpart's name; usually `REDMAPPER`."""
     angle_unit: Literal["degree", "radian"] | None = None
+    """As in `[clusters]`."""
     ra: str = ""
+    """Column of right ascension."""
     dec: str = ""
+    """Column of declination."""
     z: str = ""
+    """Column of redshift. A source with none matches nothing by position."""
     radius: float = 10.0
+    """Matching radius in arcmin. The richest cluster within it is the match."""
     z_tolerance: float = 0.03
+    """The greatest difference in redshift, over 1 + z."""
 
 
 def match_sz(source: SzFile, clusters: Catalogue) -> BoolArray:

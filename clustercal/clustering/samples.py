@@ -22,19 +22,36 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 @dataclass(frozen=True)
 class Bins:
-    """The section [bins], with angles in arcmin. Samples go by slice, then split, then richness."""
+    """The section [bins]. Bins are [low, high), and samples go by slice, split, then richness.
+
+    Where richness or redshift is coarsely rounded, the data vector records the unrounded edges:
+    with whole-number richnesses, `25 32` stands for 24.5 to 31.5.
+    """
 
     richness: tuple[float, ...]
+    """Edges of the richness bins; the last may be `inf`."""
     redshift: tuple[float, ...]
+    """Edges of the slices."""
     theta_max: tuple[float, ...]
+    """The largest angle in arcmin: one value, or one for each slice."""
     n_theta: int
+    """The number of logarithmic angular bins."""
     theta_min: tuple[float, ...] = ()
+    """The smallest angle of w(theta) in arcmin: one value, or one for each slice."""
     r_min: float | None = None
+    """In place of `theta_min`: physical Mpc/h at each slice's near edge, for Omega_m = 0.3089."""
     split: str = ""
+    """A column of the clusters, or `delta`, by which to split each sample. Randoms that have the
+    column are split too."""
     split_edges: tuple[float, ...] = ()
+    """Its bin edges."""
     split_quantiles: int | None = None
+    """In place of edges: this many bins with equal numbers of clusters."""
     pivot: float | None = None
+    """Richness at which amplitudes are quoted. By default 35 if the clusters span it, else their
+    median."""
     pivot_z: float | None = None
+    """The same in redshift, with 0.25."""
 
     def __post_init__(self) -> None:
         for key in ("richness", "redshift", *["split_edges"] * bool(self.split_edges)):

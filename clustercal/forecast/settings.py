@@ -30,41 +30,93 @@ MOST_BINS = 20
 class _Key(NamedTuple):
     """A key of a config. A default of None leaves it out, and MISSING requires it."""
 
+    meaning: str = ""
     default: Any = MISSING
     limits: tuple[float, float] = (-np.inf, np.inf)
     kind: Any = float
 
 
+_EDGES = tuple[float, ...]
 # Inside these ranges the quadratures hold, and a slip of units falls outside them.
 _SURVEY = {
-    "area": _Key(limits=(1, 41253)),
-    "cell_area": _Key(10.0, (0.5, 1000)),
-    "z_min": _Key(0.0, (0, 3)),
-    "z_max": _Key(limits=(0.02, 3)),
-    "delta_z": _Key(0.1, (0.02, 1)),
+    "area": _Key("The survey's square degrees.", limits=(1, 41253)),
+    "cell_area": _Key("One cell's square degrees.", 10.0, (0.5, 1000)),
+    "z_min": _Key("The lowest redshift.", 0.0, (0, 3)),
+    "z_max": _Key("The highest redshift.", limits=(0.02, 3)),
+    "delta_z": _Key(f"The width of each of up to {MOST_SLICES} slices.", 0.1, (0.02, 1)),
+}
+_MASS_ERRORS = {
+    "ln_m_bias": "The offset of ln M_obs at fixed mass; 0 unless it is given.",
+    "bias_evolution": "Giving it makes the offset a power of 1 + z, with this free exponent.",
+    "scatter_evolution": "The same for the scatter.",
+}
+_OBSERVED_MASS = {
+    each.name: _Key(_MASS_ERRORS.get(each.name, ""), None, each.limits)
+    for each in OBSERVED_MASS.parameters
+} | {
+    "scatter": _Key("The scatter of ln M_obs at fixed mass.", limits=SCATTER_RANGE),
+    "log10_edges": _Key(
+        f"Edges of up to {MOST_BINS} bins in log10(M_obs h / Msun); the last may be `inf`.",
+        kind=_EDGES,
+    ),
+}
+_RICHNESS = {
+    "edges": _Key(f"Edges of up to {MOST_BINS} bins, from richness 3.", kind=_EDGES),
+    "model": _Key(
+        "Any `richness_model` of a fit. Its parameters are further keys here, with their usual "
+        "defaults. Remove or empty those of another model.",
+        ForwardOptions.richness_model,
+        kind=str,
+    ),
 }
 _COSMOLOGY = {
-    "omega_de": _Key(limits=(0.3, 0.92)),
-    "w": _Key(W.default, (-2.5, -0.4)),
-    "delta_zeta": _Key(limits=(1e-5, 1e-4)),
-    "n_s": _Key(limits=N_S.limits),
-    "omega_b_h2": _Key(limits=(0.005, 0.04)),
-    "omega_m_h2": _Key(limits=(0.05, 0.3)),
-    **{each.name: _Key(None, each.limits) for each in (WA, MNU)},
+    "omega_de": _Key("The density of dark energy, in flat space.", limits=(0.3, 0.92)),
+    "w": _Key("Its equation of state.", W.default, (-2.5, -0.4)),
+    "delta_zeta": _Key("The root of A_s at k = 0.05 / Mpc.", limits=(1e-5, 1e-4)),
+    "n_s": _Key("The spectral index.", limits=N_S.limits),
+    "omega_b_h2": _Key("The physical density of baryons.", limits=(0.005, 0.04)),
+    "omega_m_h2": _Key("The physical density of all matter.", limits=(0.05, 0.3)),
+    **{
+        each.name: _Key(f"{each.meaning}. Giving it makes it a free parameter.", None, each.limits)
+        for each in (WA, MNU)
+    },
 }
-_ASSEMBLY_BIAS = {"r": _Key(0.0, (-1, 1)), "function": _Key("wechsler06", kind=str)}
+_ASSEMBLY_BIAS = {
+    "r": _Key(
+        "The correlation of the intrinsic scatter with concentration; for other models than "
+        "`lognormal`, of the whole scatter.",
+        0.0,
+        (-1, 1),
+    ),
+    "function": _Key(
+        "Or `FILE.py:NAME`, which is run as Python: a function of the arrays c' and M / M* that "
+        "returns the relative bias.",
+        "wechsler06",
+        kind=str,
+    ),
+}
 _HALOS = {
-    "mass_function": _Key(ForwardOptions.mass_function, kind=str),
-    "bias": _Key(ForwardOptions.halo_bias, kind=str),
+    "mass_function": _Key(
+        f"One of {', '.join(MASS_FUNCTIONS)}.", ForwardOptions.mass_function, kind=str
+    ),
+    "bias": _Key(f"One of {', '.join(HALO_BIAS_MODELS)}.", ForwardOptions.halo_bias, kind=str),
 }
-_EDGES = _Key(kind=tuple[float, ...])
 _WTHETA = {
-    "sigma_z": _Key(limits=(0, 0.1)),
-    "theta_max": _EDGES,
-    "theta_min": _EDGES._replace(default=()),
-    "r_min": _Key(None),
-    "n_theta": _Key(4, (1, 50), int),
-    "halo_bias_error": _Key(0.06, (0, 0.5)),
+    "sigma_z": _Key("The photo-z error over 1 + z.", limits=(0, 0.1)),
+    "theta_max": _Key("The largest angle in arcmin: one, or one for each slice.", kind=_EDGES),
+    "theta_min": _Key("The smallest angle. Give this or `r_min`.", (), kind=_EDGES),
+    "r_min": _Key("The smallest separation, in physical Mpc/h.", None),
+    "n_theta": _Key("The number of angular bins.", 4, (1, 50), int),
+    "halo_bias_error": _Key("The fractional error of the halo bias.", 0.06, (0, 0.5)),
+}
+SECTIONS = {
+    "survey": _SURVEY,
+    "observed_mass": _OBSERVED_MASS,
+    "richness": _RICHNESS,
+    "assembly_bias": _ASSEMBLY_BIAS,
+    "halos": _HALOS,
+    "wtheta": _WTHETA,
+    "cosmology": _COSMOLOGY,
 }
 
 
@@ -89,7 +141,7 @@ def _section(config: Config, name: str, keys: Mapping[str, _Key]) -> dict[str, A
     """Return a section's values in the order of `keys`, without those that are left out."""
     fields = [(key, each.kind, field(default=each.default)) for key, each in keys.items()]
     values = vars(config.section(name, make_dataclass(name, fields, kw_only=True)))
-    for key, (_, (low, high), _) in keys.items():
+    for key, (_, _, (low, high), _) in keys.items():
         if isinstance(value := values[key], int | float) and not low <= value <= high:
             raise InputError(
                 f"{config.name}: [{name}] {key} = {value:g}. Give a value from {low:g} to {high:g}."
@@ -124,21 +176,21 @@ def _observable(config: Config, z_max: float) -> tuple[RichnessModel, FloatArray
     if "richness" in config.sections:
         name = config.sections["richness"].get("model") or ForwardOptions.richness_model
         model = choose(RICHNESS_MODELS, name, f"{config.name}: [richness] model")
-        keys = {each.name: _Key(each.default, each.limits) for each in model.parameters}
+        keys = {
+            each.name: _Key(each.meaning, each.default, each.limits) for each in model.parameters
+        }
         # An empty key is one of another model's, which -p has cleared.
         config.sections["richness"] = {k: x for k, x in config.sections["richness"].items() if x}
         if "scatter" in keys:
-            keys["scatter"] = _Key(
-                keys["scatter"].default, (SCATTER_RANGE[0], keys["scatter"].limits[1])
+            keys["scatter"] = keys["scatter"]._replace(
+                limits=(SCATTER_RANGE[0], keys["scatter"].limits[1])
             )
-        values = _section(config, "richness", keys | {"edges": _EDGES, "model": _Key("", kind=str)})
+        values = _section(config, "richness", keys | _RICHNESS)
         del values["model"]
         edges = _edges(config, "[richness] edges", values.pop("edges"), 3, 1000)
         return model, np.log(edges), values
 
-    keys = {each.name: _Key(None, each.limits) for each in OBSERVED_MASS.parameters}
-    keys |= {"scatter": _Key(limits=SCATTER_RANGE), "log10_edges": _EDGES}
-    values = {"ln_m_bias": 0.0} | _section(config, "observed_mass", keys)
+    values = {"ln_m_bias": 0.0} | _section(config, "observed_mass", _OBSERVED_MASS)
     far_scatter = values["scatter"] * (1 + z_max) ** values.get("scatter_evolution", 0)
     if not SCATTER_RANGE[0] <= far_scatter <= SCATTER_RANGE[1]:
         raise InputError(
@@ -166,7 +218,7 @@ def _secondary(config: Config, text: str) -> SecondarySeries:
 
 
 def _priors(config: Config, names: Iterable[str]) -> dict[str, float]:
-    priors = _section(config, "priors", dict.fromkeys(names, _Key(None)))
+    priors = _section(config, "priors", dict.fromkeys(names, _Key(default=None)))
     for name, width in priors.items():
         if not (width >= 1e-8 or (width == 0 and name != "r")):
             raise InputError(

@@ -1,4 +1,4 @@
-"""The measurement config: a class for each section. docs/measurement_config.md has the keys."""
+"""The measurement config: a class for each section, with each key's meaning."""
 
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -30,17 +30,32 @@ MAX_SEPARATION_BINS = 50
 
 @dataclass(frozen=True)
 class Randoms(CatalogueFile):
-    """The section [randoms]: a file, a footprint to draw in, or a file cut to a footprint."""
+    """The section [randoms]: a file, a footprint to draw in, or a file cut to a footprint.
+
+    Randoms with no redshift serve every slice, and those with no richness every richness bin.
+    """
 
     footprint: Path | None = None
+    """Mangle polygons, a HEALPix map, a healsparse map, or `auto` to find it from the catalogue.
+    Where polygons overlap, the later one sets the weight."""
     veto: tuple[Path, ...] = ()
+    """Files of sky to leave out: every mangle polygon, or any pixel above 0. `ordering`, `frame`
+    and `nside` apply to them too."""
     multiple: int = 30
+    """Randoms drawn for each cluster. 30 is enough for most surveys."""
     seed: int = 1
+    """Seed of the drawn randoms."""
     min_coverage: float = 0.0
+    """Leave out the sky whose coverage fraction is lower."""
     field: str = ""
+    """The footprint's column of coverage fractions, if it is not `FRACGOOD` or the only one."""
     ordering: Ordering | None = None
+    """`ring` or `nest`, for a map that does not say."""
     frame: Frame | None = None
+    """`equatorial`, `galactic` or `ecliptic`, for a map that does not say. Unstated, it is
+    equatorial."""
     nside: int | None = None
+    """The resolution of a partial map that does not say."""
 
     @property
     def is_auto(self) -> bool:
@@ -50,15 +65,28 @@ class Randoms(CatalogueFile):
 
 @dataclass(frozen=True)
 class SurveyRegion(Region):
-    """The section [region]. `area` and its error are in square degrees."""
+    """The section [region]: the part of the sky to measure, and its area."""
 
     area: float | None = None
+    """Effective square degrees, after every cut. Unset, it comes from a map with coverage
+    fractions, or is unknown. Only counts need it. One that exceeds the footprint by 1%, or what the
+    randoms cover by 6%, is left out of the file, and counts cannot be fitted. So is one that falls
+    short by more than `max_holes`."""
     area_error: float = 0.0
+    """Its standard deviation in square degrees, over which fits of counts marginalise."""
     area_file: Path | None = None
+    """In place of `area`, where that varies with redshift: a table of `z` and `square_degrees`."""
     completeness_file: Path | None = None
+    """For counts: a table of `richness`, `completeness` and, if it varies, `z`, on a grid."""
     max_outside: float = 0.03
+    """The fraction of clusters that may lie outside the footprint or far from any random. They are
+    dropped; more is an error."""
     max_empty: float = 0.01
+    """The fraction of randoms that may lie in gaps with no clusters. With more, a footprint is
+    tightened and a file of randoms is refused."""
     max_holes: float = 0.1
+    """The fraction of the footprint, or of the randoms' sky, that `area` may put down to holes too
+    small to show in them."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +94,13 @@ class Jackknife:
     """The section [jackknife]."""
 
     patches: int = 800
+    """The number of k-means patches. A jackknife needs 5 more than there are rows of w(theta), and
+    should have several times as many. The analytic covariance works with any number."""
     method: str = "corrected"
+    """Pairs that cross patches are weighted as by Mohammad & Percival (2022). `simple` drops them,
+    as in Baxter et al. (2016)."""
     seed: int = 1
+    """Seed of the patches."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +108,7 @@ class Covariance:
     """The section [covariance]."""
 
     method: Literal["both", "jackknife", "analytic"] = "both"
+    """The covariance of w(theta): `analytic`, which fits use, `jackknife` or `both`."""
 
 
 @dataclass(frozen=True)
@@ -82,20 +116,25 @@ class Counting:
     """The section [counting]."""
 
     engine: str = "fast"
+    """`fast`, or `treecorr` as a slower cross-check of w(theta)."""
 
 
 @dataclass(frozen=True)
 class CrossSlices:
-    """The section [cross_slices]."""
+    """The section [cross_slices]: the w(theta) between slices, by default as a null test."""
 
     pairs: Literal["auto", "all", "adjacent", "none"] = "auto"
+    """The slices to correlate: `all`, `adjacent` or `none`. `auto` is the first of these within 5e9
+    pairs of randoms and 1,000 rows."""
     n_theta: int = 2
+    """Angular bins, over the far slice's range."""
     fit: bool = False
+    """Put the rows of adjacent slices in the fitted vector."""
 
 
 @dataclass(frozen=True)
 class LineOfSight:
-    """The section [line_of_sight]: the edges of the bins in pi and in R, in comoving Mpc/h."""
+    """The section [line_of_sight]: the bins of xi(R, pi)."""
 
     edges: tuple[float, ...] | Literal["none"] = (
         0,
@@ -111,7 +150,10 @@ class LineOfSight:
         340,
         500,
     )
+    """Bins of line-of-sight separation pi, in comoving Mpc/h, for xi(R, pi). `none` leaves it
+    out."""
     r_edges: tuple[float, ...] = (6, 10, 16, 25, 40)
+    """Bins of transverse separation R, in comoving Mpc/h, from above 0."""
 
     def __post_init__(self) -> None:
         for key, edges in (("edges", self.pi_edges or (0, 1)), ("r_edges", self.r_edges)):
@@ -135,6 +177,8 @@ class CellGrid:
     """The section [cells]."""
 
     nside: int = 16
+    """The HEALPix grid of the counts in cells: 4, 8, 16 (13.4 square degrees), 32 or 64. 0 leaves
+    them out."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +186,7 @@ class Blinding:
     """The section [blinding]."""
 
     phrase: str = field(default="", repr=False)
+    """Any secret text, which blinds the measurement. It is never stored."""
 
     def __post_init__(self) -> None:
         if self.phrase == WITHHELD:
@@ -156,8 +201,12 @@ class Output:
     """The section [output]."""
 
     file: Path = Path("wtheta.fits")
+    """The data vector. It replaces an earlier data vector, and no other kind of file. One that
+    differs is kept in `replaced/` beside it, for the chains that fitted it."""
     sacc: Path | None = None
+    """A SACC file to write as well."""
     origin: str = ""
+    """One line of credit, which the report shows."""
 
 
 @dataclass(frozen=True)

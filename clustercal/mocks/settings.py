@@ -1,4 +1,4 @@
-"""The mock's config: a class for each section. docs/mocks.md has the keys."""
+"""The mock's config: a class for each section, with each key's meaning."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, make_dataclass
@@ -39,17 +39,29 @@ _PARAMETERS = (*_COSMOLOGY, *MASS_RICHNESS, *BLENDING, *ASSEMBLY_BIAS, B_SCALING
 
 @dataclass(frozen=True)
 class Mock:
-    """The section [mock]. `redshift` is the observed range, and `cell` is in comoving Mpc."""
+    """The section [mock]."""
 
     seed: int = 1
+    """Fixes the catalogue. On another machine, CAMB's last digits may change a few clusters."""
     redshift: tuple[float, float] = (0.18, 0.33)
+    """The range of observed redshift."""
     cell: float = 6.0
+    """The lattice spacing in comoving Mpc. xi(r) is right beyond two cells."""
     max_bias: float | None = None
+    """The bias of the peaks, which no cluster can exceed. By default it follows from the model. A
+    higher one makes the field less Gaussian."""
     halo_bias: str = ForwardOptions.halo_bias
+    """As in a fit, but not `table`."""
     mass_function: str = ForwardOptions.mass_function
+    """As in a fit."""
     richness_model: str = ForwardOptions.richness_model
+    """As in a fit."""
     scale_dependent_bias: bool = False
+    """Multiply xi(r) by the fit's scale dependence, averaged over the clusters above richness
+    20."""
     linear_infall: bool = False
+    """Give pairs the velocities of linear theory. Otherwise clusters in peaks fall together too
+    fast for a fit of xi(R, pi)."""
 
 
 @dataclass(frozen=True)
@@ -57,12 +69,19 @@ class Mask:
     """The section [footprint]: the keys that a measurement's [randoms] has for the same files."""
 
     file: Path | None = None
+    """A mangle or HEALPix mask. Coverage fractions and `ZMAX` are obeyed."""
     veto: tuple[Path, ...] = ()
+    """As in a measurement's `[randoms]`."""
     min_coverage: float = 0.0
+    """As in a measurement's `[randoms]`."""
     field: str = ""
+    """As in a measurement's `[randoms]`."""
     ordering: Ordering | None = None
+    """As in a measurement's `[randoms]`."""
     frame: Frame | None = None
+    """As in a measurement's `[randoms]`."""
     nside: int | None = None
+    """As in a measurement's `[randoms]`."""
 
 
 @dataclass(frozen=True)
@@ -70,11 +89,18 @@ class Schechter:
     """The section [richness]. The defaults follow the counts of SDSS redMaPPer above 20."""
 
     model: Literal["schechter", "forward"] = "schechter"
+    """`schechter` takes counts from the keys below, and bias from `[mass_richness]`. `forward`
+    takes both from halos, by `[richness_mass]`."""
     range: tuple[float, float] = (5.0, 300.0)
+    """The lowest and highest richness."""
     density: float = 3.8e-6
+    """Clusters per Mpc^3 above richness 20, at z = 0.25."""
     slope: float = -1.4
+    """Power of richness in dn / d ln richness."""
     cutoff: float = 47.0
+    """Richness of its exponential cutoff."""
     evolution: float = -3.3
+    """Its power of 1 + z."""
 
 
 @dataclass(frozen=True)
@@ -82,41 +108,54 @@ class PhotoZ:
     """The section [photoz]. The defaults follow the errors of SDSS redMaPPer."""
 
     sigma_z: tuple[float, ...] = (0.0045, 0.012)
+    """The median error over 1 + z at richness 30: one value, or one for each end of `[mock]
+    redshift`. 0 is spectroscopic."""
     richness_slope: float = -0.2
+    """The error's power of richness."""
     scatter: float = 0.1
-    unbiased_at: Literal["observed", "true_z", "true"] = "observed"  # the last two are the same
+    """The error's log-normal scatter."""
+    unbiased_at: Literal["observed", "true_z", "true"] = "observed"
+    """The redshift at which errors average to zero: `observed`, or `true_z` (also written
+    `true`)."""
 
 
 @dataclass(frozen=True)
 class Spectra:
-    """The section [spectra]. `patchy` is the share of the missing ones that whole patches lack."""
+    """The section [spectra]."""
 
     fraction: float = 1.0
+    """The share of clusters with a `Z_SPEC`."""
     patchy: float = 0.0
+    """The share of the missing spectra that lie in empty patches of 3.7 degrees."""
 
 
 @dataclass(frozen=True)
 class Counting:
-    """The section [counting]: groups along the line of sight that add to a halo's richness.
-
-    A `fraction` of halos have one, which adds on average `gain` times their own richness. `depth`
-    is in comoving Mpc/h, as in a fit.
-    """
+    """The section [counting]: groups along the line of sight that add to a halo's richness."""
 
     fraction: float = 0.0
+    """The share of halos with a group projected on them. 0 turns counting off."""
     gain: float = 1.0
+    """A group's mean richness over the halo's own."""
     depth: float = 180.0
+    """The finder's reach in comoving Mpc/h, as in a fit."""
     kernel: Literal["parabola", "gaussian", "tophat"] = "parabola"
+    """`parabola`; or `gaussian` or `tophat`, with the same rms."""
 
 
 @dataclass(frozen=True)
 class GalaxyModel:
-    """The section [galaxies]: per comoving Mpc^3, with velocities in km/s and errors over 1 + z."""
+    """The section [galaxies]: a second tracer in the clusters' field."""
 
     density: float = 0.0
+    """Galaxies per Mpc^3; BOSS LOWZ has 1e-4. They go to `galaxies.fits`, with
+    `galaxy_randoms.fits`."""
     bias: float = 1.8
+    """Their linear bias."""
     dispersion: float = 300.0
+    """Their random velocity in km/s."""
     sigma_z: float = 0.0
+    """Their photo-z error over 1 + z."""
 
 
 @dataclass(frozen=True)
@@ -124,13 +163,16 @@ class Members:
     """The section [members]."""
 
     delta_scatter: float = 0.09
+    """The standard deviation of Delta."""
 
 
 @dataclass(frozen=True)
 class Conditions:
-    """The section [conditions]: the fractional change in density from centre to edge."""
+    """The section [conditions]: an observing condition that changes the density."""
 
     gradient: float = 0.0
+    """The fractional change in density from the footprint's centre to its far end. Randoms do not
+    follow it; `condition.fits` maps it."""
 
 
 @dataclass(frozen=True)
@@ -138,22 +180,34 @@ class HaloFile:
     """The section [halos]: a light cone, and the names of its columns."""
 
     file: Path | None = None
+    """A light cone of halos, in any table that a measurement reads."""
     table: str = ""
+    """As in a measurement's `[clusters]`."""
     cuts: str = ""
+    """As in a measurement's `[clusters]`."""
     angle_unit: Literal["degree", "radian"] | None = None
+    """As in a measurement's `[clusters]`."""
     ra: str = ""
+    """As in a measurement's `[clusters]`."""
     dec: str = ""
+    """As in a measurement's `[clusters]`."""
     z: str = ""
+    """Column of redshift, with the peculiar velocity. Usually `z_obs`, `z_spec`, `z` or
+    `redshift`."""
     mass: str = ""
+    """Column of M200m. Usually `m200m`, `m200b` or `mass`."""
     mass_unit: Literal["msun", "msun/h"] | None = None
+    """`Msun` or `Msun/h`. It is required with a file, and checked against the file's own unit."""
 
 
 @dataclass(frozen=True)
 class Output:
-    """The section [output]. `randoms` is their number over that of the clusters."""
+    """The section [output]."""
 
     folder: Path = Path("catalogs/mock")
+    """Where the files go. Only unchanged files from an earlier mock are replaced."""
     randoms: int = 30
+    """Randoms for each cluster."""
 
 
 @dataclass(frozen=True)
