@@ -232,6 +232,12 @@ GALAXY_PRIORS = {
     CROSS_SMALL_SCALE: (0.0, 0.15),
     GALAXY_MAGNIFICATION: (0.5, 1.5),
 }
+[PHOTOZ_PULL] = _declare(
+    "photoz",
+    ("pull", "photo-z pull",
+     "Shift of a photo-z towards the matter in the finder's kernel, over its first moment",
+     0.0, (-1, 2), "-0.4  0.15  0.7"),
+)
 [SKEWNESS] = _declare(
     "cells",
     ("skewness", "S₃", "Reduced skewness of a cell's density; 3 is log-normal",

@@ -12,9 +12,9 @@ from scipy.special import j1
 from clustercal.arrays import FloatArray, lagrange_basis
 from clustercal.data import Cells, Correlations, Sample
 from clustercal.errors import InputError
-from clustercal.parameters import BOOST, EXCESS, PHOTOZ_SCALE, SELECTION_BOOST
+from clustercal.parameters import EXCESS, PHOTOZ_SCALE
 from clustercal.parts import Context, Point, option
-from clustercal.probes.pair_sum import AngularTerms
+from clustercal.probes.pair_sum import BEYOND_LINEAR, AngularTerms
 from clustercal.probes.probe import Probe
 from clustercal.probes.projection import Physics, Projection, cluster_wtheta, plan_projection
 from clustercal.probes.wtheta import matter_terms
@@ -134,7 +134,7 @@ class CellProbe(Probe):
     """Predicts the variance of each sample's density contrast between the survey's cells."""
 
     Options = CellOptions
-    parameters = (*SELECTION_BOOST, PHOTOZ_SCALE)
+    parameters = (*BEYOND_LINEAR, PHOTOZ_SCALE)
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
@@ -159,7 +159,7 @@ class CellProbe(Probe):
         bias, terms = clusters.bias[..., np.newaxis], self.matter(point)
         terms = terms.reshape(*terms.shape[:-1], 4, *self.average.shape[1:])
         w = cluster_wtheta(np.moveaxis(terms, -3, 0), bias, bias)
-        if point.has(BOOST) or self.options.scale_dependence:
+        if any(map(point.has, BEYOND_LINEAR)) or self.options.scale_dependence:
             extra = self.beyond_linear(point, clusters.bias)
             w = w + extra.reshape(*extra.shape[:-1], *w.shape[-2:])
         return np.maximum(np.vecdot(self.average, w[..., np.newaxis, :, :]), 0)

@@ -15,13 +15,12 @@ from clustercal.data.line_of_sight import (
 from clustercal.parameters import (
     GALAXY_PHOTOZ_SCALE,
     PHOTOZ_SCALE,
-    SELECTION_BOOST,
-    SMALL_SCALE_ERROR,
     Parameter,
 )
 from clustercal.parts import Context, Point, option
 from clustercal.probes.galaxies import GalaxyTerms, Magnification, galaxy_parameters
 from clustercal.probes.pair_sum import (
+    BEYOND_LINEAR,
     PairSum,
     RadialShells,
     pair_layout,
@@ -111,7 +110,7 @@ class LineOfSightProbe(Probe):
     """Predicts xi(R, pi): the halos' core, the wings from selection, and redshift errors."""
 
     Options = LineOfSightPhysics
-    parameters: tuple[Parameter, ...] = (*SELECTION_BOOST, SMALL_SCALE_ERROR, PHOTOZ_SCALE)
+    parameters: tuple[Parameter, ...] = (*BEYOND_LINEAR, PHOTOZ_SCALE)
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
@@ -130,6 +129,7 @@ class LineOfSightProbe(Probe):
             scale_dependent=self.options.scale_dependence,
             linear=True,
         )
+        self.spectra.photometric = 1 - measured.redshifts.spec_fraction
         shells = [radial_shells(each.window) for each in samples]
         pairs = list(zip(layout.first.tolist(), layout.second.tolist(), strict=True))
         bins, pi_bin = np.unique(

@@ -7,7 +7,6 @@ plain weights on the wavenumbers, so this one sum serves xi(R, pi), w(theta) and
 Lengths are fiducial comoving Mpc, as in the data.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,11 +27,19 @@ from clustercal.halos.scale_dependence import (
     scale_dependence,
     unequal_mass_term,
 )
-from clustercal.parameters import DEPTH, SMALL_SCALE_ERROR
+from clustercal.parameters import DEPTH, PHOTOZ_PULL, SELECTION_BOOST, SMALL_SCALE_ERROR
 from clustercal.parts import Context, Point
 from clustercal.probes.projection import Physics
-from clustercal.selection.boost import kernel_depth, kernel_transform, sample_boost, trend_terms
+from clustercal.selection.boost import (
+    kernel_depth,
+    kernel_transform,
+    pull_transform,
+    sample_boost,
+    trend_terms,
+)
 
+# The parameters that make clusters more than linear tracers.
+BEYOND_LINEAR = (*SELECTION_BOOST, SMALL_SCALE_ERROR, PHOTOZ_PULL)
 # Beyond this the correlation of matter along the line of sight is negligible.
 _CORRELATED = 400.0
 # The finder's kernel passes next to nothing above this wavenumber, for any depth over 60 Mpc.
@@ -174,6 +181,7 @@ class PairSum:
     """The spectrum along the line of sight of each pair of samples, in each annulus.
 
     `linear` includes the terms of linear bias, which w(theta) has from its exact projection.
+    `photometric` is the share of each sample that is placed by its photo-z.
     """
 
     def __init__(
@@ -189,7 +197,8 @@ class PairSum:
     ) -> None:
         self.context, self.layout, self.k = context, layout, k
         self.trends = trend_terms(context.data)
-        self.terms = slice(0 if linear else 3, 8 if scale_dependent else 3)
+        self.terms, self.scale_dependent = slice(0 if linear else 3, None), scale_dependent
+        self.photometric = np.ones(len(self.trends))
         self.selected = int(np.searchsorted(k, SELECTION_K_MAX))
         self.tables = context.per_cosmology(
             name,
@@ -201,12 +210,12 @@ class PairSum:
 
     def _for_pairs(self, arrays: Arrays) -> tuple[FloatArray, FloatArray, FloatArray]:
         spectra = arrays["spectra"]
-        halo, selection = (
-            each.reshape(*each.shape[:-2], math.prod(each.shape[-2:]))
-            for each in (spectra[..., self.terms, :, :], spectra[..., :2, :, : self.selected])
-        )
+        halo, selection = spectra[..., self.terms, :, :], spectra[..., :2, :, : self.selected]
+        halo = halo.reshape(*halo.shape[:-2], -1)
         if spectra.ndim == 4:
-            halo, selection = halo[self.layout.group], selection[self.layout.group]
+            halo, selection = halo[self.layout.group], selection[np.newaxis]
+        # The density and density-velocity terms, as [pair, point, term, annulus, k].
+        selection = selection.swapaxes(0, 1)[self.layout.group]
         return halo, selection, arrays["unit"]
 
     def _summed(self, factors: FloatArray, table: FloatArray) -> FloatArray:
@@ -232,11 +241,13 @@ class PairSum:
         layout, (halo, selection, unit) = self.layout, self.tables(point.cosmology)
         depth = kernel_depth(point, layout.z, self.context.data.proxy.pivot_z) * unit
         boost = sample_boost(point, self.trends)
+        pull = point.get(PHOTOZ_PULL) * self.photometric
         if galaxies := bias.shape[-1] - len(self.trends):
-            boost = np.pad(np.atleast_2d(boost), ((0, 0), (0, galaxies)))
-        bias, extra, error, _ = np.broadcast_arrays(
+            boost, pull = (np.pad(np.atleast_2d(x), ((0, 0), (0, galaxies))) for x in (boost, pull))
+        bias, extra, pull, error, _ = np.broadcast_arrays(
             np.atleast_2d(bias),
             boost * bias,
+            pull,
             point.get(SMALL_SCALE_ERROR) if small_scale is None else small_scale[:1].T,
             depth[..., :1],
         )
@@ -244,22 +255,29 @@ class PairSum:
         nu = peak_height_of(bias.T)
         nu_a, nu_b = nu[layout.first], nu[layout.second]
         x, both = (nu_a + nu_b) / 2 - PIVOT_PEAK_HEIGHT, a * b
-        factors = [both, a + b, np.ones_like(a), both, both * x, both * x**2]
+        halos = both * self.scale_dependent
+        factors = [both, a + b, np.ones_like(a), halos, halos * x, halos * x**2]
         factors += [
-            both * (nu_a - nu_b) ** 2,
+            halos * (nu_a - nu_b) ** 2,
             both * (error.T[0] if small_scale is None else small_scale),
         ]
         shape = (*a.shape, layout.r_edges.shape[1], -1)
         spectra = self._summed(np.stack(factors, axis=-1)[..., self.terms], halo).reshape(shape)
-        if extra.any():
-            s_a, s_b = extra.T[layout.first], extra.T[layout.second]
-            once = self._summed(np.stack([s_a * b + a * s_b, s_a + s_b], axis=-1), selection)
-            twice = self._summed((s_a * s_b)[..., np.newaxis], selection[..., :1, :])
-            phase = np.atleast_2d(depth).T[..., np.newaxis] * self.k[: self.selected]
-            kernel = kernel_transform(phase)[layout.group, :, np.newaxis]
-            spectra[..., : self.selected] += kernel * (
-                once.reshape(shape) + kernel * twice.reshape(shape)
-            )
+        if not (extra.any() or pull.any()):
+            return spectra
+        phase = np.atleast_2d(depth).T[..., np.newaxis] * self.k[: self.selected]
+        kernel, flow = kernel_transform(phase), pull_transform(phase)
+        # What selection and the pull add to each sample's response, as [pair, point, k].
+        s_a, s_b = (
+            extra.T[end, :, np.newaxis] * kernel[layout.group]
+            + pull.T[end, :, np.newaxis] * flow[layout.group]
+            for end in (layout.first, layout.second)
+        )
+        on_density = s_a * b[..., np.newaxis] + s_b * (a[..., np.newaxis] + s_a)
+        spectra[..., : self.selected] += (
+            on_density[:, :, np.newaxis] * selection[:, :, 0]
+            + (s_a + s_b)[:, :, np.newaxis] * selection[:, :, 1]
+        )
         return spectra
 
 

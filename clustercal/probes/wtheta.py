@@ -11,9 +11,9 @@ from clustercal.data import Correlations, DataSet, Sample
 from clustercal.data.correlations import describe_angles
 from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
 from clustercal.errors import InputError
-from clustercal.parameters import BOOST, PHOTOZ_SCALE, SELECTION_BOOST
+from clustercal.parameters import PHOTOZ_SCALE
 from clustercal.parts import Context, Point
-from clustercal.probes.pair_sum import AngularTerms
+from clustercal.probes.pair_sum import BEYOND_LINEAR, AngularTerms
 from clustercal.probes.probe import Probe, photoz_scales
 from clustercal.probes.projection import (
     Physics,
@@ -115,7 +115,7 @@ class WthetaProbe(Probe):
     """Applies the samples' biases to the projected correlations of matter."""
 
     Options = Physics
-    parameters = (*SELECTION_BOOST, PHOTOZ_SCALE)
+    parameters = (*BEYOND_LINEAR, PHOTOZ_SCALE)
 
     @cached_property
     def rows(self) -> Correlations:
@@ -135,7 +135,7 @@ class WthetaProbe(Probe):
 
     def is_beyond_linear(self, point: Point) -> bool:
         """Say whether w needs more of the cosmology than the four matter terms."""
-        return point.has(BOOST) or self.options.scale_dependence
+        return any(map(point.has, BEYOND_LINEAR)) or self.options.scale_dependence
 
     def predict(
         self, point: Point, clusters: Clusters, terms: FloatArray | None = None

@@ -45,6 +45,18 @@ def kernel_transform(x: FloatArray) -> FloatArray:
     return 3 * (np.sin(x) / x - np.cos(x)) / x**2
 
 
+def pull_transform(x: FloatArray) -> FloatArray:
+    """Return the contrast that pulled photo-zs add, per unit pull and of matter's, at k depth = x.
+
+    Notes
+    -----
+    A cluster's photo-z is a mean over its members, projected ones included. It so moves by
+    pull times the integral of l G(l) delta(l) dl, where G is a unit Gaussian with the kernel's rms.
+    The convergence of that flow is (k sigma)^2 G(k), with sigma^2 = depth^2 / 5.
+    """
+    return x**2 / 5 * np.exp(-(x**2) / 10)
+
+
 def selection_boost(table: HaloTable, b0: Value, mass_slope: Value) -> FloatArray:
     """Return the factor on the large-scale bias of selected halos, indexed [..., 1, mass].
 

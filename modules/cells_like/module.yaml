@@ -85,7 +85,16 @@ inputs:
     depth_z_slope:
       meaning: 'Power of 1 + z in the depth (optional: 0)'
       type: real
+  halo_bias:
+    small_scale:
+      meaning: 'Fractional error of the halos'' correlation at 8 Mpc/h, which falls as 1 / r^2 (optional:
+        0)'
+      type: real
   photoz:
+    pull:
+      meaning: 'Shift of a photo-z towards the matter in the finder''s kernel, over its first moment (optional:
+        0)'
+      type: real
     scatter_scale:
       meaning: 'Factor on every photo-z error (optional: 1)'
       type: real

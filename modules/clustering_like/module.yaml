@@ -114,6 +114,10 @@ inputs:
         0)'
       type: real
   photoz:
+    pull:
+      meaning: 'Shift of a photo-z towards the matter in the finder''s kernel, over its first moment (optional:
+        0)'
+      type: real
     scatter_scale:
       meaning: 'Factor on every photo-z error (optional: 1)'
       type: real

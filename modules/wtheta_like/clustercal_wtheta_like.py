@@ -15,8 +15,8 @@ from clustercal.host.patches import module_functions
 from clustercal.host.stage import Setup, Stage
 from clustercal.inference.likelihood import build_likelihood, of_pair, within_angles
 from clustercal.inference.mask import require_sound_mask
-from clustercal.parameters import SELECTION_BOOST, SMALL_SCALE_ERROR
 from clustercal.parts import option
+from clustercal.probes.pair_sum import BEYOND_LINEAR
 from clustercal.probes.wtheta import served_rows
 
 
@@ -110,7 +110,7 @@ class WthetaLikelihood(Stage):
 
     Options = WthetaOptions
     takes_cosmologies = True
-    parameters = (*SELECTION_BOOST, SMALL_SCALE_ERROR)
+    parameters = BEYOND_LINEAR
     uses_cosmology = False
 
     @classmethod
@@ -138,8 +138,6 @@ class WthetaLikelihood(Stage):
             options.correction or "hartlap",
             fitted=sum(high > low for low, high in self.model.context.ranges.values()),
         )
-        if not self.probe.options.scale_dependence:
-            self.parameters = SELECTION_BOOST
         self.kept = np.flatnonzero(self.keep)
 
     def run(self, block: DataBlock) -> None:

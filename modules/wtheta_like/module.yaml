@@ -61,6 +61,11 @@ inputs:
       meaning: 'Fractional error of the halos'' correlation at 8 Mpc/h, which falls as 1 / r^2 (optional:
         0)'
       type: real
+  photoz:
+    pull:
+      meaning: 'Shift of a photo-z towards the matter in the finder''s kernel, over its first moment (optional:
+        0)'
+      type: real
   matter_w:
     terms:
       meaning: From the matter_w module

@@ -47,7 +47,7 @@ def predict(errors, values, cosmology=None, physics=(True, False), ranges=None):
     return probe.predict(Point(values, cosmology or universe()), Clusters(np.array([BIAS])))
 
 
-def in_three_dimensions(true, damping, boost, depth):
+def in_three_dimensions(true, damping, boost, depth, pull=0.0):
     """Integrate P(k) (b + f mu^2 + boost b K)^2 over both components of k."""
     z = np.array([0.25])
     across = true.distance(z) / fiducial_distance(z)
@@ -57,7 +57,11 @@ def in_three_dimensions(true, damping, boost, depth):
     power = np.interp(k, table, true.power(table, z, nonlinear=True)[0]) * np.exp(-((k / 2.5) ** 4))
     lag = np.linspace(-1, 1, 401)
     kernel = np.cos(np.outer(k_par, lag) * depth / true.h0) @ (1 - lag**2) / np.sum(1 - lag**2)
-    power *= (BIAS + true.growth_rate(z) * (k_par / k) ** 2 + boost * BIAS * kernel) ** 2
+    rms = depth / true.h0 / 5**0.5
+    reach = 6 * rms * lag
+    moved = np.sin(np.outer(k_par, reach)) @ (reach * np.exp(-((reach / rms) ** 2) / 2))
+    pulled = pull * k_par * moved / np.sum(np.exp(-((reach / rms) ** 2) / 2))
+    power *= (BIAS + true.growth_rate(z) * (k_par / k) ** 2 + boost * BIAS * kernel + pulled) ** 2
     volume_z = np.cbrt(np.linspace(0.1**3, 0.4**3, 50))  # where the pairs are
     power *= np.mean(damping(np.outer(fiducial_slope(volume_z), k_par * along)), axis=0)
     power *= np.exp(-((4 * k_par * along) ** 2))
@@ -100,6 +104,13 @@ def test_xi_is_the_transform_of_the_clusters_spectrum(errors, damping, boost, de
     values = {"selection_bias.boost": boost, "selection_bias.depth": depth}
     found = predict(errors, values, universe(**changes))
     expected = in_three_dimensions(universe(**changes), damping, boost, depth)
+    assert_allclose(found, expected, rtol=0.005, atol=5e-4)
+
+
+def test_pulled_photoz_converge_on_matter():
+    values = {"selection_bias.boost": 0.3, "photoz.pull": 0.5}
+    found = predict(RedshiftErrors(np.zeros(1)), values)
+    expected = in_three_dimensions(universe(), lambda k: gaussian(1)(k) ** 2, 0.3, 180.0, 0.5)
     assert_allclose(found, expected, rtol=0.005, atol=5e-4)
 
 

@@ -76,6 +76,7 @@ def mock_fits(count, *overrides):
     for seed in range(101, 101 + count):  # The first hundred served to design the priors.
         data = mocks.measure_mock(plan, mocks.draw_clusters(plan, seed), settings, seed, centres)
         held = {"halo_bias.b_scaling": 0, "halo_bias.small_scale": 0, "projection.f": 0}
+        held["photoz.pull"] = 0
         held["mass_richness.sigma"] = data.truth["mass_richness--sigma"]
         yield data, summarise(default_posterior(data, LINEAR, held))
 
