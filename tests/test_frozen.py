@@ -44,6 +44,7 @@ def test_a_version_2_data_vector_loses_nothing_in_being_read(tmp_path):
     data = read_datavector(FROZEN / "wtheta_v2.fits")
     assert [sample.count for sample in data.samples] == [89, 55, 99, 84]
     assert (data.wtheta.rough.sum(), data.wtheta.jackknife.patches) == (6, 100)
+    assert (data.line_of_sight.error > 0).all()
     assert_written_again(FROZEN / "wtheta_v2.fits", tmp_path, {})
 
 

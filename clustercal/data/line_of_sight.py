@@ -1,6 +1,6 @@
 """Correlations in bins of transverse and line-of-sight separation, xi(R, pi)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 
 import numpy as np
@@ -132,7 +132,7 @@ class SeparationCovariance:
     cell: IntArray
     four_clusters: FloatArray
     three_clusters: FloatArray
-    modes: FloatArray
+    modes: FloatArray = field(default_factory=lambda: np.zeros((0, 0)))
 
 
 @dataclass(frozen=True)
