@@ -28,6 +28,7 @@ _NEIGHBOURS = 4
 _WORDS = {
     r"(?<=\s)clusters(?![\w/-]|\.\w)|^clusters(?= )": "galaxies",
     r"(?<=\s)cluster(?![\w/-]|\.\w)": "galaxy",
+    "to its errors": "to its shot noise",
     r"\[randoms\] file": "[galaxies] randoms",
     r"\[randoms\] z\b": "[galaxies] randoms_z",
     r"\[randoms\]": "[galaxies]",

@@ -8,13 +8,14 @@ from astropy.cosmology import FlatLambdaCDM
 from astropy.table import Table
 from numpy.testing import assert_allclose
 
-from clustercal import InputError, read_datavector
+from clustercal import InputError, Model, read_datavector
 from clustercal.catalogs.galaxies import GalaxyFile, GalaxySurvey, read_galaxies
 from clustercal.config import read_config
 from clustercal.data import write_datavector
 from clustercal.files import shipped_root
 from clustercal.measure import read_settings
 from clustercal.measure.analytic import _universe
+from clustercal.measure.blinding import Shift, blind
 from clustercal.probes.line_of_sight_covariance import geometry_terms, mask_modes
 from tests.cones import initialised_posterior
 
@@ -132,6 +133,23 @@ def test_init_writes_the_parameters_and_the_default_fit_uses_every_kind_of_row(p
     )
     assert set(kind) == {0, 1, 2}
     assert np.array_equal(low != high, kind > 0)
+
+
+@pytest.mark.validation
+def test_blind_rows_with_galaxies_move_onto_the_shifted_model(partial):
+    model, measured, phrase = Model(partial), partial.line_of_sight, "seven green herons"
+    values = {"mass_richness.ln_a": 33.4, "mass_richness.alpha": 1.2, "mass_richness.beta": 0.0}
+    values |= {"selection_bias.boost": 0.1, "galaxies.b_z2": 1.6}
+    before, after = (
+        model.predict(x, "line_of_sight") for x in (values, Shift.of(phrase).applied(values))
+    )
+    exact = replace(measured, rows=replace(measured.rows, xi=before), factors=None)
+    hidden = blind(replace(partial, line_of_sight=exact), phrase)
+    assert hidden.galaxy_wtheta is None
+    for kind in range(3):
+        own = measured.galaxy_ends == kind
+        missed = np.linalg.norm((hidden.line_of_sight.rows.xi - after)[own])
+        assert missed < 0.2 * np.linalg.norm((after - before)[own])
 
 
 def test_galaxies_that_miss_the_clusters_are_refused(toy, galaxies):

@@ -1,5 +1,9 @@
 """The default fit with galaxies, on N-body cones and on mocks."""
 
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import numpy as np
 import pytest
 from astropy.table import Table, vstack
@@ -39,23 +43,35 @@ def with_satellites(folder, number, scratch):
     return file
 
 
-@pytest.mark.parametrize(("spectra", "satellites"), [(0.0, False), (0.8, False), (0.0, True)])
-def test_the_cones_give_back_their_mass(public_data, tmp_path, spectra, satellites):
-    ln_a, pulls = [], []
+@cache
+def cone_masses(folder, spectra, satellites):
+    """Return each cone's ln A and its error, once its two biases of the clusters agree."""
+    found = []
     for number in 1, 2, 3:
-        file = public_data / "nbody" / f"cone{number}_galaxies.fits"
-        file = with_satellites(public_data, number, tmp_path) if satellites else file
-        galaxies = f"galaxies.file={file}", "galaxies.multiple=10"
-        data = measure_cone(public_data, number, "LAMBDA", spectra, *galaxies)
-        values = UNLENSED | {"mass_richness.sigma": 0.375, "projection.f": 0}
-        posterior = initialised_posterior(tmp_path / str(number), data, values=values)
+        with TemporaryDirectory() as scratch:
+            file = folder / "nbody" / f"cone{number}_galaxies.fits"
+            file = with_satellites(folder, number, Path(scratch)) if satellites else file
+            galaxies = f"galaxies.file={file}", "galaxies.multiple=10"
+            data = measure_cone(folder, number, "LAMBDA", spectra, *galaxies)
+            values = UNLENSED | {"mass_richness.sigma": 0.375, "projection.f": 0}
+            posterior = initialised_posterior(Path(scratch), data, values=values)
         fit = clustercal.best_fit(posterior)
         ratio, error = own_over_cross_bias(posterior, fit)
-        ln_a.append(fit.point[fit.names.index(LN_A)])
-        pulls.append((ratio - 1) / error)
-    print(f"\nln A {np.round(ln_a, 3)}; own over cross bias, in sigma: {np.round(pulls, 1)}")
-    assert np.mean(ln_a) == pytest.approx(TRUE_LN_A["LAMBDA"], abs=0.1)
-    assert np.max(np.abs(pulls)) < 3
+        assert ratio == pytest.approx(1, abs=3 * error)
+        found.append([each[fit.names.index(LN_A)] for each in (fit.point, fit.error)])
+    print(f"\n{spectra:.0%} spectra, satellites {satellites}: ln A {np.round(found, 3).tolist()}")
+    return np.transpose(found)
+
+
+@pytest.mark.parametrize("spectra", [0.0, 0.8])
+def test_the_cones_give_back_their_mass(public_data, spectra):
+    ln_a, _ = cone_masses(public_data, spectra, False)
+    assert ln_a.mean() == pytest.approx(TRUE_LN_A["LAMBDA"], abs=0.1)
+
+
+def test_many_satellites_move_the_mass_by_under_half_its_error(public_data):
+    (plain, error), (crowded, _) = (cone_masses(public_data, 0.0, x) for x in (False, True))
+    assert abs(np.mean(crowded - plain)) < error.mean() / 2
 
 
 def test_small_mocks_are_covered_and_fit(tmp_path):
