@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
 
@@ -79,10 +79,23 @@ def build_layer(
         return build_deep_tree(group, centres, workers)
 
     if sum(len(own.distance) for own in randoms) > MOST_RANDOMS_HELD:
-        groups = Trees(n_groups, lru_cache(maxsize=1)(tree))
+        groups = Trees(n_groups, _only_the_last(tree))
     else:
         groups = Trees(n_groups, list(map(tree, range(n_groups))).__getitem__)
     return Layer(build_deep_tree(data, centres, workers), groups)
+
+
+def _only_the_last(build: Callable[[int], DeepTree]) -> Callable[[int], DeepTree]:
+    """Keep one tree. Unlike `lru_cache`, let go of it before building the next."""
+    held: dict[int, DeepTree] = {}
+
+    def tree(g: int) -> DeepTree:
+        if g not in held:
+            held.clear()
+            held[g] = build(g)
+        return held[g]
+
+    return tree
 
 
 def estimate_xi(

@@ -25,7 +25,9 @@ def group_rows(randoms: Points, n_groups: int) -> list[IntArray] | list[slice]:
         return [slice(None)]
     group = (random_keys(randoms, _SEED) % n_groups).astype(np.min_scalar_type(n_groups))
     ends = np.cumsum(np.bincount(group, minlength=n_groups))
-    return np.split(np.argsort(group, kind="stable"), ends[:-1])
+    return np.split(
+        np.argsort(group, kind="stable").astype(np.min_scalar_type(len(group))), ends[:-1]
+    )
 
 
 def matched_groups(n_first: int, n_second: int) -> list[tuple[int, int]]:

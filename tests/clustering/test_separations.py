@@ -171,3 +171,14 @@ def test_any_number_of_threads_gives_the_same_bits(brute):
         layer = build_layer(data, randoms, 1, centres, workers)
         found.append(estimate_xi(layer, layer, R_EDGES, PI_EDGES, workers).realisations)
     assert_array_equal(*found)
+
+
+def test_groups_built_one_at_a_time_give_the_same_estimate(brute, monkeypatch):
+    rng = np.random.default_rng(5)
+    data, randoms = ([cone(brute, rng, n, 0.05)] for n in (80, 900))
+    centres, found = brute.to_vectors(brute.cap(rng, 4, 0.05)), []
+    for most in 1000, 100:
+        monkeypatch.setattr("clustercal.clustering.separations.MOST_RANDOMS_HELD", most)
+        layer = build_layer(data, randoms, 3, centres, ONE)
+        found.append(estimate_xi(layer, layer, R_EDGES, PI_EDGES, ONE).realisations)
+    assert_array_equal(*found)
