@@ -47,7 +47,7 @@ def camb_linear(cosmology: Cosmology, z: FloatArray, k_max: float) -> Arrays:
     results = _run(cosmology, z, k_max)
     k, _, total = _spectrum(results, "delta_tot")
     tables = {"k": k, "total": total, "cold": _spectrum(results, "delta_nonu")[2]}
-    return tables | {"hubble": results.h_of_z(z), "sigma_8": np.array(results.get_sigma8_0())}
+    return tables | {"hubble": results.h_of_z(z)}
 
 
 @lru_cache(maxsize=64)

@@ -14,7 +14,7 @@ import scipy  # loads scipy.interpolate, which is slow to import, on first use
 from clustercal.arrays import Arrays, FloatArray, lagrange_basis
 from clustercal.cache import cached_arrays
 from clustercal.cosmology import approximate
-from clustercal.cosmology.approximate import FINE_K, FINE_STEP
+from clustercal.cosmology.approximate import FINE_K
 from clustercal.cosmology.camb import camb_linear, table_redshifts
 from clustercal.cosmology.gaussian_process import GaussianProcess, fit_process
 from clustercal.cosmology.prior_box import PriorBox, progress
@@ -27,6 +27,7 @@ MOST_RUNS = 78
 _SHORT_K = 2.0
 _LONG_EVERY = 4
 _OVERSHOOT = 1.05  # CAMB's last wavenumber, over the one that it is asked for
+_SPARSE_DENSITY = 4.5  # CAMB's wavenumbers per unit ln k, beyond the acoustic peaks
 _NODES = np.exp(
     np.r_[
         np.linspace(np.log(5e-5), np.log(4e-3), 16, endpoint=False),
@@ -63,10 +64,20 @@ def _on_fine_grid(k: FloatArray, power: FloatArray) -> FloatArray:
     return np.exp(spline(inside) + spline(np.log(k[-1:]), 1) * (np.log(FINE_K) - inside))
 
 
-def _sigma_8(h0: float, fine: FloatArray) -> float:
-    x = 8 / h0 * FINE_K
+def _top_hat_sum(h0: float, k: FloatArray, power: FloatArray) -> float:
+    x = 8 / h0 * k
     window = 3 * (np.sin(x) / x - np.cos(x)) / x**2
-    return math.sqrt((FINE_K**3 * window**2) @ fine * FINE_STEP / (2 * np.pi**2))
+    return math.sqrt(np.trapezoid(k**3 * power * window**2, np.log(k)) / (2 * np.pi**2))
+
+
+def _sigma_8(h0: float, fine: FloatArray, sparse_from: float, last: float) -> float:
+    """Return sigma_8 as CAMB sums it, since that is what the parameter means there.
+
+    Its wavenumbers are sparse from about 0.4 / Mpc, which moves the sum by up to 0.08%.
+    """
+    steps = 1 + int(_SPARSE_DENSITY * math.log(last / _OVERSHOOT / sparse_from))
+    k = np.append(FINE_K[sparse_from > FINE_K], np.geomspace(sparse_from, last, steps + 1))
+    return _top_hat_sum(h0, k, np.exp(np.interp(np.log(k), np.log(FINE_K), np.log(fine))))
 
 
 def _hubble(cosmology: Cosmology, z: FloatArray) -> FloatArray:
@@ -106,10 +117,8 @@ class Emulator:
         )
         spline = scipy.interpolate.CubicSpline(np.log(found["k"]), np.log(spectra), axis=-1)
         near, tail = np.split(spline(np.log(np.clip(k, *found["k"][[0, -1]]))), [len(_NODES)], -1)
-        # CAMB's sigma_8 is a coarser sum than ours, and it is CAMB's that the parameter means.
-        sigma_8 = found["sigma_8"] / _sigma_8(run.h0, _on_fine_grid(found["k"], found["total"][0]))
-        others = np.log(np.append(found["hubble"] / _hubble(run, self._z), sigma_8))
-        return np.append(near, others), (tail - near[..., -1:]).ravel()
+        hubble = np.log(found["hubble"] / _hubble(run, self._z))
+        return np.append(near, hubble), (tail - near[..., -1:]).ravel()
 
     @cached_property
     def _processes(self) -> tuple[GaussianProcess, GaussianProcess]:
@@ -125,7 +134,7 @@ class Emulator:
     @property
     def error(self) -> float:
         """The rms error of P(k), in bands of k, that three runs in four have if left out."""
-        left_out = self._processes[0].left_out[:, : -len(_TIMES) - 1]
+        left_out = self._processes[0].left_out[:, : -len(_TIMES)]
         errors = left_out.reshape(len(self.runs), -1, len(_NODES))[..., -10 * _BAND :]
         bands = errors.reshape(len(errors), -1, _BAND).mean(axis=-1)
         rms = bands.std(axis=1) if self.box.has_sigma_8 else np.sqrt(np.mean(bands**2, axis=1))
@@ -140,28 +149,42 @@ class Emulator:
     def _between_times(self, z: FloatArray) -> FloatArray:
         return lagrange_basis(_TIMES, 2 * np.log1p(z) / np.log1p(self._z[-1]) - 1)
 
-    def _correction(self, cosmology: Cosmology) -> tuple[FloatArray, FloatArray, float]:
-        """Return ln of the factors on the spectra [species, time, k], on H and on sigma_8."""
+    def _correction(self, cosmology: Cosmology) -> tuple[FloatArray, FloatArray]:
+        """Return ln of the factors on the spectra [species, time, k] and on H."""
         if not self.runs:
-            return np.zeros((2, len(_TIMES), len(_NODES) + len(self._tail))), 0 * _TIMES, 0.0
+            return np.zeros((2, len(_TIMES), len(_NODES) + len(self._tail))), 0 * _TIMES
         vector, tail = (each(_coordinates(cosmology)) for each in self._processes)
-        near = vector[: -len(_TIMES) - 1].reshape(2, len(_TIMES), -1)
+        near = vector[: -len(_TIMES)].reshape(2, len(_TIMES), -1)
         tail = near[..., -1:] + tail.reshape(2, len(_TIMES), -1)
-        # The error of CAMB's sum is noise of 4e-4, so only its mean can be learnt.
-        on_sigma_8 = self._processes[0].mean[-1]
-        return np.concatenate([near, tail], axis=-1), vector[-len(_TIMES) - 1 : -1], on_sigma_8
+        return np.concatenate([near, tail], axis=-1), vector[-len(_TIMES) :]
+
+    @cached_property
+    def _summing(self) -> tuple[FloatArray, float]:
+        """For `_sigma_8`: ln `sparse_from` as a plane in the densities, and the factor left."""
+        if not self.runs:
+            return np.array([-1.0, 0.0, 0.0]), 1.0
+        starts, left = [], []
+        for run, found in zip(self.runs, map(self._camb, self.runs), strict=True):
+            k, power = found["k"], found["total"][0]
+            starts.append(k[1:][np.diff(np.log(k)) < 0.5 / _SPARSE_DENSITY][-1])
+            ours = _sigma_8(run.h0, _on_fine_grid(k, power), starts[-1], k[-1])
+            left.append(_top_hat_sum(run.h0, k, power) / ours)
+        design = np.array([[1, *_coordinates(run)[:2]] for run in self.runs])
+        return np.linalg.lstsq(design, np.log(starts))[0], float(np.median(left))
 
     def __call__(self, cosmology: Cosmology) -> Universe:
         """Return what `camb_universe` would."""
         c, k = cosmology, np.append(_wavenumbers(cosmology), self._tail)
         z, z_power = table_redshifts(self.box.z_max)
-        on_spectra, on_hubble, on_sigma_8 = self._correction(c)
+        on_spectra, on_hubble = self._correction(c)
         linear, cold = np.exp(self._between_times(z_power) @ on_spectra) * approximate.smooth_power(
             c, k, z_power
         )
         fine, scale = _on_fine_grid(k, linear), 1.0
         if c.sigma_8 is not None:
-            scale = (c.sigma_8 / _sigma_8(c.h0, fine[0]) / math.exp(on_sigma_8)) ** 2
+            plane, left = self._summing
+            sparse_from = math.exp(plane[0] + plane[1:] @ _coordinates(c)[:2])
+            scale = (c.sigma_8 / left / _sigma_8(c.h0, fine[0], sparse_from, k[-1])) ** 2
         hubble = _hubble(c, z) * np.exp(self._between_times(z) @ on_hubble)
         total = Universe(
             h0=c.h0,

@@ -80,5 +80,6 @@ def fit_polynomial(
     for _ in range(3):
         coefficients = np.linalg.lstsq(used * design, used * scores)[0]
         misfit = weights * np.linalg.norm(design @ coefficients - scores, axis=1)
-        used = (weights / np.hypot(1, misfit / (_WILD * np.median(misfit) + 1e-300)))[:, np.newaxis]
+        usual = np.median(misfit[weights == weights.max()]) + 1e-300
+        used = (weights / np.hypot(1, misfit / (_WILD * usual)))[:, np.newaxis]
     return Polynomial(exponents, coefficients, np.ascontiguousarray(components))

@@ -154,9 +154,9 @@ class _Training:
             )
         return found
 
-    def _fit(self, x: FloatArray, y: FloatArray, weights: FloatArray) -> Polynomial:
+    def _fit(self, x: FloatArray, y: FloatArray, weights: FloatArray, least: float) -> Polynomial:
         exponents = leading_terms(self.box.rates, int(len(x) / _POINTS_PER_TERM))
-        return fit_polynomial(exponents, x, y, weights, self.tolerance.min() / 30)
+        return fit_polynomial(exponents, x, y, weights, least * self.tolerance.min())
 
     def over_the_box(self) -> Arrays:
         """Add points until the test points are within the tolerance, or more would be wasteful."""
@@ -170,7 +170,7 @@ class _Training:
             signs = np.where(self.signed, 0.0, list(map(_common_sign, zip(*every, strict=True))))
             coding = _Coding.of(every[0], signs)
             x, y = np.array(positions), np.array(list(map(coding.encode, every)))
-            polynomial = self._fit(x[tests:], y[tests:], np.ones(len(x) - tests))
+            polynomial = self._fit(x[tests:], y[tests:], np.ones(len(x) - tests), 0.01)
             errors = np.array(list(map(coding.error, polynomial(x[:tests]), y)))
             error = np.quantile(errors, 0.9, axis=0) / self.tolerance
             if error.max() <= 1 or count >= most:
@@ -185,7 +185,8 @@ class _Training:
         sound = np.isfinite(y).all(axis=1)
         x, y = np.r_[spread, np.array(positions)[sound]], np.r_[rough.polynomial(spread), y[sound]]
         weights = np.where(np.arange(len(x)) < len(spread), 0.03 / max(1, rough.error.max()), 1)
-        return asdict(self._fit(x, y, weights))
+        # Components that are slight beside an array's rms still matter on large scales.
+        return asdict(self._fit(x, y, weights, 0.003))
 
 
 def _common_sign(arrays: Outputs) -> float:

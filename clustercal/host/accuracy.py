@@ -24,7 +24,7 @@ CHECKED_POINTS = 4
 _TRIAL_POINTS, _TRIAL_ALLOWED = 6, 0.06
 _ROUNDS, _MOST_POINTS = 3, 1500
 _BLOCK, _MOST_BLOCKS = 150, 20  # steps of the trial chain
-_WIDER = 1.4  # The trial chain is short, and the tails matter too.
+_WIDER = (1.1, 1.4, 2.0)  # The trial chain is short, and the tails matter too.
 _FAR_OUTSIDE_TOLERANCE = 3.0
 
 log = logging.getLogger("clustercal")
@@ -77,7 +77,7 @@ def _cosmologies(posterior: Posterior, context: Context, points: FloatArray) -> 
     }
     positions = box.position(Cosmologies(**{name: values[name] for name, _, _ in box.limits}))
     centre = positions.mean(axis=0)
-    return box.around(centre + _WIDER * (positions - centre))
+    return box.around(centre + np.resize(_WIDER, (len(points), 1)) * (positions - centre))
 
 
 def _as_rows(cosmologies: Sequence[Cosmology]) -> FloatArray:

@@ -41,10 +41,10 @@ def runs(tmp_path, monkeypatch):
     def linear(cosmology, z, k_max):
         cosmology.require_physical()
         made.append(cosmology)
-        k = np.geomspace(5e-5, 1.05 * k_max, 100)
+        k = np.geomspace(5e-5, 1.05 * k_max, 130)
         power = toy_power(cosmology, k, z)
         hubble = cosmology.h0 / 2997.9 * approximate.squared_expansion(cosmology, z) ** 0.5
-        return {"k": k, "total": power, "cold": power, "hubble": hubble, "sigma_8": np.array(1.0)}
+        return {"k": k, "total": power, "cold": power, "hubble": hubble}
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(emulator, "camb_linear", linear)
