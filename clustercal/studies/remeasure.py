@@ -37,6 +37,8 @@ def measurement(study: Study, changes: Mapping[str, Any] = {}) -> measure.Settin
             "The data vector does not record a catalogue to measure again. Give a measurement "
             "config with -p study.config=FILE."
         )
+    if changes.get("line_of_sight.edges") == "none":  # Galaxies are fitted only there.
+        config.sections.pop("galaxies", None)
     settings = measure.read_settings(config)
     if settings.blinding.phrase:
         raise InputError(
