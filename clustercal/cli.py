@@ -65,6 +65,11 @@ def _parser() -> argparse.ArgumentParser:
     report = command("report", "report:run", "summarise chains as a page, figures and JSON")
     report.add_argument("chains", metavar="CHAIN", nargs="+")
     report.add_argument("--output", metavar="DIR", required=True)
+    report.add_argument("--labels", metavar="TEXT", nargs="+", help="a name for each chain")
+    report.add_argument(
+        "--parameters", metavar="NAME", nargs="+", default=(), help="those of the corner plot"
+    )
+    report.add_argument("--style", metavar="STYLE", help="a Matplotlib style's name or file")
     _add_overrides(report, "the chains' pipeline, such as clustercal.data_file if it has moved")
 
     masses = command("masses", "masses:run", "add calibrated masses to a catalogue")

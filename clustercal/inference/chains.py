@@ -23,6 +23,7 @@ MARKOV_SAMPLERS = ("emcee", "zeus", "metropolis")
 NESTED_SAMPLERS = ("nautilus", "dynesty", "multinest", "polychord")
 PRIOR_SAMPLERS = ("apriori", "grid")
 POINT_SAMPLERS = ("maxlike", "fisher")
+ChainPaths = str | Path | Sequence[str | Path]
 
 
 @dataclass(frozen=True)
@@ -206,8 +207,26 @@ def same_posterior(a: ChainFile, b: ChainFile) -> bool:
     )
 
 
-def read_chains(paths: Sequence[str | Path]) -> list[Chain]:
-    """Read files of any sampler. Those of one posterior and one sampler are joined."""
+def read_chains(paths: ChainPaths) -> list[Chain]:
+    """Read the chains of any sampler, and remove their burn-in.
+
+    Parameters
+    ----------
+    paths
+        One file or several. Those of one posterior and one sampler are joined.
+
+    Returns
+    -------
+    A chain for each posterior: `names`, `samples` indexed [sample, parameter], `weights`, `mean`
+    and `sd`. Quote it only if it is `converged`; `problem` says why not.
+
+    Examples
+    --------
+    >>> [chain] = clustercal.read_chains("output/sdss_dr8_emcee.txt")
+    >>> chain.converged, chain.names[0]
+    (True, 'mass_richness--ln_a')
+    """
+    paths = [paths] if isinstance(paths, str | Path) else paths
     groups: list[list[ChainFile]] = []
     for path in (each for given in paths for each in chain_paths(given)):
         file = read_chain_file(path)

@@ -4,9 +4,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 
-def run(chains: Sequence[str | Path], output: str | Path, overrides: Sequence[str] = ()) -> None:
+def run(
+    chains: Sequence[str | Path],
+    output: str | Path,
+    overrides: Sequence[str] = (),
+    labels: Sequence[str] | None = None,
+    parameters: Sequence[str] = (),
+    style: str | None = None,
+) -> None:
     """Write the report of some chains into a folder, and print its verdict."""
     # Imported here, so that those who only save a figure do not load CosmoSIS.
-    from clustercal.report.command import report
+    from clustercal.config import parse_config
+    from clustercal.report.command import write_report
+    from clustercal.report.results import pipeline_options
 
-    report(chains, Path(output), overrides)
+    options = pipeline_options(parse_config("", overrides))
+    write_report(chains, output, options, labels=labels, parameters=parameters, style=style)

@@ -5,8 +5,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from clustercal.config import parse_config
-from clustercal.report import fit_figures, listings, posterior_figures, survey_figures
+from clustercal.files import Outputs
+from clustercal.inference.chains import ChainPaths
+from clustercal.inference.posterior import Settings
+from clustercal.report import (
+    fit_figures,
+    listings,
+    mass_figures,
+    posterior_figures,
+    probe_figures,
+    survey_figures,
+)
 from clustercal.report.comparison import (
     comparison_items,
     evidence_ratios,
@@ -14,9 +23,10 @@ from clustercal.report.comparison import (
     same_data,
     tensions,
 )
+from clustercal.report.figures import Style, styled
 from clustercal.report.footprint import footprint_plot
 from clustercal.report.page import Finding, Item, Plot, Section, page_outputs, write_page
-from clustercal.report.results import AT_EDGE, BY_PRIOR, Result, load_results, pipeline_options
+from clustercal.report.results import AT_EDGE, BY_PRIOR, Result, load_results
 from clustercal.report.tables import Table
 from clustercal.report.verdict import failures, findings, prior_pulls, worst_first
 
@@ -101,7 +111,7 @@ def _of_first_data(results: Sequence[Result]) -> dict[str, list[Item]]:
     if any("wtheta" in each.posterior.likelihoods for each in alike):
         fit += [*fit_figures.wtheta_plots(results, alike), fit_figures.correlation_plot(alike)]
     return {
-        "Biases": [*posterior_figures.bias_plot(results, alike)],
+        "Biases": [*mass_figures.bias_plot(results, alike)],
         "Data and model": fit,
         "Null tests": [
             *([fit_figures.between_slices_plot(between)] if between else []),
@@ -124,26 +134,27 @@ def _numbered(item: Item, number: int) -> Item:
     return replace(item, name=name, caption=f"Survey {number}. {item.caption}")
 
 
-def _details(results: Sequence[Result]) -> list[Section]:
+def _details(results: Sequence[Result], chosen: Sequence[str]) -> list[Section]:
     surveys = [survey for each in results for survey in each.surveys]
     numbered = list(enumerate(surveys, 1))
     sections: dict[str, list[Item]] = {
         "Mass and richness": [
             *listings.mass_table(surveys),
-            *posterior_figures.relation_plot(surveys),
+            *mass_figures.relation_plot(surveys),
         ],
+        "Cosmology": [*posterior_figures.cosmology_plot(results)],
         "Along the line of sight": [
             plot for n, each in numbered for plot in fit_figures.line_of_sight_plot(each, n)
         ],
         "Parameters": [
             *listings.parameter_tables(results),
-            *posterior_figures.corner_plots(results),
+            *posterior_figures.corner_plots(results, chosen),
             *posterior_figures.marginals_plot(results),
             *(x for n, r in enumerate(results, 1) for x in posterior_figures.trace_plot(r, n)),
         ],
         "Evidence and tension": comparison_items(results),
         "Biases": [*listings.bias_tables(surveys)],
-        "Data and model": [*listings.chi2_table(results), *fit_figures.likelihood_plots(results)],
+        "Data and model": [*listings.chi2_table(results), *probe_figures.likelihood_plots(results)],
         "Null tests": [
             table for n, each in numbered for table in listings.null_table(each, f"_{n}" * (n > 1))
         ],
@@ -158,11 +169,44 @@ def _details(results: Sequence[Result]) -> list[Section]:
     return [Section(*each) for each in sections.items()]
 
 
-def report(paths: Sequence[str | Path], folder: Path, overrides: Sequence[str]) -> None:
-    """Print the verdict and the constraints, then write the page."""
-    outputs = page_outputs(folder, "report")
-    options = pipeline_options(parse_config("", overrides))
-    results = load_results(paths, options)
+def write_report(
+    chains: ChainPaths,
+    output: str | Path,
+    options: Settings | None = None,
+    *,
+    labels: Sequence[str] | None = None,
+    parameters: Sequence[str] = (),
+    style: Style = None,
+) -> None:
+    """Do what `clustercal report` does: print the verdict and the constraints, and write the page.
+
+    Parameters
+    ----------
+    chains, options, labels
+        As for `load_results`.
+    output
+        The folder for index.html, summary.json, figures/ and tables/.
+    parameters
+        Those of the corner plot, as ``section.name`` or ``name``. They may be derived ones.
+    style
+        A Matplotlib style: its name, its file or a dictionary of settings.
+
+    Examples
+    --------
+    >>> clustercal.write_report("output/sdss_dr8_emcee.txt", "report", labels=["SDSS"],
+    ...                         parameters=["ln_a", "alpha"], style={"font.family": "serif"})
+    ... # doctest: +SKIP
+    """
+    with styled(style):
+        outputs = page_outputs(Path(output), "report")
+        results = load_results(chains, options, labels)
+        _write(results, outputs, posterior_figures.chosen_parameters(results, parameters))
+    print(
+        f"\nWrote {Path(output, 'index.html')}, with summary.json, figures/ and tables/ beside it."
+    )
+
+
+def _write(results: Sequence[Result], outputs: Outputs, chosen: Sequence[str]) -> None:
     print(*(finding.text for finding in verdict(results)), sep="\n")
     surveys = [survey for each in results for survey in each.surveys]
     for table in (*listings.parameter_tables(results), *listings.mass_table(surveys)):
@@ -174,6 +218,5 @@ def report(paths: Sequence[str | Path], folder: Path, overrides: Sequence[str]) 
         "chains": chains,
     }
     title = f"Cluster calibration: {', '.join(result.label for result in results)}"
-    sections = [Section("Verdict", verdict(results)), *_details(results)]
+    sections = [Section("Verdict", verdict(results)), *_details(results, chosen)]
     write_page(outputs, title, sections, summary, blind=any(each["blind"] for each in chains))
-    print(f"\nWrote {folder / 'index.html'}, with summary.json, figures/ and tables/ beside it.")

@@ -1,27 +1,53 @@
 """Making and saving figures."""
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import matplotlib
+import matplotlib.style
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.mathtext import MathTextParser
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.text import Text
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
 from clustercal.data.proxy import Proxy
+from clustercal.errors import InputError
 from clustercal.files import atomic_path
+from clustercal.report.latex import to_mathtext
 
 # Okabe and Ito's colours, which people with colour blindness can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 GREY = "#8a8a8a"
+TRUTH: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1.0}
+BAXTER = "Baxter et al. 2016"
+Style = str | Path | Mapping[str, Any] | None
+
+
+@contextmanager
+def styled(style: Style) -> Iterator[None]:
+    """Draw in a Matplotlib style: its name, its file or a dictionary of settings."""
+    with matplotlib.rc_context():
+        try:
+            matplotlib.style.use(dict(style) if isinstance(style, Mapping) else style or {})
+        except (OSError, KeyError, ValueError) as error:
+            raise InputError(
+                f"{style} is not a Matplotlib style. Give a .mplstyle file, or one of "
+                f"{', '.join(each for each in matplotlib.style.available if each[0] != '_')}."
+            ) from error
+        yield
 
 
 def colour(index: int) -> str:
-    """Return the colour of a chain, or of any other series."""
-    return COLOURS[index % len(COLOURS)]
+    """Return the colour of a chain or any other series: ours, unless a style sets its own."""
+    cycle = matplotlib.rcParams["axes.prop_cycle"]
+    is_default = cycle == matplotlib.rcParamsDefault["axes.prop_cycle"]
+    colours = COLOURS if is_default else cycle.by_key().get("color", COLOURS)
+    return to_hex(colours[index % len(colours)])
 
 
 def literal(text: str) -> str:
@@ -63,10 +89,32 @@ def log_x(axes: Axes, low: float, high: float) -> None:
     axes.xaxis.set_minor_locator(NullLocator())
 
 
+def log_y(axes: Axes) -> None:
+    """Make the y axis logarithmic, likewise."""
+    axes.set_yscale("log")
+    low, high = axes.get_ylim()
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def typeset(figure: Figure) -> None:
+    """Set the formulas in a figure's titles, labels and legends as mathematics."""
+    texts: list[Text] = list(figure.texts)
+    legends = list(figure.legends)
+    for axes in figure.axes:
+        texts += [axes.title, axes.xaxis.label, axes.yaxis.label, *axes.texts]
+        legends += filter(None, [axes.get_legend()])
+    for text in (*texts, *(each for legend in legends for each in legend.get_texts())):
+        text.set_text(to_mathtext(text.get_text()))
+
+
 def save_figure(figure: Figure, stem: Path) -> None:
     """Write `stem`.png for the screen and `stem`.pdf for print, each whole or not at all."""
     # Without its date, a PDF is the same from run to run.
     for suffix, metadata in ((".png", None), (".pdf", {"CreationDate": None})):
-        with atomic_path(stem.with_name(stem.name + suffix)) as scratch:
+        # Journals refuse the Type 3 fonts that are Matplotlib's default.
+        fonts = matplotlib.rc_context({"pdf.fonttype": 42})
+        with fonts, atomic_path(stem.with_name(stem.name + suffix)) as scratch:
             figure.savefig(scratch, dpi=150, metadata=metadata)
         figure.set_layout_engine("none")  # Laid out once, which is half of the work.

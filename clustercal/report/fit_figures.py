@@ -13,11 +13,11 @@ from clustercal.data import Correlations, DataSet, Sample
 from clustercal.data.line_of_sight import FIDUCIAL_H0
 from clustercal.parameters import BOOST
 from clustercal.probes.merging import FittedSeparations, Merging
-from clustercal.report.figures import GREY, colour, literal, log_x, panels
+from clustercal.report.figures import BAXTER, GREY, colour, literal, log_x, panels
 from clustercal.report.nulls import BetweenSlices
-from clustercal.report.page import Plot
+from clustercal.report.page import Numbers, Plot
 from clustercal.report.posterior_figures import chain_key
-from clustercal.report.results import CALIBRATIONS, CLUSTERING, Result
+from clustercal.report.results import Result
 from clustercal.report.tables import interval, richness_bin
 
 _PANEL = 1.9, 1.5  # inches
@@ -34,6 +34,16 @@ def _points(panel: Axes, rows: Correlations, chosen: BoolArray, shade: str = "bl
     if chosen.any():
         theta = rows.theta[chosen] / ARCMIN
         panel.errorbar(theta, rows.w[chosen], rows.error[chosen], fmt="o", ms=3, lw=1, color=shade)
+
+
+def _angle_columns(rows: Correlations, chosen: BoolArray) -> dict[str, Any]:
+    """Return rows of w(theta) for the file beside a figure, with the samples counted from 1."""
+    columns = {
+        "first": rows.first + 1,
+        "second": rows.second + 1,
+        "theta_arcmin": rows.theta / ARCMIN,
+    }
+    return {name: x[chosen] for name, x in (columns | {"w": rows.w, "error": rows.error}).items()}
 
 
 def _angle_axis(panel: Axes, rows: Correlations, chosen: BoolArray) -> None:
@@ -125,10 +135,18 @@ def wtheta_plots(results: Sequence[Result], shown: Sequence[Result]) -> list[Plo
         caption = (
             f"Auto- and cross-correlations for {title}"
             + ", with the best fit" * bool(key)
-            + f" (Figs. 8 and 9). The errors, which are correlated, are {_method(used)}."
+            + f" (after {BAXTER}, Figs. 8 and 9). The errors, which are correlated, are {_method(used)}."
             + " Grey points are cut from the fit." * bool((block & ~kept).any())
         )
-        plots.append(Plot("wtheta_" + "_".join(f"z{n + 1}" for n in numbers), caption, figure))
+        values = {
+            "data": _angle_columns(used, block[kept]),
+            "cut": _angle_columns(rows, block & ~kept),
+        }
+        for result, model in zip(fitting, models, strict=True):
+            fit = {"w": model[block], "error": np.nan}
+            values[f"best fit, {result.legend}"] = _angle_columns(rows, block) | fit
+        name = "wtheta_" + "_".join(f"z{n + 1}" for n in numbers)
+        plots.append(Plot(name, caption, figure, values))
     return plots
 
 
@@ -189,7 +207,8 @@ def _galaxy_wtheta_plot(result: Result, number: int) -> Plot:
         f"The angular correlations of the galaxies, with errors {_method(rows)}. They are not "
         f"fitted: the lines are what {result.label} predicts, with magnification and no mask term."
     )
-    return Plot("galaxy_wtheta" + f"_{number}" * (number > 1), caption, figure)
+    numbers = {"galaxies": _angle_columns(rows, np.ones(len(model), bool)) | {"model": model}}
+    return Plot("galaxy_wtheta" + f"_{number}" * (number > 1), caption, figure, numbers)
 
 
 def _profile_plot(
@@ -202,6 +221,7 @@ def _profile_plot(
     radii = np.unique(rows.r_min[used])
     groups = np.array_split(radii, min(3, len(radii)))
     figure, axes = panels(len(groups), 3, (3.1, 3.2), sharey=True)
+    numbers: Numbers = {}
     for group, panel in zip(groups, axes, strict=True):
         own = used[np.isin(rows.r_min[used], group)]
         stack = _stacking(data, own, np.unique(rows.pi_min[own], return_inverse=True)[1])
@@ -212,12 +232,23 @@ def _profile_plot(
         style: dict[str, Any] = {"fill": True, "color": shade, "alpha": 0.4}
         panel.stairs(core + wings, edges, baseline=core, label="wings: selection", **style)
         panel.stairs(mask, edges, baseline=None, color="#b3261e", ls="--", label="mask term")
-        panel.stairs(core + wings + mask, edges, baseline=None, color=shade, lw=1.5, label="sum")
+        panel.stairs(
+            core + wings + mask, edges, baseline=None, color=shade, lw=1.5, label="best fit"
+        )
         middles, error = (edges[1:] + edges[:-1]) / 2, np.sqrt(np.diag(stack.covariance(measured)))
-        panel.errorbar(middles, stack(rows.xi), error, fmt="o", ms=3, lw=1, color="black")
+        panel.errorbar(middles, stack(rows.xi), error, fmt="o", ms=3, lw=1, c="black", label="data")
         low, high = group[0] * FIDUCIAL_H0, rows.r_max[own].max() * FIDUCIAL_H0
         panel.set_title(f"{low:.3g} ≤ R < {high:.3g} Mpc/h", fontsize="medium")
         panel.set(xlabel="π [Mpc/h]", xlim=(0, edges[-1]))
+        numbers[f"R = {low:.3g} to {high:.3g} Mpc/h"] = {
+            "pi_min_mpc_h": edges[:-1],
+            "pi_max_mpc_h": edges[1:],
+            "xi": stack(rows.xi),
+            "error": error,
+            "core": core,
+            "wings": wings,
+            "mask": mask,
+        }
     axes[0].set_yscale("asinh", linear_width=0.1)
     axes[0].yaxis.set_major_locator(FixedLocator([-1, -0.3, -0.1, 0, 0.1, 0.3, 1, 3, 10, 30]))
     axes[0].yaxis.set_major_formatter(
@@ -232,35 +263,7 @@ def _profile_plot(
         f"the best fit of {result.label}. {meaning}; an error in the mask is the same at every π. "
         "The errors are correlated, and the scale turns logarithmic above 0.1."
     )
-    return Plot(f"line_of_sight{suffix}" + f"_{number}" * (number > 1), caption, figure)
-
-
-def likelihood_plots(results: Sequence[Result]) -> list[Plot]:
-    """Draw the data and best fit of each Gaussian likelihood that has no figure of its own."""
-    plots: list[Plot] = []
-    for index, result in enumerate(results):
-        posterior = result.posterior
-        entries = ("data", "theory", "inverse_covariance")
-        for name in posterior.likelihoods:
-            keys = [("data_vector", f"{name}_{entry}") for entry in entries]
-            usable = result.chain.converged and all(posterior.writes(*key) for key in keys)
-            if name.endswith((*CLUSTERING, *CALIBRATIONS)) or not usable:
-                continue
-            data, theory, inverse = posterior.outputs(result.fit.point, *keys)
-            error, row = np.sqrt(np.diag(np.linalg.inv(inverse))), np.arange(1, len(data) + 1)
-            figure, (left, right) = panels(2, 2, (3.8, 2.6), sharex=True)
-            left.errorbar(row, data, error, fmt="o", ms=3, lw=1, color="black")
-            left.plot(row, theory, "_", ms=12, mew=2, color=colour(index))
-            if data.min() > 0 and data.max() > 10 * data.min():
-                left.set_yscale("log")
-            right.axhspan(-1, 1, color=GREY, alpha=0.2, linewidth=0)
-            right.plot(row, (data - theory) / error, "o", ms=4, color=colour(index))
-            left.set(xlabel="row", ylabel=literal(name))
-            right.set(xlabel="row", ylabel="(data − model) / error")
-            left.xaxis.set_major_locator(MaxNLocator(integer=True))
-            caption = f"The data of the likelihood {name} against the best fit of {result.label}."
-            plots.append(Plot(f"likelihood_{len(plots) + 1}", caption, figure))
-    return plots
+    return Plot(f"line_of_sight{suffix}" + f"_{number}" * (number > 1), caption, figure, numbers)
 
 
 def correlation_plot(shown: Sequence[Result]) -> Plot:
@@ -276,11 +279,21 @@ def correlation_plot(shown: Sequence[Result]) -> Plot:
     for edge in np.flatnonzero(np.diff(slices)) + 1.5:
         axes.axhline(edge, color="black", linewidth=0.5)
         axes.axvline(edge, color="black", linewidth=0.5)
-    axes.set(xlabel="row", ylabel="row")
-    axes.locator_params(integer=True)
-    figure.colorbar(image, label="correlation")
-    caption = f"The correlation matrix of w(θ), {_method(rows)}: by slice, pair and angle (Fig. 1)."
-    return Plot("correlation_matrix", caption, figure)
+    ranges = {sample.slice_index: sample.z_range for sample in data.samples}
+    middles = [np.flatnonzero(slices == each).mean() + 1 for each in np.unique(slices)]
+    names = ["{:g}–{:g}".format(*ranges[each]) for each in np.unique(slices)]
+    axes.set_xticks(middles, names)
+    axes.set_yticks(middles, names, rotation=90, va="center")
+    axes.tick_params(length=0, labelsize="small")
+    axes.set(xlabel="redshift slice", ylabel="redshift slice")
+    figure.colorbar(image, label="correlation coefficient")
+    caption = (
+        f"The correlation matrix of w(θ), {_method(rows)}: by slice, then by pair of samples, then "
+        f"by angle (after {BAXTER}, Fig. 1)."
+    )
+    columns = _angle_columns(rows, np.ones(len(matrix), bool))
+    columns |= {f"with_{number}": each for number, each in enumerate(matrix, 1)}
+    return Plot("correlation_matrix", caption, figure, {"correlation": columns})
 
 
 def between_slices_plot(between: BetweenSlices) -> Plot:
@@ -306,4 +319,6 @@ def between_slices_plot(between: BetweenSlices) -> Plot:
         + ", and the best fit's prediction (lines)" * (between.model is not None)
         + ". Neighbours correlate through photo-z scatter and structure across their shared edge."
     )
-    return Plot("between_slices", caption, figure)
+    columns = _angle_columns(rows, np.ones(len(rows.w), bool))
+    columns["model"] = np.nan if between.model is None else between.model
+    return Plot("between_slices", caption, figure, {"slices": columns})

@@ -48,7 +48,10 @@ def _maps_plot(maps: DensityMaps) -> Plot:
             " Each dot is a cluster, placed at random within its pixel. A wide patch of colour "
             "with no dots is a fault in the mask."
         )
-    return Plot("footprint", caption, figure)
+    centres = np.degrees(centre_of(maps.nside, maps.pixel))
+    columns = {"ra_deg": centres[0], "dec_deg": centres[1], "randoms": maps.randoms}
+    columns |= {} if maps.clusters is None else {"clusters": maps.clusters}
+    return Plot("footprint", caption, figure, {"pixels": columns})
 
 
 def _patches_plot(patches: Patches) -> Plot:
@@ -68,7 +71,8 @@ def _patches_plot(patches: Patches) -> Plot:
         f"{patches.size / ARCMIN:.0f}′ wide. They are drawn from their centres, so holes and edges "
         "are approximate."
     )
-    return Plot("footprint", caption, figure)
+    columns = {"ra_deg": np.degrees(patches.ra), "dec_deg": np.degrees(patches.dec)}
+    return Plot("footprint", caption, figure, {"patches": columns})
 
 
 def _sky(

@@ -209,7 +209,7 @@ def settings_items(results: Sequence[Result]) -> list[Item]:
 def citations(results: Sequence[Result]) -> list[Item]:
     """Return the works behind the methods and the data that these chains used."""
     works = [
-        "The method: Baxter, Rozo, Jain, Rykoff & Wechsler (2016). Figure numbers here are theirs",
+        "The method: Baxter, Rozo, Jain, Rykoff & Wechsler (2016)",
         "CosmoSIS: Zuntz et al. (2015)",
         "CAMB: Lewis, Challinor & Lasenby (2000)",
     ]

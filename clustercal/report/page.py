@@ -1,10 +1,13 @@
 """One self-contained HTML page, with its figures, tables and JSON as files beside it."""
 
 import base64
+import csv
+import io
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +16,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from clustercal.files import Outputs, write_text
-from clustercal.report.figures import save_figure
+from clustercal.report.figures import save_figure, typeset
 from clustercal.report.tables import Table
 from clustercal.version import VERSION
 
@@ -22,13 +25,58 @@ _WATERMARK: dict[str, Any] = {"size": 50, "alpha": 0.15, "ha": "center", "va": "
 _PAGE = ("index.html", "summary.json")
 
 
+# The columns of each series in a figure, by its name. A single value stands for a whole column.
+Numbers = dict[str, dict[str, Any]]
+
+
 @dataclass(frozen=True)
 class Plot:
-    """A figure. `name` is the stem of its files."""
+    """A Matplotlib `figure`, with its `caption` and the `numbers` that it shows.
+
+    `name` is the stem of its files in a report.
+    """
 
     name: str
     caption: str
     figure: Figure
+    numbers: Numbers = field(default_factory=dict, repr=False)
+    blind: bool = False
+
+    def __post_init__(self) -> None:
+        typeset(self.figure)
+
+    def blinded(self) -> "Plot":
+        """Return the plot with BLIND written across it, and in each row of its numbers."""
+        if not self.blind:
+            self.figure.text(0.5, 0.5, "BLIND", **_WATERMARK)
+        return replace(self, blind=True)
+
+    @property
+    def csv(self) -> str:
+        """The numbers, with a row for each point and the name of its series first."""
+        names = dict.fromkeys(name for columns in self.numbers.values() for name in columns)
+        writer = csv.DictWriter(text := io.StringIO(), ["series", *names], lineterminator="\n")
+        writer.writeheader()
+        for series, columns in self.numbers.items():
+            cells = np.broadcast_arrays(*map(np.atleast_1d, columns.values()))
+            for row in zip(*(each.tolist() for each in cells), strict=True):
+                words = (f"{each:.7g}" if isinstance(each, float) else each for each in row)
+                name = {"series": "BLIND " * self.blind + series}
+                writer.writerow(name | dict(zip(columns, words, strict=True)))
+        return text.getvalue()
+
+    def save(self, stem: str | Path) -> list[Path]:
+        """Write `stem` as .png and .pdf, with the numbers as .csv, and return those files."""
+        stem = Path(re.sub(r"\.(png|pdf|csv)$", "", str(stem)))
+        save_figure(self.figure, stem)
+        if self.numbers:
+            write_text(Path(f"{stem}.csv"), self.csv)
+        return [Path(f"{stem}.{kind}") for kind in ("png", "pdf", "csv")[: 2 + bool(self.numbers)]]
+
+    def _repr_png_(self) -> bytes:
+        """Show the figure in a notebook."""
+        self.figure.savefig(image := io.BytesIO(), format="png")
+        return image.getvalue()
 
 
 @dataclass(frozen=True)
@@ -129,10 +177,8 @@ def write_page(
                 table = replace(item, caption="BLIND. " * blind + item.caption)
                 write_text(scratch / files[-1], table.latex)
             elif isinstance(item, Plot):
-                files += [f"figures/{item.name}.{kind}" for kind in ("png", "pdf")]
-                if blind:
-                    item.figure.text(0.5, 0.5, "BLIND", **_WATERMARK)
-                save_figure(item.figure, scratch / "figures" / item.name)
+                written = (item.blinded() if blind else item).save(scratch / "figures" / item.name)
+                files += [f"figures/{each.name}" for each in written]
         for name, text in texts.items():
             write_text(scratch / name, text)
         summary = summary | {"command": outputs.command, "version": VERSION, "files": files}

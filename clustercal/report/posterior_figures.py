@@ -1,228 +1,244 @@
-"""Figures of what the chains say: the relation, the biases and the parameters."""
+"""Figures of the parameters: contours, marginals and traces."""
 
 import contextlib
 import io
 import logging
-from collections.abc import Sequence
-from itertools import cycle
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
 
 from clustercal.arrays import FloatArray
+from clustercal.errors import InputError, suggest
 from clustercal.inference.chains import MARKOV_SAMPLERS
-from clustercal.report.figures import GREY, axis_label, colour, literal, log_x, panels
-from clustercal.report.page import Plot
-from clustercal.report.published import published_relations
-from clustercal.report.relation import POWER_LAW, Masses, power_law
-from clustercal.report.results import BOOST, BY_PRIOR, Result
-from clustercal.report.tables import interval, symbol
+from clustercal.report.figures import BAXTER, GREY, TRUTH, colour, literal, panels
+from clustercal.report.page import Numbers, Plot
+from clustercal.report.relation import POWER_LAW
+from clustercal.report.results import BOOST, BY_PRIOR, Result, even_draws
+from clustercal.report.tables import symbol
 from clustercal.report.verdict import failures
 
 MAX_IN_CORNER = 6
-_TRUTH: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1.0}
+MOST_CHOSEN = 12
+_OMEGA_M, _SIGMA_8, _S_8 = (f"cosmological_parameters--{x}" for x in ("omega_m", "sigma_8", "s_8"))
+_FIRST = (_OMEGA_M, _SIGMA_8, _S_8, "cluster_mass--ln_a", *POWER_LAW, BOOST)
+# Planck Collaboration (2020), VI, Table 2: TT, TE, EE + lowE + lensing.
+_PLANCK = {_OMEGA_M: (0.3153, 0.0073), _SIGMA_8: (0.8111, 0.0060), _S_8: (0.832, 0.013)}
+_DRAWS_IN_FILE = 2000
 
 
-def chain_key(results: Sequence[Result], shown: Sequence[Result]) -> list[Line2D]:
+def legend_text(result: Result) -> str:
+    """Name a chain in a figure, which may travel without the verdict."""
+    doubt = result.chain.converged and failures(result.whole or result)
+    return result.legend + ", not to be quoted" * bool(doubt)
+
+
+def chain_key(results: Sequence[Result], shown: Sequence[Result]) -> list[Any]:
     """Return legend entries for some of the chains, each in its own colour."""
     return [
-        Line2D([], [], color=colour(index), label=f" {literal(result.label)}")
+        Line2D([], [], color=colour(index), label=f" {literal(legend_text(result))}")
         for index, result in enumerate(results)
         if any(result is each for each in shown)
     ]
 
 
-def _band(
-    axes: Axes, richness: FloatArray, masses: Masses, shade: str, label: str, style: Any = "-"
-) -> None:
-    low, middle, high = (np.exp(masses.ln_mass + k * masses.error) / 1e14 for k in (-1, 0, 1))
-    axes.fill_between(
-        richness, low, high, color=shade, alpha=0.25 if style == "-" else 0.15, linewidth=0
-    )
-    axes.plot(richness, middle, color=shade, linestyle=style, label=f" {label}")
+def _quantities(result: Result) -> dict[str, FloatArray]:
+    """Return the samples of all that varies, with whichever of sigma_8 and S_8 the other gives."""
+    found = {name: x for name, x in result.columns[0].items() if 0 < np.ptp(x) < np.inf}
+    if _OMEGA_M in found and found.keys() & {_SIGMA_8, _S_8}:
+        factor = np.sqrt(found[_OMEGA_M] / 0.3)
+        found.setdefault(_SIGMA_8, found.get(_S_8, factor) / factor)
+        found.setdefault(_S_8, found[_SIGMA_8] * factor)
+    return found
 
 
-def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
-    """Draw mean mass against richness, with its error as a band."""
-    relations = {index: each.relation for index, each in enumerate(results) if each.relation}
-    if not relations:
-        return []
-    first = min(relations)
-    # Other observables do not belong on this axis, and get figures of their own.
-    others = [k for k, each in relations.items() if not each.proxy.is_same(relations[first].proxy)]
-    relations = {k: each for k, each in relations.items() if k not in others}
-    data, z = results[first].posterior.data, np.array(relations[first].pivot[1])
-    figure, [axes] = panels(1, size=(5.6, 3.8))
-    for index, relation in relations.items():
-        richness = np.geomspace(*relation.richness_range)
-        label = literal(results[index].label) + ", not to be quoted" * bool(
-            failures(results[index].whole or results[index])
-        )
-        _band(axes, richness, relation.at(richness, z), colour(index), label)
-    richness = np.geomspace(*relations[first].richness_range)
-    caption = f"Mean mass at fixed richness and z = {z:g}. Bands are ±1σ on the mean, not scatter."
-    published = {
-        each.source: (each, relation.richness_range)
-        for index, relation in relations.items()
-        for each in published_relations(results[index].posterior.data, results[index].h0)
-    }
-    for (each, ends), style in zip(published.values(), cycle(("-.", ":", (0, (6, 2, 1, 2, 1, 2))))):
-        where, label = np.geomspace(*ends), literal(f"{each.source}, {each.method}")
-        _band(axes, where, each.at(where, z), GREY, label, style)
-    if data.truth.keys() >= set(POWER_LAW):
-        truth = power_law(
-            np.array([data.truth[name] for name in POWER_LAW]),
-            np.zeros((3, 3)),
-            pivot=(data.proxy.pivot, data.proxy.pivot_z),
-        )
-        axes.plot(richness, np.exp(truth(richness, z).ln_mass) / 1e14, label=" truth", **_TRUTH)
-    log_x(axes, richness[0], richness[-1])
-    axes.set(
-        yscale="log", xlabel=axis_label(data.proxy), ylabel=f"mean M200m at z = {z:g}  [10¹⁴ M☉]"
-    )
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.legend(frameon=False, loc="upper left")
-    plot = Plot("mass_richness" + f"_{number}" * (number > 1), caption, figure)
-    return [plot, *relation_plot([results[k] for k in others], number + 1)]
-
-
-def bias_plot(results: Sequence[Result], shown: Sequence[Result]) -> list[Plot]:
-    """Draw each sample's bias against its richness or, if that splits the samples, its Delta."""
-    if not (shown := [each for each in shown if each.biases is not None]):
-        return []
-    data = shown[0].posterior.data
-    by_delta = data.survey.split.lower() == "delta"
-    slices = np.array([sample.slice_index for sample in data.samples])
-    nodes = [sample.nodes for sample in data.samples]
-    x = np.array([n.delta.sum() if by_delta else n.weight @ n.richness for n in nodes])
-    figure, axes = panels(slices.max() + 1, 4, (2.9, 2.7), sharex=True, sharey=True)
-    key = chain_key(results, shown)
-    for number, panel in enumerate(axes):
-        inside = slices == number
-        for place, (result, entry) in enumerate(zip(shown, key, strict=True)):
-            assert result.biases is not None
-            bias, nudge = result.biases[:, inside], 0.04 * (place - (len(shown) - 1) / 2)
-            at = x[inside] + nudge * (np.ptp(x) if by_delta else x[inside])
-            panel.errorbar(at, bias.mean(0), bias.std(0), fmt="o", ms=4, color=entry.get_color())
-        panel.set_title(interval(data.samples[inside.argmax()].z_range, "z"), fontsize="medium")
-        panel.set_xlabel("mean Δ" if by_delta else f"mean {axis_label(data.proxy)}")
-    if not by_delta:
-        log_x(axes[0], x.min() / 1.3, x.max() * 1.3)
-    figure.supylabel("bias b", fontsize="medium")
-    if len(results) > 1:
-        figure.legend(
-            handles=key, frameon=False, loc="outside upper center", ncols=min(len(axes), 3)
-        )
-    return [Plot("bias", "The bias of each sample, in each chain's model.", figure)]
+def chosen_parameters(results: Sequence[Result], wanted: Sequence[str]) -> list[str]:
+    """Return the full names of parameters given as ``section.name`` or, if unique, as ``name``."""
+    known = list(dict.fromkeys(name for each in results for name in _quantities(each)))
+    names = []
+    for given in [wanted] if isinstance(wanted, str) else wanted:
+        key = given.lower().replace(".", "--").replace("/", "--")
+        found = [name for name in known if key in (name, name.partition("--")[2])]
+        if len(found) != 1:
+            choices = [name.replace("--", ".") for name in found or known]
+            fault = "names several parameters" if found else "is not varied or derived in a chain"
+            raise InputError(f"{given} {fault}. {suggest(given, choices)}")
+        names += found
+    if len(set(names)) > MOST_CHOSEN:
+        raise InputError(f"A corner plot holds at most {MOST_CHOSEN} parameters. Choose fewer.")
+    return list(dict.fromkeys(names))
 
 
 def main_parameters(results: Sequence[Result]) -> list[str]:
-    """Return the parameters that the data constrain, those of the mass and the cosmology first."""
+    """Return those of the cosmology, the mass and the boost, then others that the data constrain."""
     names = [
         name
         for result in results
-        for name, role in result.roles.items()
-        if role != BY_PRIOR or name in POWER_LAW
+        for name in _quantities(result)
+        if name in _FIRST or result.roles.get(name, BY_PRIOR) != BY_PRIOR
     ]
 
     def rank(name: str) -> int:
+        last = "cluster_bias" in name
         return (
-            0
-            if name in (*POWER_LAW, BOOST)
-            else 1
-            if "cosmo" in name
-            else 2 + ("cluster_bias" in name)
+            _FIRST.index(name) if name in _FIRST else len(_FIRST) + 2 * last - ("mass" in name) + 1
         )
 
     names = sorted(dict.fromkeys(names or results[0].chain.names), key=rank)
-    return [name for name in names if rank(name) < 3][:MAX_IN_CORNER] or names[:MAX_IN_CORNER]
+    return ([name for name in names if "cluster_bias" not in name] or names)[:MAX_IN_CORNER]
 
 
-def corner_plots(results: Sequence[Result]) -> list[Plot]:
-    """Draw the joint posteriors of the main parameters, overlaying the chains that share them."""
+def corner_plots(results: Sequence[Result], chosen: Sequence[str] = ()) -> list[Plot]:
+    """Draw joint posteriors, of the main parameters unless some are `chosen` by their full names.
+
+    Chains that share any of them are overlaid.
+    """
     groups: list[list[Result]] = []
     for result in (each for each in results if each.chain.converged):
-        own = set(main_parameters([result]))
-        group = next((group for group in groups if own & set(main_parameters(group))), None)
-        if group is None:
-            groups.append(group := [])
-        group.append(result)
-    caption = "Joint posteriors of the main parameters, enclosing 68% and 95% (Figs. 5 and 6)."
-    return [
-        Plot("corner" + f"_{number}" * (number > 1), caption, _corner(results, group))
-        for number, group in enumerate(groups, 1)
-    ]
+        own = set(chosen or main_parameters([result])) & _quantities(result).keys()
+        group = next((x for x in groups if chosen or own & set(main_parameters(x))), None)
+        if own and group is None:
+            groups.append([result])
+        elif own and group:
+            group.append(result)
+    caption = f"Joint posteriors, enclosing 68% and 95% (after {BAXTER}, Figs. 5 and 6)."
+    plots = []
+    for number, group in enumerate(groups, 1):
+        known = {name for each in group for name in _quantities(each)}
+        names = [name for name in chosen or main_parameters(group) if name in known]
+        group = [each for each in group if _quantities(each).keys() & set(names)]
+        figure, name = _corner(results, group, names), "corner" + f"_{number}" * (number > 1)
+        plots.append(Plot(name, caption, figure, _draws(group, names)))
+    return plots
 
 
-def _corner(results: Sequence[Result], done: Sequence[Result]) -> Figure:
-    from getdist import MCSamples, plots
-    from matplotlib import pyplot
+def _draws(results: Sequence[Result], names: Sequence[str]) -> Numbers:
+    """Return samples of equal weight, from which the contours can be drawn again."""
+    return {
+        each.legend: {
+            name.replace("--", "."): values[even_draws(each.columns[1], _DRAWS_IN_FILE)]
+            for name, values in _quantities(each).items()
+            if name in names
+        }
+        for each in results
+    }
 
-    names = main_parameters(done)
-    done = [each for each in done if set(names) & set(each.chain.names)]
-    # GetDist reads names as patterns, and labels as LaTeX.
-    tags = {name: f"p{index}" for index, name in enumerate(names)}
 
-    def samples_of(result: Result) -> MCSamples:
-        chain = result.chain
-        columns = [index for index, name in enumerate(chain.names) if name in tags]
-        own = [chain.names[index] for index in columns]
-        return MCSamples(
-            samples=chain.samples[:, columns],
-            weights=chain.weights / chain.weights.max(),
-            names=[tags[name] for name in own],
-            ranges={
-                tags[n]: (result.posterior.priors[n].low, result.posterior.priors[n].high)
-                for n in own
-            },
-            sampler="uncorrelated",
-            settings={"smooth_scale_1D": 0.35, "smooth_scale_2D": 0.5, "fine_bins_2D": 128},
-        )
-
-    key, truth = chain_key(results, done), done[0].truth
-    shades = [entry.get_color() for entry in key]
-    plotter = plots.get_subplot_plotter(width_inch=max(4.5, 1.6 * len(names)), scaling=False)
-    plotter.settings.alpha_filled_add = 0.6
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
     logging.disable(logging.WARNING)
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            roots = [samples_of(each) for each in done]
-            every = MCSamples(samples=np.eye(len(tags) + 1, len(tags)), names=list(tags.values()))
-            plotter.triangle_plot(
-                roots,
-                every.paramNames.names,
-                filled=True,
-                contour_colors=shades,
-                line_args=[{"color": shade} for shade in shades],
-                markers={tags[name]: value for name, value in truth.items() if name in tags},
-                marker_args={"color": "black", "ls": "--", "lw": 1.0},
-                legend_labels=[],
-            )
+            yield
     finally:
         logging.disable(logging.NOTSET)
-    for index, name in enumerate(names):
-        plotter.subplots[-1, index].set_xlabel(literal(symbol(name)), fontsize="large")
-        low, high = (bottom := plotter.subplots[-1, index]).get_xlim()
-        ticks, margin = np.array(MaxNLocator(3).tick_values(low, high)), 0.1 * (high - low)
-        bottom.set_xticks(ticks[(ticks > low + margin) & (ticks < high - margin)])
-        if index:
-            plotter.subplots[index, 0].set_ylabel(literal(symbol(name)), fontsize="large")
-    figure = plotter.fig
-    pyplot.close(figure)
-    for legend in list(figure.legends):
-        legend.remove()
-    key += [Line2D([], [], label=" truth", **_TRUTH)] * bool(truth.keys() & tags.keys())
+
+
+class _Densities:
+    """A chain's smoothed posteriors, from GetDist, which allows for the priors' edges."""
+
+    def __init__(self, result: Result, names: Sequence[str]) -> None:
+        from getdist import MCSamples  # slow to import
+
+        found, weights = _quantities(result), result.columns[1]
+        # GetDist reads names as patterns.
+        self.tags = {name: f"p{index}" for index, name in enumerate(names) if name in found}
+        priors = {self.tags[n]: p for n, p in result.posterior.priors.items() if n in self.tags}
+        with _quiet():
+            self.samples = MCSamples(
+                samples=np.transpose([found[name] for name in self.tags]),
+                weights=weights / weights.max(),
+                names=list(self.tags.values()),
+                ranges={tag: (prior.low, prior.high) for tag, prior in priors.items()},
+                sampler="uncorrelated",
+                settings={"smooth_scale_1D": 0.35, "smooth_scale_2D": 0.5, "fine_bins_2D": 128},
+            )
+        self.reach = {
+            name: np.quantile(found[name], [3e-4, 1 - 3e-4], weights=weights, method="inverted_cdf")
+            for name in self.tags
+        }
+
+    def draw(self, axes: Axes, x: str, y: str, shade: str) -> None:
+        """Draw the contours of two parameters, or the posterior of one that is named twice."""
+        if not {x, y} <= self.tags.keys():
+            return
+        with _quiet():
+            if x == y:
+                density = self.samples.get1DDensity(self.tags[x])
+                axes.plot(density.x, density.P / density.P.max(), color=shade)
+                return
+            density = self.samples.get2DDensity(self.tags[x], self.tags[y])
+        levels, grid = density.getContourLevels((0.95, 0.68)), (density.x, density.y, density.P)
+        axes.contourf(*grid, [*levels, np.inf], colors=[(shade, 0.25), (shade, 0.55)])
+        axes.contour(*grid, levels, colors=[shade], linewidths=0.8)
+
+
+def _limits(densities: Sequence[_Densities], name: str, *marks: float) -> tuple[float, float]:
+    ends = np.concatenate([marks, *(each.reach.get(name, ()) for each in densities)])
+    return ends.min(), ends.max()
+
+
+def _corner(results: Sequence[Result], done: Sequence[Result], names: Sequence[str]) -> Figure:
+    """Lay the panels out by hand: a layout engine is slow for so many."""
+    key, truth, count = chain_key(results, done), done[0].truth, len(names)
+    densities = [_Densities(each, names) for each in done]
+    width = max(4.0, 1.1 * count + 0.9)
+    figure, margin = Figure(figsize=(width, width)), 0.85 / width
+    grid = figure.add_gridspec(
+        count, count, left=margin, bottom=margin, right=0.98, top=0.98, wspace=0, hspace=0
+    )
+    limits = {n: _limits(densities, n, *([truth[n]] if n in truth else [])) for n in names}
+    for row, column in zip(*np.tril_indices(count), strict=True):
+        panel, x, y = figure.add_subplot(grid[row, column]), names[column], names[row]
+        for each, entry in zip(densities, key, strict=True):
+            each.draw(panel, x, y, entry.get_color())
+        if x in truth:
+            panel.axvline(truth[x], **TRUTH)
+        if y in truth and x != y:
+            panel.axhline(truth[y], **TRUTH)
+        panel.set(xticks=_ticks(*limits[x]), yticks=_ticks(*limits[y]) if x != y else [])
+        panel.set(xlim=limits[x], ylim=limits[y] if x != y else (0, 1.1))
+        bottom, left = bool(row == count - 1), bool(column == 0 and row)
+        panel.tick_params(direction="in", labelsize="small", labelbottom=bottom, labelleft=left)
+        panel.tick_params("x", labelrotation=45)
+        panel.set(xlabel=literal(symbol(x)) * bottom, ylabel=literal(symbol(y)) * left)
+    figure.align_labels()
+    key += [Line2D([], [], label=" truth", **TRUTH)] * bool(truth.keys() & set(names))
     figure.legend(handles=key, frameon=False, loc="upper right")
-    figure.set_layout_engine("none")
-    margin = 0.75 / figure.get_figwidth()
-    plotter.gridspec.update(left=margin, bottom=margin, right=0.98, top=0.98, wspace=0, hspace=0)
     return figure
+
+
+def _ticks(low: float, high: float) -> FloatArray:
+    """Return a few ticks, clear of the ends, where they would meet those of the next panel."""
+    ticks = np.array(MaxNLocator(4, steps=(1, 2, 4, 5, 10)).tick_values(low, high))
+    return ticks[abs(ticks - (low + high) / 2) < 0.43 * (high - low)]
+
+
+def cosmology_plot(results: Sequence[Result]) -> list[Plot]:
+    """Draw sigma_8 and S_8 against Omega_m, with Planck's values."""
+    done = [x for x in results if x.chain.converged and _quantities(x).keys() >= _PLANCK.keys()]
+    if not done:
+        return []
+    key, densities = chain_key(results, done), [_Densities(x, list(_PLANCK)) for x in done]
+    figure, axes = panels(2, 2, (3.2, 3.1))
+    for panel, name in zip(axes, (_SIGMA_8, _S_8), strict=True):
+        for each, entry in zip(densities, key, strict=True):
+            each.draw(panel, _OMEGA_M, name, entry.get_color())
+        (x, dx), (y, dy) = _PLANCK[_OMEGA_M], _PLANCK[name]
+        planck = panel.errorbar(x, y, dy, dx, ".", color="black", lw=1, label="Planck 2018")
+        panel.set_xlim(_limits(densities, _OMEGA_M, x - 3 * dx, x + 3 * dx))
+        panel.set_ylim(_limits(densities, name, y - 3 * dy, y + 3 * dy))
+        panel.set(xlabel=symbol(_OMEGA_M), ylabel=symbol(name))
+    figure.legend(handles=[*key, planck], frameon=False, loc="outside upper center", ncols=2)
+    caption = (
+        "Posteriors of Ωₘ, σ₈ and S₈, which is σ₈ times the root of Ωₘ / 0.3, enclosing 68% and "
+        "95%. The cross is ±1σ from Planck Collaboration (2020), with CMB lensing."
+    )
+    return [Plot("cosmology", caption, figure, _draws(done, list(_PLANCK)))]
 
 
 def marginals_plot(results: Sequence[Result]) -> list[Plot]:
@@ -231,7 +247,7 @@ def marginals_plot(results: Sequence[Result]) -> list[Plot]:
     if not (names := list(dict.fromkeys(name for each in done for name in each.chain.names))):
         return []
     figure, axes = panels(len(names), 5, (1.9, 1.45))
-    key = chain_key(results, done)
+    key, numbers = chain_key(results, done), Numbers()
     for name, panel in zip(names, axes, strict=True):
         having = [(r, entry) for r, entry in zip(done, key, strict=True) if name in r.chain.names]
         for result, entry in having:
@@ -241,19 +257,28 @@ def marginals_plot(results: Sequence[Result]) -> list[Plot]:
             edges = np.linspace(max(reach[0], prior.low), min(reach[1], prior.high), 21)
             shares = np.histogram(chain.samples[:, index], edges, weights=chain.weights)[0]
             panel.stairs(shares / np.diff(edges), edges, color=entry.get_color(), linewidth=1.3)
+            numbers[f"{result.legend}: {name.replace('--', '.')}"] = {
+                "low": edges[:-1],
+                "high": edges[1:],
+                "density": shares / np.diff(edges),
+            }
         first, limits = having[0][0], panel.get_xlim()
         steps = first.posterior.priors[name].quantiles
         middles, density = (steps[1:] + steps[:-1]) / 2, 1 / (len(steps) * np.diff(steps))
         panel.fill_between(middles, density, color=GREY, alpha=0.3, linewidth=0)
         if name in first.truth:
-            panel.axvline(first.truth[name], **_TRUTH)
+            panel.axvline(first.truth[name], **TRUTH)
             limits = (min(limits[0], first.truth[name]), max(limits[1], first.truth[name]))
         panel.set(xlim=limits, yticks=[], xlabel=literal(symbol(name)))
         panel.locator_params("x", nbins=3)
     if len(results) > 1:
         figure.legend(handles=key, frameon=False, loc="outside upper center", ncols=3)
     caption = "Each parameter's posterior (line) over its prior (grey)."
-    return [Plot("marginals", caption + " Dashes mark the truth." * bool(done[0].truth), figure)]
+    return [
+        Plot(
+            "marginals", caption + " Dashes mark the truth." * bool(done[0].truth), figure, numbers
+        )
+    ]
 
 
 def trace_plot(result: Result, number: int) -> list[Plot]:
@@ -266,11 +291,13 @@ def trace_plot(result: Result, number: int) -> list[Plot]:
     figure, axes = panels(len(names), 2, (4.0, 1.9), sharex=True)
     steps = np.arange(len(file.rows) // walkers)
     steps = steps[:: max(len(steps) // 400, 1)]
+    numbers: Numbers = {}
     for name, panel in zip(names, axes, strict=True):
         values = file.column(name)[steps[:, np.newaxis] * walkers + np.arange(min(walkers, 16))]
         panel.plot(steps, values, color=GREY, linewidth=0.4)
+        numbers[name] = {"step": steps} | {f"walker_{k}": x for k, x in enumerate(values.T, 1)}
         panel.set_ylabel("log posterior" if name == "post" else literal(symbol(name)))
     figure.supxlabel("step", fontsize="medium")
-    figure.suptitle(f"NOT CONVERGED: {literal(result.label)}", color="#b3261e")
+    figure.suptitle(f"NOT CONVERGED: {literal(result.legend)}", color="#b3261e")
     caption = "The course of the slowest parameters, burn-in included."
-    return [Plot(f"trace_{number}", caption, figure)]
+    return [Plot(f"trace_{number}", caption, figure, numbers)]

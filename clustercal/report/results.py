@@ -3,22 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy.special import chdtrc
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import FloatArray, IntArray
 from clustercal.config import Config
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError
 from clustercal.halos.definitions import CRITICAL_OVERDENSITIES
 from clustercal.host.pipeline import chain_posterior
 from clustercal.inference.chainfile import ChainFile
-from clustercal.inference.chains import POINT_SAMPLERS, Chain, read_chains
+from clustercal.inference.chains import POINT_SAMPLERS, Chain, ChainPaths, read_chains
 from clustercal.inference.fitting import Fit, best_fit, fit_at
-from clustercal.inference.posterior import Posterior, Prior
+from clustercal.inference.posterior import Posterior, Prior, Settings
 from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.report.galaxies import bias_tests
 from clustercal.report.nulls import BetweenSlices, NullTest, between_slices, null_tests
@@ -29,6 +28,7 @@ BOOST = "selection_bias--boost"
 CLUSTERING = ("line_of_sight", "wtheta")
 # Likelihoods of one number each, which act as priors.
 CALIBRATIONS = ("photoz", "boost_prior", "gaussian_prior")
+_STATISTICS = ("clustering", "counts", "lensing")
 AT_EDGE = "against its prior's edge"
 BY_PRIOR = "set by its prior"
 # A Gaussian that is cut two standard deviations from its mean has this share within half of one.
@@ -45,14 +45,41 @@ def prior_role(prior: Prior, values: FloatArray, weights: FloatArray) -> str:
     return AT_EDGE if max(shares) > _EDGE_SHARE else ""
 
 
+def even_draws(weights: FloatArray, count: int) -> IntArray:
+    """Return the indices of samples of equal weight, spread through a chain."""
+    # Steps of the golden ratio never keep time with the number of walkers.
+    levels, total = np.arange(1, count + 1) * (np.sqrt(5) - 1) / 2 % 1, np.cumsum(weights)
+    return np.searchsorted(total, levels * total[-1])
+
+
 @dataclass(frozen=True, eq=False)
 class Result:
-    """`label` names the chain to the reader. `whole` is set in each of several `surveys`."""
+    """A `chain` with its `posterior`.
+
+    `label` names it in text, and `title`, if set, in legends. `whole` is set in each of several
+    `surveys`.
+    """
 
     label: str
     chain: Chain
     posterior: Posterior
     whole: "Result | None" = None
+    title: str = ""
+
+    @property
+    def legend(self) -> str:
+        """The chain's name in a figure."""
+        return self.title or self.label
+
+    @property
+    def fitted_to(self) -> str:
+        """The statistics in the fit, such as ``clustering + counts``."""
+        return " + ".join(sorted(self.surveys[0].fitted_statistics & set(_STATISTICS)))
+
+    @property
+    def centre(self) -> FloatArray:
+        """The posterior's mean, as a point."""
+        return np.clip(self.chain.mean, self.posterior.lower, self.posterior.upper)
 
     @cached_property
     def surveys(self) -> list["Result"]:
@@ -60,7 +87,13 @@ class Result:
         if self.whole or len(views := self.posterior.surveys) == 1:
             return [self]
         return [
-            Result(f"{self.label}, survey {n}", replace(self.chain, names=view.names), view, self)
+            Result(
+                f"{self.label}, survey {n}",
+                replace(self.chain, names=view.names),
+                view,
+                self,
+                f"{self.legend}, survey {n}",
+            )
             for n, view in enumerate(views, 1)
         ]
 
@@ -115,23 +148,32 @@ class Result:
     def draws(self) -> FloatArray:
         """Points of equal weight, spread through the chain, from which to derive quantities."""
         count = 60 if self.posterior.is_slow else 4000 if self.posterior.is_fast else 500
-        # Steps of the golden ratio never keep time with the number of walkers.
-        levels = np.arange(1, count + 1) * (np.sqrt(5) - 1) / 2 % 1
-        total = np.cumsum(self.chain.weights)
-        points = self.chain.samples[np.searchsorted(total, levels * total[-1])]
+        points = self.chain.samples[even_draws(self.chain.weights, count)]
         return np.clip(points, self.posterior.lower, self.posterior.upper)
+
+    @cached_property
+    def columns(self) -> tuple[dict[str, FloatArray], FloatArray]:
+        """The samples of each parameter and each ``extra_output``; and their weights."""
+        chain = self.chain
+        extra = (
+            [x for x in chain.file.columns[len(chain.names) :] if "--" in x] if chain.file else []
+        )
+        if not extra:
+            return dict(zip(chain.names, chain.samples.T, strict=True)), chain.weights
+        every, weights = chain.every_column()
+        varied = dict(zip(chain.names, every.values(), strict=False))
+        return varied | {name: every[name] for name in extra}, weights
 
     @cached_property
     def derived(self) -> dict[str, tuple[float, float]]:
         """The mean and standard deviation of each ``extra_output`` of a converged chain."""
-        extra = [name for name in self.file.columns[len(self.chain.names) :] if "--" in name]
-        if not (extra and self.chain.converged):
+        if not self.chain.converged:
             return {}
-        every, weights = self.chain.every_column()
-        columns = {name: every[name] for name in extra}
+        columns, weights = self.columns
         return {
             name: (mean := float(weights @ values), float(np.sqrt(weights @ (values - mean) ** 2)))
             for name, values in columns.items()
+            if name not in self.chain.names
         }
 
     @cached_property
@@ -242,10 +284,9 @@ class Result:
     @cached_property
     def cosmology(self) -> Cosmology:
         """The expansion at the posterior's mean, whichever module gives its parameters."""
-        mean = np.clip(self.chain.mean, self.posterior.lower, self.posterior.upper)
         keys = [(COSMOLOGY_SECTION, name) for name in ("omega_m", "h0", "w", "wa")]
         keys = [key for key in keys if self.posterior.writes(*key)]
-        found = zip(keys, self.posterior.outputs(mean, *keys), strict=True)
+        found = zip(keys, self.posterior.outputs(self.centre, *keys), strict=True)
         return Cosmology.of({name: float(value) for (_, name), value in found})
 
 
@@ -255,8 +296,33 @@ def pipeline_options(config: Config) -> dict[str, Any]:
     return {f"{section}.{key}": text for section, keys in sections for key, text in keys.items()}
 
 
-def load_results(paths: Sequence[str | Path], options: dict[str, Any]) -> list[Result]:
-    """Read chains, joining the files of each posterior, and set up their pipelines."""
+def load_results(
+    paths: ChainPaths, options: Settings | None = None, labels: Sequence[str] | None = None
+) -> list[Result]:
+    """Read chains and set up their pipelines again, for the functions of `clustercal.plots`.
+
+    Parameters
+    ----------
+    paths
+        One file or several. Those of one posterior and one sampler are joined.
+    options
+        Settings to replace, such as ``{"clustercal.data_file": path}`` if the data have moved.
+    labels
+        A name for each chain. Without them, legends say what was fitted or, where that does not
+        tell the chains apart, give the files' names.
+
+    Returns
+    -------
+    A result for each chain, with its `chain`, `posterior`, best `fit` and `masses_at_pivot`: the
+    mean and error of ln(M / Msun), in M200m, M200c and M500c.
+
+    Examples
+    --------
+    >>> [result] = clustercal.load_results("output/sdss_dr8_emcee.txt", labels=["SDSS"])
+    >>> ln_mass, error = result.masses_at_pivot["M200m"]
+    >>> 33 < ln_mass < 34.5
+    True
+    """
     chains = read_chains(paths)
     if len(chains) > MAX_CHAINS:
         raise InputError(
@@ -264,11 +330,17 @@ def load_results(paths: Sequence[str | Path], options: dict[str, Any]) -> list[R
             f"{MAX_CHAINS}. Give fewer at a time."
         )
     files = [chain.file for chain in chains if chain.file]
-    labels = [file.path.stem for file in files]
-    if len(set(labels)) < len(labels):
-        labels = [str(file.path.with_suffix("")) for file in files]
+    names = [labels] if isinstance(labels, str) else list(labels or ())
+    if names and not len(set(filter(None, names))) == len(names) == len(chains):
+        raise InputError(
+            f"These files hold {len(chains)} chain(s), but the labels are {names}. Give a "
+            "different label for each chain, in quotes if it has spaces."
+        )
+    names = names or [file.path.stem for file in files]
+    if len(set(names)) < len(names):
+        names = [str(file.path.with_suffix("")) for file in files]
     results = []
-    for label, chain, file in zip(labels, chains, files, strict=True):
+    for label, chain, file in zip(names, chains, files, strict=True):
         posterior = chain_posterior(file, options)
         if posterior.names != chain.names:
             raise InputError(
@@ -276,4 +348,7 @@ def load_results(paths: Sequence[str | Path], options: dict[str, Any]) -> list[R
                 f"header vary {', '.join(posterior.names)}. Restore the file that CosmoSIS wrote."
             )
         results.append(Result(label, chain, posterior))
-    return results
+    titles = {each.fitted_to for each in results} - {""}
+    if labels or len(titles) < len(results):
+        return results
+    return [replace(each, title=each.fitted_to) for each in results]

@@ -6,8 +6,8 @@ import numpy as np
 
 from clustercal.data import DataSet, Survey
 from clustercal.probes.projection import redshift_range
-from clustercal.report.figures import GREY, axis_label, colour, literal, log_x, panels
-from clustercal.report.page import Plot
+from clustercal.report.figures import BAXTER, GREY, axis_label, colour, literal, log_x, panels
+from clustercal.report.page import Numbers, Plot
 from clustercal.report.tables import interval, richness_bin, with_error
 
 
@@ -18,10 +18,13 @@ def redshift_plot(data: DataSet) -> Plot:
     edges = np.unique(edges)
     figure, [axes] = panels(1, size=(7.0, 2.9))
     per_slice = sum(sample.slice_index == 0 for sample in data.samples)
+    middles, numbers = (edges[1:] + edges[:-1]) / 2, Numbers()
     for index, sample in enumerate(data.samples):
+        density = np.diff(sample.window.cumulative(edges)) / np.diff(edges)
+        numbers[sample.name] = {"z": middles, "n": density}
         axes.plot(
-            (edges[1:] + edges[:-1]) / 2,
-            np.diff(sample.window.cumulative(edges)) / np.diff(edges),
+            middles,
+            density,
             color=colour(index % per_slice),
             label=literal(richness_bin(sample, data)) if index < per_slice else None,
         )
@@ -33,7 +36,7 @@ def redshift_plot(data: DataSet) -> Plot:
         "Each sample's distribution of true redshift, of unit area. Dotted lines are the slices' "
         "edges in observed redshift."
     )
-    return Plot("redshift_distribution", caption, figure)
+    return Plot("redshift_distribution", caption, figure, numbers)
 
 
 def trends_plot(survey: Survey) -> list[Plot]:
@@ -45,19 +48,27 @@ def trends_plot(survey: Survey) -> list[Plot]:
     for trend, panel in zip(survey.trends, axes, strict=True):
         x = trend.value
         panel.axhline(1, color=GREY, linewidth=0.5)
-        panel.errorbar(x, trend.before, trend.before_error, fmt="o", ms=4, label="unweighted")
+        panel.errorbar(
+            x, trend.before, trend.before_error, fmt="o", ms=4, c=colour(0), label="unweighted"
+        )
         panel.plot(x, 1 + trend.slope * (x - trend.pivot), "--", color=colour(0), linewidth=1)
         if weighted:
             x = x + 0.012 * np.ptp(x)
-            panel.errorbar(x, trend.after, trend.after_error, fmt="s", ms=3, label="weighted")
+            panel.errorbar(
+                x, trend.after, trend.after_error, fmt="s", ms=3, c=colour(1), label="weighted"
+            )
         panel.set_xlabel(literal(trend.name))
         panel.locator_params("x", nbins=4)
     figure.supylabel("density / mean", fontsize="medium")
     figure.legend(
         *axes[0].get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=2
     )
-    caption = "Cluster density against observing conditions, with linear fits (Fig. 2)."
-    return [Plot("observing_conditions", caption, figure)]
+    caption = (
+        f"Cluster density against observing conditions, with linear fits (after {BAXTER}, Fig. 2)."
+    )
+    columns = ("value", "before", "before_error", "after", "after_error")
+    numbers = {each.name: {name: getattr(each, name) for name in columns} for each in survey.trends}
+    return [Plot("observing_conditions", caption, figure, numbers)]
 
 
 def delta_plot(data: DataSet) -> list[Plot]:
@@ -71,6 +82,7 @@ def delta_plot(data: DataSet) -> list[Plot]:
     log_x(left, every.richness_edges[0], every.richness_edges[-1])
     left.set(xlabel=axis_label(data.proxy), ylabel="Δ")
     summaries = {"all": every} | ({"SZ": survey.sz_delta} if survey.sz_delta else {})
+    numbers: Numbers = {}
     for index, (name, summary) in enumerate(summaries.items()):
         edges, counts = summary.delta_edges, summary.counts.sum(axis=0)
         middles, scale = (edges[1:] + edges[:-1]) / 2, summary.count * np.diff(edges)
@@ -78,6 +90,7 @@ def delta_plot(data: DataSet) -> list[Plot]:
         label = f"{name}: ⟨Δ⟩ = {with_error(summary.mean, summary.error)}"
         right.fill_between(middles, low, high, color=colour(index), alpha=0.55, lw=0, label=label)
         right.plot(middles, counts / scale, color=colour(index), linewidth=1)
+        numbers[name] = {"delta": middles, "p": counts / scale, "low": low, "high": high}
         if index:
             i, j = np.nonzero(summary.counts)
             richness = np.sqrt(summary.richness_edges[i] * summary.richness_edges[i + 1])
@@ -90,7 +103,7 @@ def delta_plot(data: DataSet) -> list[Plot]:
     right.set(xlabel="Δ", ylabel="p(Δ)", ylim=(0, 1.3 * right.get_ylim()[1]))
     right.legend(frameon=False, fontsize="small", loc="upper right")
     caption = "Member concentration Δ against richness, and its distribution with Poisson errors"
-    return [Plot("concentration", f"{caption} (Fig. 3).", figure)]
+    return [Plot("concentration", f"{caption} (after {BAXTER}, Fig. 3).", figure, numbers)]
 
 
 def abundance_plot(data: DataSet) -> list[Plot]:
@@ -101,6 +114,7 @@ def abundance_plot(data: DataSet) -> list[Plot]:
     z_ranges = {sample.slice_index: sample.z_range for sample in data.samples}
     regions = list(dict.fromkeys(each.region for each in abundances))
     figure, axes = panels(len(z_ranges), 4, (2.9, 2.7), sharex=True, sharey=True)
+    numbers: Numbers = {}
     for each in abundances:
         edges, used, index = each.richness_edges, each.counts > 0, regions.index(each.region)
         scale = (each.relative_area * np.diff(np.log(edges)))[used]
@@ -113,17 +127,26 @@ def abundance_plot(data: DataSet) -> list[Plot]:
             "color": colour(index),
         }
         label = f" {literal(each.region)}"
+        numbers[f"{each.region}, slice {each.slice_index + 1}"] = {
+            "low": edges[:-1][used],
+            "high": edges[1:][used],
+            "per_ln_richness": counts / scale,
+            "error": np.sqrt(counts) / scale,
+        }
         axes[each.slice_index].errorbar(
             richness, counts / scale, np.sqrt(counts) / scale, label=label, **style
         )
     for panel, z_range in zip(axes, z_ranges.values(), strict=True):
         panel.set_title(interval(z_range, "z"), fontsize="medium")
         panel.set_xlabel(axis_label(data.proxy))
-    axes[0].set(yscale="log", ylabel="dN / d ln λ")
+    axes[0].set(
+        yscale="log",
+        ylabel="clusters per unit " + ("ln λ" if not data.proxy.label else "natural log"),
+    )
     log_x(axes[0], edges[0], edges[-1])
     axes[0].legend(frameon=False, fontsize="small")
     caption = (
-        "Clusters against richness in each region, scaled to the area of the measurement (Fig. 7). "
-        "The errors are Poisson, without sample variance."
+        "Clusters against richness in each region, scaled to the area of the measurement (after "
+        f"{BAXTER}, Fig. 7). The errors are Poisson, without sample variance."
     )
-    return [Plot("abundance", caption, figure)]
+    return [Plot("abundance", caption, figure, numbers)]

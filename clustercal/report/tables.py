@@ -6,48 +6,10 @@ from dataclasses import dataclass
 
 from clustercal.data import DataSet, Sample
 from clustercal.parameters import PARAMETERS
+from clustercal.report.latex import to_latex
 
 _SYMBOLS = {f"{each.section}--{each.name}": each.symbol for each in PARAMETERS.values()}
 _SYMBOLS |= {"cosmological_parameters--s_8": "S₈", "cluster_mass--ln_a": "ln A"}
-_MATHS = {
-    "α": r"\alpha",
-    "β": r"\beta",
-    "σ": r"\sigma",
-    "λ": r"\lambda",
-    "θ": r"\theta",
-    "χ": r"\chi",
-    "δ": r"\delta",
-    "Δ": r"\Delta",
-    "Ω": r"\Omega",
-    "±": r"\pm",
-    "×": r"\times",
-    "≤": r"\leq",
-    "≥": r"\geq",
-    "∞": r"\infty",
-    "⟨": r"\langle",
-    "⟩": r"\rangle",
-    "☉": r"_\odot",
-    "²": "^2",
-    "ₘ": "_m",
-    "ₛ": "_s",
-    "ₐ": "_a",
-    "ₖ": "_k",
-    "τ": r"\tau",
-    "₀": "_0",
-    "₁": "_1",
-    "₃": "_3",
-    "₈": "_8",
-    "′": "'",
-    "−": "-",
-    "\\": r"\backslash",
-    "~": r"\sim",
-    **{sign: sign for sign in "<>|"},
-}
-_TO_LATEX = str.maketrans(
-    {sign: f"${code}$" for sign, code in _MATHS.items()}
-    | {sign: "\\" + sign for sign in "&%$#_{}"}
-    | {"^": r"\^{}", "–": "--", "[": "{[}", "]": "{]}", "*": "{*}"}
-)
 
 
 @dataclass(frozen=True)
@@ -70,13 +32,12 @@ class Table:
     def latex(self) -> str:
         """A table environment that needs no package."""
         header, *rows = (
-            " & ".join(cell.translate(_TO_LATEX) for cell in line) + r" \\"
-            for line in (self.header, *self.rows)
+            " & ".join(map(to_latex, line)) + r" \\" for line in (self.header, *self.rows)
         )
         lines = [
             r"\begin{table*}",
             r"\centering",
-            rf"\caption{{{self.caption.translate(_TO_LATEX)}}}",
+            rf"\caption{{{to_latex(self.caption)}}}",
             rf"\label{{tab:{self.name}}}",
             rf"\begin{{tabular}}{{{'l' * len(self.header)}}}",
             *(r"\hline", header, r"\hline", *rows, r"\hline"),
@@ -90,6 +51,8 @@ def symbol(name: str) -> str:
     """Return a short label for a parameter called ``section--name``."""
     if own := re.fullmatch(r"(\w+)_(\d)--(\w+)", name):
         return f"{symbol(f'{own[1]}--{own[3]}')} ({own[2]})"
+    if free := re.fullmatch(r"cluster_bias--b_(\w+)", name):
+        return f"b({free[1].replace('_', ', ')})"
     return _SYMBOLS.get(name, name.rpartition("--")[2])
 
 

@@ -121,7 +121,11 @@ def _plot(result: Json) -> Plot:
     axes.autoscale_view()
     axes.set(xlabel="member concentration Δ", ylabel="bias b")
     axes.legend(frameon=False)
-    return Plot("bias_against_delta", "Bias in bins of Δ, with each model's ±1σ (Fig. 4).", figure)
+    return Plot(
+        "bias_against_delta",
+        "Bias in bins of Δ, with each model's ±1σ (after Baxter et al. 2016, Fig. 4).",
+        figure,
+    )
 
 
 def _tables(result: Json) -> list[Item]:

@@ -1,0 +1,187 @@
+"""Figures of mass and of bias against richness: the data as points, and the model as bands."""
+
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from clustercal.arrays import FloatArray
+from clustercal.report.figures import (
+    BAXTER,
+    GREY,
+    TRUTH,
+    axis_label,
+    colour,
+    literal,
+    log_x,
+    log_y,
+    panels,
+)
+from clustercal.report.page import Numbers, Plot
+from clustercal.report.points import MassPoints, mass_points, measured_biases
+from clustercal.report.posterior_figures import chain_key, legend_text
+from clustercal.report.published import published_relations
+from clustercal.report.relation import POWER_LAW, Masses, power_law
+from clustercal.report.results import Result
+from clustercal.report.tables import interval
+
+_UNIT = 1e14  # Msun
+_MOST_IN_LEGEND = 4  # redshift slices
+
+
+def _columns(richness: FloatArray, z: Any, ln_mass: FloatArray) -> dict[str, Any]:
+    low, middle, high = np.exp(ln_mass)
+    return {"richness": richness, "z": z, "m200m_msun": middle, "low": low, "high": high}
+
+
+def _band(
+    axes: Axes, richness: FloatArray, masses: Masses, shade: str, label: str, style: Any = "-"
+) -> FloatArray:
+    levels = masses.ln_mass + np.outer([-1, 0, 1], masses.error)
+    low, middle, high = np.exp(levels) / _UNIT
+    axes.fill_between(richness, low, high, color=shade, alpha=0.25 if style == "-" else 0.2, lw=0)
+    axes.plot(richness, middle, color=shade, linestyle=style, label=f" {label}")
+    return levels
+
+
+def _draw_points(axes: Axes, points: MassPoints, shade: str, nudge: float) -> None:
+    """Draw masses with a marker for each redshift slice; one with no best value is a limit."""
+    order = np.argsort(points.z)
+    slices = np.empty(len(order), int)
+    slices[order] = np.cumsum(np.diff(points.z[order], prepend=points.z.min()) > 0.025)
+    if slices.max() >= _MOST_IN_LEGEND:
+        slices[:] = 0
+    bounds = points.ln_mass[np.isfinite(points.ln_mass)] - np.log(_UNIT)
+    low, middle, high = np.exp(np.clip(points.ln_mass - np.log(_UNIT), -20, 20))
+    found = np.isfinite(points.ln_mass[1])
+    style: dict[str, Any] = {"color": shade, "lw": 1, "ms": 4.5}
+    style["mfc"] = "white" if points.method == "lensing" else shade
+    limits = axes.get_ylim()
+    for number, marker in zip(np.unique(slices), "osD^", strict=False):
+        x = points.richness * (1 + nudge + 0.02 * (number - slices.max() / 2))
+        own = (slices == number) & found
+        label = f" {points.method}, z = {points.z[slices == number].mean():.2f}"
+        errors = np.array([middle - low, high - middle])[:, own]
+        axes.errorbar(x[own], middle[own], errors, fmt=marker, label=label * (not nudge), **style)
+        own = (slices == number) & ~found & np.isfinite(points.ln_mass[2])
+        if own.any():
+            axes.errorbar(x[own], high[own], 0.2 * high[own], fmt="_", uplims=True, **style)
+    # A bar without a bound runs off the figure.
+    ends = np.r_[limits, np.exp(bounds) * 0.9, np.exp(bounds) * 1.1]
+    axes.set_ylim(ends.min(), ends.max())
+
+
+def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
+    """Draw mean mass against richness, with the masses of single bins and published relations."""
+    relations = {index: each.relation for index, each in enumerate(results) if each.relation}
+    if not relations:
+        return []
+    first = min(relations)
+    # Other observables do not belong on this axis, and get figures of their own.
+    others = [k for k, each in relations.items() if not each.proxy.is_same(relations[first].proxy)]
+    relations = {k: each for k, each in relations.items() if k not in others}
+    data, z = results[first].posterior.data, np.array(relations[first].pivot[1])
+    figure, [axes] = panels(1, size=(4.8, 3.7))
+    numbers: Numbers = {}
+    for index, relation in relations.items():
+        richness, label = np.geomspace(*relation.richness_range), legend_text(results[index])
+        label = f"fit to {label}" if label == results[index].fitted_to else label
+        levels = _band(axes, richness, relation.at(richness, z), colour(index), literal(label))
+        numbers[label] = _columns(richness, z, levels)
+    published = {
+        each.source: (each, relation.richness_range)
+        for index, relation in relations.items()
+        for each in published_relations(results[index].posterior.data, results[index].h0)
+    }
+    for (each, ends), style in zip(published.values(), cycle(("--", ":", "-."))):
+        where, label = np.geomspace(*ends), f"{each.source}, {each.method}"
+        levels = _band(axes, where, each.at(where, z), "#555555", literal(label), style)
+        numbers[label] = _columns(where, z, levels)
+    reach = np.array([each.richness_range for each in relations.values()])
+    if data.truth.keys() >= set(POWER_LAW):
+        richness, pivot = np.geomspace(*reach[0]), (data.proxy.pivot, data.proxy.pivot_z)
+        values = np.array([data.truth[name] for name in POWER_LAW])
+        truth = np.exp(power_law(values, np.zeros((3, 3)), pivot=pivot)(richness, z).ln_mass)
+        axes.plot(richness, truth / _UNIT, label=" truth", **TRUTH)
+        numbers["truth"] = {"richness": richness, "z": z, "m200m_msun": truth}
+    log_y(axes)
+    caption = f"Mean mass at fixed {data.proxy.name} and z = {z:g}. Bands are ±1σ on the mean."
+    # More than the first chain's points would hide the bands.
+    if found := mass_points(results[first], float(z)):
+        caption += (
+            " Points are the masses of single bins, moved along the relation to that redshift. "
+            "They hold all other parameters at their means, so their errors leave out the "
+            "calibration that they share, which the band includes."
+        )
+    for points in found:
+        _draw_points(axes, points, colour(first), 0)
+        numbers[f"bins, {points.method}"] = _columns(points.richness, points.z, points.ln_mass)
+    log_x(axes, reach.min(), reach.max())
+    log_y(axes)
+    axes.set(xlabel=axis_label(data.proxy), ylabel=f"⟨M200m⟩ at z = {z:g}  [10¹⁴ M☉]")
+    axes.legend(frameon=False, fontsize="small")
+    plot = Plot("mass_richness" + f"_{number}" * (number > 1), caption, figure, numbers)
+    return [plot, *relation_plot([results[k] for k in others], number + 1)]
+
+
+def bias_plot(results: Sequence[Result], shown: Sequence[Result]) -> list[Plot]:
+    """Draw each sample's bias against its richness or, if that splits the samples, its Delta."""
+    if not (shown := [each for each in shown if each.biases is not None]):
+        return []
+    data = shown[0].posterior.data
+    by_delta = data.survey.split.lower() == "delta"
+    slices = np.array([sample.slice_index for sample in data.samples])
+    nodes = [sample.nodes for sample in data.samples]
+    x = np.array([n.delta.sum() if by_delta else n.weight @ n.richness for n in nodes])
+    figure, axes = panels(slices.max() + 1, 4, (2.9, 2.7), sharex=True, sharey=True)
+    key, numbers = chain_key(results, shown), Numbers()
+    for place, (result, entry) in enumerate(zip(shown, key, strict=True)):
+        assert result.biases is not None
+        population, shade = result.posterior.model.population, entry.get_color()
+        free = population.is_free if population else np.zeros(len(x), bool)
+        model = np.array([result.biases.mean(0), result.biases.std(0)])
+        refitted = None if free.all() else measured_biases(result)
+        measured = np.where(free, model, np.nan if refitted is None else refitted)
+        model[:, free] = np.nan
+        step = 0.04 * (np.full_like(x, np.ptp(x)) if by_delta else x)
+        at = x + step * (place - (len(shown) - 1) / 2)
+        for number, panel in enumerate(axes):
+            own = slices == number
+            panel.errorbar(at[own], *measured[:, own], fmt="o", ms=4, lw=1, color=shade)
+            own &= ~free
+            bias, error = model[:, own]
+            panel.bar(at[own], 2 * error, 3 * step[own], bias - error, color=shade, alpha=0.3)
+            panel.use_sticky_edges = False
+        numbers[result.legend] = {
+            "sample": [sample.name for sample in data.samples],
+            "delta" if by_delta else "richness": x,
+        } | dict(zip(("bias", "error", "model", "model_error"), (*measured, *model), strict=True))
+    for number, panel in enumerate(axes):
+        panel.set_title(
+            interval(data.samples[np.argmax(slices == number)].z_range, "z"), size="medium"
+        )
+        panel.set_xlabel("mean Δ" if by_delta else f"mean {axis_label(data.proxy)}")
+    if not by_delta:
+        log_x(axes[0], x.min() / 1.3, x.max() * 1.3)
+    figure.supylabel("halo bias b", fontsize="medium")
+    key = key * (len(results) > 1)
+    drawn = {
+        name: np.isfinite([each[name] for each in numbers.values()]).any()
+        for name in ("bias", "model")
+    }
+    shade = GREY if key else colour(0)
+    key += [Line2D([], [], color=shade, marker="o", ms=4, ls="", label="measured")] * int(
+        drawn["bias"]
+    )
+    key += [Patch(color=shade, alpha=0.3, label="model, ±1σ")] * int(drawn["model"])
+    figure.legend(handles=key, frameon=False, loc="outside upper center", ncols=3)
+    caption = (
+        f"The bias of each sample (after {BAXTER}, Fig. 4). Boxes are what the model implies. "
+        "Points are fitted freely to the pairs; beside a box, they hold all other parameters at "
+        "their means."
+    )
+    return [Plot("bias", caption, figure, numbers)]
