@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-SHARED_FOLDERS = ("modules", "pipelines", "values", "priors", "measurement", "data")
+SHARED_FOLDERS = ("modules", "pipelines", "values", "priors", "measurement", "data", "examples")
 
 
 class BuildWithSharedFolders(build_py):

@@ -1,4 +1,12 @@
-"""Weigh galaxy clusters by their clustering. docs/python.md describes these names."""
+"""Weigh galaxy clusters by their clustering.
+
+From catalogues to figures: `measure_wtheta` gives a `DataSet`, `load_pipeline` a posterior,
+`best_fit` and `sample` fit it, `write_chain` saves the chain, and `write_report` or `plots` show
+it. `Model` predicts without a pipeline. Bad input raises `InputError`.
+
+The examples in the docstrings run in a folder made by ``clustercal init``, after
+``import clustercal``. docs/python.md has more.
+"""
 
 from importlib import import_module
 from typing import Any
@@ -8,15 +16,19 @@ from clustercal.version import VERSION as __version__  # noqa: N811
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
-    "Model": "clustercal.model:Model",
-    "DataSet": "clustercal.data:DataSet",
-    "measure_wtheta": "clustercal.measure:measure",
-    "read_datavector": "clustercal.data:read_datavector",
-    "write_datavector": "clustercal.data:write_datavector",
-    "load_pipeline": "clustercal.host.pipeline:load_pipeline",
-    "best_fit": "clustercal.inference.fitting:best_fit",
-    "sample": "clustercal.inference.fitting:sample",
-    "read_chains": "clustercal.inference.chains:read_chains",
+    "DataSet": "data:DataSet",
+    "Model": "model:Model",
+    "best_fit": "inference.fitting:best_fit",
+    "load_pipeline": "host.pipeline:load_pipeline",
+    "load_results": "report.results:load_results",
+    "measure_wtheta": "measure:measure",
+    "plots": "plots",
+    "read_chains": "inference.chains:read_chains",
+    "read_datavector": "data:read_datavector",
+    "sample": "inference.fitting:sample",
+    "write_chain": "host.saving:write_chain",
+    "write_datavector": "data:write_datavector",
+    "write_report": "report.command:write_report",
 }
 __all__ = ["InputError", "__version__", *_HOMES]
 
@@ -25,5 +37,11 @@ def __getattr__(name: str) -> Any:
     """Import a public name from its module."""
     if name not in _HOMES:
         raise AttributeError(f"module 'clustercal' has no attribute {name!r}")
-    module, _, attribute = _HOMES[name].partition(":")
-    return getattr(import_module(module), attribute)
+    path, _, attribute = _HOMES[name].partition(":")
+    module = import_module(f"clustercal.{path}")
+    return getattr(module, attribute) if attribute else module
+
+
+def __dir__() -> list[str]:
+    """List the public names, whether or not they have been imported yet."""
+    return __all__

@@ -88,7 +88,7 @@ class Model:
 
     Examples
     --------
-    >>> model = Model(read_datavector("data/sdss_dr8_ngc.fits"))
+    >>> model = clustercal.Model(clustercal.read_datavector("data/sdss_dr8_ngc.fits"))
     >>> model.predict({"mass_richness.ln_a": [33.4, 33.6]}, "wtheta").shape
     (2, 48)
     """
@@ -175,7 +175,16 @@ class Model:
         return self.population.clusters(self.point(values))
 
     def predict(self, values: Values, statistic: str = "wtheta") -> FloatArray:
-        """Return every row of a statistic, on the last axis. Parameters left out take defaults."""
+        """Return every row of a statistic, on the last axis and in the data's order.
+
+        Parameters
+        ----------
+        values
+            By ``section.name``; those left out take their defaults. 1-D arrays add a first axis.
+        statistic
+            line_of_sight, wtheta, counts, cells, lensing (log10 of M200m h / Msun) or profiles
+            (Msun / pc^2). Counts and lensing need the relation richness_mass.
+        """
         choose(PROBES, statistic, "The statistic")
         point = self.point(values)
         return self.part(statistic).predict(point, self.clusters(point))

@@ -24,7 +24,7 @@ from clustercal.parameters import GALAXY_PRIORS, free_bias, values_lines
 from clustercal.probes.galaxies import galaxy_parameters
 from clustercal.selection.population import free_samples
 
-_FOLDERS = ("pipelines", "values", "priors", "measurement", "data")
+_FOLDERS = ("pipelines", "values", "priors", "measurement", "data", "examples")
 # These pipelines are for certain published data.
 _OWN_DATA = ("costanzi2019", "des_y1", "sdss_des_y1")
 # And these take a paper's priors, or its name, for redMaPPer.

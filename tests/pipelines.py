@@ -30,6 +30,10 @@ PAPER_PHYSICS = {
     "matter_w.rsd": "F",
     "clustercal.matter": "total",
 }
+WITH_COUNTS = {
+    "pipeline.modules": "richness_mass clustering_like counts_like",
+    "counts_like.file": "modules/counts_like/clustercal_counts_like.py",
+}
 
 
 def init_wtheta(folder, *data_files):

@@ -42,6 +42,13 @@ class DataSet:
     ----------
     samples
         The tracers, with their counts.
+    wtheta
+        Rows of w(theta): `w`, `covariance`, the samples `first` and `second`, and `theta_min` and
+        `theta_max` in radians.
+    line_of_sight
+        xi(R, pi). Its `rows` have `xi`, and their edges in comoving Mpc.
+    cells, lensing_masses, profiles
+        Counts in cells; log10 of M200m h / Msun; and DeltaSigma in Msun / pc^2.
     proxy
         What their richness is, and its pivot.
     config, origin
@@ -60,6 +67,12 @@ class DataSet:
         Further tracers. Rows number them on after the `samples`.
     galaxy_wtheta
         Their w(theta) in each slice, with its clusters and with themselves. It is not fitted.
+
+    Examples
+    --------
+    >>> data = clustercal.read_datavector("data/sdss_dr8_ngc.fits")
+    >>> isinstance(data, clustercal.DataSet), data.samples[0].z_range
+    (True, (0.18, 0.26))
     """
 
     samples: tuple[Sample, ...]

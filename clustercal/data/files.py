@@ -21,7 +21,19 @@ _FOLDER = "replaced"
 
 
 def read_datavector(path: str | Path) -> DataSet:
-    """Read a twopoint file of ours or a SACC file, and refuse any that a fit could not trust."""
+    """Read a twopoint file of ours or a SACC file, and refuse any that a fit could not trust.
+
+    Parameters
+    ----------
+    path
+        A file from `clustercal measure` or `write_datavector`, of any release.
+
+    Examples
+    --------
+    >>> data = clustercal.read_datavector("data/sdss_dr8_ngc.fits")
+    >>> data.samples[0].name, data.wtheta.covariance.shape
+    ('z1_r1', (48, 48))
+    """
     if not Path(path).is_file():
         raise InputError(
             f"{path}: no such data vector. Paths are relative to the working folder; "
@@ -49,7 +61,20 @@ def _read_twopoint(path: str, _contents_hash: str) -> DataSet:
 
 
 def write_datavector(path: str | Path, data: DataSet) -> None:
-    """Write `data` whole or not at all: as SACC if the name ends in .sacc, else as twopoint."""
+    """Write a data set, whole or not at all.
+
+    Parameters
+    ----------
+    path
+        SACC if it ends in .sacc, and otherwise twopoint FITS. An existing file is replaced.
+    data
+        From `measure_wtheta` or `read_datavector`.
+
+    Examples
+    --------
+    >>> data = clustercal.read_datavector("data/sdss_dr8_ngc.fits")
+    >>> clustercal.write_datavector("data/copy.fits", data)
+    """
     check_datavector(data, str(path))
     with atomic_path(path) as scratch:
         _save(scratch, data, as_sacc=False)

@@ -3,6 +3,7 @@
 import fcntl
 import glob
 import hashlib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
@@ -10,10 +11,14 @@ from typing import IO
 import numpy as np
 from cosmosis import Inifile, LikelihoodPipeline, Sampler
 
+from clustercal.data.dataset import BLIND_NOTICE
 from clustercal.errors import InputError
 from clustercal.host.stage import own_options
 from clustercal.inference.chainfile import (
+    CHAIN_FORMAT,
+    FORMAT_KEY,
     INPUTS,
+    RANK_KEY,
     SAME_POSTERIOR,
     ChainFile,
     is_fits_copy,
@@ -23,6 +28,7 @@ from clustercal.inference.chainfile import (
     rank_path,
     read_chain_file,
 )
+from clustercal.version import VERSION
 
 
 def _hash(content: bytes) -> str:
@@ -70,6 +76,22 @@ def fingerprint(pipeline: LikelihoodPipeline, sampler: type[Sampler], files: int
         ),
     ]
     return dict(zip(INPUTS, digests, strict=True))
+
+
+def header(
+    pipeline: LikelihoodPipeline, sampler: str, path: Path, folder: Path, rank: int = 0
+) -> dict[str, object]:
+    """Return what the chain at `path` says of itself, for a run in the working `folder`."""
+    found: dict[str, object] = {
+        "sampler": sampler,
+        FORMAT_KEY: CHAIN_FORMAT,
+        "clustercal_version": VERSION,
+        "clustercal_workdir": os.path.relpath(folder, path.resolve().parent),
+        RANK_KEY: rank,
+    }
+    if pipeline.clustercal_setups[0].model.data.blind:
+        found["clustercal_blind"] = BLIND_NOTICE
+    return found
 
 
 def lock_chain(path: Path, use_locks: bool) -> IO[bytes]:

@@ -27,6 +27,7 @@ from clustercal.files import shipped_root, split_paths
 from clustercal.host import batch, guards
 from clustercal.host.accuracy import focus_surrogates
 from clustercal.host.outputs import file_digest, model_digest
+from clustercal.host.saving import Origin
 from clustercal.host.stage import PointReader, Stage, own_options
 from clustercal.host.surveys import survey_block
 from clustercal.inference.chainfile import FORMAT_KEY, MODEL_KEY, ChainFile
@@ -64,6 +65,8 @@ def _prior(parameter: Parameter) -> Prior:
 
 class PipelinePosterior(Posterior):
     """Evaluates a pipeline that CosmoSIS has set up."""
+
+    origin: Origin | None = None  # set by `load_pipeline`, for `write_chain`
 
     def __init__(self, pipeline: LikelihoodPipeline, survey: int = 0) -> None:
         self.pipeline, self.survey = pipeline, survey
@@ -255,7 +258,9 @@ def _build(
     guards.check_options(pipeline, () if files else _overrides(options))
     with contextlib.redirect_stdout(io.StringIO()):
         guards.check_parameters(pipeline)
+        origin = None if files else Origin.of(pipeline, _overrides(changes))
     posterior = PipelinePosterior(pipeline)
+    posterior.origin = origin
     # A chain's own run has always tested its surrogates, and this must be the same posterior.
     focus_surrogates(posterior, if_rough=not files)
     return posterior
@@ -269,9 +274,32 @@ def load_pipeline(
 ) -> PipelinePosterior:
     """Set up a pipeline file, with the same checks as the cosmosis command.
 
-    `options` and `values` are its ``-p`` and ``-v``: for example ``{"matter_w.rsd": False}``, and
-    ``{"projection.f": 0.1, "mass_richness.beta": (-5, 0, 5)}`` to fix one and vary another.
-    `data`, of one survey or several, takes the place of its data files.
+    Parameters
+    ----------
+    path
+        The ini file. Its own paths are relative to the working folder.
+    options
+        Settings to replace, as with ``cosmosis -p``.
+    values
+        Lines of the values file, as with ``-v``: a number fixes a parameter, and (minimum, start,
+        maximum) varies it.
+    data
+        Takes the place of the data files: one data set, or one for each survey.
+
+    Returns
+    -------
+    The posterior. Its `predict`, `chi2`, `log_likelihood` and `log_posterior` take a point, of
+    shape (len(names),), or many, of shape (points, len(names)). `point` makes them.
+
+    Examples
+    --------
+    >>> posterior = clustercal.load_pipeline(
+    ...     "pipelines/sdss_dr8.ini",
+    ...     options={"mass_richness.halo_bias": "castro24"},
+    ...     values={"projection.f": 0, "mass_richness.beta": (-5, 0, 5)},
+    ... )
+    >>> posterior.chi2(posterior.point({"mass_richness.ln_a": [33.0, 33.2, 33.4]})).shape
+    (3,)
     """
     if data is None:
         return _build(str(path), options, values)

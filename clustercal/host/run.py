@@ -24,7 +24,6 @@ from cosmosis import (
 from cosmosis.output import OutputBase, output_registry
 from cosmosis.samplers.emcee.emcee_sampler import EmceeSampler as StockEmcee
 
-from clustercal.data.dataset import BLIND_NOTICE
 from clustercal.errors import InputError, abort_job, choose
 from clustercal.host import accuracy, guards, outputs
 from clustercal.host.pipeline import PipelinePosterior
@@ -32,7 +31,6 @@ from clustercal.host.sampler import EmceeSampler
 from clustercal.inference import chainfile
 from clustercal.inference.chains import MARKOV_SAMPLERS, NESTED_SAMPLERS, read_chains
 from clustercal.inference.ensemble import NOTHING_FINITE
-from clustercal.version import VERSION
 
 HOPELESS_AFTER = 5000
 _STOCK_SETUP_OUTPUT = cosmosis.main.setup_output
@@ -189,15 +187,7 @@ def _open_chain(
     options = dict(ini.items("output")) | {"filename": str(path)}
     text = TextColumnOutput if kind is FitsOutput else kind
     output = text.from_options(options, resume and not sampler.internal_resume)
-    header = {
-        "sampler": sampler.name,
-        chainfile.FORMAT_KEY: chainfile.CHAIN_FORMAT,
-        "clustercal_version": VERSION,
-        "clustercal_workdir": os.path.relpath(Path.cwd(), path.resolve().parent),
-        chainfile.RANK_KEY: (rank + 1) * (files > 1),
-    }
-    if pipeline.clustercal_setups[0].model.data.blind:
-        header["clustercal_blind"] = BLIND_NOTICE
+    header = outputs.header(pipeline, sampler.name, path, Path.cwd(), (rank + 1) * (files > 1))
     for key, item in (header | inputs).items():
         output.metadata(key, item)
     if output.resumed and output.delimiter.strip():

@@ -1,7 +1,7 @@
 """The output of any sampler as weighted samples, with a verdict on whether to trust them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from clustercal.inference.chainfile import (
     read_chain_file,
 )
 from clustercal.inference.convergence import diagnose
+from clustercal.inference.posterior import Posterior
 
 MIN_EFFECTIVE_SAMPLES = 400
 MARKOV_SAMPLERS = ("emcee", "zeus", "metropolis")
@@ -27,11 +28,21 @@ ChainPaths = str | Path | Sequence[str | Path]
 
 
 @dataclass(frozen=True)
+class Run:
+    """Every step of `sample`: the `positions` and their `chain_columns`, indexed [step, walker]."""
+
+    posterior: Posterior
+    seed: int
+    positions: FloatArray
+    rows: FloatArray
+
+
+@dataclass(frozen=True)
 class Chain:
     """Samples after burn-in, indexed [sample, parameter], with weights that sum to 1.
 
     `problem` says why they do not describe the posterior, and is empty if they do. `file` is the
-    first of the files that they were read from.
+    first of the files that they were read from, and `run` is set if they come from `sample`.
     """
 
     names: list[str]
@@ -42,6 +53,7 @@ class Chain:
     ess: FloatArray
     problem: str
     file: ChainFile | None = None
+    run: Run | None = field(default=None, repr=False)
 
     @property
     def converged(self) -> bool:

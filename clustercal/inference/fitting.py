@@ -1,13 +1,13 @@
 """The best fit of a posterior, its Gaussian errors, and samples from it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
-from clustercal.inference.chains import Chain, markov_chain
+from clustercal.inference.chains import Chain, Run, markov_chain
 from clustercal.inference.ensemble import EFFECTIVE_SAMPLES, MAX_STEPS, Ensemble, default_walkers
 from clustercal.inference.fisher import curvature, information_in_mean
 from clustercal.inference.posterior import Posterior
@@ -141,7 +141,25 @@ def fit_at(
 
 
 def best_fit(posterior: Posterior, start: FloatArray | None = None) -> Fit:
-    """Find the peak of the posterior, from `start` or else from that of the values file."""
+    """Find the peak of the posterior.
+
+    Parameters
+    ----------
+    posterior
+        From `load_pipeline`.
+    start
+        A point, of shape (len(posterior.names),); by default, that of the values file.
+
+    Returns
+    -------
+    The `point` and its Gaussian `error`, in the order of `names`; `covariance`, `chi2` and `dof`.
+
+    Examples
+    --------
+    >>> fit = clustercal.best_fit(clustercal.load_pipeline("pipelines/sdss_dr8.ini"))
+    >>> fit.names[0], round(float(fit.point[0]))
+    ('mass_richness--ln_a', 33)
+    """
     start = posterior.start if start is None else start
     guess = fit_at(posterior, start).covariance
     return fit_at(posterior, _peak(posterior.log_posterior, posterior, start, guess))
@@ -162,17 +180,43 @@ def sample(
     max_steps: int = MAX_STEPS,
     progress: bool = True,
 ) -> Chain:
-    """Run the pipelines' ensemble sampler, and return its samples after burn-in."""
+    """Run the pipelines' ensemble sampler until it converges. `write_chain` saves the result.
+
+    Parameters
+    ----------
+    posterior
+        From `load_pipeline`.
+    effective_samples
+        The least number of independent samples wanted, in every parameter.
+    seed
+        The same seed gives the same chain.
+    max_steps
+        The most steps that each walker takes.
+    progress
+        Whether to print how far it is.
+
+    Returns
+    -------
+    The chain after burn-in: `names`, `samples` indexed [sample, parameter], `mean` and `sd`. Quote
+    it only if it is `converged`; `problem` says why not.
+
+    Examples
+    --------
+    >>> posterior = clustercal.load_pipeline("pipelines/sdss_dr8.ini")
+    >>> chain = clustercal.sample(posterior, max_steps=5, progress=False)  # far too few
+    >>> chain.converged, chain.samples.shape[1] == len(posterior.names)
+    (False, True)
+    """
     start = starting_ball(posterior, np.random.default_rng(seed))
     run = Ensemble(
-        lambda points: posterior.log_posterior(points)[:, np.newaxis],
+        posterior.chain_columns,
         posterior.names,
         seed,
         effective_samples,
         max_steps,
         print if progress else lambda _: None,
     )
-    for _ in run.steps(start):
-        pass
+    rows = np.array([rows for _, rows in run.steps(start)])
     positions, log_posteriors = np.array(run.positions), np.array(run.log_posteriors)
-    return markov_chain(posterior.names, "emcee", positions, log_posteriors, effective_samples)
+    chain = markov_chain(posterior.names, "emcee", positions, log_posteriors, effective_samples)
+    return replace(chain, run=Run(posterior, seed, positions, rows))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data import DataSet
-from clustercal.errors import InputError, suggest
-from clustercal.model import Model
+from clustercal.errors import InputError, choose, suggest
+from clustercal.model import PROBES, Model
 from clustercal.parts import Point
 from clustercal.selection.population import Clusters
 
@@ -129,6 +129,10 @@ class Posterior(ABC):
     def at(self, point: FloatArray) -> tuple[Point, Clusters]:
         """Return what `evaluate` gives its function, at one point."""
 
+    @abstractmethod
+    def chain_columns(self, points: FloatArray) -> FloatArray:
+        """Return rows of the log posterior, the log prior and the pipeline's ``extra_output``."""
+
     @property
     def kept_rows(self) -> BoolArray:
         """The rows of the data vector's w(theta) that the cuts leave in the likelihood."""
@@ -144,10 +148,36 @@ class Posterior(ABC):
         return np.stack(np.broadcast_arrays(*columns.values()), axis=-1).astype(float)
 
     def predict(self, points: ArrayLike, likelihood: str | None = None) -> FloatArray:
-        """Return the theory of a likelihood's fitted rows; by default, that of clustering."""
+        """Return a statistic, with its rows on the last axis; by default, the clustering.
+
+        For one of the `likelihoods` these are the fitted rows, after any cuts and merging. For any
+        other statistic of `Model.predict` they are all the rows that the data hold.
+
+        Examples
+        --------
+        >>> posterior = clustercal.load_pipeline("pipelines/sdss_dr8.ini")
+        >>> posterior.likelihoods[0], posterior.predict(posterior.start, "wtheta").shape
+        ('line_of_sight', (48,))
+        """
         pairs = [each for each in ("line_of_sight", "wtheta") if each in self.likelihoods]
-        likelihood = likelihood or [*pairs, *self.likelihoods][0]
-        return self.outputs(points, ("data_vector", f"{likelihood}_theory"))[0]
+        name = likelihood or [*pairs, *self.likelihoods][0]
+        if self.writes("data_vector", f"{name}_theory"):
+            return self.outputs(points, ("data_vector", f"{name}_theory"))[0]
+        choose(dict.fromkeys([*self.likelihoods_with("theory"), *PROBES]), name, "The statistic")
+        model = self._unfitted
+
+        def predicted(point: Point, clusters: Clusters) -> FloatArray:
+            whole = (
+                replace(model.clusters(point), bias=clusters.bias) if model.relation else clusters
+            )
+            return model.part(name).predict(point, whole)
+
+        return self.evaluate(points, predicted)
+
+    @cached_property
+    def _unfitted(self) -> Model:
+        """A model for other statistics, which must not add to the fit's own surrogates."""
+        return self.model.with_data(self.data)
 
     def chi2(self, points: ArrayLike) -> FloatArray:
         """Return chi-squared, summed over the likelihoods that give one."""

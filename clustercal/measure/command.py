@@ -65,7 +65,23 @@ def _as_asked(data: DataSet, settings: Settings | StackSettings) -> DataSet:
 
 
 def measure(config_path: str | Path, overrides: Sequence[str] = ()) -> DataSet:
-    """Return the data vector of a config, with overrides ``section.key=value``. Write nothing."""
+    """Measure every statistic of a config, as `clustercal measure` does, but write nothing.
+
+    Parameters
+    ----------
+    config_path
+        A measurement config, which names the catalogues and the bins.
+    overrides
+        Settings to replace, each as ``section.key=value``.
+
+    Examples
+    --------
+    After ``clustercal mock measurement/mock_selection_catalog.ini``:
+
+    >>> data = clustercal.measure_wtheta("measurement/mock_selection.ini", ["bins.n_theta=2"])
+    >>> len(data.samples), data.wtheta.w.shape
+    (6, (24,))
+    """
     return _measure(_settings(config_path, overrides))
 
 

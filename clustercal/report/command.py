@@ -193,9 +193,10 @@ def write_report(
 
     Examples
     --------
-    >>> clustercal.write_report("output/sdss_dr8_emcee.txt", "report", labels=["SDSS"],
-    ...                         parameters=["ln_a", "alpha"], style={"font.family": "serif"})
-    ... # doctest: +SKIP
+    >>> clustercal.write_report(
+    ...     "output/sdss_dr8_emcee.txt", "report", labels=["SDSS"], parameters=["ln_a", "alpha"]
+    ... )
+    Mean M200m = ...
     """
     with styled(style):
         outputs = page_outputs(Path(output), "report")

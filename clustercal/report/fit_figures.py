@@ -135,7 +135,8 @@ def wtheta_plots(results: Sequence[Result], shown: Sequence[Result]) -> list[Plo
         caption = (
             f"Auto- and cross-correlations for {title}"
             + ", with the best fit" * bool(key)
-            + f" (after {BAXTER}, Figs. 8 and 9). The errors, which are correlated, are {_method(used)}."
+            + f" (after {BAXTER}, Figs. 8 and 9)."
+            + f" The errors, which are correlated, are {_method(used)}."
             + " Grey points are cut from the fit." * bool((block & ~kept).any())
         )
         values = {
@@ -260,7 +261,7 @@ def _profile_plot(
     suffix, whose, meaning = _KINDS_OF_ROW[kind]
     caption = (
         f"The correlation {whose}along the line of sight, averaged over all pairs of samples, and "
-        f"the best fit of {result.label}. {meaning}; an error in the mask is the same at every π. "
+        f"the best fit of {result.label}. {meaning}; an error in the mask persists at every π. "
         "The errors are correlated, and the scale turns logarithmic above 0.1."
     )
     return Plot(f"line_of_sight{suffix}" + f"_{number}" * (number > 1), caption, figure, numbers)

@@ -8,8 +8,8 @@ _NAMES += " pm times leq geq infty langle rangle"
 _SIGNS = {
     sign: f"\\{name} " for sign, name in zip("αβδεθλξπστχΔΣΩ±×≤≥∞⟨⟩", _NAMES.split(), strict=True)
 } | {"☉": r"_\odot ", "′": "'", "−": "-", "<": "<", ">": ">"}
-_LOWER, _UPPER = "₀₁₂₃₄₅₆₇₈₉ₘₛₐₖ", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻"
-_ON_THE_LINE = str.maketrans(_LOWER + _UPPER, "0123456789msak0123456789-")
+_LOWER, _UPPER = "₀₁₂₃₄₅₆₇₈₉ₘₛₐₖᵥ", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻"
+_ON_THE_LINE = str.maketrans(_LOWER + _UPPER, "0123456789msakv0123456789-")
 _SPECIAL = f"[{''.join(_SIGNS)}{_LOWER}{_UPPER}]"
 # Indices that plain text has no letters for, as in M200m and N(eff).
 _INDEX = r"(?<=M)[25]00[mc]|\((?:b|eff|mis|sel|sat|intr|min)\)"
@@ -17,7 +17,7 @@ _NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
 _WORD = rf"(?<![A-Za-z0-9_'.\\-])(?:ln|log|M[25]00[mc]|[b-zA-HJ-Z]|{_NUMBER})(?![A-Za-z0-9_'])"
 _TERM = rf"(?:{_SPECIAL}|{_WORD})(?:{_INDEX})?"
 _FORMULA = re.compile(rf"{_TERM}(?:(?:[ (]|\)? ?[/=+] ?|, |\) )?{_TERM})*\)?")
-_IS_MATHS = re.compile(rf"{_SPECIAL}|{_INDEX}|=|\bln |^-|^[A-Za-z]$|^[A-Za-z]\([A-Za-z]\)$")
+_IS_MATHS = re.compile(rf"{_SPECIAL}|{_INDEX}|=|\bln |^-|^[A-Za-z]\([A-Za-z]\)$")
 _ESCAPES = str.maketrans(
     {sign: "\\" + sign for sign in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\~{}", "|": r"\textbar{}"}
@@ -42,7 +42,7 @@ def _typeset(text: str, words: Callable[[str], str]) -> str:
         formula = found[0]
         if formula.endswith(")") and formula.count(")") > formula.count("("):
             formula = formula[:-1]
-        if _IS_MATHS.search(formula):
+        if _IS_MATHS.search(formula) or (len(text) == 1 and text.isalpha()):
             parts += [words(text[done : found.start()]), _maths(formula)]
             done = found.start() + len(formula)
     return "".join([*parts, words(text[done:])])

@@ -1,7 +1,7 @@
 """Figures of mass and of bias against richness: the data as points, and the model as bands."""
 
 from collections.abc import Sequence
-from itertools import cycle
+from itertools import chain, cycle, repeat
 from typing import Any
 
 import numpy as np
@@ -43,12 +43,12 @@ def _band(
 ) -> FloatArray:
     levels = masses.ln_mass + np.outer([-1, 0, 1], masses.error)
     low, middle, high = np.exp(levels) / _UNIT
-    axes.fill_between(richness, low, high, color=shade, alpha=0.25 if style == "-" else 0.2, lw=0)
+    axes.fill_between(richness, low, high, color=shade, alpha=0.25 if style == "-" else 0.15, lw=0)
     axes.plot(richness, middle, color=shade, linestyle=style, label=f" {label}")
     return levels
 
 
-def _draw_points(axes: Axes, points: MassPoints, shade: str, nudge: float) -> None:
+def _draw_points(axes: Axes, points: MassPoints, shade: str) -> None:
     """Draw masses with a marker for each redshift slice; one with no best value is a limit."""
     order = np.argsort(points.z)
     slices = np.empty(len(order), int)
@@ -62,11 +62,11 @@ def _draw_points(axes: Axes, points: MassPoints, shade: str, nudge: float) -> No
     style["mfc"] = "white" if points.method == "lensing" else shade
     limits = axes.get_ylim()
     for number, marker in zip(np.unique(slices), "osD^", strict=False):
-        x = points.richness * (1 + nudge + 0.02 * (number - slices.max() / 2))
+        x = points.richness * (1 + 0.025 * (number - slices.max() / 2))
         own = (slices == number) & found
         label = f" {points.method}, z = {points.z[slices == number].mean():.2f}"
         errors = np.array([middle - low, high - middle])[:, own]
-        axes.errorbar(x[own], middle[own], errors, fmt=marker, label=label * (not nudge), **style)
+        axes.errorbar(x[own], middle[own], errors, fmt=marker, label=label, **style)
         own = (slices == number) & ~found & np.isfinite(points.ln_mass[2])
         if own.any():
             axes.errorbar(x[own], high[own], 0.2 * high[own], fmt="_", uplims=True, **style)
@@ -97,9 +97,10 @@ def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
         for index, relation in relations.items()
         for each in published_relations(results[index].posterior.data, results[index].h0)
     }
-    for (each, ends), style in zip(published.values(), cycle(("--", ":", "-."))):
+    shades = chain([colour(len(results))], repeat("#555555"))
+    for (each, ends), style, shade in zip(published.values(), cycle(("--", ":", "-.")), shades):
         where, label = np.geomspace(*ends), f"{each.source}, {each.method}"
-        levels = _band(axes, where, each.at(where, z), "#555555", literal(label), style)
+        levels = _band(axes, where, each.at(where, z), shade, literal(label), style)
         numbers[label] = _columns(where, z, levels)
     reach = np.array([each.richness_range for each in relations.values()])
     if data.truth.keys() >= set(POWER_LAW):
@@ -118,7 +119,7 @@ def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
             "calibration that they share, which the band includes."
         )
     for points in found:
-        _draw_points(axes, points, colour(first), 0)
+        _draw_points(axes, points, colour(first))
         numbers[f"bins, {points.method}"] = _columns(points.richness, points.z, points.ln_mass)
     log_x(axes, reach.min(), reach.max())
     log_y(axes)
@@ -151,7 +152,8 @@ def bias_plot(results: Sequence[Result], shown: Sequence[Result]) -> list[Plot]:
         at = x + step * (place - (len(shown) - 1) / 2)
         for number, panel in enumerate(axes):
             own = slices == number
-            panel.errorbar(at[own], *measured[:, own], fmt="o", ms=4, lw=1, color=shade)
+            bias, error = measured[:, own]
+            panel.errorbar(at[own], bias, error, fmt="o", ms=4, lw=1, color=shade)
             own &= ~free
             bias, error = model[:, own]
             panel.bar(at[own], 2 * error, 3 * step[own], bias - error, color=shade, alpha=0.3)

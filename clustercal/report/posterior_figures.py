@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -74,7 +75,7 @@ def chosen_parameters(results: Sequence[Result], wanted: Sequence[str]) -> list[
 
 
 def main_parameters(results: Sequence[Result]) -> list[str]:
-    """Return those of the cosmology, the mass and the boost, then others that the data constrain."""
+    """Return the cosmology, the mass and the boost, then other parameters that the data set."""
     names = [
         name
         for result in results
@@ -187,12 +188,12 @@ def _corner(results: Sequence[Result], done: Sequence[Result], names: Sequence[s
     key, truth, count = chain_key(results, done), done[0].truth, len(names)
     densities = [_Densities(each, names) for each in done]
     width = max(4.0, 1.1 * count + 0.9)
-    figure, margin = Figure(figsize=(width, width)), 0.85 / width
+    figure, margin = Figure(figsize=(width, width)), 0.95 / width
     grid = figure.add_gridspec(
         count, count, left=margin, bottom=margin, right=0.98, top=0.98, wspace=0, hspace=0
     )
     limits = {n: _limits(densities, n, *([truth[n]] if n in truth else [])) for n in names}
-    for row, column in zip(*np.tril_indices(count), strict=True):
+    for row, column in np.transpose(np.tril_indices(count)).tolist():
         panel, x, y = figure.add_subplot(grid[row, column]), names[column], names[row]
         for each, entry in zip(densities, key, strict=True):
             each.draw(panel, x, y, entry.get_color())
@@ -205,17 +206,21 @@ def _corner(results: Sequence[Result], done: Sequence[Result], names: Sequence[s
         bottom, left = bool(row == count - 1), bool(column == 0 and row)
         panel.tick_params(direction="in", labelsize="small", labelbottom=bottom, labelleft=left)
         panel.tick_params("x", labelrotation=45)
-        panel.set(xlabel=literal(symbol(x)) * bottom, ylabel=literal(symbol(y)) * left)
+        panel.set(xlabel=_label(x) * bottom, ylabel=_label(y) * left)
     figure.align_labels()
     key += [Line2D([], [], label=" truth", **TRUTH)] * bool(truth.keys() & set(names))
     figure.legend(handles=key, frameon=False, loc="upper right")
     return figure
 
 
+def _label(name: str) -> str:
+    return literal(textwrap.fill(symbol(name), 12, break_long_words=False))
+
+
 def _ticks(low: float, high: float) -> FloatArray:
     """Return a few ticks, clear of the ends, where they would meet those of the next panel."""
     ticks = np.array(MaxNLocator(4, steps=(1, 2, 4, 5, 10)).tick_values(low, high))
-    return ticks[abs(ticks - (low + high) / 2) < 0.43 * (high - low)]
+    return ticks[abs(ticks - (low + high) / 2) < 0.41 * (high - low)]
 
 
 def cosmology_plot(results: Sequence[Result]) -> list[Plot]:

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from matplotlib.mathtext import MathTextParser
 from scipy.stats import chi2_contingency, norm, truncnorm
 
 from clustercal import read_datavector
@@ -9,6 +10,8 @@ from clustercal.data import Abundance
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.inference.posterior import Prior
+from clustercal.parameters import PARAMETERS
+from clustercal.report.latex import to_latex, to_mathtext
 from clustercal.report.nulls import abundance_test
 from clustercal.report.published import is_catalogue, published_relations
 from clustercal.report.relation import power_law
@@ -35,9 +38,30 @@ def test_a_measurement_is_rounded_to_its_error(value, error, text):
 
 def test_latex_keeps_a_users_text_as_text():
     latex = Table("t", r"50% of \input{x}", ["a_b", "α"], [["[#1]", "$&"]]).latex
-    assert r"\caption{50\% of $\backslash$input\{x\}}" in latex
+    assert r"\caption{50\% of \textbackslash{}input\{x\}}" in latex
     assert r"a\_b & $\alpha$ \\" in latex
     assert r"{[}\#1{]} & \$\& \\" in latex
+
+
+@pytest.mark.parametrize(
+    ("text", "latex"),
+    [
+        ("χ²", r"$\chi ^{2}$"),
+        ("log₁₀ M₁", r"$\log_{\mathrm{10}}\,M_{\mathrm{1}}$"),
+        ("20 ≤ λ < 28", r"$20 \leq \lambda < 28$"),
+        ("ln M200m of z1_r2", r"$\ln\,M_{\mathrm{200m}}$ of z1\_r2"),
+        ("p < 1e-6", r"$p < 1\times10^{-6}$"),
+        ("a mean (of Δ) in DR8", r"a mean (of $\Delta$) in DR8"),
+    ],
+)
+def test_each_formula_is_set_whole(text, latex):
+    assert to_latex(text) == latex
+
+
+def test_every_symbol_is_ascii_that_matplotlib_can_set():
+    for each in PARAMETERS.values():
+        assert to_latex(each.symbol).isascii()
+        MathTextParser("path").parse(to_mathtext(each.symbol))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.stats import chi2
 
-from clustercal import masses, read_datavector, report, write_datavector
+from clustercal import cli, masses, plots, read_datavector, report, write_datavector
 from clustercal.errors import InputError
 from clustercal.report import command, comparison
 from clustercal.report.command import chain_summary
@@ -51,7 +51,19 @@ def test_a_report_has_the_sdss_result_and_an_unconverged_chain_then_clears_it(tm
     run(SHORT | {"output.filename": tmp_path / "short.txt"})
     (tmp_path / "short.txt").rename(odd)
     folder = tmp_path / "out"
-    report.run([CHAIN], folder)
+    style = tmp_path / "mine.mplstyle"
+    style.write_text("font.family: serif")
+    options = ["--labels", "DR8 & co", "--parameters", "beta", "ln_a", "--style", str(style)]
+    assert cli.main(["report", CHAIN, "--output", str(folder), *options]) == 0
+    assert (
+        (folder / "figures/corner.csv")
+        .read_text()
+        .startswith("series,mass_richness.ln_a,mass_richness.beta\nDR8 & co,3")
+    )
+    assert b"DejaVuSerif" in (folder / "figures/corner.pdf").read_bytes()
+    drawn = [{x.stem for x in folder.glob(f"figures/*.{kind}")} for kind in ("pdf", "csv")]
+    assert drawn[0] == drawn[1]
+    assert all(hasattr(plots, re.sub(r"_z\d", "", name)) for name in drawn[0])
     summary, page = json.loads((folder / "summary.json").read_text()), Page(folder / "index.html")
     ln_a = summary["parameters"][LN_A]
     # From a separate implementation of the same analysis.
@@ -72,7 +84,7 @@ def test_a_report_has_the_sdss_result_and_an_unconverged_chain_then_clears_it(tm
     for name in ("mass_richness", "corner", "wtheta_z2", "correlation_matrix", "footprint"):
         assert (folder / f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")
     assert re.search(
-        r"ln A & .* & 33\.9\d \$\\pm\$", (folder / "tables/parameters.tex").read_text()
+        r"\$\\ln\\,A\$ & .* & \$33\.9\d \\pm ", (folder / "tables/parameters.tex").read_text()
     )
 
     capsys.readouterr()
