@@ -33,6 +33,7 @@ PAPER_PHYSICS = {
 WITH_COUNTS = {
     "pipeline.modules": "richness_mass clustering_like counts_like",
     "counts_like.file": "modules/counts_like/clustercal_counts_like.py",
+    "clustercal.lensing_file": "",
 }
 
 
