@@ -82,6 +82,7 @@ def main() -> None:
 
     start = time.process_time()
     focus_surrogates(posterior := load_pipeline(PIPELINE))
+    posterior.log_likelihood(posterior.start)
     print(f"set-up, with any training {time.process_time() - start:6.1f} s")
     for name, each in posterior.model.context.surrogates.items():
         print(f"  {name}: {each.points} points, {each.error.max():.2f} of its tolerance")
