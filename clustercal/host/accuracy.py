@@ -24,6 +24,7 @@ CHECKED_POINTS = 4
 _TRIAL_POINTS, _TRIAL_ALLOWED = 6, 0.06
 _ROUNDS, _MOST_POINTS = 3, 1500
 _BLOCK, _MOST_BLOCKS = 150, 20  # steps of the trial chain
+_STILL_SPREADING = 1.15
 _WIDER = (1.1, 1.4, 2.0)  # The trial chain is short, and the tails matter too.
 _FAR_OUTSIDE_TOLERANCE = 3.0
 
@@ -31,7 +32,7 @@ log = logging.getLogger("clustercal")
 
 
 def _contexts(posterior: Posterior) -> list[Context]:
-    return [each.model.context for each in posterior.surveys if each.model.context.surrogates]
+    return [each.model.context for each in posterior.surveys if each.model.context.is_emulated]
 
 
 def chi2_errors(posterior: Posterior, points: FloatArray) -> FloatArray:
@@ -51,7 +52,7 @@ def chain_error(posterior: Posterior, chain: Chain) -> float:
 
 
 def _trial_chain(posterior: Posterior, start: FloatArray, seed: int) -> FloatArray:
-    """Run walkers until they stop climbing, and return their last steps [step, walker, ...]."""
+    """Run walkers until they stop climbing and spreading, and return their last steps."""
     run = Ensemble(
         lambda points: posterior.log_posterior(points)[:, np.newaxis],
         posterior.names,
@@ -59,13 +60,14 @@ def _trial_chain(posterior: Posterior, start: FloatArray, seed: int) -> FloatArr
         max_steps=_BLOCK * _MOST_BLOCKS,
         report=lambda text: log.warning("Surrogate: trial chain. %s", text.partition(":")[0]),
     )
-    height = -np.inf
     for step, _ in enumerate(run.steps(start), 1):
-        if step % _BLOCK == 0:
-            before, height = height, float(np.median(run.log_posteriors[-_BLOCK // 3 :]))
-            if abs(height - before) < 1.5 and step > 2 * _BLOCK:
+        if step % _BLOCK == 0 and step > 2 * _BLOCK:
+            last = [slice(-2 * _BLOCK, -_BLOCK), slice(-_BLOCK, None)]
+            before, now = (np.median(run.log_posteriors[each]) for each in last)
+            narrow, wide = (np.std(run.positions[each], axis=(0, 1)) for each in last)
+            if abs(now - before) < 1.5 and np.all(wide < _STILL_SPREADING * narrow):
                 break
-    return np.array(run.positions[-_BLOCK:])
+    return np.array(run.positions[-2 * _BLOCK :])
 
 
 def _cosmologies(posterior: Posterior, context: Context, points: FloatArray) -> list[Cosmology]:

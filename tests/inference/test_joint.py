@@ -9,10 +9,12 @@ from numpy.testing import assert_allclose
 
 from clustercal import load_pipeline
 from clustercal.cosmology.camb import stored_universe
+from clustercal.cosmology.surrogate import Focus
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import Survey, read_datavector, write_datavector
 from clustercal.errors import InputError
 from clustercal.halos.bias import tinker10_bias
+from clustercal.host.accuracy import chi2_errors
 from clustercal.host.batch import can_batch
 from clustercal.host.guards import stages_of
 from clustercal.inference.fitting import best_fit
@@ -155,6 +157,10 @@ def test_the_surrogate_gives_the_chi2_of_camb_and_keeps_to_its_box():
     direct = load_pipeline(JOINT, {"clustercal.power": "camb"}, values)
     assert len(surrogate.model.context.surrogates) == 3
     assert surrogate.chi2(surrogate.start) == pytest.approx(direct.chi2(direct.start), abs=0.02)
+    # The check must reach CAMB even while the surrogates wait to be refitted.
+    off = 2 * (direct.log_likelihood(direct.start) - surrogate.log_likelihood(surrogate.start))
+    surrogate.model.context.surrogates.refine(Focus())
+    assert chi2_errors(surrogate, surrogate.start[np.newaxis]) == pytest.approx([off], rel=0.2)
     points = surrogate.point({f"{section}.sigma_8": [0.7, 0.8, 0.95]})
     assert can_batch(surrogate.pipeline, cosmologies=True)
     one_by_one = [surrogate.pipeline.likelihood(each)[0] for each in points]
