@@ -145,7 +145,8 @@ def correlation_matrix(chains: Chains) -> Plot:
 def between_slices(chains: Chains) -> Plot:
     """Draw w(theta) between redshift slices, and what the fit predicts for it."""
     results = _surveys(chains)[:1]
-    plots = [fit_figures.between_slices_plot(rows)] if (rows := results[0].between_slices) else []
+    rows, data = results[0].between_slices, results[0].posterior.data
+    plots = [fit_figures.between_slices_plot(rows, data)] if rows else []
     return _pick(results, plots, "between_slices", "two redshift slices")
 
 

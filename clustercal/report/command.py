@@ -114,7 +114,7 @@ def _of_first_data(results: Sequence[Result]) -> dict[str, list[Item]]:
         "Biases": [*mass_figures.bias_plot(results, alike)],
         "Data and model": fit,
         "Null tests": [
-            *([fit_figures.between_slices_plot(between)] if between else []),
+            *([fit_figures.between_slices_plot(between, data)] if between else []),
             *survey_figures.trends_plot(data.survey),
             *survey_figures.abundance_plot(data),
         ],

@@ -62,6 +62,11 @@ def _method(rows: Correlations) -> str:
     return rows.covariance_method
 
 
+def _spans(data: DataSet) -> dict[int, str]:
+    """Return each slice's range of redshift."""
+    return {each.slice_index: "{:.3g}–{:.3g}".format(*each.z_range) for each in data.samples}
+
+
 def _pair_grid(data: DataSet, block: BoolArray) -> tuple[Figure, dict[tuple[int, int], Axes]]:
     """Lay out a panel for each pair of samples, by hand: a layout engine is slow for so many."""
     rows = data.require("wtheta")
@@ -200,7 +205,7 @@ def _galaxy_wtheta_plot(result: Result, number: int) -> Plot:
             theta = rows.theta[chosen] / ARCMIN
             panel.plot(theta, model[chosen], marker="_", color=shade, label=literal(name))
         _angle_axis(panel, rows, own)
-        panel.set_title(f"slice {galaxies.slice_index + 1}", fontsize="medium")
+        panel.set_title(f"z: {_spans(data)[galaxies.slice_index]}", fontsize="medium")
         panel.set_xlabel("θ [arcmin]")
     axes[0].set_ylabel("w(θ) with galaxies")
     axes[-1].legend(frameon=False, fontsize="small")
@@ -280,9 +285,8 @@ def correlation_plot(shown: Sequence[Result]) -> Plot:
     for edge in np.flatnonzero(np.diff(slices)) + 1.5:
         axes.axhline(edge, color="black", linewidth=0.5)
         axes.axvline(edge, color="black", linewidth=0.5)
-    ranges = {sample.slice_index: sample.z_range for sample in data.samples}
     middles = [np.flatnonzero(slices == each).mean() + 1 for each in np.unique(slices)]
-    names = ["{:g}–{:g}".format(*ranges[each]) for each in np.unique(slices)]
+    names = [_spans(data)[each] for each in np.unique(slices)]
     axes.set_xticks(middles, names)
     axes.set_yticks(middles, names, rotation=90, va="center")
     axes.tick_params(length=0, labelsize="small")
@@ -297,11 +301,11 @@ def correlation_plot(shown: Sequence[Result]) -> Plot:
     return Plot("correlation_matrix", caption, figure, {"correlation": columns})
 
 
-def between_slices_plot(between: BetweenSlices) -> Plot:
+def between_slices_plot(between: BetweenSlices, data: DataSet) -> Plot:
     """Draw the correlations between whole slices, with what the fit predicts for them."""
     rows = between.rows
     pairs = sorted(set(zip(rows.first, rows.second, strict=True)), key=lambda p: (p[1] - p[0], p))
-    pairs = pairs[:12]
+    pairs, spans = pairs[:12], _spans(data)
     size = (4.0, 2.6) if len(pairs) == 1 else (2.8, 2.0)
     figure, axes = panels(len(pairs), 3, size, sharey=True)
     for (near, far), panel in zip(pairs, axes, strict=True):
@@ -312,7 +316,7 @@ def between_slices_plot(between: BetweenSlices) -> Plot:
             edges = (rows.theta_min[chosen] / ARCMIN, rows.theta_max[chosen] / ARCMIN)
             panel.hlines(between.model[chosen], *edges, color=colour(0), linewidth=2)
         _angle_axis(panel, rows, chosen)
-        panel.set_title(f"slices {near + 1} and {far + 1}", fontsize="medium")
+        panel.set_title(f"z: {spans[near]} with {spans[far]}", fontsize="medium")
     figure.supxlabel("θ [arcmin]", fontsize="medium")
     figure.supylabel("w(θ)", fontsize="medium")
     caption = (

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from clustercal.arrays import ARCMIN, FloatArray
 from clustercal.catalogs.healpix import SkyMap, centre_of
@@ -90,9 +90,10 @@ def _sky(
     height = float(np.clip(_WIDTH * np.ptp(y) / np.ptp(x), 2.8, 5))
     figure, [axes] = panels(1, size=(_WIDTH, height))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value % 360:g}"))
+    axes.xaxis.set_major_locator(MaxNLocator(8, steps=(1, 1.5, 3, 6, 10)))
     ticks = axes.yaxis.get_major_locator().tick_values(*np.degrees(reach))
     ticks = [tick for tick in ticks if reach[0] <= np.radians(tick) <= reach[1]]
-    axes.set_yticks(np.sin(np.radians(ticks)), [f"{tick:g}" for tick in ticks])
+    axes.set_yticks(np.sin(np.radians(ticks)), [f"{tick:g}".replace("-", "−") for tick in ticks])
     axes.set(xlabel="RA [degrees]", ylabel="Dec [degrees]")
     axes.set(xlim=np.degrees(x[[-1, 0]]), ylim=y[[0, -1]])
     return figure, axes, *np.meshgrid(x, np.arcsin(y))

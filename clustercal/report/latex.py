@@ -42,7 +42,8 @@ def _typeset(text: str, words: Callable[[str], str]) -> str:
         formula = found[0]
         if formula.endswith(")") and formula.count(")") > formula.count("("):
             formula = formula[:-1]
-        if _IS_MATHS.search(formula) or (len(text) == 1 and text.isalpha()):
+        # A letter is a symbol where it is all of the text, or one of the usual few.
+        if _IS_MATHS.search(formula) or formula in ("b", "h", "z", "R", text[:1] * text.isalpha()):
             parts += [words(text[done : found.start()]), _maths(formula)]
             done = found.start() + len(formula)
     return "".join([*parts, words(text[done:])])

@@ -16,12 +16,13 @@ from clustercal.report.published import is_catalogue, published_relations
 from clustercal.report.relation import has_power_law
 from clustercal.report.results import AT_EDGE, BY_PRIOR, CLUSTERING, Result
 from clustercal.report.tables import (
+    CODE_NAME,
     Table,
     interval,
     probability,
     richness_bin,
-    symbol,
     with_error,
+    with_unit,
 )
 from clustercal.report.verdict import failures
 
@@ -32,6 +33,15 @@ _SAMPLERS = {
     "dynesty": "dynesty: Speagle (2020)",
     "multinest": "MultiNest: Feroz, Hobson & Bridges (2009)",
     "polychord": "PolyChord: Handley, Hobson & Lasenby (2015)",
+}
+_LIKELIHOODS = {
+    "line_of_sight": "ξ(R, π)",
+    "wtheta": "w(θ)",
+    "cells": "counts in cells",
+    "lensing": "lensing masses",
+    "profiles": "lensing profiles",
+    "photoz": "photo-z calibration",
+    "boost_prior": "prior on the boost",
 }
 _HALO_FITS = {
     "tinker10": "Halo bias: Tinker et al. (2010)",
@@ -60,8 +70,7 @@ def parameter_tables(results: Sequence[Result]) -> list[Table]:
     for index, result in enumerate(results):
         chain = result.chain
         columns = {
-            "Parameter": [symbol(name) for name in chain.names],
-            "Name": [name.replace("--", ".") for name in chain.names],
+            "Parameter": [with_unit(name) for name in chain.names],
             "Prior": [prior.text for prior in result.posterior.priors.values()],
         }
         values = list(map(with_error, chain.mean, result.sd))
@@ -79,10 +88,12 @@ def parameter_tables(results: Sequence[Result]) -> list[Table]:
         if any(result.roles.values()):
             words = {AT_EDGE: "at the prior's edge", BY_PRIOR: "set by the prior", "": ""}
             columns["Note"] = [words[role] for role in result.roles.values()]
+        columns[CODE_NAME] = [name.replace("--", ".") for name in chain.names]
         rows = [list(row) for row in zip(*columns.values(), strict=True)]
         rows += [
-            [symbol(key), key.replace("--", "/"), "derived", with_error(*moments)]
+            [with_unit(key), "derived", with_error(*moments)]
             + [""] * (len(columns) - 4)
+            + [key.replace("--", "/")]
             for key, moments in result.derived.items()
         ]
         tables.append(Table(name + _suffix(results, index), caption, list(columns), rows))
@@ -138,7 +149,7 @@ def chi2_table(results: Sequence[Result]) -> list[Table]:
             known = name in posterior.likelihoods_with("theory")
             size = str(len(posterior.predict(point, name))) if known else ""
             check = probability(result.predictive_p[name]) if known else ""
-            rows.append([result.label, name, size, f"{chi2:.1f}", check])
+            rows.append([result.label, _LIKELIHOODS.get(name, name), size, f"{chi2:.1f}", check])
     header = ["Chain", "Likelihood", "Data points", "χ²", "Posterior predictive"]
     caption = "χ² at each best fit, and the chance that data drawn from the posterior fit worse."
     return [Table("chi2", caption, header, rows)] if rows else []

@@ -121,15 +121,16 @@ def _from_profiles(result: Result, batch: Point, pivot_z: float) -> list[MassPoi
 
 
 def bin_centres(result: Result, ranges: FloatArray) -> FloatArray:
-    """Return the mean richness of the samples with each range, or else the range's middle."""
+    """Return the mean richness of the samples with each range or, lacking any, a typical one.
+
+    That is the mean for dN / d richness falling as the fourth power, as redMaPPer's nearly does.
+    """
     samples = result.posterior.data.samples
     means = _means([each.nodes for each in samples])[0]
-    centres = []
-    for low, high in ranges:
-        same = np.array([np.isclose(each.richness_range[0], low, 0.03) for each in samples])
-        same &= means < high
-        centres.append(means[same].mean() if same.any() else np.sqrt(low * min(high, 2 * low)))
-    return np.array(centres)
+    edges = np.array([each.richness_range for each in samples])
+    same = np.isclose(ranges[:, np.newaxis], edges, rtol=0.01).all(axis=-1)
+    typical = 1.5 * np.diff(ranges**-2.0)[:, 0] / np.diff(ranges**-3.0)[:, 0]
+    return np.where(same.any(1), same @ means / np.maximum(same.sum(1), 1), typical)
 
 
 def _from_lensing_masses(result: Result, pivot_z: float) -> list[MassPoints]:

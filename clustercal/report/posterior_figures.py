@@ -20,7 +20,7 @@ from clustercal.report.figures import BAXTER, GREY, TRUTH, colour, literal, pane
 from clustercal.report.page import Numbers, Plot
 from clustercal.report.relation import POWER_LAW
 from clustercal.report.results import BOOST, BY_PRIOR, Result, even_draws
-from clustercal.report.tables import symbol
+from clustercal.report.tables import symbol, with_unit
 from clustercal.report.verdict import failures
 
 MAX_IN_CORNER = 6
@@ -214,12 +214,12 @@ def _corner(results: Sequence[Result], done: Sequence[Result], names: Sequence[s
 
 
 def _label(name: str) -> str:
-    return literal(textwrap.fill(symbol(name), 12, break_long_words=False))
+    return literal(textwrap.fill(with_unit(name), 12, break_long_words=False))
 
 
 def _ticks(low: float, high: float) -> FloatArray:
     """Return a few ticks, clear of the ends, where they would meet those of the next panel."""
-    ticks = np.array(MaxNLocator(4, steps=(1, 2, 4, 5, 10)).tick_values(low, high))
+    ticks = np.array(MaxNLocator(5, steps=(1, 2, 4, 5, 10)).tick_values(low, high))
     return ticks[abs(ticks - (low + high) / 2) < 0.41 * (high - low)]
 
 
@@ -274,7 +274,7 @@ def marginals_plot(results: Sequence[Result]) -> list[Plot]:
         if name in first.truth:
             panel.axvline(first.truth[name], **TRUTH)
             limits = (min(limits[0], first.truth[name]), max(limits[1], first.truth[name]))
-        panel.set(xlim=limits, yticks=[], xlabel=literal(symbol(name)))
+        panel.set(xlim=limits, yticks=[], xlabel=literal(with_unit(name)))
         panel.locator_params("x", nbins=3)
     if len(results) > 1:
         figure.legend(handles=key, frameon=False, loc="outside upper center", ncols=3)

@@ -26,15 +26,16 @@ def _fitted(result: Result, name: str) -> dict[str, FloatArray]:
     return {"data": data, "error": error, "model": theory, "residual": (data - theory) / error}
 
 
-def _over_residuals(columns: int, width: float = 4.4) -> tuple[Figure, Any, Any]:
+def _over_residuals(rows: dict[str, FloatArray], columns: int = 1) -> tuple[Figure, Any, Any]:
     """Return a figure, its upper panels, and those below them for the residuals."""
-    figure = Figure(figsize=(width * columns + 0.6, 4.2), layout="constrained")
+    figure = Figure(figsize=(max(3.0 * columns, 4.4) + 0.6, 4.2), layout="constrained")
     upper, lower = figure.subplots(
         2, columns, sharex=True, sharey="row", squeeze=False, height_ratios=(3, 1)
     )
     for panel in lower:
         panel.axhspan(-1, 1, color=GREY, alpha=0.2, linewidth=0)
-    lower[0].set_ylabel("residual / σ")
+    reach = max(2.5, 1.15 * abs(rows["residual"]).max())
+    lower[0].set(ylabel="residual / σ", ylim=(-reach, reach))
     return figure, upper, lower
 
 
@@ -59,17 +60,18 @@ def _draw(
 def _against_richness(
     result: Result, x: FloatArray, z_ranges: FloatArray, rows: dict[str, FloatArray], label: str
 ) -> Figure:
-    figure, [upper], [lower] = _over_residuals(1)
+    figure, [upper], [lower] = _over_residuals(rows)
     slices = np.unique(z_ranges, axis=0)
     for index, ends in enumerate(slices):
         nudged = x * (1 + 0.04 * (index - (len(slices) - 1) / 2))
         _draw(upper, lower, nudged, rows, (z_ranges == ends).all(1), index, interval(ends, "z"))
     log_x(lower, x.min() / 1.25, x.max() * 1.25)
-    lower.set_xlabel(f"mean {axis_label(result.posterior.data.proxy)}")
+    lower.set_xlabel(axis_label(result.posterior.data.proxy))
     if "data" in rows:
         log_y(upper)
         upper.set_ylabel(label)
-        upper.legend(frameon=False, fontsize="small")
+        rising = rows["model"][x.argmax()] > rows["model"][x.argmin()]
+        upper.legend(frameon=False, fontsize="small", loc=2 if rising else 1)
     else:
         upper.set_axis_off()
     return figure
@@ -97,9 +99,10 @@ def _lensing_plot(result: Result) -> Plot:
     rows["error"] = np.log(10) * logs["error"] * mass
     figure = _against_richness(result, x, table.z_ranges, rows, "⟨M200m⟩  [10¹⁴ M☉/h]")
     where = {"richness": x, "z_min": table.z_ranges[:, 0], "z_max": table.z_ranges[:, 1]}
+    where |= dict(zip(("richness_min", "richness_max"), table.richness_ranges.T, strict=True))
     caption = (
         "Mean masses from weak lensing, and the best fit (dashes), in the cosmology that the "
-        "lensing assumed. The errors are correlated."
+        "lensing assumed. The errors are correlated. Each point is at its bin's typical richness."
     )
     return Plot("lensing_masses", caption, figure, {"log10(M200m h / Msun)": where | logs})
 
@@ -112,7 +115,7 @@ def _profiles_plot(result: Result) -> Plot:
     z_ranges = np.array([each.z_range for each in stacks])
     bins = np.array([each.richness_range for each in stacks])
     slices = np.unique(z_ranges, axis=0)
-    figure, upper, lower = _over_residuals(len(slices), 3.0 if len(slices) > 1 else 4.4)
+    figure, upper, lower = _over_residuals(fitted, len(slices))
     key = {}
     for ends, top, bottom in zip(slices, upper, lower, strict=True):
         for index, edges in enumerate(np.unique(bins, axis=0)):
@@ -141,7 +144,7 @@ def _own_plot(result: Result, name: str, number: int) -> Plot:
     """Draw a likelihood of which we know only the vectors."""
     rows = _fitted(result, name)
     x, data = np.arange(1.0, len(rows["data"]) + 1), rows["data"]
-    figure, [upper], [lower] = _over_residuals(1)
+    figure, [upper], [lower] = _over_residuals(rows)
     _draw(upper, lower, x, rows, x > 0, 0)
     if data.min() > 0 and data.max() > 10 * data.min():
         log_y(upper)

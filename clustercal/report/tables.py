@@ -8,13 +8,22 @@ from clustercal.data import DataSet, Sample
 from clustercal.parameters import PARAMETERS
 from clustercal.report.latex import to_latex
 
+CODE_NAME = "Name"
 _SYMBOLS = {f"{each.section}--{each.name}": each.symbol for each in PARAMETERS.values()}
 _SYMBOLS |= {"cosmological_parameters--s_8": "S₈", "cluster_mass--ln_a": "ln A"}
+_UNITS = {
+    f"{each.section}--{each.name}": unit[1]
+    for each in PARAMETERS.values()
+    if (unit := re.search(r", in (?:comoving )?(Mpc/h|km/s|eV)$", each.meaning))
+}
 
 
 @dataclass(frozen=True)
 class Table:
-    """Cells of plain text. `name` is the stem of the table's file."""
+    """Cells of plain text. `name` is the stem of the table's file.
+
+    A last column of names in the code, headed `CODE_NAME`, is left out of the LaTeX.
+    """
 
     name: str
     caption: str
@@ -31,15 +40,17 @@ class Table:
     @property
     def latex(self) -> str:
         """A table environment that needs no package."""
+        shown = len(self.header) - (self.header[-1] == CODE_NAME)
         header, *rows = (
-            " & ".join(map(to_latex, line)) + r" \\" for line in (self.header, *self.rows)
+            " & ".join(map(to_latex, line[:shown])) + r" \\" for line in (self.header, *self.rows)
         )
         lines = [
             r"\begin{table*}",
             r"\centering",
             rf"\caption{{{to_latex(self.caption)}}}",
             rf"\label{{tab:{self.name}}}",
-            rf"\begin{{tabular}}{{{'l' * len(self.header)}}}",
+            r"\smallskip\renewcommand{\arraystretch}{1.2}",
+            rf"\begin{{tabular}}{{{'l' * shown}}}",
             *(r"\hline", header, r"\hline", *rows, r"\hline"),
             r"\end{tabular}",
             r"\end{table*}",
@@ -54,6 +65,12 @@ def symbol(name: str) -> str:
     if free := re.fullmatch(r"cluster_bias--b_(\w+)", name):
         return f"b({free[1].replace('_', ', ')})"
     return _SYMBOLS.get(name, name.rpartition("--")[2])
+
+
+def with_unit(name: str) -> str:
+    """Return a parameter's `symbol`, and its unit if it has one."""
+    unit = _UNITS.get(re.sub(r"_\d--", "--", name))
+    return f"{symbol(name)} [{unit}]" if unit else symbol(name)
 
 
 def signed(value: float, decimals: int = 2) -> str:

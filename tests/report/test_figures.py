@@ -46,7 +46,7 @@ def test_counts_are_drawn_against_richness_and_withheld_if_blind():
     assert clear.numbers["counts"]["data"] == pytest.approx(
         [x.count for x in data.samples], rel=0.1
     )
-    assert clear.figure.axes[1].get_xlabel() == r"mean richness $\lambda$"
+    assert clear.figure.axes[1].get_xlabel() == r"richness $\lambda$"
     assert blind.csv.startswith("series,sample,richness,residual\nBLIND counts,")
     assert not blind.figure.axes[0].has_data()
 

@@ -84,7 +84,7 @@ def test_a_report_has_the_sdss_result_and_an_unconverged_chain_then_clears_it(tm
     for name in ("mass_richness", "corner", "wtheta_z2", "correlation_matrix", "footprint"):
         assert (folder / f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")
     assert re.search(
-        r"\$\\ln\\,A\$ & .* & \$33\.9\d \\pm ", (folder / "tables/parameters.tex").read_text()
+        r"\$\\ln\\,A\$ & [^&]* & \$33\.9\d \\pm ", (folder / "tables/parameters.tex").read_text()
     )
 
     capsys.readouterr()

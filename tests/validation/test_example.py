@@ -6,8 +6,8 @@ import pytest
 
 import clustercal
 from clustercal import cli
-from tests.fitted import fitted_folder
-from tests.test_python import SLOW, run_examples
+from tests.pipelines import run
+from tests.test_python import run_examples
 
 pytestmark = pytest.mark.validation
 
@@ -21,7 +21,7 @@ def test_the_script_goes_from_a_mock_catalogue_to_its_true_mass(default_workspac
     run_examples(clustercal.measure_wtheta)
 
 
-def test_the_example_of_a_report_runs(tmp_path_factory, monkeypatch):
-    assert {"measure_wtheta", "write_report"} == SLOW
-    monkeypatch.chdir(fitted_folder(tmp_path_factory.getbasetemp()))
+@pytest.mark.usefixtures("default_workspace")
+def test_the_example_of_a_report_runs():
+    run({"emcee.effective_samples": 400})
     run_examples(clustercal.write_report)
