@@ -55,7 +55,7 @@ def _surveys(chains: Chains) -> list[Result]:
 def _with_first_data(results: Sequence[Result]) -> list[Result]:
     """Return the results that fit the same data as the first."""
     first = results[0]
-    return [first, *(x for x in results[1:] if same_data(x, first) and not x.whole)]
+    return [first, *(x for x in results[1:] if not x.whole and same_data(x, first))]
 
 
 def _pick(results: Sequence[Result], plots: Sequence[Plot], name: str, needs: str) -> Plot:

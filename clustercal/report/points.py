@@ -12,6 +12,7 @@ from scipy.interpolate import CubicSpline
 
 from clustercal.arrays import FloatArray
 from clustercal.data import Nodes
+from clustercal.errors import InputError
 from clustercal.optimise import slopes
 from clustercal.parameters import LN_A, OCCUPATION, RICHNESS_MASS
 from clustercal.parts import Point
@@ -149,8 +150,8 @@ def mass_points(result: Result, pivot_z: float) -> list[MassPoints]:
     """Return the masses of single bins, by each method that the chain fits."""
     if (batch := _with_other_masses(result)) is None:
         return []
-    return [
-        *_from_clustering(result, batch, pivot_z),
-        *_from_profiles(result, batch, pivot_z),
-        *_from_lensing_masses(result, pivot_z),
-    ]
+    try:
+        found = [*_from_clustering(result, batch, pivot_z), *_from_profiles(result, batch, pivot_z)]
+    except InputError:  # The batch reaches beyond the masses that the model tabulates.
+        found = []
+    return found + _from_lensing_masses(result, pivot_z)

@@ -176,7 +176,7 @@ def likelihood_plots(results: Sequence[Result]) -> list[Plot]:
                 plot = _OURS[name](result)
                 plot = replace(plot, name=plot.name + f"_{number}" * (number > 1))
             elif result.whole and (
-                name.startswith(tuple(_OURS)) or result is not result.whole.surveys[0]
+                name.endswith(tuple(_OURS)) or result is not result.whole.surveys[0]
             ):
                 continue  # It is drawn with its own survey, or with the first.
             else:
