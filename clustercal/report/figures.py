@@ -78,6 +78,11 @@ def panels(
     return figure, axes[:count]
 
 
+def _tick(value: float, _position: int) -> str:
+    digits, _, power = f"{value:g}".partition("e")
+    return rf"${digits}{{\times}}10^{{{int(power)}}}$" if power else digits
+
+
 def log_x(axes: Axes, low: float, high: float) -> None:
     """Make the x axis logarithmic, with a few ticks at plain numbers."""
     axes.set(xscale="log", xlim=(low, high))
@@ -85,7 +90,7 @@ def log_x(axes: Axes, low: float, high: float) -> None:
     if high / low < 12:
         steps = (1, 2, 3, 5) if high / low > 5 else (1, 1.5, 2, 3, 5, 7)
     axes.xaxis.set_major_locator(LogLocator(subs=steps))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.xaxis.set_major_formatter(FuncFormatter(_tick))
     axes.xaxis.set_minor_locator(NullLocator())
 
 
@@ -94,7 +99,7 @@ def log_y(axes: Axes) -> None:
     axes.set_yscale("log")
     low, high = axes.get_ylim()
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.yaxis.set_major_formatter(FuncFormatter(_tick))
     axes.yaxis.set_minor_formatter(NullFormatter())
 
 

@@ -36,7 +36,10 @@ class MassPoints(NamedTuple):
 
 
 def measured_biases(result: Result) -> tuple[FloatArray, FloatArray] | None:
-    """Return each sample's bias and its error, from a fit of the pairs in which all are free."""
+    """Return each sample's bias and its error, from a fit of the pairs in which all are free.
+
+    Where the pairs are too few to settle that fit, as in sparse SZ samples, there are none.
+    """
     posterior = result.posterior
     name = next((each for each in CLUSTERING if posterior.fitted_rows(each)), None)
     if name not in posterior.model.parts or not result.chain.converged:
