@@ -75,7 +75,7 @@ def test_a_varied_cosmology_is_recomputed_and_an_impossible_one_ruled_out():
     varied, fixed = clustercal.load_pipeline(SDSS, values=values), clustercal.load_pipeline(SDSS)
     points = varied.point({"cosmological_parameters.omega_m": [0.3089, 0.33, 0.03, 0.3089]})
     found = varied.log_likelihood(points)
-    assert found[0] == found[3] == fixed.log_likelihood(fixed.start)
+    assert found[0] == found[3] == pytest.approx(fixed.log_likelihood(fixed.start), rel=1e-14)
     assert abs(found[1] - found[0]) > 1
     assert found[2] == -np.inf
 
