@@ -249,9 +249,16 @@ def set_up(
 
 
 def _build(
-    ini: Any, options: Settings | None, changes: Settings | None, **files: Any
+    ini: Any,
+    options: Settings | None,
+    changes: Settings | None,
+    columns: Sequence[str] = (),
+    **files: Any,
 ) -> PipelinePosterior:
     pipeline = set_up(ini, options, changes, **files)
+    # A parameter that -v adds is a chain's last column, but its header files it by section.
+    place = {name: index for index, name in enumerate(columns)}
+    pipeline.varied_params.sort(key=lambda each: place.get(str(each), len(place)))
     if not guards.stages_of(pipeline):
         raise InputError("The pipeline has no clustercal module. Give one of those in pipelines/.")
     # A report's overrides go to all of its chains, which may run different modules.
@@ -346,7 +353,9 @@ def chain_posterior(chain: ChainFile, options: Settings | None = None) -> Pipeli
         )
         changes["clustercal.data_file"] = files
     with contextlib.chdir(folder):
-        build = partial(_build, params, changes=fixed, values=values, priors=priors)
+        build = partial(
+            _build, params, changes=fixed, columns=chain.columns, values=values, priors=priors
+        )
         first_format = str(chain.metadata.get(FORMAT_KEY)) == "1"
         posterior = _with_every_scale(build, params, changes) if first_format else build(changes)
         if not options and model_digest(posterior.pipeline) != chain.metadata[MODEL_KEY]:

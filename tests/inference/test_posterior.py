@@ -125,3 +125,10 @@ def test_a_chain_keeps_its_data_when_the_file_is_measured_again(caplog):
     [chain] = clustercal.read_chains(["output/sdss_dr8_emcee.txt"])
     assert_allclose(chain_posterior(chain.file).log_posterior(chain.samples), chain.log_posterior)
     assert "data/replaced/sdss_dr8_ngc.1.fits" in caplog.text
+
+
+def test_a_chain_with_a_parameter_added_on_the_command_line_is_rebuilt():
+    run(SHORT, {"selection_bias.boost": "0 0.2 1", "halo_bias.small_scale": "-1 0 1"})
+    [chain] = clustercal.read_chains(["output/sdss_dr8_emcee.txt"])
+    found = chain_posterior(chain.file).log_posterior(chain.samples[:5])
+    assert_allclose(found, chain.log_posterior[:5], atol=1e-6)
