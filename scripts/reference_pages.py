@@ -1,0 +1,143 @@
+"""The reference pages of the configs and of Python, for write_reference.py.
+
+A config key's meaning is the string under its field, as Sphinx reads attributes.
+"""
+
+import ast
+import inspect
+import re
+from collections.abc import Mapping
+from dataclasses import MISSING, fields
+from itertools import pairwise
+from typing import Any
+
+import clustercal
+from clustercal.catalogs.conditions import Condition
+from clustercal.catalogs.region import Region
+from clustercal.forecast import settings as forecast
+from clustercal.measure.settings import SECTIONS
+from clustercal.mocks.settings import MockSettings
+
+GENERATED = "*Generated from the code by `scripts/write_reference.py`. Do not edit.*\n"
+MEASUREMENT = SECTIONS | {"condition_NAME": Condition, "subregion_NAME": Region}
+_MEASUREMENT = """\
+`clustercal measure CONFIG` reads an ini file. `-p section.key=value` replaces any key, and an empty
+value restores its default. [Your survey](your_survey.md) has examples and the usual column names.
+
+Paths are relative to the working folder, and may hold `~` or `${VARIABLE}`. Lists are separated by
+spaces, flags are `T` or `F`, and `;` or `#` starts a comment. Letter case matters only in paths. An
+unknown section or key is an error.
+
+A key that names a column is needed only where the usual names do not apply. It may give the
+column's number, from 1, or `none`.
+
+Each `[subregion_NAME]` is a part of the sky whose counts the report compares, and may lie outside
+`[region]`. With none, the survey's eastern and western halves are compared.
+"""
+_MOCK = """\
+`clustercal mock CONFIG` reads these keys, all optional; see [mocks](mocks.md). The sections
+`[cosmological_parameters]`, `[mass_richness]`, `[projection]`, `[assembly_bias]`, `[halo_bias]` and
+those of the forward model hold [a fit's parameters](reference.md#parameters), one value each.
+"""
+_FORECAST = """\
+`clustercal forecast --survey FILE` reads these keys; see [forecasts](mocks.md#a-planned-survey).
+Give one of `[observed_mass]` and `[richness]`. `--wtheta` needs `[richness]` and `[wtheta]`.
+`[cosmology]` is in the file of `--cosmology`. In either file, `[priors]` gives any parameter a
+Gaussian width, and 0 fixes it.
+"""
+
+
+def table(header: str, rows: list[list[str]]) -> str:
+    """Return a Markdown table, or nothing if it has no rows."""
+    columns = header.split(", ")
+    lines = [f"| {' | '.join(row)} |" for row in [columns, ["---"] * len(columns), *rows]]
+    return "\n".join(lines) + "\n" if rows else ""
+
+
+def shown(default: Any) -> str:
+    """Return a value as an ini file has it."""
+    if isinstance(default, bool):
+        return "FT"[default]
+    if isinstance(default, list | tuple):
+        return " ".join(map(shown, default))
+    if isinstance(default, float):
+        return f"{default:g}"
+    return "" if default is None else str(default)
+
+
+def page(title: str, *parts: str) -> str:
+    """Return a generated page, marked as one."""
+    return "\n".join(filter(None, [f"# {title}\n", GENERATED, *parts]))
+
+
+def meanings(kind: type) -> dict[str, str]:
+    """Return the string under each field of a dataclass, its inherited ones included."""
+    found = {}
+    for each in reversed(kind.__mro__[:-1]):
+        [definition] = ast.parse(inspect.getsource(each)).body
+        for node, below in pairwise(ast.iter_child_nodes(definition)):
+            match node, below:
+                case ast.AnnAssign(ast.Name(key)), ast.Expr(ast.Constant(str(text))):
+                    found[key] = " ".join(text.split())
+    return found
+
+
+def _key_row(key: str, default: Any, meaning: str) -> list[str]:
+    text = "required" if default is MISSING else shown(default) and f"`{shown(default)}`"
+    return [f"`{key}`", text, meaning]
+
+
+def _section(name: str, kind: type) -> str:
+    meaning = meanings(kind)
+    if bare := [each.name for each in fields(kind) if each.name not in meaning]:
+        raise SystemExit(f"{kind.__name__}: write the meaning of {bare[0]} in a string under it.")
+    rows = [_key_row(each.name, each.default, meaning[each.name]) for each in fields(kind)]
+    about = re.sub(r"^(The|A) section \[\w+\][.:]\s*", "", inspect.getdoc(kind) or "")
+    about = about and f"{about[0].upper()}{about[1:]}\n\n"
+    return f"## [{name}]\n\n{about}{table('key, default, meaning', rows)}"
+
+
+def _forecast_section(name: str, keys: Mapping[str, Any]) -> str:
+    rows = [_key_row(key, each.default, each.meaning) for key, each in keys.items()]
+    return f"## [{name}]\n\n{table('key, default, meaning', rows)}"
+
+
+def _documented(name: str, thing: Any, level: str) -> str:
+    call = ""
+    if inspect.isfunction(thing):
+        given = inspect.signature(thing).parameters.values()
+        bare = [each.replace(annotation=each.empty) for each in given if each.name != "self"]
+        call = str(inspect.Signature(bare))
+    return f"{level} {name}\n\n```text\n{name}{call}\n\n{inspect.getdoc(thing)}\n```\n"
+
+
+def _python(name: str) -> list[str]:
+    thing = getattr(clustercal, name)
+    members = vars(thing) if inspect.isclass(thing) else {}
+    return [_documented(name, thing, "##")] + [
+        _documented(f"{name}.{key}", member, "###")
+        for key, member in members.items()
+        if not key.startswith("_") and (inspect.isfunction(member) or isinstance(member, property))
+    ]
+
+
+def pages() -> dict[str, str]:
+    """Return the text of each page, by its file's name."""
+    mock: dict[str, Any] = {each.name: each.type for each in fields(MockSettings)[:-1]}
+    public = [name for name in clustercal.__all__ if not name.startswith("_")]
+    return {
+        "measurement_config.md": page(
+            "The measurement config", _MEASUREMENT, *(_section(*s) for s in MEASUREMENT.items())
+        ),
+        "mock_config.md": page("The mock config", _MOCK, *(_section(*s) for s in mock.items())),
+        "forecast_config.md": page(
+            "The forecast config",
+            _FORECAST,
+            *(_forecast_section(*s) for s in forecast.SECTIONS.items()),
+        ),
+        "python_reference.md": page(
+            "Python reference",
+            "These are the names in `clustercal`. [From Python](python.md) shows them together.\n",
+            *(part for name in public for part in _python(name)),
+        ),
+    }
