@@ -3,7 +3,7 @@ BIN := $(CURDIR)/$(VENV)/bin
 READY := $(VENV)/.ready
 export PATH := $(BIN):$(PATH)
 
-.PHONY: env demo lint test validate benchmark
+.PHONY: env demo docs lint test validate benchmark
 
 env: $(READY)
 
@@ -14,13 +14,16 @@ $(READY): environment.yml
 demo: env
 	"$(BIN)/clustercal" demo
 
+docs: env
+	"$(BIN)/mkdocs" build --strict
+
 lint: env
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports" --no-logo
 
-test: lint
+test: lint docs
 	"$(BIN)/pytest" --numprocesses 2
 
 validate: env

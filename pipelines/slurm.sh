@@ -8,7 +8,7 @@
 #
 # From the folder that `clustercal init` made, with the environment active:
 #     sbatch pipelines/slurm.sh pipelines/joint_cosmology.ini [section.name=value ...]
-# Submit it again to go on after the time limit. docs/clusters.md says how many tasks pay.
+# Submit it again to go on after the time limit. docs/running.md says how many tasks pay.
 set -euo pipefail
 
 export OMP_NUM_THREADS="${SLURM_CPUS_PER_TASK:-1}"

@@ -8,6 +8,7 @@ import inspect
 import re
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -15,8 +16,12 @@ import clustercal
 from clustercal.catalogs.conditions import Condition
 from clustercal.catalogs.region import Region
 from clustercal.forecast import settings as forecast
+from clustercal.inference.chains import Chain
+from clustercal.inference.fitting import Fit
+from clustercal.inference.posterior import Posterior
 from clustercal.measure.settings import SECTIONS
 from clustercal.mocks.settings import MockSettings
+from clustercal.report.page import Plot
 
 GENERATED = "*Generated from the code by `scripts/write_reference.py`. Do not edit.*\n"
 MEASUREMENT = SECTIONS | {"condition_NAME": Condition, "subregion_NAME": Region}
@@ -111,20 +116,23 @@ def _documented(name: str, thing: Any, level: str) -> str:
     return f"{level} {name}\n\n```text\n{name}{call}\n\n{inspect.getdoc(thing)}\n```\n"
 
 
-def _python(name: str) -> list[str]:
-    thing = getattr(clustercal, name)
+def _python(name: str, thing: Any) -> list[str]:
     members = vars(thing) if inspect.isclass(thing) else {}
+    if inspect.ismodule(thing):
+        members = {k: x for k, x in vars(thing).items() if inspect.getmodule(x) is thing}
     return [_documented(name, thing, "##")] + [
         _documented(f"{name}.{key}", member, "###")
         for key, member in members.items()
-        if not key.startswith("_") and (inspect.isfunction(member) or isinstance(member, property))
+        if not key.startswith("_")
+        and (inspect.isfunction(member) or isinstance(member, property | cached_property))
     ]
 
 
 def pages() -> dict[str, str]:
     """Return the text of each page, by its file's name."""
     mock: dict[str, Any] = {each.name: each.type for each in fields(MockSettings)[:-1]}
-    public = [name for name in clustercal.__all__ if not name.startswith("_")]
+    public = {name: getattr(clustercal, name) for name in clustercal.__all__ if name[0] != "_"}
+    public |= {each.__name__: each for each in (Posterior, Fit, Chain, Plot)}
     return {
         "measurement_config.md": page(
             "The measurement config", _MEASUREMENT, *(_section(*s) for s in MEASUREMENT.items())
@@ -137,7 +145,8 @@ def pages() -> dict[str, str]:
         ),
         "python_reference.md": page(
             "Python reference",
-            "These are the names in `clustercal`. [From Python](python.md) shows them together.\n",
-            *(part for name in public for part in _python(name)),
+            "These are the names in `clustercal`, and then the classes that they return.\n"
+            "[From Python](python.md) shows them together.\n",
+            *(part for item in public.items() for part in _python(*item)),
         ),
     }

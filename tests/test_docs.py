@@ -14,12 +14,19 @@ from clustercal import cli, load_pipeline, read_chains
 from tests.pipelines import COSMOSIS
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    path.name: path
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 MODULES = {path.parent.name: path for path in sorted(ROOT.glob("modules/*/module.yaml"))}
+OWN_MODULES = "## A bias model of your own"
 
 
-def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGES[page].read_text())
+def blocks(page, language, start="", stop="\0"):
+    """Return a page's code between two headings."""
+    text = PAGES[page].read_text()
+    part = text[text.index(start) :].partition(stop)[0]
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", part)
 
 
 def anchors(path):
@@ -37,7 +44,23 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     text = PAGES["README.md"].read_text()
-    assert [name for name in PAGES if f"(docs/{name})" not in text] == ["README.md"]
+    assert [path.name for path in ROOT.glob("docs/*.md") if f"(docs/{path.name})" not in text] == []
+
+
+def test_every_page_that_the_code_names_exists():
+    folders = ("clustercal", "modules", "pipelines", "values", "priors", "measurement")
+    kinds = {".py", ".ini", ".yaml", ".sh", ".html"}
+    files = [path for each in folders for path in (ROOT / each).rglob("*") if path.suffix in kinds]
+    named = {name for path in files for name in re.findall(r"docs/(\w+\.md)", path.read_text())}
+    assert named
+    assert named <= PAGES.keys()
+
+
+def test_the_written_manual_stays_short():
+    texts = [path.read_text() for path in ROOT.glob("docs/*.md")]
+    written = [text for text in texts if "Generated from the code" not in text[:200]]
+    assert len(written) <= 14
+    assert sum(len(text.split()) for text in written) <= 18_000
 
 
 def test_every_clustercal_command_in_the_manual_parses():
@@ -51,13 +74,14 @@ def test_every_clustercal_command_in_the_manual_parses():
 @pytest.mark.usefixtures("workspace")
 def test_the_python_page_runs():
     names = {}
-    exec("".join(blocks("python.md", "python")), names)
+    exec("".join(blocks("python.md", "python", stop=OWN_MODULES)), names)
     assert names["w"].shape == (1000, 48)
 
 
 def test_the_example_of_a_bias_model_runs(workspace):
     environment = os.environ | {"PATH": f"{Path(COSMOSIS).parent}:/usr/bin:/bin"}
-    subprocess.run(["bash", "-ec", blocks("own_modules.md", "sh")[0]], env=environment, check=True)
+    script = blocks("python.md", "sh", OWN_MODULES)[0]
+    subprocess.run(["bash", "-ec", script], env=environment, check=True)
     [chain] = read_chains([workspace / "output/log_bias_maxlike.txt"])
     assert 3.5 < chain.best[0] < 4.7
 

@@ -8,7 +8,7 @@ import numpy as np
 from clustercal.arrays import IntArray
 from clustercal.data.samples import Sample, Window
 
-# Mpc/h. Rows with galaxies are fitted from this transverse separation; see docs/validation.md.
+# Mpc/h. Rows with galaxies are fitted from this transverse separation; see docs/results.md.
 VALIDATED_GALAXY_R = 6.0
 
 

@@ -80,7 +80,7 @@ def _information(result: Result) -> list[Finding]:
     elif result.relation.at_pivot[1] > _WEAK:
         text = (
             "The data are too weak to quote this as a mass: with errors this large, the flat "
-            "priors lead ln M low by up to its error. See docs/validation.md."
+            "priors lead ln M low by up to its error. See docs/results.md."
         )
         found.append(Finding(text, "failure"))
     if slopes := [symbol(name) for name in POWER_LAW[1:] if result.roles.get(name) == BY_PRIOR]:

@@ -13,7 +13,7 @@ assumptions:
 - Bias is linear
 explanation: The variance of a sample in a cell is its w(theta), averaged over the pairs of randoms in
   such cells. The totals and the area are left to counts_like. It measures the same pairs as wtheta_like,
-  so use one of the two. docs/counts_in_cells.md has the method.
+  so use one of the two. docs/joint.md has the method.
 params:
   photoz:
     meaning: Include photo-z scatter

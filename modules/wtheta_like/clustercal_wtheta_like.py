@@ -100,7 +100,7 @@ def with_chosen_covariance(options: WthetaOptions, rows: Correlations) -> Correl
     if chosen.patches:
         print(
             "Caution: this fit is weighted by the jackknife, which biases sparse samples low. "
-            "See docs/covariance.md."
+            "See docs/model.md."
         )
     return chosen
 

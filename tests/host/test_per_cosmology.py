@@ -1,4 +1,4 @@
-"""The example of docs/own_modules.md, and the surrogate standing in for it."""
+"""The example of a module in docs/python.md, and the surrogate standing in for it."""
 
 import re
 from pathlib import Path
@@ -12,8 +12,8 @@ from clustercal import load_pipeline
 from tests.pipelines import SDSS, edit
 
 pytestmark = pytest.mark.usefixtures("workspace")
-PAGE = Path(__file__).parents[2] / "docs/own_modules.md"
-[EXAMPLE] = re.findall(r"(?ms)^```python\n(.*?)^```", PAGE.read_text())
+PAGE = (Path(__file__).parents[2] / "docs/python.md").read_text()
+[EXAMPLE] = re.findall(r"(?ms)^```python\n(.*?)^```", PAGE.partition("## A module that needs")[2])
 SIGNED_PAIR = """
 class Pair(Stage):
     def __init__(self, setup, options):

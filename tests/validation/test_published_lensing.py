@@ -42,7 +42,7 @@ def test_the_sdss_tables_give_the_published_s_8():
 
 
 def test_the_des_y1_tables_give_the_published_omega_m_and_error_of_s_8():
-    """S_8 itself comes out 1.1 sigma above the paper's: docs/joint.md says what is known of why."""
+    """S_8 itself comes out 1.1 sigma above the paper's: docs/results.md has what is known."""
     omega_m, _, s_8 = cosmology("des_y1")
     assert 0.179 - 0.038 < omega_m.mean() < 0.179 + 0.031
     assert s_8.std() == pytest.approx(0.04, 0.3)

@@ -1,4 +1,4 @@
-"""The measurement and the fit against many mocks. docs/validation.md has the results."""
+"""The measurement and the fit against many mocks. docs/results.md has the results."""
 
 from dataclasses import replace
 from functools import cache
