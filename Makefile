@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 
 env: $(READY)
 
-$(READY): environment.yml
+$(READY): environment.yml pyproject.toml
 	scripts/make_env.sh $(VENV)
 	touch $@
 
