@@ -24,7 +24,7 @@ lint: env
 	"$(BIN)/lint-imports" --no-logo
 
 test: lint docs
-	"$(BIN)/pytest" --numprocesses 2
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses 2
 
 validate: env
 	"$(BIN)/pytest" -m validation --capture no

@@ -83,7 +83,7 @@ def test_the_biases_of_table_2_give_back_table_1():
         [model] = posterior.outputs(points, ("cluster_bias", "bias"))
         return np.sum(((model - bias) / error) ** 2, axis=-1)
 
-    posterior.log_likelihood = lambda points: -chi2(points) / 2
+    posterior._log_likelihood_and = lambda points: [-chi2(points) / 2]
     chain = sample(posterior)
     print(f"\nTable 2 gives {chain.mean[:3]} +- {chain.sd[:3]}")
     published, sd = np.array([[33.66, 1.18, 1.86], [0.18, 0.16, 2.4]])
