@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from clustercal import read_chains
+from clustercal.inference.ensemble import default_walkers
 from tests.pipelines import SHORT, command
 
 pytestmark = pytest.mark.validation
@@ -43,4 +44,4 @@ def test_an_installed_read_only_package_runs_a_pipeline(sources, kind, tmp_path)
         call("chmod", "-R", "u+w", environment)
     [chain] = read_chains([folder / "output/sdss_dr8_emcee.txt"])
     assert str(environment) not in chain.file.ini("params")
-    assert len(chain.file.rows) == 5 * 32
+    assert len(chain.file.rows) == 5 * default_walkers(len(chain.names))
