@@ -1,13 +1,11 @@
-"""A CosmoSIS pipeline as a `Posterior`, from its ini file or from the header of its chain."""
+"""A CosmoSIS pipeline as a `Posterior`, from its ini file."""
 
 import configparser
 import contextlib
 import io
-import logging
-import os
 import tempfile
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,22 +19,18 @@ from numpy.typing import ArrayLike
 
 from clustercal.arrays import FloatArray
 from clustercal.data import DataSet, write_datavector
-from clustercal.data.files import earlier_versions
 from clustercal.errors import InputError
-from clustercal.files import shipped_root, split_paths
+from clustercal.files import shipped_root
 from clustercal.host import batch, guards
 from clustercal.host.accuracy import focus_surrogates
 from clustercal.host.outputs import file_digest, model_digest
 from clustercal.host.saving import Origin
 from clustercal.host.stage import PointReader, Stage, own_options
 from clustercal.host.surveys import survey_block
-from clustercal.inference.chainfile import FORMAT_KEY, MODEL_KEY, ChainFile
 from clustercal.inference.posterior import Posterior, Prior, Settings
 from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.parts import Point
 from clustercal.selection.population import Clusters
-
-log = logging.getLogger("clustercal")
 
 
 def _overrides(settings: Settings | None) -> dict[tuple[str, str], str]:
@@ -248,13 +242,14 @@ def set_up(
         ) from error
 
 
-def _build(
+def build_posterior(
     ini: Any,
     options: Settings | None,
     changes: Settings | None,
     columns: Sequence[str] = (),
     **files: Any,
 ) -> PipelinePosterior:
+    """Set up a pipeline and check it. `files` are the values and priors in a chain's header."""
     pipeline = set_up(ini, options, changes, **files)
     # A parameter that -v adds is a chain's last column, but its header files it by section.
     place = {name: index for index, name in enumerate(columns)}
@@ -309,14 +304,16 @@ def load_pipeline(
     (3,)
     """
     if data is None:
-        return _build(str(path), options, values)
+        return build_posterior(str(path), options, values)
     # A user's own modules read the data file too, so it has to be a file.
     with tempfile.TemporaryDirectory() as folder:
         surveys = [data] if isinstance(data, DataSet) else data
         files = [Path(folder, f"data{number}.fits") for number in range(1, len(surveys) + 1)]
         for file, each in zip(files, surveys, strict=True):
             write_datavector(file, each)
-        return _build(str(path), {**(options or {}), "clustercal.data_file": files}, values)
+        return build_posterior(
+            str(path), {**(options or {}), "clustercal.data_file": files}, values
+        )
 
 
 def _use_installed_modules(ini: Inifile) -> None:
@@ -325,85 +322,3 @@ def _use_installed_modules(ini: Inifile) -> None:
         for path in shipped_root().glob("modules/*/*.py"):
             if path.name == Path(ini.get(module, "file")).name:
                 ini.set(module, "file", str(path).replace("%", "%%"))
-
-
-def chain_posterior(chain: ChainFile, options: Settings | None = None) -> PipelinePosterior:
-    """Set up the pipeline that a chain's header records, with the very data that it fitted."""
-    params, values, priors = (
-        Inifile(io.StringIO(chain.ini(part))) for part in ("params", "values", "priors")
-    )
-    if not params.has_option("clustercal", "data_file"):
-        raise InputError(f"{chain.path} was not made by a clustercal pipeline. Give one that was.")
-    # `cosmosis --only` fixes parameters without saying so in the values.
-    fixed = {
-        f"{section}.{name}": Parameter.parse_parameter(text)[0]
-        for (section, name), text in values
-        if f"{section}--{name}".lower() not in chain.columns
-    }
-    if moved := (options or {}).get("clustercal.data_file"):
-        whole = " ".join(str(Path(each).resolve()) for each in split_paths(str(moved)))
-        options = {**(options or {}), "clustercal.data_file": whole}
-    name = (options or {}).get("clustercal.data_file") or params.get("clustercal", "data_file")
-    folder, files = _find_data(chain, name)
-    changes = dict(options or {})
-    if files != [folder / each for each in split_paths(name, folder)]:
-        log.warning(
-            "Caution: %s has been measured again since %s was run. The chain's own data are in %s.",
-            *(name, chain.path, " ".join(map(os.path.relpath, files))),
-        )
-        changes["clustercal.data_file"] = files
-    with contextlib.chdir(folder):
-        build = partial(
-            _build, params, changes=fixed, columns=chain.columns, values=values, priors=priors
-        )
-        first_format = str(chain.metadata.get(FORMAT_KEY)) == "1"
-        posterior = _with_every_scale(build, params, changes) if first_format else build(changes)
-        if not options and model_digest(posterior.pipeline) != chain.metadata[MODEL_KEY]:
-            raise InputError(
-                f"A table that the pipeline of {chain.path} reads has changed since the "
-                "chain was run. Restore it, or run the chain again."
-            )
-    return posterior
-
-
-def _with_every_scale(
-    build: Callable[[Settings], PipelinePosterior], params: Inifile, options: Settings
-) -> PipelinePosterior:
-    """Rebuild a chain of format 1, which fitted every row of w(theta) within the user's cuts.
-
-    It was weighted by the jackknife if the analytic covariance failed in any of them.
-    """
-    files = {name: params.get(name, "file") for name in params.get("pipeline", "modules").split()}
-    section = next((name for name in files if files[name].endswith("_wtheta_like.py")), None)
-    if section is None:
-        return build(options)
-
-    def assuming(**assumed: object) -> PipelinePosterior:
-        unset = [key for key in assumed if not params.has_option(section, key)]
-        posterior = build({f"{section}.{key}": assumed[key] for key in unset} | dict(options))
-        # The chain's hash is of the options that it recorded.
-        for key in unset:
-            posterior.pipeline.options.remove_option(section, key)
-        return posterior
-
-    posterior = assuming(theta_min=0)
-    if (usable := posterior.data.require("wtheta").usable).all():
-        return posterior
-    by_jackknife = assuming(theta_min=0, covariance="jackknife")
-    return posterior if usable[by_jackknife.kept_rows].all() else by_jackknife
-
-
-def _find_data(chain: ChainFile, name: str) -> tuple[Path, list[Path]]:
-    """Return the folder that the chain ran in, and the data vectors that it fitted."""
-    digests = chain.metadata.get("clustercal_data", "").split("+")
-    beside = chain.path.resolve().parent / chain.metadata.get("clustercal_workdir", ".")
-    for folder in filter(Path.is_dir, (beside, Path.cwd())):
-        named = [folder / each for each in split_paths(name, folder)]
-        versions = [path for each in named for path in (*earlier_versions(each), each)]
-        found = {file_digest(path): path for path in versions if path.is_file()}
-        if found.keys() >= set(digests) and len(named) == len(digests):
-            return folder, [found[each] for each in digests]
-    raise InputError(
-        f"{chain.path} was fitted to a data vector that is not at {name}, or has changed since. "
-        "Say where the original is with -p clustercal.data_file=PATH."
-    )

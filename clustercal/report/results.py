@@ -13,7 +13,7 @@ from clustercal.config import Config
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError
 from clustercal.halos.definitions import CRITICAL_OVERDENSITIES
-from clustercal.host.pipeline import chain_posterior
+from clustercal.host.rebuild import chain_posterior
 from clustercal.inference.chainfile import ChainFile
 from clustercal.inference.chains import POINT_SAMPLERS, Chain, ChainPaths, read_chains
 from clustercal.inference.fitting import Fit, best_fit, fit_at

@@ -10,7 +10,7 @@ from astropy.table import Table
 
 from clustercal import read_chains, read_datavector, write_datavector
 from clustercal.errors import InputError
-from clustercal.host.pipeline import chain_posterior
+from clustercal.host.rebuild import chain_posterior
 from clustercal.inference.chainfile import read_chain_file
 from tests.pipelines import NUISANCE, SHORT, add_module, command, edit, run
 

@@ -5,7 +5,7 @@ import pytest
 
 from clustercal import read_chains
 from clustercal.host.accuracy import chi2_errors
-from clustercal.host.pipeline import chain_posterior
+from clustercal.host.rebuild import chain_posterior
 from clustercal.inference.chainfile import SURROGATE_KEY
 from tests.pipelines import run
 

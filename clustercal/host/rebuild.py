@@ -1,0 +1,109 @@
+"""The posterior that a chain sampled, rebuilt from its header and the data that it fitted."""
+
+import contextlib
+import io
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from cosmosis import Inifile
+from cosmosis.runtime.parameter import Parameter
+
+from clustercal.data.files import earlier_versions
+from clustercal.errors import InputError
+from clustercal.files import split_paths
+from clustercal.host.outputs import file_digest, model_digest
+from clustercal.host.pipeline import PipelinePosterior, build_posterior
+from clustercal.inference.chainfile import FORMAT_KEY, MODEL_KEY, ChainFile
+from clustercal.inference.posterior import Settings
+
+log = logging.getLogger("clustercal")
+
+
+def chain_posterior(chain: ChainFile, options: Settings | None = None) -> PipelinePosterior:
+    """Set up the pipeline that a chain's header records, with the very data that it fitted."""
+    params, values, priors = (
+        Inifile(io.StringIO(chain.ini(part))) for part in ("params", "values", "priors")
+    )
+    if not params.has_option("clustercal", "data_file"):
+        raise InputError(f"{chain.path} was not made by a clustercal pipeline. Give one that was.")
+    # `cosmosis --only` fixes parameters without saying so in the values.
+    fixed = {
+        f"{section}.{name}": Parameter.parse_parameter(text)[0]
+        for (section, name), text in values
+        if f"{section}--{name}".lower() not in chain.columns
+    }
+    if moved := (options or {}).get("clustercal.data_file"):
+        whole = " ".join(str(Path(each).resolve()) for each in split_paths(str(moved)))
+        options = {**(options or {}), "clustercal.data_file": whole}
+    name = (options or {}).get("clustercal.data_file") or params.get("clustercal", "data_file")
+    folder, files = _find_data(chain, name)
+    changes = dict(options or {})
+    if files != [folder / each for each in split_paths(name, folder)]:
+        log.warning(
+            "Caution: %s has been measured again since %s was run. The chain's own data are in %s.",
+            *(name, chain.path, " ".join(map(os.path.relpath, files))),
+        )
+        changes["clustercal.data_file"] = files
+    with contextlib.chdir(folder):
+        build = partial(
+            build_posterior,
+            params,
+            changes=fixed,
+            columns=chain.columns,
+            values=values,
+            priors=priors,
+        )
+        first_format = str(chain.metadata.get(FORMAT_KEY)) == "1"
+        posterior = _with_every_scale(build, params, changes) if first_format else build(changes)
+        if not options and model_digest(posterior.pipeline) != chain.metadata[MODEL_KEY]:
+            raise InputError(
+                f"A table that the pipeline of {chain.path} reads has changed since the "
+                "chain was run. Restore it, or run the chain again."
+            )
+    return posterior
+
+
+def _with_every_scale(
+    build: Callable[[Settings], PipelinePosterior], params: Inifile, options: Settings
+) -> PipelinePosterior:
+    """Rebuild a chain of format 1, which fitted every row of w(theta) within the user's cuts.
+
+    It was weighted by the jackknife if the analytic covariance failed in any of them.
+    """
+    files = {name: params.get(name, "file") for name in params.get("pipeline", "modules").split()}
+    section = next((name for name in files if files[name].endswith("_wtheta_like.py")), None)
+    if section is None:
+        return build(options)
+
+    def assuming(**assumed: object) -> PipelinePosterior:
+        unset = [key for key in assumed if not params.has_option(section, key)]
+        posterior = build({f"{section}.{key}": assumed[key] for key in unset} | dict(options))
+        # The chain's hash is of the options that it recorded.
+        for key in unset:
+            posterior.pipeline.options.remove_option(section, key)
+        return posterior
+
+    posterior = assuming(theta_min=0)
+    if (usable := posterior.data.require("wtheta").usable).all():
+        return posterior
+    by_jackknife = assuming(theta_min=0, covariance="jackknife")
+    return posterior if usable[by_jackknife.kept_rows].all() else by_jackknife
+
+
+def _find_data(chain: ChainFile, name: str) -> tuple[Path, list[Path]]:
+    """Return the folder that the chain ran in, and the data vectors that it fitted."""
+    digests = chain.metadata.get("clustercal_data", "").split("+")
+    beside = chain.path.resolve().parent / chain.metadata.get("clustercal_workdir", ".")
+    for folder in filter(Path.is_dir, (beside, Path.cwd())):
+        named = [folder / each for each in split_paths(name, folder)]
+        versions = [path for each in named for path in (*earlier_versions(each), each)]
+        found = {file_digest(path): path for path in versions if path.is_file()}
+        if found.keys() >= set(digests) and len(named) == len(digests):
+            return folder, [found[each] for each in digests]
+    raise InputError(
+        f"{chain.path} was fitted to a data vector that is not at {name}, or has changed since. "
+        "Say where the original is with -p clustercal.data_file=PATH."
+    )
