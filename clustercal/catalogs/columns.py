@@ -2,8 +2,9 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,13 @@ REDSHIFT: Names = [
 RICHNESS: Names = [["lambda", "lambda_chisq", "richness"]]
 WEIGHT: Names = [["weight", "weights"]]
 IDENTIFIER: Names = [["mem_match_id"], ["id"]]
+
+# Names of weights and corrections, in `plain` form. WISE's magnitudes (w1, w1mpro), redMaPPer's
+# connectivity (w) and quantities such as a weighted mean or a corrected mass must not match.
+_CORRECTION = re.compile(
+    r"weight(?!ed)|wgh?t|boost|completeness|fkp|systot|^w_|^w(sys|cp|noz|comp|tot|star|see)"
+    r"|(^|_)(wts?|corrections?|calib(ration)?|corr_?factor)(_|\d|$)"
+)
 
 _COMPARISONS: dict[str, Callable[[Any, Any], BoolArray]] = {
     "==": operator.eq,
@@ -89,6 +97,23 @@ def need_column(table: Table, section: str, key: str, given: str, usual: Names =
             f"Set [{section}] {key} to its name."
         )
     return name
+
+
+def unused_corrections(names: Sequence[str], used: Collection[str | None]) -> list[str]:
+    """Return the columns that are named like weights or corrections, and are not `used`."""
+    others = (name for name in names if name not in used and not name.endswith(".mask"))
+    return [name for name in others if _CORRECTION.search(plain(name))]
+
+
+def refuse_unused_corrections(
+    path: Path, names: Sequence[str], used: Collection[str | None], cure: str
+) -> None:
+    """Stop rather than pass over a weight or correction. `cure` says how to use or decline it."""
+    if unused := unused_corrections(names, used):
+        raise InputError(
+            f"{path}: has what may be weights or corrections, which would be left unused: "
+            f"{', '.join(unused)}. {cure}"
+        )
 
 
 def plain(name: str) -> str:
