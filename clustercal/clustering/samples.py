@@ -9,12 +9,15 @@ from numpy.typing import NDArray
 
 from clustercal.arrays import ARCMIN, FloatArray
 from clustercal.data import Sample, make_nodes, make_window
+from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
 from clustercal.data.samples import before_rounding, occupied_range, smooth_shares
 from clustercal.errors import InputError
 
 MAX_SLICES = 50
-# Baxter et al. (2016), section 8. It only turns r_min into an angle.
-_OMEGA_M = 0.3089
+# Baxter et al. (2016, section 4.1) start at 5 physical Mpc/h, and end near three times that.
+_DEFAULT_R_MIN, _ANGULAR_RANGE = 5.0, 3.0
+# Nearer than this, 5 Mpc/h spans so many degrees that counting is slow.
+_NEARBY_Z = 0.1
 # Rounding by less than this fraction of a value changes counts by under 1%.
 _LEAST_ROUNDING = 0.003
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -32,14 +35,16 @@ class Bins:
     """Edges of the richness bins; the last may be `inf`."""
     redshift: tuple[float, ...]
     """Edges of the slices."""
-    theta_max: tuple[float, ...]
-    """The largest angle in arcmin: one value, or one for each slice."""
-    n_theta: int
+    theta_max: tuple[float, ...] = ()
+    """The largest angle of w(theta) in arcmin: one value, or one for each slice. Unset, it is three
+    times the smallest."""
+    n_theta: int = 2
     """The number of logarithmic angular bins."""
     theta_min: tuple[float, ...] = ()
-    """The smallest angle of w(theta) in arcmin: one value, or one for each slice."""
+    """The smallest angle in arcmin: one value, or one for each slice."""
     r_min: float | None = None
-    """In place of `theta_min`: physical Mpc/h at each slice's near edge, for Omega_m = 0.3089."""
+    """In place of `theta_min`: physical Mpc/h at each slice's near edge, for Omega_m = 0.3089.
+    With neither, it is 5, the least at which the model holds."""
     split: str = ""
     """A column of the clusters, or `delta`, by which to split each sample. Randoms that have the
     column are split too."""
@@ -65,8 +70,8 @@ class Bins:
             )
         if not 0 <= (self.pivot_z or 0) <= 8:
             raise InputError("[bins] pivot_z must lie from 0 to 8.")
-        if bool(self.theta_min) == (self.r_min is not None):
-            raise InputError("[bins] needs one of theta_min and r_min, and not both.")
+        if self.theta_min and self.r_min is not None:
+            raise InputError("[bins] takes one of theta_min and r_min, and not both.")
         if self.r_min is not None and not (self.r_min > 0 and self.redshift[0] > 0):
             raise InputError("[bins] r_min, and with it the first redshift, must be above 0.")
         for key in ("theta_min", "theta_max"):
@@ -103,17 +108,17 @@ class Bins:
 
     def angular_edges(self, slice_index: int, n_theta: int | None = None) -> FloatArray:
         """Return a slice's logarithmic bin edges in radians."""
-        high = self.theta_max[slice_index % len(self.theta_max)] * ARCMIN
-        if self.r_min is None:
+        if self.theta_min:
             low = self.theta_min[slice_index % len(self.theta_min)] * ARCMIN
         else:
-            from astropy.cosmology import FlatLambdaCDM
-
-            in_mpc_over_h = FlatLambdaCDM(H0=100, Om0=_OMEGA_M)
-            low = (
-                self.r_min
-                / in_mpc_over_h.angular_diameter_distance(self.redshift[slice_index]).value
-            )
+            near, far = self.redshift[slice_index : slice_index + 2]
+            if self.r_min is None:  # A slice that starts near z = 0 has hardly any clusters there.
+                near = max(near, min(far / 4, _NEARBY_Z))
+            distance = float(fiducial_distance(np.array(near))) * FIDUCIAL_H0 / (1 + near)
+            low = (self.r_min or _DEFAULT_R_MIN) / distance
+        high = _ANGULAR_RANGE * low
+        if self.theta_max:
+            high = self.theta_max[slice_index % len(self.theta_max)] * ARCMIN
         if not 0 < low < high <= np.pi:
             raise InputError(
                 f"[bins] slice {slice_index + 1} would run from {low / ARCMIN:.4g}' to "

@@ -104,8 +104,8 @@ _HALOS = {
 _WTHETA = {
     "sigma_z": _Key("The photo-z error over 1 + z.", limits=(0, 0.1)),
     "theta_max": _Key("The largest angle in arcmin: one, or one for each slice.", kind=_EDGES),
-    "theta_min": _Key("The smallest angle. Give this or `r_min`.", (), kind=_EDGES),
-    "r_min": _Key("The smallest separation, in physical Mpc/h.", None),
+    "theta_min": _Key("The smallest angle. Give this, `r_min` or neither.", (), kind=_EDGES),
+    "r_min": _Key("The smallest separation, in physical Mpc/h; by default 5.", None),
     "n_theta": _Key("The number of angular bins.", 4, (1, 50), int),
     "halo_bias_error": _Key("The fractional error of the halo bias.", 0.06, (0, 0.5)),
 }

@@ -36,7 +36,8 @@ def describe_patches(centres: FloatArray) -> Patches:
 
 def jackknife_notes(settings: Settings, patches: Patches) -> list[str]:
     """Say where a jackknife cannot be trusted, if it is all that fits will have."""
-    notes, n, widest = [], settings.jackknife.patches, max(settings.bins.theta_max)
+    notes, n, bins = [], settings.jackknife.patches, settings.bins
+    widest = max(bins.angular_edges(index)[-1] for index in range(bins.shape[0])) / ARCMIN
     if settings.covariance.method == "both" and not settings.keeps_jackknife:
         return [f"No jackknife is kept: {settings.n_rows} values need more patches than {n}."]
     if settings.covariance.method != "jackknife":
@@ -44,7 +45,7 @@ def jackknife_notes(settings: Settings, patches: Patches) -> list[str]:
     if widest * ARCMIN > patches.size:
         notes.append(
             f"The jackknife patches are about {patches.size / ARCMIN:.0f}' wide, but angles reach "
-            f"{widest:g}'. Its errors beyond the patch size cannot be trusted without fewer "
+            f"{widest:.0f}'. Its errors beyond the patch size cannot be trusted without fewer "
             "[jackknife] patches or a smaller [bins] theta_max."
         )
     if n < 2 * settings.n_rows:

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from astropy.cosmology import FlatLambdaCDM
 
 from clustercal.arrays import ARCMIN
 from clustercal.clustering.samples import Bins, bin_index, for_rounded_values
@@ -16,6 +17,14 @@ PAPER = {
 def test_five_mpc_over_h_gives_the_papers_angles():
     bins = Bins(**PAPER, r_min=5)
     assert [bins.angular_edges(i)[0] / ARCMIN for i in (0, 1)] == pytest.approx([39, 30], abs=0.6)
+
+
+def test_default_angles_span_5_to_15_mpc_over_h_even_from_redshift_zero():
+    bins = Bins((20, np.inf), (0.0, 0.2, 0.6))
+    distance = FlatLambdaCDM(100, 0.3089).angular_diameter_distance([0.05, 0.2]).value
+    for index in (0, 1):
+        separations = bins.angular_edges(index) * distance[index]
+        assert separations == pytest.approx([5, 5 * 3**0.5, 15])
 
 
 def test_bins_hold_their_lower_edge_only():

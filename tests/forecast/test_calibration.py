@@ -60,7 +60,7 @@ def test_errors_fall_as_the_root_of_the_area():
     ("survey", "overrides", "message"),
     [
         ("DES", [], "needs the sections"),
-        ("sdss_richness", ["wtheta.theta_min=30"], r"\[wtheta\] needs one of theta_min and r_min"),
+        ("sdss_richness", ["wtheta.theta_min=30"], r"\[wtheta\] takes one of theta_min and r_min"),
         ("sdss_richness", ["wtheta.theta_max=20"], "Angles must rise"),
         ("sdss_richness", ["wtheta.sigma_z=1"], "Give a value from 0 to 0.1"),
         ("sdss_richness", ["wtheta.r_min=0.5"], "within single halos"),

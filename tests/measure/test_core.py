@@ -7,8 +7,11 @@ import pytest
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.catalogs.footprint import Footprint
 from clustercal.catalogs.healpix import SkyMap
+from clustercal.config import parse_config
 from clustercal.data import whole_slices
 from clustercal.errors import InputError
+from clustercal.measure import Inputs, measure_catalogue, read_settings
+from clustercal.probes.wtheta import validated_rows
 
 LON, LAT = hp.pix2ang(64, np.arange(12 * 64**2), nest=True, lonlat=True)
 BOX = SkyMap(64, None, 1.0 * ((LON > 19) & (LON < 51) & (np.abs(LAT) < 11)))
@@ -186,3 +189,13 @@ def test_with_few_patches_the_caution_points_to_the_analytic_covariance(toy):
     (note,) = toy.measure("jackknife.patches=20").survey.notes
     assert "inverse covariance is noisy" in note
     assert "[covariance] method = analytic" in note
+
+
+def test_a_config_needs_no_angles(toy):
+    config = parse_config(
+        "[bins]\nrichness = 20 inf\nredshift = 0.2 0.4\n[jackknife]\npatches = 100"
+    )
+    data = measure_catalogue(Inputs(toy.clusters, toy.randoms), read_settings(config))
+    assert data.wtheta.usable.all()
+    assert validated_rows(data.samples, data.wtheta).all()
+    assert np.all(data.line_of_sight.error > 0)

@@ -35,7 +35,8 @@ def test_the_config_page_has_every_key_with_its_default(section):
         elif not text:
             assert defaults[key] in (None, "", ())
         else:
-            stated = parse_config(f"[own]\n{key} = {text}").section("own", kind)
+            required = "".join(f"{each} = 1 2\n" for each in listed if listed[each] == "required")
+            stated = parse_config(f"[own]\n{required}{key} = {text}").section("own", kind)
             assert getattr(stated, key) == defaults[key]
 
 
