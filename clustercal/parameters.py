@@ -90,6 +90,11 @@ MASS_RICHNESS = LN_A, ALPHA, BETA, SIGMA = _declare(
     ("sigma", "σ(ln M)", "Scatter in ln M at fixed richness", 0.2, (0, 1.2), "0.05  0.25  0.5"),
     required=True, source=f"{_BAXTER}, Eq. 14",
 )
+[MASS_SKEWNESS] = _declare(
+    "mass_richness",
+    ("skewness", "skewness of ln M", "Skewness of ln M at fixed richness",
+     0.0, (-1, 0.5), "-0.8  -0.3  0.3"),
+)
 BLENDING = _declare(
     "projection",
     ("f", "f", "Fraction of clusters that are blends of two halos", 0.0, (0, 1), "0.0  0.1  1.0"),
@@ -149,6 +154,16 @@ SELECTION_BOOST = BOOST, DEPTH, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE, DEPTH_Z_SLO
      0.0, (-3, 3), "-1.5  0.0  1.5"),
     ("z_slope", "boost z slope", "Power of 1 + z in the boost", 0.0, (-10, 10), "-6.0  0.0  6.0"),
     ("depth_z_slope", "depth z slope", "Power of 1 + z in the depth", 0.0, (-3, 3), "0.0"),
+)
+TIDAL, CENTRE_VELOCITY, UNCLUSTERED = _declare(
+    "selection_bias",
+    ("tidal", "tidal", "Response to the tide along the line of sight; negative if halos that are "
+     "stretched along it are favoured", 0.0, (-3, 3), "-1.5  -0.4  0.7"),
+    ("centre_velocity", "σᵥ(centre)",
+     "rms velocity of the galaxies taken for centres, from those that are satellites, in km/s",
+     0.0, (0, 2000), "0.0  300.0  800.0"),
+    ("unclustered", "unclustered share", "Share of entries that are false, or far from their "
+     "stated redshift", 0.0, (0, 0.9), "0.0  0.01  0.2"),
 )
 SELECTION_FACTOR = B0, B0_MASS_SLOPE, EXCESS, R0 = _declare(
     "selection_bias",
@@ -247,8 +262,8 @@ GALAXY_PRIORS = {
 # fmt: on
 
 
-# Effects of counting galaxies, which vanish at zero: the boost, blends and assembly bias.
-OPTICAL_TERMS = (BOOST, EXCESS, BLENDING[0], ASSEMBLY_BIAS[1])
+# Effects of counting galaxies, which vanish at zero: the boost, tides, blends and assembly bias.
+OPTICAL_TERMS = (BOOST, TIDAL, EXCESS, BLENDING[0], ASSEMBLY_BIAS[1])
 
 
 def free_bias(sample_name: str) -> Parameter:
