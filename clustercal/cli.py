@@ -53,6 +53,14 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         help="fit this data vector, or several surveys'",
     )
+    init.add_argument(
+        "--cosmology",
+        metavar="NAME=VALUE",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="fix these parameters in every pipeline, such as h0=0.7 sigma_8=0.8",
+    )
 
     command("root", "cli:root", "print the folder that holds the installed modules/")
 
@@ -133,11 +141,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def init(folder: str, data: Sequence[str]) -> None:
+def init(folder: str, data: Sequence[str], cosmology: Sequence[str]) -> None:
     """Fill a folder, and say what to type next."""
     from clustercal import workspace
 
-    for name, reason in workspace.init(folder, *data).items():
+    fixed = dict(each.lower().partition("=")[::2] for each in cosmology)
+    if len(fixed) < len(cosmology):
+        raise InputError("--cosmology names a parameter twice. Give each once, as NAME=VALUE.")
+    for name, reason in workspace.init(folder, *data, cosmology=fixed).items():
         print(f"Left out {name}: {reason.partition('. ')[0].rstrip('.')}.")
     for file in data:
         print(f"The pipelines fit {folder / workspace.data_name(Path(folder), Path(file))}.")

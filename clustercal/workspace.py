@@ -4,14 +4,20 @@ import contextlib
 import logging
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
+import numpy as np
+
+from clustercal.cosmology.approximate import FINE_K, sigma_8_of, smooth_power
+from clustercal.cosmology.universe import CRITICAL_DENSITY, Cosmology
 from clustercal.data import DataSet, read_datavector
-from clustercal.errors import InputError
+from clustercal.errors import InputError, suggest
 from clustercal.files import atomic_path, shipped_root
+from clustercal.halos.bias import tinker10_bias
 from clustercal.inference.surveys import (
     NUISANCES,
     OPTICAL_SECTIONS,
@@ -20,7 +26,16 @@ from clustercal.inference.surveys import (
     join_surveys,
     require_independent,
 )
-from clustercal.parameters import GALAXY_PRIORS, free_bias, values_lines
+from clustercal.parameters import (
+    COSMOLOGY,
+    COSMOLOGY_SECTION,
+    GALAXY_PRIORS,
+    LN_A,
+    RICHNESS_MASS,
+    Parameter,
+    free_bias,
+    values_lines,
+)
 from clustercal.probes.galaxies import galaxy_parameters
 from clustercal.selection.population import free_samples
 
@@ -29,6 +44,8 @@ _FOLDERS = ("pipelines", "values", "priors", "measurement", "data", "examples")
 _OWN_DATA = ("costanzi2019", "des_y1", "sdss_des_y1")
 # And these take a paper's priors, or its name, for redMaPPer.
 _FOR_RICHNESS = ("baxter2016", "sdss_dr8", "mcclintock2019", "des_y1_joint")
+# These values files hold a paper's ranges, which stay as published.
+_PUBLISHED_RANGES = ("table1", "mcclintock2019")
 # Lines of the values and priors files, by (folder, section, name), for other observables.
 _WITHOUT_POISSON = {("values", "richness_mass", "scatter"): "0.05  0.2  0.8"}
 _FOR_GAS = {
@@ -85,6 +102,53 @@ def _free_below(surveys: Iterable[DataSet]) -> float | None:
     return 0 if any(len(free_samples(each)) == len(each.samples) for each in surveys) else None
 
 
+def _mass_from_bias(bias: float, z: float) -> float:
+    """Return ln(M200m / Msun) of the halos that have this bias, to about 0.2."""
+    cosmology, ln_mass = Cosmology(), np.arange(27.0, 38.0)
+    density = CRITICAL_DENSITY * cosmology.h0**2 * cosmology.omega_m
+    radii = (3 * np.exp(ln_mass) / (4 * np.pi * density)) ** (1 / 3)
+    [power] = smooth_power(cosmology, FINE_K, np.array([z]))
+    sigma = np.array([sigma_8_of(8 / radius, power) for radius in radii])  # 8 / h is the radius.
+    return float(np.interp(bias, tinker10_bias(sigma), ln_mass))
+
+
+def _likely_ranges(data: DataSet) -> dict[Parameter, tuple[float, float]]:
+    """Return the centre and half-width of a range that is sure to hold each relation's amplitude.
+
+    They come from the biases that the measurement fitted. In blind data those are blind too.
+    """
+    if data.line_of_sight is None:
+        # Lensing bounds the mass on both sides, so its range can hold any group or cluster.
+        return {LN_A: (32.5, 4.0)} if data.profiles else {}
+    samples, proxy, counts = data.samples, data.proxy, [each.count for each in data.samples]
+    masses = map(_mass_from_bias, data.line_of_sight.analytic.bias, (x.mean_z for x in samples))
+    ln_richness = [each.nodes.weight @ np.log(each.nodes.richness) for each in samples]
+    # Take mass in proportion to richness, and allow for any slope from 0 to 2 on the way to the
+    # pivot. A factor of 12 in mass, 2.5 in its ln, is many times the error of any useful fit.
+    to_pivot = np.log(proxy.pivot) - np.average(ln_richness, weights=counts)
+    ln_a = np.average(list(masses), weights=counts) + to_pivot
+    # ln_richness is at 5e14 Msun/h, which is reached with a slope of 0.8 +- 0.3.
+    rise = np.log(5e14 / Cosmology().h0) - ln_a
+    return {
+        LN_A: (ln_a, max(2.5, 2.0 + abs(to_pivot))),
+        RICHNESS_MASS[0]: (np.log(proxy.pivot / proxy.unit) + 0.8 * rise, 1.0 + 0.3 * abs(rise)),
+    }
+
+
+def _widened(text: str, parameter: Parameter, centre: float, half_width: float) -> str:
+    """Return a section in which the parameter's range, if it has one, holds this one too."""
+
+    def line(found: re.Match[str]) -> str:
+        low, high = float(found[1]), float(found[2])
+        least, start, most = np.clip(centre + half_width * np.arange(-1, 2), *parameter.limits)
+        if low - 0.5 <= least and most <= high + 0.5:
+            return found[0]
+        low, high = min(low, round(least)), max(high, round(most))
+        return f"{parameter.name} = {low:.1f}  {start:.1f}  {high:.1f}"
+
+    return re.sub(rf"(?m)^{parameter.name} = (\S+) +\S+ +(\S+)$", line, text)
+
+
 def _fitted_section(
     text: str, section: str, file: Path, data: DataSet, free_below: float | None
 ) -> str:
@@ -100,6 +164,9 @@ def _fitted_section(
     for (*where, name), value in (lines | ({} if data.proxy.is_optical else _FOR_GAS)).items():
         if where == [file.parts[0], section]:
             text = re.sub(rf"(?m)^{name} = .*$", f"{name} = {value}", text)
+    if section in RELATIONS and file.parts[0] == "values" and file.stem not in _PUBLISHED_RANGES:
+        for parameter, likely in _likely_ranges(data).items():
+            text = _widened(text, parameter, *likely) if parameter.section == section else text
     return text
 
 
@@ -118,6 +185,48 @@ def _fitted(text: str, file: Path, surveys: Sequence[tuple[SurveyNames, DataSet]
         return "".join(f"{part}\n\n" for part in parts if part)
 
     return _SECTION.sub(copies, text).rstrip("\n") + "\n"
+
+
+def _checked_cosmology(given: Mapping[str, float | str]) -> dict[str, float]:
+    """Return the parameters as numbers, or refuse any that describe no universe."""
+    known, values = {each.name: each for each in COSMOLOGY}, {}
+    for name, value in given.items():
+        if (each := known.get(name.lower())) is None:
+            raise InputError(f"--cosmology has no parameter {name}. {suggest(name.lower(), known)}")
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            number = np.nan
+        low, high = each.limits
+        if not (np.isfinite(number) and low <= number <= high):
+            limits = f" from {low:g} to {high:g}" if np.isfinite(low) else ""
+            raise InputError(
+                f"--cosmology {name}={value}: give one number{limits}, as in "
+                f"{each.name}={each.usual}."
+            )
+        values[each.name] = number
+    Cosmology.of(values).require_physical()
+    return values
+
+
+def _fix_cosmology(files: Files, cosmology: Mapping[str, float]) -> None:
+    """Fix these parameters in every values file that has a cosmology, and drop their priors."""
+
+    def fixed(found: re.Match[str], is_values: bool) -> str:
+        if found[1] != COSMOLOGY_SECTION:
+            return found[0]
+        text = found[0].rstrip("\n") + "\n"
+        for name, value in cosmology.items():
+            replaced = "a_s|sigma_8" if name in ("a_s", "sigma_8") else name
+            line = f"{name} = {value}  ; from init --cosmology\n" if is_values else ""
+            text, count = re.subn(rf"(?m)^({replaced}) = .*\n", line, text)
+            text += "" if count else line
+        return text + "\n" * found[0].endswith("\n\n")
+
+    for folder in ("values", "priors"):
+        for name in [each for each in files if each.match(f"{folder}/*.ini")]:
+            change = partial(fixed, is_values=folder == "values")
+            files[name] = _SECTION.sub(change, files[name].decode()).encode()
 
 
 def _shipped() -> Files:
@@ -198,13 +307,17 @@ def _fit_to_data(files: Files, folder: Path, data_files: Sequence[Path]) -> dict
     return left_out
 
 
-def init(folder: str | Path, *data_files: str | Path) -> dict[Path, str]:
+def init(
+    folder: str | Path, *data_files: str | Path, cosmology: Mapping[str, float | str] | None = None
+) -> dict[Path, str]:
     """Fill `folder` with all that its pipelines read, leaving any edited copy alone.
 
     Given data vectors, it holds only the pipelines that can fit them. The rest are returned, each
-    with the reason.
+    with the reason. The parameters in `cosmology`, such as ``{"h0": 0.7}``, are fixed in every
+    pipeline.
     """
     files, left_out = _shipped(), {}
+    _fix_cosmology(files, _checked_cosmology(cosmology or {}))
     if data_files:
         left_out = _fit_to_data(files, Path(folder), list(map(Path, data_files)))
     for name, content in files.items():

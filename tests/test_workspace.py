@@ -1,16 +1,20 @@
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from cosmosis import Inifile
 
-from clustercal import load_pipeline
+from clustercal import Model, load_pipeline
 from clustercal.cli import main
 from clustercal.data import read_datavector, write_datavector
 from clustercal.data.proxy import Proxy
 from clustercal.files import shipped_root
+from clustercal.host.pipeline import set_up
+from clustercal.workspace import init
 from tests.builders import in_unit
 
 
@@ -70,3 +74,49 @@ def test_a_catalogue_of_poor_clusters_alone_gets_a_folder_that_weighs_them(tmp_p
     write_datavector("poor.fits", replace(in_unit(data, 0.4), proxy=Proxy(14)))
     assert main(["init", ".", "--data", "poor.fits"]) == 0
     assert not load_pipeline("pipelines/mass_richness.ini").model.population.free
+
+
+def test_init_fixes_the_named_cosmology_in_every_pipeline(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["init", ".", "--cosmology", "H0=0.71", "mnu=0", "sigma_8=0.75", "wa=-0.1"]) == 0
+    for path in Path("values").iterdir():
+        section = dict(Inifile(str(path)).items("cosmological_parameters"))
+        assert [float(section[x]) for x in ("h0", "mnu", "sigma_8", "wa")] == [0.71, 0, 0.75, -0.1]
+        assert "a_s" not in section
+    assert "h0" not in Path("values/mass_richness.ini").read_text()
+    assert "omega_m = 0.3089\n" in Path("values/planck2015.ini").read_text()
+    varied = set_up("pipelines/des_y1.ini").varied_params
+    assert [x.name for x in varied if x.section.startswith("cosmo")] == ["omega_m", "n_s"]
+    assert not any("h0 =" in path.read_text() for path in Path("priors").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("sigma8=0.8", "sigma_8"),
+        ("h0=70", "from 0.2 to 1.5"),
+        ("h0", "as in h0=0.6774"),
+        ("w=nan", "give one number"),
+        ("h0=0.7 H0=0.6", "twice"),
+        ("a_s=2e-9 sigma_8=0.8", "both a_s and sigma_8"),
+        ("omega_m=0.04", "no cold dark matter"),
+    ],
+)
+def test_init_refuses_a_bad_cosmology_and_writes_nothing(tmp_path, capsys, given, message):
+    assert main(["init", str(tmp_path), "--cosmology", *given.split()]) == 1
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_range_of_the_mass_follows_the_bias_of_groups(tmp_path):
+    data = read_datavector(shipped_root() / "data/sdss_dr8_ngc.fits")
+    bias = Model(data).clusters({"mass_richness.ln_a": 29.8}).bias
+    factors = replace(data.line_of_sight.factors, bias=bias)
+    groups = replace(data, line_of_sight=replace(data.line_of_sight, factors=factors))
+    write_datavector(tmp_path / "groups.fits", groups)
+    init(tmp_path, tmp_path / "groups.fits")
+    line = re.search(r"(?m)^ln_a = (.*)", (tmp_path / "values/mass_richness.ini").read_text())
+    low, start, high = map(float, line[1].split())
+    assert low <= 28
+    assert high >= 32
+    assert start == pytest.approx(29.8, abs=0.4)
