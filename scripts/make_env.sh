@@ -3,7 +3,8 @@
 # ROUTE=pip takes pip regardless.
 set -euo pipefail
 
-prefix="$PWD/$1"
+prefix=$1
+[[ $prefix = /* ]] || prefix="$PWD/$prefix"
 conda=$(command -v micromamba || command -v mamba || command -v conda || true)
 rm -rf "$prefix"
 
