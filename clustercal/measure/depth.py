@@ -10,9 +10,9 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import chdtrc
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import FloatArray, IntArray
 from clustercal.data import Sample
-from clustercal.data.line_of_sight import DISTANT, LineOfSight, fiducial_slope
+from clustercal.data.line_of_sight import DISTANT, LineOfSight, fiducial_distance, fiducial_slope
 
 _SIGNIFICANT = 1e-4
 _FEWEST_PAIRS = 20
@@ -20,6 +20,23 @@ _FEWEST_PAIRS = 20
 _FLOOR = 0.03
 # A common m beyond this is more than a fit's own mask term allows for.
 _LARGE = 0.25
+# Depth changes slowly with redshift, and in more bands than this sample variance exceeds the floor.
+_MOST_BANDS = 3
+
+
+def _pools(samples: Sequence[Sample]) -> IntArray:
+    """Return a label that the samples of one richness bin and one band of redshift share.
+
+    Bands are runs of slices with about equal counts, deep enough to hold distant pairs. So neither
+    the test nor the correction depends on how finely the user slices.
+    """
+    slices = np.array([each.slice_index for each in samples])
+    counts = np.bincount(slices, [each.count for each in samples])
+    depth = np.ptp(fiducial_distance(np.array([each.z_range for each in samples])))
+    n_bands = np.clip(depth // DISTANT, 1, _MOST_BANDS)
+    band = (n_bands * (np.cumsum(counts) - counts / 2) / counts.sum()).astype(int)
+    in_slice = np.arange(len(samples)) - np.searchsorted(slices, slices)
+    return band[slices] * len(samples) + in_slice
 
 
 def _uneven(found: FloatArray, pairs: FloatArray) -> tuple[FloatArray, float] | None:
@@ -55,10 +72,10 @@ def without_uneven_depth(
         return None, []
     rows, own = measured.rows, measured.galaxy_ends == 0
     blur = np.array([each.mean_sigma_z * fiducial_slope(np.array(each.mean_z)) for each in samples])
-    both = np.hypot(*blur[own * np.array([rows.first, rows.second])])
-    reach = np.clip(3 * both, DISTANT / 2, DISTANT)
+    ends = own * np.array([rows.first, rows.second])
+    reach = np.clip(3 * np.hypot(*blur[ends]), DISTANT / 2, DISTANT)
     weight = own * (rows.pi_min > reach) / rows.shot_variance
-    pair = np.unique(np.c_[rows.first, rows.second], axis=0, return_inverse=True)[1]
+    pair = np.unique(np.sort(_pools(samples)[ends].T), axis=0, return_inverse=True)[1]
     pairs = np.bincount(pair, weight).astype(np.float64) + 1e-10
     if (uneven := _uneven(np.bincount(pair, weight * rows.xi) / pairs, pairs)) is None:
         return measured, []
