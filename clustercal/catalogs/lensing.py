@@ -1,8 +1,5 @@
-"""Read stacked lensing profiles: DES Y1's folder, a plain table, or SACC as TXPipe writes it."""
+"""Read stacked lensing profiles: DES Y1's folder, a plain table, or SACC as DESC writes it."""
 
-import io
-import warnings
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from itertools import pairwise, product
 from pathlib import Path
@@ -11,26 +8,39 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy.linalg import block_diag
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs.columns import plain, row_list
 from clustercal.catalogs.numbers import NumberTable, read_matrix
 from clustercal.catalogs.tables import file_format, reading
 from clustercal.clustering.samples import bin_index, unrounded_edges
 from clustercal.data import make_nodes
 from clustercal.data.lensing import (
+    LEAST_RADIUS,
     BoostFactors,
     Profiles,
     Stack,
     check_profiles,
     inverse_critical_density,
+    mean_radius,
 )
 from clustercal.data.line_of_sight import fiducial_distance
-from clustercal.data.sacc_file import is_sacc
+from clustercal.data.sacc_file import DELTA_SIGMA, OUR_METADATA, is_sacc, open_sacc
 from clustercal.errors import InputError
 
 MAX_PROFILE_ROWS = 1000
-_DELTA_SIGMA = "cluster_delta_sigma"
 _FRAMES = ("physical", "comoving")
+_BOOST_NAMES = ("boost", "boost_factor", "boost_factors")
+# Where a fit for the cluster members stops at none, it leaves a factor of 1 and an error of ~0.
+_NO_BOOST_ERROR = 1e-6
+_NO_BOOST = "No boost factors: DeltaSigma is taken as corrected for members among the sources"
+# Lensing codes' names for shear and photo-z biases, responses, dilution and random points' signal.
+_CORRECTIONS = (
+    r"bias|respons|dilut|contam|rand|corr|sys|multiplicative|^(1\W*|one_plus_|mean_)?[bkm](_|$)"
+    r"|^f_?(cl|mem)|^2r$|^ds_r$"
+)
+# TXPipe's steps in ln R between mean radii differ by a few percent, from the sources' noise.
+_EVEN_STEPS = 0.2
 
 # McClintock et al. (2019). Their richness bins count from 0, and l3 is the first above 20.
 _DES_Z = (0.2, 0.35, 0.5, 0.65)
@@ -51,7 +61,7 @@ class LensingFiles:
     folder: Path | None = None
     """The stacks as DES Y1 released them. It needs no other key."""
     file: Path | None = None
-    """A table, or a SACC file as TXPipe writes it."""
+    """A table, or a SACC file as TXPipe or Firecrown writes it."""
     covariance: Path | None = None
     """With a table: a text or .npy matrix in its units, in place of the column `error`."""
     omega_m: float | None = None
@@ -63,6 +73,12 @@ class LensingFiles:
     one for each slice."""
     sacc_radii: Literal["physical_mpc"] | None = None
     """With SACC, which does not save their unit: `physical_mpc`, the only one taken."""
+    sacc_annuli: Literal["center", "edges"] = "center"
+    """With SACC: `center` takes each bin's center as the mean radius of its sources, as DESC's
+    codes do. Choose `edges` only for another code's file, whose edges are the annuli stacked."""
+    ignore: tuple[str, ...] = ()
+    """With a table: columns that look like corrections but are not to be used, such as a boost
+    factor that has been applied already."""
 
     def __post_init__(self) -> None:
         assumed = (self.omega_m, self.h0, self.source_z or None)
@@ -80,16 +96,19 @@ class LensingFiles:
 
 
 class _Rows(NamedTuple):
-    """Rows in the units of `Profiles`. `bins` holds the ends of each one's z and richness."""
+    """Rows in the units of `Profiles`, with NaN where the file has no number.
+
+    `bins` holds the ends of each one's z and richness, and `boost` its factor and that one's error.
+    """
 
     bins: FloatArray
     r_min: FloatArray
     r_max: FloatArray
     delta_sigma: FloatArray
     covariance: FloatArray
+    boost: FloatArray
+    notes: list[str]
     comoving: bool = False
-    boost: FloatArray | None = None
-    boost_error: FloatArray | None = None
 
 
 def read_profiles(source: LensingFiles, clusters: Catalogue) -> Profiles | None:
@@ -160,14 +179,14 @@ def _des_y1(folder: Path, clusters: Catalogue) -> Profiles:
     number = np.repeat(np.arange(len(stacks)), size)
     r_min, r_max = (np.tile(each, len(stacks)) for each in (_DES_RADII[:-1], _DES_RADII[1:]))
     rows = number, r_min, r_max, np.concatenate(values), block_diag(*blocks)
-    return Profiles(*rows, *_DES_COSMOLOGY, comoving=False, stacks=tuple(stacks))
+    note = "Used: DES Y1's boost factors and its correction for the sources' photo-zs"
+    return Profiles(*rows, *_DES_COSMOLOGY, comoving=False, stacks=tuple(stacks), notes=(note,))
 
 
 def _des_boost(folder: Path, stem: str) -> BoostFactors:
     radius, value, error = read_matrix(folder / f"{stem}.dat", (11, 3)).T
     covariance = read_matrix(folder / f"{stem}_cov.dat", (11, 11))
-    # Where DES's fit for the members stopped at none, it wrote a factor of 1 with no error.
-    real = error > 1e-6
+    real = error > _NO_BOOST_ERROR
     return BoostFactors(radius[real], value[real], covariance[np.ix_(real, real)])
 
 
@@ -178,35 +197,62 @@ def _source_plane(z: float, inverse_critical: float) -> float:
     return float(np.interp(inverse_critical, inverse_critical_density(z, chi[0], chi), grid))
 
 
+def _measured(rows: _Rows, path: Path | None) -> _Rows:
+    """Leave out the rows that no fit could use, as releases have for annuli with no sources."""
+    variance = np.diag(rows.covariance)
+    keep = np.isfinite(rows.delta_sigma) & np.isfinite(variance) & (variance > 0)
+    keep &= rows.r_min >= LEAST_RADIUS
+    fault = f"no value, no error, or no inner radius of {LEAST_RADIUS} Mpc or more"
+    if not keep.any():
+        raise InputError(f"{path}: every row has {fault}. Mend it.")
+    if keep.all():
+        return rows
+    note = f"Left out, with {fault}: {row_list(np.flatnonzero(~keep))}"
+    bins, r_min, r_max, value = (column[keep] for column in rows[:4])
+    covariance, notes = rows.covariance[np.ix_(keep, keep)], [*rows.notes, note]
+    return _Rows(bins, r_min, r_max, value, covariance, rows.boost[keep], notes, rows.comoving)
+
+
+def _boost_factors(radius: FloatArray, boost: FloatArray, path: Path | None) -> BoostFactors | None:
+    """Return those of a stack's factors that have an error."""
+    value, error = boost.T
+    if (real := np.isfinite(value + error) & (error > _NO_BOOST_ERROR)).any():
+        return BoostFactors(radius[real], value[real], np.diag(error[real] ** 2))
+    if np.any(abs(value - 1) > 0):
+        raise InputError(f"{path}: a stack's boost factors have no errors. Give them some.")
+    return None
+
+
 def _stacked(rows: _Rows, source: LensingFiles, clusters: Catalogue) -> Profiles:
+    all_slices = np.unique(rows.bins[:, :2], axis=0).tolist()
+    if len(source.source_z) not in (1, len(all_slices)):
+        raise InputError(
+            f"[lensing] source_z needs one value, or one for each of {len(all_slices)} slices."
+        )
+    rows = _measured(rows, source.file)
     bins, number = np.unique(rows.bins, axis=0, return_inverse=True)
+    slice_of = [all_slices.index(each) for each in bins[:, :2].tolist()]
+    source_z = np.broadcast_to(source.source_z, len(all_slices))[slice_of].tolist()
     low, high = bins.min(axis=0), bins.max(axis=0)
     stacked = in_bin(clusters, (low[0], high[1]), (low[2], high[3]))
     for name, ends in (("z", bins[:, :2]), ("richness", bins[:, 2:])):
         ends[:] = [unrounded_edges(tuple(each), stacked[name]) for each in ends]
-    slices, slice_of = np.unique(bins[:, :2], axis=0, return_inverse=True)
-    if len(source.source_z) not in (1, len(slices)):
-        raise InputError(
-            f"[lensing] source_z needs one value, or one for each of {len(slices)} slices."
-        )
-    source_z, stacks = np.broadcast_to(source.source_z, len(slices))[slice_of].tolist(), []
-    radius = 2 / 3 * (rows.r_max**3 - rows.r_min**3) / (rows.r_max**2 - rows.r_min**2)
+    radius, stacks = mean_radius(rows.r_min, rows.r_max), []
     for index, (z_min, z_max, poorest, richest) in enumerate(bins.tolist()):
-        own, boost = number == index, None
-        if rows.boost is not None and rows.boost_error is not None:
-            boost = BoostFactors(radius[own], rows.boost[own], np.diag(rows.boost_error[own] ** 2))
+        boost = _boost_factors(radius[number == index], rows.boost[number == index], source.file)
         ranges = (z_min, z_max), (poorest, richest)
         stacks.append(_stack(clusters, *ranges, source_z[index], 1.0, boost))
     assert source.omega_m is not None
     assert source.h0 is not None
-    return Profiles(number, *rows[1:5], source.omega_m, source.h0, rows.comoving, tuple(stacks))
+    assumed = source.omega_m, source.h0, rows.comoving
+    return Profiles(number, *rows[1:5], *assumed, tuple(stacks), tuple(rows.notes))
 
 
-def _stated_unit(table: NumberTable, name: str, plain: str, with_h: str) -> tuple[str, bool, bool]:
+def _stated_unit(table: NumberTable, name: str, no_h: str, with_h: str) -> tuple[str, bool, bool]:
     """Return the one column that gives a quantity, whether it is comoving, and whether it has h."""
     known = {
         f"{name}_{frame}_{unit}": (frame == "comoving", unit == with_h)
-        for frame, unit in product(_FRAMES, (plain, with_h))
+        for frame, unit in product(_FRAMES, (no_h, with_h))
     }
     if len(found := [each for each in known if each in table.names]) != 1:
         raise InputError(
@@ -222,34 +268,60 @@ def _table_rows(path: Path, source: LensingFiles) -> _Rows:
     name, same_frame, times_h = _stated_unit(table, "delta_sigma", "msun_pc2", "h_msun_pc2")
     if comoving != same_frame:
         raise InputError(f"{path}: {inner} and {name} must both be physical, or both comoving.")
-    radii = [
-        table.get(each, 1e-3, 1e3, "an edge of the annulus") / h0**per_h
-        for each in (inner, inner.replace("r_min", "r_max"))
-    ]
-    value = table.get(name, -1e5, 1e5, "DeltaSigma") * h0**times_h
+    value = table.column(name, "DeltaSigma")
     if source.covariance:
-        covariance = read_matrix(source.covariance, (len(value), len(value)))
+        covariance = read_matrix(source.covariance, (len(value), len(value)), blanks=True)
     else:
-        what = "the error of DeltaSigma, in its unit; or set [lensing] covariance"
-        covariance = np.diag(table.get("error", 1e-9, np.inf, what) ** 2)
-    boost = []
-    if "boost" in table.names:
-        boost.append(table.get("boost", 0.5, 10, "the boost factor, 1 where there is no dilution"))
-        boost.append(table.get("boost_error", 1e-6, 10, "the error of the boost factor"))
-    bins = np.hstack([table.ranges("z", 5.0), table.ranges("richness", np.inf)])
-    return _Rows(
-        bins, radii[0], radii[1], value, covariance * h0 ** (2 * times_h), comoving, *boost
+        error = table.column("error", "the error of DeltaSigma; or set [lensing] covariance")
+        covariance = np.diag(np.maximum(error, 0) ** 2)
+    filled = np.isfinite(value) & (np.diag(covariance) > 0)
+    table.get(name, -1e5, 1e5, "DeltaSigma", filled)
+    r_min, r_max = (
+        table.get(each, 0, 1e3, "an edge of the annulus", filled) / h0**per_h
+        for each in (inner, inner.replace("r_min", "r_max"))
     )
+    bins = np.hstack([table.ranges("z", 5.0), table.ranges("richness", np.inf)])
+    ignored = set(map(plain, source.ignore))
+    boost, note = _table_boost(table, filled, ignored)
+    notes = [note]
+    if unused := [each for each in table.names if each not in table.used]:
+        notes.append(f"Columns not used: {', '.join(unused)}")
+    table.used |= ignored
+    table.refuse_unused(
+        _CORRECTIONS,
+        "Name a boost factor that DeltaSigma still lacks `boost`, with `boost_error`. Apply any "
+        "other correction to DeltaSigma and its error, and list its column in [lensing] ignore.",
+    )
+    unit = h0**times_h
+    return _Rows(bins, r_min, r_max, value * unit, covariance * unit**2, boost, notes, comoving)
+
+
+def _table_boost(
+    table: NumberTable, filled: BoolArray, ignored: set[str]
+) -> tuple[FloatArray, str]:
+    """Return each row's boost factor and its error, and a note of where they came from."""
+    name = next((each for each in _BOOST_NAMES if each in table.names), None)
+    if name is None or name in ignored:
+        ignored |= {each for each in table.names if name and name in each}
+        return np.full((len(filled), 2), np.nan), _NO_BOOST
+    spellings = [f"{stem}_{end}" for end in ("error", "err") for stem in (name, "boost")]
+    error_name = next((each for each in spellings if each in table.names), spellings[0])
+    error = table.column(error_name, "the error of the boost factor")
+    what = "the boost factor, 1 where there is no dilution"
+    value = table.get(name, 0.5, 10, what, filled & (error > _NO_BOOST_ERROR))
+    note = f"Used: the boost factors in {name} and {error_name}, taken as not yet applied"
+    return np.column_stack([value, error]), note
 
 
 def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
     """Read DESC's convention: physical Mpc and Msun / Mpc^2, and bins of log10(richness)."""
-    from sacc import Sacc
-
-    # The package prints and warns of old layouts and of empty selections.
-    with reading(path), redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        file = Sacc.load(str(path))
-        index = file.indices(_DELTA_SIGMA)
+    with reading(path):
+        file = open_sacc(path)
+    if file.metadata.keys() & OUR_METADATA:
+        raise InputError(f"{path} is a data vector already. Fit it, as [clustercal] data_file.")
+    # Firecrown, and TXPipe before 2026, call DeltaSigma cluster_shear.
+    kind = DELTA_SIGMA if DELTA_SIGMA in file.get_data_types() else "cluster_shear"
+    index = file.indices(kind, warn_empty=False)
     tracers = [
         {file.tracers[name].type_name: file.tracers[name] for name in file.data[each].tracers}
         for each in index
@@ -257,8 +329,8 @@ def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
     kinds = ("bin_z", "bin_richness", "bin_radius")
     if not (0 < len(index) <= MAX_PROFILE_ROWS and all(t.keys() >= set(kinds) for t in tracers)):
         raise InputError(
-            f"{path}: needs 1 to {MAX_PROFILE_ROWS:,} points of {_DELTA_SIGMA}, each with tracers "
-            f"{', '.join(kinds)}. In TXPipe, stack DeltaSigma rather than the reduced shear."
+            f"{path}: needs 1 to {MAX_PROFILE_ROWS:,} points of {DELTA_SIGMA} or cluster_shear, "
+            f"each with tracers {', '.join(kinds)}. Give a file that has them."
         )
     if source.covariance or not file.has_covariance():
         raise InputError(
@@ -270,8 +342,48 @@ def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
             "ran with bin_units = mpc, set [lensing] sacc_radii = physical_mpc; else stack again."
         )
     z, richness, radii = (np.array([[t[k].lower, t[k].upper] for t in tracers]) for k in kinds)
-    value, covariance = file.mean[index], file.covariance.dense[np.ix_(index, index)]
-    if np.abs(value).max() < 1e9:
-        raise InputError(f"{path}: its DeltaSigma is not in Msun / Mpc^2, as SACC's must be.")
+    if source.sacc_annuli == "center":
+        every = [x.center for x in file.tracers.values() if x.type_name == "bin_radius"]
+        radii = _annuli(np.array([t["bin_radius"].center for t in tracers]), radii, np.array(every))
+    value, covariance = _in_our_unit(file.mean[index], file.covariance.get_block(index), path)
     bins = np.strings.mod("%.10g", np.hstack([z, 10**richness])).astype(float)
-    return _Rows(bins, radii[:, 0], radii[:, 1], value * 1e-12, covariance * 1e-24)
+    notes = [_NO_BOOST, f"Used: {kind}, in annuli from each bin_radius's {source.sacc_annuli}"]
+    return _Rows(bins, *radii.T, value, covariance, np.full((len(z), 2), np.nan), notes)
+
+
+def _annuli(centre: FloatArray, edges: FloatArray, all_centres: FloatArray) -> FloatArray:
+    """Return the annuli whose area-weighted mean radius is `centre`, indexed [row, end].
+
+    Notes
+    -----
+    CLMM gives TXPipe the mean radius of the sources in annuli that are even in ln R. TXPipe saves
+    that as the center, but not the annuli: its edges lie half way in ln R between the centers or,
+    in older versions, are unrelated to them. So the centers' spacing gives the width. Where that
+    is uneven the file is another code's, and its edges do.
+    """
+    steps = np.diff(np.log(np.unique(all_centres[all_centres > 0])))
+    if len(steps) and np.ptp(steps) < _EVEN_STEPS * steps.mean():
+        edges = np.broadcast_to([1, np.exp(steps.mean())], edges.shape)
+    return edges * (centre / mean_radius(*edges.T))[:, np.newaxis]
+
+
+def _in_our_unit(
+    value: FloatArray, covariance: FloatArray, path: Path
+) -> tuple[FloatArray, FloatArray]:
+    """Convert DeltaSigma in Msun / Mpc^2, or its log10, to Msun / pc^2. Their sizes tell which."""
+    given = value[np.isfinite(value) & (value != 0)]
+    if np.all(abs(given) < 1e9):
+        if not np.all((given > 10) & (given < 16)):
+            raise InputError(
+                f"{path}: its profiles are not in Msun / Mpc^2, as SACC's must be. In TXPipe, "
+                "stack DeltaSigma rather than the reduced shear."
+            )
+        # No stack is a hundred times uncertain, yet lies within the range above.
+        if np.any(np.diag(covariance) > 2**2):
+            raise InputError(
+                f"{path}: holds log10 DeltaSigma, but with errors of over 2, so its covariance is "
+                "of something else or in another order. Mend it."
+            )
+        value = np.where(value == 0, np.nan, 10**value)
+        covariance = covariance * np.outer(value, value) * np.log(10) ** 2
+    return value * 1e-12, covariance * 1e-24

@@ -1,6 +1,7 @@
 """Small tables and matrices that hold nothing but numbers."""
 
 import io
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE, BoolArray, FloatArray
-from clustercal.catalogs.columns import as_numbers, plain, row_list
+from clustercal.catalogs.columns import as_numbers, plain, refuse_unused_corrections, row_list
 from clustercal.catalogs.tables import file_format, open_bytes, open_table, reading
 from clustercal.catalogs.units import contradicts
 from clustercal.data.survey import AreaCurve, Completeness
@@ -28,10 +29,11 @@ _UNITS = {
 
 
 class NumberTable:
-    """A table's columns as numbers, by names in lower case."""
+    """A table's columns as numbers, by names in lower case. `used` holds those that were read."""
 
     def __init__(self, path: Path, section: str, most: int) -> None:
         self.path = path
+        self.used: set[str] = set()
         with open_table(path, section) as table:
             given = [name for name in table.names if name]
             for name in given:
@@ -56,15 +58,22 @@ class NumberTable:
             for name, key in zip(self.names, given, strict=True)
         }
 
-    def get(self, name: str, low: float, high: float, what: str) -> FloatArray:
-        """Return a column, refusing values outside [low, high]."""
+    def column(self, name: str, what: str) -> FloatArray:
+        """Return a column, with NaN wherever it holds no number."""
         if name not in self.names:
             raise InputError(
                 f"{self.path}: no column {name} among {', '.join(self.names)}. Add it: {what}."
             )
-        values = self._values[name]
+        self.used.add(name)
+        return self._values[name]
+
+    def get(
+        self, name: str, low: float, high: float, what: str, rows: BoolArray | bool = True
+    ) -> FloatArray:
+        """Return a column, refusing values outside [low, high] in all rows, or in `rows`."""
+        values = self.column(name, what)
         self.refuse(
-            ~((values >= low) & (values <= high)),
+            rows & ~((values >= low) & (values <= high)),
             f"{name} is not a number from {low:g} to {high:g}",
             f"It is {what}.",
         )
@@ -81,9 +90,18 @@ class NumberTable:
         if bad.any():
             raise InputError(f"{self.path}: {fault} in {row_list(np.flatnonzero(bad))}. {cure}")
 
+    def refuse_unused(self, pattern: str, cure: str) -> None:
+        """Stop at any unread column that is named like a correction, or that `pattern` matches."""
+        refuse_unused_corrections(self.path, self.names, self.used, cure)
+        if found := [x for x in self.names if x not in self.used and re.search(pattern, x)]:
+            raise InputError(f"{self.path}: {', '.join(found)} would be left unused. {cure}")
 
-def read_matrix(path: Path, shape: tuple[int, int]) -> FloatArray:
-    """Read a matrix of a known shape: .npy, or bare numbers parted by spaces or commas."""
+
+def read_matrix(path: Path, shape: tuple[int, int], blanks: bool = False) -> FloatArray:
+    """Read a matrix of a known shape: .npy, or bare numbers parted by spaces or commas.
+
+    With `blanks`, it may hold NaN.
+    """
     with reading(path), warnings.catch_warnings(action="ignore"):
         most = _MOST_BYTES_PER_NUMBER * (shape[0] * shape[1] + 100)
         with open_bytes(path) as file:
@@ -95,7 +113,7 @@ def read_matrix(path: Path, shape: tuple[int, int]) -> FloatArray:
         else:
             lines = content.decode("utf-8-sig", "replace").replace(",", " ").splitlines()
             matrix = np.loadtxt(lines, ndmin=2)
-    if matrix.shape != shape or not np.isfinite(matrix).all():
+    if matrix.shape != shape or not (blanks or np.isfinite(matrix).all()):
         raise InputError(
             f"{path}: must hold {shape[0]} rows of {shape[1]} finite numbers. Mend it."
         )

@@ -1,11 +1,11 @@
 """What weak lensing says of the same clusters: mean masses, or stacked profiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from clustercal.arrays import FloatArray, IntArray
+from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.data.correlations import is_positive_definite
 from clustercal.data.line_of_sight import fiducial_distance
 from clustercal.data.samples import Nodes
@@ -13,6 +13,8 @@ from clustercal.errors import InputError
 
 # 4 pi G / c^2, for distances in Mpc and surface densities in Msun / pc^2.
 _LENSING_CONSTANT = 6.0135e-7
+# Mpc. The model's tables reach no further in.
+LEAST_RADIUS = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +68,7 @@ class Profiles:
 
     Both are without h, and physical unless `comoving`. They assume a flat cosmology of matter and
     a cosmological constant, with `omega_m` and `h0`. Boost factors have not been applied.
+    `notes` say how the user's file was read.
     """
 
     stack: IntArray
@@ -77,6 +80,7 @@ class Profiles:
     h0: float
     comoving: bool
     stacks: tuple[Stack, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def error(self) -> FloatArray:
@@ -86,6 +90,24 @@ class Profiles:
     def distance(self, z: FloatArray) -> FloatArray:
         """Return the comoving distance that the measurement assumed, in Mpc."""
         return fiducial_distance(z, self.omega_m, self.h0)
+
+    def select(self, keep: BoolArray) -> "Profiles":
+        """Return some of the rows, and the stacks that they belong to."""
+        stacks, number = np.unique(self.stack[keep], return_inverse=True)
+        return replace(
+            self,
+            stack=number,
+            r_min=self.r_min[keep],
+            r_max=self.r_max[keep],
+            delta_sigma=self.delta_sigma[keep],
+            covariance=self.covariance[np.ix_(keep, keep)],
+            stacks=tuple(self.stacks[each] for each in stacks),
+        )
+
+
+def mean_radius(r_min: FloatArray, r_max: FloatArray) -> FloatArray:
+    """Return the mean radius of points that are spread evenly over the area of an annulus."""
+    return 2 / 3 * (r_min**2 + r_min * r_max + r_max**2) / (r_min + r_max)
 
 
 def inverse_critical_density(z: ArrayLike, lens: FloatArray, source: FloatArray) -> FloatArray:
@@ -100,7 +122,7 @@ def check_profiles(profiles: Profiles, where: str) -> None:
     rules = {
         "every value must be finite": np.isfinite(rows.delta_sigma).all(),
         "each annulus must be a range within 0.01 to 200 Mpc, and at most a factor of 3 wide": all(
-            (rows.r_min >= 0.01)
+            (rows.r_min >= LEAST_RADIUS)
             & (rows.r_min < rows.r_max)
             & (rows.r_max <= 200)
             & (rows.r_max <= 3 * rows.r_min)

@@ -106,10 +106,11 @@ def _columns(label: str, values: list[Any]) -> list[fits.Column]:
     if np.ndim(first) == 0:
         return [fits.Column(label, _FORMS[np.asarray(values).dtype.kind], array=values)]
     # Arrays are flat and of any length, with booleans as bytes.
-    form = _FORMS[first.dtype.kind].replace("L", "B")
-    flat = fits.Column(label, f"P{form}()", array=[each.ravel() for each in values])
-    shapes = [each.shape for each in values]
-    return [flat, *(_columns(f"{label}_SHAPE", shapes) if first.ndim > 1 else [])]
+    arrays = list(map(np.asarray, values))
+    form = _FORMS[np.concatenate(arrays, axis=None).dtype.kind].replace("L", "B")
+    flat = fits.Column(label, f"P{form}()", array=[each.ravel() for each in arrays])
+    shapes = [each.shape for each in arrays]
+    return [flat, *(_columns(f"{label}_SHAPE", shapes) if np.ndim(first) > 1 else [])]
 
 
 def read_fields(

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("clustercal")
 
-WTHETA, COUNTS = "cluster_density_xi", "cluster_counts"
+WTHETA, COUNTS, DELTA_SIGMA = "cluster_density_xi", "cluster_counts", "cluster_delta_sigma"
 _REST = "clustercal_data_set"
 # Version 1 wrote only the second.
 OUR_METADATA = (_REST, "jackknife_patches")
@@ -45,6 +45,16 @@ def is_sacc(path: str | Path) -> bool:
             return True
     with fits.open(path) as hdus:
         return "CLCALFMT" not in hdus[0].header and any("SACCTYPE" in x.header for x in hdus)
+
+
+def open_sacc(path: str | Path) -> "Sacc":
+    """Load any SACC file, without what the package prints and warns of old layouts."""
+    from sacc import Sacc
+
+    with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        file = Sacc.load(str(path))
+        file.mean = file.mean  # Turns masked values into NaN.
+    return file
 
 
 def save_sacc(path: Path, data: DataSet) -> None:

@@ -71,13 +71,14 @@ class Sample:
 
     Where samples are also split by a column, such as Delta, `split_index` and `split_range` give
     that bin. `mean_weight` is the mean of the clusters' weights.
+    A model's `count` need not be whole.
     """
 
     slice_index: int
     richness_index: int
     z_range: tuple[float, float]
     richness_range: tuple[float, float]
-    count: int
+    count: float
     nodes: Nodes
     window: Window
     split_index: int | None = None

@@ -309,7 +309,7 @@ def _samples(hdus: fits.HDUList) -> tuple[Sample, ...]:
             richness_index=int(row["RICHNESS_BIN"]) - 1,
             z_range=(float(row["Z_MIN"]), float(row["Z_MAX"])),
             richness_range=(float(row["RICHNESS_MIN"]), float(row["RICHNESS_MAX"])),
-            count=int(row["COUNT"]),
+            count=row["COUNT"].item(),
             nodes=its_nodes,
             window=window,
             split_index=int(row["SPLIT_BIN"]) - 1 if row["SPLIT_BIN"] else None,

@@ -43,7 +43,7 @@ def read_lensing(path: Path, richness_step: float = 0.0, z_step: float = 0.0) ->
         given = table.get("catalogue_richest", 0, np.inf, "the catalogue's greatest richness")
         table.refuse(given != given[0], "catalogue_richest changes", "Give one for all rows.")
         richest = float(given[0])
-    return LensingMasses(
+    masses = LensingMasses(
         z_ranges=ranges[0],
         richness_ranges=ranges[1],
         log10_mass=mass,
@@ -54,6 +54,12 @@ def read_lensing(path: Path, richness_step: float = 0.0, z_step: float = 0.0) ->
         a_s_slope=a_s_slope,
         richest=richest,
     )
+    table.refuse_unused(
+        r"err|sys|slope|bias",
+        "Apply any correction to the masses and remove its column. Add an error to `error`, or "
+        "start its name with shared if all rows share it.",
+    )
+    return masses
 
 
 def read_kernel(path: Path, section: str) -> Kernel:

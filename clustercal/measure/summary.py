@@ -35,6 +35,7 @@ def summary(data: DataSet) -> str:
         lines.append(f"SZ sample: {sz.count} clusters, <Delta> = {sz.mean:.4f} +- {sz.error:.4f}")
     if profiles := data.profiles:
         lines.append(f"{len(profiles.stack)} values of DeltaSigma in {len(profiles.stacks)} stacks")
+        lines += profiles.notes
     if (rows := data.wtheta) is None:
         return "\n".join(lines)
     between = _between_slices(data, rows) + _between_slices(data, data.cross_slices)

@@ -47,7 +47,7 @@ FIELDS: dict[type, tuple[str, str]] = {
         "patchiness offset scale tail_fraction tail_scale correlation",
         "spec_fraction spectra scale_error",
     ),
-    Profiles: ("stack r_min r_max covariance omega_m h0 comoving stacks", "delta_sigma"),
+    Profiles: ("stack r_min r_max covariance omega_m h0 comoving stacks notes", "delta_sigma"),
     Stack: ("z_range richness_range nodes source_z calibration boost", ""),
 }
 _NOISE_STEP = 0.02

@@ -1,4 +1,5 @@
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -6,13 +7,15 @@ import pytest
 from astropy.table import Table
 from numpy.testing import assert_allclose
 from sacc import Sacc
+from scipy.integrate import quad
 
-from clustercal import load_pipeline
+from clustercal import Model, load_pipeline
 from clustercal.catalogs.numbers import read_area_curve
 from clustercal.data import read_datavector
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.measure.command import measure, run
+from clustercal.measure.summary import summary
 
 CONFIG = """
 [clusters]
@@ -25,6 +28,7 @@ source_z = 0.9
 """
 HEADER = "z_min,z_max,richness_min,richness_max,"
 UNITS = "r_min_physical_mpc,r_max_physical_mpc,delta_sigma_physical_msun_pc2,error"
+BOOST = ",boost,boost_error"
 ROWS = np.array(
     [
         [0.2, 0.4, 20, 40, 0.5, 1.0, 50, 5],
@@ -38,21 +42,21 @@ def write_table(names=UNITS, rows=ROWS):
     np.savetxt("stacks.csv", rows, "%.10g", ",", header=HEADER + names, comments="")
 
 
-def write_sacc(kind="cluster_delta_sigma", factor=1e12):
+def write_sacc(kind="cluster_delta_sigma", values=ROWS[:, 6] * 1e12, errors=ROWS[:, 7] * 1e12):
     """Lay the rows out as TXPipe's CLClusterSACC does, with the counts first."""
     file = Sacc()
     file.add_tracer("survey", "survey", 100.0)
     file.add_tracer("bin_z", "bin_z_0", 0.2, 0.4)
     for index, (richness, radii) in enumerate(
-        [([20, 40], (0.5, 1, 0.7)), ([40, 100], (1, 2, 1.4))]
+        [([20, 40], (0.55, 1.1, 7 / 9)), ([40, 100], (1.1, 2.2, 14 / 9))]
     ):
         file.add_tracer("bin_richness", f"bin_rich_{index}", *np.log10(richness))
         file.add_tracer("bin_radius", f"radius_{index}", *radii)
         file.add_data_point("cluster_counts", ("survey", f"bin_rich_{index}", "bin_z_0"), 30)
-    for (j, k), value in zip([(0, 0), (0, 1), (1, 0)], ROWS[:, 6], strict=True):
+    for (j, k), value in zip([(0, 0), (0, 1), (1, 0)], values, strict=True):
         tracers = ("survey", f"bin_rich_{j}", "bin_z_0", f"radius_{k}")
-        file.add_data_point(kind, tracers, value * factor)
-    file.add_covariance(np.diag([30, 30, *(ROWS[:, 7] * factor) ** 2]))
+        file.add_data_point(kind, tracers, value)
+    file.add_covariance(np.diag([30, 30, *errors**2]))
     file.save_fits("stacks.sacc", overwrite=True)
     return ["lensing.file=stacks.sacc", "lensing.sacc_radii=physical_mpc"]
 
@@ -74,7 +78,7 @@ def holds_the_rows(data):
 
 
 def test_a_table_survives_both_formats_of_the_data_vector():
-    write_table(UNITS + ",boost,boost_error", np.c_[ROWS, [1.2, 1.1, 1.3], [0.01] * 3])
+    write_table(UNITS + BOOST, np.c_[ROWS, [1.2, 1.1, 1.3], [0.01] * 3])
     run("stacks.ini", ["output.sacc=out.sacc"])
     for data in map(read_datavector, ("wtheta.fits", "out.sacc")):
         assert holds_the_rows(data)
@@ -100,8 +104,115 @@ def test_radii_beyond_the_validated_ones_are_fitted_with_a_caution(monkeypatch, 
     assert "not validated" in caplog.text
 
 
-def test_sacc_is_read_as_txpipe_writes_it():
-    assert holds_the_rows(measure("stacks.ini", write_sacc()))
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {},
+        {"kind": "cluster_shear"},
+        {"values": np.log10(ROWS[:, 6]) + 12, "errors": ROWS[:, 7] / ROWS[:, 6] / np.log(10)},
+    ],
+)
+def test_sacc_is_read_in_each_of_descs_conventions(variant):
+    assert holds_the_rows(measure("stacks.ini", write_sacc(**variant)))
+
+
+def test_another_codes_sacc_can_keep_its_edges():
+    rows = measure("stacks.ini", [*write_sacc(), "lensing.sacc_annuli=edges"]).profiles
+    assert_allclose(rows.r_max, [1.1, 2.2, 1.1])
+
+
+def stack_as_txpipe(profile, annuli, old_edges=None):
+    """Average a profile over sources as CLMM does, and save it with the edges that TXPipe does."""
+    radius = annuli[-1] * np.sqrt(np.random.default_rng(2).random(3_000_000))
+    sources = np.histogram(radius, annuli)[0]
+    centres, values = (
+        np.histogram(radius, annuli, weights=each)[0] / sources
+        for each in (radius, profile(radius))
+    )
+    inner = np.sqrt(centres[1:] * centres[:-1])
+    edges = np.r_[centres[0] ** 2 / inner[0], inner, centres[-1] ** 2 / inner[-1]]
+    edges = edges if old_edges is None else old_edges
+    file = Sacc()
+    file.add_tracer("bin_z", "z", 0.2, 0.4)
+    file.add_tracer("bin_richness", "rich", *np.log10([20, 40]))
+    for k, value in enumerate(values):
+        file.add_tracer("bin_radius", f"radius_{k}", edges[k], edges[k + 1], centres[k])
+        file.add_data_point("cluster_delta_sigma", ("rich", "z", f"radius_{k}"), value * 1e12)
+    file.add_covariance(np.diag((values * 1e11) ** 2))
+    file.to_canonical_order()
+    file.save_fits("stacks.sacc", overwrite=True)
+    return measure("stacks.ini", ["lensing.file=stacks.sacc", "lensing.sacc_radii=physical_mpc"])
+
+
+@pytest.mark.parametrize(
+    ("annuli", "old_edges"),
+    [((0.5, 10, 4), None), ((0.3, 6, 13), None), ((0.2, 3, 6), np.geomspace(0.5, 5, 6))],
+)
+def test_txpipes_annuli_are_those_that_it_stacked(annuli, old_edges):
+    def profile(r):
+        return 100 / (0.3 + r)
+
+    annuli = np.geomspace(*annuli)
+    rows = stack_as_txpipe(profile, annuli, old_edges).profiles
+    assert_allclose(np.sort([rows.r_min, rows.r_max]), [annuli[:-1], annuli[1:]], 0.005)
+    means = [
+        quad(lambda r: 2 * r * profile(r), a, b)[0] / (b**2 - a**2)
+        for a, b in zip(rows.r_min, rows.r_max, strict=True)
+    ]
+    assert_allclose(rows.delta_sigma, means, 0.001)
+
+
+def test_the_model_fits_its_own_profile_once_txpipe_has_stacked_it():
+    edges, point = np.geomspace(0.45, 11, 61), {"mass_richness.ln_a": 33.5}
+    write_table(rows=[[*ROWS[0, :4], a, b, 1, 1] for a, b in pairwise(edges)])
+    fine = Model(measure("stacks.ini")).predict(point, "profiles")
+    radii = np.sqrt(edges[1:] * edges[:-1])
+    data = stack_as_txpipe(lambda r: np.interp(r, radii, fine), np.geomspace(0.5, 10, 4))
+    assert_allclose(Model(data).predict(point, "profiles"), data.profiles.delta_sigma, 0.004)
+
+
+@pytest.mark.parametrize("names", [",Boost Factor,boost_factor_error", ",boost,boost_err"])
+def test_boost_factors_are_used_under_any_usual_name_unless_declined(names):
+    write_table(UNITS + names, np.c_[ROWS, [1.2, 1.1, 1.3], [0.01] * 3])
+    data = measure("stacks.ini")
+    assert data.profiles.stacks[0].boost.value.tolist() == [1.2, 1.1]
+    assert "Used: the boost factors in boost" in summary(data)
+    data = measure("stacks.ini", ["lensing.ignore=boost boost_factor"])
+    assert data.profiles.stacks[0].boost is None
+    assert "No boost factors" in summary(data)
+
+
+@pytest.mark.parametrize("name", ["b", "1+m", "f_bias", "f_cl", "shear_calibration", "sys_error"])
+def test_no_column_that_looks_like_a_correction_is_passed_over(name):
+    write_table(f"{UNITS},n_sources,{name}", np.c_[ROWS, [[900, 1.05]] * 3])
+    with pytest.raises(InputError, match="unused"):
+        measure("stacks.ini")
+    data = measure("stacks.ini", [f"lensing.ignore={name}"])
+    assert f"Columns not used: n_sources, {name}" in summary(data)
+
+
+@pytest.mark.parametrize("matrix", [False, True])
+def test_rows_that_no_fit_could_use_are_left_out_and_named(matrix):
+    others = [
+        [0.2, 0.4, 20, 40, 0, 0.1, 300, 90],
+        [0.2, 0.4, 20, 40, 0.25, 0.5, np.nan, np.nan],
+        [0.2, 0.4, 20, 40, 2, 4, 0, 0],
+        [0.1, 0.2, 100, 200, 0.5, 1, np.nan, 1],
+    ]
+    rows, boosts = np.r_[ROWS, others], [[1.2, 0.01], [1, 1e-30], [1, 0], *[[0, 0]] * 4]
+    write_table(UNITS + BOOST, np.c_[rows, boosts])
+    np.savetxt("c.txt", np.diag(rows[:, 7] ** 2))
+    options = ["lensing.covariance=c.txt"] * matrix
+    data = measure("stacks.ini", [*options, "lensing.source_z=0.7 0.9"])
+    assert holds_the_rows(data)
+    first, second = data.profiles.stacks
+    assert (first.boost.value.tolist(), first.source_z, second.boost) == ([1.2], 0.9, None)
+    assert "rows 4, 5, 6, 7" in summary(data)
+
+
+def test_an_empty_annulus_in_sacc_is_left_out():
+    data = measure("stacks.ini", write_sacc(values=[np.nan, 2e13, 9e13]))
+    assert_allclose(data.profiles.delta_sigma, [20, 90])
 
 
 @pytest.mark.parametrize(
@@ -115,8 +226,12 @@ def test_sacc_is_read_as_txpipe_writes_it():
         (lambda: ["lensing.h0=70"], "Set all three"),
         (lambda: ["lensing.covariance=stacks.csv"], "cannot be read"),
         (lambda: write_sacc()[:1], "does not save the unit"),
-        (lambda: write_sacc(kind="cluster_shear"), "rather than the reduced shear"),
-        (lambda: write_sacc(factor=1), "not in Msun / Mpc"),
+        (lambda: write_sacc("cluster_shear", ROWS[:, 6] / 4e3), "rather than the reduced shear"),
+        (lambda: write_sacc(values=ROWS[:, 6]), "not in Msun / Mpc"),
+        (lambda: write_sacc(values=[13.7, 13.3, 14], errors=ROWS[:, 7]), "errors of over 2"),
+        (lambda: write_table(rows=ROWS * [1, 1, 1, 1, 1, 1, 1, 0]), "every row has no value"),
+        (lambda: write_table(UNITS + ",boost", np.c_[ROWS, [1.2] * 3]), "no column boost_error"),
+        (lambda: write_table(UNITS + BOOST, np.c_[ROWS, [[1.2, 0]] * 3]), "have no errors"),
     ],
 )
 def test_what_would_have_to_be_guessed_is_refused(change, message):

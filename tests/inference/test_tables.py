@@ -34,6 +34,13 @@ def test_each_shared_column_adds_a_common_error(save):
     assert_allclose(added, np.outer(tilt, tilt), atol=1e-15)
 
 
+@pytest.mark.parametrize("name", ["selection_correction", "error_sys", "slope_sigma_8"])
+def test_a_correction_or_error_of_the_masses_is_not_passed_over(save, name):
+    header, *rows = TEXT.splitlines()
+    with pytest.raises(InputError, match="unused"):
+        read_lensing(save("\n".join([f"{header},{name}", *(f"{row},0.02" for row in rows)])))
+
+
 def test_a_spreadsheets_copy_reads_the_same(save):
     text = "SDSS masses\n\n" + TEXT.upper().replace(",", ";").replace(".", ",").replace(
         "140", "inf"
