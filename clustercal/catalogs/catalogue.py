@@ -20,6 +20,7 @@ class Catalogue:
     holds each point's row in it, from 0. `dropped` counts the rows left out so far.
     `z_spec` is NaN for a cluster without a spectrum, and None if the file has no such column.
     Delta is taken from `member_radius` where that is given. `truth` holds a mock's parameters.
+    `read_as` says which of the file's columns were used for what.
     """
 
     ra: FloatArray
@@ -37,6 +38,7 @@ class Catalogue:
     columns: dict[str, FloatArray] = field(default_factory=dict)
     source: str = "catalogue"
     dropped: tuple[Dropped, ...] = ()
+    read_as: str = ""
     truth: dict[str, float] = field(default_factory=dict)
 
     def __len__(self) -> int:

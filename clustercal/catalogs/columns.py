@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clustercal.arrays import BoolArray, IntArray
+from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.catalogs.formulas import GRAMMAR, evaluate, formula_columns
 from clustercal.catalogs.tables import Columns, Table
 from clustercal.catalogs.units import split_unit
 from clustercal.data import Dropped
@@ -31,10 +32,12 @@ SPECTROSCOPIC: Names = [
 ]
 REDSHIFT: Names = [
     ["z_lambda", "zlambda"],
+    ["zredmagic", "z_redmagic"],
     ["z", "redshift"],
     ["z_phot", "zphot", "z_photo", "photo_z", "photoz", "zph"],
     *SPECTROSCOPIC,
 ]
+RANDOMS_REDSHIFT: Names = [["ztrue"], *REDSHIFT]
 RICHNESS: Names = [["lambda", "lambda_chisq", "richness"]]
 WEIGHT: Names = [["weight", "weights"]]
 IDENTIFIER: Names = [["mem_match_id"], ["id"]]
@@ -46,6 +49,7 @@ _CORRECTION = re.compile(
     r"|(^|_)(wts?|corrections?|calib(ration)?|corr_?factor)(_|\d|$)"
 )
 
+_SENTINELS = (-999, 999, -9999, 9999, -99999, 99999, -999999, 999999)
 _COMPARISONS: dict[str, Callable[[Any, Any], BoolArray]] = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -60,7 +64,10 @@ _CUT = re.compile(rf"([^&<>=!]+?)\s*(?:&\s*(\d+)\s*)?({'|'.join(_COMPARISONS)})\
 
 
 def find_column(table: Table, section: str, key: str, given: str, usual: Names = ()) -> str | None:
-    """Return the column that the config names or numbers, or else one with a usual name."""
+    """Return the column that the config names or numbers, or else one with a usual name.
+
+    The config may also give a formula of columns, which `read_columns` reads like one.
+    """
     if given.lower() == "none":
         return None
     if table.names.count(given) == 1 and given:
@@ -76,10 +83,15 @@ def find_column(table: Table, section: str, key: str, given: str, usual: Names =
             )
         if found:
             return found[0]
+    if parts := formula_columns(given):
+        for part in parts:
+            need_column(table, section, key, part)
+        return given
     if given:
+        hint = f" A formula of columns may have {GRAMMAR}." * bool(set(given) & set("+*/^("))
         raise InputError(
             f"{table.path}: no column {given} among {', '.join(table.names)}. "
-            f"Change [{section}] {key}."
+            f"Change [{section}] {key}.{hint}"
         )
     return None
 
@@ -97,6 +109,38 @@ def need_column(table: Table, section: str, key: str, given: str, usual: Names =
             f"Set [{section}] {key} to its name."
         )
     return name
+
+
+def read_columns(table: Table, names: Sequence[str]) -> Iterator[Columns]:
+    """Yield what `find_column` found, for consecutive runs of rows.
+
+    A formula is NaN wherever one of its columns is missing or holds a sentinel.
+    """
+    formulas = {name: columns_in(table, name) for name in names if name not in table.names}
+    stored = [column for name in names for column in columns_in(table, name).values()]
+    for chunk in table.read(list(dict.fromkeys(stored))):
+        for formula, columns in formulas.items():
+            terms = {name: as_numbers(chunk[each]).astype(float) for name, each in columns.items()}
+            if len({values.shape for values in terms.values()}) > 1:
+                raise InputError(f"{table.path}: {formula} has a column of arrays. Leave it out.")
+            for values in terms.values():
+                values[sentinels(values, -99, 99)] = np.nan
+            chunk[formula] = evaluate(formula, terms)
+        yield {name: chunk[name] for name in names}
+
+
+def columns_in(table: Table, found: str) -> dict[str, str]:
+    """Return the table's own name for each column in what `find_column` found."""
+    if found in table.names:
+        return {found: found}
+    return {name: need_column(table, "", "", name) for name in formula_columns(found)}
+
+
+def sentinels(values: FloatArray, *more: float) -> BoolArray:
+    """Find the stand-ins for no value. 999 is ordinary in a column whose others come near it."""
+    suspect = np.isin(values, [*more, *_SENTINELS])
+    others = np.abs(values[~suspect & np.isfinite(values)])
+    return suspect & (np.abs(values) > 2 * others.max(initial=0))
 
 
 def unused_corrections(names: Sequence[str], used: Collection[str | None]) -> list[str]:
@@ -192,7 +236,7 @@ def passing_rows(
     unselected = f"are not in {table.selection}"
     lost = dict.fromkeys([unselected] * (selected is not None) + [f"fail {t}" for t in tests], 0)
     total = 0
-    for columns in table.read(wanted):
+    for columns in read_columns(table, wanted):
         for name, values in columns.items():
             if values.ndim > 1:
                 raise InputError(

@@ -32,7 +32,7 @@ class Footprint:
     """A mask within a region, less vetoes and pixels covered less than `min_coverage`.
 
     `depth` is the greatest redshift in each of the mask's pixels. `measures_area` says that the
-    mask holds coverage fractions, so that its area is the effective one and not an outline's.
+    mask is a map of coverage, whose area is the effective one; polygons may be only an outline.
     """
 
     mask: SkyMap | Polygons
@@ -176,13 +176,12 @@ def read_footprint(
             f"pixels do not (the first is {coverage.values[bad][0]:g}). Name the right column in "
             f"[{source.section}] field, or mend the map."
         )
-    partial = bool(np.any((coverage.values > 0) & (coverage.values < 1)))
     return Footprint(
         coverage,
         next(iter(depth), None),
         holes,
         min_coverage,
-        measures_area=partial,
+        measures_area=True,
         source=str(source.path),
     )
 

@@ -1,32 +1,25 @@
 """Read a catalogue of galaxies, and its randoms."""
 
-import ast
-import operator
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
-
-from clustercal.arrays import FloatArray
 from clustercal.catalogs import columns as usual
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.catalogs.columns import find_column, need_column
+from clustercal.catalogs.columns import find_column
 from clustercal.catalogs.footprint import Footprint, footprint_of, read_footprint, read_vetoes
 from clustercal.catalogs.healpix import Frame, MapFile, Ordering
-from clustercal.catalogs.loading import CatalogueFile, ClusterFile, read_points, redshift_columns
-from clustercal.catalogs.tables import Table, open_table
+from clustercal.catalogs.loading import (
+    CatalogueFile,
+    ClusterFile,
+    read_points,
+    redshift_columns,
+    weight_column,
+)
+from clustercal.catalogs.tables import open_table
 from clustercal.errors import InputError
 
 _SECTION = "galaxies"
-_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: np.divide,
-}
-_LONGEST_FORMULA = 300
 
 
 @dataclass(frozen=True)
@@ -54,9 +47,15 @@ class GalaxyFile:
     sigma_z: float | None = None
     """As in `[clusters]`: 0 is spectroscopic."""
     weight: str = ""
-    """A column, or a formula of columns with numbers, brackets and `+ - * /`."""
+    """As in `[clusters]`. For BOSS: `WEIGHT_SYSTOT * (WEIGHT_CP + WEIGHT_NOZ - 1)`."""
     randoms: Path | None = None
-    """Their own randoms. With neither this nor `footprint`, they share the clusters' sky."""
+    """Their own randoms. With no randoms or `footprint`, they share the clusters' sky."""
+    randoms_table: str = ""
+    """As `table`, for the randoms. Without `randoms`, it is in the galaxies' own file."""
+    randoms_select: str = ""
+    """As `select`, for the randoms."""
+    randoms_cuts: str = ""
+    """As `cuts`, for the randoms."""
     randoms_z: str = ""
     """The randoms' redshifts, found unasked. `none` if the depth is the same everywhere."""
     randoms_weight: str = ""
@@ -83,8 +82,8 @@ class GalaxyFile:
             (self.multiple >= 2, "multiple must be 2 or more."),
             (self.footprint or not self.veto, "veto needs a footprint too. Set it."),
             (
-                self.randoms or not (self.randoms_z or self.randoms_weight),
-                "randoms_z and randoms_weight name columns of the file in randoms. Set it.",
+                self.randoms_file or not any(key.startswith("randoms_") for key in given),
+                "has keys for randoms, but no randoms. Set randoms, or randoms_table.",
             ),
         ):
             if not holds:
@@ -94,6 +93,11 @@ class GalaxyFile:
     def is_auto(self) -> bool:
         """Whether the footprint is to be found from the catalogue."""
         return str(self.footprint).lower() == "auto"
+
+    @property
+    def randoms_file(self) -> Path | None:
+        """The file that holds their randoms, if any."""
+        return self.randoms or (self.file if self.randoms_table else None)
 
     @property
     def files(self) -> list[Path | None]:
@@ -118,14 +122,23 @@ def read_galaxies(source: GalaxyFile) -> GalaxySurvey | None:
     with open_table(source.file, _SECTION, source.table, source.select) as table:
         asked = ClusterFile(z=source.z, z_err=source.z_err, sigma_z=source.sigma_z, z_spec="none")
         found = redshift_columns(table, asked, _SECTION)
-        galaxies = _read(table, replace(layout, cuts=source.cuts), found, "weight", source.weight)
+        found["weight"] = weight_column(table, _SECTION, "weight", source.weight, found)
+        galaxies = read_points(table, _SECTION, replace(layout, cuts=source.cuts), found, {})
     if not found["z_err"]:
         galaxies = replace(galaxies, z_err=(source.sigma_z or 0.0) * (1 + galaxies["z"]))
     randoms = footprint = None
-    if source.randoms:
-        with open_table(source.randoms, _SECTION, "", "") as table:
-            z = find_column(table, _SECTION, "randoms_z", source.randoms_z, usual.REDSHIFT)
-            randoms = _read(table, layout, {"z": z}, "randoms_weight", source.randoms_weight)
+    if path := source.randoms_file:
+        place = source.randoms_table, source.randoms_select
+        if (path, *place) == (source.file, source.table, source.select):
+            raise InputError(
+                f"[galaxies] names one table of {path} for both galaxies and randoms. Set "
+                "randoms_table to that of the randoms."
+            )
+        with open_table(path, _SECTION, *place, prefix="randoms_") as table:
+            z = find_column(table, _SECTION, "randoms_z", source.randoms_z, usual.RANDOMS_REDSHIFT)
+            weight = weight_column(table, _SECTION, "randoms_weight", source.randoms_weight, {})
+            layout = replace(layout, cuts=source.randoms_cuts)
+            randoms = read_points(table, _SECTION, layout, {"z": z, "weight": weight}, {})
         # They are many, and single precision places them to 0.1 arcsec.
         randoms = replace(randoms, ra=randoms.ra.astype("f4"), dec=randoms.dec.astype("f4"))
     if source.footprint:
@@ -137,43 +150,3 @@ def read_galaxies(source: GalaxyFile) -> GalaxySurvey | None:
         else:
             footprint = read_footprint(mask, source.veto)
     return GalaxySurvey(galaxies, randoms, footprint)
-
-
-def _read(
-    table: Table, layout: CatalogueFile, found: Mapping[str, str | None], key: str, weight: str
-) -> Catalogue:
-    """Read points whose weight is a column, or a formula of columns."""
-    if weight in table.names or not set(weight) & set("+-*/"):
-        column = find_column(table, _SECTION, key, weight, usual.WEIGHT)
-        return read_points(table, _SECTION, layout, {**found, "weight": column}, {})
-    fault = InputError(
-        f"[galaxies] {key} = {weight} is neither a column of {table.path} nor a formula of its "
-        "columns with numbers, brackets and + - * /."
-    )
-    if len(weight) > _LONGEST_FORMULA:
-        raise fault
-    try:
-        formula = ast.parse(weight, mode="eval").body
-    except (SyntaxError, ValueError):
-        raise fault from None
-    names = [each.id for each in ast.walk(formula) if isinstance(each, ast.Name)]
-    columns = {name: need_column(table, _SECTION, key, name) for name in names}
-    points = read_points(table, _SECTION, layout, found, columns)
-
-    def value(node: ast.expr) -> FloatArray:
-        if isinstance(node, ast.Name):
-            return points.columns[node.id].astype(float)
-        if isinstance(node, ast.Constant) and type(node.value) in (int, float):
-            return np.full(len(points), node.value, dtype=float)
-        if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
-            return _ARITHMETIC[type(node.op)](value(node.left), value(node.right))
-        raise fault
-
-    with np.errstate(all="ignore"):
-        weights = value(formula)
-    if np.any(bad := ~((weights >= 0) & (weights < 1e20))):
-        raise InputError(
-            f"{table.path}: {weight} is not a weight of 0 or more in {bad.sum():,} rows (the first "
-            f"is {weights[bad][0]:g}). Change [galaxies] {key}, or cut those rows."
-        )
-    return replace(points, weight=weights, columns={})

@@ -9,8 +9,17 @@ from astropy.io import fits
 from numpy.typing import NDArray
 
 from clustercal.arrays import FloatArray, IntArray
-from clustercal.catalogs.columns import Names, as_numbers, as_text, find_column, need_column
+from clustercal.catalogs.columns import (
+    Names,
+    as_numbers,
+    as_text,
+    find_column,
+    need_column,
+    read_columns,
+    refuse_unused_corrections,
+)
 from clustercal.catalogs.tables import Table, file_format, open_table, reading
+from clustercal.catalogs.text import NULL_MARKS
 from clustercal.errors import InputError
 
 Ordering = Literal["ring", "nest", "nested"]
@@ -128,7 +137,7 @@ def read_map(source: MapFile, usual: Names = (), also: Names = ()) -> list[SkyMa
             pixel = find_column(table, source.section, "pixel", "", _PIXEL)
             others = [name for name in table.names if name not in (pixel, "")]
             names = _fields(replace(table, names=others), source, usual, also)
-            chunks = list(table.read([*names, pixel] if pixel else names))
+            chunks = list(read_columns(table, [*names, pixel] if pixel else names))
             if not chunks:
                 raise EOFError("its table has no rows")
             whole = {
@@ -146,7 +155,7 @@ def _numbers(path: Path, cells: NDArray[Any]) -> NDArray[Any]:
         return cells
     values = as_numbers(cells)
     words = set(np.strings.lower(as_text(cells[np.isnan(values)])).tolist())
-    if words := words - {"", "nan", "null", "n/a", "--", "unseen"}:
+    if words := words - {"", "unseen", *map(str.lower, NULL_MARKS)}:
         raise InputError(f"{path}: {min(words)} is not a number. Mend it, or write nan.")
     return values
 
@@ -155,6 +164,9 @@ def _fields(table: Table, source: MapFile, usual: Names, also: Names) -> list[st
     only = table.names[0] if len(table.names) == 1 and not source.field else source.field
     second = find_column(table, source.section, "field", "", also)
     first = need_column(table, source.section, "field", only, usual)
+    if not source.field:
+        cure = f"Set [{source.section}] field to {first} alone, or to a formula that has them."
+        refuse_unused_corrections(table.path, table.names, [first], cure)
     return [first, second] if second else [first]
 
 
@@ -169,8 +181,11 @@ def _healsparse(source: MapFile, usual: Names, also: Names) -> list[SkyMap]:
     pixels = sparse.valid_pixels
     values = sparse.get_values_pix(pixels)
     if values.dtype.names:
-        table = Table(source.path, list(values.dtype.names), lambda _: iter(()))
-        fields = [values[name] for name in _fields(table, source, usual, also)]
+        table = Table(
+            source.path, list(values.dtype.names), lambda keys: iter([{k: values[k] for k in keys}])
+        )
+        [columns] = read_columns(table, names := _fields(table, source, usual, also))
+        fields = [columns[name] for name in names]
     else:
         fields = [values.any(axis=1) if values.ndim > 1 else values]
     header = dict(sparse.metadata or {}) | {"NSIDE": sparse.nside_sparse, "ORDERING": "NEST"}

@@ -1,5 +1,6 @@
 """Read and check the files of clusters and randoms."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from clustercal.arrays import BoolArray, FloatArray
+from clustercal.arrays import FloatArray
 from clustercal.catalogs import columns as usual
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.columns import (
@@ -15,12 +16,17 @@ from clustercal.catalogs.columns import (
     Rows,
     as_numbers,
     as_text,
+    columns_in,
     find_column,
     need_column,
     passing_rows,
     plain,
+    refuse_unused_corrections,
     row_list,
+    sentinels,
+    unused_corrections,
 )
+from clustercal.catalogs.observable import refuse_logarithm
 from clustercal.catalogs.positions import positions, to_radians
 from clustercal.catalogs.tables import Columns, Table, open_table
 from clustercal.clustering.points import unit_vectors
@@ -31,11 +37,15 @@ from clustercal.errors import InputError
 _LIMITS = {
     "z": (0.0, 8.0, "a redshift from 0 to 8"),
     "z_err": (0.0, 0.5, "a redshift error from 0 to 0.5"),
-    "richness": (0.0, np.inf, "a richness of 0 or more"),
+    "richness": (0.0, np.inf, "a richness of 0 or more (for a logarithm, give 10**COLUMN)"),
     "delta": (-1.0, 8.0, "a member concentration Delta from -1 to 8"),
     "weight": (0.0, 1e20, "a weight of 0 or more"),
 }
-_SENTINELS = (-999, 999, -9999, 9999, -99999, 99999, -999999, 999999)
+# Photo-zs whose names are too various to take unasked, in `plain` form.
+_OTHER_REDSHIFT = re.compile(
+    r"^z_?(ph|red|mean|med|mode|peak|best|cl|mc|b$)|(photo|best|dnf|bpz)_?z"
+)
+_BOSS_WEIGHTS = {"weight_systot", "weight_cp", "weight_noz"}
 _SAME_POSITION = np.radians(0.1 / 3600)
 _SAME_REDSHIFT = 0.005
 _DELTA_MEAN = 0.03
@@ -48,7 +58,7 @@ class CatalogueFile:
     file: Path | None = None
     """The catalogue."""
     table: str = ""
-    """The FITS extension, HDF5 group or table of a VOTable, where the file has several."""
+    """Where the file has several tables: the name or number of one, or its HDF5 group."""
     select: str = ""
     """An HDF5 dataset that lists the rows to use. DES Y3's is found unasked; `none` uses every
     row."""
@@ -65,9 +75,11 @@ class CatalogueFile:
     z: str = ""
     """Column of redshift."""
     richness: str = ""
-    """Column of richness, or of any positive observable."""
+    """Column of richness, or of any positive observable. Like every column, it may be a formula:
+    `10**logM200`."""
     weight: str = ""
-    """Column of weights. Without one, all weigh 1."""
+    """Column or formula of the weights, or `none`. Unset, it is `WEIGHT` or else 1, and a file with
+    other columns that look like weights or corrections is refused."""
 
 
 @dataclass(frozen=True)
@@ -104,9 +116,10 @@ def read_clusters(
     """Read clusters. `further` maps the names of more columns to the ``section.key`` that asks."""
     section = "clusters"
     with _open(source, section) as table:
-        found = redshift_columns(table, source, section) | {
-            "richness": need_column(table, section, "richness", source.richness, usual.RICHNESS),
-            "weight": find_column(table, section, "weight", source.weight, usual.WEIGHT),
+        found = redshift_columns(table, source, section)
+        richness = need_column(table, section, "richness", source.richness, usual.RICHNESS)
+        found |= {
+            "richness": richness,
             "delta": find_column(table, section, "delta", source.delta, [["delta"]]),
         }
         if found["delta"] and found["delta"].lower() == source.dec.lower():
@@ -115,7 +128,11 @@ def read_clusters(
             found["identifier"] = need_column(table, section, "id", source.id, usual.IDENTIFIER)
         if names:
             found["name"] = find_column(table, section, "name", source.name, [["name"]])
-        clusters = read_points(table, section, source, found, _further(table, further))
+        more = _further(table, further)
+        found["weight"] = weight_column(table, section, "weight", source.weight, found | more)
+        refuse_logarithm(table, richness, "[clusters] richness")
+        clusters = read_points(table, section, source, found, more)
+        refuse_logarithm(table, richness, "[clusters] richness", clusters["richness"])
         cards = ((str(key).split(), value) for key, value in table.header.items())
         truth = {k[1].lower(): float(v) for k, v in cards if len(k) == 2 and k[0] == "TRUTH"}
     clusters = replace(clusters, truth=truth)
@@ -134,17 +151,16 @@ def read_randoms(
 ) -> Catalogue:
     """Read randoms, with `further` as for clusters and the column `if_present` if they have it."""
     section = "randoms"
-    z: Names = [["ztrue"], *usual.REDSHIFT]
     richness: Names = [["avg_lambdaout"], *usual.RICHNESS]
     with _open(source, section) as table:
         found = {
-            "z": find_column(table, section, "z", source.z, z),
+            "z": find_column(table, section, "z", source.z, usual.RANDOMS_REDSHIFT),
             "richness": find_column(table, section, "richness", source.richness, richness),
-            "weight": find_column(table, section, "weight", source.weight, [*usual.WEIGHT, ["w"]]),
         }
         more = _further(table, further)
         if if_present and (name := find_column(table, "bins", "split", "", [[if_present.lower()]])):
             more[if_present] = name
+        found["weight"] = weight_column(table, section, "weight", source.weight, found | more)
         return read_points(table, section, source, found, more)
 
 
@@ -159,11 +175,46 @@ def _further(table: Table, further: Mapping[str, str]) -> dict[str, str]:
     return {name: need_column(table, section, key, name) for name, (section, key) in asked.items()}
 
 
+def weight_column(
+    table: Table, section: str, key: str, given: str, taken: Mapping[str, str | None]
+) -> str | None:
+    """Find the weights. Unless they are `given`, no other column may look like weights.
+
+    Their names do not say how to combine them: BOSS and eBOSS use the same three differently.
+    `taken` holds the columns that serve as something else.
+    """
+    if given.isdecimal() and given not in table.names:
+        raise InputError(
+            f"[{section}] {key} = {given} names no column of {table.path}. For equal weights, "
+            f"set {key} = none."
+        )
+    # In redMaPPer's clusters, W is no weight.
+    names = usual.WEIGHT if section == "clusters" else [*usual.WEIGHT, ["w"]]
+    found = find_column(table, section, key, given, names)
+    if not given:
+        cure = f"Set [{section}] {key} to the column or formula of the whole weight, or to none."
+        if not found and set(map(plain, table.names)) >= _BOSS_WEIGHTS:
+            cure += (
+                " BOSS's is WEIGHT_SYSTOT * (WEIGHT_CP + WEIGHT_NOZ - 1), and eBOSS's is "
+                "WEIGHT_SYSTOT * WEIGHT_CP * WEIGHT_NOZ."
+            )
+        if "weight_fkp" in map(plain, table.names):
+            cure += " Use WEIGHT_FKP for both a catalogue and its randoms, or for neither."
+        refuse_unused_corrections(table.path, table.names, [found, *taken.values()], cure)
+    return found
+
+
 def redshift_columns(table: Table, source: ClusterFile, section: str) -> dict[str, str | None]:
     """Find the redshift, the spectroscopic one, and the error of the first and of no other."""
     named = [[plain(source.z_spec)]] if source.z_spec else []
     z = need_column(table, section, "z", source.z, [*usual.REDSHIFT, *named])
     spectroscopic = any(plain(z) in group for group in usual.SPECTROSCOPIC)
+    others = [name for name in table.names if _OTHER_REDSHIFT.search(plain(name))]
+    if spectroscopic and others and not source.z:
+        raise InputError(
+            f"{table.path}: has {others[0]} beside the spectroscopic {z}. Set [{section}] z to "
+            "the redshift that the catalogue was selected by."
+        )
     z_spec = find_column(
         table,
         section,
@@ -178,7 +229,7 @@ def redshift_columns(table: Table, source: ClusterFile, section: str) -> dict[st
             raise InputError(f"[{section}] sigma_z must be from 0 to 0.5, and z_err then left out.")
         return found
     stems = ["z", "redshift"] if plain(z) in ("z", "redshift") else [plain(z)]
-    forms = ("{}_err", "{}_e", "{}err", "{}_error", "e_{}")
+    forms = ("{}_err", "{}_e", "{}err", "{}_error", "{}_std", "e_{}")
     own = [form.format(stem) for stem in stems for form in forms]
     if spectroscopic or z == z_spec:
         if stated and plain(source.z_err) not in own:
@@ -222,7 +273,23 @@ def read_points(
     to_radians(table, section, {ra: whole["ra"], dec: whole["dec"]}, source.angle_unit)
     whole["ra"] %= 2 * np.pi
     more = {key: whole.pop(f"+{key}") for key in further}
-    return Catalogue(**whole, columns=more, source=str(table.path), dropped=tuple(dropped))
+    return Catalogue(
+        **whole,
+        columns=more,
+        source=str(table.path),
+        dropped=tuple(dropped),
+        read_as=_read_as(table, names, further),
+    )
+
+
+def _read_as(table: Table, names: Mapping[str, str], further: Mapping[str, str]) -> str:
+    """Say which columns were used, and which weights and corrections were not."""
+    shown = {**names, "weight": names.get("weight", "none")}
+    asked = [*names.values(), *further.values()]
+    used = [column for name in asked for column in columns_in(table, name).values()]
+    text = ", ".join(f"{quantity} = {name}" for quantity, name in shown.items())
+    unused = unused_corrections(table.names, used)
+    return text + f"; not used: {', '.join(unused)}" * bool(unused)
 
 
 def _quantities(rows: Rows, names: Mapping[str, str]) -> Columns:
@@ -238,12 +305,6 @@ def _quantities(rows: Rows, names: Mapping[str, str]) -> Columns:
         labels = {q: as_text(rows.columns[n]) for q, n in names.items() if q not in values}
         values |= labels | {"row": rows.numbers}
     return values
-
-
-def sentinels(values: FloatArray, *more: float) -> BoolArray:
-    """Find the stand-ins for no value. 999 is ordinary in a column whose others come near it."""
-    suspect = np.isin(values, [*more, *_SENTINELS])
-    return suspect & (np.abs(values) > 2 * np.abs(values[~suspect]).max(initial=0))
 
 
 def _any_number(rows: Rows, name: str) -> FloatArray:

@@ -15,6 +15,7 @@ from clustercal.catalogs.columns import (
     find_column,
     need_column,
     passing_rows,
+    refuse_unused_corrections,
     row_list,
 )
 from clustercal.catalogs.tables import Table, open_table
@@ -88,6 +89,8 @@ def member_radius(source: MemberFile, clusters: Catalogue) -> tuple[FloatArray, 
 def _factors(table: Table, source: MemberFile) -> list[str]:
     if source.weights:
         return [need_column(table, "members", "weights", name) for name in source.weights]
+    cure = "Set [members] weights to the columns whose product is a member's weight."
+    refuse_unused_corrections(table.path, table.names, (), cure)
     probability = need_column(table, "members", "weights", "", [["p"], ["pmem", "p_mem"]])
     # redMaPPer's own PMEM is the whole product already; VizieR's PMem is p alone.
     if probability == "PMEM" and "PFREE" in table.names:

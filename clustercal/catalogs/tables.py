@@ -20,7 +20,7 @@ from astropy.utils.data import get_readable_fileobj
 from astropy.utils.exceptions import AstropyWarning
 from numpy.typing import NDArray
 
-from clustercal.catalogs.text import text_chunks, text_layout
+from clustercal.catalogs.text import NULL_MARKS, text_chunks, text_layout, text_parts
 from clustercal.catalogs.units import split_unit, tidy_unit
 from clustercal.errors import InputError, suggest
 
@@ -111,12 +111,18 @@ def file_format(path: Path) -> str:
 
 @contextmanager
 def open_table(
-    path: Path, section: str, table: str = "", select: str = "", verbatim: bool = False
+    path: Path,
+    section: str,
+    table: str = "",
+    select: str = "",
+    verbatim: bool = False,
+    prefix: str = "",
 ) -> Iterator[Table]:
     """Open the table in `path`, for a config section and two of its keys.
 
-    With `verbatim`, the cells of a text file stay text.
+    With `verbatim`, the cells of a text file stay text. `prefix` starts the names of those keys.
     """
+    keys = f"[{section}] {prefix}"
     with reading(path):
         if (kind := file_format(path)) == "folder":
             raise InputError(f"{path}: is a folder. Name the table's file in [{section}].")
@@ -124,14 +130,15 @@ def open_table(
             import h5py
 
             with h5py.File(path) as file:
-                yield _completed(_hdf5_table(path, file, section, table, select))
+                usual = _DES_Y3.get(section, ("", ""))
+                yield _completed(_hdf5_table(path, file, keys, table, select, *usual))
         elif kind == "fits":
-            yield _completed(_fits_table(path, section, table))
+            yield _completed(_fits_table(path, keys, table))
         elif kind in ("parquet", "numpy"):
             yield _completed(_parquet_table(path) if kind == "parquet" else _numpy_table(path))
         else:
             with open_bytes(path) as file:
-                yield _completed(_text_table(path, file, kind, section, table, verbatim))
+                yield _completed(_text_table(path, file, kind, keys, table, verbatim))
 
 
 def _completed(table: Table) -> Table:
@@ -160,14 +167,14 @@ def _filled(values: NDArray[Any], missing: Any) -> NDArray[Any]:
     return np.where(missing, np.array(np.float32("nan") if fits_float else None), values)
 
 
-def _choose(path: Path, section: str, wanted: str, names: Mapping[int, str]) -> int:
+def _choose(path: Path, keys: str, wanted: str, names: Mapping[int, str]) -> int:
     """Return the number of the table that `wanted` names or numbers, or of the only one."""
     if not names:
         raise EOFError("it holds no table")
     chosen = [k for k, name in names.items() if wanted.lower() in ("", str(k), name.lower())]
     if len(chosen) != 1:
         listed = ", ".join(f"{number} {name}".strip() for number, name in names.items())
-        raise InputError(f"{path}: holds the tables {listed}. Set [{section}] table to one.")
+        raise InputError(f"{path}: holds the tables {listed}. Set {keys}table to one.")
     return chosen[0]
 
 
@@ -191,11 +198,11 @@ def _native(values: NDArray[Any]) -> NDArray[Any]:
     return np.array(values, dtype=values.dtype.newbyteorder("="))
 
 
-def _fits_table(path: Path, section: str, wanted: str) -> Table:
+def _fits_table(path: Path, keys: str, wanted: str) -> Table:
     with fits.open(path, memmap=False) as hdus:
         kinds = fits.BinTableHDU | fits.TableHDU
         names = {number: hdu.name for number, hdu in enumerate(hdus) if isinstance(hdu, kinds)}
-        hdu = hdus[_choose(path, section, wanted, names)]
+        hdu = hdus[_choose(path, keys, wanted, names)]
         header, columns, offset = hdu.header.copy(), hdu.columns, hdu.fileinfo()["datLoc"]
     n_rows, width = header["NAXIS2"], header["NAXIS1"]
     for number, column in enumerate(columns, start=1):
@@ -241,7 +248,9 @@ def _astropy_notes(lines: Sequence[bytes]) -> tuple[dict[str, str], dict[str, An
     return units, dict(notes.get("meta", {}))
 
 
-def _hdf5_table(path: Path, file: Any, section: str, wanted: str, select: str) -> Table:
+def _hdf5_table(
+    path: Path, file: Any, keys: str, wanted: str, select: str, usual: str, usual_select: str
+) -> Table:
     import h5py
 
     def note(name: str, item: Any) -> None:
@@ -250,16 +259,14 @@ def _hdf5_table(path: Path, file: Any, section: str, wanted: str, select: str) -
 
     found: set[str] = set()
     file.visititems(note)
-    usual, usual_select = _DES_Y3.get(section, ("", ""))
     name = wanted.strip("/") or wanted or (min(found) if len(found) == 1 else usual)
     if not name or name not in file or getattr(file[name], "dtype", np.dtype([])).names is None:
         raise InputError(
-            f"{path}: set [{section}] table to the group that holds the columns. "
-            + suggest(name, found)
+            f"{path}: set {keys}table to the group that holds the columns. " + suggest(name, found)
         )
     select = select or (usual_select if name == usual and usual_select in file else "none")
     if select != "none" and select not in file:
-        raise InputError(f"{path}: has no dataset {select}. Change [{section}] select.")
+        raise InputError(f"{path}: has no dataset {select}. Change {keys}select.")
     selected = None if select == "none" else np.asarray(file[select])
     if selected is not None and selected.dtype == bool:
         selected = np.flatnonzero(selected)
@@ -308,27 +315,32 @@ def _numpy_table(path: Path) -> Table:
 
 
 def _text_table(
-    path: Path, file: IO[bytes], kind: str, section: str, wanted: str, verbatim: bool
+    path: Path, file: IO[bytes], kind: str, keys: str, wanted: str, verbatim: bool
 ) -> Table:
     if kind == "votable":
         from astropy.io import votable
 
         tables = dict(enumerate(votable.parse(file).iter_tables(), start=1))
-        chosen = _choose(path, section, wanted, {k: t.name or "" for k, t in tables.items()})
+        chosen = _choose(path, keys, wanted, {k: t.name or "" for k, t in tables.items()})
         table = tables[chosen].to_table(use_names_over_ids=True)
     else:
         text = TextIOWrapper(file, encoding="utf-8-sig", errors="replace")
-        layout = text_layout(text, path) if kind == "text" else None
+        layout = None
+        if kind == "text":
+            parts = dict(enumerate(text_parts(text, path), start=1))
+            part = parts[_choose(path, keys, wanted, {k: p.title for k, p in parts.items()})]
+            layout = text_layout(part, path)
         # The CDS describes a file of bare columns in a ReadMe beside it.
         readme, name = path.with_name("ReadMe"), path.name.removesuffix(".gz")
         if layout and not (layout.names[0] == "1" and _describes(readme, name)):
-            read = partial(text_chunks, text, layout, verbatim=verbatim)
+            read = partial(text_chunks, part, layout, verbatim=verbatim)
             return Table(path, layout.names, read, layout.units)
         from astropy.io import ascii as astropy_ascii
 
         reader = astropy_ascii.get_reader(
             getattr(astropy_ascii, "Cds" if layout else _READERS[kind]),
-            fill_values=[("", "0")],
+            fill_values=[(mark, "0") for mark in ["", *NULL_MARKS * (kind != "ecsv")]],
+            fill_exclude_names=["DE-"],  # the sign of a declination
             **({"readme": str(readme)} if layout else {}),
         )
         reader.data.table_name = name

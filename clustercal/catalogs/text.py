@@ -2,11 +2,13 @@
 
 import csv
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from io import TextIOBase
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,7 +23,24 @@ _VALUE = re.compile(f"{_NUMBER}|{SEXAGESIMAL}")
 _POSITION = re.compile(r"_?(ra|dec?)(j2000|deg)?(\b|_)|right.asc|declin", re.I)
 # A spreadsheet's errors, such as #N/A and #REF!, are values and not comments.
 _COMMENT_LINE = re.compile(r"^[ \t]*#(?!N/A|[A-Z/0]+[!?]).*", re.MULTILINE)
+# A line of data has two numbers or more, or nothing but one. Names, titles and comments lie in the
+# gaps between such lines.
+_DATA = r"(?:[^\n#]*?(?<![\w.])\.?\d[\w.]*+){2}|[-+. \t]*\d\S*[ \t]*$|[ \t]*[^\s#][^\n#]*+#.*\d"
+_DATA_LINE = re.compile(_DATA, re.MULTILINE)
+_GAP = re.compile(rf"\n((?:(?!{_DATA}).*\n)++.+)", re.MULTILINE)
+_TWO_WORDS = re.compile(r"[^\W\d]\w*+[^\w\n]+[^\W\d]")
+_TABLE_NAME = re.compile(r"^[# \t]*(?:name:|table\b:?)[ \t]*(.*?)[:\s]*$", re.I | re.MULTILINE)
+# What people and programs write for a missing number.
+NULL_MARKS = [
+    *("-" * length for length in range(1, 10)),
+    *("\N{EN DASH}", "\N{EM DASH}", "\N{HORIZONTAL ELLIPSIS}", "...", ".", "?", "*", "''", '""'),
+    *("nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "none", "None"),
+    *(r"\N", r"\nodata", r"\ldots", "INDEF"),
+]
+# Between spaces, pandas would take "" for the end of a short row, and #N/A for a comment.
+_UNSEEN_BLANK, _BLANK = re.compile(r'(?<!\S)(""|#N/A)(?!\S)'), "\N{EMPTY SET}"
 _LINES_TO_SEARCH = 2000
+_BLOCK = 1 << 22
 _CHUNK_ROWS = 200_000
 
 
@@ -37,9 +56,64 @@ class Layout:
     skip: int
 
 
-def text_layout(text: IO[str], path: Path) -> Layout:
+@dataclass
+class Part:
+    """One table of a text file: its title, if it has one, and the characters that it spans."""
+
+    text: IO[str]
+    title: str = ""
+    start: int = 0
+    stop: int = sys.maxsize
+
+    def open(self) -> "_Reader":
+        """Start reading at its first line."""
+        self.text.seek(0)
+        self.text.read(self.start)
+        return _Reader(self.text, self.stop - self.start)
+
+
+def text_parts(text: IO[str], path: Path) -> list[Part]:
+    """Divide a file into its tables. Each line of column names after the first starts another."""
+    parts: list[Part] = []
+    first: set[str] = set()
+    for start, gap in _gaps(text):
+        lines = gap.split("\n")[-_LINES_TO_SEARCH:]
+        with suppress(InputError):
+            names = set(_layout(lines, path).names) - {""}
+            # A remark among the rows may have as many words as they have values.
+            remark = all(_COMMENT_LINE.match(line) or not line.strip() for line in lines[:-1])
+            familiar = len(names & first) > 1 or _merit(list(names), False)[0]
+            if "1" not in names and (not parts or familiar or not remark):
+                title = "".join(_TABLE_NAME.findall(gap)[-1:])
+                parts.append(Part(text, title, start if parts else 0))
+                first = first or names
+    for part, following in pairwise(parts):
+        part.stop = following.start
+    return parts or [Part(text)]
+
+
+def _gaps(text: IO[str]) -> Iterator[tuple[int, str]]:
+    """Yield where each gap that has words starts, and its text with the line of data after it."""
+    done = 0
+    while block := text.read(_BLOCK) + text.readline():
+        # A block ends with a line of data, so that it cuts no gap in two.
+        more = [text.readline()]
+        while more[-1] and not _DATA_LINE.match(more[-1]):
+            more.append(text.readline())
+        block += "".join(more)
+        for gap in _GAP.finditer("\n" + block):
+            if _TWO_WORDS.search(gap[1].rpartition("\n")[0]):
+                yield done + gap.start(), gap[1]
+        done += len(block)
+
+
+def text_layout(part: Part, path: Path) -> Layout:
     """Find the first row of numbers, and the names and units above it, or number the columns."""
-    lines = [line.rstrip("\n") for line in islice(text, _LINES_TO_SEARCH)]
+    lines = islice(iter(part.open().readline, ""), _LINES_TO_SEARCH)
+    return _layout([line.rstrip("\n") for line in lines], path)
+
+
+def _layout(lines: list[str], path: Path) -> Layout:
     if any("\0" in line for line in lines):
         raise InputError(f"{path}: not UTF-8 text or a known table. Save it as CSV or FITS.")
     plain = [bool(line.strip()) and not _COMMENT_LINE.match(line) for line in lines]
@@ -115,24 +189,39 @@ def _units(path: Path, names: list[str], near: list[tuple[list[str], bool]]) -> 
     return {}
 
 
-class _WithoutComments(TextIOBase):
-    """Text less its comment lines. pandas would also cut a line at a # inside a value."""
+class _Reader(TextIOBase):
+    """The next `left` characters of a text, in whole lines.
 
-    def __init__(self, text: IO[str]) -> None:
-        self.text = text
+    `read`, which pandas calls, leaves out comment lines: pandas would also cut a value at a #.
+    """
+
+    def __init__(self, text: IO[str], left: int) -> None:
+        self.text, self.left, self.spaces = text, left, False
+
+    def readline(self, size: int = -1) -> str:  # type: ignore[override]
+        return self._taken(self.text.readline())
 
     def read(self, size: int | None = -1) -> str:
-        block = self.text.read(size or -1) + self.text.readline()
-        return _COMMENT_LINE.sub("", block) + "\n" if "#" in block else block
+        block = self._taken(self.text.read(size or -1) + self.text.readline())
+        block = _COMMENT_LINE.sub("", block) + "\n" if "#" in block else block
+        has_blanks = self.spaces and ('""' in block or "#N/A" in block)
+        return _UNSEEN_BLANK.sub(_BLANK, block) if has_blanks else block
+
+    def _taken(self, block: str) -> str:
+        block = block[: self.left]
+        self.left -= len(block)
+        return block
 
 
 def text_chunks(
-    text: IO[str], layout: Layout, names: Sequence[str], verbatim: bool = False
+    part: Part, layout: Layout, names: Sequence[str], verbatim: bool = False
 ) -> Iterator[dict[str, NDArray[Any]]]:
     """Yield the named columns for consecutive runs of rows, leaving out wholly blank rows."""
     import pandas as pd
 
     def values(column: pd.Series) -> NDArray[Any]:
+        if column.dtype.kind == "O":
+            column = column.mask(column == _BLANK)
         # pandas leaves the decimal commas in a column that also holds words.
         if layout.decimal == "," and column.dtype.kind == "O" and not verbatim:
             cells = column.astype("string").str
@@ -141,13 +230,14 @@ def text_chunks(
             column = column.mask(number, cells.translate(str.maketrans(",.", ".,")))
         return column.to_numpy()
 
-    text.seek(0)
+    text = part.open()
     for _ in range(layout.skip):
         text.readline()
     spaces, width, done = layout.separator == " ", len(layout.names), 0
+    text.spaces = spaces
     with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
         for frame in pd.read_csv(
-            _WithoutComments(text),
+            text,
             sep=r"\s+" if spaces else layout.separator,
             names=range(width + 1),  # one more, so that a row with too many values shows itself
             comment="#" if spaces else None,

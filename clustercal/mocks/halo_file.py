@@ -23,7 +23,7 @@ def read_halos(source: HaloFile, h0: float) -> Catalogue:
     with open_table(source.file, "halos", source.table) as table:
         z = need_column(table, "halos", "z", source.z, _REDSHIFT)
         name = need_column(table, "halos", "mass", source.mass, _MASS)
-        if has_little_h(table.units[name]) not in (None, source.mass_unit == "msun/h"):
+        if has_little_h(table.units.get(name, "")) not in (None, source.mass_unit == "msun/h"):
             raise InputError(
                 f"{source.file}: column {name} is in {table.units[name]}, but [halos] mass_unit is "
                 f"{source.mass_unit}. Change the one that is wrong."
@@ -37,7 +37,8 @@ def read_halos(source: HaloFile, h0: float) -> Catalogue:
         where = "" if source.cuts else f" in {row_list(np.flatnonzero(bad))}"
         raise InputError(
             f"{source.file}: column {name} is not a mass from {low:g} to {high:g}{where} (the "
-            f"first is {mass[bad][0]:g}). Give M200m itself, not its logarithm, in Msun or Msun/h."
+            f"first is {mass[bad][0]:g}). Give M200m itself, not its logarithm, in Msun or "
+            f"Msun/h. [halos] mass may be a formula, such as 10**{name}."
         )
     unit = h0 if source.mass_unit == "msun/h" else 1
     return replace(halos, z=halos["z"].astype(float), columns={"mass": mass / unit})

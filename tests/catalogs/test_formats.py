@@ -239,3 +239,45 @@ def test_richness_may_be_any_positive_observable(path):
     path.write_text(path.read_text().replace("5e14", "1e30"))
     with pytest.raises(InputError, match="not a measured richness in row 2"):
         read_clusters(source)
+
+
+@pytest.mark.parametrize("block", [7, 1 << 22])
+@pytest.mark.parametrize(
+    ("first", "second", "row", "name"),
+    [
+        ("#Name: a\nRA\tDEC\ndeg\tdeg", "\n#Name: J/b\nRA\tDEC\ndeg\tdeg\n--\t--", "{}\t{}", "j/b"),
+        ("# ra dec", "# dec ra", "{} {}", "2"),
+        ("Table north\nra,dec", "\nTable south\ndec,ra", "{},{}", "south"),
+    ],
+)
+def test_tables_in_one_text_file_are_never_merged(
+    first, second, row, name, block, path, monkeypatch
+):
+    monkeypatch.setattr("clustercal.catalogs.text._BLOCK", block)
+    columns = (RA[2:], DEC[2:])[:: 1 if "RA" in second else -1]
+    path.write_text(text(first, RA[:2], DEC[:2], row) + text(second, *columns, row))
+    assert_positions(path, [0, 1], table="1")
+    assert_positions(path, [2], table=name)
+    with pytest.raises(InputError, match=r"holds the tables 1.*, 2.* Set \[randoms\] table"):
+        assert_positions(path)
+
+
+def test_a_remark_among_the_rows_starts_no_table(path):
+    path.write_text(text("# ra dec").replace("\n350", "\n# southern cap\n350"))
+    assert_positions(path)
+
+
+@pytest.mark.parametrize("mark", ['""', "---", "-", "...", "NULL", "N/A", "#N/A", r"\nodata"])
+@pytest.mark.parametrize("separator", [" ", ","])
+def test_a_null_mark_in_text_is_a_missing_value(mark, separator, path):
+    rows = f"ra dec n\n10.5 -0.5 {mark}\n200.25 20 3\n350 -61.2625 {mark}\n"
+    path.write_text(rows.replace(" ", separator))
+    assert_positions(path)
+    assert_positions(path, [1], cuts="n != 1")
+
+
+@pytest.mark.parametrize("mark", ["---", "  -", "...", "NaN"])
+def test_a_null_mark_in_a_cds_table_is_a_missing_value(mark, path):
+    path.write_text(README.replace("?=999", "?") + CDS_ROWS.replace("999", mark))
+    assert_positions(path)
+    assert_positions(path, [0, 2], cuts="N != 1")

@@ -233,8 +233,8 @@ def test_the_lowz_config_combines_the_weights_of_a_stand_in(tmp_path, monkeypatc
     assert not survey.galaxies.z_err.any()
     assert (survey.randoms.weight, survey.randoms.z.tolist()) == (None, [0.2, 0.3])
     for weight, message in (
-        ("abs(Z) * 2", "no column abs"),
-        ("Z ** 2", "formula"),
+        ("open(Z) * 2", "no column open.*formula"),
+        ("Z * 2 + Y", "no column Y"),
         ("Z - 1", "0 or more"),
     ):
         with pytest.raises(InputError, match=message):
