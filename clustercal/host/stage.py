@@ -35,7 +35,7 @@ class SharedOptions:
 
     data_file: str = option("", "The data vector; or several, for surveys that do not overlap")
     tie: tuple[str, ...] = option(
-        (), "Sections of nuisance parameters that surveys of one observable are to share"
+        (), "Sections that surveys of one observable are to share, such as mass_richness or photoz"
     )
     power: Literal["camb", "block", "surrogate"] | None = option(
         None, "Where distances and P(k) come from: camb (the default), block or surrogate"
@@ -44,6 +44,9 @@ class SharedOptions:
         "cdm_baryon", "What halos trace: cdm_baryon or total"
     )
     lensing_file: str = option("", "A table of lensing masses")
+    reproduces: str = option(
+        "", "The paper that the pipeline repeats. Its report compares with it, and quotes no mass"
+    )
     overwrite: bool = option(False, "Replace a finished chain")
 
 
