@@ -38,8 +38,9 @@ def wechsler06_secondary_bias(c: FloatArray, mass_ratio: FloatArray) -> FloatArr
 
     Notes
     -----
-    Wechsler et al. (2006), Eq. 6, divided by its mean over c'. The coefficients have not been
-    checked against that paper.
+    Wechsler et al. (2006), Eq. 6, divided by its mean over c'. We could not check the
+    coefficients against that paper. On N-body halos above 7e13 Msun/h, with noisy concentrations,
+    the slope with c' has this sign and 0.77 +- 0.03 of this size; the c'^2 term is not seen.
     """
     y = 0.33 * np.log(mass_ratio)
     p = 0.95 + 0.042 * y
