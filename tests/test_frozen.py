@@ -23,8 +23,8 @@ def numbers(hdu):
     return {name: values for name, values in columns.items() if values.dtype.kind in "fiu"}
 
 
-def assert_written_again(path, folder, moved):
-    write_datavector(folder / "again.fits", read_datavector(path))
+def assert_written_again(path, folder, moved, data=None):
+    write_datavector(folder / "again.fits", data or read_datavector(path))
     with fits.open(path) as old, fits.open(folder / "again.fits") as new:
         for hdu in old[1:]:
             again = numbers(new[moved.get(hdu.name, hdu.name)])
@@ -47,6 +47,14 @@ def test_a_version_2_data_vector_loses_nothing_in_being_read(tmp_path):
     assert (data.wtheta.rough.sum(), data.wtheta.jackknife.patches) == (6, 100)
     assert (data.line_of_sight.error > 0).all()
     assert_written_again(FROZEN / "wtheta_v2.fits", tmp_path, {})
+
+
+def test_a_version_2_sacc_file_opens_whole(tmp_path):
+    """It holds wtheta_v2.fits and one lensing stack, with only w(theta) and counts as points."""
+    data = read_datavector(FROZEN / "wtheta_v2.sacc")
+    assert data.profiles.delta_sigma.tolist() == [50, 20]
+    assert data.profiles.stacks[0].boost.value.tolist() == [1.2, 1.1]
+    assert_written_again(FROZEN / "wtheta_v2.fits", tmp_path, {}, data)
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -25,7 +25,8 @@ from clustercal.data.lensing import (
     mean_radius,
 )
 from clustercal.data.line_of_sight import fiducial_distance
-from clustercal.data.sacc_file import DELTA_SIGMA, OUR_METADATA, is_sacc, open_sacc
+from clustercal.data.sacc_file import OUR_METADATA, is_sacc, open_sacc
+from clustercal.data.sacc_points import DELTA_SIGMA
 from clustercal.errors import InputError
 
 MAX_PROFILE_ROWS = 1000

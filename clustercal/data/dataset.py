@@ -120,7 +120,7 @@ class DataSet:
 
 def shown_count(data: DataSet, sample: Sample) -> str:
     """Return a count to print. A shifted one would unblind whoever knows the catalogue's size."""
-    return "blind" if data.blind and data.survey.area else f"{sample.count:,.10g}"
+    return "blind" if data.blind else f"{sample.count:,.10g}"
 
 
 def with_rows(data: DataSet, rows: Correlations, fitted: BoolArray) -> DataSet:

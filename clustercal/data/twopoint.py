@@ -12,6 +12,7 @@ from clustercal.arrays import ARCMIN, SQUARE_DEGREE, FloatArray
 from clustercal.data.cells import Cells
 from clustercal.data.correlations import Correlations, Jackknife
 from clustercal.data.dataset import DataSet, check_datavector
+from clustercal.data.galaxies import Tracer
 from clustercal.data.records import (
     escape,
     get_text,
@@ -64,13 +65,13 @@ def from_hdus(hdus: fits.HDUList, path: str | Path) -> DataSet:
     return data
 
 
-def nz_edges(samples: Sequence[Sample]) -> FloatArray:
+def nz_edges(samples: Sequence[Tracer]) -> FloatArray:
     """Return a redshift grid from 0 that holds every window."""
     top = max(sample.window.support()[1] for sample in samples)
     return NZ_STEP * np.arange(int(top / NZ_STEP) + 3, dtype=np.float64)
 
 
-def nz(sample: Sample, edges: FloatArray) -> FloatArray:
+def nz(sample: Tracer, edges: FloatArray) -> FloatArray:
     """Return the mean density of true redshifts between each two edges."""
     return np.maximum(np.diff(sample.window.cumulative(edges)), 0) / np.diff(edges)
 

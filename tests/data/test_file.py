@@ -123,6 +123,13 @@ def test_any_dataclass_of_arrays_survives_a_round_trip(count):
     assert_same(read_records(fits.HDUList.fromstring(file.getvalue()), "X", Outer), records)
 
 
+def test_whole_numbers_in_one_record_do_not_round_the_others():
+    records = [Inner(np.array([[1]])), Inner(np.array([[0.5]]))]
+    fits.HDUList([fits.PrimaryHDU(), *record_tables("X", records)]).writeto(file := io.BytesIO())
+    found = read_records(fits.HDUList.fromstring(file.getvalue()), "X", Inner)
+    assert_same(found[1], records[1])
+
+
 def any_cells(rng, n_cells, n_samples, n_slices):
     return Cells(
         nside=8,

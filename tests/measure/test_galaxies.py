@@ -8,6 +8,7 @@ import pytest
 from astropy.cosmology import FlatLambdaCDM
 from astropy.table import Table
 from numpy.testing import assert_allclose
+from sacc import Sacc
 
 from clustercal import InputError, Model, load_pipeline, read_datavector
 from clustercal.catalogs.footprint import footprint_of
@@ -121,6 +122,17 @@ def test_a_file_keeps_the_galaxies(partial, tmp_path, name):
     assert np.array_equal(again.line_of_sight.covariance, partial.line_of_sight.covariance)
     assert np.array_equal(again.galaxy_wtheta.covariance, partial.galaxy_wtheta.covariance)
     assert again.galaxies[0].overlap == partial.galaxies[0].overlap
+
+
+def test_an_edit_of_w_in_sacc_reaches_the_fit_with_galaxies_too(partial, tmp_path):
+    write_datavector(tmp_path / "a.sacc", replace(partial, line_of_sight=None))
+    file = Sacc.load(str(tmp_path / "a.sacc"))
+    file.data[0].value = 7.0
+    file.remove_selection("galaxy_density_xi")
+    file.save_fits(str(tmp_path / "b.sacc"))
+    again, rows = read_datavector(tmp_path / "b.sacc"), partial.galaxy_wtheta
+    assert again.wtheta.w[0] == 7
+    assert again.galaxy_wtheta.w.tolist() == [7, *rows.w[partial.galaxy_ends(rows) < 2][1:]]
 
 
 def test_init_writes_the_parameters_and_the_default_fit_uses_every_kind_of_row(partial, tmp_path):
