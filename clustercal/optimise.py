@@ -60,8 +60,13 @@ def minimise(
     def point(x: FloatArray) -> FloatArray:
         return np.clip(start + root @ x, *bounds)
 
+    # A trial step may overshoot until the cost overflows, which only rules that step out.
+    @np.errstate(over="ignore", invalid="ignore")
+    def trial(x: FloatArray) -> float:
+        return np.fmin(cost(point(x)[np.newaxis])[0], _RULED_OUT)
+
     found = scipy.optimize.minimize(
-        lambda x: np.fmin(cost(point(x)[np.newaxis])[0], _RULED_OUT),
+        trial,
         np.zeros(len(start)),
         jac=lambda x: slopes(cost, point(x), steps, bounds) @ root,
         method="SLSQP",

@@ -27,7 +27,7 @@ from clustercal.catalogs.columns import (
     unused_corrections,
 )
 from clustercal.catalogs.observable import refuse_logarithm
-from clustercal.catalogs.positions import positions, to_radians
+from clustercal.catalogs.positions import angles, positions, to_radians
 from clustercal.catalogs.tables import Columns, Table, open_table
 from clustercal.clustering.points import unit_vectors
 from clustercal.data import Dropped
@@ -44,6 +44,11 @@ _LIMITS = {
 # Photo-zs whose names are too various to take unasked, in `plain` form.
 _OTHER_REDSHIFT = re.compile(
     r"^z_?(ph|red|mean|med|mode|peak|best|cl|mc|b$)|(photo|best|dnf|bpz)_?z"
+)
+# What a finder may have set its threshold on: signal-to-noise, likelihood, flux or count rate.
+_DETECTION = re.compile(
+    r"(\w+_)?(snr?|s[/_]n|signal_to_noise|significance|xi|(det|ext)_like|flux|f_?x|rate)[\d_]*"
+    r"|(snr?|flux)_(?!e)\w+"
 )
 _BOSS_WEIGHTS = {"weight_systot", "weight_cp", "weight_noz"}
 _SAME_POSITION = np.radians(0.1 / 3600)
@@ -144,6 +149,44 @@ def read_clusters(
         _check_unnamed_delta(clusters, found["delta"])
     _check_duplicates(clusters)
     return clusters
+
+
+def read_uncut(source: ClusterFile) -> Catalogue | None:
+    """Read every row that has a position, unchecked, to show what the selection has left out.
+
+    Its `columns` are the measures of detection, such as signal-to-noise, other than the observable.
+    Returns None if there are neither these nor cuts.
+    """
+    section = "clusters"
+    with _open(source, section) as table:
+        ra = need_column(table, section, "ra", source.ra, usual.RA)
+        dec = need_column(table, section, "dec", source.dec, usual.DEC)
+        z = need_column(table, section, "z", source.z, [*usual.REDSHIFT, [plain(source.z_spec)]])
+        richness = need_column(table, section, "richness", source.richness, usual.RICHNESS)
+        observable = columns_in(table, richness).values()
+        signals = [n for n in table.names if _DETECTION.fullmatch(plain(n)) and n not in observable]
+        if not (signals or source.cuts):
+            return None
+        # A column of arrays, such as fluxes in several bands, is no threshold.
+        signals = [n for n in signals if next(table.read([n]))[n].ndim == 1]
+        chunks = [
+            {name: as_numbers(rows.columns[name]) for name in (z, richness, *signals)}
+            | angles(rows, ra, dec, source.angle_unit)
+            | {"+row": rows.numbers}
+            for rows in passing_rows(table, section, [ra, dec, z, richness, *signals], "", [])
+        ]
+    whole = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+    placed = (np.abs(whole["ra"]) <= 360) & (np.abs(whole["dec"]) <= 90)
+    whole = {name: values[placed] for name, values in whole.items()}
+    to_radians(table, section, {ra: whole["ra"], dec: whole["dec"]}, source.angle_unit)
+    return Catalogue(
+        whole["ra"] % (2 * np.pi),
+        whole["dec"],
+        z=np.where(whole[z] <= _LIMITS["z"][1], whole[z], np.nan),
+        richness=whole[richness],
+        row=whole["+row"],
+        columns={name: whole[name] for name in signals},
+    )
 
 
 def read_randoms(

@@ -126,6 +126,7 @@ def read_area_curve(path: Path, z_edges: Sequence[float]) -> AreaCurve:
     z = table.get("z", 0, 8, "the redshift")
     area = table.get("square_degrees", 0, 41253, "the effective area at that redshift")
     table.refuse(np.diff(z, prepend=-1) <= 0, "z does not rise", "Sort the rows, each z once.")
+    table.refuse_unused("frac", "Put them into square_degrees, and remove their columns.")
     curve = AreaCurve(z, area * SQUARE_DEGREE)
     if z[0] > z_edges[0] or z[-1] < z_edges[-1] or not curve.slice_means(np.array(z_edges)).all():
         raise InputError(
@@ -144,6 +145,7 @@ def read_completeness(path: Path, richness: FloatArray, z_edges: Sequence[float]
     chance = table.get("completeness", 0, 1, "the fraction of clusters that are found")
     values = table.get("richness", 1e-30, 1e30, "the observable, in the catalogue's unit")
     z = table.get("z", 0, 8, "the redshift") if "z" in table.names else np.zeros(len(values))
+    table.refuse_unused("purity", "Give completeness / purity as completeness, and remove them.")
     (z, row), (values, column) = (np.unique(each, return_inverse=True) for each in (z, values))
     if not len(chance) == len(z) * len(values) == len(np.unique(row * len(values) + column)):
         raise InputError(f"{path}: must have one row for each z with each richness. Complete it.")

@@ -12,9 +12,14 @@ from clustercal.catalogs.units import RADIAN, degrees_in
 from clustercal.errors import InputError
 
 
-def positions(rows: Rows, ra: str, dec: str, angle_unit: str | None) -> Columns:
+def angles(rows: Rows, ra: str, dec: str, angle_unit: str | None) -> Columns:
     """Return ``ra`` and ``dec`` from the named columns: in degrees, unless they are in radians."""
-    x, y = _angles(rows, ra, angle_unit, 15.0), _angles(rows, dec, angle_unit, 1.0)
+    return {"ra": _angles(rows, ra, angle_unit, 15.0), "dec": _angles(rows, dec, angle_unit, 1.0)}
+
+
+def positions(rows: Rows, ra: str, dec: str, angle_unit: str | None) -> Columns:
+    """Return `angles`, and refuse any that are not on the sky."""
+    x, y = angles(rows, ra, dec, angle_unit).values()
     beyond_poles = (y > 90) & (y <= 360)
     if beyond_poles.any() and np.all(np.abs(x) <= 90) and beyond_poles.mean() > 0.01:
         raise InputError(

@@ -1,5 +1,6 @@
 """What a measurement learned about the survey besides w(theta). The field names are file format."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -136,6 +137,8 @@ class Survey:
     the catalogue's file, whatever the region and bins: it tells one catalogue from another.
     `edge_from_clusters` says that the catalogue itself drew the footprint, or tightened it.
     `richness_step` and `z_step` are those to which the catalogue is coarsely rounded, or 0.
+    `columns` says which columns of each catalogue were used. `incomplete` is empty, or holds for
+    each sample the evidence, if any, that it lacks many of its bin's clusters.
     """
 
     area: float | None = None
@@ -156,6 +159,19 @@ class Survey:
     maps: DensityMaps | None = None
     richness_step: float = 0.0
     z_step: float = 0.0
+    columns: tuple[str, ...] = ()
+    incomplete: tuple[str, ...] = ()
+
+    def why_incomplete(self, samples: Iterable[int]) -> str:
+        """Say why the counts of these samples, numbered from 0, cannot be fitted; or return ""."""
+        reasons = [self.incomplete[index] for index in samples] if self.incomplete else []
+        if not (reasons := [each for each in reasons if each]):
+            return ""
+        return (
+            f"Counts need complete samples or a selection function. {reasons[0]}"
+            + f" {len(reasons) - 1} more of the samples are incomplete too." * (len(reasons) > 1)
+            + " Measure again with [region] completeness_file, or with [bins] that are complete."
+        )
 
     def areas(self, n_slices: int) -> FloatArray:
         """Return each slice's effective area, which is never guessed."""

@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from clustercal.arrays import FloatArray
 from clustercal.config import read_config
 from clustercal.data import DataSet
@@ -17,6 +19,7 @@ from clustercal.data.files import earlier_versions, is_ours, read_datavector, re
 from clustercal.errors import InputError, abort_job
 from clustercal.measure.analytic import add_analytic_covariance
 from clustercal.measure.blinding import blind
+from clustercal.measure.completeness import with_incompleteness
 from clustercal.measure.core import caution, measure_statistics
 from clustercal.measure.galaxy_covariance import add_galaxy_covariance
 from clustercal.measure.inputs import Inputs, read_inputs
@@ -44,8 +47,13 @@ def measure_catalogue(
     comm
         An mpi4py communicator, among whose ranks the pair counts are divided.
     """
-    data = _as_asked(measure_statistics(inputs, settings, centres=centres, comm=comm), settings)
+    data = measure_statistics(inputs, settings, centres=centres, comm=comm)
+    data = replace(data, survey=replace(data.survey, columns=inputs.columns))
+    data = _as_asked(with_incompleteness(data, inputs, settings), settings)
     rows, told = data.require("wtheta"), len(data.survey.notes)
+    modelled = [data.proxy.describes(each.richness_range[0], None) for each in data.samples]
+    if reason := data.survey.why_incomplete(np.flatnonzero(modelled)):
+        caution([reason], comm)
     if settings.covariance.method != "jackknife":
         data = add_analytic_covariance(data, keep_jackknife=settings.keeps_jackknife)
     elif (empty := rows.pairs == 0).any():

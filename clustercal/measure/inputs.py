@@ -9,7 +9,7 @@ from clustercal.catalogs.footprint import Footprint, footprint_of, read_footprin
 from clustercal.catalogs.galaxies import GalaxySurvey, read_galaxies
 from clustercal.catalogs.healpix import MapFile, SkyMap
 from clustercal.catalogs.lensing import read_profiles
-from clustercal.catalogs.loading import read_clusters, read_randoms
+from clustercal.catalogs.loading import read_clusters, read_randoms, read_uncut
 from clustercal.catalogs.members import member_radius
 from clustercal.catalogs.numbers import read_area_curve, read_completeness
 from clustercal.catalogs.sz import match_sz
@@ -25,7 +25,7 @@ class Inputs:
     """A survey in memory, before any cut by region or bins.
 
     It needs `randoms`, a `footprint` or both. `maps` has the map of each condition, by name, and
-    `in_sz` says which clusters an SZ catalogue holds.
+    `in_sz` says which clusters an SZ catalogue holds. `uncut` has the file's rows before any cuts.
     """
 
     clusters: Catalogue
@@ -37,6 +37,15 @@ class Inputs:
     profiles: Profiles | None = None
     completeness: Completeness | None = None
     galaxies: GalaxySurvey | None = None
+    uncut: Catalogue | None = None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """A line for each catalogue that came from a file, which says how it was read."""
+        catalogues = {"Clusters": self.clusters, "Randoms": self.randoms}
+        if other := self.galaxies:
+            catalogues |= {"Galaxies": other.galaxies, "Galaxies' randoms": other.randoms}
+        return tuple(f"{name}: {x.read_as}" for name, x in catalogues.items() if x and x.read_as)
 
 
 def read_inputs(settings: Settings) -> Inputs:
@@ -78,11 +87,13 @@ def read_inputs(settings: Settings) -> Inputs:
             footprint = read_footprint(mask, source.veto, source.min_coverage)
     area_file, found = settings.region.area_file, settings.region.completeness_file
     slices = settings.bins.redshift
+    has_area = settings.region.area or area_file or (footprint and footprint.measures_area)
     return Inputs(
         completeness=read_completeness(found, clusters["richness"], slices) if found else None,
         area_curve=read_area_curve(area_file, slices) if area_file else None,
         profiles=read_profiles(settings.lensing, clusters),
         clusters=clusters,
+        uncut=read_uncut(settings.clusters) if has_area else None,
         in_sz=match_sz(settings.sz, clusters) if settings.sz.file else None,
         footprint=footprint,
         maps={name: read_condition_map(name, c) for name, c in conditions if c.map},

@@ -10,6 +10,7 @@ from clustercal.catalogs.loading import ClusterFile, read_clusters
 from clustercal.config import Config
 from clustercal.data import DataSet, Sample, Survey, make_window
 from clustercal.errors import InputError
+from clustercal.measure.inputs import Inputs
 from clustercal.measure.proxy import describe_proxy
 from clustercal.measure.settings import Blinding, Output
 
@@ -66,7 +67,11 @@ def gather_stacks(settings: StackSettings) -> DataSet:
         samples=tuple(samples),
         config=settings.text,
         origin=settings.output.origin or f"Lensing stacks of {Path(clusters.source).name}",
-        survey=Survey(dropped=clusters.dropped, richest=float(clusters["richness"].max())),
+        survey=Survey(
+            dropped=clusters.dropped,
+            columns=Inputs(clusters).columns,
+            richest=float(clusters["richness"].max()),
+        ),
         profiles=profiles,
         proxy=describe_proxy(in_bin(clusters, *np.transpose([ends.min(0), ends.max(0)])), source),
     )

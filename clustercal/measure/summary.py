@@ -11,6 +11,7 @@ def summary(data: DataSet) -> str:
     """Describe what was dropped, the samples, the diagnostics and the vector."""
     survey = data.survey
     lines = [BLIND_NOTICE] * data.blind
+    lines += survey.columns
     lines += [f"Dropped: {lost.count:,} {lost.reason}" for lost in survey.dropped]
     lines.append("sample     redshift      richness    clusters   sigma_z")
     for sample in data.samples:
@@ -21,6 +22,8 @@ def summary(data: DataSet) -> str:
     if survey.area is not None:
         area, error = survey.area / SQUARE_DEGREE, survey.area_error / SQUARE_DEGREE
         lines.append(f"Effective area: {area:,.1f} +- {error:.1f} square degrees")
+    if survey.completeness:
+        lines.append("The model of counts is corrected by [region] completeness_file")
     if cells := data.cells:
         size = cells.width**2 / SQUARE_DEGREE
         lines.append(f"Counts in {len(cells.pixel):,} cells of {size:.3g} square degrees")

@@ -31,7 +31,8 @@ FIELDS: dict[type, tuple[str, str]] = {
         "noise",
     ),
     Survey: (
-        "split patches notes richest edge_from_clusters completeness richness_step z_step",
+        "split patches notes richest edge_from_clusters completeness richness_step z_step "
+        "columns incomplete",
         "area area_error slice_areas area_curve dropped trends abundances delta sz_delta maps",
     ),
     Correlations: (

@@ -145,6 +145,8 @@ class CountsProbe(Probe):
                 f"{lowest:g}, so no counts are left. Lower richness_min."
             )
         kept = [samples[index] for index in self.kept]
+        if reason := survey.why_incomplete(self.kept):
+            raise InputError(reason)
         require_filled([] if survey.completeness else kept, proxy)
         slices = np.array([each.slice_index for each in kept])
         weight = np.array([each.mean_weight for each in kept])
