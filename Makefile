@@ -4,7 +4,7 @@ READY := $(VENV)/.ready
 export PATH := $(BIN):$(PATH)
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses 2
 
-.PHONY: env demo docs lint test validate benchmark
+.PHONY: env demo docs lint test validate lowest benchmark
 
 env: $(READY)
 
@@ -29,6 +29,10 @@ test: lint docs
 
 validate: env
 	$(PYTEST) -m validation --dist loadfile --verbose
+	$(MAKE) lowest
+
+lowest: env
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 scripts/test_lowest.sh --numprocesses 2
 
 benchmark: env
 	"$(BIN)/python" benchmarks/commands.py

@@ -52,5 +52,5 @@ def cached_arrays(kind: str, inputs: object, compute: Callable[[], Arrays]) -> A
             return {name: stored[name] for name in stored if name != "_entries"}
     arrays = compute()
     with suppress(InputError), atomic_path(path) as scratch:
-        np.savez(scratch, allow_pickle=False, _entries=len(arrays), **arrays)
+        np.savez(scratch, _entries=len(arrays), **arrays)  # type: ignore[arg-type]
     return arrays

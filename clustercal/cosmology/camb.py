@@ -1,13 +1,15 @@
 """Distances and power spectra from CAMB."""
 
+from dataclasses import fields
 from functools import lru_cache
+from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from clustercal.arrays import Arrays, FloatArray
 from clustercal.cache import cached_arrays
-from clustercal.cosmology.approximate import on_fine_grid, sigma_8_of
+from clustercal.cosmology.approximate import halofit, on_fine_grid, sigma_8_of
 from clustercal.cosmology.universe import DEFAULT_K_MAX, Cosmology, Universe, without_neutrinos
 
 if TYPE_CHECKING:
@@ -67,6 +69,13 @@ def camb_universe(
         results.Params.InitPower.As *= (cosmology.sigma_8 / found) ** 2
         results.calc_power_spectra()
     k, _, linear = _spectrum(results, "delta_tot")
+    fine = on_fine_grid(k, linear)
+    if version("camb").startswith("1."):
+        # Its Halofit finds the non-linear scale so roughly that P(k) jumps by 0.3% between
+        # redshifts or cosmologies. Ours agrees with that of CAMB 2 to 1e-4.
+        nonlinear = halofit(cosmology, k, z_power, linear, fine)
+    else:
+        nonlinear = _spectrum(results, "delta_tot", nonlinear=True)[2]
     total = Universe(
         h0=cosmology.h0,
         omega_m=cosmology.omega_m,
@@ -77,8 +86,9 @@ def camb_universe(
         z_power=z_power,
         k=k,
         linear=linear,
-        nonlinear=_spectrum(results, "delta_tot", nonlinear=True)[2],
+        nonlinear=nonlinear,
         a_s=results.Params.InitPower.As,
+        sigma_8=sigma_8_of(cosmology.h0, fine[0]),
         cosmology=cosmology,
     )
     if total_matter:
@@ -93,5 +103,6 @@ def stored_universe(
 ) -> Universe:
     """Return `camb_universe` through the disk cache, for a cosmology that later runs will use."""
     inputs = (cosmology, float(z_max), float(k_max), total_matter)
-    tables = cached_arrays("universe", inputs, lambda: camb_universe(*inputs).tables)
+    key = (*inputs, [each.name for each in fields(Universe)])
+    tables = cached_arrays("universe", key, lambda: camb_universe(*inputs).tables)
     return Universe.of(cosmology, tables)

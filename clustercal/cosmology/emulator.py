@@ -146,9 +146,10 @@ class Emulator:
         linear, cold = np.exp(self._between_times(z_power) @ on_spectra) * approximate.smooth_power(
             c, k, z_power
         )
-        fine, scale = approximate.on_fine_grid(k, linear), 1.0
-        if c.sigma_8 is not None:
-            scale = (c.sigma_8 / approximate.sigma_8_of(c.h0, fine[0])) ** 2
+        fine = approximate.on_fine_grid(k, linear)
+        unscaled = approximate.sigma_8_of(c.h0, fine[0])
+        sigma_8 = unscaled if c.sigma_8 is None else c.sigma_8
+        scale = (sigma_8 / unscaled) ** 2
         hubble = _hubble(c, z) * np.exp(self._between_times(z) @ on_hubble)
         total = Universe(
             h0=c.h0,
@@ -162,6 +163,7 @@ class Emulator:
             linear=scale * linear,
             nonlinear=approximate.halofit(c, k, z_power, scale * linear, scale * fine),
             a_s=scale * c.a_s,
+            sigma_8=sigma_8,
             cosmology=c,
         )
         return (

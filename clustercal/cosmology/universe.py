@@ -99,8 +99,8 @@ class Universe:
 
     `hubble` is H / c in 1 / Mpc, on the grid `z`. The spectra are indexed [z_power, k]. `omega_m`
     is that of all matter, `omega_traced` that of the matter in the spectra. `cosmology` holds the
-    parameters that made the tables, unless they came from someone else's module. `a_s` is then
-    unknown; otherwise it is known even where sigma_8 was given in its place.
+    parameters that made the tables, unless they came from someone else's module. `a_s` and
+    `sigma_8`, of all matter, are then unknown; otherwise both are known, whichever was given.
     """
 
     h0: float
@@ -114,6 +114,7 @@ class Universe:
     linear: FloatArray
     nonlinear: FloatArray
     a_s: float = np.nan
+    sigma_8: float = np.nan
     cosmology: Cosmology | None = None
 
     @property

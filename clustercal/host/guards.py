@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
-from cosmosis import DataBlock, Inifile, LikelihoodPipeline, Module, Sampler
+from cosmosis import DataBlock, Inifile, LikelihoodPipeline, Sampler
 from cosmosis.runtime.prior import Prior
 
 from clustercal.cosmology.names import (
@@ -20,6 +20,7 @@ from clustercal.cosmology.names import (
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError, suggest
 from clustercal.host.known_options import COSMOSIS_OPTIONS, OF_ALL_SAMPLERS, SAMPLER_OPTIONS
+from clustercal.host.one_universe import check_moves, logged, run_modules
 from clustercal.host.stage import Stage, own_options
 from clustercal.parameters import COSMOLOGY, PARAMETERS
 from clustercal.parameters import COSMOLOGY_SECTION as SECTION
@@ -143,42 +144,18 @@ def _check_ranges(pipeline: LikelihoodPipeline) -> None:
             )
 
 
-def _names_read(block: DataBlock, since: int = 0) -> set[tuple[str, str]]:
-    log = map(block.get_log_entry, range(since, block.get_log_count()))
-    return {(entry[1].lower(), entry[2].lower()) for entry in log if entry[0] == "READ-OK"}
-
-
-def _check_cosmology_stands(block: DataBlock, module: Module, taken: dict[str, float]) -> None:
-    """Refuse a module that changes what one of ours has `taken`, to which this adds."""
-    now = {x.name: block[SECTION, x.name] for x in COSMOLOGY if block.has_value(SECTION, x.name)}
-    if isinstance(module.data, Stage) and module.data.uses_cosmology:
-        taken |= now
-    # A later Boltzmann module writes back what it was given, to its own precision.
-    for name in (x for x in taken if not np.isclose(now[x], taken[x], rtol=2e-3, atol=1e-13)):
-        raise InputError(
-            f"The module {module.name} changes {name} from {taken[name]:.4g} to {now[name]:.4g} "
-            "after clustercal has used it. Put it first in [pipeline] modules."
-        )
-
-
-def _run_once(pipeline: LikelihoodPipeline, block: DataBlock) -> bool:
-    """Run the modules, say whether all finished, and refuse a stated cosmology that none uses."""
-    unused = {each.name: each for each in pipeline.parameters if each.section == SECTION}
-    amplitudes = [name for name in AMPLITUDES if name in unused]
+def _run_once(pipeline: LikelihoodPipeline) -> DataBlock | None:
+    """Return the block at the start, unless it is ruled out. Refuse a cosmology that none uses."""
+    stated = {each.name: each for each in pipeline.parameters if each.section == SECTION}
+    amplitudes = [name for name in AMPLITUDES if name in stated]
     if len(amplitudes) > 1 and pipeline.values_filename:  # An old chain's header may have two.
         raise InputError(
             f"[{SECTION}] sets both {amplitudes[0]} and {amplitudes[1]}. Keep one of them."
         )
-    unused = {name: each for name, each in unused.items() if name in OTHER_NAMES}
-    taken: dict[str, float] = {}
-    for module in pipeline.modules:
-        since = block.get_log_count()
-        if module.execute(block) != 0:
-            return False
-        _check_cosmology_stands(block, module, taken)
-        for section, name in () if isinstance(module.data, Stage) else _names_read(block, since):
-            if section == SECTION:
-                unused.pop(name, None)
+    if (run := run_modules(pipeline, pipeline.start_vector())) is None:
+        return None
+    block = run.block
+    unused = {x: stated[x] for x in stated if x in OTHER_NAMES and (SECTION, x) not in run.read}
     for name, each in unused.items():
         if each.is_varied():
             raise InputError(f"[{SECTION}] varies {name}, which no module uses. {cure_for(name)}")
@@ -187,7 +164,9 @@ def _run_once(pipeline: LikelihoodPipeline, block: DataBlock) -> bool:
         basic -= {"a_s"} if "sigma_8" in basic and "a_s" not in amplitudes else set()
         values = {name: float(block[SECTION, name]) for name in basic - {"tau", "omega_k"}}
         require_agreement(Cosmology(**values), {name: each.start for name, each in unused.items()})
-    return True
+    if pipeline.values_filename:  # A chain's own run has been checked.
+        check_moves(pipeline, run)
+    return block
 
 
 def _is_ours_to_judge(pipeline: LikelihoodPipeline, section: str, name: str) -> bool:
@@ -230,8 +209,7 @@ def check_parameters(pipeline: LikelihoodPipeline) -> None:
                 )
 
     given = {(each.section, each.name) for each in pipeline.parameters}
-    block = pipeline.build_starting_block(pipeline.start_vector())
-    if _run_once(pipeline, block):
+    if (block := _run_once(pipeline)) is not None:
         _check_extra_outputs(pipeline, block)
         _check_every_survey_counts(pipeline, block)
         fitted = [x for x in _PAIR_STATISTICS if block.has_value("likelihoods", f"{x}_like")]
@@ -242,7 +220,7 @@ def check_parameters(pipeline: LikelihoodPipeline) -> None:
             )
         if all(block.has_value("likelihoods", f"{x}_like") for x in ("lensing", "profiles")):
             raise InputError("Lensing masses and profiles measure the same shear. Keep one.")
-        read = _names_read(block)
+        read = logged(block, ["READ-OK"])
         known = [*COSMOLOGY, *(each for stage in stages_of(pipeline) for each in stage.parameters)]
         optional = {(each.section, each.name) for each in known} - given
         for stray in sorted(given - read - {(SECTION, name) for name in OTHER_NAMES}):

@@ -96,12 +96,16 @@ def header(
 
 
 def lock_chain(path: Path, use_locks: bool) -> IO[bytes]:
-    """Open the chain without emptying it, and hold it against other runs until it is closed."""
+    """Open the chain without emptying it, and hold it against other runs until it is closed.
+
+    This flock is the run's only lock. CosmoSIS's lockf is lost whenever its process reads the
+    file, and on NFS and macOS the two kinds block each other even within one process.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         handle = path.open("ab")
         if use_locks:
-            # CosmoSIS's own kind of lock is lost whenever its process reads the file, so hold ours.
+            # A run without clustercal holds a lockf, which a flock does not see on a local disk.
             fcntl.lockf(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
             fcntl.lockf(handle, fcntl.LOCK_UN)
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -26,6 +26,7 @@ from clustercal.host.stage import Stage
 from clustercal.host.surveys import build_stage
 
 _STOCK_CLOSE_POOL = MPIPool.close
+_STOCK_WRITE_HEADER = cosmosis.main.write_header_output
 
 
 def _close_pool(pool: MPIPool) -> None:
@@ -42,10 +43,18 @@ def _put_string(block: DataBlock, section: str, name: str, value: object) -> Non
         raise BlockError.exception_for_status(status, section, name)
 
 
+def _write_header(output: Any, ini: Any, given: Any, pipeline: Any, values_override: Any) -> None:
+    """Record the values as they were run, without an amplitude that -v has replaced."""
+    if given is None:
+        given = values.as_run(pipeline.values_filename, values_override or {})
+    _STOCK_WRITE_HEADER(output, ini, given, pipeline)
+
+
 @cache
 def _patch_cosmosis() -> None:
     cosmosis.main.setup_output = run.setup_output
     cosmosis.main.sampler_main_loop = run.sampler_main_loop
+    cosmosis.main.write_header_output = _write_header
     Parameter.load_parameters = staticmethod(values.load_parameters)
     DataBlock.put_string = _put_string
     MPIPool.close = _close_pool
@@ -93,7 +102,7 @@ def installed_module(stub: str) -> Callable[[str], Any]:
     path = shipped_root().joinpath("modules", *Path(stub).parts[-2:])
     spec = spec_from_file_location(f"installed_{path.stem}", path)
     if not (path.is_file() and spec and spec.loader):
-        raise run.PipelineError(f"This clustercal has no module {path.parent.name}. Upgrade it.")
+        raise values.PipelineError(f"This clustercal has no module {path.parent.name}. Upgrade it.")
     module = sys.modules[spec.name] = module_from_spec(spec)
     spec.loader.exec_module(module)
     return vars(module)["__getattr__"]

@@ -239,6 +239,11 @@ def set_up(
     except (OSError, ValueError, SetupError, configparser.Error) as error:
         if isinstance(error, InputError):
             raise
+        if isinstance(error, SetupError):
+            raise InputError(
+                f"{error} A module's file is relative to [runtime] root. If that is another "
+                "version's folder, set it to the one that `clustercal root` prints."
+            ) from error
         raise InputError(
             f"The pipeline cannot be set up: {error}. Its paths are relative to the working "
             "folder, which must be the one that holds pipelines/."

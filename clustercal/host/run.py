@@ -30,6 +30,7 @@ from clustercal.host import accuracy, guards, outputs
 from clustercal.host.batched_samplers import with_batches
 from clustercal.host.pipeline import PipelinePosterior
 from clustercal.host.sampler import EmceeSampler
+from clustercal.host.values import PipelineError
 from clustercal.inference import chainfile
 from clustercal.inference.chains import MARKOV_SAMPLERS, NESTED_SAMPLERS, read_chains
 from clustercal.inference.ensemble import NOTHING_FINITE
@@ -39,10 +40,6 @@ _STOCK_SETUP_OUTPUT = cosmosis.main.setup_output
 _STOCK_MAIN_LOOP = cosmosis.main.sampler_main_loop
 _COMPILED_SAMPLERS = ("multinest", "polychord")
 _POSTERIOR_SAMPLERS = (*MARKOV_SAMPLERS, *NESTED_SAMPLERS)
-
-
-class PipelineError(InputError, CosmosisConfigurationError):
-    """Bad input, in the form that the cosmosis command prints with no traceback."""
 
 
 @contextmanager
@@ -196,7 +193,7 @@ def _open_chain(
         return None
 
     print(f"* Saving output -> {name.with_suffix(kind.FILE_EXTENSION)}")
-    options = dict(ini.items("output")) | {"filename": str(path)}
+    options = dict(ini.items("output")) | {"filename": str(path), "lock": "F"}
     text = TextColumnOutput if kind is FitsOutput else kind
     output = text.from_options(options, resume and not sampler.internal_resume)
     header = outputs.header(pipeline, sampler.name, path, Path.cwd(), (rank + 1) * (files > 1))
@@ -208,13 +205,14 @@ def _open_chain(
         output._filename = [" ".join(map(str, row)) for row in rows]
     output.clustercal_lock, output.clustercal_path, close = lock, path, output.close
 
-    def close_and_convert() -> None:
-        close()
-        with without_traceback():
-            chainfile.write_fits_chain(chainfile.read_chain_file(path), path.with_suffix(".fits"))
+    def close_and_unlock() -> None:
+        with lock, without_traceback():
+            close()
+            if kind is FitsOutput:
+                chain = chainfile.read_chain_file(path)
+                chainfile.write_fits_chain(chain, path.with_suffix(".fits"))
 
-    if kind is FitsOutput:
-        output.close = close_and_convert
+    output.close = close_and_unlock
     return output
 
 
@@ -277,5 +275,5 @@ def sampler_main_loop(sampler: Sampler, output: Any, pool: MPIPool | None, is_ro
             "-p runtime.resume=T."
         ) from None
     finally:
-        if lock:
+        if lock and sys.exception():  # Otherwise it is held until the footer has been written.
             lock.close()

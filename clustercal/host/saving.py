@@ -12,7 +12,7 @@ from cosmosis.samplers.emcee.emcee_sampler import EmceeSampler
 
 from clustercal.errors import InputError
 from clustercal.files import atomic_path
-from clustercal.host import outputs
+from clustercal.host import outputs, values
 from clustercal.inference.chains import Chain
 
 
@@ -30,7 +30,7 @@ class Origin:
         """Record a pipeline that has just been set up, with these `changes` to its values."""
         inis = {
             "params": _text(pipeline.options),
-            "values": _text(Inifile(pipeline.values_file, override=changes)),
+            "values": _text(values.as_run(pipeline.values_file, changes)),
             "priors": "".join(_text(Inifile(each)) for each in pipeline.priors_files),
         }
         files = [Path(each.file).resolve() for each in pipeline.clustercal_setups]

@@ -130,7 +130,9 @@ class TableSource:
                     f"section. {cure}"
                 )
         stated = [OMEGA_M, H0, *[_named("omega_nu", "0.0014")] * (len(sections) == 3)]
-        stated += [each for each in (SIGMA_8, W, WA) if block.has_value(SECTION, each.name)]
+        # A table of w(z) takes the place of w and wa.
+        optional = [SIGMA_8] if block.has_section("de_equation_of_state") else [SIGMA_8, W, WA]
+        stated += [each for each in optional if block.has_value(SECTION, each.name)]
         if block.has_value(SECTION, "omega_k"):
             require_flat(block[SECTION, "omega_k"])
         arrays = [block["distances", name] for name in ("z", "d_m", "h")]

@@ -54,7 +54,7 @@ UNBIASED_AT = {"observed": True, "true_z": False}
 class ForwardOptions(HaloOptions):
     """The options of the forward model."""
 
-    mass_function: str = option("tinker08", ", ".join(MASS_FUNCTIONS))
+    mass_function: str = option("tinker08", "n(M200m): tinker08 or tinker10")
     richness_model: str = option("lognormal", f"P(richness | M): {', '.join(RICHNESS_MODELS)}")
     kernel_file: str = option("", "With occupation: a table of a projection kernel")
     photoz_unbiased_at: str = option(
@@ -152,6 +152,11 @@ class RichnessMass(HaloPopulation):
             )
         area, found = self.data.survey.area_curve, self.data.survey.completeness
         require_filled([] if found else self.modelled, proxy)
+        if options.mass_function.lower() == "jenkins01":
+            raise InputError(
+                "mass_function = jenkins01 counts friends-of-friends masses, but the halo bias, "
+                "the profiles and the results are for M200m. Use tinker08 or tinker10."
+            )
         self.multiplicity = choose(MASS_FUNCTIONS, options.mass_function, "mass_function")
         self.richness = choose(RICHNESS_MODELS, options.richness_model, "richness_model")
         if not proxy.counts_galaxies:

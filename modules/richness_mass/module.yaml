@@ -32,7 +32,7 @@ params:
     type: str
     default: ''
   mass_function:
-    meaning: jenkins01, tinker08, tinker10
+    meaning: 'n(M200m): tinker08 or tinker10'
     type: str
     default: tinker08
   richness_model:

@@ -2,6 +2,7 @@ import inspect
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from cosmosis import Sampler
@@ -11,7 +12,7 @@ from clustercal.errors import InputError
 from clustercal.host.known_options import OF_ALL_SAMPLERS, SAMPLER_OPTIONS
 from clustercal.host.pipeline import load_pipeline
 from clustercal.host.sampler import EmceeSampler
-from tests.pipelines import SDSS, SHORT, add_module, edit, run
+from tests.pipelines import SDSS, SHORT, add_module, command, edit, run
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -60,7 +61,6 @@ def test_a_bad_option_is_refused_before_any_output(workspace, option, value, mes
         ("cosmological_parameters.m_nu", "0.1", "Did you mean [cosmological_parameters] mnu?"),
         ("cluster_bias.b_z1_r1", "1 2 3", "no module reads. Was it written for other bins?"),
         ("cosmological_parameters.h0", "67.7", "h0 = 0.6774"),
-        ("cosmological_parameters.sigma_8", "0.8", "both a_s and sigma_8"),
         ("cosmological_parameters.omega_k", "0.01", "omega_k"),
         ("cosmological_parameters.h0", "0,68", "-v: [cosmological_parameters] h0 = 0,68 cannot"),
         ("mass_richness.alpha", "0 5 2", "minimum start maximum"),
@@ -209,3 +209,14 @@ def test_importing_our_code_changes_nothing_in_cosmosis_or_nautilus():
 def test_a_later_pipeline_gets_the_stock_emcee():
     run(SHORT)
     assert Sampler.registry["emcee"].__module__.startswith("cosmosis")
+
+
+def test_a_root_with_the_modules_of_version_0_1_gets_one_message():
+    old = Path("old/modules/matter_w/clustercal_matter_w.py")
+    old.parent.mkdir(parents=True)
+    old.write_text("from clustercal.inference.host import module_functions\n")
+    result = subprocess.run(
+        command({"runtime.root": Path("old").resolve()}), capture_output=True, text=True
+    )
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "clustercal init NEW" in result.stderr

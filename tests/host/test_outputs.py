@@ -1,4 +1,6 @@
+import fcntl
 import shutil
+import struct
 import subprocess
 import sys
 import time
@@ -10,6 +12,7 @@ from astropy.table import Table
 
 from clustercal import read_chains, read_datavector, write_datavector
 from clustercal.errors import InputError
+from clustercal.host.outputs import lock_chain
 from clustercal.host.rebuild import chain_posterior
 from clustercal.inference.chainfile import read_chain_file
 from tests.pipelines import NUISANCE, SHORT, add_module, command, edit, run
@@ -210,3 +213,18 @@ def test_a_serial_chain_is_not_read_in_place_of_a_later_mpi_run_of_version_0_1()
     edit("chain_1.txt", "#timestamp=2", "#timestamp=3")  # The user's own copies have survived.
     with pytest.raises(InputError, match="older than the MPI run"):
         read_chains(["chain.txt"])
+
+
+@pytest.mark.skipif(not hasattr(fcntl, "F_OFD_SETLK"), reason="needs Linux's open-file locks")
+def test_a_run_holds_one_lock_where_flock_is_a_lock_on_bytes_as_on_nfs(monkeypatch):
+    def whole_file_lock(file, _):
+        fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0))
+
+    monkeypatch.setattr(fcntl, "flock", whole_file_lock)
+    assert run(SHORT) == 0
+    with lock_chain(CHAIN, use_locks=True):
+        before = CHAIN.read_bytes()  # This would drop a lockf.
+        with pytest.raises(InputError, match="Another run is writing"):
+            run(RESUME)
+    assert CHAIN.read_bytes() == before
+    assert run(RESUME) == 0
