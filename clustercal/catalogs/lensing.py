@@ -147,7 +147,7 @@ def _stack(
     boost: BoostFactors | None,
 ) -> Stack:
     own = in_bin(clusters, z, richness)
-    nodes = make_nodes(own["richness"], own["z"], z)
+    nodes = make_nodes(own["richness"], own["z"], z, own.weight)
     return Stack(z, richness, nodes, source_z, calibration, boost)
 
 

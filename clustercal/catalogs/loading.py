@@ -175,7 +175,7 @@ def read_uncut(source: ClusterFile) -> Catalogue | None:
             | {"+row": rows.numbers}
             for rows in passing_rows(table, section, [ra, dec, z, richness, *signals], "", [])
         ]
-    whole = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+    whole: Columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
     placed = (np.abs(whole["ra"]) <= 360) & (np.abs(whole["dec"]) <= 90)
     whole = {name: values[placed] for name, values in whole.items()}
     to_radians(table, section, {ra: whole["ra"], dec: whole["dec"]}, source.angle_unit)

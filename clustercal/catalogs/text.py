@@ -40,7 +40,7 @@ NULL_MARKS = [
 # Between spaces, pandas would take "" for the end of a short row, and #N/A for a comment.
 _UNSEEN_BLANK, _BLANK = re.compile(r'(?<!\S)(""|#N/A)(?!\S)'), "\N{EMPTY SET}"
 _LINES_TO_SEARCH = 2000
-_BLOCK = 1 << 22
+_BLOCK = 1 << 18
 _CHUNK_ROWS = 200_000
 
 
@@ -101,7 +101,9 @@ def _gaps(text: IO[str]) -> Iterator[tuple[int, str]]:
         while more[-1] and not _DATA_LINE.match(more[-1]):
             more.append(text.readline())
         block += "".join(more)
-        for gap in _GAP.finditer("\n" + block):
+        # Most blocks of a long file hold nothing but numbers, and this is the quick way to tell.
+        has_words = block.encode().translate(None, b"0123456789.eE+-,;| \t\n")
+        for gap in _GAP.finditer("\n" + block) if has_words else ():
             if _TWO_WORDS.search(gap[1].rpartition("\n")[0]):
                 yield done + gap.start(), gap[1]
         done += len(block)

@@ -256,6 +256,6 @@ def holds(data: DataSet, name: str) -> bool:
     """Say whether a data set has one of the `SACC_STATISTICS`."""
     if name != "counts":
         return getattr(data, name) is not None
-    # DESC's bins have no place for a split, and its counts none for weights.
+    # DESC's bins have no place for a split, and its counts none for weights or for missed clusters.
     plain = all(each.split_index is None and each.mean_weight == 1 for each in data.samples)
-    return bool(data.survey.area) and plain
+    return bool(data.survey.area) and plain and not data.survey.incomplete

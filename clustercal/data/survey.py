@@ -181,6 +181,6 @@ class Survey:
                 " ".join(withheld)
                 or "The data vector has no effective area, and counts are only as right as that. "
                 "Measure again with [region] area and area_error, in square degrees after "
-                "masking, or with a [randoms] footprint that has coverage fractions."
+                "masking, or with a [randoms] footprint that is a HEALPix map."
             )
         return np.array(self.slice_areas or [self.area] * n_slices)

@@ -113,7 +113,7 @@ def _below_limit(clusters: Catalogue, sample: Sample, selection: str) -> str:
     z, richness = clusters["z"], clusters["richness"].astype(float)
     (z_min, z_max), edge = sample.z_range, sample.richness_range[0]
     nearer = np.flatnonzero(z < z_max)
-    count = max(np.sum(z[nearer] >= z_min) // 2, _FEWEST_FOR_A_LIMIT)
+    count = max(int(np.sum(z[nearer] >= z_min)) // 2, _FEWEST_FOR_A_LIMIT)
     far = richness[nearer[np.argsort(z[nearer])[-count:]]]
     # With no sharp cut, the floor is the least value but for a few strays.
     cut = _sharp_cut(richness)
