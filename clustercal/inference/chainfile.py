@@ -41,7 +41,10 @@ class ChainFile:
     comments: list[str]
 
     def column(self, name: str) -> FloatArray:
-        """Return one column."""
+        """Return one column. The earliest chains call their posterior ``like``."""
+        name = "like" if name == "post" and name not in self.columns else name
+        if name not in self.columns:
+            raise InputError(f"{self.path} has no column {name}. Restore what CosmoSIS wrote.")
         return self.rows[:, self.columns.index(name)]
 
     def ini(self, part: str) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
 from clustercal.inference.chainfile import (
+    FORMAT_KEY,
     INPUTS,
     ChainFile,
     metadata_of,
@@ -143,7 +144,7 @@ def _from_weighted(files: Sequence[ChainFile], names: list[str], sampler: str) -
     weights = np.concatenate(parts)
     ess = weights.sum()
     problem = ""
-    if sampler in NESTED_SAMPLERS and any("complete" not in file.metadata for file in files):
+    if sampler in NESTED_SAMPLERS and not all(map(_finished, files)):
         problem = "the run did not finish"
     elif any(map(_stopped_at_cap, files)):
         problem = "the run stopped at its cap"
@@ -159,6 +160,17 @@ def _from_weighted(files: Sequence[ChainFile], names: list[str], sampler: str) -
         np.full(len(names), ess),
         problem,
     )
+
+
+def _finished(file: ChainFile) -> bool:
+    """Say whether a nested sampler ended. Before 3.0, CosmoSIS then wrote only their number."""
+    counted = file.metadata.get("nsample") == str(len(file.rows))
+    return "complete" in file.metadata or (counted and FORMAT_KEY not in file.metadata)
+
+
+def _last_samples(file: ChainFile) -> ChainFile:
+    """Drop the earlier sets of samples, which old nested samplers wrote before the final one."""
+    return replace(file, rows=file.rows[-int(file.metadata.get("nsample", 0)) :])
 
 
 def _stopped_at_cap(file: ChainFile) -> bool:
@@ -262,7 +274,10 @@ def _join(files: Sequence[ChainFile]) -> Chain:
     names, sampler = first.columns[: int(first.metadata["n_varied"])], first.metadata["sampler"]
     if sampler in MARKOV_SAMPLERS:
         chain = _from_markov(files, names, sampler)
-    elif sampler in NESTED_SAMPLERS + PRIOR_SAMPLERS:
+    elif sampler in NESTED_SAMPLERS:
+        files = list(map(_last_samples, files))
+        chain = _from_weighted(files, names, sampler)
+    elif sampler in PRIOR_SAMPLERS:
         chain = _from_weighted(files, names, sampler)
     elif sampler in POINT_SAMPLERS:
         chain = _from_single_point(first, names, sampler)
@@ -272,4 +287,4 @@ def _join(files: Sequence[ChainFile]) -> Chain:
             f"{first.path} is from the {sampler} sampler, and clustercal reads only {known}. "
             "Use cosmosis-postprocess."
         )
-    return replace(chain, file=first)
+    return replace(chain, file=files[0])

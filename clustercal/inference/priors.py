@@ -1,7 +1,5 @@
 """The mean and covariance of some parameters, from a table or from another analysis's chain."""
 
-import contextlib
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,12 +13,11 @@ from clustercal.data.correlations import is_positive_definite
 from clustercal.errors import InputError, suggest
 from clustercal.inference.chainfile import metadata_of
 from clustercal.inference.chains import read_chains
+from clustercal.inference.other_chains import Columns, by_meaning, our_name, read_getdist_chain
 from clustercal.parameters import COSMOLOGY_SECTION
 
 MOST_PARAMETERS = 200
-_BURN_IN = 0.3
 _PRIOR_COLUMNS = ["parameter", "mean", "sd"]
-_COSMOMC_NAMES = {"omega_m": "omegam", "sigma_8": "sigma8", "n_s": "ns"}
 
 
 class Gaussian(NamedTuple):
@@ -35,6 +32,12 @@ def full_key(name: str) -> str:
     """Return ``section.name``. A name without a section is a cosmological parameter."""
     name = name.strip().lower().replace("--", ".")
     return name if "." in name else f"{COSMOLOGY_SECTION}.{name}"
+
+
+def our_key(key: str) -> str:
+    """Return a `full_key` with our spelling of a cosmological name, such as sigma_8 for sigma8."""
+    section, _, name = key.partition(".")
+    return full_key(our_name(name)) if section == COSMOLOGY_SECTION else key
 
 
 def _checked(path: Path, found: Gaussian) -> Gaussian:
@@ -86,7 +89,7 @@ def read_prior_table(path: Path, wanted: Sequence[str] = ()) -> Gaussian:
     return _checked(path, Gaussian([keys[row] for row in rows], mean[rows], covariance))
 
 
-def _from_cosmosis(path: Path) -> tuple[dict[str, FloatArray], FloatArray]:
+def _from_cosmosis(path: Path) -> tuple[Columns, FloatArray]:
     chain = read_chains([path])[0]
     if not chain.converged:
         raise InputError(f"{path} gives no prior: {chain.problem}. Use a chain that has converged.")
@@ -95,41 +98,23 @@ def _from_cosmosis(path: Path) -> tuple[dict[str, FloatArray], FloatArray]:
             f"{path} is blind, so its values are shifted, and would shift this fit. Use a chain "
             "of data that are not blind."
         )
-    columns, weights = chain.every_column()
-    return {name.replace("--", "."): each for name, each in columns.items()}, weights
-
-
-def _from_getdist(path: Path) -> tuple[dict[str, FloatArray], FloatArray]:
-    """Read all the numbered files of a chain from CosmoMC or Cobaya, such as Planck's."""
-    from getdist import loadMCSamples  # slow to import
-
-    root = re.sub(r"([_.]\d+)?\.txt$", "", str(path.resolve()))
-    try:
-        with contextlib.redirect_stdout(None):
-            samples = loadMCSamples(root, no_cache=True, settings={"ignore_rows": _BURN_IN})
-    except Exception as error:  # GetDist raises many kinds.
-        raise InputError(
-            f"{path} is no chain of CosmoSIS, CosmoMC or Cobaya ({error}). Give one, with its "
-            ".paramnames or .updated.yaml beside it."
-        ) from error
-    found = dict(zip(samples.getParamNames().list(), samples.samples.T, strict=True))
-    found |= {ours: found[theirs] for ours, theirs in _COSMOMC_NAMES.items() if theirs in found}
-    if "H0" in found:
-        found["h0"] = found.pop("H0") / 100
-        for name in found.keys() & {"omegabh2", "ombh2"}:
-            found["omega_b"] = found[name] / found["h0"] ** 2
-    if "logA" in found:
-        found["a_s"] = 1e-10 * np.exp(found["logA"])
-    return {full_key(name): each for name, each in found.items()}, samples.weights
+    return chain.every_column()
 
 
 def read_prior_chain(path: Path, wanted: Sequence[str]) -> Gaussian:
     """Return the moments of a chain's parameters, marginalised over all others."""
     with reading(path):
         pass
-    columns, weights = (_from_cosmosis if "n_varied" in metadata_of(path) else _from_getdist)(path)
-    for key in set(wanted) - set(columns):
-        raise InputError(f"{path} has no samples of {key}. {suggest(key, columns)}")
-    values = np.array([columns[key] for key in wanted])
+    read = _from_cosmosis if "n_varied" in metadata_of(path) else read_getdist_chain
+    given, weights = read(path)
+    prefix = f"{COSMOLOGY_SECTION}."
+    columns = by_meaning({full_key(name).removeprefix(prefix): x for name, x in given.items()})
+    values = []
+    for key in wanted:
+        name, ours = (each.removeprefix(prefix) for each in (key, our_key(key)))
+        if name not in columns and ours not in columns:
+            raise InputError(f"{path} has no samples of {name}. {suggest(name, columns)}")
+        values.append(columns[name if name in columns else ours])
+    mean = np.average(values, axis=1, weights=weights)
     covariance = np.atleast_2d(np.cov(values, aweights=weights, ddof=0))
-    return _checked(path, Gaussian(list(wanted), values @ weights / weights.sum(), covariance))
+    return _checked(path, Gaussian(list(wanted), mean, covariance))
