@@ -10,7 +10,7 @@ from scipy.linalg import block_diag
 
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.catalogs.columns import plain, row_list
+from clustercal.catalogs.columns import plain, row_list, sentinels
 from clustercal.catalogs.numbers import NumberTable, read_matrix
 from clustercal.catalogs.tables import file_format, reading
 from clustercal.clustering.samples import bin_index, unrounded_edges
@@ -270,6 +270,7 @@ def _table_rows(path: Path, source: LensingFiles) -> _Rows:
     if comoving != same_frame:
         raise InputError(f"{path}: {inner} and {name} must both be physical, or both comoving.")
     value = table.column(name, "DeltaSigma")
+    value[sentinels(value)] = np.nan
     if source.covariance:
         covariance = read_matrix(source.covariance, (len(value), len(value)), blanks=True)
     else:
@@ -349,7 +350,8 @@ def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
     value, covariance = _in_our_unit(file.mean[index], file.covariance.get_block(index), path)
     bins = np.strings.mod("%.10g", np.hstack([z, 10**richness])).astype(float)
     notes = [_NO_BOOST, f"Used: {kind}, in annuli from each bin_radius's {source.sacc_annuli}"]
-    return _Rows(bins, *radii.T, value, covariance, np.full((len(z), 2), np.nan), notes)
+    boost = np.full((len(z), 2), np.nan)
+    return _Rows(bins, radii[:, 0], radii[:, 1], value, covariance, boost, notes)
 
 
 def _annuli(centre: FloatArray, edges: FloatArray, all_centres: FloatArray) -> FloatArray:

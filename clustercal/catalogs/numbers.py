@@ -4,6 +4,7 @@ import io
 import re
 import warnings
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -53,19 +54,23 @@ class NumberTable:
             raise InputError(f"{path}: has two columns named {min(twice)}. Rename one.")
         if not any(len(each[given[0]]) for each in chunks):
             raise InputError(f"{path}: has no rows. Add them below the column names.")
-        self._values = {
-            name: np.concatenate([as_numbers(each[key]) for each in chunks]).astype(float)
+        self._cells = {
+            name: [each[key] for each in chunks]
             for name, key in zip(self.names, given, strict=True)
         }
 
     def column(self, name: str, what: str) -> FloatArray:
-        """Return a column, with NaN wherever it holds no number."""
+        """Return a column, with NaN wherever it is blank."""
         if name not in self.names:
             raise InputError(
                 f"{self.path}: no column {name} among {', '.join(self.names)}. Add it: {what}."
             )
         self.used.add(name)
-        return self._values[name]
+        values = np.concatenate([as_numbers(each) for each in self._cells[name]]).astype(float)
+        cells = zip(chain(*self._cells[name]), np.isnan(values), strict=True)
+        garbled = [failed and any(map(str.isdigit, str(cell))) for cell, failed in cells]
+        self.refuse(np.array(garbled), f"{name} is not a number", "Write it as in -1.25e3.")
+        return values
 
     def get(
         self, name: str, low: float, high: float, what: str, rows: BoolArray | bool = True

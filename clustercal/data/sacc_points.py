@@ -126,7 +126,7 @@ def _take_separations(data: DataSet, edit: Edit) -> DataSet:
         own = replace(own, cell=own.cell[:, keep])
     measured = replace(
         measured,
-        rows=SeparationRows(**columns | {"xi": edit.value}),
+        rows=replace(SeparationRows(**columns), xi=edit.value),
         jackknife_error=measured.jackknife_error[keep],
         factors=own,
         realisations=None if measured.realisations is None else measured.realisations[:, keep],

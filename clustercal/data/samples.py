@@ -281,7 +281,7 @@ def binned_sample(
     j: int,
     z: tuple[float, float],
     richness: tuple[float, float],
-    count: int,
+    count: float,
     sigma_z: float = 0.0,
 ) -> Sample:
     """Return a sample that fills its bin evenly, in z and in ln(richness).

@@ -15,6 +15,7 @@ from clustercal.host.block import read_parameters
 from clustercal.host.guards import stages_of
 from clustercal.host.outputs import file_digest
 from clustercal.host.patches import module_functions
+from clustercal.host.pipeline import PipelinePosterior
 from clustercal.host.stage import Setup, Stage
 from clustercal.inference.chainfile import metadata_of
 from clustercal.inference.likelihood import build_likelihood
@@ -61,6 +62,7 @@ def _data_behind(chain: Path, files: list[str]) -> list[DataSet]:
         ) from error
     logs.set_level(verbosity)  # Loading a pipeline mutes CosmoSIS.
     behind = [survey.posterior.data for survey in result.surveys]
+    assert isinstance(result.posterior, PipelinePosterior)
     for stage in stages_of(result.posterior.pipeline):
         behind += getattr(stage, "data_behind", [])
     for file, other in product(files, behind):

@@ -16,7 +16,7 @@ params:
     type: str
     default: ''
   chain:
-    meaning: Or one file of a chain from CosmoSIS, CosmoMC or Cobaya
+    meaning: Or one file of a chain from CosmoSIS, CosmoMC, Cobaya or MontePython
     type: str
     default: ''
   parameters:

@@ -195,7 +195,7 @@ def test_no_column_that_looks_like_a_correction_is_passed_over(name):
 def test_rows_that_no_fit_could_use_are_left_out_and_named(matrix):
     others = [
         [0.2, 0.4, 20, 40, 0, 0.1, 300, 90],
-        [0.2, 0.4, 20, 40, 0.25, 0.5, np.nan, np.nan],
+        [0.2, 0.4, 20, 40, 0.25, 0.5, -999, 1],
         [0.2, 0.4, 20, 40, 2, 4, 0, 0],
         [0.1, 0.2, 100, 200, 0.5, 1, np.nan, 1],
     ]
@@ -208,6 +208,12 @@ def test_rows_that_no_fit_could_use_are_left_out_and_named(matrix):
     first, second = data.profiles.stacks
     assert (first.boost.value.tolist(), first.source_z, second.boost) == ([1.2], 0.9, None)
     assert "rows 4, 5, 6, 7" in summary(data)
+
+
+def test_a_mistyped_number_is_not_taken_for_an_empty_row():
+    Path("stacks.csv").write_text(Path("stacks.csv").read_text().replace(",50,", ",(50),"))
+    with pytest.raises(InputError, match="is not a number in row 1"):
+        measure("stacks.ini")
 
 
 def test_an_empty_annulus_in_sacc_is_left_out():
