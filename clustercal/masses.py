@@ -24,11 +24,12 @@ from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.files import Outputs
 from clustercal.halos.definitions import CRITICAL_OVERDENSITIES
+from clustercal.report.headline import mass_at_pivot
 from clustercal.report.relation import Relation
 from clustercal.report.results import Result, load_results, pipeline_options
-from clustercal.report.verdict import failures, findings
+from clustercal.report.verdict import findings, require_quotable, rests_on_prior
 
-BEYOND_RICHNESS, BEYOND_REDSHIFT, NO_MASS = 1, 2, 4
+BEYOND_RICHNESS, BEYOND_REDSHIFT, NO_MASS, FROM_PRIOR = 1, 2, 4, 8
 MAX_Z = 8.0
 BLIND_COLUMN = "M200M_BLIND"
 COLUMNS = ("M200M", "M200M_ERR", "M200M_ERR_CALIBRATION", "M200M_FLAG")
@@ -64,16 +65,20 @@ class Columns:
     z: str = ""
 
 
-def mass_columns(relation: Relation, richness: FloatArray, z: FloatArray) -> dict[str, Any]:
+def mass_columns(
+    result: Result, relation: Relation, richness: FloatArray, z: FloatArray
+) -> dict[str, Any]:
     """Return the mean mass of each cluster in Msun, its total and calibration errors, and a flag.
 
     Each error is the mass times the standard deviation of its logarithm.
     """
     valid = (richness > 0) & np.isfinite(richness) & (z > 0) & (z < MAX_Z)
-    found = relation.at(np.where(valid, richness, 1.0), np.where(valid, z, 0.0))
+    richness, z = np.where(valid, richness, 1.0), np.where(valid, z, 0.0)
+    found = relation.at(richness, z)
     mass = np.where(valid, np.exp(found.ln_mass), np.nan)
     flag = BEYOND_RICHNESS * (bin_index(richness, relation.richness_range) < 0)
     flag += BEYOND_REDSHIFT * (bin_index(z, relation.z_range) < 0)
+    flag += FROM_PRIOR * rests_on_prior(result, richness, z)
     errors = mass * np.hypot(found.error, found.scatter), mass * found.error
     flag = np.where(valid, flag, NO_MASS).astype(np.int16)
     return dict(zip(COLUMNS, (mass, *errors, flag), strict=True))
@@ -194,10 +199,7 @@ def _calibration(
             f"The model of {chain} has no mass-richness relation. Use a chain of a pipeline that "
             "fits one, such as pipelines/mass_richness.ini."
         )
-    if reasons := failures(result):
-        raise InputError(
-            f"The fit of {chain} cannot be quoted, so it gives no masses. {' '.join(reasons)}"
-        )
+    require_quotable(result)
     return own, own.relation
 
 
@@ -236,6 +238,26 @@ def _write(table: Table, output: Path, outputs: Outputs, options: dict[str, Any]
             ) from error
 
 
+def _header(result: Result, origin: str) -> dict[str, Any]:
+    """Return where the masses come from, the cosmology that they assume, and their scatter."""
+    found = mass_at_pivot(result)
+    cosmology, slopes = found["cosmology"], found["slopes"]
+    numbers = {
+        "CAL_OM": cosmology["omega_m"],
+        "CAL_SIG8": cosmology["sigma_8"],
+        "CAL_H0": cosmology["h0"],
+        "CAL_DOM": slopes["omega_m"],
+        "CAL_DSIG": slopes["sigma_8"],
+        "CAL_SCAT": found["scatter"],
+    }
+    text = (
+        "; at Omega_m = {:.4g}, sigma_8 = {:.3f}, h = {:.4g}; slopes of ln M with ln Omega_m "
+        "{:.2f} and with ln sigma_8 {:.2f}; scatter of ln M {:.2f}".format(*numbers.values())
+    )
+    known = {key: round(value, 4) for key, value in numbers.items() if np.isfinite(value)}
+    return {"MASSCAL": ascii(origin)[1:-1] + text} | known
+
+
 def run(
     chain: str | Path,
     catalog: str | Path,
@@ -257,9 +279,9 @@ def run(
     table, richness, z = _read(catalog, _as_measured(wanted, catalog, result.posterior.data))
     outputs = _outputs(output, table.colnames)
     _require_same_unit(catalog, richness, relation)
-    added = mass_columns(relation, richness, z)
+    added = mass_columns(result, relation, richness, z)
     if definition:
-        other = mass_columns(relation.converted(definition, result.cosmology), richness, z)
+        other = mass_columns(result, relation.converted(definition, result.cosmology), richness, z)
         added |= zip(CONVERTED[definition], other.values(), strict=False)
     for name, values in added.items():
         table[name] = values
@@ -267,7 +289,7 @@ def run(
     ranges = "richness {:.4g} to {:.4g} and z {:g} to {:g}".format(
         *relation.richness_range, *relation.z_range
     )
-    table.meta["MASSCAL"] = ascii(f"clustercal, from {chain.name}, for {ranges}")[1:-1]
+    table.meta.update(_header(result, f"clustercal, from {chain.name}, for {ranges}"))
     if result.posterior.data.blind:
         table[BLIND_COLUMN] = True  # Not every format has a header.
     _write(table, output, outputs, options)
@@ -278,7 +300,9 @@ def run(
     print(
         f"Wrote {len(table):,} rows to {output}. The calibration holds for {ranges}:\n"
         f"{np.sum(flag == 0):>10,} rows lie within it (M200M_FLAG 0)\n"
-        f"{np.sum(flag & BEYOND_RICHNESS > 0):>10,} are extrapolated in richness (1 or 3)\n"
-        f"{np.sum(flag & BEYOND_REDSHIFT > 0):>10,} are extrapolated in redshift (2 or 3)\n"
-        f"{np.sum(flag == NO_MASS):>10,} have no valid richness or redshift, and so no mass (4)"
+        f"{np.sum(flag & BEYOND_RICHNESS > 0):>10,} are extrapolated in richness (1)\n"
+        f"{np.sum(flag & BEYOND_REDSHIFT > 0):>10,} are extrapolated in redshift (2)\n"
+        f"{np.sum(flag & FROM_PRIOR > 0):>10,} rest on a slope that its prior sets (8)\n"
+        f"{np.sum(flag == NO_MASS):>10,} have no valid richness or redshift, and so no mass (4)\n"
+        "A row's flag is the sum of those that apply."
     )

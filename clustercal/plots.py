@@ -69,7 +69,7 @@ def _pick(results: Sequence[Result], plots: Sequence[Plot], name: str, needs: st
 
 
 def mass_richness(chains: Chains) -> Plot:
-    """Draw mean M200m in Msun against richness, with single bins and published relations."""
+    """Draw mean M200m in Msun (for gas, M500c), with single bins and published relations."""
     results = _surveys(chains)
     plots = mass_figures.relation_plot(results)
     return _pick(results, plots, "mass_richness", "a converged chain whose model has masses")

@@ -6,7 +6,7 @@ from astropy.table import Table
 
 from clustercal import masses, read_chains
 from clustercal.errors import InputError
-from tests.fitted import CHAIN, fitted_folder
+from tests.fitted import CHAIN, quotable_folder
 from tests.pipelines import SHORT, run
 
 ROWS = """ID;Lambda;Redshift;Dec;Code
@@ -21,7 +21,7 @@ ROWS = """ID;Lambda;Redshift;Dec;Code
 
 @pytest.fixture(autouse=True)
 def catalog(tmp_path_factory, tmp_path, monkeypatch):
-    monkeypatch.chdir(fitted_folder(tmp_path_factory.getbasetemp()))
+    monkeypatch.chdir(quotable_folder(tmp_path_factory.getbasetemp()))
     (tmp_path / "in.csv").write_text(ROWS)
     return tmp_path / "in.csv"
 
@@ -35,7 +35,10 @@ def test_each_row_gets_the_chains_mass_with_errors_and_a_flag(catalog, tmp_path)
     assert np.log(mass) == pytest.approx(each.mean())
     assert calibration / mass == pytest.approx(each.std())
     assert total / mass == pytest.approx(np.sqrt(each.var() + np.mean(sigma**2)))
-    assert table["M200M_FLAG"].tolist() == [0, 0, 1, 3, 4, 4]
+    assert (table["M200M_FLAG"] % masses.FROM_PRIOR).tolist() == [0, 0, 1, 3, 4, 4]
+    assert (table.meta["CAL_OM"], table.meta["CAL_SIG8"]) == pytest.approx((0.309, 0.816), abs=1e-3)
+    assert table.meta["CAL_SCAT"] == pytest.approx(np.sqrt(np.mean(sigma**2)), abs=1e-3)
+    assert f"with ln sigma_8 {table.meta['CAL_DSIG']:.1f}"[:-1] in table.meta["MASSCAL"]
     assert table["M200M"].mask.tolist() == [False] * 4 + [True] * 2
 
 
@@ -56,7 +59,7 @@ def test_columns_can_be_named_and_an_earlier_output_replaced(tmp_path):
         names = ["clusters.richness=NGAL", "clusters.z=ZP"]
         masses.run(CHAIN, tmp_path / "in.fits", tmp_path / "out.h5", names)
     [row] = Table.read(tmp_path / "out.h5")
-    assert np.log(row["M200M"]) == pytest.approx(33.93, abs=0.03)
+    assert np.log(row["M200M"]) == pytest.approx(read_chains([CHAIN])[0].mean[0])
     assert row["MAGS"].tolist() == [1, 2]
 
 

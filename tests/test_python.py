@@ -10,7 +10,7 @@ import pytest
 
 import clustercal
 from clustercal.inference.posterior import Posterior
-from tests.fitted import fitted_folder
+from tests.fitted import quotable_folder
 from tests.pipelines import NUISANCE, SDSS, WITH_COUNTS
 
 SLOW = {"measure_wtheta", "write_report"}  # run by tests/validation/test_example.py
@@ -42,7 +42,7 @@ def test_the_examples_run():
 
 
 def test_the_examples_that_need_a_chain_run(tmp_path_factory, monkeypatch):
-    monkeypatch.chdir(fitted_folder(tmp_path_factory.getbasetemp()))
+    monkeypatch.chdir(quotable_folder(tmp_path_factory.getbasetemp()))
     for name in sorted(OF_A_CHAIN):
         run_examples(getattr(clustercal, name))
 

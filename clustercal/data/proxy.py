@@ -4,6 +4,10 @@ import math
 import re
 from dataclasses import dataclass
 
+import numpy as np
+
+from clustercal.arrays import BoolArray, FloatArray
+
 PIVOT_RICHNESS = 35.0
 PIVOT_Z = 0.25
 # Below this many galaxies, clusters and halos match poorly.
@@ -70,3 +74,21 @@ class Proxy:
 
 
 RICHNESS = Proxy()
+
+
+def pivot_coordinates(richness: FloatArray | float, z: FloatArray | float) -> FloatArray:
+    """Return ln(richness) and ln(1 + z), in which relations are linear, on a last axis."""
+    return np.stack(np.broadcast_arrays(np.log(richness), np.log1p(z)), axis=-1)
+
+
+def is_central(
+    pivot: tuple[float, float], clusters: FloatArray, weight: FloatArray | None = None
+) -> BoolArray:
+    """Say whether a pivot's richness, and its redshift, lie within one sigma of the clusters' mean.
+
+    Further out, the error of a slope adds more to that of the mass than the amplitude's does.
+    `clusters` are their `pivot_coordinates`.
+    """
+    mean = np.average(clusters, axis=0, weights=weight)
+    variance = np.average((clusters - mean) ** 2, axis=0, weights=weight)
+    return (pivot_coordinates(*pivot) - mean) ** 2 <= variance

@@ -10,7 +10,7 @@ from cosmosis.runtime.parameter import Parameter as GivenParameter
 from cosmosis.runtime.prior import Prior
 
 from clustercal.data import DataSet, read_datavector
-from clustercal.errors import InputError, suggest
+from clustercal.errors import InputError
 from clustercal.files import split_paths
 from clustercal.host.stage import Setup, SharedOptions, Stage, read_options, survey_setup
 from clustercal.inference.surveys import (
@@ -94,8 +94,6 @@ def pipeline_setups(pipeline: LikelihoodPipeline) -> list[Setup]:
         raise InputError("[clustercal] has no data_file. Add a line `data_file = ...` to it.")
     files = split_paths(shared.data_file)
     surveys = [read_datavector(file) for file in files]
-    for name in set(shared.tie) - set(NUISANCES):
-        raise InputError(f"[clustercal] tie cannot take {name}. {suggest(name, NUISANCES)}")
     if len(files) == 1:
         return [survey_setup(pipeline, shared, files[0], surveys[0], SurveyNames())]
     if shared.lensing_file:

@@ -10,6 +10,17 @@ from clustercal.errors import InputError
 _TOLERATED = 0.1
 
 
+def distant_correlation(data: DataSet) -> tuple[float, float] | None:
+    """Return the mean xi of clusters so distant that only a mask adds any, and its error."""
+    measured = data.line_of_sight
+    if not (
+        measured and (far := (measured.rows.pi_min > DISTANT) & (measured.galaxy_ends == 0)).any()
+    ):
+        return None
+    weight = 1 / measured.rows.shot_variance[far]
+    return float(np.average(measured.rows.xi[far], weights=weight)), float(weight.sum() ** -0.5)
+
+
 def require_sound_mask(data: DataSet, statistic: str) -> None:
     """Refuse a footprint that the catalogue drew, unless distant pairs show that it is good."""
     if data.line_of_sight and data.line_of_sight.uneven_depth:
@@ -21,11 +32,8 @@ def require_sound_mask(data: DataSet, statistic: str) -> None:
     if not data.survey.edge_from_clusters:
         return
     found = "Without xi(R, pi) at large pi, nothing shows whether it has any"
-    measured = data.line_of_sight
-    if measured and (far := (measured.rows.pi_min > DISTANT) & (measured.galaxy_ends == 0)).any():
-        rows, angles = measured.rows, data.require("wtheta")
-        weight = 1 / rows.shot_variance[far]
-        mask, error = np.average(rows.xi[far], weights=weight), weight.sum() ** -0.5
+    if distant := distant_correlation(data):
+        (mask, error), angles = distant, data.require("wtheta")
         w = np.average(angles.w, weights=angles.error**-2)
         if np.hypot(mask, error) < _TOLERATED * w:
             return

@@ -13,7 +13,7 @@ from clustercal.errors import InputError
 log = logging.getLogger("clustercal")
 
 MAX_SURVEYS = 6
-# The sections of a relation, which surveys of one observable share.
+# The sections of a relation, which the parts of one catalogue share.
 RELATIONS = ("mass_richness", "richness_mass", "occupation", "bias_richness")
 OPTICAL_SECTIONS = ("selection_bias", "projection", "assembly_bias")
 # Those that belong to one survey, unless the user ties them.
@@ -58,25 +58,48 @@ class SurveyNames:
         return self.section(section) + separator + rest
 
 
+def _same_catalogue(a: DataSet, b: DataSet) -> bool:
+    """Say whether two surveys were cut from one file, which its richest cluster identifies."""
+    return a.survey.richest is not None and a.survey.richest == b.survey.richest
+
+
 def join_surveys(
     surveys: Sequence[DataSet], tied: Collection[str] = (), given: Collection[str] = ()
 ) -> list[tuple[SurveyNames, DataSet]]:
-    """Return each survey's names, and its data at the pivot of the first with its observable.
+    """Return each survey's names and data; at an earlier survey's pivot, if they share a section.
 
-    Surveys of one observable share the `tied` sections, and the `RELATIONS` except where `given`,
-    the sections of the values file, has one of a survey's own.
+    Surveys of one observable share the `tied` sections: photoz for all, or photoz_2 for the second.
+    Parts of one catalogue also share the `RELATIONS`, except where `given`, the sections of the
+    values file, has one of a survey's own. Two finders' richnesses differ, whatever their name.
     """
-    joined = [(SurveyNames(), surveys[0])]
+    joined, used = [(SurveyNames(), surveys[0])], set()
     for number, data in enumerate(surveys[1:], 2):
         own = {name: f"{name}_{number}" for name in (*RELATIONS, *NUISANCES, *_BINNED)}
         alike = [each for each in joined if each[1].proxy.is_same(data.proxy)]
-        for names, first in alike[:1]:
-            shared = [*tied, *(name for name in RELATIONS if own[name] not in given)]
-            own |= {name: names.section(name) for name in shared}
+        twins = [each for each in alike if _same_catalogue(each[1], data)]
+        shared = {}
+        for name in (*RELATIONS, *NUISANCES):
+            if alike and (asked := {name, own[name]} & set(tied)):
+                if own[name] in given:
+                    raise InputError(
+                        f"[clustercal] tie shares [{name}], but the values file has "
+                        f"[{own[name]}]. Remove one of them."
+                    )
+                shared[name] = alike[0]
+                used |= asked
+            elif twins and name in RELATIONS and own[name] not in given:
+                shared[name] = twins[0]
+        for name, (names, first) in shared.items():
+            own[name] = names.section(name)
             # A mock's truth is stated at its own pivot.
             truth = data.truth if data.proxy == first.proxy else {}
             data = replace(data, proxy=first.proxy, truth=truth)
         joined.append((SurveyNames(number, own), data))
+    for name in sorted(set(tied) - used):
+        raise InputError(
+            f"[clustercal] tie cannot share {name}. It takes {', '.join(RELATIONS + NUISANCES)}, "
+            "for surveys whose observables have one label, selection and unit."
+        )
     return joined
 
 

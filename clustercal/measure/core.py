@@ -41,7 +41,9 @@ def measure_statistics(
     """Count and estimate, with the jackknife as covariance. Arguments are `measure_catalogue`'s."""
     inputs, paired, notes = pair_on_one_sky(inputs, settings)
     bins = settings.bins
-    proxy = describe_proxy(paired.clusters, settings.clusters, bins.pivot, bins.pivot_z)
+    proxy = describe_proxy(
+        paired.clusters, settings.clusters, bins.pivot, bins.pivot_z, bins.richness
+    )
     notes += proxy_notes(proxy)
     centres, fewer = _patch_centres(paired, settings, centres)
     galaxies = pair_galaxies(inputs, settings, paired, centres)

@@ -1,5 +1,7 @@
 """Describe a catalogue's observable, and choose its pivot."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from clustercal.arrays import FloatArray
@@ -7,7 +9,14 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.columns import RICHNESS as USUAL_NAMES
 from clustercal.catalogs.columns import plain
 from clustercal.catalogs.loading import ClusterFile
-from clustercal.data.proxy import PIVOT_RICHNESS, PIVOT_Z, Proxy
+from clustercal.data.proxy import (
+    PIVOT_RICHNESS,
+    PIVOT_Z,
+    RICHNESS,
+    Proxy,
+    is_central,
+    pivot_coordinates,
+)
 from clustercal.errors import InputError
 from clustercal.parameters import ALPHA, BETA, BOOST, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE, LN_A
 
@@ -15,11 +24,6 @@ from clustercal.parameters import ALPHA, BETA, BOOST, BOOST_RICHNESS_SLOPE, BOOS
 _GALAXIES = (4.0, 200.0)
 # A given pivot may lie this factor beyond the clusters. Further off, it is in another unit.
 _PIVOT_REACH = 4.0
-
-
-def _spans(values: FloatArray, usual: float, tail: float) -> bool:
-    low, high = np.quantile(values, [tail, 1 - tail])
-    return bool(low <= usual <= high)
 
 
 def _typical(values: FloatArray) -> float:
@@ -31,21 +35,28 @@ def describe_proxy(
     source: ClusterFile,
     pivot: float | None = None,
     pivot_z: float | None = None,
+    edges: Sequence[float] = (),
 ) -> Proxy:
-    """Return the observable of the measured clusters, with any pivots that the config gives."""
+    """Return the observable of the measured clusters, with any pivots that the config gives.
+
+    Other pivots are redMaPPer's where those are central, and else the medians. Both go by the
+    clusters that models describe, which the `edges` of the richness bins decide.
+    """
     values, z = (clusters[name].astype(float) for name in ("richness", "z"))
     counts = source.selection == "optical" and _GALAXIES[0] <= np.median(values) <= _GALAXIES[1]
-    # In another unit it is chance that puts 35 in the range, so the tails do not count.
-    usual = _spans(values, PIVOT_RICHNESS, 0.0 if counts else 0.1)
+    lower = [edge for edge in edges[:-1] if counts and RICHNESS.describes(edge, None)]
+    modelled = values >= min(lower, default=0)
+    modelled |= not modelled.any()
+    central = is_central((PIVOT_RICHNESS, PIVOT_Z), pivot_coordinates(values, z)[modelled])
     if pivot is None:
-        pivot = PIVOT_RICHNESS if usual else _typical(values)
+        pivot = PIVOT_RICHNESS if central[0] else _typical(values[modelled])
     elif not values.min() / _PIVOT_REACH <= pivot <= values.max() * _PIVOT_REACH:
         raise InputError(
             f"[bins] pivot = {pivot:g}, but the clusters span {values.min():.3g} to "
             f"{values.max():.3g}. Give it in their unit, or leave it out."
         )
     if pivot_z is None:
-        pivot_z = PIVOT_Z if _spans(z, PIVOT_Z, 0.0 if usual else 0.25) else _typical(z)
+        pivot_z = PIVOT_Z if central[1] else _typical(z[modelled])
     column = "" if plain(source.richness) in USUAL_NAMES[0] else source.richness
     return Proxy(pivot, pivot_z, source.selection, source.label or column, bool(counts))
 

@@ -25,6 +25,7 @@ from clustercal.report.comparison import (
 )
 from clustercal.report.figures import Style, styled
 from clustercal.report.footprint import footprint_plot
+from clustercal.report.headline import mass_at_pivot
 from clustercal.report.page import Finding, Item, Plot, Section, page_outputs, write_page
 from clustercal.report.results import AT_EDGE, BY_PRIOR, Result, load_results
 from clustercal.report.tables import Table
@@ -36,16 +37,15 @@ def _survey_summary(result: Result) -> dict[str, Any]:
         "data_file": result.posterior.data_file,
         "null_tests": [asdict(test) | {"p_value": test.p_value} for test in result.null_tests],
         "mass_at_pivot": None,
-        "ln_mass_at_pivot": {
-            name: {"mean": mean, "sd": sd} for name, (mean, sd) in result.masses_at_pivot.items()
-        },
+        "ln_mass_at_pivot": {},
+        "against_shared_relation": (test := result.against_shared) and test._asdict(),
         "bias": None,
     }
-    if result.relation:
-        values = (*result.relation.pivot, *result.relation.at_pivot)
-        summary["mass_at_pivot"] = dict(
-            zip(("richness", "z", "ln_m200m", "sd"), values, strict=True)
-        )
+    if result.relation and not failures(result.whole or result):
+        summary["mass_at_pivot"] = mass_at_pivot(result)
+        summary["ln_mass_at_pivot"] = {
+            name: {"mean": mean, "sd": sd} for name, (mean, sd) in result.masses_at_pivot.items()
+        }
     if (biases := result.biases) is not None:
         summary["bias"] = {
             sample.name: {"mean": column.mean(), "sd": column.std()}
@@ -64,6 +64,7 @@ def chain_summary(result: Result) -> dict[str, Any]:
         "blind": result.posterior.data.blind,
         "quotable": not failures(result),
         "failures": failures(result),
+        "reproduces": result.reproduces or None,
         "converged": chain.converged,
         "problem": chain.problem,
         "chi2": fit.chi2 if result.posterior.likelihoods_with("chi2") else None,
@@ -149,6 +150,7 @@ def _details(results: Sequence[Result], chosen: Sequence[str]) -> list[Section]:
             plot for n, each in numbered for plot in fit_figures.line_of_sight_plot(each, n)
         ],
         "Parameters": [
+            *listings.reproduction_tables(results),
             *listings.parameter_tables(results),
             *posterior_figures.corner_plots(results, chosen),
             *posterior_figures.marginals_plot(results),
@@ -212,7 +214,8 @@ def write_report(
 def _write(results: Sequence[Result], outputs: Outputs, chosen: Sequence[str]) -> None:
     print(*(finding.text for finding in verdict(results)), sep="\n")
     surveys = [survey for each in results for survey in each.surveys]
-    for table in (*listings.parameter_tables(results), *listings.mass_table(surveys)):
+    tables = listings.parameter_tables(results) + listings.reproduction_tables(results)
+    for table in tables + listings.mass_table(surveys):
         print(f"\n{table.caption}\n{table.text}", flush=True)
     chains = [chain_summary(result) for result in results]
     summary = chains[0] | {

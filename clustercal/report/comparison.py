@@ -81,6 +81,12 @@ def _moments(result: Result, names: list[str]) -> tuple[FloatArray, FloatArray]:
     return chain.weights @ values, np.atleast_2d(np.cov(values.T, aweights=chain.weights))
 
 
+def _fixed_apart(a: Result, b: Result) -> bool:
+    """Say whether two chains hold a cosmological parameter at different values."""
+    fixed, other = a.posterior.fixed, b.posterior.fixed
+    return any(x != other.get(k, x) for k, x in fixed.items() if k.startswith(COSMOLOGY_SECTION))
+
+
 def tensions(results: Sequence[Result]) -> list[dict[str, Any]]:
     """Return the tension of each two chains of different data, in what both of them constrain.
 
@@ -103,8 +109,8 @@ def tensions(results: Sequence[Result]) -> list[dict[str, Any]]:
                 r.roles[name] == BY_PRIOR or r.posterior.priors[name].gaussian for r in (a, b)
             )
         ]
-        if a.posterior.data.proxy != b.posterior.data.proxy:
-            # An amplitude means something else at another pivot.
+        if a.posterior.data.proxy != b.posterior.data.proxy or _fixed_apart(a, b):
+            # An amplitude means something else at another pivot, or in another cosmology.
             names = [name for name in names if name.startswith(COSMOLOGY_SECTION)]
         if not names or (_files(a) & _files(b) and a.fitted_statistics & b.fitted_statistics):
             continue

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,15 @@ from clustercal.arrays import SQUARE_DEGREE
 from clustercal.data import DataSet
 from clustercal.data.dataset import shown_count
 from clustercal.halos.definitions import CONCENTRATION_ERROR, CRITICAL_OVERDENSITIES
+from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.report.page import Finding, Item, Listing
-from clustercal.report.published import is_catalogue, published_relations
-from clustercal.report.relation import has_power_law
+from clustercal.report.published import (
+    all_relations,
+    is_catalogue,
+    published_relations,
+    published_results,
+)
+from clustercal.report.relation import POWER_LAW, has_power_law
 from clustercal.report.results import AT_EDGE, BY_PRIOR, CLUSTERING, Result
 from clustercal.report.tables import (
     CODE_NAME,
@@ -21,10 +28,11 @@ from clustercal.report.tables import (
     interval,
     probability,
     richness_bin,
+    symbol,
     with_error,
     with_unit,
 )
-from clustercal.report.verdict import failures
+from clustercal.report.verdict import unquotable_label
 
 _SAMPLERS = {
     "emcee": "emcee: Foreman-Mackey et al. (2013)",
@@ -73,7 +81,7 @@ def parameter_tables(results: Sequence[Result]) -> list[Table]:
         chain = result.chain
         columns = {
             "Parameter": [with_unit(name) for name in chain.names],
-            "Prior": [prior.text for prior in result.posterior.priors.values()],
+            "Prior": [prior.text for prior in result.priors.values()],
         }
         values = list(map(with_error, chain.mean, result.sd))
         if result.is_point:
@@ -81,8 +89,8 @@ def parameter_tables(results: Sequence[Result]) -> list[Table]:
             caption = f"The point of {result.label}, with Gaussian errors. It is not a posterior."
         elif chain.converged:
             name, columns["Posterior"] = "parameters", values
-            caption = f"Priors and posteriors (mean ± standard deviation) of {result.label}."
-            caption += " It fails the verdict, and is not to be quoted." * bool(failures(result))
+            caption = f"Priors and posteriors (mean ± standard deviation) of {result.label}"
+            caption += f"{unquotable_label(result)}."
         else:
             continue
         if truth := result.truth:
@@ -102,18 +110,71 @@ def parameter_tables(results: Sequence[Result]) -> list[Table]:
     return tables
 
 
+def _beside_the_paper(result: Result) -> list[tuple[str, Any, Any]]:
+    """Return each quantity that a reproduced paper gives, with our mean and error and with its."""
+    chain, relation = result.chain, result.relation
+    ours = (
+        dict(zip(chain.names, zip(chain.mean, chain.sd, strict=True), strict=True)) | result.derived
+    )
+    rows: list[tuple[str, Any, Any]] = [
+        (symbol(key), ours[key], theirs)
+        for name, theirs in published_results(result.reproduces).items()
+        if (key := f"{COSMOLOGY_SECTION}--{name}") in ours
+    ]
+    for paper in all_relations(result.assumed) if relation else ():
+        if relation and paper.source == result.reproduces:
+            amplitude, *slopes = zip(paper.mean, paper.error, strict=True)
+            mass = relation.at(*map(np.array, paper.pivot))
+            name = "ln M200m at richness {:g}, z = {:g}".format(*paper.pivot)
+            rows.append((name, (float(mass.ln_mass), float(mass.error)), amplitude))
+            rows += [
+                (symbol(x), ours[x], y)
+                for x, y in zip(POWER_LAW[1:], slopes, strict=True)
+                if x in ours
+            ]
+    return rows
+
+
+def reproduction_tables(results: Sequence[Result]) -> list[Table]:
+    """Return the parameters of each reproduction of a published analysis, beside the paper's."""
+    tables = []
+    for index, result in enumerate(results):
+        data = result.posterior.data
+        if not (result.reproduces and result.chain.converged) or data.blind:
+            continue
+        rows = [[name, with_error(*x), with_error(*y)] for name, x, y in _beside_the_paper(result)]
+        caption = (
+            f"{result.label} beside the paper that it reproduces, whose mass is moved to this "
+            f"cosmology. The data of this fit: {data.origin or 'not stated'}."
+        )
+        header = ["Quantity", "This fit", result.reproduces]
+        tables += [Table("reproduction" + _suffix(results, index), caption, header, rows)] * bool(
+            rows
+        )
+    return tables
+
+
 def mass_table(results: Sequence[Result]) -> list[Table]:
     """Return the mean mass at each pivot, in each definition."""
     rows = [
         [
-            each.label + ", not to be quoted" * bool(failures(each.whole or each)),
+            each.label + unquotable_label(each),
             "{} {:g}, z = {:g}".format(each.relation.proxy.name, *each.relation.pivot),
-            *(with_error(*mass) for mass in each.masses_at_pivot.values()),
+            "{:.3f}, {:.3f}, {:.3f}".format(*each.assumed[:3]),
+            *(
+                with_error(*mass)
+                for mass in each.relation.in_each_definition(each.cosmology).values()
+            ),
         ]
         for each in results
         if each.relation
     ]
-    header = ["Chain", "Pivot", *(f"ln {name}" for name in ("M200m", *CRITICAL_OVERDENSITIES))]
+    header = [
+        "Chain",
+        "Pivot",
+        "Ωₘ, σ₈, h",
+        *(f"ln {name}" for name in ("M200m", *CRITICAL_OVERDENSITIES)),
+    ]
     caption = (
         "Mean masses in M☉. M200c and M500c are for NFW halos with the concentrations of Duffy et "
         f"al. (2008), whose error of {CONCENTRATION_ERROR:.0%} is included."
@@ -251,7 +312,7 @@ def citations(results: Sequence[Result]) -> list[Item]:
         if is_catalogue(posterior.data, "redmapper sdss|dr8"):
             works.append("SDSS redMaPPer: Rykoff et al. (2014); Rozo et al. (2015)")
         if result.relation:
-            published = published_relations(posterior.data, result.h0)
+            published = published_relations(posterior.data, result.assumed)
             works += [f"The calibration by {each.method}: {each.source}" for each in published]
     works.append("GetDist, for the contours: Lewis (2019)")
     return [Finding(f"{work}.") for work in dict.fromkeys(works)]

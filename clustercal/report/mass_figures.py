@@ -10,6 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from clustercal.arrays import FloatArray
+from clustercal.halos.definitions import convert_mass
 from clustercal.report.figures import (
     BAXTER,
     GREY,
@@ -21,21 +22,17 @@ from clustercal.report.figures import (
     log_y,
     panels,
 )
+from clustercal.report.headline import hydrostatic_bias
 from clustercal.report.page import Numbers, Plot
 from clustercal.report.points import MassPoints, mass_points, measured_biases
 from clustercal.report.posterior_figures import chain_key, legend_text
 from clustercal.report.published import published_relations
-from clustercal.report.relation import POWER_LAW, Masses, power_law
+from clustercal.report.relation import POWER_LAW, Masses, MassFunction, converted, power_law
 from clustercal.report.results import Result
 from clustercal.report.tables import interval
 
 _UNIT = 1e14  # Msun
 _MOST_IN_LEGEND = 4  # redshift slices
-
-
-def _columns(richness: FloatArray, z: Any, ln_mass: FloatArray) -> dict[str, Any]:
-    low, middle, high = np.exp(ln_mass)
-    return {"richness": richness, "z": z, "m200m_msun": middle, "low": low, "high": high}
 
 
 def _band(
@@ -87,30 +84,49 @@ def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
     data, z = results[first].posterior.data, np.array(relations[first].pivot[1])
     figure, [axes] = panels(1, size=(4.8, 3.7))
     numbers: Numbers = {}
+    # Gas samples are weighed in M500c.
+    definition = "M200m" if data.proxy.is_optical else "M500c"
+    column = f"{definition.lower()}_msun"
+
+    def shown(at: MassFunction, richness: FloatArray, index: int = first) -> Masses:
+        return converted(at, definition, results[index].cosmology)(richness, z)
+
+    def columns(richness: FloatArray, z: Any, ln_mass: FloatArray) -> dict[str, Any]:
+        low, middle, high = np.exp(ln_mass)
+        return {"richness": richness, "z": z, column: middle, "low": low, "high": high}
+
     for index, relation in relations.items():
         richness, label = np.geomspace(*relation.richness_range), legend_text(results[index])
         label = f"fit to {label}" if label == results[index].fitted_to else label
-        levels = _band(axes, richness, relation.at(richness, z), colour(index), literal(label))
-        numbers[label] = _columns(richness, z, levels)
+        masses = shown(relation.at, richness, index)
+        levels = _band(axes, richness, masses, colour(index), literal(label))
+        numbers[label] = columns(richness, z, levels)
     published = {
         each.source: (each, relation.richness_range)
         for index, relation in relations.items()
-        for each in published_relations(results[index].posterior.data, results[index].h0)
+        for each in published_relations(results[index].posterior.data, results[first].assumed)
     }
     shades = chain([colour(len(results))], repeat("#555555"))
     for (each, ends), style, shade in zip(published.values(), cycle(("--", ":", "-.")), shades):
         where, label = np.geomspace(*ends), f"{each.source}, {each.method}"
-        levels = _band(axes, where, each.at(where, z), shade, literal(label), style)
-        numbers[label] = _columns(where, z, levels)
+        levels = _band(axes, where, shown(each.at, where), shade, literal(label), style)
+        numbers[label] = columns(where, z, levels)
     reach = np.array([each.richness_range for each in relations.values()])
     if data.truth.keys() >= set(POWER_LAW):
         richness, pivot = np.geomspace(*reach[0]), (data.proxy.pivot, data.proxy.pivot_z)
         values = np.array([data.truth[name] for name in POWER_LAW])
-        truth = np.exp(power_law(values, np.zeros((3, 3)), pivot=pivot)(richness, z).ln_mass)
+        truth = np.exp(shown(power_law(values, np.zeros((3, 3)), pivot=pivot), richness).ln_mass)
         axes.plot(richness, truth / _UNIT, label=" truth", **TRUTH)
-        numbers["truth"] = {"richness": richness, "z": z, "m200m_msun": truth}
+        numbers["truth"] = {"richness": richness, "z": z, column: truth}
+    if (bias := hydrostatic_bias(results[first])) and bias["definition"] == definition:
+        own = reach[0] * bias["unit"]
+        axes.plot(reach[0], own / _UNIT, ":", color="black", label=" the catalogue's own mass")
+        numbers["catalogue"] = {"richness": reach[0], "z": z, column: own}
     log_y(axes)
     caption = f"Mean mass at fixed {data.proxy.name} and z = {z:g}. Bands are ±1σ on the mean."
+    caption += f" Published relations are moved to the cosmology of {results[first].label}." * any(
+        each.rescaled is not None for each, _ in published.values()
+    )
     # More than the first chain's points would hide the bands.
     if found := mass_points(results[first], float(z)):
         caption += (
@@ -119,11 +135,16 @@ def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
             "calibration that they share, which the band includes."
         )
     for points in found:
-        _draw_points(axes, points, colour(first))
-        numbers[f"bins, {points.method}"] = _columns(points.richness, points.z, points.ln_mass)
+        ln_mass, known = points.ln_mass.copy(), np.isfinite(points.ln_mass)
+        if definition != "M200m":
+            ln_mass[known] += convert_mass(
+                ln_mass[known], z, definition, results[first].cosmology
+            ).ln_ratio
+        _draw_points(axes, points._replace(ln_mass=ln_mass), colour(first))
+        numbers[f"bins, {points.method}"] = columns(points.richness, points.z, ln_mass)
     log_x(axes, reach.min(), reach.max())
     log_y(axes)
-    axes.set(xlabel=axis_label(data.proxy), ylabel=f"⟨M200m⟩ at z = {z:g}  [10¹⁴ M☉]")
+    axes.set(xlabel=axis_label(data.proxy), ylabel=f"⟨{definition}⟩ at z = {z:g}  [10¹⁴ M☉]")
     axes.legend(frameon=False, fontsize="small")
     plot = Plot("mass_richness" + f"_{number}" * (number > 1), caption, figure, numbers)
     return [plot, *relation_plot([results[k] for k in others], number + 1)]

@@ -7,8 +7,9 @@ import numpy as np
 from scipy.special import chdtrc
 
 from clustercal.arrays import FloatArray
-from clustercal.data import Abundance, Correlations, Survey, whole_slices
+from clustercal.data import Abundance, Correlations, DataSet, whole_slices
 from clustercal.inference.likelihood import build_likelihood
+from clustercal.inference.mask import distant_correlation
 from clustercal.inference.posterior import Posterior
 from clustercal.probes.wtheta import validated_rows
 
@@ -19,7 +20,7 @@ _FEWEST_EXPECTED = 5
 class NullTest:
     """A chi-squared that is near `dof` if all is well. One that is not `decisive` only informs.
 
-    One `of_mask` looks for a fault that a fit's mask term would allow for.
+    One `of_mask` shows a fault that a fit's mask term would allow for.
     """
 
     name: str
@@ -68,7 +69,19 @@ def between_slices(posterior: Posterior, point: FloatArray | None) -> BetweenSli
     return BetweenSlices(rows, matrix @ predict_wtheta(posterior, point, cross))
 
 
-def _slice_tests(between: BetweenSlices) -> list[NullTest]:
+def _is_of_mask(data: DataSet, excess: float) -> bool:
+    """Say whether the distant pairs of xi(R, pi), which set the mask term, show an excess of w too.
+
+    A mask adds alike at every pi. An excess that they lack is from wrong redshifts or the model.
+    Half of it will do, since the two have different angles.
+    """
+    if data.line_of_sight and data.line_of_sight.uneven_depth:
+        return True
+    mask, error = distant_correlation(data) or (0.0, 0.0)
+    return bool(np.sign(excess) * mask + 2 * error > abs(excess) / 2)
+
+
+def _slice_tests(data: DataSet, between: BetweenSlices) -> list[NullTest]:
     tests = []
     for near, far in sorted(set(zip(between.rows.first, between.rows.second, strict=True))):
         chosen = (between.rows.first == near) & (between.rows.second == far)
@@ -80,7 +93,8 @@ def _slice_tests(between: BetweenSlices) -> list[NullTest]:
         # Neighbours do correlate, so zero is no null for them.
         decisive = bool(between.model is not None or far > near + 1)
         cure = "Check the mask" + (" and the photo-z errors." if far == near + 1 else ".")
-        tests.append(NullTest(name, float(chi2), len(rows.w), decisive, cure))
+        of_mask = _is_of_mask(data, float(np.average(rows.w - model, weights=rows.error**-2)))
+        tests.append(NullTest(name, float(chi2), len(rows.w), decisive, cure, of_mask))
     return tests
 
 
@@ -96,9 +110,9 @@ def abundance_test(a: Abundance, b: Abundance) -> NullTest:
     return NullTest(name, float(chi2), int(used.sum()), decisive=False)
 
 
-def null_tests(survey: Survey, between: BetweenSlices | None) -> list[NullTest]:
+def null_tests(data: DataSet, between: BetweenSlices | None) -> list[NullTest]:
     """Return every test that the data vector allows."""
-    tests = _slice_tests(between) if between else []
+    survey, tests = data.survey, _slice_tests(data, between) if between else []
     tests += [
         NullTest(
             f"Cluster density against {trend.name}" + ", after weighting" * trend.weighted,

@@ -21,7 +21,7 @@ from clustercal.report.page import Numbers, Plot
 from clustercal.report.relation import POWER_LAW
 from clustercal.report.results import BOOST, BY_PRIOR, Result, even_draws
 from clustercal.report.tables import symbol, with_unit
-from clustercal.report.verdict import failures
+from clustercal.report.verdict import unquotable_label
 
 MAX_IN_CORNER = 6
 MOST_CHOSEN = 12
@@ -34,8 +34,7 @@ _DRAWS_IN_FILE = 2000
 
 def legend_text(result: Result) -> str:
     """Name a chain in a figure, which may travel without the verdict."""
-    doubt = result.chain.converged and failures(result.whole or result)
-    return result.legend + ", not to be quoted" * bool(doubt)
+    return result.legend + unquotable_label(result)
 
 
 def chain_key(results: Sequence[Result], shown: Sequence[Result]) -> list[Any]:
@@ -256,7 +255,7 @@ def marginals_plot(results: Sequence[Result]) -> list[Plot]:
     for name, panel in zip(names, axes, strict=True):
         having = [(r, entry) for r, entry in zip(done, key, strict=True) if name in r.chain.names]
         for result, entry in having:
-            chain, prior = result.chain, result.posterior.priors[name]
+            chain, prior = result.chain, result.priors[name]
             index = chain.names.index(name)
             reach = chain.mean[index] + 4 * chain.sd[index] * np.array([-1, 1])
             edges = np.linspace(max(reach[0], prior.low), min(reach[1], prior.high), 21)
@@ -268,7 +267,7 @@ def marginals_plot(results: Sequence[Result]) -> list[Plot]:
                 "density": shares / np.diff(edges),
             }
         first, limits = having[0][0], panel.get_xlim()
-        steps = first.posterior.priors[name].quantiles
+        steps = first.priors[name].quantiles
         middles, density = (steps[1:] + steps[:-1]) / 2, 1 / (len(steps) * np.diff(steps))
         panel.fill_between(middles, density, color=GREY, alpha=0.3, linewidth=0)
         if name in first.truth:

@@ -1,31 +1,47 @@
-"""Other people's calibrations of the same catalogue, from a table that users can extend."""
+"""Other people's calibrations of the same catalogue, from tables that users can extend."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from clustercal.arrays import FloatArray
 from clustercal.catalogs.columns import as_numbers, as_text
 from clustercal.catalogs.tables import open_table
 from clustercal.config import parse_config
 from clustercal.data import DataSet
-from clustercal.errors import InputError
+from clustercal.errors import InputError, choose
 from clustercal.files import shipped_root
 from clustercal.report.relation import MassFunction, power_law
+from clustercal.report.response import Assumed
 
-TABLE = Path("data/published_relations.csv")
-_WORDS = ["source", "method", "catalogue"]
+RELATIONS, PARAMETERS = Path("data/published_relations.csv"), Path("data/published_parameters.csv")
 _NUMBERS = ["mass", "mass_error", "pivot", "alpha", "alpha_error", "pivot_z", "beta", "beta_error"]
 
 
 @dataclass(frozen=True)
 class Published:
-    """A relation, who measured it, and how."""
+    """A relation, who measured it, how, and for which catalogue.
+
+    `mean` and `error` are those of its ln A, alpha and beta, about `pivot`. `rescaled` is what has
+    been added to ln A for the cosmology, or None where that dependence is unknown.
+    """
 
     source: str
     method: str
-    at: MassFunction
+    catalogue: str
+    pivot: tuple[float, float]
+    mean: FloatArray
+    error: FloatArray
+    rescaled: float | None
+
+    @property
+    def at(self) -> MassFunction:
+        """Its masses."""
+        return power_law(self.mean, np.diag(self.error**2), pivot=self.pivot)
 
 
 def is_catalogue(data: DataSet, words: str) -> bool:
@@ -38,29 +54,74 @@ def is_catalogue(data: DataSet, words: str) -> bool:
     return named and not data.truth and "mock" not in name
 
 
-def published_relations(data: DataSet, h0: float) -> list[Published]:
-    """Return the relations for this catalogue, in the working folder's table or else in ours."""
-    path = TABLE if TABLE.is_file() else shipped_root() / TABLE
+def _rows(path: Path, words: Sequence[str], numbers: Sequence[str]) -> list[tuple[Any, ...]]:
+    """Return some columns of the working folder's table, or else of ours, by row."""
+    path, names = path if path.is_file() else shipped_root() / path, [*words, *numbers]
     with open_table(path, "relations") as table:
-        if missing := [name for name in _WORDS + _NUMBERS if name not in table.names]:
+        if missing := [name for name in names if name not in table.names]:
             raise InputError(f"{path} has no column {missing[0]}. Restore its line of names.")
-        chunks = list(table.read(_WORDS + _NUMBERS))
+        rows = [
+            row
+            for chunk in table.read(names)
+            for row in zip(
+                *(as_text(chunk[name]).astype(str).tolist() for name in words),
+                *(as_numbers(chunk[name]).astype(float).tolist() for name in numbers),
+                strict=True,
+            )
+        ]
+    for row in rows:
+        if not (all(row[: len(words)]) and np.isfinite(row[len(words) :]).all()):
+            raise InputError(
+                f"{path}: the row of {row[0]} lacks a value. Fill every column, with 0 for a slope "
+                "or an error that is not given."
+            )
+    return rows
+
+
+def _parameters() -> list[tuple[Any, ...]]:
+    return _rows(PARAMETERS, ["source", "parameter"], ["value", "error", "mass_slope"])
+
+
+def published_results(source: str) -> dict[str, tuple[float, float]]:
+    """Return the cosmological parameters that a paper measured, with their errors."""
+    return {name: (x, error) for own, name, x, error, _ in _parameters() if own == source and error}
+
+
+def _rescaling(source: str, assumed: Assumed) -> float | None:
+    """Return the change in a paper's ln(M h), from its own cosmology to the `assumed` one."""
+    terms = [
+        slope * (choose(assumed._asdict(), name, f"{PARAMETERS}: a slope's parameter") - value)
+        for own, name, value, _, slope in _parameters()
+        if own == source and slope
+    ]
+    return float(np.log(10) * sum(terms)) if terms and np.isfinite(terms).all() else None
+
+
+def all_relations(assumed: Assumed) -> list[Published]:
+    """Return every relation in the table, in Msun and at the `assumed` cosmology."""
     found = []
-    for chunk in chunks:
-        words = zip(*(as_text(chunk[name]).astype(str).tolist() for name in _WORDS), strict=True)
-        numbers = np.transpose([as_numbers(chunk[name]) for name in _NUMBERS]).astype(float)
-        for (source, method, catalogue), row in zip(words, numbers, strict=True):
-            mass, mass_error, pivot, alpha, alpha_error, pivot_z, beta, beta_error = row
-            if not (method and catalogue and np.isfinite(row).all() and mass > 1e11 and pivot > 0):
-                raise InputError(
-                    f"{path}: the row of {source} lacks a value, or its mass is not in Msun/h. "
-                    "Fill every column, with 0 for a slope or an error that is not given."
-                )
-            # The same catalogue may have been measured in another unit.
-            same_unit = 0.2 < pivot / data.proxy.pivot < 5
-            if is_catalogue(data, catalogue) and same_unit and np.isfinite(h0):
-                mean = np.array([np.log(mass / h0), alpha, beta])
-                variance = np.diag([mass_error / mass, alpha_error, beta_error]) ** 2
-                at = power_law(mean, variance, pivot=(pivot, pivot_z))
-                found.append(Published(source, method.lower(), at))
+    for source, method, catalogue, *row in _rows(
+        RELATIONS, ["source", "method", "catalogue"], _NUMBERS
+    ):
+        mass, mass_error, pivot, alpha, alpha_error, pivot_z, beta, beta_error = row
+        if not (mass > 1e11 and pivot > 0):
+            raise InputError(
+                f"{RELATIONS}: the mass of {source} is not in Msun/h, or its pivot is not "
+                "positive. Mend that row."
+            )
+        shift = _rescaling(source, assumed)
+        mean = np.array([np.log(mass / assumed.h0) + (shift or 0), alpha, beta])
+        error = np.array([mass_error / mass, alpha_error, beta_error])
+        found.append(
+            Published(source, method.lower(), catalogue, (pivot, pivot_z), mean, error, shift)
+        )
     return found
+
+
+def published_relations(data: DataSet, assumed: Assumed) -> list[Published]:
+    """Return those of this catalogue, unless it has been measured in another unit."""
+    return [
+        each
+        for each in all_relations(assumed)
+        if is_catalogue(data, each.catalogue) and 0.2 < each.pivot[0] / data.proxy.pivot < 5
+    ]

@@ -2,15 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from clustercal.arrays import FloatArray
+from clustercal.config import parse_config
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import Sample, richness_limits
-from clustercal.data.proxy import PIVOT_RICHNESS, PIVOT_Z, RICHNESS, Proxy
-from clustercal.halos.definitions import convert_mass
+from clustercal.data.proxy import (
+    PIVOT_RICHNESS,
+    PIVOT_Z,
+    RICHNESS,
+    Proxy,
+    is_central,
+    pivot_coordinates,
+)
+from clustercal.halos.definitions import CRITICAL_OVERDENSITIES, convert_mass
 from clustercal.inference.chains import Chain
 from clustercal.inference.posterior import Posterior
 
@@ -44,11 +53,15 @@ def _richness_range(samples: Sequence[Sample]) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Relation:
-    """Masses as a function of (richness, z), and the samples that calibrated them."""
+    """Masses as a function of (richness, z), and the samples that calibrated them.
+
+    `chosen` says whether the user chose the pivot's richness, and its redshift.
+    """
 
     at: MassFunction
     samples: Sequence[Sample]
     proxy: Proxy = RICHNESS
+    chosen: tuple[bool, ...] = (False, False)
 
     @property
     def z_range(self) -> tuple[float, float]:
@@ -60,18 +73,26 @@ class Relation:
         """The calibrated richnesses."""
         return _richness_range(self.samples)
 
+    @cached_property
+    def _clusters(self) -> tuple[FloatArray, FloatArray]:
+        """The `pivot_coordinates` and weights of nodes that stand for all calibrated clusters."""
+        nodes = [(x.nodes.richness, x.nodes.z, x.nodes.weight * x.count) for x in self.samples]
+        richness, z, weight = np.hstack(nodes)
+        return pivot_coordinates(richness, z), weight
+
+    @property
+    def centre(self) -> FloatArray:
+        """The calibrated clusters' mean `pivot_coordinates`."""
+        return np.average(self._clusters[0], axis=0, weights=self._clusters[1])
+
     @property
     def pivot(self) -> tuple[float, float]:
-        """The data's pivot in richness and redshift or, if the sample misses it, its own means."""
+        """Where mass is quoted: at the data's pivot if chosen or central, else at the `centre`."""
+        usual = self.proxy.pivot, self.proxy.pivot_z
         low, high = np.transpose([self.richness_range, self.z_range])
-        usual = np.array([self.proxy.pivot, self.proxy.pivot_z])
-        means = np.average(
-            [[each.nodes.richness, each.nodes.z] @ each.nodes.weight for each in self.samples],
-            weights=[each.count for each in self.samples],
-            axis=0,
-        )
-        rounded = [float(f"{mean:.2g}") for mean in means]
-        richness, z = np.where((low <= usual) & (usual <= high), usual, rounded).tolist()
+        kept = (low <= usual) & (usual <= high) & self.chosen | is_central(usual, *self._clusters)
+        rounded = [float(f"{mean:.2g}") for mean in np.exp(self.centre) - [0, 1]]
+        richness, z = np.where(kept, usual, rounded).tolist()
         return richness, z
 
     @property
@@ -81,15 +102,25 @@ class Relation:
         return float(masses.ln_mass), float(masses.error)
 
     def converted(self, definition: str, cosmology: Cosmology) -> "Relation":
-        """Return the relation in M200c or M500c, with the conversion's errors added."""
+        """Return the relation in another definition of mass."""
+        return replace(self, at=converted(self.at, definition, cosmology))
 
-        def at(richness: FloatArray, z: FloatArray) -> Masses:
-            found = self.at(richness, z)
-            ln_ratio, error, scatter = convert_mass(found.ln_mass, z, definition, cosmology)
-            errors = np.hypot(found.error, error), np.hypot(found.scatter, scatter)
-            return Masses(found.ln_mass + ln_ratio, *errors)
+    def in_each_definition(self, cosmology: Cosmology) -> dict[str, tuple[float, float]]:
+        """Return `at_pivot` for M200m, M200c and M500c."""
+        names = ("M200m", *CRITICAL_OVERDENSITIES)
+        return {name: self.converted(name, cosmology).at_pivot for name in names}
 
-        return replace(self, at=at)
+
+def converted(m200m: MassFunction, definition: str, cosmology: Cosmology) -> MassFunction:
+    """Return masses as M200m, or as M200c or M500c with the conversion's errors added."""
+
+    def at(richness: FloatArray, z: FloatArray) -> Masses:
+        found = m200m(richness, z)
+        ln_ratio, error, scatter = convert_mass(found.ln_mass, z, definition, cosmology)
+        errors = np.hypot(found.error, error), np.hypot(found.scatter, scatter)
+        return Masses(found.ln_mass + ln_ratio, *errors)
+
+    return m200m if definition == "M200m" else at
 
 
 def power_law(
@@ -157,7 +188,11 @@ def chain_relation(chain: Chain, posterior: Posterior, draws: FloatArray) -> Rel
     population = posterior.model.population
     if population is None or not posterior.model.has_masses:
         return None
-    samples, proxy = population.modelled, posterior.data.proxy
+    samples, data = population.modelled, posterior.data
+    bins = parse_config(data.config).sections.get("bins", {})
+    chosen = tuple(
+        bins.get(key, "none").lower() not in ("", "none") for key in ("pivot", "pivot_z")
+    )
     if has_power_law(posterior):
-        return Relation(_fitted_power_law(chain, posterior, draws), samples, proxy)
-    return Relation(_tabulated(posterior, draws, samples), samples, proxy)
+        return Relation(_fitted_power_law(chain, posterior, draws), samples, data.proxy, chosen)
+    return Relation(_tabulated(posterior, draws, samples), samples, data.proxy, chosen)

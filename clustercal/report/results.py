@@ -6,29 +6,35 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import chdtrc, ndtr, ndtri
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.config import Config
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError
-from clustercal.halos.definitions import CRITICAL_OVERDENSITIES
 from clustercal.host.rebuild import chain_posterior
 from clustercal.inference.chainfile import ChainFile
 from clustercal.inference.chains import POINT_SAMPLERS, Chain, ChainPaths, read_chains
-from clustercal.inference.fitting import Fit, best_fit, fit_at
+from clustercal.inference.fitting import Fit, best_fit, fit_at, gaussian_likelihoods
 from clustercal.inference.posterior import Posterior, Prior, Settings
 from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.report.galaxies import bias_tests
 from clustercal.report.nulls import BetweenSlices, NullTest, between_slices, null_tests
 from clustercal.report.relation import MOST_DRAWS, Relation, chain_relation
+from clustercal.report.response import Assumed, SurveyTest, assumed_cosmology, survey_test
 
 MAX_CHAINS = 6
 BOOST = "selection_bias--boost"
 CLUSTERING = ("line_of_sight", "wtheta", "galaxy_wtheta")
-# Likelihoods of one number each, which act as priors.
-CALIBRATIONS = ("photoz", "galaxy_photoz", "boost_prior", "gaussian_prior")
+# The endings of the names of likelihoods that act as priors.
+CALIBRATIONS = ("photoz", "_prior")
 _STATISTICS = ("clustering", "counts", "lensing")
+# The amplitude of each model of masses, and its slopes with richness and with redshift.
+_RELATIONS = (
+    ("mass_richness--ln_a", "mass_richness--alpha", "mass_richness--beta"),
+    ("richness_mass--ln_richness", "richness_mass--mass_slope", "richness_mass--z_slope"),
+    ("occupation--log10_m1", "occupation--alpha", "occupation--z_slope"),
+)
 AT_EDGE = "against its prior's edge"
 BY_PRIOR = "set by its prior"
 # A Gaussian that is cut two standard deviations from its mean has this share within half of one.
@@ -43,6 +49,18 @@ def prior_role(prior: Prior, values: FloatArray, weights: FloatArray) -> str:
         return BY_PRIOR
     shares = [weights @ (abs(values - edge) < sd / 2) for edge in (prior.low, prior.high)]
     return AT_EDGE if max(shares) > _EDGE_SHARE else ""
+
+
+def narrowed(prior: Prior, mean: float, sd: float) -> Prior:
+    """Return a prior times a Gaussian. Any but a Gaussian prior is taken as flat."""
+    if prior.gaussian:
+        precisions = np.array([prior.gaussian[1], sd]) ** -2.0
+        mean = float(np.average([prior.gaussian[0], mean], weights=precisions))
+        sd = float(precisions.sum() ** -0.5)
+    low, high = ndtr((np.array([prior.low, prior.high]) - mean) / sd)
+    levels = (np.arange(len(prior.quantiles)) + 0.5) / len(prior.quantiles)
+    quantiles = mean + sd * ndtri(low + (high - low) * levels)
+    return Prior(prior.low, prior.high, quantiles, f"{mean:.4g} ± {sd:.2g}", (mean, sd))
 
 
 def even_draws(weights: FloatArray, count: int) -> IntArray:
@@ -191,12 +209,32 @@ class Result:
         return chain_relation(self.chain, self.posterior, self.draws)
 
     @property
+    def relation_names(self) -> tuple[str, str, str]:
+        """The amplitude of the relation, and its slopes with richness and with redshift."""
+        given = {*self.posterior.names, *self.posterior.fixed}
+        return max(_RELATIONS, key=lambda names: len(given.intersection(names)))
+
+    @cached_property
+    def against_shared(self) -> SurveyTest | None:
+        """The test of one survey against a relation that it shares with others, if it does."""
+        amplitude, names = self.relation_names[0], self.chain.names
+        if not (self.whole and self.relation and amplitude in names):
+            return None
+        column = names.index(amplitude)
+        if sum(each.chain.names[column] == amplitude for each in self.whole.surveys) < 2:
+            return None
+        varied = [name for name in self.relation_names if name in names]
+        return survey_test(self.posterior, self.fit, varied, self.relation.centre)
+
+    @property
     def masses_at_pivot(self) -> dict[str, tuple[float, float]]:
-        """Ln of the mean mass at the pivot in each definition, with its error."""
+        """Ln of the mean mass at the pivot in each definition, with its error; if quotable."""
+        from clustercal.report.verdict import require_quotable  # which imports this module
+
         if self.relation is None:
             return {}
-        others = {x: self.relation.converted(x, self.cosmology) for x in CRITICAL_OVERDENSITIES}
-        return {name: each.at_pivot for name, each in ({"M200m": self.relation} | others).items()}
+        require_quotable(self.whole or self)
+        return self.relation.in_each_definition(self.cosmology)
 
     @cached_property
     def corner_masses(self) -> FloatArray:
@@ -255,15 +293,41 @@ class Result:
     @cached_property
     def null_tests(self) -> list[NullTest]:
         """Every null test that the data allow."""
-        tests = null_tests(self.posterior.data.survey, self.between_slices)
+        tests = null_tests(self.posterior.data, self.between_slices)
         if self.posterior.data.galaxies and (self.chain.converged or self.is_point):
             tests += bias_tests(self.posterior, self.fit)
         return tests
 
     @cached_property
+    def priors(self) -> dict[str, Prior]:
+        """Each parameter's whole prior: that of the files, times any that a module adds."""
+        posterior, centre = self.posterior, self.centre
+        priors = dict(posterior.priors)
+        for name in (x for x in gaussian_likelihoods(posterior) if x.endswith("_prior")):
+            if not posterior.writes("data_vector", f"{name}_data"):
+                continue
+            means = np.atleast_1d(posterior.at_start("data_vector", f"{name}_data"))
+            inverse = posterior.at_start("data_vector", f"{name}_inverse_covariance")
+            widths = np.sqrt(np.diag(np.linalg.inv(np.atleast_2d(inverse))))
+            # Its theory vector is the parameters themselves, which tells which they are.
+            matches = np.equal.outer(np.ravel(posterior.predict(centre, name)), centre)
+            for row, column in np.argwhere(matches):
+                key = posterior.names[column]
+                priors[key] = narrowed(priors[key], means[row], widths[row])
+        return priors
+
+    def prior_share(self, name: str) -> float:
+        """Return the share of a parameter's precision that its prior gives: 1 if it is fixed."""
+        if name not in self.priors:
+            return float(name in self.posterior.fixed)
+        return float(
+            self.chain.sd[self.chain.names.index(name)] ** 2 / self.priors[name].quantiles.var()
+        )
+
+    @cached_property
     def roles(self) -> dict[str, str]:
         """How its prior shapes each parameter."""
-        chain, priors = self.chain, self.posterior.priors
+        chain, priors = self.chain, self.priors
         return {
             name: prior_role(priors[name], values, chain.weights) if chain.converged else ""
             for name, values in zip(chain.names, chain.samples.T, strict=True)
@@ -276,10 +340,14 @@ class Result:
         return {name: truth[name] for name in self.chain.names if name in truth}
 
     @property
-    def h0(self) -> float:
-        """The fixed Hubble parameter, or its mean."""
-        values = self.posterior.fixed | dict(zip(self.chain.names, self.chain.mean, strict=True))
-        return values.get("cosmological_parameters--h0", np.nan)
+    def reproduces(self) -> str:
+        """The paper whose analysis the pipeline repeats, if any."""
+        return self.posterior.options.get("clustercal.reproduces", "").strip()
+
+    @cached_property
+    def assumed(self) -> Assumed:
+        """The cosmology of a model with masses: as it is fixed, or at the posterior's mean."""
+        return assumed_cosmology(self.posterior, self.centre)
 
     @cached_property
     def cosmology(self) -> Cosmology:
@@ -314,7 +382,8 @@ def load_results(
     Returns
     -------
     A result for each chain, with its `chain`, `posterior`, best `fit` and `masses_at_pivot`: the
-    mean and error of ln(M / Msun), in M200m, M200c and M500c.
+    mean and error of ln(M / Msun), in M200m, M200c and M500c. A fit that fails the verdict
+    refuses to give those.
 
     Examples
     --------

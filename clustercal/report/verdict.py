@@ -6,124 +6,186 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import erfcx
 
+from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data.dataset import BLIND_NOTICE
+from clustercal.data.proxy import pivot_coordinates
+from clustercal.errors import InputError
 from clustercal.inference.chainfile import SAME_POSTERIOR, SURROGATE_KEY
+from clustercal.report.headline import headline, where
 from clustercal.report.page import Finding, Kind
 from clustercal.report.published import published_relations
-from clustercal.report.relation import POWER_LAW
 from clustercal.report.results import AT_EDGE, BOOST, BY_PRIOR, MAX_CHAINS, Result
 from clustercal.report.tables import probability, signed, symbol, to_precision, with_error
 
 DOUBTFUL_P, FAILING_P = 0.01, 0.001
 SURROGATE_DOUBT, SURROGATE_FAILURE = 0.1, 1.0  # in chi2
 DOUBTFUL_PULL, FAILING_PULL = 2.5, 3.0
+# Two measurements of one mass that are this many sigma apart get a caution.
+_TENSION = 2.0
 # The priors shift ln M by about the square of its statistical error, or up to three times that.
 _DOUBTFUL_ERROR, _WEAK = 0.3, 0.4
 _DECIDED_BY_EDGE = 1.5
-_AMPLITUDES = (POWER_LAW[0], "richness_mass--ln_richness", "occupation--log10_m1")
-_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+# A prior's share of a parameter's precision: one that is felt, and one that outweighs the data.
+_FELT, _OUTWEIGHS = 0.2, 0.5
+# In ln(richness) and ln(1 + z). Over these, slopes that are off by 0.5 and 3 move a mass by 25%.
+_WITHOUT_SLOPE = np.array([0.25 / 0.5, 0.25 / 3])
+# Finders' boosts differ by 0.15. A prior a third as wide, or narrower, as good as fixes it.
+_NARROWEST_BOOST = 0.05
+_DES_FACTOR = "selection_bias--b0"
 
 
 def _by_probability(p: float) -> Kind:
     return "failure" if p < FAILING_P else "caution" if p < DOUBTFUL_P else "fine"
 
 
-def _mass(result: Result, quotable: bool) -> list[Finding]:
-    if result.relation is None:
+def _unquoted(result: Result) -> list[Finding]:
+    if result.relation is None or result.reproduces:
         return []
-    richness, z = result.relation.pivot
-    ln_mass, error = result.relation.at_pivot
-    where = f"at {result.relation.proxy.name} {richness:g} and z = {z:g}"
-    if not quotable:
-        return [Finding(f"Not to be quoted: ln M = {with_error(ln_mass, error)} {where}.")]
-    power = int(ln_mass / np.log(10))
-    low, middle, high = np.exp(ln_mass + error * np.array([-1, 0, 1])) / 10.0**power
-    above, below = (to_precision(each, middle - low) for each in (high - middle, middle - low))
-    text = (
-        f"Mean M200m = {to_precision(middle, middle - low)} (+{above}, −{below}) × "
-        f"10{str(power).translate(_SUPERSCRIPTS)} M☉ {where}: ln M = {with_error(ln_mass, error)}."
-    )
-    if result.posterior.data.blind:
-        return [Finding(f"BLIND. {text}", "headline")]
-    return [Finding(text, "headline"), *_against_published(result)]
+    mass = with_error(*result.relation.at_pivot)
+    return [Finding(f"Not to be quoted: ln M = {mass} {where(result)}.")]
 
 
 def _against_published(result: Result) -> list[Finding]:
-    assert result.relation
+    if result.relation is None or result.posterior.data.blind:
+        return []
     ln_mass, error = result.relation.at_pivot
     found = []
-    for each in published_relations(result.posterior.data, result.h0):
+    for each in published_relations(result.posterior.data, result.assumed):
         theirs = each.at(*map(np.array, result.relation.pivot))
         difference = ln_mass - float(theirs.ln_mass)
         text = (
             f"{np.exp(difference):.2f} times the {each.method} mass of {each.source}, "
-            f"ln M = {with_error(float(theirs.ln_mass), float(theirs.error))}"
+            f"ln M = {with_error(float(theirs.ln_mass), float(theirs.error))} "
+            + ("at its own cosmology" if each.rescaled is None else "at this cosmology")
         )
         if any(each.method in name for name in result.fitted_statistics):
             found.append(Finding(f"The mass is {text}. This fit uses {each.method} too."))
         else:
             tension = abs(difference) / np.hypot(error, float(theirs.error))
-            kind: Kind = "caution" if tension > 2 else "fine"
+            kind: Kind = "caution" if tension > _TENSION else "fine"
             found.append(Finding(f"The mass is {text}: {tension:.1f}σ apart.", kind))
     return found
 
 
+def _unmeasured_slopes(result: Result) -> BoolArray:
+    """Say whether the slope with richness, and that with redshift, rest on their priors."""
+    return np.array([result.prior_share(name) > _OUTWEIGHS for name in result.relation_names[1:]])
+
+
+def rests_on_prior(result: Result, richness: FloatArray, z: FloatArray) -> BoolArray:
+    """Return which clusters lie so far from the sample's centre that a prior sets their mass."""
+    assert result.relation
+    far = abs(pivot_coordinates(richness, z) - result.relation.centre) > _WITHOUT_SLOPE
+    return np.any(far & _unmeasured_slopes(result), axis=-1)
+
+
 def _information(result: Result) -> list[Finding]:
     """Say whether it is the data that give the mass."""
-    if result.relation is None:
+    if (relation := result.relation) is None:
         return []
-    roles = result.roles | dict.fromkeys(result.posterior.fixed, "fixed")
+    amplitude, *slopes = result.relation_names
     found = []
-    if given := [name for name in _AMPLITUDES if roles.get(name) in ("fixed", BY_PRIOR)]:
-        why = f"{symbol(given[0])} is {roles[given[0]]}"
-        found.append(Finding(f"This mass is not a measurement: {why}.", "failure"))
-    elif result.relation.at_pivot[1] > _WEAK:
+    if (share := result.prior_share(amplitude)) > _FELT:
+        why = f"{symbol(amplitude)} is fixed"
+        if amplitude in result.priors:
+            why = (
+                f"{symbol(amplitude)} has {min(share, 1):.0%} of its precision from its prior of "
+                f"{result.priors[amplitude].text}"
+            )
+        if share > _OUTWEIGHS:
+            text = f"This mass is not a measurement: {why}. Give it a wide, flat prior."
+            return [Finding(text, "failure")]
+        found.append(Finding(f"This mass is not from these data alone: {why}.", "caution"))
+    if relation.at_pivot[1] > _WEAK:
         text = (
             "The data are too weak to quote this as a mass: with errors this large, the flat "
             "priors lead ln M low by up to its error. See docs/results.md."
         )
         found.append(Finding(text, "failure"))
-    elif result.relation.at_pivot[1] > _DOUBTFUL_ERROR:
+    elif relation.at_pivot[1] > _DOUBTFUL_ERROR:
         text = "The data are weak: with errors this large, the mean of ln M comes out low by up to"
         found.append(Finding(f"{text} half its error. See docs/results.md.", "caution"))
-    if slopes := [symbol(name) for name in POWER_LAW[1:] if result.roles.get(name) == BY_PRIOR]:
-        text = f"The data do not constrain {' or '.join(slopes)}, so masses away from the pivot"
-        found.append(Finding(f"{text} rest on the prior.", "caution"))
+    names = " or ".join(map(symbol, np.array(slopes)[_unmeasured_slopes(result)]))
+    if rests_on_prior(result, *map(np.array, relation.pivot)):
+        text = (
+            f"This mass is not a measurement: the pivot is far from the clusters, and the data do "
+            f"not constrain {names}. Measure again without [bins] pivot and pivot_z."
+        )
+        found.append(Finding(text, "failure"))
+    elif rests_on_prior(result, *np.meshgrid(relation.richness_range, relation.z_range)).any():
+        text = (
+            f"The data do not constrain {names}, so masses away from the pivot rest on the prior. "
+            "`clustercal masses` flags those."
+        )
+        found.append(Finding(text, "caution"))
     return found
 
 
+def _against_other_surveys(result: Result) -> list[Finding]:
+    """Say whether one survey agrees with the relation that it shares with others."""
+    if (test := result.against_shared) is None:
+        return []
+    # The better of two tests, so its chance is doubled.
+    sigma, p = abs(test.ln_mass) / test.sd, min(1.0, 2 * min(test.p_value, test.p_with_slopes))
+    way = "higher" if test.ln_mass > 0 else "lower"
+    text = (
+        f"Its data want ln M {way} than do the others on its relation, "
+        f"by {with_error(abs(test.ln_mass), test.sd)} ({sigma:.1f}σ); with the slopes free too, "
+        f"{probability(test.p_with_slopes)}."
+    )
+    kind = _by_probability(p)
+    if kind == "fine" and sigma <= _TENSION:
+        return [Finding(text, kind)]
+    text += (
+        " One relation may not suit them. To fit them apart, remove any tie of it, and give the "
+        f"later survey a section such as [{result.relation_names[0].partition('--')[0]}_2]."
+    )
+    return [Finding(text, "failure" if kind == "failure" else "caution")]
+
+
 def _selection(result: Result) -> list[Finding]:
-    """Give the boost from selection, and say where it comes from."""
-    posterior, chain, fitted = result.posterior, result.chain, result.fitted_statistics
+    """Give the boost from selection and say where it comes from, or else fail the fit."""
+    posterior, fitted = result.posterior, result.fitted_statistics
     if not (
-        "clustering" in fitted and posterior.model.has_masses and posterior.data.proxy.is_optical
+        result.relation and fitted & {"clustering", "lensing"} and posterior.data.proxy.is_optical
     ):
         return []
-    if BOOST not in chain.names:
-        truth = posterior.data.truth
-        allowed_for = "selection_bias--b0" in (*chain.names, *posterior.fixed)
-        if allowed_for or posterior.fixed.get(BOOST) or (truth and not truth.get(BOOST)):
-            return []
+    free = [
+        name
+        for name in (BOOST, _DES_FACTOR)
+        if name in result.priors and result.priors[name].quantiles.std() > _NARROWEST_BOOST
+    ]
+    if not free:
+        truth, held = posterior.data.truth, posterior.fixed.get(BOOST, 0.0)
+        is_true = bool(truth) and BOOST not in result.priors and truth.get(BOOST, 0.0) == held
         text = (
-            "This fit allows no boost from selection. Optically selected clusters have one, and "
-            "their masses then come out up to twice too high. pipelines/mass_richness.ini fits it."
+            "This fit allows no boost from selection, or holds it fixed. Optically selected "
+            "clusters have one, and their masses then come out up to twice too high. The pipelines "
+            "of a new `clustercal init DIR --data FILE` fit it."
         )
-        return [Finding(text, "caution")]
-    index = chain.names.index(BOOST)
-    boost = with_error(chain.mean[index], chain.sd[index])
-    if "line_of_sight" in posterior.likelihoods or "lensing" in fitted:
-        how = (
-            "along the line of sight"
-            if "line_of_sight" in posterior.likelihoods
-            else "with lensing"
-        )
-        return [Finding(f"The boost from selection, measured {how}, is {boost}.", "fine")]
+        return [] if is_true or result.reproduces else [Finding(text, "failure")]
+    index = result.chain.names.index(free[0])
+    boost = with_error(result.chain.mean[index], result.chain.sd[index])
+    text = f"The {symbol(free[0])} from selection"
+    if "line_of_sight" in posterior.likelihoods:
+        return [Finding(f"{text}, measured along the line of sight, is {boost}.", "fine")]
+    if fitted >= {"clustering", "lensing"}:
+        return [Finding(f"{text}, measured with lensing, is {boost}.", "fine")]
     statistic = "The variance in cells" if "cells" in posterior.likelihoods else "w(θ)"
     text = (
-        f"{statistic} alone cannot tell selection from mass, so this fit only marginalises over a "
-        f"prior on the boost, and leaves it at {boost}. A fit of ξ(R, π) measures it."
+        f"{'Lensing' if 'lensing' in fitted else statistic} alone cannot tell selection from mass, "
+        f"so this fit only marginalises over a prior on the {symbol(free[0])}, and leaves it at "
+        f"{boost}. A fit of ξ(R, π) measures it."
     )
     return [Finding(text, "caution")]
+
+
+def _reproduction(result: Result) -> list[Finding]:
+    text = (
+        f"This is a reproduction of {result.reproduces}, with its assumptions, and so gives no "
+        "mass to quote. pipelines/mass_richness.ini does."
+    )
+    return [Finding(text, "failure")] * bool(result.reproduces)
 
 
 def beyond_edge(distance: float) -> float:
@@ -146,7 +208,7 @@ def _edge(result: Result, index: int) -> Finding:
     that the chain has. A cut on it does not change how the masses regress on it.
     """
     chain, name = result.chain, result.chain.names[index]
-    prior, mean, width = result.posterior.priors[name], chain.mean[index], result.fisher_sd[index]
+    prior, mean, width = result.priors[name], chain.mean[index], result.fisher_sd[index]
     edge = min(prior.low, prior.high, key=lambda each: abs(each - mean))
     pull = beyond_edge(abs(mean - edge) / width)
     text = f"{symbol(name)} is against its prior's edge at {to_precision(edge, chain.sd[index])}"
@@ -175,7 +237,7 @@ def prior_pulls(result: Result) -> dict[str, float]:
     """
     chain, pulls = result.chain, {}
     for name, mean, sd in zip(chain.names, chain.mean, chain.sd, strict=True):
-        if (prior := result.posterior.priors[name]).gaussian:
+        if (prior := result.priors[name]).gaussian:
             variance = prior.quantiles.var()
             scatter = np.sqrt(max(variance - sd**2, variance / 4))
             pulls[name] = float((mean - prior.quantiles.mean()) / scatter)
@@ -186,7 +248,7 @@ def _priors(result: Result) -> list[Finding]:
     found = [
         Finding(
             f"The data pull {symbol(name)} {abs(pull):.1f}σ {'above' if pull > 0 else 'below'} its "
-            f"prior of {result.posterior.priors[name].text}. The prior or the model is wrong.",
+            f"prior of {result.priors[name].text}. The prior or the model is wrong.",
             "failure" if abs(pull) > FAILING_PULL else "caution",
         )
         for name, pull in prior_pulls(result).items()
@@ -306,33 +368,63 @@ def worst_first(found: Iterable[Finding]) -> list[Finding]:
 
 def _of_surveys(result: Result, judge: Callable[[Result], list[Finding]]) -> list[Finding]:
     """Return the findings on each data file, numbered if there are several."""
+    numbers: dict[Finding, list[str]] = {}
+    for number, survey in enumerate(result.surveys, 1):
+        for each in judge(survey):
+            numbers.setdefault(each, []).append(str(number))
+    if len(result.surveys) == 1:
+        return list(numbers)
     return [
-        Finding(f"Survey {number}: " * bool(survey.whole) + each.text, each.kind)
-        for number, survey in enumerate(result.surveys, 1)
-        for each in judge(survey)
+        Finding(f"Survey{'s' * (len(own) > 1)} {', '.join(own)}: {each.text}", each.kind)
+        for each, own in numbers.items()
     ]
 
 
 @lru_cache(maxsize=MAX_CHAINS)
-def findings(result: Result) -> list[Finding]:
-    """Return the verdict on one chain, the worst first."""
+def checks(result: Result) -> list[Finding]:
+    """Return the verdict on one chain but for its headline, the worst first."""
     sampling, data = _sampling(result), _of_surveys(result, _data)
     if not result.chain.converged:
         return worst_first(sampling + data)
-    checks = [
+    others = [
         *_priors(result),
         *_of_surveys(result, _information),
+        *_of_surveys(result, _against_other_surveys),
         *_each_likelihood(result),
         *data,
     ]
-    sound = all(each.kind != "failure" for each in sampling + checks)
-    goodness = _goodness(result, sound)
-    mass = _of_surveys(result, lambda each: _mass(each, sound and goodness.kind != "failure"))
-    found = [*_of_surveys(result, _selection), *sampling, goodness, *checks, *_truth(result)]
-    worries = [each for each in found if each.kind in ("failure", "caution")]
-    return worst_first([*worries, *mass, *(each for each in found if each not in worries)])
+    found = [
+        *_reproduction(result),
+        *sampling,
+        _goodness(result, all(each.kind != "failure" for each in sampling + others)),
+        *others,
+        *_of_surveys(result, _selection),
+        *_truth(result),
+    ]
+    quotable = all(each.kind != "failure" for each in found)
+    return worst_first(_of_surveys(result, _against_published if quotable else _unquoted) + found)
 
 
 def failures(result: Result) -> list[str]:
     """Return why a fit cannot be quoted; nothing if it can."""
-    return [each.text for each in findings(result) if each.kind == "failure"]
+    return [each.text for each in checks(result) if each.kind == "failure"]
+
+
+def findings(result: Result) -> list[Finding]:
+    """Return the whole verdict: what should worry the reader, any headline, and then the rest."""
+    return worst_first(([] if failures(result) else _of_surveys(result, headline)) + checks(result))
+
+
+def require_quotable(result: Result) -> None:
+    """Refuse a fit that fails the verdict."""
+    if reasons := " ".join(failures(result)):
+        raise InputError(
+            f"The fit {result.label} cannot be quoted, so it gives no masses. {reasons}"
+        )
+
+
+def unquotable_label(result: Result) -> str:
+    """Return what must follow a chain's name in a table or figure, which may travel alone."""
+    if not (result.chain.converged and failures(result.whole or result)):
+        return ""
+    return ", a reproduction" if result.reproduces else ", not to be quoted"

@@ -23,7 +23,7 @@ from clustercal.parameters import COSMOLOGY_SECTION as COSMOLOGY
 from clustercal.report.page import Finding, Item, Listing, Section, page_outputs, plain, write_page
 from clustercal.report.results import CLUSTERING, Result, pipeline_options
 from clustercal.report.tables import Table
-from clustercal.report.verdict import findings, worst_first
+from clustercal.report.verdict import checks, worst_first
 from clustercal.version import VERSION
 
 Json = dict[str, Any]
@@ -138,7 +138,7 @@ class Study:
             chain = Chain(base.names, "maxlike", best, np.ones(1), np.zeros(1), 0 * best[0], why)
         else:
             chain = sample(base, MIN_EFFECTIVE_SAMPLES, progress=False)
-        found = findings(Result(self.pipeline.stem, chain, base))
+        found = checks(Result(self.pipeline.stem, chain, base))
         return {each.text: each.kind for each in found if each.kind in ("failure", "caution")}
 
     def finish(self, summary: Json, items: list[Item]) -> None:

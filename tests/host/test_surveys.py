@@ -51,6 +51,18 @@ def test_nuisances_are_tied_and_relations_parted_only_on_request():
     assert own == {"mass_richness_2", "photoz_2", "projection_2"}
 
 
+def test_another_catalogue_shares_the_relation_only_on_request():
+    other = replace(SOUTH, survey=replace(SOUTH.survey, richest=150.0), proxy=Proxy(50, 0.3))
+    names, data = join_surveys([SDSS, other])[1]
+    assert (names.section("mass_richness"), data.proxy.pivot) == ("mass_richness_2", 50)
+    names, data = join_surveys([SDSS, other], ["mass_richness"])[1]
+    assert (names.section("mass_richness"), data.proxy.pivot) == ("mass_richness", 35)
+    with pytest.raises(InputError, match="Remove one"):
+        join_surveys([SDSS, other], ["mass_richness"], ["mass_richness_2"])
+    with pytest.raises(InputError, match="cannot share mass_richness"):
+        join_surveys([SDSS, in_unit(other, 1e13)], ["mass_richness"])
+
+
 @pytest.mark.parametrize(
     ("second", "options", "message"),
     [

@@ -10,11 +10,13 @@ from clustercal.data import Abundance
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.inference.posterior import Prior
+from clustercal.inference.tables import read_lensing
 from clustercal.parameters import PARAMETERS
 from clustercal.report.latex import to_latex, to_mathtext
 from clustercal.report.nulls import abundance_test
 from clustercal.report.published import is_catalogue, published_relations
 from clustercal.report.relation import power_law
+from clustercal.report.response import Assumed
 from clustercal.report.results import AT_EDGE, BY_PRIOR, prior_role
 from clustercal.report.tables import Table, with_error
 from clustercal.report.verdict import beyond_edge
@@ -91,36 +93,56 @@ def test_the_peak_beyond_a_cut_follows_from_the_mean_distance_to_it(peak):
     assert beyond_edge(truncnorm(peak, np.inf).mean() - peak) == pytest.approx(peak, abs=0.01)
 
 
+PLANCK, OTHER = Assumed(0.3089, 0.816, 0.6774, 3.064), Assumed(0.3, 0.8, 0.7, 3.0)
+
+
 def named(origin):
     data = read_datavector(shipped_root() / "data/sdss_dr8_ngc.fits")
     return replace(data, origin=origin, config="")
 
 
 def test_each_catalogue_gets_its_own_published_masses():
-    simet, baxter = published_relations(named("SDSS redMaPPer"), 0.6774)
+    simet, baxter = published_relations(named("SDSS redMaPPer"), PLANCK)
     pivot = np.array(35.0), np.array(0.25)
     # Both as Baxter et al. (2016) quote them.
     assert simet.at(*pivot).ln_mass / np.log(10) == pytest.approx(14.43, abs=0.01)
     assert baxter.at(*pivot).ln_mass == pytest.approx(33.66, abs=0.001)
-    [des] = published_relations(named("redmapper_y1a1_public_v6.4_catalog.fits.gz"), 0.7)
+    [des] = published_relations(named("redmapper_y1a1_public_v6.4_catalog.fits.gz"), OTHER)
     found = des.at(np.array(40.0), np.array(0.35))
     assert np.exp(found.ln_mass) == pytest.approx(3.081e14, rel=1e-3)
     assert found.error == pytest.approx(0.05, abs=0.002)
-    assert not published_relations(named("ACT DR5 over SDSS"), 0.7)
+    assert not published_relations(named("ACT DR5 over SDSS"), OTHER)
     assert not is_catalogue(named("LSST Y10 redMaPPer"), "redmapper y1")
+
+
+@pytest.mark.parametrize(("name", "table"), [("SDSS", "sdss"), ("Y1", "des_y1")])
+def test_a_lensing_mass_moves_with_omega_m_as_its_own_stacks_do(name, table):
+    stacks = read_lensing(shipped_root() / f"data/{table}_lensing.csv")
+    usual, low = (
+        published_relations(named(f"{name} redMaPPer"), OTHER._replace(omega_m=x))[0].mean[0]
+        for x in (0.3, 0.22)
+    )
+    assert low - usual == pytest.approx(np.log(10) * stacks.slope.mean() * -0.08, abs=0.002)
+
+
+def test_baxters_mass_follows_the_papers_equation_39():
+    moved = Assumed(0.3089 * 1.02, 0.8, 0.6774 * 0.99, 3.064 + np.log(1.03))
+    usual, found = (published_relations(named("SDSS redMaPPer"), x)[1] for x in (PLANCK, moved))
+    expected = 2.9 * 0.02 + 1.0 * 0.03 - 1.8 * 0.01
+    assert found.mean[0] - usual.mean[0] == pytest.approx(expected, abs=0.001)
 
 
 def test_a_user_can_add_a_published_relation(workspace):
     table = workspace / "data/published_relations.csv"
     table.write_text(table.read_text() + '"Me, You (2030)",X-ray,act dr5,7e14,7e13,3,1,0,0.5,0,0\n')
     act = named("ACT DR5")
-    assert not published_relations(act, 0.7)  # Its pivot of 35 shows another unit.
-    [mine] = published_relations(replace(act, proxy=replace(act.proxy, pivot=3.0)), 0.7)
+    assert not published_relations(act, OTHER)  # Its pivot of 35 shows another unit.
+    [mine] = published_relations(replace(act, proxy=replace(act.proxy, pivot=3.0)), OTHER)
     assert mine.source == "Me, You (2030)"
     assert np.exp(mine.at(np.array(6.0), np.array(0.1)).ln_mass) == pytest.approx(2e15)
-    table.write_text(table.read_text().replace("7e14", "14.8"))
+    table.write_text(table.read_text().replace(",7e14", ",14.8"))
     with pytest.raises(InputError, match="not in Msun/h"):
-        published_relations(named("ACT DR5"), 0.7)
+        published_relations(named("ACT DR5"), OTHER)
 
 
 def test_regions_of_equal_density_pass_whatever_their_areas():

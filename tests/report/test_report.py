@@ -10,9 +10,10 @@ from scipy.stats import chi2
 
 from clustercal import cli, masses, plots, read_datavector, report, write_datavector
 from clustercal.errors import InputError
-from clustercal.report import command, comparison
+from clustercal.report import command, comparison, listings
 from clustercal.report.command import chain_summary
 from clustercal.report.results import load_results
+from clustercal.report.tables import with_error
 from clustercal.report.verdict import failures, findings
 from tests.fitted import CHAIN
 from tests.pipelines import NUISANCE, SHORT, add_module, run
@@ -71,16 +72,16 @@ def test_a_report_has_the_sdss_result_and_an_unconverged_chain_then_clears_it(tm
     assert summary["converged"] is True
     assert summary["dof"] == 48 - 3
     assert summary["p_value"] == pytest.approx(chi2.sf(summary["chi2"], 45))
-    assert summary["mass_at_pivot"]["ln_m200m"] == pytest.approx(ln_a["mean"])
+    assert (summary["mass_at_pivot"], summary["ln_mass_at_pivot"]) == (None, {})
     assert summary["parameters"]["projection--q"]["set_by_prior"]
     biases = [each["mean"] for each in summary["bias"].values()]
     assert biases == pytest.approx([3.2, 3.4, 5.2, 3.7, 4.5, 6.0], abs=0.3)
     assert "slices 1 and 2, against the best fit" in summary["null_tests"][0]["name"]
     assert all(link.startswith(("data:", "#")) for link in page.links)
-    assert page.text.index("Mean M200m") < page.text.index("Priors and posteriors")
+    assert page.text.index("Not to be quoted") < page.text.index("Priors and posteriors")
     assert "Simet" in page.text
     assert any("its own jackknife" in each for each in summary["cautions"])
-    assert any("allows no boost" in each for each in summary["cautions"])
+    assert any("allows no boost" in each for each in summary["failures"])
     for name in ("mass_richness", "corner", "wtheta_z2", "correlation_matrix", "footprint"):
         assert (folder / f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")
     assert re.search(
@@ -126,6 +127,24 @@ def test_a_mass_that_a_prior_cuts_is_called_no_measurement(tmp_path):
     assert not (tmp_path / "out.csv").exists()
 
 
+def test_a_fit_with_no_boost_gives_no_masses_to_the_command_or_to_python(tmp_path):
+    (tmp_path / "in.csv").write_text("richness,z\n30,0.2\n")
+    with pytest.raises(InputError, match="allows no boost"):
+        masses.run(CHAIN, tmp_path / "in.csv", tmp_path / "out.csv")
+    with pytest.raises(InputError, match="allows no boost"):
+        _ = load_results(CHAIN)[0].masses_at_pivot
+
+
+def test_a_reproduction_stands_beside_its_paper_and_has_no_headline(tmp_path):
+    result = sampled(tmp_path / "c.txt", {"clustercal.reproduces": "Baxter et al. (2016)"})
+    [why] = failures(result)
+    assert "reproduction of Baxter" in why
+    assert "ln M =" not in verdict(result)
+    assert chain_summary(result)["mass_at_pivot"] is None
+    [table] = listings.reproduction_tables([result])
+    assert table.rows[0][1:] == [with_error(*result.relation.at_pivot), "33.66 ± 0.18"]
+
+
 def test_an_edge_on_another_parameter_can_decide_the_masses(tmp_path):
     result = sampled(tmp_path / "c.txt", values=FEW | {"mass_richness.alpha": "1.4 1.5 4"})
     assert result.roles[LN_A] == ""
@@ -153,10 +172,10 @@ def test_a_second_chains_failed_null_test_is_said_first_and_their_tension_is_giv
     write_datavector(tmp_path / "bad.fits", data)
     good = sampled(tmp_path / "good.txt")
     bad = sampled(tmp_path / "bad.txt", {"clustercal.data_file": tmp_path / "bad.fits"})
-    first = command.verdict([good, bad])[0]
+    first = next(x for x in command.verdict([good, bad]) if "no boost" not in x.text)
     assert (first.kind, first.text[:22]) == ("failure", "bad: A null test fails")
     assert "Check the mask" in first.text
-    assert not failures(good)
+    assert len(failures(good)) == 1
 
     [tension] = comparison.tensions([good, bad])
     expected = (good.chain.mean - bad.chain.mean) / np.hypot(good.chain.sd, bad.chain.sd)
@@ -181,6 +200,7 @@ def test_a_mock_has_its_truth_and_no_lensing_mass(tmp_path):
     assert chain_summary(result)["parameters"][LN_A]["truth"] == 33.15
     assert "This is a mock" in verdict(result)
     assert "Simet" not in verdict(result)
+    assert not failures(result)  # It has no boost, so a fit may leave that out.
 
 
 def test_a_mass_from_weak_data_is_not_passed_off_as_a_measurement(tmp_path, monkeypatch):
@@ -213,7 +233,7 @@ def test_weights_and_a_users_own_likelihood_are_taken_into_account(tmp_path):
     result = sampled(tmp_path / "c.txt", options, FEW | {"mass_richness.ln_a": "33.72 33.8 33.9"})
     grid = np.linspace(33.72, 33.9, 60)
     exact = np.average(grid, weights=np.exp(result.posterior.log_posterior(grid[:, None])))
-    assert chain_summary(result)["mass_at_pivot"]["ln_m200m"] == pytest.approx(exact, abs=0.003)
+    assert result.relation.at_pivot[0] == pytest.approx(exact, abs=0.003)
     own_like = result.chain.weights @ -((result.chain.samples[:, 0] - 33.8) ** 2) / 0.0008
     assert result.derived["likelihoods--own_like"][0] == pytest.approx(own_like)
     assert "without the likelihood own" in verdict(result)

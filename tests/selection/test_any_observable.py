@@ -73,7 +73,8 @@ def test_gas_samples_refuse_the_terms_of_optical_selection():
 @pytest.mark.parametrize(
     ("unit", "z_range", "selection", "expected"),
     [
-        (1, (0.2, 0.65), "optical", (35, 0.25, True)),
+        (1, (0.1, 0.33), "optical", (35, 0.25, True)),
+        (1, (0.2, 1.0), "optical", (35, 0.6, True)),
         (1, (0.4, 0.6), "optical", (35, 0.5, True)),
         (1e13, (0.2, 0.8), "optical", (3e14, 0.5, False)),
         (1e-6, (0.1, 0.35), "optical", (3e-5, 0.25, False)),
@@ -87,6 +88,14 @@ def test_the_pivot_lies_where_the_sample_does(unit, z_range, selection, expected
     assert (proxy.pivot, proxy.pivot_z, proxy.counts_galaxies) == expected
     with pytest.raises(InputError, match="in their unit"):
         describe_proxy(clusters, ClusterFile(), pivot=1e3 * unit)
+
+
+@pytest.mark.parametrize(("edges", "pivot"), [((4, 6, 10, np.inf), 5.7), ((4, 20, np.inf), 35)])
+def test_the_pivot_goes_by_the_clusters_that_are_modelled(edges, pivot):
+    richness = 4 * np.linspace(1e-3, 1, 2000) ** -0.5
+    z = np.random.default_rng(1).uniform(0.1, 0.35, 2000)
+    clusters = Catalogue(z, z, z=z, richness=richness)
+    assert describe_proxy(clusters, ClusterFile(), edges=edges).pivot == pivot
 
 
 def test_a_mocks_truth_gives_the_same_masses_at_another_pivot():

@@ -107,7 +107,7 @@ def test_a_scale_cut_equals_the_likelihoods_own_and_the_rest_is_listed_as_not_do
     whole, change = summary["baseline"], summary["variations"]["without the smallest angles"]
     chance = np.sqrt(cut["error"]["ln_a"] ** 2 - whole["error"]["ln_a"] ** 2)
     assert change["shift_over_sigma"]["ln_a"] == pytest.approx(change["shift"]["ln_a"] / chance)
-    assert summary["quotable"]
+    assert ["no boost" in each for each in summary["failures"]] == [True]
     assert list(summary["skipped"]) == ["other maps, patches and regions"]
 
 

@@ -31,6 +31,9 @@ EDITS = {
     r"cosmosis pipelines/(selection_bias|counts_in_cells).ini(?=\n)": r"\g<0> -p emcee.samples=200",
     "output.filename=output/(cells|cross).txt": r"\g<0> emcee.samples=200",
     r"randoms.multiple=30": rf"\g<0> {SMALL}",
+    # The changelog's step: a fit with no boost gives no masses.
+    "clustercal masses output/": "clustercal init boosted\n"
+    "(cd boosted && cosmosis pipelines/sdss_dr8.ini)\nclustercal masses boosted/output/",
     "cp forecast/": "clustercal init new\ncp new/forecast/",
     # Each is a run of its own in the manual.
     "cosmosis pipelines/sdss_dr8.ini -p emcee.samples=100": r"\g<0> clustercal.overwrite=T",

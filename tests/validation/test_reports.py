@@ -30,11 +30,13 @@ def test_the_chains_of_all_samplers_are_overlaid_and_agree():
     for sampler, options in quick.items():
         run({"runtime.sampler": sampler} | options, NUISANCE)
     chains = summary_of(*(f"output/sdss_dr8_{sampler}.txt" for sampler in quick))["chains"]
-    first = chains[0]["mass_at_pivot"]
+    first = chains[0]["parameters"]["mass_richness--ln_a"]
     for chain in chains:
         assert chain["converged"], chain["problem"]
         assert not [each for each in chain["cautions"] if "has changed" in each]
-        assert chain["mass_at_pivot"] == pytest.approx(first, abs=0.2 * first["sd"])
+        own = chain["parameters"]["mass_richness--ln_a"]
+        for moment in ("mean", "sd"):
+            assert own[moment] == pytest.approx(first[moment], abs=0.2 * first["sd"])
         assert chain["chi2"] == pytest.approx(chains[0]["chi2"], abs=0.01)
 
 
