@@ -13,8 +13,9 @@ from astropy.table import Table
 
 from clustercal.arrays import FloatArray
 from clustercal.catalogs import columns as usual
-from clustercal.catalogs.columns import as_numbers, as_text, need_column
-from clustercal.catalogs.loading import sentinels
+from clustercal.catalogs.columns import as_numbers, as_text, need_column, read_columns, sentinels
+from clustercal.catalogs.formulas import formula_columns
+from clustercal.catalogs.observable import refuse_logarithm
 from clustercal.catalogs.tables import Table as Source
 from clustercal.catalogs.tables import file_format, open_bytes, open_table
 from clustercal.catalogs.units import RADIAN, degrees_in
@@ -110,7 +111,7 @@ def _copy(path: Path, source: Source, wanted: Columns) -> Table:
             return Table.read(file.read().decode("utf-8-sig").splitlines(), format="ascii.ecsv")
     columns = _whole(source, names)
     if kind == "text":
-        with open_table(path, "clusters", verbatim=True) as text:
+        with open_table(path, "clusters", wanted.table, verbatim=True) as text:
             columns = {k: _typed(v, columns[k]) for k, v in _whole(text, names).items()}
     units = {name: _ANGLES.get(degrees_in(source.units[name])) for name in names}
     return Table(
@@ -120,7 +121,7 @@ def _copy(path: Path, source: Source, wanted: Columns) -> Table:
 
 
 def _whole(source: Source, names: Sequence[str]) -> dict[str, Any]:
-    chunks = list(source.read(list(dict.fromkeys(names))))
+    chunks = list(read_columns(source, names))
     if not sum(len(chunk[names[0]]) for chunk in chunks):
         raise InputError(f"{source.path}: no rows in the table. Give a catalogue of clusters.")
     return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in names}
@@ -134,6 +135,9 @@ def _numbers(source: Source, key: str, given: str, names: usual.Names) -> FloatA
             f"{source.path}: column {name} does not hold one number in each row. Name the right "
             f"one with -p clusters.{key}=NAME."
         )
+    if key == "richness":
+        values[sentinels(values)] = np.nan
+        refuse_logarithm(source, name, "-p clusters.richness=", values)
     return values
 
 
@@ -147,9 +151,8 @@ def _as_measured(wanted: Columns, path: Path, data: DataSet) -> Columns:
     richness, z = (keys.get(key, "") for key in ("richness", "z"))
     # Another redshift will do, or another of the usual names for richness, but no other observable.
     needed = usual.plain(richness) in names or usual.plain(richness) not in usual.RICHNESS[0]
-    return Columns(
-        table, wanted.richness or richness * needed, wanted.z or z * (usual.plain(z) in names)
-    )
+    has_z = names >= set(map(usual.plain, formula_columns(z) or [z]))
+    return Columns(table, wanted.richness or richness * needed, wanted.z or z * has_z)
 
 
 def _require_same_unit(path: Path, richness: FloatArray, relation: Relation) -> None:
@@ -173,7 +176,6 @@ def _read(path: Path, wanted: Columns) -> tuple[Table, FloatArray, FloatArray]:
                 "give the catalogue as it was before masses were added."
             )
         richness = _numbers(source, "richness", wanted.richness, usual.RICHNESS)
-        richness[sentinels(np.nan_to_num(richness))] = np.nan
         z = _numbers(source, "z", wanted.z, usual.REDSHIFT)
         return _copy(path, source, wanted), richness, z
 

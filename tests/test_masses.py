@@ -106,3 +106,14 @@ def test_a_sentinel_gets_no_mass_and_hours_stay_hours(catalog, tmp_path, suffix)
     masses.run(CHAIN, catalog, output := tmp_path / f"out{suffix}")
     table = Table.read(output)
     assert (table["M200M_FLAG"].tolist(), table["ra"].unit) == ([0, 4, 4], "h")
+
+
+def test_a_logarithm_gives_masses_only_through_a_formula(catalog, tmp_path):
+    catalog.write_text(f"ra,dec,z\n1,2,0.2\n\nz,ln_n,code\n0.25,{np.log(35)},7\n0.3,-99,8\n")
+    keys, output = ["clusters.table=2", "clusters.richness=ln_n"], tmp_path / "out.csv"
+    with pytest.raises(InputError, match=r"-p clusters.richness=exp\(ln_n\)"):
+        masses.run(CHAIN, catalog, output, keys)
+    masses.run(CHAIN, catalog, output, [keys[0], "clusters.richness=exp(ln_n)"])
+    pivot, missing = Table.read(output)
+    assert np.log(pivot["M200M"]) == pytest.approx(read_chains([CHAIN])[0].mean[0])
+    assert missing["M200M_FLAG"] == masses.NO_MASS

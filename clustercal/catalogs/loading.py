@@ -135,9 +135,9 @@ def read_clusters(
             found["name"] = find_column(table, section, "name", source.name, [["name"]])
         more = _further(table, further)
         found["weight"] = weight_column(table, section, "weight", source.weight, found | more)
-        refuse_logarithm(table, richness, "[clusters] richness")
+        refuse_logarithm(table, richness, "[clusters] richness = ")
         clusters = read_points(table, section, source, found, more)
-        refuse_logarithm(table, richness, "[clusters] richness", clusters["richness"])
+        refuse_logarithm(table, richness, "[clusters] richness = ", clusters["richness"])
         cards = ((str(key).split(), value) for key, value in table.header.items())
         truth = {k[1].lower(): float(v) for k, v in cards if len(k) == 2 and k[0] == "TRUTH"}
     clusters = replace(clusters, truth=truth)

@@ -23,7 +23,7 @@ _CHANCE = 1e-3
 
 
 def refuse_logarithm(table: Table, name: str, key: str, values: FloatArray | None = None) -> None:
-    """Stop if a column's name, unit or `values` show a logarithm, and give the formula for `key`.
+    """Stop if a column's name, unit or `values` show a logarithm, and give the formula after `key`.
 
     A formula that has a power or an exponential is taken as meant.
     """
@@ -43,7 +43,7 @@ def refuse_logarithm(table: Table, name: str, key: str, values: FloatArray | Non
     formulas = [f"10**{term}", f"exp({term})"][:: -1 if natural else 1]
     raise InputError(
         f"{table.path}: {name} is a logarithm, going by {evidence}, but mass is a power of the "
-        f"observable itself. Set {key} = {formulas[0]} (or {formulas[1]}, whichever undoes it), "
+        f"observable itself. Set {key}{formulas[0]} (or {formulas[1]}, whichever undoes it), "
         f"and give any bins in that unit. If it is no logarithm, write {term}**1."
     )
 
