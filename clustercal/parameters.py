@@ -115,11 +115,14 @@ ASSEMBLY_BIAS = _declare(
      0.0, (-1, math.inf), "-0.5  0.0  0.5"),
     source=f"{_BAXTER}, section 5.3.2",
 )
-[SMALL_SCALE_ERROR] = _declare(
+SMALL_SCALE_ERROR, INFALL = _declare(
     "halo_bias",
     ("small_scale", "small-scale error",
      "Fractional error of the halos' correlation at 8 Mpc/h, which falls as 1 / r^2",
      0.0, (-1, 1), "-0.6  0.0  0.6"),
+    ("infall", "non-linear infall",
+     "Rise of the halos' pairwise infall per unit of their correlation; from N-body halos",
+     0.365, (-2, 2), "0.365"),
 )
 BIAS_RICHNESS = _declare(
     "bias_richness",
@@ -155,15 +158,27 @@ SELECTION_BOOST = BOOST, DEPTH, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE, DEPTH_Z_SLO
     ("z_slope", "boost z slope", "Power of 1 + z in the boost", 0.0, (-10, 10), "-6.0  0.0  6.0"),
     ("depth_z_slope", "depth z slope", "Power of 1 + z in the depth", 0.0, (-3, 3), "0.0"),
 )
-TIDAL, CENTRE_VELOCITY, UNCLUSTERED = _declare(
+SELECTION_TERMS = TIDAL, TIDAL_RICHNESS_SLOPE, WING_COUPLING, PERCOLATION = _declare(
     "selection_bias",
-    ("tidal", "tidal", "Response to the tide along the line of sight; negative if halos that are "
-     "stretched along it are favoured", 0.0, (-3, 3), "-1.5  -0.4  0.7"),
+    ("tidal", "tidal", "Response to the tide along the line of sight, at the pivot; negative if "
+     "the finder favours halos that are stretched along it", 0.0, (-3, 3), "-1.5  -0.4  0.7"),
+    ("tidal_richness_slope", "tidal richness slope", "Power of richness in that response",
+     0.0, (-3, 3), "-1.0  1.0  3.0"),
+    ("coupling", "wing coupling",
+     "Rise of the correlation per unit of the overdensity that selection adds; from N-body cones",
+     2.7, (-10, 10), "2.7"),
+    ("percolation", "percolation",
+     "Fraction of bias lost per unit boost, as neighbours share galaxies; from N-body cones",
+     0.135, (-1, 1), "0.135"),
+)
+CENTRE_VELOCITY, UNCLUSTERED = _declare(
+    "selection_bias",
     ("centre_velocity", "σᵥ(centre)",
-     "rms velocity of the galaxies taken for centres, from those that are satellites, in km/s",
-     0.0, (0, 2000), "0.0  300.0  800.0"),
-    ("unclustered", "unclustered share", "Share of entries that are false, or far from their "
-     "stated redshift", 0.0, (0, 0.9), "0.0  0.01  0.2"),
+     "rms velocity of the galaxies that are taken for centres, relative to their halos, in km/s",
+     300.0, (0, 2000), "0.0  300.0  1000.0"),
+    ("unclustered", "unclustered share",
+     "Share of entries that do not cluster: false clusters, and photo-z outliers",
+     0.0, (0, 0.9), "0.0  0.01  0.3"),
 )
 SELECTION_FACTOR = B0, B0_MASS_SLOPE, EXCESS, R0 = _declare(
     "selection_bias",

@@ -53,6 +53,7 @@ _FOR_GAS = {
     ("values", "mass_richness", "ln_a"): "31.0  34.0  36.0",
     ("values", "mass_richness", "alpha"): "-0.5  0.9  2.5",
     ("values", "mass_richness", "sigma"): "0.05  0.25  0.5",
+    ("values", "mass_richness", "skewness"): "0.0",
     ("priors", "mass_richness", "alpha"): "gaussian 0.9 0.4",
     ("priors", "mass_richness", "beta"): "gaussian 0.0 4.0",
     ("values", "richness_mass", "ln_richness"): "1.5  4.0  7.0",
@@ -60,6 +61,8 @@ _FOR_GAS = {
     ("values", "richness_mass", "z_slope"): "-10.0  0.0  5.0",
     ("priors", "richness_mass", "z_slope"): "gaussian 0.0 4.0",
 }
+# Without spectra, nothing measures how many photo-zs are far off. Simulated finders have up to 5%.
+_WITHOUT_SPECTRA = {("priors", "selection_bias", "unclustered"): "gaussian 0.0 0.05"}
 _ALL_POOR = "; Every bin starts below 20, where clusters and halos match poorly.\nfree_below = 0"
 # A section with the comments above it.
 _SECTION = re.compile(r"(?m)^(?:;.*\n)*\[(\w+)\]\n(?:(?:;.*\n)*\w.*\n)*\n?")
@@ -161,6 +164,8 @@ def _fitted_section(
     if section in OPTICAL_SECTIONS and not data.proxy.is_optical:
         return ""
     lines = {} if data.proxy.counts_galaxies else _WITHOUT_POISSON
+    if not (data.line_of_sight and data.line_of_sight.redshifts.spectra):
+        lines = lines | _WITHOUT_SPECTRA
     for (*where, name), value in (lines | ({} if data.proxy.is_optical else _FOR_GAS)).items():
         if where == [file.parts[0], section]:
             text = re.sub(rf"(?m)^{name} = .*$", f"{name} = {value}", text)

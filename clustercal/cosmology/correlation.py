@@ -74,8 +74,8 @@ def kaiser_terms(
 
 def redshift_space_terms(
     multipoles: list[FloatArray],
-    f_a: FloatArray,
-    f_b: FloatArray,
+    f_a: FloatArray | float,
+    f_b: FloatArray | float,
     mu_a: FloatArray,
     mu_b: FloatArray,
     cosine: FloatArray | float,

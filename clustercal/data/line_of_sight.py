@@ -14,8 +14,8 @@ FIDUCIAL_OMEGA_M = 0.3089
 FIDUCIAL_H0 = 0.6774
 # Mpc/h. On N-body halos the model fails within this transverse separation.
 VALIDATED_R = 6.0
-# Spectra show SDSS redMaPPer's own errors to be good to the first, in ln. A guess is much worse.
-CATALOGUE_SCALE_ERROR, GUESSED_SCALE_ERROR = 0.1, 0.3
+# Spectra show SDSS redMaPPer's own photo-z errors to be good to this, in ln.
+CATALOGUE_SCALE_ERROR = 0.1
 _HUBBLE_DISTANCE = 2997.92458 / FIDUCIAL_H0
 # Clusters further apart than this along the line of sight, in Mpc, share only the mask.
 DISTANT = 255 / FIDUCIAL_H0
@@ -91,6 +91,11 @@ class RedshiftErrors:
         The share of a second, wider Gaussian, and its width over the catalogue's error.
     correlation
         That of the photo-z errors of neighbouring clusters.
+    trend_z, trend
+        The share of all clusters that have a spectrum, at some rising redshifts.
+    copied, discordant
+        The share of all clusters whose z_spec only repeats the photo-z, and is taken for none; and
+        the share whose two redshifts disagree so far that they were left out.
     """
 
     spec_fraction: FloatArray
@@ -102,6 +107,21 @@ class RedshiftErrors:
     tail_fraction: float = 0.0
     tail_scale: float = 1.0
     correlation: float = 0.0
+    trend_z: FloatArray = field(default_factory=lambda: np.zeros(1))
+    trend: FloatArray = field(default_factory=lambda: np.zeros(1))
+    copied: float = 0.0
+    discordant: float = 0.0
+
+    def spec_share(self, sample: int, z: FloatArray, weight: FloatArray) -> FloatArray:
+        """Return the share with spectra at each of a sample's redshifts, given their `weight`.
+
+        It is the `trend` of all samples, moved towards 0 or 1 until its mean is the sample's own.
+        """
+        trend = np.interp(z, self.trend_z, self.trend)
+        mean, own = np.average(trend, weights=weight), self.spec_fraction[sample]
+        if own < mean:
+            return trend * own / mean
+        return 1 - (1 - trend) * (1 - own) / max(1 - mean, 1e-12)
 
 
 @dataclass(frozen=True)

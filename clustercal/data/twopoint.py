@@ -28,7 +28,7 @@ from clustercal.data.survey import Dropped, Survey
 from clustercal.errors import InputError
 from clustercal.version import VERSION
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 NZ_STEP = 0.001
 # The fields that this file lays out by hand. All others go through `record_tables`.
 _LAID_OUT = {

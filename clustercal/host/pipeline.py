@@ -27,7 +27,7 @@ from clustercal.host.outputs import file_digest, model_digest
 from clustercal.host.saving import Origin
 from clustercal.host.stage import PointReader, Stage, own_options
 from clustercal.host.surveys import survey_block
-from clustercal.inference.posterior import Posterior, Prior, Settings
+from clustercal.inference.posterior import AMPLITUDE_PRIOR, Posterior, Prior, Settings
 from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.parts import Point
 from clustercal.selection.population import Clusters
@@ -76,7 +76,9 @@ class PipelinePosterior(Posterior):
         self._first = pipeline.run_parameters(self.start)
         if self._first is None:
             raise InputError("The model rules out the start in the values file. Move it.")
-        self.likelihoods: list[str] = list(map(self.naming.likelihood, pipeline.likelihood_names))
+        terms = list(map(self.naming.likelihood, pipeline.likelihood_names))
+        self.likelihoods = [name for name in terms if not name.endswith(AMPLITUDE_PRIOR)]
+        self.named_priors = [name for name in terms if name.endswith(AMPLITUDE_PRIOR)]
         self.stages = [each.of_survey(survey) for each in guards.stages_of(pipeline)]
         self.model, self.is_fast = self.setup.model, batch.can_batch(pipeline)
         power = self.setup.shared.power
@@ -182,8 +184,8 @@ class PipelinePosterior(Posterior):
 
         return read
 
-    def log_prior(self, points: ArrayLike) -> FloatArray:
-        """Return the log prior, which is -inf outside the ranges of the values file."""
+    def log_parameter_priors(self, points: ArrayLike) -> FloatArray:
+        """Return the sum of the log `priors`, which is -inf outside the values file's ranges."""
         points = self._as_points(points)
         rows = np.atleast_2d(points)
         lower, upper, height, mean, precision = self._usual_priors
@@ -212,13 +214,16 @@ class PipelinePosterior(Posterior):
 
     def chain_columns(self, points: FloatArray) -> FloatArray:
         """Return rows of the log posterior, the log prior and the pipeline's ``extra_output``."""
-        prior = self.log_prior(points)
+        prior = self.log_parameter_priors(points)
         inside = np.isfinite(prior)
-        found = self._log_likelihood_and(points[inside], *guards.extra_outputs(self.pipeline))
-        self.pipeline.run_count += len(found[0])
-        self.pipeline.run_count_ok += np.isfinite(found[0]).sum()
+        keys = [("likelihoods", f"{name}_like") for name in self.named_priors]
+        extra = guards.extra_outputs(self.pipeline)
+        ln_like, *found = self._sum_and(points[inside], self.likelihoods, *keys, *extra)
+        self.pipeline.run_count += len(ln_like)
+        self.pipeline.run_count_ok += np.isfinite(ln_like).sum()
+        prior = prior[inside] + sum(found[: len(keys)])
         rows = np.full((len(points), 2 + self.pipeline.number_extra), -np.inf)
-        rows[inside] = np.column_stack([prior[inside] + found[0], prior[inside], *found[1:]])
+        rows[inside] = np.column_stack([prior + ln_like, prior, *found[len(keys) :]])
         return rows
 
 

@@ -22,10 +22,11 @@ from clustercal.inference.likelihood import Likelihood
 from clustercal.inference.surveys import SurveyNames
 from clustercal.model import POPULATIONS, Model
 from clustercal.parameters import COSMOLOGY, Parameter
-from clustercal.parts import NoOptions, Point, Value, option
+from clustercal.parts import NoOptions, Point, option
 from clustercal.selection.population import Clusters, HaloOptions, StackHalos
 
 _NO_COSMOLOGY = Cosmology()
+_PEAK_SAMPLERS = {"maxlike", "minuit", "gridmax", "fisher", "star"}
 STACK_KEYS = [("cluster_stacks", name) for name in StackHalos._fields]
 
 
@@ -76,13 +77,14 @@ class Setup:
     """What all of a pipeline's modules share, for one survey.
 
     `cosmology` reads that of a block. `detailed` asks for outputs that only a Fisher matrix or a
-    person needs.
+    person needs. `integrates` is false if every sampler only looks for a peak, or maps ln L.
     """
 
     shared: SharedOptions
     model: Model
     cosmology: Callable[[DataBlock], Cosmology | Universe]
     detailed: bool
+    integrates: bool
     file: str
     names: SurveyNames
 
@@ -120,8 +122,9 @@ def survey_setup(
         if from_block
         else ParameterSource(shared.power == "camb", as_shipped)
     )
-    samplers = pipeline.options.get("runtime", "sampler", fallback="test").split()
-    return Setup(shared, model, source, bool({"fisher", "test"} & set(samplers)), file, names)
+    samplers = set(pipeline.options.get("runtime", "sampler", fallback="test").split())
+    detailed, integrates = bool({"fisher", "test"} & samplers), bool(samplers - _PEAK_SAMPLERS)
+    return Setup(shared, model, source, detailed, integrates, file, names)
 
 
 class PointReader:
@@ -199,11 +202,10 @@ class Stage:
         name: str,
         likelihood: Likelihood,
         theory: FloatArray,
-        extra: Value = 0.0,
     ) -> None:
-        """Write a likelihood under CosmoSIS's usual names; `extra` goes in ln L, not in chi2."""
+        """Write a likelihood under CosmoSIS's usual names."""
         chi2 = likelihood.chi2(theory)
-        put_fit(block, name, likelihood.log_likelihood(chi2) + extra, chi2, theory)
+        put_fit(block, name, likelihood.log_likelihood(chi2), chi2, theory)
         if self.detailed:
             put_data(block, name, likelihood.data, likelihood.inverse_covariance)
 

@@ -141,7 +141,7 @@ def fit_at(
 
 
 def best_fit(posterior: Posterior, start: FloatArray | None = None) -> Fit:
-    """Find the peak of the posterior.
+    """Find the peak of the posterior, without its prior on the amplitude.
 
     Parameters
     ----------
@@ -162,7 +162,7 @@ def best_fit(posterior: Posterior, start: FloatArray | None = None) -> Fit:
     """
     start = posterior.start if start is None else start
     guess = fit_at(posterior, start).covariance
-    return fit_at(posterior, _peak(posterior.log_posterior, posterior, start, guess))
+    return fit_at(posterior, _peak(posterior.log_profile, posterior, start, guess))
 
 
 def starting_ball(posterior: Posterior, random: np.random.Generator) -> FloatArray:

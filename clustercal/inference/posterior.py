@@ -17,6 +17,8 @@ from clustercal.parts import Point
 from clustercal.selection.population import Clusters
 
 Settings = Mapping[str, Any]
+# A prior that depends on the prediction. CosmoSIS can only take it as one of the likelihoods.
+AMPLITUDE_PRIOR = "amplitude_prior"
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Posterior(ABC):
     lower: FloatArray
     upper: FloatArray
     likelihoods: list[str]
+    # The name of each survey's `AMPLITUDE_PRIOR`, if it has one.
+    named_priors: list[str]
     model: Model
     data_file: str
     # Whether points are evaluated together, which needs a fixed cosmology and our own modules.
@@ -101,8 +105,8 @@ class Posterior(ABC):
         return self.modules[module]
 
     @abstractmethod
-    def log_prior(self, points: ArrayLike) -> FloatArray:
-        """Return the log prior, which is -inf outside the ranges of the values file."""
+    def log_parameter_priors(self, points: ArrayLike) -> FloatArray:
+        """Return the sum of the log `priors`, which is -inf outside the values file's ranges."""
 
     @abstractmethod
     def writes(self, section: str, name: str) -> bool:
@@ -194,22 +198,38 @@ class Posterior(ABC):
 
     def log_likelihood(self, points: ArrayLike) -> FloatArray:
         """Return the sum of the pipeline's log likelihoods."""
-        return self._log_likelihood_and(points)[0]
+        return self._sum_and(points, self.likelihoods)[0]
 
-    def _log_likelihood_and(self, points: ArrayLike, *keys: tuple[str, str]) -> list[FloatArray]:
-        terms = [("likelihoods", f"{name}_like") for name in self.likelihoods]
+    def _sum_and(
+        self, points: ArrayLike, names: list[str], *keys: tuple[str, str]
+    ) -> list[FloatArray]:
+        """Return the sum of these terms of the log posterior, and then any other outputs."""
+        terms = [("likelihoods", f"{name}_like") for name in names]
         results = self.outputs(points, *terms, *keys)
         total = np.sum(results[: len(terms)], axis=0)
         if np.isnan(total).any():
             raise InputError("A likelihood is NaN. Mend its module, or keep the points in range.")
         return [total, *results[len(terms) :]]
 
+    def log_prior(self, points: ArrayLike) -> FloatArray:
+        """Return the log prior: that of each parameter, and the `named_priors`."""
+        return self._plus_inside(points, self.named_priors)
+
     def log_posterior(self, points: ArrayLike) -> FloatArray:
         """Return the log prior plus the log likelihood, which runs only inside the prior."""
+        return self._plus_inside(points, [*self.likelihoods, *self.named_priors])
+
+    def log_profile(self, points: ArrayLike) -> FloatArray:
+        """Return `log_posterior` less the `named_priors`, which mend means and would bias peaks."""
+        return self._plus_inside(points, self.likelihoods)
+
+    def _plus_inside(self, points: ArrayLike, names: list[str]) -> FloatArray:
+        """Return `log_parameter_priors` plus these terms, which run only where that is finite."""
         points = self._as_points(points)
-        total = self.log_prior(np.atleast_2d(points))
+        total = self.log_parameter_priors(np.atleast_2d(points))
         inside = np.isfinite(total)
-        total[inside] += self.log_likelihood(np.atleast_2d(points)[inside])
+        if names:
+            total[inside] += self._sum_and(np.atleast_2d(points)[inside], names)[0]
         return total.reshape(points.shape[:-1])[()]
 
     def _as_points(self, points: ArrayLike) -> FloatArray:

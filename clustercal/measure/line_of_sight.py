@@ -19,6 +19,7 @@ from clustercal.clustering.workers import Workers, available_workers
 from clustercal.data.line_of_sight import (
     FIDUCIAL_H0,
     LineOfSight,
+    RedshiftErrors,
     SeparationRows,
     fiducial_distance,
 )
@@ -29,7 +30,13 @@ from clustercal.measure.galaxies import PairedGalaxies
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.pairing import Paired, pair_up
 from clustercal.measure.radial import RANDOMS_PER_CLUSTER, randoms_in_slice, selection_keys
-from clustercal.measure.redshift_errors import calibrate_errors, photoz_offset, without_offset
+from clustercal.measure.redshift_errors import (
+    calibrate_errors,
+    is_discordant,
+    photoz_offset,
+    without_copied_spectra,
+    without_offset,
+)
 from clustercal.measure.selection import sample_labels, select_clusters
 from clustercal.measure.settings import Settings
 
@@ -37,6 +44,9 @@ from clustercal.measure.settings import Settings
 _GROUP_PER_CLUSTER = 5
 # Galaxies are so many that shot noise is a small part of their errors.
 _GROUP_PER_GALAXY = 2
+# Mpc/h. The tidal term and the centres' velocities show within the first three of these, once a
+# tenth of the pairs have two spectra. The pairs of photo-zs need one edge to show the errors' size.
+_SPECTRA_EDGES, _PHOTOZ_EDGES, _ENOUGH_SPECTRA = (5, 10, 20), (15,), 0.3
 _PROGRESS = "Counting along the line of sight: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
@@ -155,7 +165,13 @@ def measure_line_of_sight(
 ) -> LineOfSight | None:
     """Calibrate the photo-z errors, take out their offset, and measure xi(R, pi)."""
     offset = photoz_offset(paired.clusters)
-    inputs = replace(inputs, clusters=without_offset(inputs.clusters, offset))
+    redshifts = calibrate_errors(paired.clusters, paired.sample.astype(int), offset)
+    clusters = without_offset(without_copied_spectra(inputs.clusters), offset)
+    if redshifts.discordant:
+        clusters = clusters.select(~is_discordant(clusters))
+    inputs = replace(inputs, clusters=clusters)
+    n_patches = len(galaxies.centres if galaxies else centres)
+    settings = _with_inner_edges(settings, redshifts, n_patches, galaxies)
     rows, realisations = measure_separations(
         inputs, settings, centres, paired=paired, comm=comm, galaxies=galaxies
     )
@@ -168,10 +184,25 @@ def measure_line_of_sight(
         )
     if not len(rows.xi):
         return None
-    guessed = bool(settings.clusters.sigma_z)
-    redshifts = calibrate_errors(paired.clusters, paired.sample.astype(int), offset, guessed)
     error = np.sqrt((len(realisations) - 1) * realisations.var(axis=0))
     return LineOfSight(rows, redshifts, error, realisations=realisations)
+
+
+def _with_inner_edges(
+    settings: Settings, redshifts: RedshiftErrors, n_patches: int, galaxies: PairedGalaxies | None
+) -> Settings:
+    """Divide the first bin of pi as finely as the redshifts allow, if there is room."""
+    asked = settings.line_of_sight
+    if asked.edges != "auto" or settings.clusters.selection != "optical":
+        return settings
+    sharp = redshifts.spec_fraction.mean() > _ENOUGH_SPECTRA
+    edges = tuple(sorted(asked.pi_edges + (_SPECTRA_EDGES if sharp else _PHOTOZ_EDGES)))
+    finer = replace(settings, line_of_sight=replace(asked, edges=edges))
+    try:
+        plan_separations(finer, n_patches, galaxies)
+    except InputError:
+        return settings
+    return finer
 
 
 def within_limits(

@@ -1,4 +1,4 @@
-"""Calibrate the photo-z errors on the clusters that also have a spectrum."""
+"""Find which spectra can be trusted, and calibrate the photo-z errors on them."""
 
 from dataclasses import replace
 
@@ -9,31 +9,72 @@ from scipy.spatial import KDTree
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.clustering.points import unit_vectors
-from clustercal.data.line_of_sight import (
-    CATALOGUE_SCALE_ERROR,
-    GUESSED_SCALE_ERROR,
-    RedshiftErrors,
-    fiducial_distance,
-)
+from clustercal.data.line_of_sight import RedshiftErrors, fiducial_distance, fiducial_slope
 
 FEWEST_SPECTRA = 30
 _SPECTRA_PER_ORDER = 300
 _SPECTRA_PER_SHELL = 100
+_MOST_SHELLS = 40
 _CLIP = 3.0  # standard deviations
-# Clusters without a spectrum need not be quite like those with one.
+# A z_spec this close to the photo-z, in units of its error, may be a copy: 1.6% are so by chance.
+_SAME = 0.02
+_COARSEST_ROUNDING = 0.001  # of a column of redshifts
+# An error below this is that of spectra: 600 km/s.
+_SPECTROSCOPIC_ERROR = 0.002
+# Two redshifts disagree beyond this many widths of the errors' core. In SDSS redMaPPer 1% do.
+_DISCORDANT = 4.0
+# Clusters without a spectrum need not be quite like those with one. An error in ln(scale).
 _LEAST_SCALE_ERROR = 0.05
+# With no spectra, stated errors may be off by a factor of two, and the pairs must decide.
+_UNCHECKED_SCALE_ERROR = 0.3
+# And their tail is taken to be that of SDSS redMaPPer: its share, and its width in stated errors.
+_USUAL_TAIL = 0.1, 2.0
 _NEIGHBOURS = 8
 _CLOSE = 60.0  # Mpc; the pairs that make the core of the correlation
 _FEWEST_PAIRS = 200
+_INNER, _OUTER = 20.0, 60.0  # Mpc across the line of sight: neighbours, and their background
+_MOST_TESTED = 2000
 
 
-def _has_spectrum(clusters: Catalogue) -> BoolArray:
+def has_spectrum(clusters: Catalogue) -> BoolArray:
+    """Return the clusters that have a z_spec."""
     z_spec = clusters.z_spec
     return np.zeros(len(clusters), dtype=bool) if z_spec is None else np.isfinite(z_spec)
 
 
+def _repeats_photoz(clusters: Catalogue) -> BoolArray:
+    """Return the clusters whose z_spec is their z, if more are than chance would make."""
+    has = has_spectrum(clusters)
+    if not has.any():
+        return has
+    columns = clusters["z"], clusters["z_spec"][has]
+    step = max(np.diff(np.unique(each)).min(initial=_COARSEST_ROUNDING) for each in columns)
+    error = np.maximum(clusters["z_err"], 1e-6)
+    tolerance = np.maximum(_SAME * error, 0.51 * step)
+    same = np.abs(clusters["z_spec"] - clusters["z"]) <= tolerance
+    by_chance = np.sum(np.minimum(2 * tolerance / (np.sqrt(2 * np.pi) * error), 1)[has])
+    # The margin allows for errors that are stated twice too large.
+    return same & (same.sum() > min(2 * by_chance + 3 * np.sqrt(by_chance), 0.9 * has.sum()))
+
+
+def without_copied_spectra(clusters: Catalogue) -> Catalogue:
+    """Return the clusters with no z_spec where that only repeats a photo-z.
+
+    A column of best redshifts may be given as either. If it is `z`, every z_spec repeats it and the
+    rest are missing, and those are real spectra. Where `z_err` says so too, it already holds them.
+    """
+    has, same = has_spectrum(clusters), _repeats_photoz(clusters)
+    if np.sum(has & ~same) < 0.01 * has.sum() and not has.all():
+        same &= clusters["z_err"] < _SPECTROSCOPIC_ERROR
+    if not same.any():
+        return clusters
+    return replace(clusters, z_spec=np.where(same, np.nan, clusters["z_spec"]))
+
+
 def _calibrators(clusters: Catalogue) -> Catalogue:
-    return clusters.select(_has_spectrum(clusters) & (clusters["z_err"] > 0))
+    """Return the clusters that have a spectrum, and a photo-z to compare with it."""
+    usable = has_spectrum(clusters) & (clusters["z_err"] > 0)
+    return clusters.select(usable & ~_repeats_photoz(clusters))
 
 
 def _deviates(clusters: Catalogue) -> FloatArray:
@@ -50,7 +91,14 @@ def photoz_offset(clusters: Catalogue) -> Polynomial:
     if len(known) < FEWEST_SPECTRA:
         return Polynomial([0.0])
     x = _deviates(known)
-    known = known.select(np.abs(x - np.median(x)) <= _CLIP * _robust_spread(x))
+    spread = _robust_spread(x)
+    known = known.select(np.abs(x - np.median(x)) <= _CLIP * spread)
+    # Where the spectra end, only errors of one sign are left.
+    margin = 2 * spread * known["z_err"]
+    inside = (known["z"] - margin > known["z_spec"].min()) & (
+        known["z"] + margin < known["z_spec"].max()
+    )
+    known = known.select(inside | (inside.sum() < FEWEST_SPECTRA))
     z, order = known["z"].astype(float), min(len(known) // _SPECTRA_PER_ORDER, 2)
     domain = [z.min(), z.max() + 1e-6]
     return Polynomial.fit(z, known["z_spec"] - z, order, domain=domain, w=1 / known["z_err"])
@@ -62,6 +110,45 @@ def without_offset(clusters: Catalogue, offset: Polynomial) -> Catalogue:
         return clusters
     z = clusters["z"].astype(float)
     return replace(clusters, z=z + offset(np.clip(z, *offset.domain)) * (clusters["z_err"] > 0))
+
+
+def is_discordant(clusters: Catalogue) -> BoolArray:
+    """Return the clusters whose two redshifts cannot both be right. Take out any offset first."""
+    if len(known := _calibrators(clusters)) < FEWEST_SPECTRA:
+        return np.zeros(len(clusters), dtype=bool)
+    error = np.maximum(_robust_spread(_deviates(known)) * clusters["z_err"], _SPECTROSCOPIC_ERROR)
+    return (np.abs(clusters["z_spec"] - clusters["z"]) > _DISCORDANT * error) & (
+        clusters["z_err"] > 0
+    )
+
+
+def _spectra_are_at_fault(clusters: Catalogue, discordant: BoolArray) -> bool:
+    """Say whether discordant clusters have more neighbours at their photo-z than at their z_spec.
+
+    Neighbours are those within `_INNER` on the sky and two errors along the line of sight, less
+    the number that the ring out to `_OUTER` would put there.
+    """
+    if discordant.sum() < FEWEST_SPECTRA:
+        return False
+    others = clusters.select(~discordant)
+    tested = clusters.select(np.flatnonzero(discordant)[:: 1 + discordant.sum() // _MOST_TESTED])
+    sky, chi = unit_vectors(others.points).T, fiducial_distance(others["z"])
+    tree, directions = KDTree(sky), unit_vectors(tested.points).T
+    reach = 2 * np.median(others["z_err"] * fiducial_slope(others["z"])) + _INNER
+
+    def neighbours(z: FloatArray) -> float:
+        total = 0.0
+        for direction, distance in zip(directions, fiducial_distance(z), strict=True):
+            if chi.min() < distance < chi.max():
+                near = np.array(tree.query_ball_point(direction, _OUTER / distance), dtype=int)
+                near = near[np.abs(chi[near] - distance) < reach]
+                inner = np.sum(distance * np.linalg.norm(sky[near] - direction, axis=1) < _INNER)
+                total += inner - (len(near) - inner) / ((_OUTER / _INNER) ** 2 - 1)
+        return total
+
+    # A spectrum beyond the sample's redshifts has no neighbours to show, so it is not judged.
+    both = (tested["z_spec"] > others["z"].min()) & (tested["z_spec"] < others["z"].max())
+    return neighbours(both * tested["z"]) > 2 * max(neighbours(both * tested["z_spec"]), 0)
 
 
 def _core_and_tail(x: FloatArray) -> tuple[float, float, float]:
@@ -97,32 +184,51 @@ def _positions(clusters: Catalogue, z: FloatArray) -> FloatArray:
     return (unit_vectors(clusters.points) * fiducial_distance(z)).T
 
 
-def calibrate_errors(
-    clusters: Catalogue, sample: IntArray, offset: Polynomial, guessed: bool
-) -> RedshiftErrors:
-    """Describe the redshifts of the measured clusters, whose photo-z still have the `offset`.
-
-    `guessed` says that their errors are one number from the config, not the catalogue's own.
-    """
-    has, weight = _has_spectrum(clusters), clusters["weight"]
-    fraction = np.bincount(sample, weight * has) / np.bincount(sample, weight)
-    # Neighbours on the sky, whatever their redshifts, show how patchy the spectra are.
-    patchiness = _neighbour_correlation(
-        _positions(clusters, clusters["z"]), has - fraction[sample], 2 * _CLOSE
+def _describe_spectra(clusters: Catalogue, sample: IntArray, placed: BoolArray) -> RedshiftErrors:
+    """Say how the clusters that are `placed` by a spectrum vary with sample, redshift and sky."""
+    weight, z = clusters["weight"], clusters["z"].astype(float)
+    fraction = np.bincount(sample, weight * placed) / np.bincount(sample, weight)
+    n_shells = int(np.clip(len(z) // _SPECTRA_PER_SHELL, 1, _MOST_SHELLS))
+    shell = np.argsort(np.argsort(z, kind="stable")) * n_shells // len(z)
+    trend_z, trend = (
+        np.bincount(shell, weight * x) / np.bincount(shell, weight) for x in (z, placed)
     )
-    known = _calibrators(clusters)
+    errors, expected = RedshiftErrors(fraction, trend_z=trend_z, trend=trend), np.empty(len(z))
+    for index in np.unique(sample).tolist():
+        own = sample == index
+        expected[own] = errors.spec_share(index, z[own], weight[own])
+    patchiness = _neighbour_correlation(_positions(clusters, z), placed - expected, 2 * _CLOSE)
+    return replace(errors, patchiness=patchiness)
+
+
+def calibrate_errors(clusters: Catalogue, sample: IntArray, offset: Polynomial) -> RedshiftErrors:
+    """Describe the redshifts of the measured clusters, whose photo-z still have the `offset`."""
+    original, clusters = clusters, without_copied_spectra(clusters)
+    copied = float(np.mean(has_spectrum(original) & ~has_spectrum(clusters)))
+    known, corrected = _calibrators(clusters), without_offset(clusters, offset)
+    discordant = is_discordant(corrected) if len(known) else np.zeros(len(clusters), dtype=bool)
+    kept = ~discordant | (np.bincount(sample, ~discordant) == 0)[sample]
+    errors = _describe_spectra(clusters.select(kept), sample[kept], has_spectrum(clusters)[kept])
+    errors = replace(errors, copied=copied, discordant=float(discordant.mean()))
     if len(known) < FEWEST_SPECTRA:
-        error = GUESSED_SCALE_ERROR if guessed else CATALOGUE_SCALE_ERROR
-        return RedshiftErrors(fraction, patchiness, scale_error=error)
+        share, width = _USUAL_TAIL
+        return replace(
+            errors, scale_error=_UNCHECKED_SCALE_ERROR, tail_fraction=share, tail_scale=width
+        )
     x = _deviates(without_offset(known, offset))
+    if _spectra_are_at_fault(corrected, discordant):
+        # As many wrong spectra agree with the photo-z by chance as lie just beyond the limit.
+        size = np.abs(x) / (_DISCORDANT * _robust_spread(x))
+        unseen = np.sum((size > 1) & (size < 2)) / np.sum(size <= 1)
+        errors = replace(errors, spec_fraction=errors.spec_fraction * (1 - min(unseen, 1)))
+        known, x = known.select(size <= 1), x[size <= 1]
     scale, tail_fraction, tail_scale = _core_and_tail(x)
     clipped = np.clip(x / scale, -_CLIP, _CLIP)
     # Near the ends of the sample's range of photo-z, all errors at one true redshift lean one way.
     shell = np.argsort(np.argsort(known["z_spec"])) // _SPECTRA_PER_SHELL
     clipped -= (np.bincount(shell, clipped) / np.bincount(shell))[shell]
-    return RedshiftErrors(
-        spec_fraction=fraction,
-        patchiness=patchiness,
+    return replace(
+        errors,
         spectra=len(known),
         offset=float(np.mean(offset(np.clip(known["z"], *offset.domain)))),
         scale=scale,

@@ -136,22 +136,10 @@ class CrossSlices:
 class LineOfSight:
     """The section [line_of_sight]: the bins of xi(R, pi)."""
 
-    edges: tuple[float, ...] | Literal["none"] = (
-        0,
-        30,
-        45,
-        60,
-        80,
-        100,
-        130,
-        160,
-        200,
-        260,
-        340,
-        500,
-    )
-    """Bins of line-of-sight separation pi, in comoving Mpc/h, for xi(R, pi). `none` leaves it
-    out."""
+    edges: tuple[float, ...] | Literal["auto", "none"] = "auto"
+    """Bins of line-of-sight separation pi, in comoving Mpc/h, for xi(R, pi). `auto` is 0 30 45 60
+    80 100 130 160 200 260 340 500; optical clusters also get 5, 10 and 20 if over 30% have spectra,
+    and otherwise 15. `none` leaves the statistic out."""
     r_edges: tuple[float, ...] = (6, 10, 16, 25, 40)
     """Bins of transverse separation R, in comoving Mpc/h, from above 0."""
 
@@ -169,6 +157,8 @@ class LineOfSight:
     @property
     def pi_edges(self) -> tuple[float, ...]:
         """`edges`, or no edges if the statistic is left out."""
+        if self.edges == "auto":
+            return (0, 30, 45, 60, 80, 100, 130, 160, 200, 260, 340, 500)
         return () if self.edges == "none" else self.edges
 
 

@@ -12,12 +12,13 @@ from scipy.special import j1
 from clustercal.arrays import FloatArray, lagrange_basis
 from clustercal.data import Cells, Correlations, Sample
 from clustercal.errors import InputError
-from clustercal.parameters import EXCESS, PHOTOZ_SCALE
+from clustercal.parameters import EXCESS, PHOTOZ_SCALE, UNCLUSTERED
 from clustercal.parts import Context, Point, option
 from clustercal.probes.pair_sum import BEYOND_LINEAR, AngularTerms
 from clustercal.probes.probe import Probe
 from clustercal.probes.projection import Physics, Projection, cluster_wtheta, plan_projection
 from clustercal.probes.wtheta import matter_terms
+from clustercal.selection.boost import clustered_pairs
 from clustercal.selection.population import Clusters
 
 _LN_STEP = 0.15
@@ -134,7 +135,7 @@ class CellProbe(Probe):
     """Predicts the variance of each sample's density contrast between the survey's cells."""
 
     Options = CellOptions
-    parameters = (*BEYOND_LINEAR, PHOTOZ_SCALE)
+    parameters = (*BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
@@ -150,7 +151,7 @@ class CellProbe(Probe):
 
     @cached_property
     def beyond_linear(self) -> AngularTerms:
-        """The function that gives what selection and scale-dependent bias add to w(theta)."""
+        """The function that adds selection and scale-dependent bias to w(theta)."""
         rows, physics = _rows(self.data.samples, self.cells), Physics(**vars(self.options))
         return AngularTerms(self.context, "cells_selection", rows, physics)
 
@@ -159,7 +160,9 @@ class CellProbe(Probe):
         bias, terms = clusters.bias[..., np.newaxis], self.matter(point)
         terms = terms.reshape(*terms.shape[:-1], 4, *self.average.shape[1:])
         w = cluster_wtheta(np.moveaxis(terms, -3, 0), bias, bias)
+        shape, w = w.shape[-2:], w.reshape(*w.shape[:-2], -1)
         if any(map(point.has, BEYOND_LINEAR)) or self.options.scale_dependence:
-            extra = self.beyond_linear(point, clusters.bias)
-            w = w + extra.reshape(*extra.shape[:-1], *w.shape[-2:])
+            w = self.beyond_linear(w, point, clusters.bias)
+        w = clustered_pairs(point) * w
+        w = w.reshape(*w.shape[:-1], *shape)
         return np.maximum(np.vecdot(self.average, w[..., np.newaxis, :, :]), 0)

@@ -22,6 +22,7 @@ from clustercal.parameters import (
 )
 from clustercal.parts import Context, Point
 from clustercal.probes.pair_sum import PairLayout, RadialShells
+from clustercal.selection.boost import clustered_pairs
 
 _LENSING_RADII = np.geomspace(0.1, 1500, 80)  # Mpc
 
@@ -67,8 +68,10 @@ class GalaxyTerms:
         return _columns([own, (own + theirs) / 2 + cross, theirs]).T[self.kind]
 
     def correlation(self, point: Point) -> FloatArray:
-        """Return the coefficient of correlation, which is 1 for two of a kind."""
-        return _columns([1.0, point.get(CROSS_CORRELATION), 1.0]).T[self.kind]
+        """Return the factor from unclustered entries, and from the coefficient of correlation."""
+        clustered = clustered_pairs(point)
+        crossed = np.sqrt(clustered) * point.get(CROSS_CORRELATION)
+        return _columns([clustered, crossed, 1.0]).T[self.kind]
 
     def damping(self, point: Point, k: FloatArray) -> FloatArray:
         """Return the factor from the galaxies' random motions and imperfect correlation."""

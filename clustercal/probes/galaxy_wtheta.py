@@ -11,7 +11,7 @@ from clustercal.cosmology.universe import Universe
 from clustercal.data import Correlations, DataSet, Sample
 from clustercal.data.galaxies import Galaxies, Tracer
 from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
-from clustercal.parameters import GALAXY_PHOTOZ_SCALE, PHOTOZ_SCALE, Parameter
+from clustercal.parameters import GALAXY_PHOTOZ_SCALE, PHOTOZ_SCALE, UNCLUSTERED, Parameter
 from clustercal.parts import Context, Point
 from clustercal.probes.galaxies import (
     GalaxyTerms,
@@ -110,7 +110,7 @@ class GalaxyWthetaProbe(Probe):
     """Predicts `DataSet.galaxy_wtheta`, with the parameters of xi(R, pi) and with magnification."""
 
     Options = Physics
-    parameters: tuple[Parameter, ...] = (*BEYOND_LINEAR, PHOTOZ_SCALE)
+    parameters: tuple[Parameter, ...] = (*BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options or Physics(scale_dependence=True))
@@ -156,7 +156,7 @@ class GalaxyWthetaProbe(Probe):
         matter = weights @ matter if matter.ndim == 2 else (weights[:, np.newaxis] @ matter)[:, 0]
         bias, a, b = galaxies.bias(point, clusters.bias), self.rows.first, self.rows.second
         w = cluster_wtheta(np.split(matter, 4, axis=-1), bias[:, a], bias[:, b])
-        w = w + self.beyond_linear(point, bias, galaxies.small_scale(point))
+        w = self.beyond_linear(w, point, bias, galaxies.small_scale(point))
         w = w * galaxies.correlation(point)[self.beyond_linear.layout.pair].T
         slope, (first, second, both) = (
             magnification_slopes(point, self.data),

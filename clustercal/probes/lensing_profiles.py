@@ -31,10 +31,12 @@ from clustercal.parameters import (
     MISCENTRED,
     MULTIPLICATIVE_BIAS,
     OFFSET,
+    TIDAL,
+    TIDAL_RICHNESS_SLOPE,
 )
 from clustercal.parts import Context, Point, option
 from clustercal.probes.probe import Probe
-from clustercal.selection.boost import sample_boost, trend_terms
+from clustercal.selection.boost import sample_boost, sample_tidal, trend_terms
 from clustercal.selection.population import Clusters, StackHalos
 
 _SQUARE_PARSEC = 1e-12  # Mpc^2
@@ -120,7 +122,15 @@ class ProfileProbe(Probe):
     """
 
     Options = ProfileOptions
-    parameters = (*LENSING, *LENSING_TRANSITION, BOOST, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE)
+    parameters = (
+        *LENSING,
+        *LENSING_TRANSITION,
+        BOOST,
+        BOOST_RICHNESS_SLOPE,
+        BOOST_Z_SLOPE,
+        TIDAL,
+        TIDAL_RICHNESS_SLOPE,
+    )
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
@@ -248,10 +258,10 @@ class ProfileProbe(Probe):
         Notes
         -----
         Projection keeps only k_parallel = 0, where the finder's kernel is 1. So on large scales
-        the clusters' bias gains the factor 1 + boost, as in w(theta). The fading within
+        the clusters' bias gains boost b - tidal / 3, as in w(theta). The fading within
         `transition` is no prediction: it is a smooth step, to be marginalised over.
         """
-        added = bias * sample_boost(point, self.trends)
+        added = bias * sample_boost(point, self.trends) - sample_tidal(point, self.trends) / 3
         amplitude, radius, slope, h0 = (
             np.asarray(each)[..., np.newaxis, np.newaxis]
             for each in (added, *point.each(LENSING_TRANSITION), tables.h0)
@@ -264,7 +274,7 @@ class ProfileProbe(Probe):
             raise InputError("Lensing profiles need masses. Use mass_richness or richness_mass.")
         tables = self.tables(point.cosmology)
         correlation = self._correlation(point, clusters.stacks, tables)
-        if point.has(BOOST):
+        if point.has(BOOST) or point.has(TIDAL):
             correlation = correlation + self._selection(point, clusters.stacks.bias, tables)
         offsets = miscentring(point.get(MISCENTRED), point.get(OFFSET) * self.richness_radius)
         sigma, delta_sigma = self.project((correlation * tables.weight).sum(axis=-2), offsets)

@@ -9,16 +9,21 @@ import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
 
 from clustercal.arrays import FloatArray
+from clustercal.cosmology.universe import SPEED_OF_LIGHT
 from clustercal.data.line_of_sight import (
     LineOfSight,
     RedshiftErrors,
+    fiducial_slope,
 )
 from clustercal.parameters import (
+    CENTRE_VELOCITY,
     GALAXY_PHOTOZ_SCALE,
+    INFALL,
     PHOTOZ_SCALE,
+    UNCLUSTERED,
     Parameter,
 )
-from clustercal.parts import Context, Point, option
+from clustercal.parts import Context, Point, Value, option
 from clustercal.probes.galaxies import GalaxyTerms, Magnification, galaxy_parameters
 from clustercal.probes.pair_sum import (
     BEYOND_LINEAR,
@@ -30,10 +35,9 @@ from clustercal.probes.pair_sum import (
     wavenumbers,
 )
 from clustercal.probes.probe import Probe, photoz_scales
+from clustercal.selection.boost import clustered_pairs
 from clustercal.selection.population import Clusters
 
-# Mpc, for 300 km/s: a central galaxy's motion in its halo, and the halo's beyond linear theory.
-VELOCITY_SCATTER = 4.0
 # Mpc. Pairs correlate within about this, so it is their redshifts whose errors matter.
 _CORRELATED = 70.0
 _LAG_STEP = 2.5  # Mpc
@@ -46,7 +50,9 @@ class LineOfSightPhysics:
     """What the model of xi(R, pi) includes."""
 
     rsd: bool = option(True, "Include redshift-space distortions")
-    scale_dependence: bool = option(True, "Include the scale dependence of halo bias")
+    scale_dependence: bool = option(
+        True, "Include what N-body halos show beyond linear order, in bias, infall and selection"
+    )
 
 
 def error_transform(shells: RadialShells, errors: RedshiftErrors, k: FloatArray) -> FloatArray:
@@ -56,6 +62,18 @@ def error_transform(shells: RadialShells, errors: RedshiftErrors, k: FloatArray)
     mixed = core + errors.tail_fraction * (tail - core)
     weight = shells.weight + 1e-30
     return np.einsum("sc,sck->sk", weight / weight.sum(axis=1, keepdims=True), mixed)
+
+
+def centre_damping(z: FloatArray, velocity: Value, k: FloatArray) -> FloatArray:
+    """Return the transform of the shifts of centres with an rms `velocity` in km/s: [z, point, k].
+
+    Notes
+    -----
+    Most centres are at rest and a few are satellites, so their shifts have long tails. For an
+    exponential distribution of rms s, the transform is 1 / (1 + (k s)^2 / 2).
+    """
+    shift = np.outer((1 + z) * fiducial_slope(z) / SPEED_OF_LIGHT, velocity)
+    return 1 / (1 + (shift[..., np.newaxis] * k) ** 2 / 2)
 
 
 def _pair_damping(
@@ -72,20 +90,22 @@ def _pair_damping(
     unshared = [
         error_transform(each, errors, k * (1 - errors.correlation) ** 0.5) for each in shells
     ]
+    spec = [errors.spec_share(i, x.z, x.share + 1e-30).clip(0, 1) for i, x in enumerate(shells)]
     damping = []
     for a, b in pairs:
         near = -((np.subtract.outer(shells[a].chi, shells[b].chi) / _CORRELATED) ** 2) / 2
         weight = np.outer(*(shells[s].share / shells[s].chi for s in (a, b)))
         weight = (weight + 1e-30) * np.exp(near - near.max())
         weight /= weight.sum()
-        f_a, f_b = errors.spec_fraction[[a, b]]
+        f_a, f_b = spec[a][:, np.newaxis], spec[b]
         excess = errors.patchiness * np.sqrt(f_a * (1 - f_a) * f_b * (1 - f_b))
-        both = min(f_a * f_b + excess, f_a, f_b)
+        both = np.minimum(f_a * f_b + excess, np.minimum(f_a, f_b))
+        only_b, only_a, neither = f_b - both, f_a - both, 1 - f_a - f_b + both
         damping.append(
-            both
-            + (f_b - both) * weight.sum(axis=1) @ alone[a]
-            + (f_a - both) * weight.sum(axis=0) @ alone[b]
-            + (1 - f_a - f_b + both) * np.sum(unshared[a] * (weight @ unshared[b]), axis=0)
+            np.sum(weight * both)
+            + (weight * only_b).sum(axis=1) @ alone[a]
+            + (weight * only_a).sum(axis=0) @ alone[b]
+            + np.sum(unshared[a] * (weight * neither @ unshared[b]), axis=0)
         )
     return np.array(damping)
 
@@ -124,7 +144,13 @@ class LineOfSightProbe(Probe):
     """Predicts xi(R, pi): the halos' core, the wings from selection, and redshift errors."""
 
     Options = LineOfSightPhysics
-    parameters: tuple[Parameter, ...] = (*BEYOND_LINEAR, PHOTOZ_SCALE)
+    parameters: tuple[Parameter, ...] = (
+        *BEYOND_LINEAR,
+        INFALL,
+        CENTRE_VELOCITY,
+        UNCLUSTERED,
+        PHOTOZ_SCALE,
+    )
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
@@ -152,9 +178,8 @@ class LineOfSightProbe(Probe):
         )
         weights = np.array([_lag_weights(shells[a], shells[b], bins, even) for a, b in pairs])
         n_samples, n_galaxies = len(self.data.samples), len(self.data.galaxies)
-        of_clusters = np.mean(np.array(pairs) < n_samples, axis=1)[:, np.newaxis]
-        motions = np.exp(-of_clusters * (even * VELOCITY_SCATTER) ** 2)
-        self.weights = spread @ (weights * (step * motions)[..., np.newaxis])
+        self.weights = spread @ (weights * step)
+        self.cluster_ends = np.sum(np.array(pairs) < n_samples, axis=1).reshape(-1, 1, 1)
         self.index = (layout.pair, slice(None), layout.annulus, pi_bin)
 
         # The errors of clusters and of galaxies are independent. Each has a factor of its own, in
@@ -173,6 +198,14 @@ class LineOfSightProbe(Probe):
         self.galaxies = GalaxyTerms(self.data, layout) if n_galaxies else None
         self.magnification = Magnification(context, shells) if n_galaxies else None
 
+    def _wrong_centres(self, point: Point) -> FloatArray:
+        """Return the damping by the velocities of wrong centres, indexed [pair, point, k]."""
+        layout = self.spectra.layout
+        one = centre_damping(layout.z, point.get(CENTRE_VELOCITY), self.spectra.k)
+        if self.galaxies:
+            return one[layout.group] ** self.cluster_ends
+        return (one * one)[layout.group]
+
     def predict(self, point: Point, clusters: Clusters) -> FloatArray:
         """Return xi in every row, for a survey whose mask is right."""
         bias, small_scale = clusters.bias, None
@@ -180,11 +213,14 @@ class LineOfSightProbe(Probe):
         if self.galaxies:
             bias, small_scale = self.galaxies.bias(point, bias), self.galaxies.small_scale(point)
             factors.append(self.galaxies.damping(point, self.spectra.k))
-        spectra, damping = self.spectra(point, bias, small_scale), reduce(mul, factors)
+        damping = reduce(mul, factors) * self._wrong_centres(point)
+        spectra, non_linear = self.spectra(point, bias, small_scale)
         in_place = spectra if spectra.shape[1] >= damping.shape[1] else None
         spectra = np.multiply(spectra, damping[:, :, np.newaxis], out=in_place)
         xi = spectra.reshape(len(spectra), -1, spectra.shape[-1]) @ self.weights
-        xi = xi.reshape(*spectra.shape[:3], -1)[self.index].T
+        xi = (xi.reshape(*spectra.shape[:3], -1) * non_linear[..., np.newaxis])[self.index].T
         if self.magnification:
             xi = xi + self.magnification(point, bias)
+        else:  # With galaxies, their `damping` holds this.
+            xi = clustered_pairs(point) * xi
         return xi if point.is_batch or clusters.bias.ndim > 1 else xi[0]

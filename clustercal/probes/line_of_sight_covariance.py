@@ -22,8 +22,8 @@ from clustercal.data.line_of_sight import (
     SeparationRows,
     fiducial_distance,
 )
-from clustercal.parameters import DEPTH
-from clustercal.probes.line_of_sight import VELOCITY_SCATTER, error_transform
+from clustercal.parameters import CENTRE_VELOCITY, DEPTH
+from clustercal.probes.line_of_sight import centre_damping, error_transform
 from clustercal.probes.pair_sum import radial_shells
 from clustercal.selection.boost import kernel_transform
 
@@ -63,10 +63,10 @@ def _slice(data: DataSet, index: int, universe: Universe, bias: FloatArray, boos
     edges = np.linspace(low, high, 1 + int(np.clip((high - low) / _CELL, 4, _MOST_CELLS)))
     photometric = np.array([s.share @ error_transform(s, errors, _K_ALONG) for s in shells])
     damping = weight @ (1 + (1 - errors.spec_fraction[own, np.newaxis]) * (photometric - 1))
-    damping *= np.exp(-((_K_ALONG * VELOCITY_SCATTER) ** 2) / 2)
     damping *= np.sinc(_K_ALONG * (edges[1] - edges[0]) / (2 * np.pi))
 
     z = np.array([weight @ [each.mean_z for each in samples]])
+    damping *= centre_damping(z, CENTRE_VELOCITY.default, _K_ALONG)[0, 0]
     k = np.hypot.outer(_K_ACROSS, _K_ALONG)
     power = universe.power(k.ravel(), z, nonlinear=True).reshape(k.shape)
     response = 1 + universe.growth_rate(z) / (weight @ bias[own]) * (_K_ALONG / k) ** 2

@@ -1,14 +1,19 @@
 """The correlation of selected clusters, summed over wavenumbers along the line of sight.
 
-The clusters' density contrast is [b + f mu^2 + boost b K(k_parallel)] times that of matter. At a
-fixed transverse separation R, the correlation's transform along the line of sight is therefore a
-few spectra of matter, times powers of K. Redshift errors and the bins of a statistic are both
-plain weights on the wavenumbers, so this one sum serves xi(R, pi), w(theta) and counts in cells.
+The clusters' density contrast is that of matter times
+
+    b + f mu^2 + tidal (mu^2 - 1/3) + boost b [K(k_parallel) - percolation] + pull F(k_parallel),
+
+where `selection.boost` gives K and F. At a fixed transverse separation R, the correlation's
+transform along the line of sight is therefore a few spectra of matter, times powers of K and F.
+Redshift errors and the bins of a statistic are both plain weights on the wavenumbers, so this one
+sum serves xi(R, pi), w(theta) and counts in cells.
 Lengths are fiducial comoving Mpc, as in the data.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial.legendre import leggauss
@@ -27,7 +32,16 @@ from clustercal.halos.scale_dependence import (
     scale_dependence,
     unequal_mass_term,
 )
-from clustercal.parameters import DEPTH, PHOTOZ_PULL, SELECTION_BOOST, SMALL_SCALE_ERROR
+from clustercal.parameters import (
+    DEPTH,
+    INFALL,
+    PERCOLATION,
+    PHOTOZ_PULL,
+    SELECTION_BOOST,
+    SELECTION_TERMS,
+    SMALL_SCALE_ERROR,
+    WING_COUPLING,
+)
 from clustercal.parts import Context, Point
 from clustercal.probes.projection import Physics
 from clustercal.selection.boost import (
@@ -35,11 +49,12 @@ from clustercal.selection.boost import (
     kernel_transform,
     pull_transform,
     sample_boost,
+    sample_tidal,
     trend_terms,
 )
 
 # The parameters that make clusters more than linear tracers.
-BEYOND_LINEAR = (*SELECTION_BOOST, SMALL_SCALE_ERROR, PHOTOZ_PULL)
+BEYOND_LINEAR = (*SELECTION_BOOST, *SELECTION_TERMS, SMALL_SCALE_ERROR, PHOTOZ_PULL)
 # Beyond this the correlation of matter along the line of sight is negligible.
 _CORRELATED = 400.0
 # The finder's kernel passes next to nothing above this wavenumber, for any depth over 60 Mpc.
@@ -51,6 +66,7 @@ _PI_EDGES = 1.5 * np.sinh(np.linspace(0, np.arcsinh(1500 / 1.5), 201))
 class RadialShells:
     """A sample in thin shells of observed distance. `weight` and `sigma` are [shell, component]."""
 
+    z: FloatArray
     edges: FloatArray
     weight: FloatArray
     sigma: FloatArray
@@ -84,7 +100,12 @@ def radial_shells(window: Window) -> RadialShells:
     order = np.argsort(window.z_low, kind="stable").reshape(len(z_low), -1)
     sigma = window.sigma * fiducial_slope((window.z_low + window.z_high) / 2)
     edges = fiducial_distance(np.append(z_low, window.z_high.max()))
-    return RadialShells(edges, window.weight[order] / window.weight.sum(), sigma[order])
+    return RadialShells(
+        (z_low + window.z_high[order[:, 0]]) / 2,
+        edges,
+        window.weight[order] / window.weight.sum(),
+        sigma[order],
+    )
 
 
 def wavenumbers(context: Context, reach: float, k_max: float) -> tuple[FloatArray, float]:
@@ -97,18 +118,17 @@ def wavenumbers(context: Context, reach: float, k_max: float) -> tuple[FloatArra
     return np.arange(step / 2, k_max, step), step / np.pi
 
 
-def matter_spectra(
-    universe: Universe, z: FloatArray, r_edges: FloatArray, k: FloatArray, rsd: bool
-) -> Arrays:
+def matter_spectra(universe: Universe, z: FloatArray, r_edges: FloatArray, k: FloatArray) -> Arrays:
     """Transform the correlation of matter along the line of sight, in annuli [group, annulus, end].
 
     Returns
     -------
     spectra
-        [group, term, annulus, k], for the terms: density, density-velocity, velocity, and the
-        density term times c_0 - 1, c_1, c_2, u and `error_shape` of `halos.scale_dependence`.
+        [group, term, annulus, k], for each of the `Terms`.
+    growth_rate
+        f at each group's redshift `z`.
     unit
-        Fiducial Mpc along the line of sight, per true Mpc/h, at each group's redshift `z`.
+        Fiducial Mpc along the line of sight, per true Mpc/h, at the same redshifts.
     """
     table = correlation_table(universe, float(z.min()), float(z.max()) + 1e-3)
     across = universe.distance(z) / fiducial_distance(z)
@@ -124,8 +144,7 @@ def matter_spectra(
     pi = per_group(along) * (_PI_EDGES[1:] + _PI_EDGES[:-1]) / 2
     r, at_z = np.hypot(per_group(across) * radius[..., np.newaxis], pi), per_group(z)
     multipoles = [table.at(each, at_z, r) for each in table.multipoles]
-    f = per_group(universe.growth_rate(z)) * rsd
-    density, cross, _, velocity = redshift_space_terms(multipoles, f, f, pi / r, pi / r, 1.0)
+    density, mu2, _, mu4 = redshift_space_terms(multipoles, 1.0, 1.0, pi / r, pi / r, 1.0)
     shape = scale_dependence(r * universe.h0, at_z)
     shape[0] -= 1
     halo_terms = density * [
@@ -133,9 +152,68 @@ def matter_spectra(
         unequal_mass_term(r * universe.h0, at_z),
         error_shape(r * universe.h0),
     ]
-    terms = np.einsum("tgrap,gra->gtrp", [density, cross, velocity, *halo_terms], weight)
+    terms = np.einsum("tgrap,gra->gtrp", [density, mu2, mu4, *halo_terms], weight)
     transform = 2 * np.diff(np.sin(np.outer(_PI_EDGES, k)), axis=0) / k
-    return {"spectra": terms @ transform, "unit": 1 / (universe.h0 * along)}
+    # The infall term is the slope along pi of a flux of pairs, and is transformed by parts.
+    flux = pi * (density + multipoles[1]) * density / 3
+    flux = np.einsum("grap,gra->grp", flux, weight) / along[:, np.newaxis, np.newaxis]
+    infall = flux @ (-2 * np.diff(np.cos(np.outer(_PI_EDGES, k)), axis=0))
+    return {
+        "spectra": np.concatenate([terms @ transform, infall[:, np.newaxis]], axis=1),
+        "growth_rate": universe.growth_rate(z),
+        "unit": 1 / (universe.h0 * along),
+    }
+
+
+class Terms(NamedTuple):
+    """What multiplies each spectrum of `matter_spectra`, indexed [pair, point].
+
+    The first three spectra are P, mu^2 P and mu^4 P. The next five are P times c_0 - 1, c_1, c_2, u
+    and `error_shape`, which `halos.scale_dependence` explains.
+
+    The last is for non-linear infall. In linear theory two halos approach at
+    (b_a + b_b) f r xi_bar / 3, where xi_bar is the mean of matter's xi within r. Close pairs of
+    N-body halos carry more flux than that, by the factor 1 + infall b_a b_b xi. The correlation in
+    redshift space then gains infall b_a b_b (b_a + b_b) f d(pi xi_bar xi / 3) / d pi.
+    """
+
+    density: FloatArray
+    mu2: FloatArray
+    mu4: FloatArray
+    c_0: FloatArray
+    c_1: FloatArray
+    c_2: FloatArray
+    unequal_masses: FloatArray
+    small_scale_error: FloatArray
+    infall: FloatArray
+
+
+class Response(NamedTuple):
+    """A tracer's contrast over matter's: isotropic + radial mu^2 + kernel K + flow F."""
+
+    isotropic: FloatArray
+    radial: FloatArray
+    kernel: FloatArray
+    flow: FloatArray
+
+
+def _kaiser_factors(a: Response, b: Response) -> FloatArray:
+    """Return what multiplies P, mu^2 P and mu^4 P in the product of two responses."""
+    mixed = a.isotropic * b.radial + b.isotropic * a.radial
+    return np.array([a.isotropic * b.isotropic, mixed, a.radial * b.radial])
+
+
+def _kernel_factors(a: Response, b: Response) -> FloatArray:
+    """Return the rest of that product: K, F, K^2, K F and F^2, times P and then times mu^2 P."""
+    of_density = [
+        a.kernel * b.isotropic + b.kernel * a.isotropic,
+        a.flow * b.isotropic + b.flow * a.isotropic,
+        a.kernel * b.kernel,
+        a.kernel * b.flow + b.kernel * a.flow,
+        a.flow * b.flow,
+    ]
+    of_mu2 = [a.kernel * b.radial + b.kernel * a.radial, a.flow * b.radial + b.flow * a.radial]
+    return np.array([of_density, of_mu2 + 3 * [np.zeros_like(a.kernel)]])
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,30 +275,31 @@ class PairSum:
         linear: bool,
     ) -> None:
         self.context, self.layout, self.k = context, layout, k
-        self.trends = trend_terms(context.data)
-        self.linear, self.scale_dependent = linear, scale_dependent
+        self.trends, self.ends = trend_terms(context.data), np.array([layout.first, layout.second])
+        self.rsd, self.linear, self.scale_dependent = rsd, linear, scale_dependent
         self.photometric = np.ones(len(self.trends))
         self.selected = int(np.searchsorted(k, SELECTION_K_MAX))
         ends = np.cumsum(2 * np.bincount(layout.group)).tolist()
         self.rows_of_group = list(map(slice, [0, *ends], ends))
         self.tables = context.per_cosmology(
             name,
-            lambda universe: matter_spectra(universe, layout.z, layout.r_edges, k, rsd),
+            lambda universe: matter_spectra(universe, layout.z, layout.r_edges, k),
             self._for_pairs,
             signed=["spectra"],
             batched=True,
         )
 
-    def _for_pairs(self, arrays: Arrays) -> tuple[FloatArray, FloatArray]:
+    def _for_pairs(self, arrays: Arrays) -> tuple[FloatArray, FloatArray, FloatArray]:
         """Index one cosmology's spectra by pair. A batch's stay [point, group, ...]."""
         spectra = arrays["spectra"]
-        return spectra[self.layout.group] if spectra.ndim == 4 else spectra, arrays["unit"]
+        spectra = spectra[self.layout.group] if spectra.ndim == 4 else spectra
+        growth_rate = np.atleast_2d(arrays["growth_rate"]).T[self.layout.group]
+        return spectra, self.rsd * growth_rate, arrays["unit"]
 
     def _responses(self, depth: FloatArray, factors: FloatArray) -> FloatArray:
-        """Return what multiplies the density and density-velocity terms: [point, pair, 2, k].
+        """Return what multiplies P and mu^2 P, indexed [point, pair, 2, k].
 
-        With K for the finder's kernel and F for the flow, `factors` [point, pair, 2, 5] are those
-        of K, F, K^2, K F and F^2.
+        `factors` are the `_kernel_factors`, indexed [point, pair, 2, 5].
         """
         phase = np.atleast_2d(depth)[..., np.newaxis] * self.k[: self.selected]
         kernel, flow = kernel_transform(phase), pull_transform(phase)
@@ -245,50 +324,79 @@ class PairSum:
 
     def __call__(
         self, point: Point, bias: FloatArray, small_scale: FloatArray | None = None
-    ) -> FloatArray:
-        """Return the spectra, indexed [pair, point, annulus, k]; one point gives length 1 there.
+    ) -> tuple[FloatArray, FloatArray]:
+        """Return the spectra [pair, point, annulus, k], and a factor on the whole correlation.
+
+        The factor, [pair, point, annulus], is for selection beyond linear order. One point gives
+        length 1 on that axis.
 
         `bias` may go on to galaxies, which have no boost. `small_scale` is then each pair's own
         error, indexed [pair, point].
         """
-        layout, (table, unit) = self.layout, self.tables(point.cosmology)
+        layout, (table, growth_rate, unit) = self.layout, self.tables(point.cosmology)
         depth = kernel_depth(point, layout.z, self.context.data.proxy.pivot_z) * unit
         boost = sample_boost(point, self.trends)
         pull = point.get(PHOTOZ_PULL) * self.photometric
+        tidal = sample_tidal(point, self.trends)
         if galaxies := bias.shape[-1] - len(self.trends):
-            boost, pull = (np.pad(np.atleast_2d(x), ((0, 0), (0, galaxies))) for x in (boost, pull))
-        bias, extra, pull, error, _ = np.broadcast_arrays(
+            boost, pull, tidal = (
+                np.pad(np.atleast_2d(x), ((0, 0), (0, galaxies))) for x in (boost, pull, tidal)
+            )
+        error = point.get(SMALL_SCALE_ERROR) if small_scale is None else small_scale[:1].T
+        *of_tracers, error, infall, percolation, _ = np.broadcast_arrays(
             np.atleast_2d(bias),
             boost * bias,
             pull,
-            point.get(SMALL_SCALE_ERROR) if small_scale is None else small_scale[:1].T,
+            tidal,
+            error,
+            point.get(INFALL),
+            point.get(PERCOLATION),
             depth[..., :1],
         )
-        a, b = bias.T[layout.first], bias.T[layout.second]
-        nu = peak_height_of(bias.T)
-        nu_a, nu_b = nu[layout.first], nu[layout.second]
-        x, both = (nu_a + nu_b) / 2 - PIVOT_PEAK_HEIGHT, a * b
+        # [quantity, end of the pair, pair, point]
+        bias, kernel, flow, tidal = np.transpose(of_tracers, (0, 2, 1))[:, self.ends]
+        lost = percolation.T[0] * self.scale_dependent * kernel
+        a, b = map(Response, bias - lost - tidal / 3, growth_rate + tidal, kernel, flow)
+        kaiser = _kaiser_factors(a, b)
+        if not self.linear:
+            kaiser[0] -= bias[0] * bias[1]
+            kaiser[1] -= (bias[0] + bias[1]) * growth_rate
+            kaiser[2] -= growth_rate**2
+
+        nu_a, nu_b = peak_height_of(of_tracers[0].T)[self.ends]
+        nu_offset, both = (nu_a + nu_b) / 2 - PIVOT_PEAK_HEIGHT, bias[0] * bias[1]
         halos = both * self.scale_dependent
-        zero = np.zeros_like(a)
-        factors = [both, a + b, zero + 1] if self.linear else [zero] * 3
-        factors += [halos, halos * x, halos * x**2, halos * (nu_a - nu_b) ** 2]
-        factors.append(both * (error.T[0] if small_scale is None else small_scale))
-        responses = np.empty((*a.T.shape, 2, 0))
-        if extra.any() or pull.any():
-            # Each sample's response to matter is b + f mu^2 + e K + p F.
-            (e_a, e_b), (p_a, p_b) = (
-                (x.T[layout.first], x.T[layout.second]) for x in (extra, pull)
-            )
-            density = [
-                e_a * b + e_b * a,
-                p_a * b + p_b * a,
-                e_a * e_b,
-                e_a * p_b + e_b * p_a,
-                p_a * p_b,
-            ]
-            velocity = [e_a + e_b, p_a + p_b, zero, zero, zero]
-            responses = self._responses(depth, np.transpose([density, velocity], (3, 2, 0, 1)))
-        return self._summed(np.stack(factors, axis=-1), responses, table)
+        terms = Terms(
+            density=kaiser[0],
+            mu2=kaiser[1],
+            mu4=kaiser[2],
+            c_0=halos,
+            c_1=halos * nu_offset,
+            c_2=halos * nu_offset**2,
+            unequal_masses=halos * (nu_a - nu_b) ** 2,
+            small_scale_error=both * (error.T[0] if small_scale is None else small_scale),
+            infall=infall.T[0] * halos * (bias[0] + bias[1]) * growth_rate,
+        )
+        responses = np.empty((*both.T.shape, 2, 0))
+        if kernel.any() or flow.any():
+            responses = self._responses(depth, _kernel_factors(a, b).transpose(3, 2, 0, 1))
+        spectra = self._summed(np.stack(terms, axis=-1), responses, table)
+        coupling = np.ravel(point.get(WING_COUPLING)) * self.scale_dependent
+        return spectra, 1 + coupling[:, np.newaxis] * self._overdensity(kernel, depth, table)
+
+    def _overdensity(self, kernel: FloatArray, depth: FloatArray, table: FloatArray) -> FloatArray:
+        """Return the overdensity that selection adds about a pair: [pair, point, annulus].
+
+        Notes
+        -----
+        A cluster with the response e = boost b to the finder's column has e w_p(R) more matter at
+        a distance R from it, where w_p is matter's projected correlation. That is spread over the
+        kernel, a parabola whose height in the middle is 3 / (4 depth). Denser regions cluster more.
+        """
+        group, projected = self.layout.group, table[..., 0, :, 0]
+        projected = projected[:, np.newaxis] if table.ndim == 4 else projected.swapaxes(0, 1)[group]
+        height = 3 / (4 * np.atleast_2d(depth).T[group])
+        return (kernel.sum(axis=0) * height)[..., np.newaxis] * projected
 
 
 class AngularTerms:
@@ -331,9 +439,14 @@ class AngularTerms:
         self.weights = step * both.real[:, np.newaxis, :, np.newaxis]
 
     def __call__(
-        self, point: Point, bias: FloatArray, small_scale: FloatArray | None = None
+        self,
+        linear: FloatArray,
+        point: Point,
+        bias: FloatArray,
+        small_scale: FloatArray | None = None,
     ) -> FloatArray:
-        """Return the addition to each row, on the last axis. The arguments are `PairSum`'s."""
-        summed = self.spectra(point, bias, small_scale) @ self.weights
-        w = summed[self.layout.pair, :, self.layout.annulus, 0].T
+        """Return w in each row, on the last axis, given its `linear` part."""
+        spectra, factor = self.spectra(point, bias, small_scale)
+        rows = self.layout.pair, slice(None), self.layout.annulus
+        w = (linear + (spectra @ self.weights)[..., 0][rows].T) * factor[rows].T
         return w if point.is_batch or bias.ndim > 1 else w[0]

@@ -1,4 +1,4 @@
-"""Sum the eight terms of `pair_sum` in one pass, for a batch of cosmologies."""
+"""Sum the nine `pair_sum.Terms` in one pass, for a batch of cosmologies."""
 
 import numpy as np
 
@@ -18,13 +18,13 @@ def _fill(
     for point in range(points):
         for pair in range(len(group)):
             f, t, r = factors[pair, point], tables[point, group[pair]], responses[point, pair]
-            f0, f1, f2, f3, f4, f5, f6, f7 = f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7]
+            f0, f1, f2, f3, f4, f5, f6, f7, f8 = f[:9]
             for a in range(annuli):
                 total = out[pair, point, a]
                 for k in range(size):
                     first = f0 * t[0, a, k] + f1 * t[1, a, k] + f2 * t[2, a, k] + f3 * t[3, a, k]
                     others = f4 * t[4, a, k] + f5 * t[5, a, k] + f6 * t[6, a, k] + f7 * t[7, a, k]
-                    total[k] = first + others
+                    total[k] = first + others + f8 * t[8, a, k]
                 for k in range(r.shape[1]):
                     total[k] += r[0, k] * t[0, a, k] + r[1, k] * t[1, a, k]
 

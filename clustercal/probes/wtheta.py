@@ -11,7 +11,7 @@ from clustercal.data import Correlations, DataSet, Sample
 from clustercal.data.correlations import describe_angles
 from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
 from clustercal.errors import InputError
-from clustercal.parameters import PHOTOZ_SCALE
+from clustercal.parameters import PHOTOZ_SCALE, UNCLUSTERED
 from clustercal.parts import Context, Point
 from clustercal.probes.pair_sum import BEYOND_LINEAR, AngularTerms
 from clustercal.probes.probe import Probe, photoz_scales
@@ -22,6 +22,7 @@ from clustercal.probes.projection import (
     matter_templates,
     plan_projection,
 )
+from clustercal.selection.boost import clustered_pairs
 from clustercal.selection.population import Clusters
 
 log = logging.getLogger("clustercal")
@@ -115,7 +116,7 @@ class WthetaProbe(Probe):
     """Applies the samples' biases to the projected correlations of matter."""
 
     Options = Physics
-    parameters = (*BEYOND_LINEAR, PHOTOZ_SCALE)
+    parameters = (*BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
 
     @cached_property
     def rows(self) -> Correlations:
@@ -130,7 +131,7 @@ class WthetaProbe(Probe):
 
     @cached_property
     def beyond_linear(self) -> AngularTerms:
-        """The function that gives what selection and scale-dependent bias add."""
+        """The function that adds selection and scale-dependent bias."""
         return AngularTerms(self.context, "wtheta", self.rows, self.options)
 
     def is_beyond_linear(self, point: Point) -> bool:
@@ -148,5 +149,5 @@ class WthetaProbe(Probe):
             second = second * clusters.row_factors[..., len(rows.w) :]
         w = cluster_wtheta(terms.reshape(*terms.shape[:-1], 4, -1).swapaxes(0, -2), first, second)
         if self.is_beyond_linear(point):
-            return w + self.beyond_linear(point, clusters.bias)
-        return w
+            w = self.beyond_linear(w, point, clusters.bias)
+        return clustered_pairs(point) * w

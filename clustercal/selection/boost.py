@@ -14,7 +14,16 @@ from clustercal.arrays import FloatArray
 from clustercal.data import DataSet, Sample
 from clustercal.data.lensing import Stack
 from clustercal.halos.table import HaloTable
-from clustercal.parameters import BOOST, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE, DEPTH, DEPTH_Z_SLOPE
+from clustercal.parameters import (
+    BOOST,
+    BOOST_RICHNESS_SLOPE,
+    BOOST_Z_SLOPE,
+    DEPTH,
+    DEPTH_Z_SLOPE,
+    TIDAL,
+    TIDAL_RICHNESS_SLOPE,
+    UNCLUSTERED,
+)
 from clustercal.parts import Point, Value
 from clustercal.selection.mass_richness import power_law_terms
 from clustercal.selection.richness import PIVOT_MASS
@@ -33,6 +42,23 @@ def sample_boost(point: Point, trends: FloatArray) -> FloatArray:
     """Return the boost of each sample, on the last axis, given their `trend_terms`."""
     boost, richness_slope, z_slope = point.each((BOOST, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE))
     return boost * np.exp(richness_slope * trends[:, 0] + z_slope * trends[:, 1])
+
+
+def sample_tidal(point: Point, trends: FloatArray) -> FloatArray:
+    """Return each sample's response to the tide, on the last axis, given their `trend_terms`.
+
+    Notes
+    -----
+    Halos align with the tidal field, and one that points at the observer looks richer. The
+    contrast so gains tidal (mu^2 - 1/3) delta (Hirata 2009). Rich clusters are rare, so the same
+    gain in richness changes their number more.
+    """
+    return point.get(TIDAL) * np.exp(point.get(TIDAL_RICHNESS_SLOPE) * trends[:, 0])
+
+
+def clustered_pairs(point: Point) -> Value:
+    """Return the share of pairs of entries in which neither is false, nor far from its redshift."""
+    return (1 - point.get(UNCLUSTERED)) ** 2
 
 
 def kernel_depth(point: Point, z: FloatArray, pivot_z: float) -> FloatArray:

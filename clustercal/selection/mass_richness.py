@@ -19,7 +19,14 @@ from clustercal.data.proxy import RICHNESS, Proxy
 from clustercal.errors import InputError
 from clustercal.halos.bias import HaloBiasModel
 from clustercal.halos.variance import LN_MASS_RANGE
-from clustercal.parameters import ASSEMBLY_BIAS, B_SCALING, BIAS_RICHNESS, BLENDING, MASS_RICHNESS
+from clustercal.parameters import (
+    ASSEMBLY_BIAS,
+    B_SCALING,
+    BIAS_RICHNESS,
+    BLENDING,
+    MASS_RICHNESS,
+    MASS_SKEWNESS,
+)
 from clustercal.parts import Context, Point, Value
 from clustercal.selection.population import (
     Clusters,
@@ -31,18 +38,20 @@ from clustercal.selection.population import (
 
 HaloBias = Callable[[FloatArray], FloatArray]
 
+_RELATION = (*MASS_RICHNESS, MASS_SKEWNESS)
 _LN_MASS_STEP = 0.04
 _LN_MASS = np.arange(*LN_MASS_RANGE, _LN_MASS_STEP)
 
 
 @dataclass(frozen=True)
 class MassRichness:
-    """The mean mass at fixed richness (Eq. 14), and the log-normal scatter about it."""
+    """The mean mass at fixed richness (Eq. 14), and the scatter and skewness of ln M about it."""
 
     ln_a: Value
     alpha: Value
     beta: Value
     sigma: Value
+    skewness: Value = 0.0
 
 
 @dataclass(frozen=True)
@@ -129,8 +138,20 @@ def mean_log_mass(
 
 
 def _log_masses(points: ClusterSum, relation: MassRichness) -> FloatArray:
+    """Return ln M at each point, skewed as `relation` asks, with the same mean M and scatter.
+
+    Notes
+    -----
+    For a unit Gaussian x, the deviate a x + c (x^2 - 1) has the variance a^2 + 2 c^2 and, to first
+    order, the skewness 6 c / a (Cornish & Fisher). The mean of its exponential is
+    exp(a^2 / (2 - 4 c) - c) / sqrt(1 - 2 c), where a Gaussian has exp(sigma^2 / 2).
+    """
+    x, sigma = points.scatter, relation.sigma
+    c = sigma * relation.skewness / 6
+    a = np.sqrt(sigma**2 - 2 * c**2)
+    ln_mean_excess = a**2 / (2 - 4 * c) - c - np.log1p(-2 * c) / 2 - sigma**2 / 2
     mean = mean_log_mass(points.richness, points.z, relation, points.proxy)
-    return mean + relation.sigma * points.scatter
+    return mean + (a * x + c * (x**2 - 1) - ln_mean_excess)
 
 
 def power_law_bias(points: ClusterSum, a: Value, alpha: Value, beta: Value) -> FloatArray:
@@ -219,7 +240,7 @@ def bias_at_point(points: ClusterSum, halo_bias: HaloBias, point: Point) -> Floa
     return mass_richness_bias(
         points,
         halo_bias,
-        MassRichness(*point.each(MASS_RICHNESS)),
+        MassRichness(*point.each(_RELATION)),
         Blending(*point.each(BLENDING)),
         AssemblyBias(*point.each(ASSEMBLY_BIAS)),
         point.get(B_SCALING),
@@ -228,7 +249,7 @@ def bias_at_point(points: ClusterSum, halo_bias: HaloBias, point: Point) -> Floa
 
 def stack_halos(points: ClusterSum, halo_bias: HaloBias, point: Point) -> StackHalos:
     """Return the halos of the lensing stacks that `points` describe."""
-    relation, blending = MassRichness(*point.each(MASS_RICHNESS)), Blending(*point.each(BLENDING))
+    relation, blending = MassRichness(*point.each(_RELATION)), Blending(*point.each(BLENDING))
     ln_mass = _log_masses(points, relation)
     root, shift = np.exp(ln_mass / 2), blended_log_mass_shift(relation.alpha, blending)
     return StackHalos.of(
@@ -241,7 +262,7 @@ def stack_halos(points: ClusterSum, halo_bias: HaloBias, point: Point) -> StackH
 class MassRichnessPopulation(HaloPopulation):
     """Averages the halo bias over the masses of each sample's clusters."""
 
-    parameters = (*MASS_RICHNESS, *BLENDING, *ASSEMBLY_BIAS, B_SCALING)
+    parameters = (*_RELATION, *BLENDING, *ASSEMBLY_BIAS, B_SCALING)
 
     def __init__(
         self, context: Context, options: Any = None, halo_bias: HaloBiasModel | None = None

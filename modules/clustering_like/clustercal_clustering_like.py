@@ -16,11 +16,13 @@ from clustercal.data.line_of_sight import CATALOGUE_SCALE_ERROR, FIDUCIAL_H0, VA
 from clustercal.errors import InputError
 from clustercal.host.patches import module_functions
 from clustercal.host.stage import Setup, Stage
+from clustercal.inference.amplitude_prior import AmplitudePrior, amplitude_prior_of_rows
 from clustercal.inference.likelihood import Likelihood, build_likelihood
 from clustercal.inference.mask import require_sound_mask
-from clustercal.inference.volume import volume_term_of_rows
+from clustercal.inference.posterior import AMPLITUDE_PRIOR
 from clustercal.parameters import (
     BOOST,
+    CENTRE_VELOCITY,
     CROSS_SMALL_SCALE,
     GALAXIES,
     GALAXY_PHOTOZ_SCALE,
@@ -53,6 +55,10 @@ class ClusteringOptions(LineOfSightPhysics):
     pi_max: float = option(np.inf, "Largest separation along the line of sight")
     mask_error: float = option(
         MASK_ERROR, "Prior width of the correlation that a wrong mask adds; 0 trusts the mask"
+    )
+    amplitude_prior: bool = option(
+        True,
+        "Offset the pull of flat priors on the amplitude of xi(R, pi), as Jeffreys's prior does",
     )
     boost_prior: tuple[float, float] = option(
         (0.25, 0.15), "With w(theta) alone: the mean and width of a Gaussian prior on the boost"
@@ -101,11 +107,13 @@ class ClusteringLikelihood(Stage):
                 )
         self.constraints: dict[str, tuple[Parameter, Likelihood]] = {}
         self.mask_dof = 0.0
+        self.amplitude_prior: AmplitudePrior | None = None
         if self.name == "line_of_sight":
             self._set_up_separations(options)
         else:
             self._set_up_angles(options)
-        self.parameters = self.probe.parameters
+        # One values file serves both statistics, though velocities this small do nothing to w.
+        self.parameters = tuple(dict.fromkeys([*self.probe.parameters, CENTRE_VELOCITY]))
 
     def _constrain(self, name: str, parameter: Parameter, mean: float, width: float) -> None:
         """Add a Gaussian term for a parameter, if it is varied."""
@@ -113,6 +121,11 @@ class ClusteringLikelihood(Stage):
         if high > low:
             gaussian = build_likelihood(np.array([mean]), np.array([[width**2]]))
             self.constraints[name] = parameter, gaussian
+
+    def _owns_relation(self) -> bool:
+        """Say whether this is the first survey with its relation, whose prior must count once."""
+        names, relation = self.setup.names, self.model.relation or "cluster_bias"
+        return names.number == 1 or names.section(relation) == f"{relation}_{names.number}"
 
     def _set_up_separations(self, options: ClusteringOptions) -> None:
         physics = LineOfSightPhysics(options.rsd, options.scale_dependence)
@@ -149,12 +162,13 @@ class ClusteringLikelihood(Stage):
         covariance = merged.covariance(measured) + modes.T @ modes
         self.likelihood = build_likelihood(merged(rows.xi), covariance)
         self.mask_dof = float(np.sum((modes @ self.likelihood.whitening) ** 2))
-        self.volume = volume_term_of_rows(
-            self.likelihood,
-            covariance,
-            merged(measured.analytic.xi),
-            merged(measured.galaxy_ends) == 0,
-        )
+        if options.amplitude_prior and self.setup.integrates and self._owns_relation():
+            self.amplitude_prior = amplitude_prior_of_rows(
+                self.likelihood,
+                covariance,
+                merged(measured.analytic.xi),
+                merged(measured.galaxy_ends) == 0,
+            )
         self.rows: Any = FittedSeparations(merged, self.mask_modes, covariance)
         self._constrain("photoz", PHOTOZ_SCALE, 0.0, measured.redshifts.scale_error)
 
@@ -196,8 +210,9 @@ class ClusteringLikelihood(Stage):
         """Write the likelihood of the statistic, and the calibrations' own."""
         point = self.point(block)
         theory = self.fitted(self.probe.predict(point, self.clusters(block)))
-        volume = self.volume(theory) if self.name == "line_of_sight" else 0.0
-        self.put_likelihood(block, self.name, self.likelihood, theory, volume)
+        self.put_likelihood(block, self.name, self.likelihood, theory)
+        if self.amplitude_prior:
+            block.put_double("likelihoods", f"{AMPLITUDE_PRIOR}_like", self.amplitude_prior(theory))
         for name, (parameter, gaussian) in self.constraints.items():
             value = np.atleast_1d(point.get(parameter))
             value = value if parameter is BOOST else np.log(np.maximum(value, 1e-10))

@@ -21,7 +21,7 @@ params:
     type: bool
     default: true
   scale_dependence:
-    meaning: Include the scale dependence of halo bias
+    meaning: Include what N-body halos show beyond linear order, in bias, infall and selection
     type: bool
     default: true
   statistic:
@@ -48,6 +48,10 @@ params:
     meaning: Prior width of the correlation that a wrong mask adds; 0 trusts the mask
     type: real
     default: 0.1
+  amplitude_prior:
+    meaning: Offset the pull of flat priors on the amplitude of xi(R, pi), as Jeffreys's prior does
+    type: bool
+    default: true
   boost_prior:
     meaning: 'With w(theta) alone: the mean and width of a Gaussian prior on the boost'
     type: real 1d
@@ -108,10 +112,37 @@ inputs:
     depth_z_slope:
       meaning: 'Power of 1 + z in the depth (optional: 0)'
       type: real
+    tidal:
+      meaning: 'Response to the tide along the line of sight, at the pivot; negative if the finder favours
+        halos that are stretched along it (optional: 0)'
+      type: real
+    tidal_richness_slope:
+      meaning: 'Power of richness in that response (optional: 0)'
+      type: real
+    coupling:
+      meaning: 'Rise of the correlation per unit of the overdensity that selection adds; from N-body cones
+        (optional: 2.7)'
+      type: real
+    percolation:
+      meaning: 'Fraction of bias lost per unit boost, as neighbours share galaxies; from N-body cones
+        (optional: 0.135)'
+      type: real
+    centre_velocity:
+      meaning: 'rms velocity of the galaxies that are taken for centres, relative to their halos, in km/s
+        (optional: 300)'
+      type: real
+    unclustered:
+      meaning: 'Share of entries that do not cluster: false clusters, and photo-z outliers (optional:
+        0)'
+      type: real
   halo_bias:
     small_scale:
       meaning: 'Fractional error of the halos'' correlation at 8 Mpc/h, which falls as 1 / r^2 (optional:
         0)'
+      type: real
+    infall:
+      meaning: 'Rise of the halos'' pairwise infall per unit of their correlation; from N-body halos (optional:
+        0.365)'
       type: real
   photoz:
     pull:

@@ -78,6 +78,9 @@ inputs:
     sigma:
       meaning: Scatter in ln M at fixed richness
       type: real
+    skewness:
+      meaning: 'Skewness of ln M at fixed richness (optional: 0)'
+      type: real
   projection:
     f:
       meaning: 'Fraction of clusters that are blends of two halos (optional: 0)'

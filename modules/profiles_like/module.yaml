@@ -102,6 +102,13 @@ inputs:
     z_slope:
       meaning: 'Power of 1 + z in the boost (optional: 0)'
       type: real
+    tidal:
+      meaning: 'Response to the tide along the line of sight, at the pivot; negative if the finder favours
+        halos that are stretched along it (optional: 0)'
+      type: real
+    tidal_richness_slope:
+      meaning: 'Power of richness in that response (optional: 0)'
+      type: real
   cluster_stacks:
     mass:
       meaning: From mass_richness or richness_mass

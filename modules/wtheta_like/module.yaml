@@ -56,6 +56,21 @@ inputs:
     depth_z_slope:
       meaning: 'Power of 1 + z in the depth (optional: 0)'
       type: real
+    tidal:
+      meaning: 'Response to the tide along the line of sight, at the pivot; negative if the finder favours
+        halos that are stretched along it (optional: 0)'
+      type: real
+    tidal_richness_slope:
+      meaning: 'Power of richness in that response (optional: 0)'
+      type: real
+    coupling:
+      meaning: 'Rise of the correlation per unit of the overdensity that selection adds; from N-body cones
+        (optional: 2.7)'
+      type: real
+    percolation:
+      meaning: 'Fraction of bias lost per unit boost, as neighbours share galaxies; from N-body cones
+        (optional: 0.135)'
+      type: real
   halo_bias:
     small_scale:
       meaning: 'Fractional error of the halos'' correlation at 8 Mpc/h, which falls as 1 / r^2 (optional:

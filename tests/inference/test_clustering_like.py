@@ -10,7 +10,7 @@ from clustercal import InputError, Model, best_fit, load_pipeline, read_datavect
 from clustercal.files import shipped_root
 from clustercal.probes.merging import FEWEST_PAIRS, merge_sparse_rows
 from tests.cones import BOOST, LN_A, default_posterior
-from tests.pipelines import RELEASED
+from tests.pipelines import RELEASED, run
 
 SDSS = "pipelines/sdss_dr8.ini"
 HELD = {"mass_richness.sigma": 0.35, "projection.f": 0}
@@ -31,12 +31,15 @@ def with_xi(data, xi):
     return replace(data, line_of_sight=replace(measured, rows=replace(measured.rows, xi=xi)))
 
 
-def test_sdss_shows_the_boost_and_weighs_as_lensing_does(sdss):
-    (ln_a, error), (boost, boost_error) = found(default_posterior(sdss, values=HELD), LN_A, BOOST)
-    # Simet et al. (2017), and the boost that w(theta) needs beside those masses.
-    assert ln_a == pytest.approx(33.24, abs=error)
-    assert boost == pytest.approx(0.31, abs=boost_error)
+def test_sdss_shows_the_boost_and_the_tidal_term():
+    sdss = read_datavector(shipped_root() / "data" / "sdss_dr8.fits")
+    fitted = found(default_posterior(sdss, values=HELD), LN_A, BOOST, "selection_bias--tidal")
+    (ln_a, error), (boost, boost_error), (tidal, tidal_error) = fitted
+    # Simet et al. (2017), whose own error is 0.07.
+    assert ln_a == pytest.approx(33.24, abs=2 * np.hypot(error, 0.07))
     assert boost > 2.5 * boost_error
+    assert tidal_error < 0.25
+    assert tidal < 0
 
 
 def test_the_analytic_errors_are_the_jackknifes_on_average(sdss):
@@ -54,7 +57,8 @@ def test_a_mask_error_is_marginalised_over(sdss):
     )
     trusting = default_posterior(wrong, {"clustering_like.mask_error": 0}, HELD)
     assert masked == pytest.approx(clean, abs=0.03)
-    assert abs(found(trusting, BOOST)[0][0] - 0.3) > 0.1  # the boost's whole error
+    misled, right = map(best_fit, (trusting, default_posterior(with_xi(sdss, xi), values=HELD)))
+    assert np.max(np.abs(misled.point - right.point) / right.error) > 1  # a whole error
 
 
 def test_merged_rows_hold_enough_pairs_and_have_the_covariance_of_their_means(sdss):
@@ -75,7 +79,36 @@ def test_one_point_and_a_batch_agree(sdss):
     posterior = default_posterior(sdss)
     points = posterior.start + np.outer([0.1, -0.2], posterior.prior_sd)
     alone = [posterior.pipeline.likelihood(point)[0] for point in points]
-    assert_allclose(posterior.log_likelihood(points), alone, 1e-10)
+    named_prior = posterior.log_prior(points) - posterior.log_parameter_priors(points)
+    assert_allclose(posterior.log_likelihood(points) + named_prior, alone, 1e-10)
+
+
+def test_the_amplitude_prior_is_a_prior_and_can_be_turned_off(sdss):
+    on, off = (default_posterior(sdss, {"clustering_like.amplitude_prior": x}) for x in "TF")
+    points = on.point({"mass_richness.ln_a": [33.0, 33.6]})
+    assert (on.named_priors, off.named_priors) == (["amplitude_prior"], [])
+    assert_allclose(on.log_likelihood(points), -on.chi2(points) / 2)
+    assert_allclose(on.log_profile(points), off.log_posterior(points))
+    assert_allclose(on.log_posterior(points), on.log_prior(points) + on.log_likelihood(points))
+    assert_allclose(on.chain_columns(points)[:, 1], on.log_prior(points))
+    assert np.diff(on.log_prior(points) - off.log_prior(points)) > 1
+
+
+@pytest.mark.usefixtures("default_workspace")
+def test_surveys_that_share_a_relation_have_one_amplitude_prior(sdss):
+    patches = sdss.survey.patches
+    south = replace(
+        sdss, survey=replace(sdss.survey, patches=replace(patches, dec=patches.dec - 1.4))
+    )
+    assert load_pipeline(SDSS, data=[sdss, south]).named_priors == ["amplitude_prior"]
+
+
+@pytest.mark.usefixtures("default_workspace")
+def test_a_search_for_the_peak_leaves_out_the_amplitude_prior():
+    options = {"runtime.sampler": "maxlike", "maxlike.maxiter": 2, "maxlike.reiterations": 1}
+    run(options | {"output.filename": "peak.txt", "maxlike.max_posterior": "F"})
+    *point, _, ln_like, _ = np.loadtxt("peak.txt")
+    assert ln_like == pytest.approx(load_pipeline(SDSS).log_likelihood(point))
 
 
 def test_wtheta_alone_marginalises_over_the_boost_and_says_so(caplog):

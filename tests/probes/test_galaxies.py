@@ -17,11 +17,10 @@ from clustercal.data.line_of_sight import (
     RedshiftErrors,
     SeparationRows,
     fiducial_distance,
-    fiducial_slope,
 )
 from clustercal.model import Model
 from clustercal.parts import Point
-from clustercal.probes.line_of_sight import VELOCITY_SCATTER, LineOfSightPhysics
+from clustercal.probes.line_of_sight import LineOfSightPhysics
 from clustercal.probes.projection import Physics
 from clustercal.selection.population import Clusters
 from tests.builders import empty_rows, volume_sample
@@ -141,15 +140,15 @@ def test_magnification_along_the_line_of_sight_matches_ccl(universe, ccl, order)
     assert_allclose(xi - bare, from_ccl(ccl, ends, theta, lensed=True), 0.02)
 
 
-def test_galaxies_correlate_as_clusters_with_their_bias_and_errors_and_no_boost(universe):
+def test_galaxies_correlate_as_clusters_with_their_bias_and_errors_and_no_selection(universe):
     """The clusters' model is itself tested against an integral in three dimensions."""
     bins = [(0, 0), (0, 1), (1, 1)], np.array([9.0, 20.0, 45.0]), np.array([0.0, 45, 120, 300])
     data = with_separations(survey(universe, (0.2, 0.4, 0.008), (0.2, 0.4, 0.01)), *bins)
     twins = data.samples[0], volume_sample(universe, 0.2, 0.4, 0.015)
     twins = twins[0], replace(twins[1], nodes=replace(twins[1].nodes, richness=np.array([1e-30])))
-    speed = VELOCITY_SCATTER / (1.3 * fiducial_slope(0.3)) * 299_792.458
-    boost = {"selection_bias.boost": 0.4, "selection_bias.richness_slope": 1.0}
-    values = GALAXIES | NO_LENSING | boost | {"galaxies.dispersion": speed}
+    boost = {"boost": 0.4, "richness_slope": 1.0, "tidal": -0.6, "tidal_richness_slope": 1.0}
+    boost = {f"selection_bias.{k}": x for k, x in (boost | {"centre_velocity": 0.0}).items()}
+    values = GALAXIES | NO_LENSING | boost | {"galaxies.dispersion": 0.0}
     values |= {"galaxies.scatter_scale": 1.5, "galaxies.correlation": np.array([[1.0], [0.9]])}
     probe = Model(data, None, {"galaxies.scatter_scale": (1.5, 1.5)}).part("line_of_sight")
     found = probe.predict(Point(values, universe), Clusters(np.array([BIAS])))

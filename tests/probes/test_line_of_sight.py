@@ -47,8 +47,8 @@ def predict(errors, values, cosmology=None, physics=(True, False), ranges=None):
     return probe.predict(Point(values, cosmology or universe()), Clusters(np.array([BIAS])))
 
 
-def in_three_dimensions(true, damping, boost, depth, pull=0.0):
-    """Integrate P(k) (b + f mu^2 + boost b K)^2 over both components of k."""
+def in_three_dimensions(true, damping, boost, depth, pull=0.0, tidal=0.0, velocity=300.0):
+    """Integrate P(k) (b + f mu^2 + tidal (mu^2 - 1/3) + boost b K)^2 over both components of k."""
     z = np.array([0.25])
     across = true.distance(z) / fiducial_distance(z)
     along = true.distance_slope(z) / fiducial_slope(z)
@@ -61,10 +61,13 @@ def in_three_dimensions(true, damping, boost, depth, pull=0.0):
     reach = 6 * rms * lag
     moved = np.sin(np.outer(k_par, reach)) @ (reach * np.exp(-((reach / rms) ** 2) / 2))
     pulled = pull * k_par * moved / np.sum(np.exp(-((reach / rms) ** 2) / 2))
-    power *= (BIAS + true.growth_rate(z) * (k_par / k) ** 2 + boost * BIAS * kernel + pulled) ** 2
+    mu2 = (k_par / k) ** 2
+    selection = boost * BIAS * kernel + pulled + tidal * (mu2 - 1 / 3)
+    power *= (BIAS + true.growth_rate(z) * mu2 + selection) ** 2
     volume_z = np.cbrt(np.linspace(0.1**3, 0.4**3, 50))  # where the pairs are
     power *= np.mean(damping(np.outer(fiducial_slope(volume_z), k_par * along)), axis=0)
-    power *= np.exp(-((4 * k_par * along) ** 2))
+    shifts = np.random.default_rng(0).laplace(0, 0.5**0.5, 20_000) * velocity / 299_792.458
+    power *= np.cos(np.outer(k_par, shifts * (1 + z) * true.distance_slope(z))).mean(axis=1) ** 2
     radii = R_EDGES * across
     annuli = 2 * np.diff(radii * j1(k_perp * radii)) / (k_perp * np.diff(radii**2))
     # In a volume-limited sample, the pairs within R go as the integral of chi_1 chi_2.
@@ -112,6 +115,36 @@ def test_pulled_photoz_converge_on_matter():
     found = predict(RedshiftErrors(np.zeros(1)), values)
     expected = in_three_dimensions(universe(), lambda k: gaussian(1)(k) ** 2, 0.3, 180.0, 0.5)
     assert_allclose(found, expected, rtol=0.005, atol=5e-4)
+
+
+def test_tides_moving_centres_and_unclustered_entries_are_those_of_the_spectrum():
+    values = {"boost": 0.3, "tidal": -0.8, "centre_velocity": 900.0, "unclustered": 0.1}
+    found = predict(
+        RedshiftErrors(np.ones(1)), {f"selection_bias.{k}": x for k, x in values.items()}
+    )
+    expected = in_three_dimensions(universe(), np.ones_like, 0.3, 180.0, 0.0, -0.8, 900.0)
+    assert_allclose(found, 0.9**2 * expected, rtol=0.005, atol=5e-4)
+
+
+def test_spectra_that_end_at_a_redshift_pair_with_each_other():
+    def damping(k):
+        """The first half of the volume has spectra, and the second none."""
+        return np.where(np.arange(len(k))[:, None] < len(k) / 2, 1, gaussian(1)(k) ** 2)
+
+    step = {"trend_z": np.array([0.318, 0.320]), "trend": np.array([1.0, 0.0])}
+    expected = in_three_dimensions(universe(), damping, 0.0, 180.0)
+    assert_allclose(predict(RedshiftErrors(np.array([0.5]), **step), {}), expected, 0.005, 1e-3)
+    assert not np.allclose(predict(RedshiftErrors(np.array([0.5])), {}), expected, 0.02, 1e-3)
+
+
+def test_non_linear_infall_moves_pairs_inwards_and_makes_none():
+    with_it, without = (
+        predict(RedshiftErrors(np.ones(1)), {"halo_bias.infall": x}, physics=(True, True))[:4]
+        for x in (0.4, 0.0)
+    )
+    assert with_it[0] > without[0]
+    assert with_it[1] < without[1]
+    assert abs((with_it - without) @ np.diff(PI_EDGES)) < 1e-2 * without @ np.diff(PI_EDGES)
 
 
 def test_a_varied_photoz_scale_multiplies_the_errors():
@@ -166,3 +199,16 @@ def test_the_boost_of_wtheta_is_that_of_windows_smoothed_by_the_kernel(second):
     )
     # The flat sky errs by a few percent of this term, which is a small part of w's error.
     assert_allclose(with_boost - without, expected, rtol=0.05)
+
+
+def test_a_tidal_term_in_wtheta_is_a_lower_bias_and_faster_growth():
+    sample, rows = volume_sample(universe(), 0.18, 0.26, SIGMA_Z), empty_rows([35, 60, 100])
+    dd, dv, vd, vv = matter_templates(plan_projection([sample], rows, Physics()), universe())[0]
+    bias, rate = BIAS + 0.9 / 3, 1 - 0.9 / universe().growth_rate(np.array([sample.mean_z]))
+    expected = bias**2 * dd + bias * rate * (dv + vd) + rate**2 * vv
+    probe, clusters = Model(DataSet((sample,), rows), None).part("wtheta"), Clusters(np.r_[BIAS])
+    found, without = (
+        probe.predict(Point(values, universe()), clusters)
+        for values in ({"selection_bias.tidal": -0.9}, {})
+    )
+    assert_allclose(found - without, expected - without, rtol=0.05)

@@ -1,4 +1,4 @@
-"""Keep the prior's volume from dragging the posterior mean of an amplitude below its best fit."""
+"""A prior that keeps flat priors from dragging the mean of an amplitude below its best fit."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _WEAK = 10.0
 
 
 @dataclass(frozen=True, eq=False)
-class VolumeTerm:
+class AmplitudePrior:
     """n ln(g), where g is a model's amplitude relative to a smooth fit.
 
     Notes
@@ -35,27 +35,27 @@ class VolumeTerm:
         return self.power * np.log(np.maximum(theory @ self.weights, 1e-3))
 
 
-def volume_term(
+def amplitude_prior(
     likelihood: Likelihood, smooth: FloatArray, shapes: float = _MEASURED_SHAPES
-) -> VolumeTerm:
+) -> AmplitudePrior:
     """Return the term for data of which `smooth` is a rough fit."""
     whitened = smooth @ likelihood.whitening
     weights = likelihood.whitening @ whitened / (whitened @ whitened)
     signal = max(float(likelihood.data @ weights), 0.0) ** 2 * float(whitened @ whitened)
-    return VolumeTerm(weights, (shapes + 2) * signal / (signal + _WEAK))
+    return AmplitudePrior(weights, (shapes + 2) * signal / (signal + _WEAK))
 
 
-def volume_term_of_rows(
+def amplitude_prior_of_rows(
     likelihood: Likelihood, covariance: FloatArray, smooth: FloatArray, own: BoolArray
-) -> VolumeTerm:
+) -> AmplitudePrior:
     """Return the term for the amplitude of the clusters' `own` rows, as if there were no others.
 
     Rows with galaxies are more precise, so the amplitude of all would be that of the galaxies, and
     the prior would move their bias and not the mass.
     """
     if own.all() or not own.any():
-        return volume_term(likelihood, smooth)
+        return amplitude_prior(likelihood, smooth)
     alone = build_likelihood(likelihood.data[own], covariance[np.ix_(own, own)])
-    term, weights = volume_term(alone, smooth[own]), np.zeros(len(own))
+    term, weights = amplitude_prior(alone, smooth[own]), np.zeros(len(own))
     weights[own] = term.weights
-    return VolumeTerm(weights, term.power)
+    return AmplitudePrior(weights, term.power)

@@ -1,0 +1,132 @@
+"""The N-body light cones with a matched-filter finder, measured and fitted as a user would."""
+
+import tempfile
+from contextlib import chdir
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from astropy.table import Table
+from scipy.optimize import minimize
+
+import clustercal
+from clustercal.config import parse_config
+from clustercal.data import write_datavector
+from clustercal.measure import measure_catalogue, read_settings
+from clustercal.measure.inputs import read_inputs
+from clustercal.report.results import Result
+from clustercal.report.verdict import failures
+from clustercal.workspace import init
+
+FINDERS = ("a_{}_1", "a_{}_2", "a_{}_3", "b_{}_1", "b_{}_2", "c_{}_1", "c_{}_2")
+NEAR, DEEP = ([name.format(cone) for name in FINDERS] for cone in ("near", "deep"))
+HALOS = [f"{box}_{cone}_halos" for cone in ("near", "deep") for box in "abc"]
+RELATION = [f"mass_richness--{name}" for name in ("ln_a", "alpha", "beta")]
+SLICES = {"near": (0.1, 0.24, 0.33), "deep": (0.2, 0.35, 0.5, 0.65)}
+PIVOT, PIVOT_Z = 30, {"near": 0.25, "deep": 0.45}
+CONFIG = """
+[clusters]
+file = {folder}/clusters.fits
+[randoms]
+file = {folder}/randoms.fits
+[region]
+area = {area}
+area_error = 1
+[bins]
+richness = 20 30 45 60 inf
+redshift = {slices}
+pivot = 30
+pivot_z = {pivot_z}
+[cells]
+nside = 0
+"""
+
+
+def read_cone(public_data, name):
+    """Return a catalogue. Halos get a richness with 20% of scatter, and Gaussian photo-zs."""
+    table = Table.read(public_data / "lightcones" / f"{name}.fits.gz")
+    if "LAMBDA" in table.colnames:
+        return table
+    noise = np.random.default_rng(5).normal(size=(2, len(table)))
+    mass = np.array(table["M200M"], float) * table.meta["H0"]
+    table["LAMBDA"] = PIVOT * (mass / 2.2e14) ** 0.75 * np.exp(0.2 * noise[0])
+    table["Z_LAMBDA_ERR"] = 0.006 * (1 + table["Z_SPEC"])
+    table["Z_LAMBDA"] = table["Z_SPEC"] + table["Z_LAMBDA_ERR"] * noise[1]
+    return table[table["LAMBDA"] >= 20]
+
+
+def true_relation(table, cone):
+    """Return ln A, alpha and beta of the mean of the clusters' own masses."""
+    table = table[(table["Z_LAMBDA"] > SLICES[cone][0]) & (table["Z_LAMBDA"] < SLICES[cone][-1])]
+    richness, z, mass = (np.array(table[key], float) for key in ("LAMBDA", "Z_LAMBDA", "M200M"))
+    terms = np.array([z * 0 + 1, np.log(richness / PIVOT), np.log((1 + z) / (1 + PIVOT_Z[cone]))])
+    # A gamma regression, whose solution is the mean whatever the shape of the scatter.
+    found = minimize(lambda p: np.mean(p @ terms + mass / 1e14 * np.exp(-p @ terms)), [1, 1, 0]).x
+    return found + np.array([np.log(1e14), 0, 0])
+
+
+@dataclass(frozen=True)
+class Cone:
+    """A working folder with a measured cone, and the truth."""
+
+    name: str
+    folder: Path
+    truth: np.ndarray
+
+    def posterior(self, pipeline="mass_richness", options=None, values=None):
+        with chdir(self.folder):
+            return clustercal.load_pipeline(f"pipelines/{pipeline}.ini", options, values)
+
+
+def prepare(public_data, folder, name, spectra, *overrides, spoil=None):
+    """Measure a cone in which a share has `spectra`. `spoil`(columns, rng) may change it first."""
+    table, cone, rng = read_cone(public_data, name), name.split("_")[1], np.random.default_rng(1)
+    keys = ("RA", "DEC", "Z_LAMBDA", "Z_LAMBDA_ERR", "LAMBDA")
+    columns = {key: np.array(table[key], float) for key in keys}
+    # The sky is a cap about RA 180, Dec 0.
+    n, area = 25 * len(table), table.meta["AREA"]
+    cosine, turn = rng.uniform(max(1 - area / 20626.48, -1), 1, n), rng.uniform(0, 2 * np.pi, n)
+    across = np.sqrt(1 - cosine**2) * np.array([np.cos(turn), np.sin(turn)])
+    ra, dec = np.degrees([np.arctan2(across[0], -cosine), np.arcsin(across[1])])
+    if spectra:
+        columns["Z_SPEC"] = np.where(rng.random(len(table)) < spectra, table["Z_SPEC"], -1)
+    if spoil:
+        spoil(columns, rng)
+    with tempfile.TemporaryDirectory() as scratch:
+        Table(columns).write(Path(scratch, "clusters.fits"))
+        Table({"RA": ra % 360, "DEC": dec}).write(Path(scratch, "randoms.fits"))
+        slices = " ".join(map(str, SLICES[cone]))
+        text = CONFIG.format(folder=scratch, area=area, slices=slices, pivot_z=PIVOT_Z[cone])
+        settings = read_settings(parse_config(text, overrides))
+        data = measure_catalogue(read_inputs(settings), settings)
+    folder.mkdir(parents=True, exist_ok=True)
+    write_datavector(folder / "data.fits", data)
+    return initialise(table, folder, name)
+
+
+def initialise(table, folder, name):
+    """Write the pipelines for a folder's data vector, at the cone's true cosmology."""
+    keys = ("omega_m", "sigma_8", "h0", "omega_b", "n_s", "mnu")
+    init(folder, folder / "data.fits", cosmology={key: table.meta[key.upper()] for key in keys})
+    return Cone(name, folder, true_relation(table, name.split("_")[1]))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A chain's means and errors by name, the miss of its relation, and why it fails if it does."""
+
+    mean: dict
+    sd: dict
+    miss: np.ndarray
+    error: np.ndarray
+    failures: list
+
+
+def fit(cone, options=None, values=None):
+    posterior = cone.posterior(options=options, values=values)
+    chain = clustercal.sample(posterior, effective_samples=400, progress=False)
+    mean, sd = (dict(zip(chain.names, each, strict=True)) for each in (chain.mean, chain.sd))
+    miss, error = (np.array([each[name] for name in RELATION]) for each in (mean, sd))
+    with chdir(cone.folder):
+        failed = failures(Result(cone.name, chain, posterior))
+    return Outcome(mean, sd, miss - cone.truth, error, failed)
