@@ -127,7 +127,7 @@ def _from_markov(files: Sequence[ChainFile], names: list[str], sampler: str) -> 
 def _log_weights(file: ChainFile) -> FloatArray:
     if "log_weight" in file.columns:
         return file.column("log_weight")
-    if "weight" in file.columns:
+    if "weight" in file.columns or file.metadata["sampler"] in NESTED_SAMPLERS:
         with np.errstate(divide="ignore"):
             return np.log(file.column("weight"))
     drawn_from_prior = file.metadata["sampler"] == "apriori"

@@ -101,7 +101,9 @@ def _load(root: str) -> Any:
     """Return GetDist's samples of the posterior: past any burn-in, and at a temperature of 1."""
     from getdist import IniFile, MCSamples, loadMCSamples  # slow to import
 
-    burn_in = _BURN_IN if MCSamples(root).sampler == "mcmc" else 0
+    if (header := MCSamples(root)).paramNames is None:
+        raise FileNotFoundError("nothing names its columns")
+    burn_in = _BURN_IN if header.sampler == "mcmc" else 0
     samples = loadMCSamples(root, no_cache=True, settings={"ignore_rows": burn_in})
     temperature = samples.properties.float("temperature", 1.0)
     # CosmoMC states it only in its copy of the input, in which action 0 is sampling.

@@ -72,7 +72,8 @@ def read_prior_table(path: Path, wanted: Sequence[str] = ()) -> Gaussian:
     ):
         raise InputError(
             f"{path}: needs one row for each parameter and, after sd, either no columns or one of "
-            "correlations named after each row. Mend it."
+            f"correlations named after each row. It has the rows {', '.join(keys)} and the columns "
+            f"{', '.join(names)}. Mend it."
         )
     for name, values in zip(names[1:], (mean, sd, *columns), strict=True):
         if len(bad := np.flatnonzero(~np.isfinite(values))):
@@ -104,9 +105,8 @@ def _from_cosmosis(path: Path) -> tuple[Columns, FloatArray]:
 def read_prior_chain(path: Path, wanted: Sequence[str]) -> Gaussian:
     """Return the moments of a chain's parameters, marginalised over all others."""
     with reading(path):
-        pass
-    read = _from_cosmosis if "n_varied" in metadata_of(path) else read_getdist_chain
-    given, weights = read(path)
+        of_cosmosis = b"#n_varied=" in path.read_bytes()
+    given, weights = (_from_cosmosis if of_cosmosis else read_getdist_chain)(path)
     prefix = f"{COSMOLOGY_SECTION}."
     columns = by_meaning({full_key(name).removeprefix(prefix): x for name, x in given.items()})
     values = []

@@ -171,6 +171,18 @@ def test_an_old_nested_chain_gives_its_last_samples_if_it_ended(tmp_path, tail):
             read_prior_chain(save_cosmosis(path, ["omega_m"], rows, ending), [full_key("omega_m")])
 
 
+def test_a_damaged_chain_is_refused_for_what_it_lacks(tmp_path):
+    rows, wanted = np.random.default_rng(0).random((3, 900)), [full_key("omega_m")]
+    for tail, message in [("post\tprior", "no column weight"), ("post", "not 2 numbers each")]:
+        with pytest.raises(InputError, match=message):
+            read_prior_chain(
+                save_cosmosis(tmp_path / "c.txt", ["omega_m"], rows, tail=tail), wanted
+            )
+    np.savetxt(tmp_path / "c.txt", rows.T)
+    with pytest.raises(InputError, match="nothing names its columns"):
+        read_prior_chain(tmp_path / "c.txt", wanted)
+
+
 @pytest.fixture
 def own_chain_as_prior(workspace, tmp_path_factory):
     chain = fitted_folder(tmp_path_factory.getbasetemp()) / CHAIN
