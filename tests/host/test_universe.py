@@ -200,7 +200,7 @@ HEAT, OMEGA_M = {"baryons.heat": (-0.2, 0, 0.2)}, cosmology(omega_m=(0.25, 0.308
         ("w_of_z", "block['de_equation_of_state', 'w'] = -np.ones(3)", {}, "would ignore"),
         ("adds_wa", "block['cosmological_parameters', 'wa'] = 0.3", {}, "changes wa from 0"),
         ("hidden", "block['cosmological_parameters', 'w1']", cosmology(w1=(-1, 0, 1)), "w1 is"),
-        ("own_bias", "block['halo_bias', 'b'] = np.ones(3)", {}, "would use its own"),
+        ("bias_table", "block['halo_bias', 'b'] = np.ones(3)", {}, "would use its own"),
     ],
     ids=lambda each: str(each)[:10].strip(),
 )

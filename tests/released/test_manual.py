@@ -60,7 +60,7 @@ OPTIONS = {
     "wtheta_like.correction=hartlap,sellentin,percival,none wtheta_like.cut_pairs=1,1; "
     "wtheta_like.angle_range_1_2=45_100",
     "bias_richness": "bias_richness.free_below=20",
-    "selection_bias": "richness_mass.mass_function=tinker10,jenkins01 richness_mass.free_below=20 "
+    "selection_bias": "richness_mass.mass_function=tinker10 richness_mass.free_below=20 "
     "richness_mass.halo_bias=sheth01 richness_mass.photoz_unbiased_at=true_z "
     "lensing_like.catalogue=DR8",
     "counts_in_cells": "cells_like.photoz=F cells_like.rsd=F counts_like.richness_min=28",
