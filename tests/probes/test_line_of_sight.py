@@ -132,9 +132,11 @@ def test_spectra_that_end_at_a_redshift_pair_with_each_other():
         return np.where(np.arange(len(k))[:, None] < len(k) / 2, 1, gaussian(1)(k) ** 2)
 
     step = {"trend_z": np.array([0.318, 0.320]), "trend": np.array([1.0, 0.0])}
-    expected = in_three_dimensions(universe(), damping, 0.0, 180.0)
-    assert_allclose(predict(RedshiftErrors(np.array([0.5]), **step), {}), expected, 0.005, 1e-3)
-    assert not np.allclose(predict(RedshiftErrors(np.array([0.5])), {}), expected, 0.02, 1e-3)
+    core = [0, 1, 4, 5]  # Pairs that are further apart can straddle the step.
+    expected = in_three_dimensions(universe(), damping, 0.0, 180.0)[core]
+    found, even = (predict(RedshiftErrors(np.array([0.5]), **x), {})[core] for x in (step, {}))
+    assert_allclose(found, expected, 0.005)
+    assert not np.allclose(even, expected, 0.02)
 
 
 def test_non_linear_infall_moves_pairs_inwards_and_makes_none():
