@@ -87,13 +87,17 @@ MASS_RICHNESS = LN_A, ALPHA, BETA, SIGMA = _declare(
      33.15, (25, 40), "30.0  33.7  35.0"),
     ("alpha", "α", "Slope of ln M with ln(richness)", 1.0, _ANY, "-0.5  1.2  4.0"),
     ("beta", "β", "Slope of ln M with ln(1 + z)", 1.0, _ANY, "-20.0  2.0  20.0"),
-    ("sigma", "σ(ln M)", "Scatter in ln M at fixed richness", 0.2, (0, 1.2), "0.05  0.25  0.5"),
+    ("sigma", "σ(ln M)", "Scatter in ln M at fixed richness, apart from `boost_variance`",
+     0.2, (0, 1.2), "0.05  0.25  0.5"),
     required=True, source=f"{_BAXTER}, Eq. 14",
 )
-[MASS_SKEWNESS] = _declare(
+MASS_SKEWNESS, BOOST_VARIANCE = _declare(
     "mass_richness",
     ("skewness", "skewness of ln M", "Skewness of ln M at fixed richness",
-     0.0, (-1, 0.5), "-0.8  -0.3  0.3"),
+     0.0, (-1, 0.5), "-0.4"),
+    ("boost_variance", "variance per boost",
+     "Variance that projections add to ln M at fixed richness, per unit of the boost",
+     0.0, (0, 3), "0.0  1.2  2.4"),
 )
 BLENDING = _declare(
     "projection",

@@ -54,6 +54,7 @@ _FOR_GAS = {
     ("values", "mass_richness", "alpha"): "-0.5  0.9  2.5",
     ("values", "mass_richness", "sigma"): "0.05  0.25  0.5",
     ("values", "mass_richness", "skewness"): "0.0",
+    ("values", "mass_richness", "boost_variance"): "0.0",
     ("priors", "mass_richness", "alpha"): "gaussian 0.9 0.4",
     ("priors", "mass_richness", "beta"): "gaussian 0.0 4.0",
     ("values", "richness_mass", "ln_richness"): "1.5  4.0  7.0",

@@ -22,6 +22,8 @@ from clustercal.data.proxy import (
 from clustercal.halos.definitions import CRITICAL_OVERDENSITIES, convert_mass
 from clustercal.inference.chains import Chain
 from clustercal.inference.posterior import Posterior
+from clustercal.parameters import BOOST, BOOST_VARIANCE
+from clustercal.selection.mass_richness import projection_variance
 
 SECTION = "mass_richness"
 POWER_LAW = [f"{SECTION}--{name}" for name in ("ln_a", "alpha", "beta")]
@@ -157,7 +159,9 @@ def _fitted_power_law(chain: Chain, posterior: Posterior, draws: FloatArray) -> 
         columns = posterior.outputs(draws, *((SECTION, n.partition("--")[2]) for n in names))
     values = np.array([np.broadcast_to(column, weights.shape) for column in columns])
     covariance = np.cov(values[:3], aweights=weights, ddof=0)
-    scatter, proxy = float(np.sqrt(weights @ values[3] ** 2)), posterior.data.proxy
+    added = [known.get(each.key.replace(".", "--"), 0.0) for each in (BOOST_VARIANCE, BOOST)]
+    projections = np.average(projection_variance(*added) + 0 * chain.weights, weights=chain.weights)
+    scatter, proxy = float(np.sqrt(weights @ values[3] ** 2 + projections)), posterior.data.proxy
     return power_law(values[:3] @ weights, covariance, scatter, (proxy.pivot, proxy.pivot_z))
 
 

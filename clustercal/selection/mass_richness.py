@@ -24,6 +24,8 @@ from clustercal.parameters import (
     B_SCALING,
     BIAS_RICHNESS,
     BLENDING,
+    BOOST,
+    BOOST_VARIANCE,
     MASS_RICHNESS,
     MASS_SKEWNESS,
 )
@@ -38,7 +40,6 @@ from clustercal.selection.population import (
 
 HaloBias = Callable[[FloatArray], FloatArray]
 
-_RELATION = (*MASS_RICHNESS, MASS_SKEWNESS)
 _LN_MASS_STEP = 0.04
 _LN_MASS = np.arange(*LN_MASS_RANGE, _LN_MASS_STEP)
 
@@ -52,6 +53,21 @@ class MassRichness:
     beta: Value
     sigma: Value
     skewness: Value = 0.0
+
+
+def projection_variance(boost_variance: Value, boost: Value) -> Value:
+    """Return what projections add to the variance of ln M at fixed richness.
+
+    They also make the boost, and in simulated finders the two are in proportion.
+    """
+    return boost_variance * np.maximum(boost, 0)
+
+
+def relation_at(point: Point) -> MassRichness:
+    """Return a point's relation, with all of its scatter."""
+    ln_a, alpha, beta, sigma = point.each(MASS_RICHNESS)
+    variance = sigma**2 + projection_variance(point.get(BOOST_VARIANCE), point.get(BOOST))
+    return MassRichness(ln_a, alpha, beta, np.sqrt(variance), point.get(MASS_SKEWNESS))
 
 
 @dataclass(frozen=True)
@@ -240,7 +256,7 @@ def bias_at_point(points: ClusterSum, halo_bias: HaloBias, point: Point) -> Floa
     return mass_richness_bias(
         points,
         halo_bias,
-        MassRichness(*point.each(_RELATION)),
+        relation_at(point),
         Blending(*point.each(BLENDING)),
         AssemblyBias(*point.each(ASSEMBLY_BIAS)),
         point.get(B_SCALING),
@@ -249,7 +265,7 @@ def bias_at_point(points: ClusterSum, halo_bias: HaloBias, point: Point) -> Floa
 
 def stack_halos(points: ClusterSum, halo_bias: HaloBias, point: Point) -> StackHalos:
     """Return the halos of the lensing stacks that `points` describe."""
-    relation, blending = MassRichness(*point.each(_RELATION)), Blending(*point.each(BLENDING))
+    relation, blending = relation_at(point), Blending(*point.each(BLENDING))
     ln_mass = _log_masses(points, relation)
     root, shift = np.exp(ln_mass / 2), blended_log_mass_shift(relation.alpha, blending)
     return StackHalos.of(
@@ -262,12 +278,21 @@ def stack_halos(points: ClusterSum, halo_bias: HaloBias, point: Point) -> StackH
 class MassRichnessPopulation(HaloPopulation):
     """Averages the halo bias over the masses of each sample's clusters."""
 
-    parameters = (*_RELATION, *BLENDING, *ASSEMBLY_BIAS, B_SCALING)
+    parameters = (
+        *MASS_RICHNESS,
+        MASS_SKEWNESS,
+        BOOST_VARIANCE,
+        *BLENDING,
+        *ASSEMBLY_BIAS,
+        B_SCALING,
+    )
 
     def __init__(
         self, context: Context, options: Any = None, halo_bias: HaloBiasModel | None = None
     ) -> None:
         super().__init__(context, options, halo_bias)
+        if BOOST_VARIANCE.key in context.ranges:
+            self.parameters = (*self.parameters, BOOST)
         self.points = cluster_sum([sample.nodes for sample in self.modelled], proxy=self.data.proxy)
         self.tables = self._bias_tables("mass_richness", self.points.z)
         if profiles := self.data.profiles:
@@ -293,8 +318,8 @@ class MassRichnessPopulation(HaloPopulation):
 
     def masses(self, point: Point, richness: FloatArray, z: FloatArray) -> MassesAt:
         """Return Baxter et al. (2016), Eq. 14."""
-        ln_a, alpha, beta, sigma = (
-            np.asarray(x)[..., np.newaxis] for x in point.each(MASS_RICHNESS)
+        ln_a, alpha, beta, sigma, _ = (
+            np.asarray(x)[..., np.newaxis] for x in vars(relation_at(point)).values()
         )
         ln_mass = log_power_law(richness, z[:, np.newaxis], ln_a, alpha, beta, self.data.proxy)
         return MassesAt(*np.broadcast_arrays(ln_mass, sigma))

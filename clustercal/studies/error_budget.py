@@ -20,7 +20,7 @@ GROUPS = ("halo_bias", "assembly_bias", "projection")
 WITHOUT = {
     "assembly_bias": {"assembly_bias.c1": 0.0, "assembly_bias.mean_delta": 0.0},
     "projection": {"projection.f": 0.0},
-    "selection_bias": {"selection_bias.boost": 0.0},
+    "selection_bias": {"selection_bias.boost": 0.0, "selection_bias.tidal": 0.0},
 }
 
 

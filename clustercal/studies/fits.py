@@ -16,13 +16,15 @@ from clustercal.report.tables import signed, symbol, to_precision
 from clustercal.studies.study import Json, Study
 
 _MODELS = ("mass_richness", "richness_mass", "occupation", "bias_richness", "cluster_bias")
-_SCATTERS = ("mass_richness--sigma", "richness_mass--scatter", "occupation--scatter")
+_SCATTERS = ("--sigma", "--skewness", "--boost_variance", "--scatter")
 
 
 def targets(posterior: Posterior) -> dict[str, str]:
     """Return the parameters that the pipeline sets out to measure: short names, and full ones."""
     for section in _MODELS:
-        names = [n for n in posterior.names if n.startswith(f"{section}--") and n not in _SCATTERS]
+        names = [
+            n for n in posterior.names if n.startswith(f"{section}--") and not n.endswith(_SCATTERS)
+        ]
         if names:
             return {name.partition("--")[2]: name for name in names}
     raise InputError(

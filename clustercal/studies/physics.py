@@ -40,9 +40,10 @@ COVARIANCE_EFFECTS = {
 # For clustering_like: each effect's words, and the options and values that leave it out.
 LEFT_OUT: dict[str, tuple[str, Json, Json]] = {
     "selection": ("the boost from selection", {}, {"selection_bias.boost": 0.0}),
+    "tidal": ("the tidal term", {}, {"selection_bias.tidal": 0.0}),
     "rsd": ("redshift-space distortions", {"rsd": "F"}, {}),
     "scale_dependence": (
-        "scale-dependent halo bias",
+        "the terms beyond linear order",
         {"scale_dependence": "F"},
         {"halo_bias.small_scale": 0.0},
     ),

@@ -76,10 +76,14 @@ inputs:
       meaning: Slope of ln M with ln(1 + z)
       type: real
     sigma:
-      meaning: Scatter in ln M at fixed richness
+      meaning: Scatter in ln M at fixed richness, apart from `boost_variance`
       type: real
     skewness:
       meaning: 'Skewness of ln M at fixed richness (optional: 0)'
+      type: real
+    boost_variance:
+      meaning: 'Variance that projections add to ln M at fixed richness, per unit of the boost (optional:
+        0)'
       type: real
   projection:
     f:

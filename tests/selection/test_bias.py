@@ -100,3 +100,18 @@ def test_masses_beyond_the_table_are_refused(equation_38):
 def test_power_law_equals_the_mean_over_clusters():
     expected = np.mean(3.54 * (RICHNESS / 35) ** 0.57 * ((1 + Z) / 1.25) ** 2)
     assert_allclose(power_law_bias(POINTS, 3.54, 0.57, 2.0), expected, 1e-6)
+
+
+@pytest.mark.parametrize(("sigma", "skewness"), [(0.3, 0.0), (0.6, -0.45), (0.9, -0.8)])
+def test_skewed_masses_keep_their_mean_and_scatter(sigma, skewness):
+    points = cluster_sum([make_nodes(np.r_[35.0, 35.001], np.r_[0.25, 0.25], (0.249, 0.251))], 30)
+    relation = MassRichness(33.5, 0.0, 0.0, sigma, skewness)
+
+    def mean(function):
+        return mass_richness_bias(points, function, relation, Blending(), AssemblyBias(), 0.0)[0]
+
+    assert np.log(mean(np.exp)) == pytest.approx(33.5, abs=1e-6)
+    centre = mean(lambda ln_mass: ln_mass)
+    second, third = (mean(lambda ln_mass, n=n: (ln_mass - centre) ** n) for n in (2, 3))
+    assert second == pytest.approx(sigma**2)
+    assert third / sigma**3 == pytest.approx(skewness, abs=0.02)

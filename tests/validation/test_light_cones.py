@@ -3,14 +3,15 @@
 Three boxes have seven finders between them. See docs/results.md.
 """
 
+import re
+import shutil
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 
-import clustercal
-from clustercal.parameters import INFALL, PERCOLATION, WING_COUPLING
-from tests.validation.light_cones import DEEP, HALOS, NEAR, RELATION, fit, prepare
+from tests.validation.light_cones import DEEP, HALOS, NEAR, fit, prepare
 
 pytestmark = pytest.mark.validation
 GROUPS = {
@@ -75,3 +76,81 @@ def test_small_scales_need_no_correction(outcomes):
     found = [each.mean["halo_bias--small_scale"] for each in outcomes["near, with spectra"]]
     print(f"\nsmall_scale: {np.round(found, 2)}")
     assert abs(np.mean(found)) < 0.05
+
+
+def best(cone, values):
+    """Return each parameter's best value and error, with the relation's amplitude held true."""
+    held = {RELATION[0]: cone.truth[0], "halo_bias.b_scaling": 0, "halo_bias.small_scale": 0}
+    found = clustercal.best_fit(cone.posterior(values=held | values))
+    return dict(zip(found.names, zip(found.point, found.error, strict=True), strict=True))
+
+
+@pytest.fixture(scope="module")
+def calibrations(cone):
+    """Fit the constants beyond linear order to each catalogue with spectra, at its true scatter."""
+    pure = {"selection_bias.unclustered": 0, "mass_richness.boost_variance": 0}
+    plain = {"selection_bias.boost": 0, "selection_bias.tidal": 0, "mass_richness.sigma": 0.26}
+    free = {
+        WING_COUPLING.key: (-8, 2, 10),
+        PERCOLATION.key: (-1, 0, 1),
+        "mass_richness.sigma": 0.62,
+    }
+    found = {name: best(cone(name, 0.8), pure | plain | {INFALL.key: (-1, 0, 2)}) for name in HALOS}
+    return found | {name: best(cone(name, 0.8), pure | free) for name in NEAR + DEEP}
+
+
+def settings_from(boxes, calibrations):
+    """Return the constants, and the Gaussian priors on selection, that some boxes give."""
+    fits = [found for name, found in calibrations.items() if name[0] in boxes]
+    constants, priors = {}, {}
+    for key in (each.key.replace(".", "--") for each in (INFALL, WING_COUPLING, PERCOLATION)):
+        value, error = np.transpose([found[key] for found in fits if key in found])
+        constants[key] = float(np.average(value, weights=error**-2))
+    finders = [found for found in fits if TIDAL in found]
+    for name in ("tidal", "centre_velocity", "richness_slope", "z_slope", "depth"):
+        # One sigma spans the finders and, where that has a meaning, no selection at all.
+        values = [found[f"selection_bias--{name}"][0] for found in finders] + [0] * (
+            name != "depth"
+        )
+        priors[name] = (max(values) + min(values)) / 2, np.ptp(values) / 2
+    print(f"\nboxes {boxes}:", {k: round(x, 3) for k, x in constants.items()}, end=" ")
+    print({name: np.round(each, 2).tolist() for name, each in priors.items()})
+    return constants, priors
+
+
+def test_the_shipped_constants_are_those_of_all_three_boxes(calibrations):
+    constants, _ = settings_from("abc", calibrations)
+    # The limits are the errors of one joint fit of all the catalogues, twice over.
+    for each, limit in ((INFALL, 0.05), (WING_COUPLING, 0.9), (PERCOLATION, 0.08)):
+        assert constants[each.key.replace(".", "--")] == pytest.approx(each.default, abs=limit)
+
+
+def test_constants_and_priors_from_two_boxes_serve_the_third(cone, calibrations, tmp_path):
+    settings = {box: settings_from("abc".replace(box, ""), calibrations) for box in "abc"}
+
+    def held_out(name, spectra):
+        (constants, priors), own = settings[name[0]], cone(name, spectra)
+        folder = shutil.copytree(own.folder, tmp_path / f"{name}_{spectra}")
+        text = (file := folder / "priors" / "clustering.ini").read_text()
+        for key, (mean, width) in priors.items():
+            text, count = re.subn(rf"(?m)^{key} = .*$", f"{key} = gaussian {mean} {width}", text)
+            assert count == 1
+        file.write_text(text)
+        return fit(replace(own, folder=folder), values=constants)
+
+    check_targets({group: [held_out(*each) for each in cones] for group, cones in GROUPS.items()})
+
+
+@pytest.mark.parametrize("finder", [1, 2])
+def test_counts_in_cells_give_back_the_mass(public_data, cone, tmp_path, finder):
+    """Wu, Rozo & Wechsler (2008), with a prior on selection and the true cosmology."""
+    found = []
+    for box in "abc":
+        own = prepare(public_data, tmp_path / box, f"{box}_near_{finder}", 0.0, "cells.nside=16")
+        posterior = own.posterior("counts_in_cells")
+        chain = clustercal.sample(posterior, effective_samples=300, progress=False)
+        [ln_a] = posterior.outputs(chain.samples[::20], ("cluster_mass", "ln_a"))
+        found.append((ln_a.mean() - own.truth[0], ln_a.std()))
+    miss, error = np.transpose(found)
+    print(f"\nfinder {finder}, counts in cells: miss {miss.round(2)}, error {error.round(2)}")
+    assert np.sqrt(np.mean((miss / error) ** 2)) < 1.5
