@@ -61,8 +61,9 @@ class DataSet:
     shot_noise
         [sample, sample]. One over the effective number of clusters on the diagonal, plus one over
         that of the randoms wherever two samples share them.
-    blind
-        Whether every statistic has been shifted by a secret amount.
+    blind, blind_tag
+        Whether every statistic has been shifted by a secret amount; and four characters that data
+        sets share if they had one phrase.
     galaxies
         Further tracers. Rows number them on after the `samples`.
     galaxy_wtheta
@@ -92,6 +93,7 @@ class DataSet:
     blind: bool = False
     galaxies: tuple[Galaxies, ...] = ()
     galaxy_wtheta: Correlations | None = None
+    blind_tag: str = ""
 
     @property
     def tracers(self) -> tuple[Tracer, ...]:

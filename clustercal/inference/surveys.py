@@ -121,6 +121,11 @@ def require_independent(surveys: Sequence[DataSet], files: Sequence[str]) -> Non
                 f"Only one of {first} and {second} is blind, and a fit of both would show the "
                 "shift. Measure both with the same [blinding] phrase."
             )
+        if a.blind_tag != b.blind_tag:
+            raise InputError(
+                f"{first} and {second} were not blinded with one phrase, so their masses would "
+                "disagree and show the shifts. Measure both with the same [blinding] phrase."
+            )
         low = max(min(s.z_range[0] for s in each.samples) for each in (a, b))
         high = min(max(s.z_range[1] for s in each.samples) for each in (a, b))
         if low >= high - 1e-3:

@@ -1,21 +1,26 @@
 """Blinding: move a measurement to a universe that only the phrase knows (Muir et al. 2020).
 
-It comes before the analytic covariances, so that those are fitted to the blind values.
+It comes before the analytic covariances, so that those are fitted to the blind values. Whatever
+then depends on the shift follows from the shifted statistics alone.
 """
 
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
+import scipy  # loads scipy.linalg, which is slow to import, on first use
 from threadpoolctl import threadpool_limits
 
-from clustercal.arrays import FloatArray, IntArray
+from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.data import Correlations, DataSet
 from clustercal.data.correlations import join_rows
 from clustercal.data.dataset import with_rows
 from clustercal.data.line_of_sight import LineOfSight
 from clustercal.errors import InputError
+from clustercal.measure.separation_covariance import _as_fitted
 from clustercal.measure.withholding import check_blindable, rounded, without_clues
 from clustercal.model import Model
 from clustercal.optimise import least_squares
@@ -23,14 +28,21 @@ from clustercal.parameters import (
     ALPHA,
     BETA,
     BOOST,
+    CENTRE_VELOCITY,
     CONCENTRATION,
+    DEPTH,
     LN_A,
     OMEGA_M,
+    PHOTOZ_PULL,
+    PHOTOZ_SCALE,
     RICHNESS_MASS,
     SIGMA_8,
+    SMALL_SCALE_ERROR,
+    TIDAL,
     Parameter,
     galaxy_bias,
 )
+from clustercal.probes.wtheta import validated_rows
 
 # The least and greatest size of the shift in ln(mass), and the greatest in ln(S_8) and ln(Omega_m).
 MASS_SHIFT = (0.3, 0.55)
@@ -39,12 +51,26 @@ S_8_SHIFT, OMEGA_M_SHIFT = 0.06, 0.1
 _RELATION = {LN_A: (33.5, 1.0), ALPHA: (1.2, 0.3), BETA: (0.0, 1.5)}
 _LN_RICHNESS, _MASS_SLOPE, _Z_SLOPE, _ = RICHNESS_MASS
 _FORWARD = {_LN_RICHNESS: (4.2, 1.0), _MASS_SLOPE: (0.8, 0.15), _Z_SLOPE: (0.0, 1.5)}
+_ANGULAR = _RELATION | {BOOST: (0.1, 0.3)}
+_ALONG_THE_LINE_OF_SIGHT = _ANGULAR | {
+    DEPTH: (180.0, 60.0),
+    TIDAL: (0.0, 0.5),
+    CENTRE_VELOCITY: (300.0, 200.0),
+    SMALL_SCALE_ERROR: (0.0, 0.2),
+    PHOTOZ_PULL: (0.15, 0.2),
+    PHOTOZ_SCALE: (1.0, 0.15),
+}
+_RANGES = {PHOTOZ_SCALE.key: (0.5, 2.0)}
 _GALAXY_BIAS = (1.8, 1.0)
+# The share of its prediction by which the reference may miss a row, besides the row's own error.
 _MODEL_ERROR = 0.1
+# A row that expects fewer pairs than this may well hold none.
 _FEW_PAIRS = 5.0
 _MIXED_AT_ONCE = 100
 
-Values = dict[str, float]
+Values = dict[str, Any]
+Predict = Callable[[Values], FloatArray]
+Priors = Mapping[Parameter, tuple[float, float]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,7 +85,7 @@ class Shift:
     @classmethod
     def of(cls, phrase: str) -> "Shift":
         """Draw the shift from the phrase alone, so that all data and bins share it."""
-        digest = hashlib.sha256(" ".join(phrase.split()).encode(errors="surrogatepass")).digest()
+        digest = _digest(phrase)
         mass, s_8, omega_m = np.frombuffer(digest[:12], "<i4") / 2**31
         size = MASS_SHIFT[0] + abs(mass) * (MASS_SHIFT[1] - MASS_SHIFT[0])
         # With the sign of the mass's, S_8 makes up some of the counts that heavier clusters lose.
@@ -80,6 +106,18 @@ class Shift:
         return moved | {_LN_RICHNESS.key: values[_LN_RICHNESS.key] - lower}
 
 
+def phrase_tag(phrase: str) -> str:
+    """Return four characters that show whether two data sets share a phrase, and not its shift.
+
+    They are too few to confirm a guess from any long list of phrases.
+    """
+    return hashlib.sha256(_digest(phrase)).hexdigest()[:4]
+
+
+def _digest(phrase: str) -> bytes:
+    return hashlib.sha256(" ".join(phrase.split()).encode(errors="surrogatepass")).digest()
+
+
 def blind(data: DataSet, phrase: str) -> DataSet:
     """Return a measurement with every statistic shifted, and all else that could tell withheld.
 
@@ -92,7 +130,7 @@ def blind(data: DataSet, phrase: str) -> DataSet:
     shift = Shift.of(phrase)
     rng = np.random.default_rng(shift.seed)
     with threadpool_limits(1, "blas"):
-        hidden = without_clues(data, _counts(data, shift))
+        hidden = replace(without_clues(data, _counts(data, shift)), blind_tag=phrase_tag(phrase))
         if data.wtheta is not None:
             rows = _angles(data, hidden, shift, rng)
             hidden = with_rows(hidden, rows, np.arange(len(rows.w)) < len(data.wtheta.w))
@@ -100,42 +138,102 @@ def blind(data: DataSet, phrase: str) -> DataSet:
             hidden = replace(hidden, line_of_sight=_separations(data, hidden, shift, rng))
         if (profiles := data.profiles) is not None:
             priors = _RELATION | {CONCENTRATION: (1.0, 0.2)}
-            model, values = Model(data), profiles.delta_sigma
-            before, after = _predictions(
-                lambda point: model.predict(point, "profiles"),
-                values,
-                profiles.error,
-                priors,
-                shift,
-            )
+            predict = partial(Model(data).predict, statistic="profiles")
+            values = profiles.delta_sigma
+            before, after = _predictions(predict, values, profiles.error, priors, shift)
             hidden = replace(
                 hidden, profiles=replace(profiles, delta_sigma=values + after - before)
             )
     return hidden
 
 
+def with_true_chi2(hidden: DataSet, true: DataSet) -> DataSet:
+    """Scale the blind clustering's residuals, so that a fit's chi2 is as likely as in truth.
+
+    Notes
+    -----
+    Both data sets have their covariances. These differ in more than a factor on each row, and so
+    does the merging of sparse rows. Since ln(chi2 / n) has the variance 2 / n for n rows,
+    sqrt(n) ln(chi2 / n) is kept. Residuals are taken from the best fit, which therefore stays.
+    """
+
+    def rescaled(statistic: str, pairs: _Pairs) -> tuple[FloatArray, FloatArray]:
+        _, chi2, n = _goodness_of_fit(true, statistic)
+        best, blind_chi2, blind_n = _goodness_of_fit(hidden, statistic)
+        wanted = blind_n * (chi2 / n) ** np.sqrt(n / blind_n)
+        value = best + (pairs.value - best) * np.sqrt(wanted / blind_chi2)
+        return value, pairs.weighted(hidden, value)
+
+    with threadpool_limits(1, "blas"):
+        if (rows := hidden.wtheta) and _fitted_angles(hidden).any() and _fitted_angles(true).any():
+            w, pairs = rescaled("wtheta", _Pairs.angular(rows))
+            hidden = replace(hidden, wtheta=replace(rows, w=w, pairs=pairs))
+        if measured := hidden.line_of_sight:
+            xi, pairs = rescaled("line_of_sight", _Pairs.spatial(measured))
+            moved = replace(measured.rows, xi=xi, pairs=pairs)
+            hidden = replace(hidden, line_of_sight=replace(measured, rows=moved))
+    return hidden
+
+
+def _fitted_angles(data: DataSet) -> BoolArray:
+    rows = data.require("wtheta")
+    return rows.usable & validated_rows(data.samples, rows)
+
+
+def _goodness_of_fit(data: DataSet, statistic: str) -> tuple[FloatArray, float, int]:
+    """Return the reference's best fit with the full covariance, its chi2, and the rows fitted."""
+    fitted: Callable[[FloatArray], FloatArray]
+    if statistic == "wtheta":
+        rows, used = data.require("wtheta"), np.flatnonzero(_fitted_angles(data))
+        measured, covariance = rows.w, rows.covariance[np.ix_(used, used)]
+        fitted = partial(np.take, indices=used, axis=-1)
+    else:
+        fitted, covariance, mask = _as_fitted(data)
+        measured, covariance = data.require(statistic).rows.xi, covariance + mask
+    predict, priors = _reference(data, statistic)
+    root = np.linalg.cholesky(covariance)
+
+    def pulls(values: Values) -> FloatArray:
+        misfit = fitted(predict(values) - measured)
+        return scipy.linalg.solve_triangular(root, misfit.T, lower=True).T
+
+    best = _best_fit(pulls, priors)
+    return predict(best), float(np.sum(pulls(best) ** 2)), len(root)
+
+
+def _reference(data: DataSet, statistic: str) -> tuple[Predict, Priors]:
+    """Return a model of the clustering that is free enough to leave only noise, and its priors."""
+    if statistic == "wtheta":
+        return Model(data).predict, _ANGULAR
+    biases = {galaxy_bias(each.name): _GALAXY_BIAS for each in data.galaxies}
+    predict = partial(Model(data, ranges=_RANGES).predict, statistic=statistic)
+    return predict, _ALONG_THE_LINE_OF_SIGHT | biases
+
+
+def _best_fit(pulls: Predict, priors: Priors) -> Values:
+    """Return the parameters that minimise the sum of the squared `pulls`, with Gaussian priors."""
+    keys, (centre, width) = [each.key for each in priors], np.transpose(list(priors.values()))
+    lower, upper = np.transpose([_RANGES.get(each.key, each.limits) for each in priors])
+
+    def residuals(points: FloatArray) -> FloatArray:
+        return np.hstack([pulls(dict(zip(keys, points.T, strict=True))), (points - centre) / width])
+
+    best = least_squares(residuals, centre, width / 100, (lower, upper))[0].point
+    return dict(zip(keys, best.tolist(), strict=True))
+
+
 def _predictions(
-    predict: Callable[[Values], FloatArray],
+    predict: Predict,
     measured: FloatArray,
     error: FloatArray,
-    priors: Mapping[Parameter, tuple[float, float]],
+    priors: Priors,
     shift: Shift,
     model_error: float = _MODEL_ERROR,
 ) -> tuple[FloatArray, FloatArray]:
     """Return the model at a rough fit to `measured`, and at that fit once it is shifted."""
-    centre, width = np.transpose(list(priors.values()))
-
-    keys, (lower, upper) = [each.key for each in priors], np.transpose([x.limits for x in priors])
-
-    def point(x: FloatArray) -> Values:
-        return dict(zip(keys, x.tolist(), strict=True))
-
-    def residuals(points: FloatArray) -> FloatArray:
-        misfit = np.array([predict(point(x)) for x in points]) - measured
-        return np.hstack([misfit / error, (points - centre) / width])
-
-    error = np.hypot(error, model_error * predict(point(centre)))
-    best = point(least_squares(residuals, centre, width / 100, (lower, upper))[0].point)
+    usual = predict({each.key: centre for each, (centre, _) in priors.items()})
+    error = np.hypot(error, model_error * usual)
+    best = _best_fit(lambda values: (predict(values) - measured) / error, priors)
     return predict(best), predict(shift.applied(best))
 
 
@@ -174,6 +272,20 @@ class _Pairs:
     share: FloatArray
     error: FloatArray
 
+    @classmethod
+    def angular(cls, rows: Correlations) -> "_Pairs":
+        """Take the rows of w(theta). Exact shares of pairs would show the number of randoms."""
+        assert rows.random_share is not None
+        share = rounded(rows.random_share, 3)
+        return cls(rows.first, rows.second, rows.angle_bin, rows.w, share, rows.error)
+
+    @classmethod
+    def spatial(cls, measured: LineOfSight) -> "_Pairs":
+        """Take the rows of xi(R, pi), likewise."""
+        rows, error = measured.rows, measured.jackknife_error
+        annulus = np.unique(np.c_[measured.galaxy_ends, rows.r_min], axis=0, return_inverse=True)[1]
+        return cls(rows.first, rows.second, annulus, rows.xi, rounded(rows.random_share, 2), error)
+
     def expected(self, data: DataSet) -> FloatArray:
         """Return the number of distinct pairs, were the clusters of `data` unclustered."""
         assert data.shot_noise is not None
@@ -193,16 +305,15 @@ class _Pairs:
 
 def _shifted_pairs(
     rows: _Pairs,
-    predict: Callable[[Values], FloatArray],
+    reference: tuple[Predict, Priors],
     true: DataSet,
     hidden: DataSet,
     shift: Shift,
     rng: np.random.Generator,
 ) -> tuple[FloatArray, FloatArray]:
     """Return the blind rows, and the factor by which the error of each has changed."""
-    expected, priors = rows.expected(true), _RELATION | {BOOST: (0.1, 0.3)}
+    expected, (predict, priors) = rows.expected(true), reference
     kind = np.sum(np.array([rows.first, rows.second]) >= len(true.samples), axis=0)
-    priors |= {galaxy_bias(each.name): _GALAXY_BIAS for each in true.galaxies if kind.any()}
     before, after = _predictions(predict, rows.value, expected**-0.5, priors, shift)
     old, new = (
         np.sqrt((1 + np.maximum(model, 0)) / rows.expected(data))
@@ -231,10 +342,8 @@ def _angles(true: DataSet, hidden: DataSet, shift: Shift, rng: np.random.Generat
         own = true.require("wtheta").influence
         padding = ((0, len(true.cross_slices.w)), (0, 0))
         rows = replace(rows, influence=None if own is None else np.pad(own, padding))
-    assert rows.random_share is not None
-    share, model = rounded(rows.random_share, 3), Model(replace(true, wtheta=rows))
-    pairs = _Pairs(rows.first, rows.second, rows.angle_bin, rows.w, share, rows.error)
-    w, scale = _shifted_pairs(pairs, model.predict, true, hidden, shift, rng)
+    pairs, reference = _Pairs.angular(rows), _reference(replace(true, wtheta=rows), "wtheta")
+    w, scale = _shifted_pairs(pairs, reference, true, hidden, shift, rng)
     # The jackknife of a sparse row tells how many pairs it holds.
     kept = scale * (pairs.expected(true) >= _FEW_PAIRS)
     shot = np.diag((kept == 0) / pairs.expected(hidden))
@@ -242,7 +351,7 @@ def _angles(true: DataSet, hidden: DataSet, shift: Shift, rng: np.random.Generat
         rows,
         w=w,
         pairs=pairs.weighted(hidden, w),
-        random_share=share,
+        random_share=pairs.share,
         covariance=rows.covariance * np.outer(kept, kept) + shot,
         influence=None if rows.influence is None else rows.influence * kept[:, np.newaxis],
     )
@@ -252,13 +361,8 @@ def _separations(
     true: DataSet, hidden: DataSet, shift: Shift, rng: np.random.Generator
 ) -> LineOfSight:
     measured: LineOfSight = true.require("line_of_sight")
-    rows, model = measured.rows, Model(true)
-    kind, share = measured.galaxy_ends, rounded(rows.random_share, 2)
-    annulus = np.unique(np.c_[kind, rows.r_min], axis=0, return_inverse=True)[1]
-    pairs = _Pairs(rows.first, rows.second, annulus, rows.xi, share, measured.jackknife_error)
-    xi, scale = _shifted_pairs(
-        pairs, lambda values: model.predict(values, "line_of_sight"), true, hidden, shift, rng
-    )
+    rows, kind, pairs = measured.rows, measured.galaxy_ends, _Pairs.spatial(measured)
+    xi, scale = _shifted_pairs(pairs, _reference(true, "line_of_sight"), true, hidden, shift, rng)
     # The randoms add a little to the shot noise.
     total = np.bincount(kind, rows.shot_variance * pairs.expected(true))[kind]
     added = rounded(total / np.bincount(kind)[kind], 3)
@@ -267,7 +371,7 @@ def _separations(
         rows,
         xi=xi,
         pairs=pairs.weighted(hidden, xi),
-        random_share=share,
+        random_share=pairs.share,
         shot_variance=shot_variance,
     )
     # A sparse row's jackknife error tells how many pairs it holds.
@@ -275,5 +379,5 @@ def _separations(
     error = np.where(pairs.expected(true) < 4 * _FEW_PAIRS, np.sqrt(shot_variance), error)
     own = measured.realisations
     realisations = None if own is None else xi + scale * (own - rows.xi)
-    redshifts = hidden.require("line_of_sight").redshifts
-    return LineOfSight(moved, redshifts, error, None, realisations, measured.uneven_depth)
+    bare = replace(hidden.require("line_of_sight"), factors=None)
+    return replace(bare, rows=moved, jackknife_error=error, realisations=realisations)

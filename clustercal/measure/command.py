@@ -18,7 +18,7 @@ from clustercal.data.dataset import check_datavector, with_notes
 from clustercal.data.files import earlier_versions, is_ours, read_datavector, replace_datavector
 from clustercal.errors import InputError, abort_job
 from clustercal.measure.analytic import add_analytic_covariance
-from clustercal.measure.blinding import blind
+from clustercal.measure.blinding import blind, phrase_tag, with_true_chi2
 from clustercal.measure.completeness import with_incompleteness
 from clustercal.measure.core import caution, measure_statistics
 from clustercal.measure.galaxy_covariance import add_galaxy_covariance
@@ -47,13 +47,25 @@ def measure_catalogue(
     comm
         An mpi4py communicator, among whose ranks the pair counts are divided.
     """
-    data = measure_statistics(inputs, settings, centres=centres, comm=comm)
-    data = replace(data, survey=replace(data.survey, columns=inputs.columns))
-    data = _as_asked(with_incompleteness(data, inputs, settings), settings)
-    rows, told = data.require("wtheta"), len(data.survey.notes)
-    modelled = [data.proxy.describes(each.richness_range[0], None) for each in data.samples]
-    if reason := data.survey.why_incomplete(np.flatnonzero(modelled)):
+    counted = measure_statistics(inputs, settings, centres=centres, comm=comm)
+    counted = replace(counted, survey=replace(counted.survey, columns=inputs.columns))
+    counted = with_incompleteness(counted, inputs, settings)
+    modelled = [counted.proxy.describes(each.richness_range[0], None) for each in counted.samples]
+    if reason := counted.survey.why_incomplete(np.flatnonzero(modelled)):
         caution([reason], comm)
+    data = _with_covariances(counted, settings, inputs.clusters.source)
+    caution(data.survey.notes[len(counted.survey.notes) :], comm)
+    if not (phrase := settings.blinding.phrase):
+        return data
+    hidden = _with_covariances(blind(counted, phrase), settings, inputs.clusters.source)
+    # Cautions about the blind values would differ with the shift.
+    hidden = replace(hidden, survey=replace(hidden.survey, notes=data.survey.notes))
+    return with_true_chi2(hidden, data)
+
+
+def _with_covariances(data: DataSet, settings: Settings, source: str) -> DataSet:
+    """Give each statistic the covariance that fits will use, and check the whole."""
+    rows = data.require("wtheta")
     if settings.covariance.method != "jackknife":
         data = add_analytic_covariance(data, keep_jackknife=settings.keeps_jackknife)
     elif (empty := rows.pairs == 0).any():
@@ -62,7 +74,6 @@ def measure_catalogue(
             "they hold no pairs, so the jackknife cannot see their shot noise."
         )
         data = with_notes(replace(data, wtheta=rows.with_rough(empty, 1.0)), [note])
-    caution(data.survey.notes[told:], comm)
     if (joint := data.galaxy_wtheta) and settings.covariance.method == "jackknife":
         joint = replace(joint.with_rough(joint.pairs == 0, 1.0), influence=None)
         data = replace(data, galaxy_wtheta=joint)
@@ -70,12 +81,8 @@ def measure_catalogue(
         data = add_galaxy_covariance(data)
     if data.line_of_sight:
         data = add_separation_covariance(data)
-    check_datavector(data, inputs.clusters.source)
+    check_datavector(data, source)
     return data
-
-
-def _as_asked(data: DataSet, settings: Settings | StackSettings) -> DataSet:
-    return blind(data, settings.blinding.phrase) if settings.blinding.phrase else data
 
 
 def measure(config_path: str | Path, overrides: Sequence[str] = ()) -> DataSet:
@@ -109,7 +116,8 @@ def _settings(config_path: str | Path, overrides: Sequence[str]) -> Settings | S
 
 def _measure(settings: Settings | StackSettings, comm: Any = None) -> DataSet:
     if isinstance(settings, StackSettings):
-        return _as_asked(gather_stacks(settings), settings)
+        stacks, phrase = gather_stacks(settings), settings.blinding.phrase
+        return blind(stacks, phrase) if phrase else stacks
     return measure_catalogue(read_inputs(settings), settings, comm=comm)
 
 
@@ -154,12 +162,14 @@ def _check_outputs(settings: Settings | StackSettings, config_path: Path) -> Non
 
 
 def _check_kept_copies(settings: Settings | StackSettings, data: DataSet | None = None) -> None:
-    """Refuse to write blind data where a kept copy has the true values, or the true counts."""
+    """Refuse to write blind data where a kept copy has true values or counts, or another shift."""
     paths = [path for path in (settings.output.file, settings.output.sacc) if path]
     for copy in (each for path in paths for each in (path, *earlier_versions(path))):
-        if settings.blinding.phrase and copy.exists() and is_ours(copy):
+        if (phrase := settings.blinding.phrase) and copy.exists() and is_ours(copy):
             earlier = read_datavector(copy)
-            if not earlier.blind or (data and bool(data.survey.area) != bool(earlier.survey.area)):
+            other_counts = data and bool(data.survey.area) != bool(earlier.survey.area)
+            other_phrase = earlier.blind_tag not in ("", phrase_tag(phrase))
+            if not earlier.blind or other_phrase or other_counts:
                 raise InputError(
                     f"{copy} is not blind{' in the same way' * earlier.blind}, and a copy of it "
                     "beside the new data vector would give the shift away. Choose another name in "

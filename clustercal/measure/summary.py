@@ -8,7 +8,10 @@ from clustercal.data.dataset import BLIND_NOTICE, shown_count
 
 
 def summary(data: DataSet) -> str:
-    """Describe what was dropped, the samples, the diagnostics and the vector."""
+    """Describe what was dropped, the samples, the diagnostics and the vector.
+
+    For blind data it is the same whatever the phrase.
+    """
     survey = data.survey
     lines = [BLIND_NOTICE] * data.blind
     lines += survey.columns
@@ -42,6 +45,8 @@ def summary(data: DataSet) -> str:
     if (rows := data.wtheta) is None:
         return "\n".join(lines)
     between = _between_slices(data, rows) + _between_slices(data, data.cross_slices)
+    if between and data.blind:  # Their errors follow the shift.
+        between = ["The report shows the correlations between slices."]
     if not between and data.samples[-1].slice_index:
         between = ["Correlations between slices were not measured; see [cross_slices] pairs."]
     source = f", {rows.patches} patches" if rows.patches else " covariance"
@@ -87,11 +92,13 @@ def _along_the_line_of_sight(data: DataSet) -> list[str]:
     if (measured := data.line_of_sight) is None:
         return []
     errors = measured.redshifts
-    share = np.average(errors.spec_fraction, weights=[each.count for each in data.samples])
+    counts = None if data.blind else [each.count for each in data.samples]
+    share = np.average(errors.spec_fraction, weights=counts)
     lines = [f"{len(measured.rows.xi)} values of xi(R, pi); {share:.0%} of clusters have spectra"]
     if errors.spectra:
+        number = "the" if data.blind else f"{errors.spectra:,}"
         lines.append(
-            f"Photo-z errors, from {errors.spectra:,} spectra: {errors.scale:.2f} times those "
+            f"Photo-z errors, from {number} spectra: {errors.scale:.2f} times those "
             f"stated, with {errors.tail_fraction:.0%} in a tail; mean offset {errors.offset:+.4f}"
         )
     return lines

@@ -7,19 +7,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from clustercal.arrays import FloatArray, IntArray
-from clustercal.data import Correlations, DataSet, Sample, Survey, Trend
+from clustercal.data import Correlations, DataSet, Sample, Survey
 from clustercal.data.galaxies import Galaxies
 from clustercal.data.lensing import Profiles, Stack
-from clustercal.data.line_of_sight import LineOfSight, RedshiftErrors, SeparationRows
+from clustercal.data.line_of_sight import LineOfSight, SeparationRows
 from clustercal.errors import InputError
 
 # For each record, the fields that say nothing of the shift, and those that blinding replaces.
 # Add a field to the first only if it depends on neither the clustering, the masses nor the counts.
+# `RedshiftErrors` describes only redshifts, so it is not listed, and may gain any such field.
 FIELDS: dict[type, tuple[str, str]] = {
     DataSet: (
         "config proxy",
         "samples wtheta cross_slices cross_covariance line_of_sight profiles survey shot_noise "
-        "origin truth cells lensing_masses blind galaxies galaxy_wtheta",
+        "origin truth cells lensing_masses blind blind_tag galaxies galaxy_wtheta",
     ),
     Sample: (
         "slice_index richness_index z_range richness_range nodes window split_index split_range "
@@ -31,9 +32,9 @@ FIELDS: dict[type, tuple[str, str]] = {
         "noise",
     ),
     Survey: (
-        "split patches notes richest edge_from_clusters completeness richness_step z_step "
+        "split patches notes trends richest edge_from_clusters completeness richness_step z_step "
         "columns incomplete",
-        "area area_error slice_areas area_curve dropped trends abundances delta sz_delta maps",
+        "area area_error slice_areas area_curve dropped abundances delta sz_delta maps",
     ),
     Correlations: (
         "first second angle_bin theta_min theta_max covariance_method patches rough",
@@ -43,10 +44,6 @@ FIELDS: dict[type, tuple[str, str]] = {
     SeparationRows: (
         "first second r_min r_max pi_min pi_max",
         "xi pairs random_share shot_variance",
-    ),
-    RedshiftErrors: (
-        "patchiness offset scale tail_fraction tail_scale correlation",
-        "spec_fraction spectra scale_error",
     ),
     Profiles: ("stack r_min r_max covariance omega_m h0 comoving stacks notes", "delta_sigma"),
     Stack: ("z_range richness_range nodes source_z calibration boost", ""),
@@ -98,10 +95,8 @@ def without_clues(data: DataSet, counts: IntArray | None) -> DataSet:
         no_area = replace(data.survey, area=None, area_error=0.0, slice_areas=(), area_curve=None)
         return replace(data, survey=no_area)
     true = np.array([each.count for each in data.samples])
-    ratio = float(counts.sum() / true.sum())
     survey = replace(
         data.survey,
-        trends=tuple(_with_noise(trend, ratio**-0.5) for trend in survey.trends),
         dropped=(),
         abundances=(),
         delta=None,
@@ -115,25 +110,13 @@ def without_clues(data: DataSet, counts: IntArray | None) -> DataSet:
         excess = np.ceil(np.diag(data.shot_noise) * true / _NOISE_STEP) * _NOISE_STEP
         data = replace(data, shot_noise=np.diag(excess / counts))
     if measured := data.line_of_sight:
-        errors, fraction = measured.redshifts, measured.redshifts.spec_fraction.round(2)
+        # Any count of the spectra, or an exact share or error, would give the true counts.
+        errors = measured.redshifts
         errors = replace(
             errors,
-            spec_fraction=fraction,
-            spectra=int(rounded(errors.spectra * ratio, 2)) if errors.spectra else 0,
+            spec_fraction=errors.spec_fraction.round(2),
+            spectra=min(errors.spectra, 1),
             scale_error=float(rounded(errors.scale_error, 1 if errors.spectra else 2)),
         )
         data = replace(data, line_of_sight=replace(measured, redshifts=errors))
     return data
-
-
-def _with_noise(trend: Trend, factor: float) -> Trend:
-    """Scale a trend's departures and their errors alike, which keeps its chi2."""
-    return replace(
-        trend,
-        before=1 + factor * (trend.before - 1),
-        after=1 + factor * (trend.after - 1),
-        before_error=factor * trend.before_error,
-        after_error=factor * trend.after_error,
-        slope=factor * trend.slope,
-        slope_error=factor * trend.slope_error,
-    )

@@ -1,4 +1,4 @@
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 
 import numpy as np
 import pytest
@@ -7,12 +7,15 @@ from clustercal import InputError, Model, read_datavector, write_datavector
 from clustercal.config import parse_config
 from clustercal.data import Survey
 from clustercal.files import shipped_root
+from clustercal.inference.surveys import require_independent
 from clustercal.measure import read_settings, withholding
 from clustercal.measure.blinding import MASS_SHIFT, Shift, blind
 from clustercal.measure.command import run
+from clustercal.measure.summary import summary
 
 PHRASE = "seven green herons"
 SHIFT = Shift.of(PHRASE)
+OPPOSITE = next(x for x in "abcdefghijk" if Shift.of(x).ln_mass * SHIFT.ln_mass < 0)
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +86,7 @@ def test_jackknife_errors_are_those_of_the_blind_counts(true, hidden):
 
 def test_rows_that_held_no_pair_do_not_all_lie_low(true, hidden):
     empty = true.line_of_sight.rows.pairs == 0
-    assert np.all(true.line_of_sight.rows.xi[empty] < 0)
+    assert np.median(true.line_of_sight.rows.xi[empty]) < -0.5
     assert np.mean(hidden.line_of_sight.rows.xi[empty] > 0) > 0.3
 
 
@@ -135,5 +138,59 @@ def test_the_command_stores_neither_the_phrase_nor_an_unblinded_copy(config, bas
         assert data.blind
         assert "herons" not in repr(data)
         assert not np.isin(data.cross_slices.w, baseline.cross_slices.w).any()
+    with pytest.raises(InputError, match="not blind in the same way"):
+        run(config, [*asked, "output.file=blind.fits", f"blinding.phrase={OPPOSITE}"])
     with pytest.raises(InputError, match="does not hold the phrase"):
         read_settings(parse_config(data.config))
+
+
+def differences(a, b, path=""):
+    """Yield the path of every stored value in which two records differ."""
+    if is_dataclass(a):
+        for each in fields(a):
+            name = each.name
+            yield from differences(getattr(a, name), getattr(b, name), f"{path}.{name}")
+    elif isinstance(a, tuple) and a and is_dataclass(a[0]):
+        for one, other in zip(a, b, strict=True):
+            yield from differences(one, other, path)
+    elif not np.array_equal(a, b):
+        yield path[1:]
+
+
+def test_only_the_statistics_tell_opposite_shifts_apart(toy, tmp_path, caplog):
+    rng, clusters = np.random.default_rng(0), toy.clusters
+    z_spec = np.where(rng.random(len(clusters)) < 0.6, rng.normal(clusters.z, 0.01), np.nan)
+    inputs = {
+        "clusters": replace(clusters, z_spec=z_spec, columns={"DEC": clusters.dec}),
+        "randoms": replace(toy.randoms, columns={"DEC": toy.randoms.dec}),
+    }
+    keys = ("region.area=597", "condition_dec.column=DEC", "covariance.method=both")
+    keys += ("line_of_sight.edges=0 60 200", "line_of_sight.r_edges=10 40")
+    said, stored = [], []
+    for phrase in (PHRASE, OPPOSITE):
+        caplog.clear()
+        data = toy.measure(*keys, f"blinding.phrase={phrase}", **inputs)
+        said.append(summary(data) + caplog.text)
+        write_datavector(tmp_path / "blind.fits", data)
+        stored.append(read_datavector(tmp_path / "blind.fits"))
+    assert said[0] == said[1]
+    assert "Photo-z errors" in said[0]
+    assert "Condition dec" in said[0]
+
+    # Each statistic, then its pairs and its errors, which follow from the shifted values.
+    angular = "w pairs covariance jackknife.covariance influence"
+    statistics = {
+        "samples": "count",
+        "wtheta": angular,
+        "cross_slices": angular,
+        "line_of_sight": "rows.xi rows.pairs rows.shot_variance jackknife_error",
+        "line_of_sight.factors": "xi bias noise crowding four_clusters three_clusters modes",
+    }
+    allowed = {f"{part}.{name}" for part, names in statistics.items() for name in names.split()}
+    found = set(differences(*stored))
+    assert found - allowed == {"shot_noise", "cross_covariance", "blind_tag"}
+    assert found >= {"samples.count", "wtheta.w", "line_of_sight.rows.xi"}
+    noise = [np.diag(each.shot_noise) * counts(each) for each in stored]
+    np.testing.assert_allclose(*noise)
+    with pytest.raises(InputError, match="not blinded with one phrase"):
+        require_independent(stored, ["one.fits", "other.fits"])

@@ -10,6 +10,7 @@ from astropy.table import Table
 
 import clustercal
 from clustercal.measure.blinding import Shift
+from tests.cones import default_posterior, measure_cone
 
 pytestmark = pytest.mark.validation
 
@@ -63,6 +64,18 @@ def test_clustering_and_counts_move_together_and_fit_as_well(public_data, defaul
 
     moved = matched(hidden, SHIFTED_COSMOLOGY) - matched(true, {})
     assert moved == pytest.approx(SHIFT.ln_mass, abs=0.06)
+
+
+@pytest.mark.parametrize("area", [[], ["region.area=6953"]])
+def test_no_phrase_moves_chi2_by_half_of_its_sigma(public_data, area):
+    def significance(phrase):
+        data = measure_cone(public_data, 3, "LAMBDA", 0.8, *area, f"blinding.phrase={phrase}")
+        found = clustercal.best_fit(default_posterior(data))
+        return (found.chi2 - found.dof) / (2 * found.dof) ** 0.5
+
+    true, *blind = map(significance, ("", PHRASE, "a", "g"))
+    assert Shift.of("g").ln_mass < 0 < Shift.of("a").ln_mass
+    assert blind == pytest.approx([true] * 3, abs=0.5)
 
 
 def test_lensing_profiles_take_the_same_shift(public_data, default_workspace):
