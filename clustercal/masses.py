@@ -101,7 +101,7 @@ def _typed(cells: Any, parsed: Any) -> Any:
 
 def _copy(path: Path, source: Source, wanted: Columns) -> Table:
     """Return every row and column as the file has it."""
-    kind, names = file_format(path), [name for name in source.names if name]
+    kind, names = file_format(path), [name for name in source.stored_names if name]
     if kind == "fits":
         # Whole, so that null values, columns of varying length and the header survive.
         hdu = int(wanted.table) if wanted.table.isdecimal() else wanted.table or None
@@ -218,7 +218,7 @@ def _outputs(output: Path, names: Sequence[str]) -> Outputs:
 
     def recognise(path: Path) -> bool:
         with suppress(InputError), open_table(path, "clusters") as earlier:
-            return {*earlier.names} - _ADDED == {*names} and {*COLUMNS} <= {*earlier.names}
+            return {*earlier.stored_names} - _ADDED == {*names} and {*COLUMNS} <= {*earlier.names}
         return False
 
     outputs = Outputs(output.parent, "masses", recognise=recognise, label=output.name)

@@ -117,3 +117,11 @@ def test_a_logarithm_gives_masses_only_through_a_formula(catalog, tmp_path):
     pivot, missing = Table.read(output)
     assert np.log(pivot["M200M"]) == pytest.approx(read_chains([CHAIN])[0].mean[0])
     assert missing["M200M_FLAG"] == masses.NO_MASS
+
+
+def test_the_parts_of_a_sexagesimal_angle_are_copied_as_they_are(catalog, tmp_path):
+    catalog.write_text("RAh,RAm,RAs,z,lambda\n1,2,3.5,0.25,35\n")
+    for _ in range(2):
+        masses.run(CHAIN, catalog, tmp_path / "out.csv")
+    names = Table.read(tmp_path / "out.csv").colnames
+    assert names == ["RAh", "RAm", "RAs", "z", "lambda", *masses.COLUMNS]

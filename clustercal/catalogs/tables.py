@@ -70,6 +70,11 @@ class Table:
     selected: NDArray[np.int64] | None = None
     selection: str = ""
 
+    @property
+    def stored_names(self) -> list[str]:
+        """`names`, without the angles that we join from the CDS's hours, minutes and seconds."""
+        return [name for name in self.names if name in self.units]
+
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:

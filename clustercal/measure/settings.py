@@ -68,8 +68,8 @@ class SurveyRegion(Region):
     """The section [region]: the part of the sky to measure, and its area."""
 
     area: float | None = None
-    """Effective square degrees, after every cut. Unset, it comes from a map with coverage
-    fractions, or is unknown. Only counts need it. One that exceeds the footprint by 1%, or what the
+    """Effective square degrees, after every cut. Unset, it comes from a HEALPix or healsparse
+    footprint, or is unknown. Only counts need it. One that exceeds the footprint by 1%, or what the
     randoms cover by 6%, is left out of the file, and counts cannot be fitted. So is one that falls
     short by more than `max_holes`."""
     area_error: float = 0.0
