@@ -4,7 +4,7 @@ import configparser
 import contextlib
 import io
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -211,6 +211,16 @@ class PipelinePosterior(Posterior):
                 continue
             lower[index], upper[index] = max(lower[index], low), min(upper[index], high)
         return lower, upper, height, mean, precision
+
+    @contextlib.contextmanager
+    def holding(self, name: str, value: float) -> Iterator[None]:
+        """Meanwhile, give a fixed parameter, ``section--name``, another value in every module."""
+        parameter = self.pipeline.fixed_params[list(self.fixed).index(name)]
+        start, parameter.start = parameter.start, value
+        try:
+            yield
+        finally:
+            parameter.start = start
 
     def chain_columns(self, points: FloatArray) -> FloatArray:
         """Return rows of the log posterior, the log prior and the pipeline's ``extra_output``."""

@@ -58,6 +58,14 @@ def chain_posterior(chain: ChainFile, options: Settings | None = None) -> Pipeli
         )
         first_format = str(chain.metadata.get(FORMAT_KEY)) == "1"
         posterior = _with_every_scale(build, params, changes) if first_format else build(changes)
+        # Version 0.2.0 let surveys share a relation unasked. The chain's columns show where it did.
+        lacked = {name.partition("--")[0] for name in {*posterior.names} - {*chain.columns}}
+        if lacked and len(files) > 1:
+            asked = params.get("clustercal", "tie", fallback="")
+            posterior = build(changes | {"clustercal.tie": [asked, *lacked]})
+            posterior.pipeline.options.set("clustercal", "tie", asked)
+            if not params.has_option("clustercal", "tie"):
+                posterior.pipeline.options.remove_option("clustercal", "tie")
         if not options and model_digest(posterior.pipeline) != chain.metadata[MODEL_KEY]:
             raise InputError(
                 f"A table that the pipeline of {chain.path} reads has changed since the "

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -132,6 +133,10 @@ class Posterior(ABC):
     @abstractmethod
     def at(self, point: FloatArray) -> tuple[Point, Clusters]:
         """Return what `evaluate` gives its function, at one point."""
+
+    @abstractmethod
+    def holding(self, name: str, value: float) -> AbstractContextManager[None]:
+        """Meanwhile, give a fixed parameter, ``section--name``, another value in every module."""
 
     @abstractmethod
     def chain_columns(self, points: FloatArray) -> FloatArray:

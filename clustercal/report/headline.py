@@ -74,7 +74,7 @@ def mass_at_pivot(result: Result) -> dict[str, Any]:
         zip(("richness", "z", "ln_m200m", "sd"), (*relation.pivot, *relation.at_pivot), strict=True)
     ) | {
         "scatter": float(relation.at(*map(np.array, relation.pivot)).scatter),
-        "slopes": cosmology_slopes(result.posterior, result.chain, relation.pivot),
+        "slopes": cosmology_slopes(result.posterior, result.chain, result.draws, relation.pivot),
         "cosmology": {
             "omega_m": assumed.omega_m,
             "sigma_8": assumed.sigma_8,

@@ -144,7 +144,7 @@ def reproduction_tables(results: Sequence[Result]) -> list[Table]:
             continue
         rows = [[name, with_error(*x), with_error(*y)] for name, x, y in _beside_the_paper(result)]
         caption = (
-            f"{result.label} beside the paper that it reproduces, whose mass is moved to this "
+            f"{result.label} beside the paper that it reproduces, with any mass moved to this "
             f"cosmology. The data of this fit: {data.origin or 'not stated'}."
         )
         header = ["Quantity", "This fit", result.reproduces]

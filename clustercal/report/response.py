@@ -1,8 +1,9 @@
 """How a fit's mass responds, to first order, to the cosmology and to each survey's own data."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import chdtrc
@@ -24,6 +25,8 @@ from clustercal.selection.population import Clusters
 _DENSITIES = ("omega_m", "ommh2", "omega_c", "omch2")
 # The fractional change to each side: well above CAMB's noise, and small enough to be linear.
 _STEP = 0.02
+# Over a smaller fractional spread of a parameter, a chain's noise would swamp the slope with it.
+_NARROW = 0.03
 
 
 class Assumed(NamedTuple):
@@ -58,17 +61,6 @@ def _closed_forms(posterior: Posterior) -> Iterator[None]:
             source = Emulator(context.box(context.surrogates.z_max))
             stack.enter_context(context.surrogates.bypass(source))
         yield
-
-
-@contextmanager
-def _scaled(posterior: Any, name: str, factor: float) -> Iterator[None]:
-    """Meanwhile, multiply a fixed parameter for every module of a pipeline."""
-    [parameter] = (each for each in posterior.pipeline.fixed_params if str(each) == name)
-    start, parameter.start = parameter.start, factor * parameter.start
-    try:
-        yield
-    finally:
-        parameter.start = start
 
 
 def _theory(posterior: Posterior, name: str) -> Callable[[FloatArray], FloatArray]:
@@ -108,47 +100,63 @@ def _score(posterior: Posterior, point: FloatArray) -> Callable[[], FloatArray]:
 
 
 def cosmology_slopes(
-    posterior: Posterior, chain: Chain, pivot: tuple[float, float]
+    posterior: Posterior, chain: Chain, draws: FloatArray, pivot: tuple[float, float]
 ) -> dict[str, float]:
     """Return d ln M / d ln Omega_m at fixed sigma_8, and d ln M / d ln sigma_8 at fixed Omega_m.
 
     Notes
     -----
-    The density and the amplitude each give a displacement in (ln Omega_m, ln sigma_8, ln M), and
-    the slopes are those of the plane through both. For a varied parameter, the displacement is its
-    covariance with all others in the chain, which makes this a regression. A fixed one is changed,
-    and the others follow by their Fisher covariance times the change in d ln L / d parameters.
+    The density and the amplitude each give a move in (ln Omega_m, ln sigma_8, ln M), and the slopes
+    are those of the plane through both. A varied parameter's move is its covariance with those
+    three, which makes this a regression. That is the chain's or, where the parameter hardly varies,
+    the Fisher matrix's. A fixed parameter is changed, and the varied ones follow by their Fisher
+    covariance times the change in d ln L / d parameters. `draws` are points of equal weight.
     """
-    centre = np.clip(chain.mean, posterior.lower, posterior.upper)
+    centre, names = np.clip(chain.mean, posterior.lower, posterior.upper), posterior.names
     closed_form = Emulator(posterior.model.context.box())
 
     def logs(point: Point, _: Clusters) -> FloatArray:
         given = point.cosmology
-        universe = closed_form(given) if isinstance(given, Cosmology) else given
+        if isinstance(given, Cosmology):
+            amplitude = given.sigma_8 or _sigma_8(closed_form(given))
+        else:
+            amplitude = _sigma_8(given)
         ln_mass = posterior.model.masses(point, *pivot).ln_mass[..., 0, 0]
-        columns = np.log(universe.omega_m), np.log(_sigma_8(universe)), ln_mass
-        return np.stack(np.broadcast_arrays(*columns), axis=-1)
+        return np.stack(np.broadcast_arrays(*np.log([given.omega_m, amplitude]), ln_mass), axis=-1)
 
     gradient = derivatives(lambda x: posterior.evaluate(x, logs), posterior, centre)
-    keys = [[f"{COSMOLOGY_SECTION}--{x}" for x in names] for names in (_DENSITIES, AMPLITUDES)]
-    given = [[key for key in each if key in (*posterior.names, *posterior.fixed)] for each in keys]
-    if not all(given):  # Another module sets the cosmology by parameters of its own.
-        return {"omega_m": np.nan, "sigma_8": np.nan}
-    density, amplitude = (each[0] for each in given)
-    in_chain = np.atleast_2d(np.cov(chain.samples.T, aweights=chain.weights)) @ gradient
-    moves = [
-        in_chain[posterior.names.index(x)] for x in (density, amplitude) if x in posterior.names
-    ]
-    if fixed := [key for key in (density, amplitude) if key in posterior.fixed]:
-        score, follows = _score(posterior, centre), fit_at(posterior, centre).covariance @ gradient
-        for key in fixed:
-            ends = []
-            for factor in (1 - _STEP, 1 + _STEP):
-                with _closed_forms(posterior), _scaled(posterior, key, factor):
-                    ends.append(logs(*posterior.at(centre)) + score() @ follows)
-            moves.append(ends[1] - ends[0])
-    slopes = np.linalg.solve(np.array(moves)[:, :2], np.array(moves)[:, 2])
-    return dict(zip(("omega_m", "sigma_8"), slopes.tolist(), strict=True))
+
+    @cache
+    def in_chain() -> FloatArray:
+        # The whole chain gives the linear part, so that the draws add little noise.
+        curved = posterior.evaluate(draws, logs) - draws @ gradient
+        covariance = np.atleast_2d(np.cov(chain.samples.T, aweights=chain.weights, ddof=0))
+        return covariance @ gradient + (draws - draws.mean(0)).T @ curved / len(draws)
+
+    @cache
+    def linear() -> tuple[Callable[[], FloatArray], FloatArray]:
+        return _score(posterior, centre), fit_at(posterior, centre).covariance @ gradient
+
+    def move(name: str) -> FloatArray:
+        if name in names:
+            index = names.index(name)
+            is_narrow = chain.sd[index] < _NARROW * abs(chain.mean[index])
+            return (linear()[1] if is_narrow else in_chain())[index]
+        (score, follows), ends = linear(), []
+        for factor in (1 - _STEP, 1 + _STEP):
+            with _closed_forms(posterior), posterior.holding(name, factor * posterior.fixed[name]):
+                ends.append(logs(*posterior.at(centre)) + score() @ follows)
+        return ends[1] - ends[0]
+
+    keys = [[f"{COSMOLOGY_SECTION}--{x}" for x in kind] for kind in (_DENSITIES, AMPLITUDES)]
+    given = [[key for key in kind if key in (*names, *posterior.fixed)] for kind in keys]
+    if all(given):
+        moves = np.array([move(kind[0]) for kind in given])
+        with suppress(np.linalg.LinAlgError):
+            omega_m, amplitude = np.linalg.solve(moves[:, :2], moves[:, 2]).tolist()
+            return {"omega_m": omega_m, "sigma_8": amplitude}
+    # Another module sets the cosmology by parameters of its own, or reads it from files.
+    return {"omega_m": np.nan, "sigma_8": np.nan}
 
 
 class SurveyTest(NamedTuple):

@@ -31,7 +31,7 @@ _FELT, _OUTWEIGHS = 0.2, 0.5
 _WITHOUT_SLOPE = np.array([0.25 / 0.5, 0.25 / 3])
 # Finders' boosts differ by 0.15. A prior a third as wide, or narrower, as good as fixes it.
 _NARROWEST_BOOST = 0.05
-_DES_FACTOR = "selection_bias--b0"
+_DES_FACTOR, _TIDAL = "selection_bias--b0", "selection_bias--tidal"
 
 
 def _by_probability(p: float) -> Kind:
@@ -143,6 +143,12 @@ def _against_other_surveys(result: Result) -> list[Finding]:
     return [Finding(text, "failure" if kind == "failure" else "caution")]
 
 
+def _is_true(result: Result, name: str) -> bool:
+    """Say whether a term of selection is held at a mock's true value. One that is absent is 0."""
+    truth, held = result.posterior.data.truth, result.posterior.fixed.get(name, 0.0)
+    return bool(truth) and name not in result.priors and truth.get(name, 0.0) == held
+
+
 def _selection(result: Result) -> list[Finding]:
     """Give the boost from selection and say where it comes from, or else fail the fit."""
     posterior, fitted = result.posterior, result.fitted_statistics
@@ -156,14 +162,12 @@ def _selection(result: Result) -> list[Finding]:
         if name in result.priors and result.priors[name].quantiles.std() > _NARROWEST_BOOST
     ]
     if not free:
-        truth, held = posterior.data.truth, posterior.fixed.get(BOOST, 0.0)
-        is_true = bool(truth) and BOOST not in result.priors and truth.get(BOOST, 0.0) == held
         text = (
             "This fit allows no boost from selection, or holds it fixed. Optically selected "
             "clusters have one, and their masses then come out up to twice too high. The pipelines "
             "of a new `clustercal init DIR --data FILE` fit it."
         )
-        return [] if is_true or result.reproduces else [Finding(text, "failure")]
+        return [] if _is_true(result, BOOST) or result.reproduces else [Finding(text, "failure")]
     index = result.chain.names.index(free[0])
     boost = with_error(result.chain.mean[index], result.chain.sd[index])
     text = f"The {symbol(free[0])} from selection"
@@ -178,6 +182,20 @@ def _selection(result: Result) -> list[Finding]:
         f"{boost}. A fit of ξ(R, π) measures it."
     )
     return [Finding(text, "caution")]
+
+
+def _tides(result: Result) -> list[Finding]:
+    """Find a fit of xi(R, pi) of optical clusters that holds the tidal term fixed."""
+    posterior, data = result.posterior, result.posterior.data
+    if not (result.relation and data.proxy.is_optical and "line_of_sight" in posterior.likelihoods):
+        return []
+    text = (
+        "This fit holds the tidal term of selection fixed. Without it, N-body clusters with "
+        "spectra come out 0.2 low in ln M. The pipelines of a new `clustercal init` fit it."
+    )
+    return [Finding(text, "caution")] * (
+        _TIDAL not in result.priors and not _is_true(result, _TIDAL)
+    )
 
 
 def _reproduction(result: Result) -> list[Finding]:
@@ -399,6 +417,7 @@ def checks(result: Result) -> list[Finding]:
         _goodness(result, all(each.kind != "failure" for each in sampling + others)),
         *others,
         *_of_surveys(result, _selection),
+        *_of_surveys(result, _tides),
         *_truth(result),
     ]
     quotable = all(each.kind != "failure" for each in found)

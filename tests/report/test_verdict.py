@@ -6,7 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from clustercal import best_fit, load_pipeline, masses, plots, read_datavector
+from clustercal import (
+    best_fit,
+    load_pipeline,
+    load_results,
+    masses,
+    plots,
+    read_datavector,
+    sample,
+    write_chain,
+    write_datavector,
+)
 from clustercal.data.proxy import Proxy
 from clustercal.inference.chains import Chain
 from clustercal.report.headline import mass_at_pivot, own_definition
@@ -71,6 +81,7 @@ def test_the_slopes_are_those_of_real_refits_and_the_headline_gives_them():
     result = result_of(small())
     found = mass_at_pivot(result)
     assert found["cosmology"]["sigma_8"] == pytest.approx(0.8159, abs=0.001)  # Planck 2015
+    assert "holds the tidal term" in findings(result)[0].text
     assert found["scatter"] == pytest.approx(0.4)
     [text] = (each.text for each in findings(result) if each.kind == "headline")
     assert f"σ₈ = 0.816, h = 0.677. Slopes of ln M: +{found['slopes']['omega_m']:.1f}" in text
@@ -85,7 +96,7 @@ def test_the_slope_of_a_varied_parameter_is_the_chains_regression():
     edit("values/planck2015.ini", "a_s = 2.141e-9", "sigma_8 = 0.816")
     posterior = small()
     fixed = result_of(posterior)
-    ln_ratio = np.random.default_rng(2).normal(0, 0.03, 200)
+    ln_ratio = np.random.default_rng(2).normal(0, 0.05, 200)
     samples = np.c_[0.816 * np.exp(ln_ratio), fixed.chain.samples]
     samples[:, 1] = 33.3 + 2.5 * ln_ratio
     varied = small(
@@ -137,10 +148,10 @@ def test_a_gas_sample_is_weighed_in_m500c_against_its_own_masses():
 def test_each_survey_is_tested_against_the_relation_that_they_share():
     north, south = read_datavector(NORTH), elsewhere(read_datavector(NORTH))
     true = small()
-    for data, ln_a in ((north, 33.3), (south, 33.65)):
+    for data, ln_a in ((north, 33.3), (south, 33.55)):
         point = true.at(true.point({LN_A: ln_a}))[0]
         data.line_of_sight.rows.xi[:] = true.model.predict(point, "line_of_sight")
-    result = result_of(small(data=[north, south]))
+    result = result_of(small({ALPHA: 1.2}, data=[north, south]))
     own = {"mass_richness_2.ln_a": FREE[LN_A], "mass_richness_2.alpha": 1.2}
     apart = best_fit(small(own | {ALPHA: 1.2}, data=[north, south]))
     difference = np.array(
@@ -151,6 +162,18 @@ def test_each_survey_is_tested_against_the_relation_that_they_share():
     assert test.sd == pytest.approx(np.sqrt(difference @ apart.covariance @ difference), rel=0.05)
     cautions = [each.text for each in findings(result) if each.kind == "caution"]
     assert sum("One relation may not suit" in each for each in cautions) == 2
+
+
+def test_a_chain_in_which_two_catalogues_shared_a_relation_unasked_still_opens(monkeypatch):
+    south = elsewhere(read_datavector(NORTH))
+    write_datavector("other.fits", replace(south, survey=replace(south.survey, richest=150.0)))
+    with monkeypatch.context() as as_released:
+        as_released.setattr("clustercal.inference.surveys._same_catalogue", lambda *_: True)
+        posterior = load_pipeline(PIPELINE, {"clustercal.data_file": [NORTH, "other.fits"]})
+        write_chain("old.txt", sample(posterior, max_steps=2, progress=False))
+    [result] = load_results("old.txt")
+    assert result.posterior.names == posterior.names
+    assert result.mismatch == pytest.approx(0, abs=1e-4)
 
 
 def test_the_mask_term_excuses_no_correlation_that_distant_pairs_lack():
