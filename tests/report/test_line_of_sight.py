@@ -33,7 +33,7 @@ def gaussian_result(options=None, data=None, values=None):
 
 
 def test_a_mask_error_shows_in_the_mask_term_and_not_in_the_wings_or_as_a_failure():
-    clean = gaussian_result()
+    clean = gaussian_result(data=read_datavector("data/sdss_dr8_ngc.fits"))
     data = read_datavector("data/sdss_dr8_ngc.fits")
     rows, between = data.line_of_sight.rows, data.cross_slices
     rows.xi[:] += 0.1 * (1 + data.line_of_sight.analytic.xi)
