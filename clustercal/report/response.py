@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from clustercal.inference.chains import Chain
 from clustercal.inference.fitting import Fit, derivatives, fit_at, gaussian_likelihoods
 from clustercal.inference.posterior import Posterior
 from clustercal.parameters import COSMOLOGY_SECTION
-from clustercal.parts import Point
+from clustercal.parts import Context, Point
 from clustercal.selection.population import Clusters
 
 # The names under which a values file may give the density of matter.
@@ -54,12 +55,19 @@ def assumed_cosmology(posterior: Posterior, point: FloatArray) -> Assumed:
 
 
 @contextmanager
-def _closed_forms(posterior: Posterior) -> Iterator[None]:
-    """Meanwhile, take spectra from closed forms, whose errors cancel in ratios, and not CAMB."""
+def _closed_forms(posterior: Posterior, on_a_s: float) -> Iterator[None]:
+    """Meanwhile, take spectra from closed forms, whose errors cancel in differences, and not CAMB.
+
+    `on_a_s` is the factor on A_s with which they have CAMB's sigma_8.
+    """
+
+    def source(context: Context) -> Callable[[Cosmology], Universe]:
+        closed_form = Emulator(context.box(context.surrogates.z_max))
+        return lambda cosmology: closed_form(replace(cosmology, a_s=on_a_s * cosmology.a_s))
+
     with ExitStack() as stack:
         for context in (each.model.context for each in posterior.surveys):
-            source = Emulator(context.box(context.surrogates.z_max))
-            stack.enter_context(context.surrogates.bypass(source))
+            stack.enter_context(context.surrogates.bypass(source(context)))
         yield
 
 
@@ -143,8 +151,13 @@ def cosmology_slopes(
             is_narrow = chain.sd[index] < _NARROW * abs(chain.mean[index])
             return (linear()[1] if is_narrow else in_chain())[index]
         (score, follows), ends = linear(), []
+        rough = np.exp(logs(*posterior.at(centre))[1])
+        on_a_s = (assumed_cosmology(posterior, centre).sigma_8 / rough) ** 2
         for factor in (1 - _STEP, 1 + _STEP):
-            with _closed_forms(posterior), posterior.holding(name, factor * posterior.fixed[name]):
+            with (
+                _closed_forms(posterior, on_a_s),
+                posterior.holding(name, factor * posterior.fixed[name]),
+            ):
                 ends.append(logs(*posterior.at(centre)) + score() @ follows)
         return ends[1] - ends[0]
 
@@ -184,7 +197,11 @@ def survey_test(
     Rao's score test, about the joint fit and with all its parameters marginalised. The offsets are
     F^-1 s and their chi-squared is s F^-1 s, for the score s and Fisher matrix F that remain.
     """
-    own = [name for name in gaussian_likelihoods(survey) if not name.startswith("survey")]
+    own = [
+        x
+        for x in gaussian_likelihoods(survey)
+        if not x.startswith("survey") and not x.endswith("_prior")
+    ]
     information = np.zeros_like(fit.covariance)
     for name in own:
         slopes = derivatives(_theory(survey, name), survey, fit.point)

@@ -42,7 +42,7 @@ def test_a_mask_error_shows_in_the_mask_term_and_not_in_the_wings_or_as_a_failur
     far, near = rows.pi_min > 400, (rows.pi_min > 80) & (rows.pi_max < 200)
     assert np.mean((new_mask - mask)[far]) == pytest.approx(0.1, abs=0.01)
     assert new_wings[near].mean() == pytest.approx(wings[near].mean(), rel=0.2)
-    assert "mask term allows for this" in findings(holes)[0].text
+    assert any("mask term allows for this" in each.text for each in findings(holes))
     assert not failures(holes)
 
     assert any("measured along the line of sight" in each.text for each in findings(clean))
