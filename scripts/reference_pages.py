@@ -41,7 +41,8 @@ Each `[subregion_NAME]` is a part of the sky whose counts the report compares, a
 """
 _MOCK = """\
 `clustercal mock CONFIG` reads these keys, all optional; see [mocks](mocks.md). The sections
-`[cosmological_parameters]`, `[mass_richness]`, `[projection]`, `[assembly_bias]`, `[halo_bias]` and
+`[cosmological_parameters]`, `[mass_richness]`, `[projection]`, `[assembly_bias]`, `[halo_bias]`,
+`[selection_bias]` (only `tidal` and `unclustered`) and
 those of the forward model hold [a fit's parameters](reference.md#parameters), one value each.
 """
 _FORECAST = """\

@@ -10,6 +10,8 @@ amplitude scatter far more between realisations than that of real clusters does.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import combinations_with_replacement
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -163,16 +165,12 @@ def draw_peaks(field: Field, rng: np.random.Generator) -> IntArray:
     return np.array(np.unravel_index(np.flatnonzero(high), shape))
 
 
-def radial_displacement(field: Field, peaks: IntArray) -> Flow:
-    """Return the linear displacement in Mpc, at places in cells and along unit vectors there.
+def _matter_modes(field: Field, peaks: IntArray) -> tuple[NDArray[Any], tuple[NDArray[Any], ...]]:
+    """Return the peaks' counts in cells twice as wide as modes over k^2, and the three parts of k.
 
-    Notes
-    -----
-    Its divergence is minus the matter contrast, which is that of the peaks over their bias.
-    Velocities are smooth, so cells twice as wide serve.
+    k is in cycles for each wide cell. Flows and tides are smooth, so such cells serve.
     """
-    box = field.box
-    shape = tuple(n // 2 for n in box.shape)
+    shape = tuple(n // 2 for n in field.box.shape)
     counts = np.bincount(np.ravel_multi_index(tuple(peaks // 2), shape), minlength=np.prod(shape))
     modes = fft.rfftn(counts.reshape(shape).astype(np.float32))
     frequencies: tuple[NDArray[np.float32], ...] = np.ix_(
@@ -186,12 +184,47 @@ def radial_displacement(field: Field, peaks: IntArray) -> Flow:
     # Undo the smoothing by the cells and the interpolation, but not where aliases dominate.
     for each in frequencies:
         modes /= np.maximum(np.sinc(each) ** 3, 0.7)
+    return modes, frequencies
+
+
+def _in_wide_cells(grid: NDArray[Any], places: FloatArray) -> FloatArray:
+    return map_coordinates(grid, places / 2 - 0.5, order=1, mode="grid-wrap")
+
+
+def radial_displacement(field: Field, peaks: IntArray) -> Flow:
+    """Return the linear displacement in Mpc, at places in cells and along unit vectors there.
+
+    Notes
+    -----
+    Its divergence is minus the matter contrast, which is that of the peaks over their bias.
+    """
+    box, (modes, frequencies) = field.box, _matter_modes(field, peaks)
+    shape = tuple(n // 2 for n in box.shape)
     scale = 2 * box.cell / (2 * np.pi) / (8 * field.filling * field.bias)
     components = [fft.irfftn(modes * (1j * each), shape) for each in frequencies]
 
     def along(places: FloatArray, directions: FloatArray) -> FloatArray:
-        at = places / 2 - 0.5
-        vectors = [map_coordinates(each, at, order=1, mode="grid-wrap") for each in components]
+        vectors = [_in_wide_cells(each, places) for each in components]
         return scale * np.sum(vectors * directions, axis=0)
 
     return along
+
+
+def radial_tide(
+    field: Field, peaks: IntArray, places: FloatArray, smoothing: float = 0.0
+) -> FloatArray:
+    """Return the tidal tensor's component along the line of sight n, at places in cells.
+
+    Notes
+    -----
+    It is n_i n_j (k_i k_j / k^2 - delta_ij / 3) times the matter contrast: (mu^2 - 1/3) delta_m.
+    That is first smoothed with a Gaussian whose rms is `smoothing`, in Mpc.
+    """
+    (modes, k), n = _matter_modes(field, peaks), field.box.outward(places)
+    for each in k:
+        modes *= np.exp(-((np.pi * each * smoothing / field.box.cell) ** 2) / 2)
+    shape, tide = tuple(side // 2 for side in field.box.shape), np.zeros(places.shape[1])
+    for i, j in combinations_with_replacement(range(3), 2):
+        tensor = _in_wide_cells(fft.irfftn(modes * (k[i] * k[j]), shape), places)
+        tide += tensor * (n[i] ** 2 - 1 / 3 if i == j else 2 * n[i] * n[j])
+    return tide / (8 * field.filling * field.bias)

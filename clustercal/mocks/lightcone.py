@@ -15,12 +15,19 @@ from clustercal.errors import InputError
 from clustercal.mocks import counting, population, survey
 from clustercal.mocks.counting import Finder
 from clustercal.mocks.draws import Draws, draws_of
-from clustercal.mocks.field import Field, draw_peaks, enclosing_box, plan_field, radial_displacement
+from clustercal.mocks.field import (
+    Field,
+    draw_peaks,
+    enclosing_box,
+    plan_field,
+    radial_displacement,
+    radial_tide,
+)
 from clustercal.mocks.infall import infall_factor, linear_infall
 from clustercal.mocks.population import OfCluster
 from clustercal.mocks.settings import MockSettings
 from clustercal.mocks.survey import Sky, mock_sky
-from clustercal.parameters import MASS_FUNCTION_SCALING, MASS_FUNCTION_TILT
+from clustercal.parameters import MASS_FUNCTION_SCALING, MASS_FUNCTION_TILT, TIDAL
 
 MAX_CLUSTERS = 30_000_000
 MAX_BIAS = 30.0
@@ -28,6 +35,9 @@ _GROWTH_SEPARATION = 15.0  # Mpc, in the middle of the scales that are fitted
 _SHARED_BIAS = 0.003
 _BAND = 0.02
 _LEAST_OUTSIDE = 0.5  # in bias; it keeps clusters that are nearly all in peaks from dividing by 0
+# The greatest factor by which the tide may raise the density of clusters outside peaks.
+_MOST_TIDAL = 3.0
+_TIDAL_SCALE = 15.0  # Mpc: the Gaussian smoothing at which the tidal term is made exact
 
 
 class Candidates(NamedTuple):
@@ -231,7 +241,8 @@ def draw_clusters(plan: MockPlan, seed: int) -> Catalogue:
     peaks = draw_peaks(field, rng)
     cells = draws_of(np.ravel_multi_index(tuple(peaks), box.shape), rng)
     parent, inside = cells.offspring(expected / np.prod(box.shape) / field.filling)
-    _, anywhere = draws_of(np.arange(1), rng).offspring(expected)
+    tidal = settings.point.get(TIDAL)
+    _, anywhere = draws_of(np.arange(1), rng).offspring(expected * (_MOST_TIDAL if tidal else 1))
     in_peaks = peaks[:, parent] + [inside.uniform() for _ in box.shape]
     in_box = np.array([side * anywhere.uniform() for side in box.shape])
     parts = [
@@ -242,6 +253,9 @@ def draw_clusters(plan: MockPlan, seed: int) -> Catalogue:
     columns, crowding = {}, np.ones(len(found.z))
     if plan.finder:
         found, columns["lambda_members"], crowding = _count(plan, plan.finder, peaks, found)
+    if tidal:
+        found, kept, response = _select_by_tide(plan, peaks, found)
+        columns, crowding = {k: v[kept] for k, v in columns.items()}, crowding[kept] * response
     places, in_peak, state, ra, dec, z, richness, delta, bias = found
 
     z_spec = with_infall(plan, peaks, places, in_peak, z, bias, crowding)
@@ -271,6 +285,42 @@ def with_infall(
     else:
         moved = rate * growth * flow(places, field.box.outward(places))
     return z + moved / plan.universe.distance_slope(z) if len(z) else z
+
+
+def _select_by_tide(
+    plan: MockPlan, peaks: IntArray, halos: _Points
+) -> tuple[_Points, BoolArray, FloatArray]:
+    """Return the halos that the tide selects, which they were, and its factor on their density.
+
+    Notes
+    -----
+    The clusters' contrast gains `tidal` times the tide along the line of sight. Only those outside
+    peaks respond, which keeps the mock's three-point function out of its two-point one. They are
+    the share 1 - b / B of all, so they respond the more, and were drawn `_MOST_TIDAL` times over.
+    No density can be negative, so the response is clipped; a gain and an offset make up for that.
+    """
+    growth, draws, outside = (
+        np.interp(halos.z, plan.z, plan.growth),
+        Draws(halos.state),
+        ~halos.in_peak,
+    )
+    share = np.maximum(plan.field.bias - halos.bias * growth, _LEAST_OUTSIDE) / plan.field.bias
+    tide, smooth = (radial_tide(plan.field, peaks, halos.places, r) for r in (0, _TIDAL_SCALE))
+    linear, smooth = plan.settings.point.get(TIDAL) * growth * tide / share, smooth * outside
+    gain = offset = achieved = 1.0
+    for _ in range(30):
+        response = np.clip(offset + gain * linear, 0, _MOST_TIDAL)
+        if outside.any():
+            achieved = float((response - 1) @ smooth / (linear @ smooth))
+            gain, offset = gain / achieved, offset + 1 - response[outside].mean()
+    if not abs(achieved - 1) < 0.02:
+        raise InputError(
+            "[selection_bias] tidal is more than this mock can give. Bring it nearer to 0, or "
+            f"raise [mock] max_bias above {plan.field.bias:.1f}."
+        )
+    kept = halos.in_peak | (_MOST_TIDAL * draws.uniform() < response)
+    halos = halos._replace(state=draws.state)
+    return _Points._make(each[..., kept] for each in halos), kept, response[kept]
 
 
 def _count(

@@ -25,6 +25,8 @@ from clustercal.parameters import (
     MASS_FUNCTION_TILT,
     MASS_RICHNESS,
     PARAMETERS,
+    TIDAL,
+    UNCLUSTERED,
     Parameter,
 )
 from clustercal.parts import Point
@@ -34,7 +36,9 @@ from clustercal.selection.richness_mass import ForwardOptions
 _COSMOLOGY = [each for each in COSMOLOGY if hasattr(Cosmology, each.name)]
 _FORWARD = [each for model in RICHNESS_MODELS.values() for each in model.parameters]
 _FORWARD += [MASS_FUNCTION_SCALING, *MASS_FUNCTION_TILT]
+_SELECTION = (TIDAL, UNCLUSTERED)
 _PARAMETERS = (*_COSMOLOGY, *MASS_RICHNESS, *BLENDING, *ASSEMBLY_BIAS, B_SCALING, *_FORWARD)
+_PARAMETERS += _SELECTION
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,11 @@ class PhotoZ:
     unbiased_at: Literal["observed", "true_z", "true"] = "observed"
     """The redshift at which errors average to zero: `observed`, or `true_z` (also written
     `true`)."""
+    stated_factor: float = 1.0
+    """The error that the catalogue states, over the true one."""
+    outliers: float = 0.0
+    """The share of photo-zs that are drawn from the catalogue's n(z), whatever the true redshift.
+    `OUTLIER` marks them."""
 
 
 @dataclass(frozen=True)
@@ -124,9 +133,36 @@ class Spectra:
     """The section [spectra]."""
 
     fraction: float = 1.0
-    """The share of clusters with a `Z_SPEC`."""
+    """The share of clusters with a `Z_SPEC`, at richness 30 and z = 0.25."""
+    richness_slope: float = 0.0
+    """That share's power of richness. It stops at 1, or at the share of the sky that is covered."""
+    z_slope: float = 0.0
+    """Its power of 1 + z."""
+    z_max: float | None = None
+    """The redshift beyond which no cluster has a spectrum."""
     patchy: float = 0.0
     """The share of the missing spectra that lie in empty patches of 3.7 degrees."""
+    wrong: float = 0.0
+    """The share of spectra that belong to a galaxy in front or behind. `WRONG_SPECTRUM` marks
+    them."""
+    wrong_sigma_z: float = 0.03
+    """The rms difference in redshift between such a galaxy and the cluster, over 1 + z."""
+    best_z: bool = False
+    """Write the photo-z in `Z_SPEC` where there is no spectrum, as a column of best redshifts
+    does."""
+
+
+@dataclass(frozen=True)
+class Centres:
+    """The section [centres]: satellite galaxies that the finder takes for centres."""
+
+    wrong: float = 0.0
+    """The share of clusters with a wrong centre. `WRONG_CENTRE` marks them."""
+    offset: float = 0.3
+    """Its rms offset along each axis of the sky, in comoving Mpc/h."""
+    velocity: float = 600.0
+    """Its rms velocity along the line of sight in km/s, which moves the spectrum but not the
+    photo-z."""
 
 
 @dataclass(frozen=True)
@@ -220,6 +256,7 @@ class MockSettings:
     richness: Schechter = field(default_factory=Schechter)
     photoz: PhotoZ = field(default_factory=PhotoZ)
     spectra: Spectra = field(default_factory=Spectra)
+    centres: Centres = field(default_factory=Centres)
     counting: Counting = field(default_factory=Counting)
     galaxies: GalaxyModel = field(default_factory=GalaxyModel)
     members: Members = field(default_factory=Members)
@@ -251,9 +288,10 @@ class MockSettings:
         """Return the cosmology, the halos' bias and these parameters, keyed ``section--name``."""
         values = {f"{COSMOLOGY_SECTION}--{k}": v for k, v in vars(self.cosmology).items()}
         del values[f"{COSMOLOGY_SECTION}--{'a_s' if self.cosmology.sigma_8 else 'sigma_8'}"]
+        selection = [each for each in _SELECTION if self.point.get(each)]
         return values | {
             f"{each.section}--{each.name}": float(self.point.get(each))
-            for each in (*parameters, B_SCALING, *ASSEMBLY_BIAS)
+            for each in (*parameters, B_SCALING, *ASSEMBLY_BIAS, *selection)
         }
 
 
@@ -296,8 +334,23 @@ _RANGES: Mapping[str, Mapping[str, tuple[float, float]]] = {
         "cutoff": (5, np.inf),
         "evolution": (-20, 20),
     },
-    "photoz": {"sigma_z": (0, 0.05), "richness_slope": (-1, 0), "scatter": (0, 0.5)},
-    "spectra": {"fraction": (0, 1), "patchy": (0, 1)},
+    "photoz": {
+        "sigma_z": (0, 0.05),
+        "richness_slope": (-1, 0),
+        "scatter": (0, 0.5),
+        "stated_factor": (0.1, 10),
+        "outliers": (0, 1),
+    },
+    "spectra": {
+        "fraction": (0, 1),
+        "richness_slope": (-5, 5),
+        "z_slope": (-50, 50),
+        "z_max": (0, np.inf),
+        "patchy": (0, 1),
+        "wrong": (0, 1),
+        "wrong_sigma_z": (0, 0.2),
+    },
+    "centres": {"wrong": (0, 1), "offset": (0, 3), "velocity": (0, 3000)},
     "counting": {"fraction": (0, 0.2), "gain": (0.2, 3), "depth": (20, 500)},
     "galaxies": {
         "density": (0, 0.01),
@@ -329,7 +382,9 @@ def _check_combinations(settings: MockSettings) -> None:
     mock, mask, halos, point = settings.mock, settings.footprint, settings.halos, settings.point
     (z_low, z_high), (poorest, richest) = mock.redshift, settings.richness.range
     blends, (mean_delta, c1) = point.get(BLENDING[0]), point.each(ASSEMBLY_BIAS)
-    modelled = blends or point.get(B_SCALING) or c1 or mock.halo_bias != Mock.halo_bias
+    modelled = (
+        blends or any(point.each((B_SCALING, TIDAL))) or c1 or mock.halo_bias != Mock.halo_bias
+    )
     forward = settings.richness.model == "forward"
     changed = {each for each in _PARAMETERS if point.get(each) != each.default}
     options = (mock.mass_function, mock.richness_model, mock.scale_dependent_bias)
@@ -372,7 +427,7 @@ def _check_combinations(settings: MockSettings) -> None:
         "[halos] mass_unit is missing. Set it to Msun or Msun/h.": (
             halos.mass_unit or not halos.file
         ),
-        "Halos bring their own bias, so with [halos] leave f, b_scaling and c1 at 0, and "
+        "Halos bring their own bias, so with [halos] leave f, b_scaling, tidal and c1 at 0, and "
         "[mock] halo_bias unset.": not (halos.file and modelled),
         "With [halos], [mass_richness] alpha must be 0.1 or more.": (
             point.get(ALPHA) >= 0.1 or not halos.file

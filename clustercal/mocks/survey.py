@@ -1,4 +1,4 @@
-"""What a survey sees of a mock: its sky, its photo-z errors and its spectra."""
+"""What a survey sees of a mock: its sky, its photo-z errors, its spectra and its mistakes."""
 
 from dataclasses import dataclass, replace
 
@@ -11,10 +11,13 @@ from clustercal.catalogs.healpix import MapFile, SkyMap, centre_of, pixel_of
 from clustercal.clustering.points import Points, unit_vectors
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import SPEED_OF_LIGHT, Universe
+from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
+from clustercal.data.proxy import PIVOT_Z
 from clustercal.errors import InputError
 from clustercal.mocks.draws import Draws
 from clustercal.mocks.population import OfCluster
-from clustercal.mocks.settings import MockSettings, Spectra
+from clustercal.mocks.settings import Centres, MockSettings, Spectra
+from clustercal.parameters import UNCLUSTERED
 
 _OUTLINE_POINTS = 30_000
 _COVER_NSIDE = 32
@@ -150,22 +153,79 @@ def observe(
     for _ in range(12 if settings.photoz.unbiased_at == "observed" else 1):
         z_err = spread * typical_error(settings, richness, z)
         z = z_spec + z_err * deviate
+    has_spectrum = _has_spectrum(clusters, settings.spectra, draws, rng)
     low, high = settings.mock.redshift
-    deepest = np.minimum(high, sky.footprint.z_max(clusters.ra, clusters.dec))
-    held = np.flatnonzero((z >= low) & (z < deepest))
+    in_range = (z >= low) & (z < high)
+    # Each fault takes its draws whether it is on or not, so that none changes another.
+    outlier, quantile = in_range & (draws.uniform() < settings.photoz.outliers), draws.uniform()
+    if outlier.any():
+        z[outlier] = np.quantile(z[in_range], quantile[outlier])
+        z_err = np.where(outlier, spread * typical_error(settings, richness, z), z_err)
+    seen = replace(clusters, z=z, z_err=z_err * settings.photoz.stated_factor, z_spec=z_spec)
+    seen = _with_wrong_centres(_marked(seen, "outlier", outlier), settings.centres, sky, draws)
+    seen = _with_spectra(seen, has_spectrum, settings.spectra, draws)
+    seen = _with_false_entries(seen, float(settings.point.get(UNCLUSTERED)), sky, draws, rng)
+    held = np.flatnonzero(in_range & (z < sky.footprint.z_max(seen.ra, seen.dec)))
     if not len(held):
         raise InputError(
             "The mock holds no clusters. Widen [region], [mock] redshift or [richness] range."
         )
-    z_spec = np.where(_has_spectrum(clusters, settings.spectra, draws, rng), z_spec, np.nan)
-    observed = replace(clusters, z=z, z_err=z_err, z_spec=z_spec, source="the mock")
-    return observed.select(held[np.argsort(-richness[held], kind="stable")])
+    return replace(seen, source="the mock").select(held[np.argsort(-richness[held], kind="stable")])
+
+
+def _marked(clusters: Catalogue, name: str, faulty: BoolArray) -> Catalogue:
+    """Add a column that is 1 for the clusters with a fault, if there are any."""
+    mark = {name: faulty.astype(float)} if faulty.any() else {}
+    return replace(clusters, columns=clusters.columns | mark)
 
 
 def _has_spectrum(
     clusters: Catalogue, spectra: Spectra, draws: Draws, rng: np.random.Generator
 ) -> BoolArray:
-    covered = 1 - spectra.patchy * (1 - spectra.fraction)
+    z, covered = clusters.columns["z_spec"], 1 - spectra.patchy * (1 - spectra.fraction)
+    share = (
+        spectra.fraction
+        * (clusters["richness"] / _PIVOT_RICHNESS) ** spectra.richness_slope
+        * ((1 + z) / (1 + PIVOT_Z)) ** spectra.z_slope
+        * (spectra.z_max is None or z < spectra.z_max)
+    )
     patches = rng.random(12 * _PATCH_NSIDE**2) < covered
     in_patch = patches[pixel_of(_PATCH_NSIDE, clusters.ra, clusters.dec)]
-    return in_patch & (draws.uniform() * covered < spectra.fraction)
+    return in_patch & (draws.uniform() * covered < share)
+
+
+def _with_wrong_centres(clusters: Catalogue, centres: Centres, sky: Sky, draws: Draws) -> Catalogue:
+    """Move some clusters to a satellite's position and redshift, if that lies in the footprint."""
+    wrong, z = draws.uniform() < centres.wrong, clusters["z_spec"]
+    east, north, velocity = draws.normal(), draws.normal(), centres.velocity * draws.normal()
+    if not wrong.any():
+        return clusters
+    angle = centres.offset / (FIDUCIAL_H0 * fiducial_distance(z))
+    ra = (clusters.ra + angle * east / np.cos(clusters.dec)) % (2 * np.pi)
+    dec = np.arcsin(np.sin(clusters.dec + angle * north))
+    wrong &= sky.footprint.region.contains(ra, dec) & sky.footprint.allows(ra, dec, None)
+    return replace(
+        _marked(clusters, "wrong_centre", wrong),
+        ra=np.where(wrong, ra, clusters.ra),
+        dec=np.where(wrong, dec, clusters.dec),
+        z_spec=z + wrong * (1 + z) * velocity / SPEED_OF_LIGHT,
+    )
+
+
+def _with_spectra(
+    clusters: Catalogue, has_spectrum: BoolArray, spectra: Spectra, draws: Draws
+) -> Catalogue:
+    """Keep the spectra that were taken, some of them of the wrong galaxy."""
+    wrong, z = has_spectrum & (draws.uniform() < spectra.wrong), clusters["z_spec"]
+    z = np.abs(z + wrong * (1 + z) * spectra.wrong_sigma_z * draws.normal())
+    z_spec = np.where(has_spectrum, z, clusters["z"] if spectra.best_z else np.nan)
+    return replace(_marked(clusters, "wrong_spectrum", wrong), z_spec=z_spec)
+
+
+def _with_false_entries(
+    clusters: Catalogue, share: float, sky: Sky, draws: Draws, rng: np.random.Generator
+) -> Catalogue:
+    """Put a share of the clusters anywhere on the sky, which keeps the counts as they were."""
+    false, ra, dec = draws.uniform() < share, clusters.ra.copy(), clusters.dec.copy()
+    ra[false], dec[false] = sky.footprint.draw(int(false.sum()), rng)
+    return replace(_marked(clusters, "unclustered", false), ra=ra, dec=dec)

@@ -44,7 +44,7 @@ def fit(pipeline, data):
 
 
 def test_clustering_and_counts_move_together_and_fit_as_well(public_data, default_workspace):
-    true, hidden = both_ways("measurement/sdss_dr8.ini", sdss(public_data))
+    true, hidden = both_ways("measurement/sdss_dr8_ngc.ini", sdss(public_data))
     before, after = (fit("pipelines/mass_richness.ini", data) for data in (true, hidden))
     # The fit keeps its own cosmology, which is worth up to 0.12.
     assert after[0] - before[0] == pytest.approx(SHIFT.ln_mass, abs=0.12)
