@@ -162,7 +162,7 @@ SELECTION_BOOST = BOOST, DEPTH, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE, DEPTH_Z_SLO
     ("z_slope", "boost z slope", "Power of 1 + z in the boost", 0.0, (-10, 10), "-6.0  0.0  6.0"),
     ("depth_z_slope", "depth z slope", "Power of 1 + z in the depth", 0.0, (-3, 3), "0.0"),
 )
-SELECTION_TERMS = TIDAL, TIDAL_RICHNESS_SLOPE, WING_COUPLING, PERCOLATION = _declare(
+SELECTION_TERMS = TIDAL, TIDAL_RICHNESS_SLOPE, WING_COUPLING = _declare(
     "selection_bias",
     ("tidal", "tidal", "Response to the tide along the line of sight, at the pivot; negative if "
      "the finder favours halos that are stretched along it", 0.0, (-3, 3), "-1.5  -0.4  0.7"),
@@ -171,9 +171,6 @@ SELECTION_TERMS = TIDAL, TIDAL_RICHNESS_SLOPE, WING_COUPLING, PERCOLATION = _dec
     ("coupling", "wing coupling",
      "Rise of the correlation per unit of the overdensity that selection adds; from N-body cones",
      2.7, (-10, 10), "2.7"),
-    ("percolation", "percolation",
-     "Fraction of bias lost per unit boost, as neighbours share galaxies; from N-body cones",
-     0.135, (-1, 1), "0.135"),
 )
 CENTRE_VELOCITY, UNCLUSTERED = _declare(
     "selection_bias",

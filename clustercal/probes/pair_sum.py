@@ -2,7 +2,7 @@
 
 The clusters' density contrast is that of matter times
 
-    b + f mu^2 + tidal (mu^2 - 1/3) + boost b [K(k_parallel) - percolation] + pull F(k_parallel),
+    b + f mu^2 + tidal (mu^2 - 1/3) + boost b K(k_parallel) + pull F(k_parallel),
 
 where `selection.boost` gives K and F. At a fixed transverse separation R, the correlation's
 transform along the line of sight is therefore a few spectra of matter, times powers of K and F.
@@ -35,7 +35,6 @@ from clustercal.halos.scale_dependence import (
 from clustercal.parameters import (
     DEPTH,
     INFALL,
-    PERCOLATION,
     PHOTOZ_PULL,
     SELECTION_BOOST,
     SELECTION_TERMS,
@@ -343,20 +342,12 @@ class PairSum:
                 np.pad(np.atleast_2d(x), ((0, 0), (0, galaxies))) for x in (boost, pull, tidal)
             )
         error = point.get(SMALL_SCALE_ERROR) if small_scale is None else small_scale[:1].T
-        *of_tracers, error, infall, percolation, _ = np.broadcast_arrays(
-            np.atleast_2d(bias),
-            boost * bias,
-            pull,
-            tidal,
-            error,
-            point.get(INFALL),
-            point.get(PERCOLATION),
-            depth[..., :1],
+        *of_tracers, error, infall, _ = np.broadcast_arrays(
+            np.atleast_2d(bias), boost * bias, pull, tidal, error, point.get(INFALL), depth[..., :1]
         )
         # [quantity, end of the pair, pair, point]
         bias, kernel, flow, tidal = np.transpose(of_tracers, (0, 2, 1))[:, self.ends]
-        lost = percolation.T[0] * self.scale_dependent * kernel
-        a, b = map(Response, bias - lost - tidal / 3, growth_rate + tidal, kernel, flow)
+        a, b = map(Response, bias - tidal / 3, growth_rate + tidal, kernel, flow)
         kaiser = _kaiser_factors(a, b)
         if not self.linear:
             kaiser[0] -= bias[0] * bias[1]

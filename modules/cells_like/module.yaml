@@ -96,13 +96,13 @@ inputs:
       meaning: 'Rise of the correlation per unit of the overdensity that selection adds; from N-body cones
         (optional: 2.7)'
       type: real
-    percolation:
-      meaning: 'Fraction of bias lost per unit boost, as neighbours share galaxies; from N-body cones
-        (optional: 0.135)'
-      type: real
     unclustered:
       meaning: 'Share of entries that do not cluster: false clusters, and photo-z outliers (optional:
         0)'
+      type: real
+    percolation:
+      meaning: 'Fraction of bias lost per unit boost, as neighbours share galaxies; from N-body cones
+        (optional: 0.135)'
       type: real
   halo_bias:
     small_scale:

@@ -123,10 +123,6 @@ inputs:
       meaning: 'Rise of the correlation per unit of the overdensity that selection adds; from N-body cones
         (optional: 2.7)'
       type: real
-    percolation:
-      meaning: 'Fraction of bias lost per unit boost, as neighbours share galaxies; from N-body cones
-        (optional: 0.135)'
-      type: real
     centre_velocity:
       meaning: 'rms velocity of the galaxies that are taken for centres, relative to their halos, in km/s
         (optional: 300)'
@@ -134,6 +130,10 @@ inputs:
     unclustered:
       meaning: 'Share of entries that do not cluster: false clusters, and photo-z outliers (optional:
         0)'
+      type: real
+    percolation:
+      meaning: 'Fraction of bias lost per unit boost, as neighbours share galaxies; from N-body cones
+        (optional: 0.135)'
       type: real
   halo_bias:
     small_scale:
