@@ -92,6 +92,16 @@ def build_likelihood(
     )
 
 
+def with_heavy_tails(residual: FloatArray, width: float) -> FloatArray:
+    """Shrink large residuals, so that a Gaussian of this `width` in them is Student's t.
+
+    That suits a calibration that is usually good, but may be wholly wrong. With two degrees of
+    freedom, -2 ln L = 3 ln(1 + x^2 / 2), where x is the residual over a scale. A scale of
+    sqrt(3 / 2) widths keeps the Gaussian's core.
+    """
+    return np.sign(residual) * width * np.sqrt(3 * np.log1p((residual / width) ** 2 / 3))
+
+
 def counts_likelihood(
     observed: FloatArray, expected: FloatArray, relative: FloatArray
 ) -> tuple[FloatArray, FloatArray]:

@@ -165,7 +165,8 @@ def measure_line_of_sight(
 ) -> LineOfSight | None:
     """Calibrate the photo-z errors, take out their offset, and measure xi(R, pi)."""
     offset = photoz_offset(paired.clusters)
-    redshifts = calibrate_errors(paired.clusters, paired.sample.astype(int), offset)
+    guessed = bool(settings.clusters.sigma_z)
+    redshifts = calibrate_errors(paired.clusters, paired.sample.astype(int), offset, guessed)
     clusters = without_offset(without_copied_spectra(inputs.clusters), offset)
     if redshifts.discordant:
         clusters = clusters.select(~is_discordant(clusters))

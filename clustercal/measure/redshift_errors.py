@@ -9,7 +9,12 @@ from scipy.spatial import KDTree
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.clustering.points import unit_vectors
-from clustercal.data.line_of_sight import RedshiftErrors, fiducial_distance, fiducial_slope
+from clustercal.data.line_of_sight import (
+    CATALOGUE_SCALE_ERROR,
+    RedshiftErrors,
+    fiducial_distance,
+    fiducial_slope,
+)
 
 FEWEST_SPECTRA = 30
 _SPECTRA_PER_ORDER = 300
@@ -25,9 +30,10 @@ _SPECTROSCOPIC_ERROR = 0.002
 _DISCORDANT = 4.0
 # Clusters without a spectrum need not be quite like those with one. An error in ln(scale).
 _LEAST_SCALE_ERROR = 0.05
-# With no spectra, stated errors may be off by a factor of two, and the pairs must decide.
-_UNCHECKED_SCALE_ERROR = 0.3
-# And their tail is taken to be that of SDSS redMaPPer: its share, and its width in stated errors.
+# The same for errors that are one number from the config, not the catalogue's own.
+_GUESSED_SCALE_ERROR = 0.3
+# With no spectra, the errors' tail is taken to be that of SDSS redMaPPer: its share, and its
+# width in stated errors.
 _USUAL_TAIL = 0.1, 2.0
 _NEIGHBOURS = 8
 _CLOSE = 60.0  # Mpc; the pairs that make the core of the correlation
@@ -201,8 +207,13 @@ def _describe_spectra(clusters: Catalogue, sample: IntArray, placed: BoolArray) 
     return replace(errors, patchiness=patchiness)
 
 
-def calibrate_errors(clusters: Catalogue, sample: IntArray, offset: Polynomial) -> RedshiftErrors:
-    """Describe the redshifts of the measured clusters, whose photo-z still have the `offset`."""
+def calibrate_errors(
+    clusters: Catalogue, sample: IntArray, offset: Polynomial, guessed: bool
+) -> RedshiftErrors:
+    """Describe the redshifts of the measured clusters, whose photo-z still have the `offset`.
+
+    `guessed` says that their errors are one number from the config.
+    """
     original, clusters = clusters, without_copied_spectra(clusters)
     copied = float(np.mean(has_spectrum(original) & ~has_spectrum(clusters)))
     known, corrected = _calibrators(clusters), without_offset(clusters, offset)
@@ -212,9 +223,8 @@ def calibrate_errors(clusters: Catalogue, sample: IntArray, offset: Polynomial) 
     errors = replace(errors, copied=copied, discordant=float(discordant.mean()))
     if len(known) < FEWEST_SPECTRA:
         share, width = _USUAL_TAIL
-        return replace(
-            errors, scale_error=_UNCHECKED_SCALE_ERROR, tail_fraction=share, tail_scale=width
-        )
+        error = _GUESSED_SCALE_ERROR if guessed else CATALOGUE_SCALE_ERROR
+        return replace(errors, scale_error=error, tail_fraction=share, tail_scale=width)
     x = _deviates(without_offset(known, offset))
     if _spectra_are_at_fault(corrected, discordant):
         # As many wrong spectra agree with the photo-z by chance as lie just beyond the limit.

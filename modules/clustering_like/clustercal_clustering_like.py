@@ -17,7 +17,7 @@ from clustercal.errors import InputError
 from clustercal.host.patches import module_functions
 from clustercal.host.stage import Setup, Stage
 from clustercal.inference.amplitude_prior import AmplitudePrior, amplitude_prior_of_rows
-from clustercal.inference.likelihood import Likelihood, build_likelihood
+from clustercal.inference.likelihood import Likelihood, build_likelihood, with_heavy_tails
 from clustercal.inference.mask import require_sound_mask
 from clustercal.inference.posterior import AMPLITUDE_PRIOR
 from clustercal.parameters import (
@@ -107,6 +107,9 @@ class ClusteringLikelihood(Stage):
                 )
         self.constraints: dict[str, tuple[Parameter, Likelihood]] = {}
         self.mask_dof = 0.0
+        self.errors_unchecked = (
+            self.name == "line_of_sight" and not self.data.require(self.name).redshifts.spectra
+        )
         self.amplitude_prior: AmplitudePrior | None = None
         if self.name == "line_of_sight":
             self._set_up_separations(options)
@@ -216,6 +219,8 @@ class ClusteringLikelihood(Stage):
         for name, (parameter, gaussian) in self.constraints.items():
             value = np.atleast_1d(point.get(parameter))
             value = value if parameter is BOOST else np.log(np.maximum(value, 1e-10))
+            if parameter is PHOTOZ_SCALE and self.errors_unchecked:
+                value = with_heavy_tails(value, 1 / gaussian.whitening.item())
             self.put_likelihood(block, name, gaussian, value)
         if self.detailed:
             block.put_double_array_1d("data_vector", f"{self.name}_kept", self.keep.astype(float))

@@ -22,8 +22,8 @@ def catalogue(errors, has_spectrum):
     return Catalogue(ra, dec, z=z, z_err=np.full(N, 0.01), z_spec=z_spec)
 
 
-def calibrate(clusters):
-    return calibrate_errors(clusters, np.zeros(N, int), photoz_offset(clusters))
+def calibrate(clusters, guessed=False):
+    return calibrate_errors(clusters, np.zeros(N, int), photoz_offset(clusters), guessed)
 
 
 def test_spectra_give_the_size_offset_and_tails_of_the_errors():
@@ -51,9 +51,10 @@ def test_patchy_spectra_and_shared_errors_show_between_neighbours():
     assert found.correlation == pytest.approx(0.25, abs=0.05)
 
 
-def test_a_handful_of_spectra_leaves_the_errors_as_stated_with_a_wide_prior():
-    found = calibrate(catalogue(lambda ra, z, rng: 3.0, lambda ra, rng: np.arange(N) < 10))
-    assert (found.spectra, found.offset, found.scale, found.scale_error) == (0, 0, 1, 0.3)
+@pytest.mark.parametrize(("guessed", "width"), [(False, 0.1), (True, 0.3)])
+def test_a_handful_of_spectra_leaves_the_errors_as_stated_with_a_prior(guessed, width):
+    found = calibrate(catalogue(lambda ra, z, rng: 3.0, lambda ra, rng: np.arange(N) < 10), guessed)
+    assert (found.spectra, found.offset, found.scale, found.scale_error) == (0, 0, 1, width)
 
 
 def gaussian_errors(has_spectrum):

@@ -11,6 +11,8 @@ from functools import cache
 import numpy as np
 import pytest
 
+import clustercal
+from clustercal.parameters import INFALL, WING_COUPLING
 from tests.validation.light_cones import DEEP, HALOS, NEAR, fit, prepare
 
 pytestmark = pytest.mark.validation
@@ -79,8 +81,8 @@ def test_small_scales_need_no_correction(outcomes):
 
 
 def best(cone, values):
-    """Return each parameter's best value and error, with the relation's amplitude held true."""
-    held = {RELATION[0]: cone.truth[0], "halo_bias.b_scaling": 0, "halo_bias.small_scale": 0}
+    """Return each parameter's best value and error, with the errors of halo bias held at 0."""
+    held = {"halo_bias.b_scaling": 0, "halo_bias.small_scale": 0}
     found = clustercal.best_fit(cone.posterior(values=held | values))
     return dict(zip(found.names, zip(found.point, found.error, strict=True), strict=True))
 
@@ -90,11 +92,7 @@ def calibrations(cone):
     """Fit the constants beyond linear order to each catalogue with spectra, at its true scatter."""
     pure = {"selection_bias.unclustered": 0, "mass_richness.boost_variance": 0}
     plain = {"selection_bias.boost": 0, "selection_bias.tidal": 0, "mass_richness.sigma": 0.26}
-    free = {
-        WING_COUPLING.key: (-8, 2, 10),
-        PERCOLATION.key: (-1, 0, 1),
-        "mass_richness.sigma": 0.62,
-    }
+    free = {WING_COUPLING.key: (-8, 2, 10), "mass_richness.sigma": 0.62}
     found = {name: best(cone(name, 0.8), pure | plain | {INFALL.key: (-1, 0, 2)}) for name in HALOS}
     return found | {name: best(cone(name, 0.8), pure | free) for name in NEAR + DEEP}
 
@@ -103,7 +101,7 @@ def settings_from(boxes, calibrations):
     """Return the constants, and the Gaussian priors on selection, that some boxes give."""
     fits = [found for name, found in calibrations.items() if name[0] in boxes]
     constants, priors = {}, {}
-    for key in (each.key.replace(".", "--") for each in (INFALL, WING_COUPLING, PERCOLATION)):
+    for key in (each.key.replace(".", "--") for each in (INFALL, WING_COUPLING)):
         value, error = np.transpose([found[key] for found in fits if key in found])
         constants[key] = float(np.average(value, weights=error**-2))
     finders = [found for found in fits if TIDAL in found]
@@ -121,7 +119,7 @@ def settings_from(boxes, calibrations):
 def test_the_shipped_constants_are_those_of_all_three_boxes(calibrations):
     constants, _ = settings_from("abc", calibrations)
     # The limits are the errors of one joint fit of all the catalogues, twice over.
-    for each, limit in ((INFALL, 0.05), (WING_COUPLING, 0.9), (PERCOLATION, 0.08)):
+    for each, limit in ((INFALL, 0.05), (WING_COUPLING, 0.9)):
         assert constants[each.key.replace(".", "--")] == pytest.approx(each.default, abs=limit)
 
 
