@@ -14,6 +14,7 @@ from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.catalogs.healpix import SkyMap, pixel_of
 from clustercal.catalogs.strips import Strip, empty_strips, in_strips
 from clustercal.clustering.points import Points, unit_vectors
+from clustercal.judgements import DISC_GAP_RARITY, STRIP_GAP_RARITY
 
 FEWEST_CLUSTERS = 100
 RANDOMS_PER_CLUSTER = 8
@@ -21,8 +22,6 @@ _NEIGHBOURS = 12
 _SMALLEST_RADIUS = np.radians(0.5)
 _LARGEST_RADIUS = np.radians(30)
 _FINEST_ORDER = 10
-# A gap's chance is exp(-rarity) / N. Strips are tried in many more ways than discs.
-_DISC_RARITY, _STRIP_RARITY = 8.0, 11.0
 # Empty discs reach into a straight edge by this times radius / expected^(2/3), on average.
 _BITE = 1.5
 _MOST_ROUNDS = 5
@@ -78,7 +77,7 @@ def find_gaps(
     counts in the sky that the last round left, until the size of the smallest gap settles.
     """
     sky = _Sky(clusters, covered, randoms)
-    rarity = np.log(covered.sum()) + _DISC_RARITY
+    rarity = np.log(covered.sum()) + DISC_GAP_RARITY
     expected, least = sky.first_guess(), rarity
     for _ in range(_MOST_ROUNDS):
         centres, radii, strips, empty = sky.search(expected, least, rarity, tolerated is None)
@@ -183,7 +182,7 @@ class _Sky:
         empty = self._union(self._held(centres, radii), np.ones(len(radii), dtype=bool))
         strips = []
         if radius > _SMALLEST_RADIUS:
-            in_strip = least * (1 + (_STRIP_RARITY - _DISC_RARITY) / rarity)
+            in_strip = least * (1 + (STRIP_GAP_RARITY - DISC_GAP_RARITY) / rarity)
             strips = empty_strips(self.xyz, self.probes, evidence * ~empty, in_strip, radius)
         if not strips:
             return centres, radii, strips, empty
