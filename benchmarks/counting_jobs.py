@@ -18,10 +18,10 @@ import numpy as np
 from astropy.table import Table
 
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE, FloatArray
-from clustercal.clustering.estimator import estimate_wtheta
-from clustercal.clustering.jackknife import jackknife_covariance
-from clustercal.clustering.patches import patch_centres
-from clustercal.clustering.points import Points
+from clustercal.counting.estimator import estimate_wtheta
+from clustercal.counting.jackknife import jackknife_covariance
+from clustercal.counting.patches import patch_centres
+from clustercal.counting.points import Points
 
 Result = TypeVar("Result")
 

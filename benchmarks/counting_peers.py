@@ -13,8 +13,8 @@ import treecorr
 from counting_jobs import Slice, time_ours, timed
 
 from clustercal.arrays import FloatArray
-from clustercal.clustering.estimator import landy_szalay
-from clustercal.clustering.points import Points
+from clustercal.counting.estimator import landy_szalay
+from clustercal.counting.points import Points
 
 Counts = dict[tuple[Points, Points], FloatArray]
 GET_CORRFUNC = """Corrfunc is missing, so it is skipped. Build it from source (conda's has no AVX):

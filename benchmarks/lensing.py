@@ -29,7 +29,7 @@ def seconds(call: Callable[[], object], repeats: int) -> float:
 
 def main(size: int) -> None:
     """Print each code's time, its ratio to ours, and the errors against the finest grid."""
-    recorded = import_module("tests.probes.lensing_peers")
+    recorded = import_module("tests.statistics.lensing_peers")
     data, steps = recorded.survey(), count()
     model = Model(data, "richness_mass")
     point = recorded.cosmology("true") | recorded.values("lensing")

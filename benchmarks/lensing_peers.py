@@ -1,7 +1,8 @@
 """Lensing profiles from other people's codes, with nothing of clustercal.
 
-Run as a script, it writes tests/probes/lensing_peers.json. It needs pyccl, clmm, lsstdesc-crow and
-cluster_toolkit (github.com/tmcclintock/cluster_toolkit). Lengths here are comoving Mpc/h.
+Run as a script, it writes tests/statistics/lensing_peers.json. It needs pyccl, clmm,
+lsstdesc-crow and cluster_toolkit (github.com/tmcclintock/cluster_toolkit). Lengths here are
+comoving Mpc/h.
 """
 
 import json
@@ -178,5 +179,5 @@ if __name__ == "__main__":
     }
     text = json.dumps(found, default=np.ndarray.tolist)
     short = json.loads(text, parse_float=lambda number: float(f"{float(number):.6g}"))
-    target = Path(__file__).parents[1] / "tests/probes/lensing_peers.json"
+    target = Path(__file__).parents[1] / "tests/statistics/lensing_peers.json"
     target.write_text(json.dumps(short) + "\n")

@@ -6,7 +6,7 @@ import time
 from counting_jobs import PAPER, Slice, time_command, time_ours, timed, use_threads
 from counting_peers import compare_with_peers
 
-from clustercal.clustering.workers import available_workers
+from clustercal.counting.workers import available_workers
 
 
 def compare(data: Slice, quick: bool) -> None:

@@ -19,8 +19,8 @@ from clustercal.catalogs.observable import refuse_logarithm
 from clustercal.catalogs.tables import Table as Source
 from clustercal.catalogs.tables import file_format, open_bytes, open_table
 from clustercal.catalogs.units import RADIAN, degrees_in
-from clustercal.clustering.samples import bin_index
 from clustercal.config import parse_config
+from clustercal.counting.samples import bin_index
 from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.files import Outputs

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import DEFAULT_K_MAX, Cosmology
 from clustercal.data import DataSet
-from clustercal.errors import InputError, choose, suggest
+from clustercal.errors import InputError, suggest
 from clustercal.parameters import (
     BOOST,
     COSMOLOGY_SECTION,
@@ -21,16 +21,6 @@ from clustercal.parameters import (
     SELECTION_BOOST,
 )
 from clustercal.parts import Context, Part, Point, Ranges
-from clustercal.probes.cells import CellProbe
-from clustercal.probes.counts import CountsProbe
-from clustercal.probes.galaxies import galaxy_parameters
-from clustercal.probes.galaxy_wtheta import GalaxyWthetaProbe
-from clustercal.probes.lensing_masses import LensingMassProbe
-from clustercal.probes.lensing_profiles import ProfileProbe
-from clustercal.probes.line_of_sight import LineOfSightProbe
-from clustercal.probes.probe import Probe
-from clustercal.probes.projection import redshift_range, wavenumber_needed
-from clustercal.probes.wtheta import WthetaProbe, clustering_tolerance
 from clustercal.selection.mass_richness import BiasRichness, MassRichnessPopulation
 from clustercal.selection.population import (
     Clusters,
@@ -40,6 +30,10 @@ from clustercal.selection.population import (
     Population,
 )
 from clustercal.selection.richness_mass import RichnessMass
+from clustercal.statistics.base import statistic_class
+from clustercal.statistics.galaxies import galaxy_parameters
+from clustercal.statistics.projection import redshift_range, wavenumber_needed
+from clustercal.statistics.wtheta.prediction import clustering_tolerance
 
 POPULATIONS: dict[str, type[Population]] = {
     "mass_richness": MassRichnessPopulation,
@@ -47,16 +41,6 @@ POPULATIONS: dict[str, type[Population]] = {
     "bias_richness": BiasRichness,
     "free_bias": FreeBias,
 }
-PROBES: dict[str, type[Probe]] = {
-    "line_of_sight": LineOfSightProbe,
-    "wtheta": WthetaProbe,
-    "galaxy_wtheta": GalaxyWthetaProbe,
-    "counts": CountsProbe,
-    "cells": CellProbe,
-    "lensing": LensingMassProbe,
-    "profiles": ProfileProbe,
-}
-PARTS: dict[str, Callable[..., Part]] = {**POPULATIONS, **PROBES}
 Values = Mapping[str, ArrayLike] | Point
 
 
@@ -121,15 +105,16 @@ class Model:
         self._settings: dict[str, tuple[Any, ...]] = {}
 
     def use(self, name: str, *settings: Any) -> Any:
-        """Set up a population or a probe with its options, and return it."""
+        """Set up a population or a statistic with its options, and return it."""
         self._settings[name] = settings
-        self.parts[name] = choose(PARTS, name, "The model's part")(self.context, *settings)
+        kind: Callable[..., Part] = POPULATIONS.get(name) or statistic_class(name)
+        self.parts[name] = kind(self.context, *settings)
         if name in POPULATIONS:
             self.relation = name
         return self.parts[name]
 
     def part(self, name: str) -> Any:
-        """Return a population or a probe, with its default options unless `use` gave others."""
+        """Return a population or a statistic, with its default options unless `use` gave others."""
         return self.parts.get(name) or self.use(name, *self._settings.get(name, ()))
 
     def with_data(self, data: DataSet, at: Point | None = None) -> "Model":
@@ -192,7 +177,7 @@ class Model:
             line_of_sight, wtheta, counts, cells, lensing (log10 of M200m h / Msun) or profiles
             (Msun / pc^2). Counts and lensing need the relation richness_mass.
         """
-        choose(PROBES, statistic, "The statistic")
+        statistic_class(statistic)
         point = self.point(values)
         return self.part(statistic).predict(point, self.clusters(point))
 

@@ -36,8 +36,8 @@ from clustercal.parameters import (
     free_bias,
     values_lines,
 )
-from clustercal.probes.galaxies import galaxy_parameters
 from clustercal.selection.population import free_samples
+from clustercal.statistics.galaxies import galaxy_parameters
 
 _FOLDERS = ("pipelines", "values", "priors", "measurement", "data", "examples")
 # These pipelines are for certain published data.

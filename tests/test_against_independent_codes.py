@@ -11,7 +11,12 @@ from clustercal.cosmology.universe import Cosmology
 from clustercal.halos.bias import tinker10_bias
 from clustercal.halos.mass_function import mass_function, tinker08_multiplicity
 from clustercal.halos.variance import mass_variance, sigma_8
-from clustercal.probes.projection import Physics, cluster_wtheta, matter_templates, plan_projection
+from clustercal.statistics.projection import (
+    Physics,
+    cluster_wtheta,
+    matter_templates,
+    plan_projection,
+)
 from tests.builders import empty_rows, volume_sample
 
 REFERENCE = json.loads(Path(__file__).with_name("independent_codes.json").read_text())

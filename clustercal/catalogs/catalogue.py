@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
-from clustercal.clustering.points import Points
+from clustercal.counting.points import Points
 from clustercal.data import Dropped
 
 

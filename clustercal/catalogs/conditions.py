@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from clustercal.arrays import FloatArray
 from clustercal.catalogs.healpix import Frame, MapFile, Ordering, SkyMap, read_map
-from clustercal.clustering.jackknife import hartlap_factor, jackknife_covariance
-from clustercal.clustering.points import blocks
+from clustercal.counting.jackknife import hartlap_factor, jackknife_covariance
+from clustercal.counting.points import blocks
 from clustercal.data import Trend
 from clustercal.errors import InputError
 

@@ -19,7 +19,7 @@ from clustercal.catalogs.gaps import (
 from clustercal.catalogs.healpix import MapFile, SkyMap, read_map
 from clustercal.catalogs.mangle import Polygons, is_mangle, read_polygons
 from clustercal.catalogs.region import Region
-from clustercal.clustering.points import Points
+from clustercal.counting.points import Points
 from clustercal.errors import InputError
 
 _BATCH = 1 << 20

@@ -13,7 +13,7 @@ from scipy.spatial import KDTree
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.catalogs.healpix import SkyMap, pixel_of
 from clustercal.catalogs.strips import Strip, empty_strips, in_strips
-from clustercal.clustering.points import Points, unit_vectors
+from clustercal.counting.points import Points, unit_vectors
 from clustercal.judgements import DISC_GAP_RARITY, STRIP_GAP_RARITY
 
 FEWEST_CLUSTERS = 100

@@ -13,7 +13,7 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.columns import plain, row_list, sentinels
 from clustercal.catalogs.numbers import NumberTable, read_matrix
 from clustercal.catalogs.tables import file_format, reading
-from clustercal.clustering.samples import bin_index, unrounded_edges
+from clustercal.counting.samples import bin_index, unrounded_edges
 from clustercal.data import make_nodes
 from clustercal.data.lensing import (
     LEAST_RADIUS,

@@ -29,7 +29,7 @@ from clustercal.catalogs.columns import (
 from clustercal.catalogs.observable import refuse_logarithm
 from clustercal.catalogs.positions import angles, positions, to_radians
 from clustercal.catalogs.tables import Columns, Table, open_table
-from clustercal.clustering.points import unit_vectors
+from clustercal.counting.points import unit_vectors
 from clustercal.data import Dropped
 from clustercal.errors import InputError
 

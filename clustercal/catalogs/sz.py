@@ -12,7 +12,7 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.columns import as_text, find_column, need_column, passing_rows
 from clustercal.catalogs.loading import CatalogueFile, read_points
 from clustercal.catalogs.tables import Table, open_table
-from clustercal.clustering.points import unit_vectors
+from clustercal.counting.points import unit_vectors
 from clustercal.errors import InputError
 
 

@@ -10,7 +10,7 @@ from clustercal.forecast.direct_fit import DirectFit, fit_without_assembly_bias
 from clustercal.forecast.fisher import shift_from_wrong_covariance
 from clustercal.forecast.model import Cells, CountsModel
 from clustercal.inference.fisher import fisher_matrix, marginal_errors
-from clustercal.probes.cells import shot_noise
+from clustercal.statistics.cells.prediction import shot_noise
 
 _WORST_CONDITION = 1e11
 

@@ -23,9 +23,9 @@ from clustercal.model import Model
 from clustercal.optimise import minimise, slopes
 from clustercal.parameters import B_SCALING, MASS_RICHNESS
 from clustercal.parts import Point, Value
-from clustercal.probes.projection import redshift_range
 from clustercal.selection.mass_richness import power_law_terms
 from clustercal.selection.population import HaloOptions
+from clustercal.statistics.projection import redshift_range
 
 _PARAMETERS = (*MASS_RICHNESS, B_SCALING)
 _STEP = 0.02

@@ -11,11 +11,11 @@ from clustercal.forecast.fiducial import LN_MASS, SHAPE_STEP, Fiducial
 from clustercal.forecast.nearby import nearby_halos
 from clustercal.forecast.survey import Survey, Values
 from clustercal.optimise import slopes
-from clustercal.probes.cells import sample_covariance, shot_noise
 from clustercal.selection.assembly_bias import excess_selection
 from clustercal.selection.binning import HaloBins, bin_halos, bin_sum, masses_for, redshift_rule
 from clustercal.selection.richness import LogNormal
 from clustercal.selection.richness_mass import Halos, halos_from
+from clustercal.statistics.cells.prediction import sample_covariance, shot_noise
 
 # The narrowest scatter that the grid in mass resolves.
 _SMALLEST_SCATTER = 0.02

@@ -12,8 +12,8 @@ from clustercal.forecast.fiducial import LN_MASS, SHAPE, WAVENUMBERS, Fiducial, 
 from clustercal.forecast.survey import Survey
 from clustercal.halos.bias import HALO_BIAS_MODELS, UniversalBias
 from clustercal.halos.variance import log_collapse_mass, mass_variance, sigma_8
-from clustercal.probes.cells import cylinder_variance
 from clustercal.selection.richness_mass import halo_arrays
+from clustercal.statistics.cells.prediction import cylinder_variance
 
 _SIZE_STEP = 0.05
 _CAMB_STEPS = {"omega_de": 0.01, "w": 0.05, "wa": 0.1}

@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE, FloatArray
-from clustercal.clustering.samples import Bins
 from clustercal.cosmology.universe import Universe
+from clustercal.counting.samples import Bins
 from clustercal.data import Correlations, Sample, Window, make_nodes
 from clustercal.data.proxy import PIVOT_RICHNESS
 from clustercal.errors import InputError
 from clustercal.forecast.fiducial import Fiducial
 from clustercal.forecast.model import CountsModel
 from clustercal.forecast.survey import Survey
-from clustercal.probes.wtheta_covariance import (
+from clustercal.selection.binning import mass_weights
+from clustercal.selection.mass_richness import power_law_terms
+from clustercal.selection.richness import log_richness
+from clustercal.statistics.wtheta.covariance import (
     FEWEST_PAIRS_KEPT,
     Sampling,
     blank_rows,
@@ -25,9 +28,6 @@ from clustercal.probes.wtheta_covariance import (
     project_rings,
     wtheta_covariance,
 )
-from clustercal.selection.binning import mass_weights
-from clustercal.selection.mass_richness import power_law_terms
-from clustercal.selection.richness import log_richness
 
 MOST_ROWS = 5000
 FEWEST_CLUSTERS = 10

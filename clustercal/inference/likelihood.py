@@ -9,7 +9,7 @@ from scipy.linalg.blas import dtrmm
 from scipy.special import kl_div
 
 from clustercal.arrays import BoolArray, FloatArray
-from clustercal.clustering.jackknife import hartlap_factor
+from clustercal.counting.jackknife import hartlap_factor
 from clustercal.data import Correlations
 from clustercal.errors import InputError
 

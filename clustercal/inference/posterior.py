@@ -13,9 +13,10 @@ from numpy.typing import ArrayLike
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data import DataSet
 from clustercal.errors import InputError, choose, suggest
-from clustercal.model import PROBES, Model
+from clustercal.model import Model
 from clustercal.parts import Point
 from clustercal.selection.population import Clusters
+from clustercal.statistics.base import STATISTICS
 
 Settings = Mapping[str, Any]
 # A prior that depends on the prediction. CosmoSIS can only take it as one of the likelihoods.
@@ -176,7 +177,9 @@ class Posterior(ABC):
         name = likelihood or [*pairs, *self.likelihoods][0]
         if self.writes("data_vector", f"{name}_theory"):
             return self.outputs(points, ("data_vector", f"{name}_theory"))[0]
-        choose(dict.fromkeys([*self.likelihoods_with("theory"), *PROBES]), name, "The statistic")
+        choose(
+            dict.fromkeys([*self.likelihoods_with("theory"), *STATISTICS]), name, "The statistic"
+        )
         model = self._unfitted
 
         def predicted(point: Point, clusters: Clusters) -> FloatArray:

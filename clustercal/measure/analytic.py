@@ -9,9 +9,9 @@ import scipy  # loads scipy.linalg, which is slow to import, on first use
 from threadpoolctl import threadpool_limits
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
-from clustercal.clustering.points import Points, unit_vectors
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology, Universe
+from clustercal.counting.points import Points, unit_vectors
 from clustercal.data import Correlations, DataSet, Patches, Sample
 from clustercal.data.correlations import describe_angles, join_rows
 from clustercal.data.dataset import with_notes, with_rows
@@ -19,9 +19,8 @@ from clustercal.data.galaxies import Tracer
 from clustercal.errors import InputError
 from clustercal.measure.area import pair_density, paired_areas
 from clustercal.optimise import least_squares
-from clustercal.probes.projection import cluster_wtheta, redshift_range
-from clustercal.probes.wtheta import SMALLEST_SEPARATION, validated_rows
-from clustercal.probes.wtheta_covariance import (
+from clustercal.statistics.projection import cluster_wtheta, redshift_range
+from clustercal.statistics.wtheta.covariance import (
     CORE_SEPARATION,
     FEWEST_PAIRS_KEPT,
     HIERARCHICAL_Q,
@@ -32,6 +31,7 @@ from clustercal.probes.wtheta_covariance import (
     slice_covariances,
     wtheta_covariance,
 )
+from clustercal.statistics.wtheta.prediction import SMALLEST_SEPARATION, validated_rows
 
 # The prior on ln(amplitude): its level, its slopes with ln(richness) and ln(1 + z), their widths,
 # and the width of each sample's own departure.

@@ -42,7 +42,7 @@ from clustercal.parameters import (
     Parameter,
     galaxy_bias,
 )
-from clustercal.probes.wtheta import validated_rows
+from clustercal.statistics.wtheta.prediction import validated_rows
 
 # The least and greatest size of the shift in ln(mass), and the greatest in ln(S_8) and ln(Omega_m).
 MASS_SHIFT = (0.3, 0.55)

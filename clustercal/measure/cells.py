@@ -8,7 +8,7 @@ import numpy as np
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.healpix import centre_of, pixel_of
-from clustercal.clustering.points import Points, blocks, random_keys, select_rows, unit_vectors
+from clustercal.counting.points import Points, blocks, random_keys, select_rows, unit_vectors
 from clustercal.data.cells import Cells, cell_width, mean_counts
 from clustercal.measure.pairing import Paired
 

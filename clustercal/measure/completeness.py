@@ -13,7 +13,7 @@ from scipy.special import bdtr
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.healpix import pixel_of
-from clustercal.clustering.samples import bin_index
+from clustercal.counting.samples import bin_index
 from clustercal.data import DataSet, Sample
 from clustercal.data.survey import DensityMaps
 from clustercal.measure.inputs import Inputs

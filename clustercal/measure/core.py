@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE, FloatArray
-from clustercal.clustering.patches import patch_centres
-from clustercal.clustering.samples import make_samples, rounding_step
+from clustercal.counting.patches import patch_centres
+from clustercal.counting.samples import make_samples, rounding_step
 from clustercal.data import DataSet, Patches, Survey
 from clustercal.data.dataset import with_rows
 from clustercal.measure import diagnostics

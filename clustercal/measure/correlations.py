@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from clustercal.arrays import BoolArray, FloatArray
-from clustercal.clustering.estimator import Estimate, estimate_wtheta
-from clustercal.clustering.jackknife import jackknife_covariance
-from clustercal.clustering.limits import MAX_SAMPLES
-from clustercal.clustering.splitting import RANDOMS_PER_CLUSTER
+from clustercal.counting.estimator import Estimate, estimate_wtheta
+from clustercal.counting.jackknife import jackknife_covariance
+from clustercal.counting.limits import MAX_SAMPLES
+from clustercal.counting.splitting import RANDOMS_PER_CLUSTER
 from clustercal.data import Correlations, Patches
 from clustercal.errors import InputError
 from clustercal.measure.galaxies import PairedGalaxies

@@ -9,7 +9,7 @@ from clustercal.arrays import BoolArray
 from clustercal.catalogs.footprint import gaps_around
 from clustercal.catalogs.gaps import FEWEST_CLUSTERS, RANDOMS_PER_CLUSTER, Gaps, find_gaps
 from clustercal.catalogs.healpix import centre_of, pixel_of
-from clustercal.clustering.points import Points, blocks, random_keys
+from clustercal.counting.points import Points, blocks, random_keys
 from clustercal.data.survey import DensityMaps
 from clustercal.errors import InputError
 from clustercal.measure.inputs import Inputs

@@ -10,9 +10,9 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.conditions import Tracers, fit_conditions
 from clustercal.catalogs.members import summarise_delta
 from clustercal.catalogs.region import Region
-from clustercal.clustering.patches import nearest_patch
-from clustercal.clustering.points import blocks, select_rows
-from clustercal.clustering.samples import bin_index
+from clustercal.counting.patches import nearest_patch
+from clustercal.counting.points import blocks, select_rows
+from clustercal.counting.samples import bin_index
 from clustercal.data import Abundance, DeltaSummary, Patches, Trend
 from clustercal.errors import InputError
 from clustercal.measure.inputs import Inputs

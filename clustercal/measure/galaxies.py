@@ -8,9 +8,9 @@ from scipy.spatial import KDTree
 
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs.galaxies import GalaxySurvey
-from clustercal.clustering.patches import patch_centres
-from clustercal.clustering.points import Points, random_keys, select_rows, unit_vectors
-from clustercal.clustering.samples import Bins, bin_index
+from clustercal.counting.patches import patch_centres
+from clustercal.counting.points import Points, random_keys, select_rows, unit_vectors
+from clustercal.counting.samples import Bins, bin_index
 from clustercal.data import Dropped, make_window
 from clustercal.data.galaxies import Galaxies
 from clustercal.data.samples import occupied_range

@@ -19,8 +19,8 @@ from clustercal.measure.analytic import (
 )
 from clustercal.measure.area import paired_areas
 from clustercal.measure.excess import excess_modes
-from clustercal.probes.projection import cluster_wtheta
-from clustercal.probes.wtheta_covariance import (
+from clustercal.statistics.projection import cluster_wtheta
+from clustercal.statistics.wtheta.covariance import (
     CovariancePlan,
     Sampling,
     plan_covariance,

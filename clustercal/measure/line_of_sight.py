@@ -10,12 +10,12 @@ import numpy as np
 from tqdm import tqdm
 
 from clustercal.arrays import FloatArray
-from clustercal.clustering.deep_tree import Located
-from clustercal.clustering.limits import MAX_JACKKNIFE_VALUES, MAX_SEPARATION_ROWS
-from clustercal.clustering.points import select_rows
-from clustercal.clustering.separations import Layer, SeparationEstimate, build_layer, estimate_xi
-from clustercal.clustering.splitting import group_count
-from clustercal.clustering.workers import Workers, available_workers
+from clustercal.counting.deep_tree import Located
+from clustercal.counting.limits import MAX_JACKKNIFE_VALUES, MAX_SEPARATION_ROWS
+from clustercal.counting.points import select_rows
+from clustercal.counting.separations import Layer, SeparationEstimate, build_layer, estimate_xi
+from clustercal.counting.splitting import group_count
+from clustercal.counting.workers import Workers, available_workers
 from clustercal.data.line_of_sight import (
     FIDUCIAL_H0,
     LineOfSight,

@@ -8,8 +8,8 @@ import numpy as np
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.footprint import Footprint
 from clustercal.catalogs.randoms import depth_randoms, uniform_randoms
-from clustercal.clustering.points import Points, blocks, select_rows
-from clustercal.clustering.samples import Bins
+from clustercal.counting.points import Points, blocks, select_rows
+from clustercal.counting.samples import Bins
 from clustercal.data import Dropped
 from clustercal.errors import InputError
 from clustercal.measure.inputs import Inputs

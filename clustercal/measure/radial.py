@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.clustering.deep_tree import Located
-from clustercal.clustering.patches import nearest_patch
-from clustercal.clustering.points import Points, blocks, mix_bits, random_keys, select_rows
+from clustercal.counting.deep_tree import Located
+from clustercal.counting.patches import nearest_patch
+from clustercal.counting.points import Points, blocks, mix_bits, random_keys, select_rows
 from clustercal.data.line_of_sight import fiducial_distance
 from clustercal.data.samples import N_TOP_HATS, occupied_range, smooth_shares
 from clustercal.measure.pairing import Paired

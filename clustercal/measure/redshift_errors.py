@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.clustering.points import unit_vectors
+from clustercal.counting.points import unit_vectors
 from clustercal.data.line_of_sight import (
     CATALOGUE_SCALE_ERROR,
     RedshiftErrors,

@@ -10,7 +10,7 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.columns import row_list
 from clustercal.catalogs.footprint import Footprint
 from clustercal.catalogs.members import concentration
-from clustercal.clustering.samples import Bins, bin_index, for_rounded_values
+from clustercal.counting.samples import Bins, bin_index, for_rounded_values
 from clustercal.errors import InputError
 from clustercal.measure.settings import Settings
 

@@ -8,7 +8,7 @@ import scipy  # loads scipy.linalg, which is slow to import, on first use
 from threadpoolctl import threadpool_limits
 
 from clustercal.arrays import BoolArray, FloatArray
-from clustercal.clustering.jackknife import jackknife_covariance
+from clustercal.counting.jackknife import jackknife_covariance
 from clustercal.data import DataSet
 from clustercal.data.line_of_sight import LineOfSight, SeparationCovariance
 from clustercal.measure.analytic import GALAXY_LN_BIAS, _universe
@@ -18,11 +18,11 @@ from clustercal.model import Model
 from clustercal.optimise import least_squares
 from clustercal.parameters import BOOST, galaxy_bias
 from clustercal.parts import Point
-from clustercal.probes.line_of_sight_covariance import geometry_terms, mask_modes
-from clustercal.probes.merging import Merging, merge_sparse_rows
-from clustercal.probes.wtheta_covariance import HIERARCHICAL_Q
 from clustercal.selection.boost import trend_terms
 from clustercal.selection.population import Clusters
+from clustercal.statistics.wtheta.covariance import HIERARCHICAL_Q
+from clustercal.statistics.xi_rp_pi.covariance import geometry_terms, mask_modes
+from clustercal.statistics.xi_rp_pi.merging import Merging, merge_sparse_rows
 
 # Loose priors on ln(bias), its slopes with ln(richness) and ln(1 + z), the boost and the mask.
 _CENTRE = np.array([1.1, 0.4, 1.0, 0.1, 0.0])

@@ -13,11 +13,11 @@ from clustercal.catalogs.loading import CatalogueFile, ClusterFile
 from clustercal.catalogs.members import MemberFile
 from clustercal.catalogs.region import Region
 from clustercal.catalogs.sz import SzFile
-from clustercal.clustering.engines import ENGINES
-from clustercal.clustering.jackknife import METHODS
-from clustercal.clustering.limits import check_size
-from clustercal.clustering.samples import Bins
 from clustercal.config import WITHHELD, Config
+from clustercal.counting.engines import ENGINES
+from clustercal.counting.jackknife import METHODS
+from clustercal.counting.limits import check_size
+from clustercal.counting.samples import Bins
 from clustercal.errors import InputError, suggest
 
 # Percival et al.'s correction, the most demanding, is finite only beyond this many spare patches.

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtri, pdtr
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
-from clustercal.clustering.points import mix_bits
+from clustercal.counting.points import mix_bits
 
 _INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 

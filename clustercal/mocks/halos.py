@@ -8,7 +8,7 @@ from scipy.special import wrightomega
 
 from clustercal.arrays import FloatArray
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.clustering.points import unit_vectors
+from clustercal.counting.points import unit_vectors
 from clustercal.errors import InputError
 from clustercal.mocks import population, survey
 from clustercal.mocks.draws import draws_of

@@ -8,9 +8,9 @@ from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.footprint import Footprint, read_footprint
 from clustercal.catalogs.healpix import MapFile, SkyMap, centre_of, pixel_of
-from clustercal.clustering.points import Points, unit_vectors
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import SPEED_OF_LIGHT, Universe
+from clustercal.counting.points import Points, unit_vectors
 from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
 from clustercal.data.proxy import PIVOT_Z
 from clustercal.errors import InputError

@@ -12,13 +12,13 @@ from clustercal.arrays import ARCMIN, BoolArray, FloatArray, IntArray
 from clustercal.data import Correlations, DataSet, Sample
 from clustercal.data.line_of_sight import FIDUCIAL_H0
 from clustercal.parameters import BOOST
-from clustercal.probes.merging import FittedSeparations, Merging
 from clustercal.report.figures import BAXTER, GREY, colour, literal, log_x, panels
 from clustercal.report.nulls import BetweenSlices
 from clustercal.report.page import Numbers, Plot
 from clustercal.report.posterior_figures import chain_key
 from clustercal.report.results import Result
 from clustercal.report.tables import interval, richness_bin
+from clustercal.statistics.xi_rp_pi.merging import FittedSeparations, Merging
 
 _PANEL = 1.9, 1.5  # inches
 # By the number of galaxies in a pair: the end of the figure's name, and words for its caption.

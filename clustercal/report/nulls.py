@@ -11,7 +11,7 @@ from clustercal.data import Abundance, Correlations, DataSet, whole_slices
 from clustercal.inference.likelihood import build_likelihood
 from clustercal.inference.mask import distant_correlation
 from clustercal.inference.posterior import Posterior
-from clustercal.probes.wtheta import validated_rows
+from clustercal.statistics.wtheta.prediction import validated_rows
 
 _FEWEST_EXPECTED = 5
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from clustercal.data import DataSet, Survey
-from clustercal.probes.projection import redshift_range
 from clustercal.report.figures import BAXTER, GREY, axis_label, colour, literal, log_x, panels
 from clustercal.report.page import Numbers, Plot
 from clustercal.report.tables import interval, richness_bin, with_error
+from clustercal.statistics.projection import redshift_range
 
 
 def redshift_plot(data: DataSet) -> Plot:

@@ -26,9 +26,9 @@ from clustercal.parameters import (
     SIGMA,
 )
 from clustercal.parts import Point
-from clustercal.probes.wtheta import served_rows
 from clustercal.selection.mass_richness import MassRichness, mean_log_mass
 from clustercal.selection.population import Clusters
+from clustercal.statistics.wtheta.prediction import served_rows
 from clustercal.studies.study import Json
 
 INTRINSIC_SCATTER = 0.3

@@ -9,7 +9,7 @@ from clustercal.host.stage import Setup, Stage
 from clustercal.inference.cell_likelihood import CellLikelihood, ExcessVariance, slice_cells
 from clustercal.inference.mask import require_sound_mask
 from clustercal.parameters import SKEWNESS
-from clustercal.probes.cells import CellOptions, CellProbe
+from clustercal.statistics.cells.prediction import CellOptions, CellProbe
 
 
 class CellsLikelihood(Stage):

@@ -32,12 +32,12 @@ from clustercal.parameters import (
     Parameter,
 )
 from clustercal.parts import option
-from clustercal.probes.galaxy_wtheta import served_joint_rows
-from clustercal.probes.line_of_sight import LineOfSightPhysics, LineOfSightProbe
-from clustercal.probes.line_of_sight_covariance import MASK_ERROR, mask_modes
-from clustercal.probes.merging import FittedSeparations, merge_sparse_rows
-from clustercal.probes.projection import Physics
-from clustercal.probes.wtheta import served_rows
+from clustercal.statistics.projection import Physics
+from clustercal.statistics.wtheta.galaxies import served_joint_rows
+from clustercal.statistics.wtheta.prediction import served_rows
+from clustercal.statistics.xi_rp_pi.covariance import MASK_ERROR, mask_modes
+from clustercal.statistics.xi_rp_pi.merging import FittedSeparations, merge_sparse_rows
+from clustercal.statistics.xi_rp_pi.prediction import LineOfSightPhysics, LineOfSightProbe
 
 log = logging.getLogger("clustercal")
 

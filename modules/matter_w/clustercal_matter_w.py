@@ -5,7 +5,7 @@ from cosmosis import DataBlock
 from clustercal.host.patches import module_functions
 from clustercal.host.stage import Setup, Stage
 from clustercal.parameters import PHOTOZ_SCALE
-from clustercal.probes.projection import Physics
+from clustercal.statistics.projection import Physics
 
 
 class MatterW(Stage):

@@ -9,8 +9,8 @@ from clustercal.host.block import read_vector
 from clustercal.host.patches import module_functions
 from clustercal.host.stage import STACK_KEYS, Setup, Stage
 from clustercal.inference.likelihood import build_likelihood
-from clustercal.probes.lensing_profiles import ProfileOptions, ProfileProbe
 from clustercal.selection.population import Clusters, StackHalos
+from clustercal.statistics.lensing.profiles import ProfileOptions, ProfileProbe
 
 
 class ProfileLikelihood(Stage):

@@ -17,8 +17,8 @@ from clustercal.host.stage import Setup, Stage
 from clustercal.inference.likelihood import build_likelihood, of_pair, within_angles
 from clustercal.inference.mask import require_sound_mask
 from clustercal.parts import option
-from clustercal.probes.pair_sum import BEYOND_LINEAR
-from clustercal.probes.wtheta import served_rows
+from clustercal.statistics.pair_sum import BEYOND_LINEAR
+from clustercal.statistics.wtheta.prediction import served_rows
 
 
 @dataclass(frozen=True)

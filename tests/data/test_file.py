@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
-from clustercal.clustering.samples import Bins, make_samples
+from clustercal.counting.samples import Bins, make_samples
 from clustercal.data import (
     Cells,
     Correlations,

@@ -19,10 +19,10 @@ from clustercal.halos.table import halo_counts, halo_table, mass_nodes
 from clustercal.model import Model
 from clustercal.parameters import RICHNESS_MASS
 from clustercal.parts import Point
-from clustercal.probes.cells import cylinder_variance
 from clustercal.selection.binning import bin_halos, redshift_rule
 from clustercal.selection.richness import RICHNESS_MODELS, LogNormal, RichnessModel, log_richness
 from clustercal.selection.richness_mass import ForwardOptions
+from clustercal.statistics.cells.prediction import cylinder_variance
 
 REFERENCE = json.loads(Path(__file__).with_name("independent_code.json").read_text())
 CASES = [

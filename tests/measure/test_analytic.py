@@ -11,8 +11,8 @@ from clustercal.data import Patches, read_datavector
 from clustercal.errors import InputError
 from clustercal.measure import analytic, run
 from clustercal.measure.analytic import fit_amplitudes, measured_sampling
-from clustercal.probes.projection import cluster_wtheta, matter_templates, plan_projection
-from clustercal.probes.wtheta_covariance import (
+from clustercal.statistics.projection import cluster_wtheta, matter_templates, plan_projection
+from clustercal.statistics.wtheta.covariance import (
     Sampling,
     blank_rows,
     kept_in_round_survey,

@@ -6,8 +6,8 @@ import pytest
 from scipy.spatial.distance import pdist
 
 from clustercal.catalogs.healpix import pixel_of
-from clustercal.clustering.points import unit_vectors
 from clustercal.config import parse_config
+from clustercal.counting.points import unit_vectors
 from clustercal.measure import Inputs, read_settings
 from clustercal.measure.cells import count_cells
 from clustercal.measure.pairing import pair_up

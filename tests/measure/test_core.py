@@ -11,7 +11,7 @@ from clustercal.config import parse_config
 from clustercal.data import whole_slices
 from clustercal.errors import InputError
 from clustercal.measure import Inputs, measure_catalogue, read_settings
-from clustercal.probes.wtheta import validated_rows
+from clustercal.statistics.wtheta.prediction import validated_rows
 
 LON, LAT = hp.pix2ang(64, np.arange(12 * 64**2), nest=True, lonlat=True)
 BOX = SkyMap(64, None, 1.0 * ((LON > 19) & (LON < 51) & (np.abs(LAT) < 11)))

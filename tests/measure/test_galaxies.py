@@ -20,8 +20,12 @@ from clustercal.measure import read_settings
 from clustercal.measure.analytic import _universe
 from clustercal.measure.blinding import Shift, blind
 from clustercal.measure.galaxy_covariance import add_galaxy_covariance, joint_sampling
-from clustercal.probes.line_of_sight_covariance import geometry_terms, mask_modes
-from clustercal.probes.wtheta_covariance import plan_covariance, project_rings, wtheta_covariance
+from clustercal.statistics.wtheta.covariance import (
+    plan_covariance,
+    project_rings,
+    wtheta_covariance,
+)
+from clustercal.statistics.xi_rp_pi.covariance import geometry_terms, mask_modes
 from tests.cones import initialised_posterior
 
 ROWS = ("line_of_sight.edges=0 40 150", "line_of_sight.r_edges=6 12 24", "bins.richness=20 inf")

@@ -7,9 +7,9 @@ import pytest
 from astropy.cosmology import FlatLambdaCDM
 from numpy.testing import assert_allclose
 
-from clustercal.clustering.jackknife import jackknife_covariance
-from clustercal.clustering.patches import patch_centres
 from clustercal.config import parse_config
+from clustercal.counting.jackknife import jackknife_covariance
+from clustercal.counting.patches import patch_centres
 from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
 from clustercal.errors import InputError
 from clustercal.measure import Inputs, read_settings

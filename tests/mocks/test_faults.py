@@ -9,7 +9,7 @@ from scipy.ndimage import map_coordinates
 from scipy.spatial import KDTree
 
 from clustercal import mocks
-from clustercal.clustering.points import unit_vectors
+from clustercal.counting.points import unit_vectors
 from clustercal.errors import InputError
 from clustercal.mocks.field import draw_peaks
 from clustercal.mocks.lightcone import field_generator

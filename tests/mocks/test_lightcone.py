@@ -19,10 +19,10 @@ from clustercal.mocks import population
 from clustercal.mocks.lightcone import share_excess
 from clustercal.model import Model
 from clustercal.parts import Point
-from clustercal.probes.projection import cluster_wtheta, matter_templates, plan_projection
 from clustercal.selection.binning import bin_halos, redshift_rule
 from clustercal.selection.richness import log_richness
 from clustercal.selection.richness_mass import ForwardOptions
+from clustercal.statistics.projection import cluster_wtheta, matter_templates, plan_projection
 
 BINS = """[bins]
 richness = 15 30 inf

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from clustercal.clustering.samples import Bins, make_samples
+from clustercal.counting.samples import Bins, make_samples
 from clustercal.errors import InputError
 from clustercal.selection.binning import require_filled
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from clustercal import mocks
 from clustercal.catalogs.randoms import uniform_randoms
-from clustercal.clustering.patches import patch_centres
 from clustercal.config import read_config
+from clustercal.counting.patches import patch_centres
 from clustercal.data import read_datavector, write_datavector
 from clustercal.files import shipped_root
 from clustercal.measure import read_settings

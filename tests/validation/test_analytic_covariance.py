@@ -17,9 +17,9 @@ from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
 from clustercal.files import shipped_root
 from clustercal.measure import Inputs, measure, measure_catalogue, read_settings
 from clustercal.measure.settings import CellGrid, Covariance
-from clustercal.probes.wtheta_covariance import project_rings
+from clustercal.statistics.wtheta.covariance import project_rings
 from tests.builders import volume_sample
-from tests.probes.pixel_survey import cap_pixels, compare
+from tests.statistics.pixel_survey import cap_pixels, compare
 from tests.validation.mock_suite import NEAR, SDSS, SMALL
 
 pytestmark = pytest.mark.validation

@@ -15,10 +15,10 @@ from clustercal.cosmology.universe import Cosmology
 from clustercal.data import write_datavector
 from clustercal.host.batch import can_batch
 from clustercal.inference.fitting import best_fit, sample
-from clustercal.probes.counts import counts_covariance, plan_variance, survey_variance
-from clustercal.probes.projection import cluster_wtheta, matter_templates, plan_projection
-from tests.probes import lensing_peers as peers
-from tests.probes.lensing_peers import ccl_masses
+from clustercal.statistics.counts import counts_covariance, plan_variance, survey_variance
+from clustercal.statistics.projection import cluster_wtheta, matter_templates, plan_projection
+from tests.statistics import lensing_peers as peers
+from tests.statistics.lensing_peers import ccl_masses
 from tests.validation.mock_suite import SDSS, Suite
 
 pytestmark = pytest.mark.validation

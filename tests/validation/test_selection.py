@@ -9,8 +9,8 @@ from scipy.spatial import KDTree
 
 import clustercal
 from clustercal import mocks
-from clustercal.clustering.points import unit_vectors
 from clustercal.config import read_config
+from clustercal.counting.points import unit_vectors
 from clustercal.files import shipped_root
 from clustercal.measure import read_settings
 from tests.cones import BOOST, LN_A, TRUE_LN_A, default_posterior, measure_cone, summarise

@@ -1,0 +1,264 @@
+"""Exact pair counts in bins of transverse and line-of-sight separation.
+
+For points at distances chi_1 and chi_2, pi = |chi_1 - chi_2| and R^2 = chord^2 chi_1 chi_2.
+Bins are too many, and tracers too sparse, for cells to be counted whole. So each pair that the
+tree cannot rule out is given its place in a histogram, a leaf at a time, in float64.
+"""
+
+from math import isqrt
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clustercal.arrays import BoolArray, FloatArray
+from clustercal.compiled import compiled, inlined
+from clustercal.counting.deep_tree import DISTANCE, FAR, NEAR, SAMPLE, DeepTree
+from clustercal.counting.jackknife import PatchSums
+from clustercal.counting.lanes import (
+    WIDTH,
+    absolute,
+    aligned_zeros,
+    bits_below,
+    first_lane,
+    larger,
+    load,
+    spread,
+    sqrt,
+    squared_distances,
+    store,
+    store_indices,
+    where_below,
+)
+from clustercal.counting.tasks import sum_over_patches
+from clustercal.counting.tree import RADIUS, TWIG_SIZE, WEIGHT, X, Y, Z, groups_of, next_patch
+from clustercal.counting.workers import Workers
+
+_SLACK = 1 + 1e-12  # so that rounding rules out no pair that the exact test would keep
+_CACHED_VALUES = 8192
+_COPY, _NOWHERE = range(2)
+
+
+class _Tally(NamedTuple):
+    """The bin edges, and working space.
+
+    `histogram` is [sample of a, sample of b, R, pi], flattened, and in several copies, so that one
+    addition need not wait for the last. `offsets` has each lane's copy, and its place beyond them
+    for pairs in no bin. Pairs wait in `places` and `weights`. For each leaf of a twig, `spans`
+    has the first and last bins in R, then in pi, that its pairs with another leaf may fall in.
+    """
+
+    r_squared: FloatArray
+    pi_edges: FloatArray
+    histogram: FloatArray
+    offsets: FloatArray
+    spans: NDArray[np.uint32]
+    places: NDArray[np.uint32]
+    weights: FloatArray
+
+
+def count_cylinders(
+    a: DeepTree, b: DeepTree, r_edges: FloatArray, pi_edges: FloatArray, workers: Workers
+) -> PatchSums:
+    """Count ordered pairs in bins [low, high), with shape [patch, sample of a, of b, R, pi].
+
+    When `a` is `b`, each pair counts in both orders. The first of `r_edges` must be above 0.
+    """
+    if a.sky.size < b.sky.size:  # the denser catalogue has the smaller leaves: it takes the lanes
+        sums = count_cylinders(b, a, r_edges, pi_edges, workers)
+        return PatchSums(sums.inside.swapaxes(1, 2), sums.crossing.swapaxes(1, 2))
+    shape = (*a.weight.shape, b.weight.shape[1], len(r_edges) - 1, len(pi_edges) - 1)
+    n_bins, lanes = int(np.prod(shape[1:])), np.arange(WIDTH)
+    # Every copy is read once for each two patches, which must not cost more than their pairs.
+    pairs_of_patches = a.sky.size * b.sky.size // shape[0] ** 2
+    copies = int(np.clip(min(pairs_of_patches // 20, _CACHED_VALUES) // n_bins, 1, WIDTH))
+
+    def count_from(first: int, last: int, sums: FloatArray, touched: BoolArray) -> None:
+        bins = _Tally(
+            np.square(r_edges, dtype=np.float64),
+            np.array(pi_edges, np.float64),
+            np.zeros(copies * n_bins + WIDTH),
+            np.array([lanes % copies * n_bins, copies * n_bins + lanes], np.float64),
+            np.zeros((4, WIDTH), np.uint32),
+            np.zeros((TWIG_SIZE, WIDTH), np.uint32),
+            aligned_zeros(TWIG_SIZE),
+        )
+        _count_patches(a, b, a is b, first, last, bins, sums, touched)
+
+    sums = sum_over_patches(count_from, shape[0], n_bins, isqrt(a.sky.size * b.sky.size), workers)
+    inside, crossing = sums.inside.reshape(shape), sums.crossing.reshape(shape)
+    if a is b:
+        return PatchSums(inside + inside.swapaxes(1, 2), crossing + crossing.swapaxes(1, 2))
+    return PatchSums(inside, crossing)
+
+
+@compiled
+def _count_patches(
+    a: DeepTree,
+    b: DeepTree,
+    auto: bool,
+    first: int,
+    last: int,
+    bins: _Tally,
+    sums: FloatArray,
+    touched: BoolArray,
+) -> None:
+    """Add the pairs between some patches of `a` and all of `b`; if `auto`, in one order only."""
+    histogram, n_bins = bins.histogram, sums.shape[2]
+    nearest = np.inf
+    for q in range(len(b.patches)):
+        nearest = min(nearest, b.patches[q, NEAR])
+    for p in range(first, last):
+        here = a.sky.patches[p]
+        if here.n_points == 0:
+            continue
+        chord = np.sqrt(bins.r_squared[-1] * _SLACK / (a.patches[p, NEAR] * nearest))
+        q = p - 1 if auto else -1
+        while True:
+            q = next_patch(b.sky, q + 1, here, chord)
+            if q < 0:
+                break
+            there = b.sky.patches[q]
+            if _apart(here, a.patches[p], there, b.patches[q], bins):
+                continue
+            for i in range(here.first_twig, here.first_twig + groups_of(TWIG_SIZE, here.n_points)):
+                end = there.first_twig + groups_of(TWIG_SIZE, there.n_points)
+                for j in range(i if auto and p == q else there.first_twig, end):
+                    if not _apart(a.sky.twigs[i], a.twigs[i], b.sky.twigs[j], b.twigs[j], bins):
+                        _count_twigs(a, i, b, j, auto and i == j, bins)
+            touched[p] = touched[q] = True
+            for start in range(n_bins, len(histogram) - WIDTH, n_bins):
+                _move(histogram[start:], histogram[:n_bins], 0.0)
+            if p != q:
+                _move(histogram, sums[q, 1], 1.0)
+            _move(histogram, sums[p, int(p != q)], 0.0)
+
+
+@inlined
+def _move(source: FloatArray, target: FloatArray, kept: float) -> None:
+    """Add the first values of `source` to `target`, and keep a multiple of them."""
+    for k in range(len(target)):
+        target[k] += source[k]
+        source[k] *= kept
+
+
+@inlined
+def _apart(
+    a: np.record, span_a: FloatArray, b: np.record, span_b: FloatArray, bins: _Tally
+) -> bool:
+    """Say whether two cells surely have no pair in any bin."""
+    dx, dy, dz = a.x - b.x, a.y - b.y, a.z - b.z
+    gap = np.sqrt(dx * dx + dy * dy + dz * dz) - a.radius - b.radius
+    if gap * abs(gap) * span_a[NEAR] * span_b[NEAR] > bins.r_squared[-1] * _SLACK:
+        return True
+    return max(span_a[NEAR] - span_b[FAR], span_b[NEAR] - span_a[FAR]) >= bins.pi_edges[-1]
+
+
+@inlined
+def _count_twigs(a: DeepTree, i: int, b: DeepTree, j: int, same: bool, bins: _Tally) -> None:
+    """Add two twigs' pairs to the histogram, taking each leaf of `a` with all the leaves of `b`."""
+    twig_a, twig_b = a.sky.twigs[i], b.sky.twigs[j]
+    cells_a, cells_b = a.sky.leaves, b.sky.leaves
+    widest, deepest = spread(bins.r_squared[-1] * _SLACK), spread(bins.pi_edges[-1])
+    near_b, far_b = load(b.leaves, 2 * j + NEAR), load(b.leaves, 2 * j + FAR)
+    occupied = (1 << groups_of(WIDTH, twig_b.n_points)) - 1
+    for n in range(groups_of(WIDTH, twig_a.n_points)):
+        x, y, z = cells_a[5 * i + X, n], cells_a[5 * i + Y, n], cells_a[5 * i + Z, n]
+        radius = spread(cells_a[5 * i + RADIUS, n])
+        near, far = spread(a.leaves[2 * i + NEAR, n]), spread(a.leaves[2 * i + FAR, n])
+        chord = sqrt(squared_distances(cells_b, 5 * j, x, y, z))
+        extent = radius + load(cells_b, 5 * j + RADIUS)
+        least_square = (chord - extent) * absolute(chord - extent) * near * near_b
+        least_pi = larger(near - far_b, near_b - far)
+        close = occupied & bits_below(least_square, widest) & bits_below(least_pi, deepest)
+        if same:
+            close &= -1 << n  # each pair of leaves once
+        if not close:
+            continue
+        most_square = (chord + extent) * (chord + extent) * far * far_b
+        _span(
+            bins.r_squared,
+            least_square * spread(1 / _SLACK),
+            most_square * spread(_SLACK),
+            0,
+            bins.spans,
+        )
+        _span(bins.pi_edges, least_pi, larger(far - near_b, far_b - near), 2, bins.spans)
+        waiting = 0
+        while close:
+            m = first_lane(close)
+            close &= close - 1
+            leaf = twig_b.first_leaf + m
+            distances = load(b.points, 2 * leaf + DISTANCE)
+            gap = sqrt(squared_distances(b.sky.points, 4 * leaf, x, y, z)) - radius
+            chosen = (1 << min(twig_b.n_points - WIDTH * m, WIDTH)) - 1
+            chosen &= bits_below(gap * absolute(gap) * near * distances, widest)
+            chosen &= bits_below(larger(near - distances, distances - far), deepest)
+            share = 0.5 if same and m == n else 1.0  # a leaf with itself gives both orders
+            waiting = _place(a, twig_a.first_leaf + n, b, leaf, m, chosen, share, waiting, bins)
+        for row in range(waiting):
+            for lane in range(WIDTH):
+                bins.histogram[bins.places[row, lane]] += bins.weights[row, lane]
+
+
+@inlined
+def _span(edges: FloatArray, least: Any, most: Any, row: int, spans: NDArray[np.uint32]) -> None:
+    """Write the first and last bins that each lane's range of values may fall in, as two rows."""
+    first = last = spread(0.0)
+    for e in range(1, len(edges) - 1):
+        first = where_below(least, spread(edges[e]), first, first + spread(1.0))
+        last = where_below(most, spread(edges[e]), last, last + spread(1.0))
+    store_indices(spans, row, first)
+    store_indices(spans, row + 1, last)
+
+
+@inlined
+def _place(
+    a: DeepTree,
+    leaf_a: int,
+    b: DeepTree,
+    leaf_b: int,
+    lane: int,
+    chosen: int,
+    share: float,
+    waiting: int,
+    bins: _Tally,
+) -> int:
+    """Queue the pairs of a leaf with the `chosen` points of another; return the queue's length."""
+    r_squared, pi_edges, spans = bins.r_squared, bins.pi_edges, bins.spans
+    n_r, n_pi = len(r_squared) - 1, len(pi_edges) - 1
+    first_r, last_r, first_pi, last_pi = (
+        spans[0, lane],
+        spans[1, lane],
+        spans[2, lane],
+        spans[3, lane],
+    )
+    distances = load(a.points, 2 * leaf_a + DISTANCE)
+    weights = load(a.sky.points, 4 * leaf_a + WEIGHT) * spread(share)
+    start = load(a.points, 2 * leaf_a + SAMPLE) * spread(b.weight.shape[1] * n_r * n_pi)
+    start = start + load(bins.offsets, _COPY) + spread(first_r * n_pi + first_pi)
+    nowhere, one, stride = load(bins.offsets, _NOWHERE), spread(1.0), spread(n_pi)
+    per_sample = spread(n_r * n_pi)
+    r_low, r_high = spread(r_squared[0]), spread(r_squared[n_r])
+    pi_low, pi_high = spread(pi_edges[0]), spread(pi_edges[n_pi])
+    others, more = b.sky.points[4 * leaf_b :], b.points[2 * leaf_b :]
+    while chosen:
+        k = np.uint64(first_lane(chosen))
+        chosen &= chosen - 1
+        distance = spread(more[DISTANCE, k])
+        squares = squared_distances(
+            a.sky.points, 4 * leaf_a, others[X, k], others[Y, k], others[Z, k]
+        )
+        squares = squares * (distances * distance)
+        pi = absolute(distances - distance)
+        place = start + spread(more[SAMPLE, k]) * per_sample
+        for e in range(first_r, last_r):
+            place = where_below(squares, spread(r_squared[1:][e]), place, place + stride)
+        for e in range(first_pi, last_pi):
+            place = where_below(pi, spread(pi_edges[1:][e]), place, place + one)
+        place = where_below(squares, r_low, nowhere, where_below(squares, r_high, place, nowhere))
+        place = where_below(pi, pi_low, nowhere, where_below(pi, pi_high, place, nowhere))
+        store_indices(bins.places, waiting, place)
+        store(bins.weights, waiting, weights * spread(others[WEIGHT, k]))
+        waiting += 1
+    return waiting

@@ -1,0 +1,209 @@
+"""The Landy-Szalay estimate of w(theta), with its jackknife realisations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from clustercal.arrays import ARCMIN, BoolArray, FloatArray
+from clustercal.counting.counting import PairCounts, count_pairs
+from clustercal.counting.engines import load_engine
+from clustercal.counting.jackknife import PatchSums, dropped_fraction
+from clustercal.counting.limits import check_size
+from clustercal.counting.points import Points
+from clustercal.counting.splitting import group_count
+from clustercal.counting.workers import available_workers
+from clustercal.errors import InputError
+
+_ROUNDING = 1e-11  # what is left of a sum, at most, when all its terms are subtracted
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """The correlation functions of some pairs of samples.
+
+    Attributes
+    ----------
+    w
+        Shape (n_pairs, n_theta).
+    pairs
+        The weighted number of distinct pairs of clusters, DD, with the same shape.
+    realisations
+        w with each patch left out, with shape (n_patches, n_pairs, n_theta).
+    random_share
+        The fraction of all pairs of randoms that lies in each bin, with the shape of `w`.
+    influence
+        What each patch adds to w, with the shape of `realisations`. Each pair counts once in all.
+    """
+
+    w: FloatArray
+    pairs: FloatArray
+    realisations: FloatArray
+    random_share: FloatArray
+    influence: FloatArray
+
+
+def estimate_wtheta(
+    clusters: Sequence[Points],
+    randoms: Sequence[Points],
+    pairs: Sequence[tuple[int, int]],
+    edges: FloatArray,
+    centres: FloatArray,
+    *,
+    names: Sequence[str],
+    engine: str = "fast",
+    method: str = "corrected",
+    served: Sequence[int] | None = None,
+    comm: Any = None,
+) -> Estimate:
+    """Measure w(theta) for pairs of cluster samples.
+
+    Parameters
+    ----------
+    clusters, randoms
+        One of each per sample. Samples may share randoms, by giving the same object.
+    pairs
+        The samples to correlate, counted from 0.
+    edges
+        Of the angular bins [low, high), in radians.
+    centres
+        Of the jackknife patches, from `patch_centres`.
+    names
+        Of the samples, for error messages.
+    engine
+        ``fast`` or ``treecorr``.
+    method
+        The jackknife: ``corrected`` or ``simple``.
+    served
+        The number of clusters that each sample's randoms stand for, if that includes clusters
+        not given here, such as other slices'. It decides whether the randoms are split.
+    comm
+        An mpi4py communicator. Every rank gives the same arguments and gets the same result.
+    """
+    edges = np.asarray(edges, np.float64)
+    used = sorted({sample for pair in pairs for sample in pair})
+    check_size(len(centres), len(used), len(edges) - 1)
+    _check_edges(edges)
+    dropped = dropped_fraction(method, len(centres))
+    for i in used:
+        _check_points(clusters[i], "clusters", names[i])
+        _check_points(randoms[i], "randoms", names[i])
+
+    if served is None:
+        samples = list(zip(clusters, randoms, strict=True))
+        served = [sum(len(d.ra) for d, r in samples if r is own) for own in randoms]
+    groups = {clusters[i]: 1 for i in used}
+    groups |= {randoms[i]: group_count(len(randoms[i].ra), served[i]) for i in used}
+    terms = [
+        [(first[i], second[j]) for first in (clusters, randoms) for second in (clusters, randoms)]
+        for i, j in pairs
+    ]
+    wanted = [term for four in terms for term in four]
+    counts = count_pairs(
+        wanted, groups, edges, centres, load_engine(engine), available_workers(comm)
+    )
+
+    w = np.empty((1 + len(centres), len(pairs), len(edges) - 1))
+    n_pairs, random_share = np.empty((2, *w.shape[1:]))
+    influence = np.empty_like(w[1:])
+    for k, (i, j) in enumerate(pairs):
+        four = [counts[term] for term in terms[k]]
+        label = names[i] if i == j else f"{names[i]} with {names[j]}"
+        _check_counts(four, dropped, edges, label)
+        dd, dr, rd, rr = (normalised(term, dropped) for term in four)
+        w[:, k], random_share[k] = landy_szalay(dd, dr, rd, rr), rr[0]
+        influence[:, k] = _influence(four)
+        n_pairs[k] = four[0].binned.total() / (2 if clusters[i] is clusters[j] else 1)
+    return Estimate(w[0], n_pairs, w[1:], random_share, influence)
+
+
+def landy_szalay(dd: FloatArray, dr: FloatArray, rd: FloatArray, rr: FloatArray) -> FloatArray:
+    """Return w from pair counts, each divided by its sum over all separations.
+
+    Notes
+    -----
+    Baxter et al. (2016), Eq. 6.
+    """
+    return (dd - dr - rd) / rr + 1
+
+
+def normalised(counts: PairCounts, dropped: float) -> FloatArray:
+    """Return the fraction of pairs in each bin: for the whole sky, then without each patch."""
+    binned, possible = (
+        np.vstack([sums.total()[np.newaxis], sums.without_each_patch(dropped)])
+        for sums in (counts.binned, counts.possible)
+    )
+    return binned / possible
+
+
+def emptied(sums: PatchSums, dropped: float) -> BoolArray:
+    """Say which sums are left with no pairs without each patch."""
+    return sums.without_each_patch(dropped) <= _ROUNDING * sums.total()
+
+
+def _influence(four: Sequence[PairCounts]) -> FloatArray:
+    """Return the first-order change in w from each patch, given DD, DR, RD and RR.
+
+    A patch owns half of each pair that crosses its border, but all of its points, which set the
+    mean density.
+    """
+    shares, changes = [], []
+    for binned, possible in ((term.binned, term.possible) for term in four):
+        shares.append(share := binned.total() / possible.total())
+        own = (
+            binned.inside + binned.crossing / 2 - share * (2 * possible.inside + possible.crossing)
+        )
+        changes.append(own / possible.total())
+    (dd, dr, rd, rr), (d_dd, d_dr, d_rd, d_rr) = shares, changes
+    return (d_dd - d_dr - d_rd - (dd - dr - rd) * d_rr / rr) / rr
+
+
+def _check_edges(edges: FloatArray) -> None:
+    if not (edges[0] > 0 and np.all(np.diff(edges) > 0) and edges[-1] <= np.pi * (1 + 1e-12)):
+        raise InputError(
+            f"Angular bins from {edges[0] / ARCMIN:g}' to {edges[-1] / ARCMIN:g}': the edges must "
+            "rise, from above 0 to at most 180 degrees. Change [bins] theta_min or theta_max."
+        )
+
+
+def _check_points(points: Points, kind: str, name: str) -> None:
+    columns = (points.ra, points.dec, points.weight)
+    if any(np.shape(column) != (len(points.ra),) for column in columns):
+        raise InputError(f"{name}: the {kind} need one RA, one Dec and one weight each.")
+    if not all(np.isfinite(column).all() for column in columns) or np.any(points.weight < 0):
+        raise InputError(
+            f"{name}: some {kind} have a negative weight, or a position or weight that is not "
+            "finite. Remove those rows."
+        )
+    if not points.weight.any():
+        raise InputError(
+            f"{name} has no {kind}{' of positive weight' if len(points.ra) else ''}. "
+            "Widen or remove that bin in [bins]."
+        )
+
+
+def _check_counts(
+    four: Sequence[PairCounts], dropped: float, edges: FloatArray, label: str
+) -> None:
+    """Refuse DD, DR, RD and RR counts that would divide by zero."""
+    rr = four[-1]
+
+    def angles(k: int) -> str:
+        return f"angular bin {k + 1} ({edges[k] / ARCMIN:.4g}' to {edges[k + 1] / ARCMIN:.4g}')"
+
+    if len(empty := np.flatnonzero(rr.binned.total() <= 0)):
+        raise InputError(
+            f"{label}: {angles(empty[0])} has no random pairs. Use more randoms, or change "
+            "[bins] theta_min, theta_max or n_theta."
+        )
+    if len(lost := np.argwhere(emptied(rr.binned, dropped))):
+        raise InputError(
+            f"{label}: without jackknife patch {int(lost[0, 0]) + 1}, {angles(int(lost[0, 1]))} "
+            "has no random pairs. Use more randoms, or wider angular bins."
+        )
+    if any(emptied(term.possible, dropped).any() for term in four):
+        raise InputError(
+            f"{label}: too few clusters, or all in one jackknife patch, so that no pair is left "
+            "when a patch is removed. Widen or remove that bin in [bins]."
+        )

@@ -1,0 +1,234 @@
+"""Points arranged in three levels of bounding spheres: patches, twigs and leaves.
+
+A leaf holds up to WIDTH points and a twig up to WIDTH leaves, so that either fills one SIMD
+vector. Only the last twig of a patch, and the last leaf of that twig, may be partly empty.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clustercal.arrays import FloatArray, IntArray
+from clustercal.compiled import compiled, inlined
+from clustercal.counting.lanes import (
+    WIDTH,
+    aligned_zeros,
+    bits_below,
+    first_lane,
+    least,
+    load,
+    spread,
+    squared_distances,
+)
+from clustercal.counting.nearest import PatchArray, nearest_centres
+from clustercal.counting.ordering import order_into_cells
+from clustercal.counting.points import Points, blocks, select_rows, unit_vectors
+from clustercal.counting.workers import Workers
+
+TWIG_SIZE = WIDTH * WIDTH
+X, Y, Z, WEIGHT, RADIUS = range(5)
+Spheres = NDArray[np.void]
+_SPHERE = np.dtype(
+    [(name, np.float64) for name in ("x", "y", "z", "radius", "weight", "squared_weight")]
+    + [(name, np.int64) for name in ("n_points", "first_leaf", "first_twig")]
+)
+_MARGIN = 1e-14  # added to each radius; it exceeds the rounding error of any distance
+_POINTS_PER_TASK = 1 << 15
+
+
+class Tree(NamedTuple):
+    """One catalogue, ready for counting.
+
+    Attributes
+    ----------
+    patches, twigs
+        One record each.
+    leaves
+        Five rows for each twig, with a lane for each leaf: X, Y, Z, WEIGHT and RADIUS.
+    points
+        Four rows for each leaf, with a lane for each point. Spare lanes have no weight.
+    bounds
+        The patches again, WIDTH at a time, in four rows: X, Y, Z and radius; NaN if empty.
+    """
+
+    patches: Spheres
+    twigs: Spheres
+    leaves: FloatArray
+    points: FloatArray
+    bounds: FloatArray
+
+    @property
+    def size(self) -> int:
+        """The number of points."""
+        return int(self.patches["n_points"].sum())
+
+    @property
+    def weight(self) -> FloatArray:
+        """The sum of the weights in each patch."""
+        return self.patches["weight"]
+
+    @property
+    def squared_weight(self) -> FloatArray:
+        """The sum of the squared weights in each patch."""
+        return self.patches["squared_weight"]
+
+
+def build_tree(points: Points, centres: FloatArray, workers: Workers, height: float = 0.0) -> Tree:
+    """Divide points among the patches, and each patch into twigs and leaves.
+
+    Points that are sorted by distance may give a `height`, as for `order_into_cells`.
+    """
+    n_patches, pieces = len(centres), blocks(len(points.ra))
+    patch = nearest_centres(points, centres, workers)
+    sizes = np.array([np.bincount(patch[rows], minlength=n_patches) for rows in pieces], np.int64)
+    sizes = sizes.reshape(len(pieces), n_patches)
+
+    patches = np.zeros(n_patches, _SPHERE)
+    patches["n_points"] = n_points = sizes.sum(axis=0)
+    n_leaves, n_twigs = -(-n_points // WIDTH), -(-n_points // TWIG_SIZE)
+    patches["first_leaf"] = np.cumsum(n_leaves) - n_leaves
+    patches["first_twig"] = np.cumsum(n_twigs) - n_twigs
+    tree = Tree(
+        patches,
+        np.zeros(n_twigs.sum(), _SPHERE),
+        aligned_zeros(5 * n_twigs.sum()),
+        aligned_zeros(4 * n_leaves.sum()),
+        aligned_zeros(4 * -(-n_patches // WIDTH)),
+    )
+    # Until its patch is arranged, each point is a row (x, y, z, weight) in the same memory.
+    table = tree.points.reshape(-1, 4)
+    places = np.cumsum(sizes, axis=0) - sizes + WIDTH * patches["first_leaf"]
+
+    def deal(i: int) -> None:
+        piece = select_rows(points, pieces[i])
+        weight = np.array(piece.weight, np.float64)
+        _deal(unit_vectors(piece), weight, patch[pieces[i]], places[i], table)
+
+    def arrange(part: slice) -> None:
+        largest = n_points[part].max()
+        keys, copy = np.empty(largest, np.int64), np.empty((largest, 4))
+        stack = np.empty((64, 2), np.int64)
+        _arrange(tree, patches[part], axes[part], height, table, keys, copy, stack)
+
+    axes = _sky_axes(np.asarray(centres, np.float64))
+    workers.map_here(deal, range(len(pieces)))
+    step = -(-n_patches * _POINTS_PER_TASK // max(len(patch), 1))
+    workers.map_here(arrange, blocks(n_patches, step))
+    bounds = np.full((len(tree.bounds) // 4 * WIDTH, 4), np.nan)
+    bounds[:n_patches] = np.column_stack([patches[name] for name in ("x", "y", "z", "radius")])
+    bounds[:n_patches][n_points == 0] = np.nan
+    tree.bounds[:] = bounds.reshape(-1, WIDTH, 4).transpose(0, 2, 1).reshape(-1, WIDTH)
+    return tree
+
+
+@inlined
+def next_patch(tree: Tree, start: int, sphere: np.record, chord: float) -> int:
+    """Return the first patch from `start` on that comes within a chord of a sphere, or -1."""
+    wanted = -1 << start % WIDTH
+    for group in range(start // WIDTH, len(tree.bounds) // 4):
+        reach = load(tree.bounds, 4 * group + 3) + spread(sphere.radius + chord)
+        squares = squared_distances(tree.bounds, 4 * group, sphere.x, sphere.y, sphere.z)
+        near = wanted & bits_below(squares, reach * reach)
+        if near:
+            return WIDTH * group + first_lane(near)
+        wanted = -1
+    return -1
+
+
+def _sky_axes(centres: FloatArray) -> FloatArray:
+    """Return two perpendicular directions along the sky at each centre."""
+    across = np.cross(centres, np.eye(3)[np.abs(centres).argmin(axis=1)])
+    across /= np.linalg.norm(across, axis=1, keepdims=True)
+    return np.ascontiguousarray(np.stack([across, np.cross(centres, across)], axis=1))
+
+
+@inlined
+def groups_of(size: int, n_points: int) -> int:
+    """Return the number of leaves or twigs that hold so many points."""
+    return (n_points + size - 1) // size
+
+
+@compiled
+def _deal(
+    xyz: FloatArray, weight: FloatArray, patch: PatchArray, place: IntArray, table: FloatArray
+) -> None:
+    for i in range(len(patch)):
+        row = place[patch[i]]
+        place[patch[i]] += 1
+        table[row, X], table[row, Y], table[row, Z] = xyz[X, i], xyz[Y, i], xyz[Z, i]
+        table[row, WEIGHT] = weight[i]
+
+
+@compiled
+def _arrange(
+    tree: Tree,
+    patches: Spheres,
+    axes: FloatArray,
+    height: float,
+    table: FloatArray,
+    order: IntArray,
+    copy: FloatArray,
+    stack: IntArray,
+) -> None:
+    """Put the points of some patches into leaves, and bound the leaves, twigs and patches."""
+    for p in range(len(patches)):
+        patch, n_points = patches[p], patches[p].n_points
+        if n_points == 0:
+            continue
+        for i in range(n_points):
+            for column in range(4):
+                copy[i, column] = table[WIDTH * patch.first_leaf + i, column]
+            patch.squared_weight += copy[i, WEIGHT] * copy[i, WEIGHT]
+        order_into_cells(copy, n_points, axes[p], height, order, stack)
+        n_twigs = groups_of(TWIG_SIZE, n_points)
+        for t in range(n_twigs):
+            twig = tree.twigs[patch.first_twig + t]
+            twig.first_twig, twig.first_leaf = patch.first_twig + t, patch.first_leaf + WIDTH * t
+            twig.n_points = min(n_points - TWIG_SIZE * t, TWIG_SIZE)
+            for lane in range(groups_of(WIDTH, twig.n_points)):
+                _fill_leaf(tree, twig, lane, copy, order, TWIG_SIZE * t + WIDTH * lane)
+            _bound(twig, tree.leaves)
+        _bound(patch, tree.leaves)
+
+
+@inlined
+def _fill_leaf(
+    tree: Tree, twig: np.record, lane: int, copy: FloatArray, order: IntArray, start: int
+) -> None:
+    """Write the points `order[start:]` into one leaf of a twig, and bound them."""
+    points, leaves = tree.points, tree.leaves
+    row, top = 4 * (twig.first_leaf + lane), 5 * twig.first_twig
+    size = min(twig.n_points - WIDTH * lane, WIDTH)
+    weight = 0.0
+    for i in range(WIDTH):
+        source = order[start + min(i, size - 1)]  # spare lanes repeat the last position
+        for axis in range(3):
+            points[row + axis, i] = copy[source, axis]
+        points[row + WEIGHT, i] = copy[source, WEIGHT] if i < size else 0.0
+        weight += points[row + WEIGHT, i]
+    for axis in range(3):
+        values = load(points, row + axis)
+        leaves[top + axis, lane] = (least(values) - least(spread(0.0) - values)) / 2
+    x, y, z = leaves[top + X, lane], leaves[top + Y, lane], leaves[top + Z, lane]
+    farthest = -least(spread(0.0) - squared_distances(points, row, x, y, z))
+    leaves[top + RADIUS, lane], leaves[top + WEIGHT, lane] = np.sqrt(farthest) + _MARGIN, weight
+
+
+@compiled
+def _bound(sphere: np.record, leaves: FloatArray) -> None:
+    """Set the centre, radius and weight of a twig or patch from those of its leaves."""
+    n_leaves = groups_of(WIDTH, sphere.n_points)
+    for leaf in range(n_leaves):
+        top, lane = 5 * (sphere.first_twig + leaf // WIDTH), leaf % WIDTH
+        sphere.x += leaves[top + X, lane] / n_leaves
+        sphere.y += leaves[top + Y, lane] / n_leaves
+        sphere.z += leaves[top + Z, lane] / n_leaves
+        sphere.weight += leaves[top + WEIGHT, lane]
+    for leaf in range(n_leaves):
+        top, lane = 5 * (sphere.first_twig + leaf // WIDTH), leaf % WIDTH
+        dx = leaves[top + X, lane] - sphere.x
+        dy = leaves[top + Y, lane] - sphere.y
+        dz = leaves[top + Z, lane] - sphere.z
+        reach = np.sqrt(dx * dx + dy * dy + dz * dz) + leaves[top + RADIUS, lane]
+        sphere.radius = max(sphere.radius, reach)

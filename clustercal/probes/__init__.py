@@ -1,1 +1,0 @@
-"""One file for each statistic: its prediction and its analytic covariance."""

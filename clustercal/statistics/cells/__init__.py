@@ -1,0 +1,1 @@
+"""Counts of clusters in equal-area cells on the sky."""

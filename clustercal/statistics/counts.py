@@ -1,0 +1,190 @@
+"""The number of clusters in each sample, and its sample variance over a whole footprint."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.polynomial.legendre import legvander
+from scipy.special import spherical_jn
+
+from clustercal.arrays import FloatArray, IntArray
+from clustercal.cosmology.universe import GROWTH_WAVENUMBER, HUBBLE_DISTANCE, Universe
+from clustercal.data import Patches, Sample
+from clustercal.errors import InputError
+from clustercal.parts import Context, Point, option
+from clustercal.selection.binning import require_filled
+from clustercal.selection.population import Clusters
+from clustercal.statistics.base import Statistic
+from clustercal.statistics.projection import cluster_wtheta, redshift_range
+
+# Shorter waves add about 1% to the variance of a slice 200 Mpc deep.
+_K_MAX = 0.11  # 1 / Mpc
+_PHASE_STEP = 0.5
+_PAIR_BINS = 8192
+
+
+@dataclass(frozen=True, eq=False)
+class VariancePlan:
+    """The part of `survey_variance` that no cosmology changes.
+
+    Distances are fractions `edges` of that to `z[-1]`, and wavenumbers are `phase` over it.
+    `bessel` is indexed [multipole, phase, cell], and the cumulative windows `below` [slice, z].
+    """
+
+    slice_of: IntArray
+    z: FloatArray
+    below: FloatArray
+    edges: FloatArray
+    phase: FloatArray
+    bessel: FloatArray
+    multipole_weight: FloatArray
+
+
+def footprint_power(area: float, patches: Patches | None, highest: int) -> FloatArray:
+    """Return the mean of P_l(cos theta) over all pairs of points in the footprint, from l = 0.
+
+    The footprint is taken as equal discs about the patches' centres, or else as one disc.
+    """
+    ra, dec = (patches.ra, patches.dec) if patches else np.zeros((2, 1))
+    centres = np.array([np.cos(dec) * np.cos(ra), np.cos(dec) * np.sin(ra), np.sin(dec)])
+    angles = np.arccos(np.clip(centres.T @ centres, -1, 1))
+    pairs = np.bincount(np.rint(angles.ravel() * (_PAIR_BINS / np.pi)).astype(int))
+    between = pairs @ legvander(np.cos(np.arange(len(pairs)) * np.pi / _PAIR_BINS), highest)
+
+    height = area / len(ra) / (2 * np.pi)
+    legendre = np.append(1.0, legvander(1 - height, highest + 1))
+    disc = (legendre[:-2] - legendre[2:]) / ((2 * np.arange(highest + 1) + 1) * height)
+    return between / pairs.sum() * disc**2
+
+
+def plan_variance(samples: Sequence[Sample], area: float, patches: Patches | None) -> VariancePlan:
+    """Plan for the slices of these samples, over a footprint of `area` steradians."""
+    z = np.linspace(0, redshift_range([each.window for each in samples])[1], 1025)
+    slices, slice_of = np.unique([each.slice_index for each in samples], return_inverse=True)
+    share = np.eye(len(slices))[slice_of].T * [each.count for each in samples]
+    below = share @ [each.window.cumulative(z) for each in samples] / share.sum(1, keepdims=True)
+
+    usual_distance = 1.25 * HUBBLE_DISTANCE / 0.7 * np.log1p(z[-1])
+    reach = _K_MAX * usual_distance
+    phase = np.arange(_PHASE_STEP, reach, 2 * _PHASE_STEP)
+    edges = np.linspace(0, 1.02, int(reach / _PHASE_STEP))
+
+    # The angular spectrum is smooth, so a few multipoles stand for all.
+    every = np.arange(int(reach) + 1)
+    multipoles = np.unique(np.append(0, np.geomspace(1, every[-1], 28).round()))
+    power = (2 * every + 1) / (4 * np.pi) * footprint_power(area, patches, every[-1])
+    weight = [power @ np.interp(every, multipoles, multipoles == each) for each in multipoles]
+
+    x = np.outer(phase, (edges[1:] + edges[:-1]) / 2)
+    fine = np.arange(0, x.max() + 0.1, 0.05)
+    bessel = [np.interp(x, fine, spherical_jn(int(each), fine)) for each in multipoles]
+    return VariancePlan(slice_of, z, below, edges, phase, np.array(bessel), np.array(weight))
+
+
+def survey_variance(plan: VariancePlan, universe: Universe) -> FloatArray:
+    """Return the covariance of the slices' mean contrasts, indexed [term, slice, term, slice].
+
+    The terms are density and velocity: a sample's contrast is b times the first plus the second.
+
+    Notes
+    -----
+    It is the sum over l of (2l + 1) / (4 pi) `footprint_power` C_l, where C_l is 2 / pi times the
+    integral of k^2 P(k) F_l(k) F'_l(k) dk, with linear P(k) and no Limber approximation. F_l is
+    the integral of W D j_l(k chi) dz for density, and of -W D f j_l''(k chi) dz for velocity.
+    """
+    chi = universe.distance(plan.z)
+    edges, k = plan.edges * chi[-1], plan.phase / chi[-1]
+    z = np.interp((edges[1:] + edges[:-1]) / 2, chi, plan.z)
+    power = universe.power(np.append(k, GROWTH_WAVENUMBER), plan.z[:1])[0]
+    growth = np.sqrt(universe.power(np.array([GROWTH_WAVENUMBER]), z)[:, 0] / power[-1])
+    density = np.array([np.diff(np.interp(edges, chi, each)) for each in plan.below]) * growth
+
+    # By parts, the two derivatives move from the Bessel function to the window.
+    bend = np.diff(density * universe.growth_rate(z), 2, prepend=0, append=0)
+    transforms = plan.bessel @ np.concatenate([density, -bend]).T
+    transforms[..., len(density) :] /= (2 * np.sin(k * edges[1] / 2)[:, np.newaxis]) ** 2
+
+    weight = np.outer(plan.multipole_weight, 2 / np.pi * k**2 * power[:-1] * (k[1] - k[0]))
+    transforms = transforms.reshape(weight.size, -1)
+    return ((transforms.T * weight.ravel()) @ transforms).reshape(2 * (2, len(density)))
+
+
+def counts_covariance(variance: FloatArray, slice_of: IntArray, bias: FloatArray) -> FloatArray:
+    """Return the sample covariance of the samples' counts, over the products of their means."""
+    pairs = variance.take(slice_of, -3).take(slice_of, -1)
+    terms = [pairs[..., a, :, b, :] for a in (0, 1) for b in (0, 1)]
+    return cluster_wtheta(terms, bias[..., np.newaxis], bias[..., np.newaxis, :])
+
+
+@dataclass(frozen=True)
+class CountsOptions:
+    """The samples whose counts are used."""
+
+    richness_min: float | None = option(
+        None, "Bins that start below this are left out; unset, 20 for a count of galaxies"
+    )
+    correction: tuple[float, ...] = option(
+        (1.0,), "Factor that corrects the counts, as for miscentring: one, or one for each sample"
+    )
+
+
+class CountsProbe(Statistic):
+    """Predicts the catalogue's rows in each of the samples `kept`, and how their means scatter."""
+
+    Options = CountsOptions
+
+    def __init__(self, context: Context, options: Any = None) -> None:
+        super().__init__(context, options)
+        samples, survey, proxy = self.data.samples, self.data.survey, self.data.proxy
+        lowest = proxy.lowest(self.options.richness_min)
+        self.kept = np.flatnonzero([proxy.describes(x.richness_range[0], lowest) for x in samples])
+        if not len(self.kept):
+            raise InputError(
+                f"Every richness bin starts below richness_min = "
+                f"{lowest:g}, so no counts are left. Lower richness_min."
+            )
+        kept = [samples[index] for index in self.kept]
+        if reason := survey.why_incomplete(self.kept):
+            raise InputError(reason)
+        require_filled([] if survey.completeness else kept, proxy)
+        slices = np.array([each.slice_index for each in kept])
+        weight = np.array([each.mean_weight for each in kept])
+        if not 0.5 < weight.min() <= weight.max() < 2:
+            raise InputError(
+                f"The clusters' weights average {weight.min():.3g} to {weight.max():.3g}, but "
+                "counts take a weight as the number of clusters that a row stands for. Scale them "
+                "to mean that, or measure with [clusters] weight = none."
+            )
+        correction = np.array(self.options.correction)
+        if len(correction) not in (1, len(samples)) or not np.all(abs(correction - 1.25) < 0.75):
+            raise InputError(
+                f"correction must be one factor or {len(samples)}, each between 0.5 and 2. It is "
+                "the true number of clusters over that in the catalogue."
+            )
+        weight = weight * np.broadcast_to(correction, len(samples))[self.kept]
+        # The rows that are counted are the Poisson variable, and each stands for `weight` clusters.
+        self.area = survey.areas(samples[-1].slice_index + 1)[slices] / weight
+        self.observed = np.array([float(each.count) for each in kept])
+        whole = survey.area or float(self.area.max())
+        self.area_variance = (survey.area_error / whole) ** 2
+        self.plan = plan_variance(kept, whole, survey.patches)
+        self.variance = context.per_cosmology(
+            "counts",
+            lambda universe: {"variance": survey_variance(self.plan, universe)},
+            lambda arrays: arrays["variance"],
+            tolerance=0.005,
+            signed=["variance"],
+            batched=True,
+        )
+
+    def predict(self, point: Point, clusters: Clusters) -> FloatArray:
+        """Return the mean counts."""
+        if clusters.density is None:
+            raise InputError("Counts need a forward model of richness. Use richness_mass.")
+        return self.area * clusters.density[..., self.kept]
+
+    def relative_covariance(self, point: Point, clusters: Clusters) -> FloatArray:
+        """Return the covariance from sample variance and the area, over the means' products."""
+        variance, bias = self.variance(point.cosmology), clusters.bias[..., self.kept]
+        return counts_covariance(variance, self.plan.slice_of, bias) + self.area_variance

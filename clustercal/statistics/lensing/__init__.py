@@ -1,0 +1,1 @@
+"""Weak lensing by the clusters: stacked profiles, or the mean masses fitted to them."""

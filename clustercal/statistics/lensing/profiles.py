@@ -1,0 +1,284 @@
+"""Stacked profiles of DeltaSigma, after McClintock et al. (2019)."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.polynomial.hermite_e import hermegauss
+from numpy.polynomial.legendre import leggauss
+
+from clustercal.arrays import Arrays, FloatArray
+from clustercal.cosmology.universe import HUBBLE_DISTANCE, Universe
+from clustercal.data.lensing import BoostFactors, Profiles, inverse_critical_density
+from clustercal.errors import InputError
+from clustercal.halos.profiles import (
+    RADII,
+    Projector,
+    duffy08_concentration,
+    matter_correlation,
+    miscentring,
+    nfw_density,
+    nfw_surface_shape,
+)
+from clustercal.parameters import (
+    BOOST,
+    BOOST_RICHNESS_SLOPE,
+    BOOST_Z_SLOPE,
+    CONCENTRATION,
+    CONCENTRATION_SLOPE,
+    LENSING,
+    LENSING_TRANSITION,
+    MISCENTRED,
+    MULTIPLICATIVE_BIAS,
+    OFFSET,
+    TIDAL,
+    TIDAL_RICHNESS_SLOPE,
+)
+from clustercal.parts import Context, Point, option
+from clustercal.selection.boost import sample_boost, sample_tidal, trend_terms
+from clustercal.selection.population import Clusters, StackHalos
+from clustercal.statistics.base import Statistic
+
+_SQUARE_PARSEC = 1e-12  # Mpc^2
+_PIVOT_MASS = 2e14  # Msun / h
+_DEVIATES, _SHARES = hermegauss(4)
+# d ln b / d ln M. It only shares a stack's mean bias among its halos, so it may be rough.
+_BIAS_SLOPE = 0.36
+_BOOST_SCALES = np.geomspace(0.01, 10, 400)  # Mpc
+# The surrogate's errors in the matter's correlation count for less where no profile reaches.
+_RELEVANCE = 1 / (1 + (RADII / 50) ** 2) ** 2
+
+
+def fit_boost(boost: BoostFactors | None, radii: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Return the smooth boost factor at some radii, and its covariance.
+
+    Notes
+    -----
+    McClintock et al. (2019) take 1 + B0 times the shape of a projected NFW profile of scale Rs.
+    Both are integrated out, B0 exactly and ln Rs on a grid.
+    """
+    if boost is None:
+        return np.ones(len(radii)), np.zeros((len(radii), len(radii)))
+    measured, wanted = (
+        nfw_surface_shape(each / _BOOST_SCALES[:, np.newaxis]) for each in (boost.radius, radii)
+    )
+    weighted = np.linalg.solve(boost.covariance, measured.T).T
+    precision = np.vecdot(weighted, measured)
+    amplitude = weighted @ (boost.value - 1) / precision
+    gain = amplitude**2 * precision / 2
+    chance = np.exp(gain - gain.max())
+    chance /= chance.sum()
+    mean = chance * amplitude @ wanted
+    square = (wanted.T * chance * (amplitude**2 + 1 / precision)) @ wanted
+    return 1 + mean, square - np.outer(mean, mean)
+
+
+def source_distance(universe: Universe, z: FloatArray) -> FloatArray:
+    """Return comoving distances. Beyond the universe's table, dark energy keeps its density."""
+    end = min(universe.z[-1], universe.z_power[-1])
+    inside, (nodes, weights) = np.minimum(z, end), leggauss(8)
+    beyond = end + np.outer(z - inside, nodes + 1) / 2
+    matter = universe.omega_m * (universe.h0 / HUBBLE_DISTANCE) ** 2
+    square = universe.distance_slope(end) ** -2 + matter * ((1 + beyond) ** 3 - (1 + end) ** 3)
+    return universe.distance(inside) + (z - inside) / 2 * (square**-0.5 @ weights)
+
+
+class _Tables(NamedTuple):
+    """What profiles need of a cosmology, indexed [stack, z] and then by `RADII`.
+
+    `r` holds the true comoving radii that the measurement took for `RADII`. `weight` turns xi
+    there into each redshift's part of the density that the measurement would have seen.
+    In a batch of cosmologies each has a first axis of points, and the two constants are columns.
+    """
+
+    r: FloatArray
+    correlation: FloatArray
+    weight: FloatArray
+    mean_density: FloatArray
+    h0: FloatArray
+
+
+@dataclass(frozen=True)
+class ProfileOptions:
+    """The model of the profiles, and the rows that are fitted."""
+
+    r_min: float = option(0.2, "Bins that start below this are left out; physical Mpc")
+    r_max: float = option(30.0, "Bins that end beyond this are left out; physical Mpc")
+    richness_min: float | None = option(
+        None, "Stacks that start below this are left out; unset, 20 for a count of galaxies"
+    )
+    richness_radius: Literal["physical", "comoving"] = option(
+        "physical",
+        "The radius that scales the offsets: physical, as redMaPPer's is, or comoving, as in the "
+        "code of McClintock et al.",
+    )
+
+
+class ProfileProbe(Statistic):
+    """Predicts DeltaSigma as it was measured: in the data's units, for the cosmology they assume.
+
+    `kept` marks the rows within the options' cuts. `covariance` is that of all rows, with the
+    error of the boost factors added.
+    """
+
+    Options = ProfileOptions
+    parameters = (
+        *LENSING,
+        *LENSING_TRANSITION,
+        BOOST,
+        BOOST_RICHNESS_SLOPE,
+        BOOST_Z_SLOPE,
+        TIDAL,
+        TIDAL_RICHNESS_SLOPE,
+    )
+
+    def __init__(self, context: Context, options: Any = None) -> None:
+        super().__init__(context, options)
+        self.rows: Profiles = self.data.require("profiles")
+        if BOOST.key not in context.ranges and any(
+            x.key in context.ranges for x in LENSING_TRANSITION
+        ):
+            raise InputError(
+                "[lensing] transition and transition_slope do nothing without [selection_bias] "
+                "boost. Add that, or remove them."
+            )
+        self.trends = trend_terms(self.data, self.rows.stacks)
+        nodes = [stack.nodes for stack in self.rows.stacks]
+        mean_z = np.array([each.weight @ each.z for each in nodes])
+        variance = np.array([each.weight @ each.z**2 for each in nodes]) - mean_z**2
+        # Two redshifts stand for each stack's, with their mean and variance.
+        self.z = mean_z[:, np.newaxis] + np.outer(np.sqrt(np.abs(variance)), [-1, 1])
+        self.richness = (
+            np.array([each.weight @ each.richness for each in nodes]) / self.data.proxy.unit
+        )
+        self.source_z = np.array([stack.source_z for stack in self.rows.stacks])
+        self.calibration = np.array([stack.calibration for stack in self.rows.stacks])
+
+        # The data's lengths over physical ones.
+        unit = (1 + mean_z) ** self.rows.comoving
+        shrunk = (1 + mean_z) ** (self.options.richness_radius == "comoving")
+        self.richness_radius = (self.richness / 100) ** 0.2 / self.rows.h0 * unit / shrunk
+        distances = self.rows.distance(mean_z), self.rows.distance(self.source_z)
+        self.inverse_critical = inverse_critical_density(mean_z, *distances) * unit**2
+        self.kept = self._within_cuts(unit[self.rows.stack])
+        self._plan_annuli()
+        self.tables = context.per_cosmology(
+            "profiles",
+            self._arrays,
+            self._tables,
+            z_max=self.z.max(),
+            tolerance={"correlation": 0.01, "geometry": 0.001, "constants": 0.001},
+            signed=["correlation"],
+            batched=True,
+        )
+
+    def _within_cuts(self, unit: FloatArray) -> FloatArray:
+        rows, cuts = self.rows, self.options
+        lowest = self.data.proxy.lowest(cuts.richness_min)
+        rich = np.array(
+            [self.data.proxy.describes(x.richness_range[0], lowest) for x in rows.stacks]
+        )
+        # People type a bin's edge to two or three figures.
+        kept = (1.01 * rows.r_min >= cuts.r_min * unit) & (rows.r_max <= 1.01 * cuts.r_max * unit)
+        if not (kept := kept & rich[rows.stack]).any():
+            raise InputError(
+                f"No lensing bin lies wholly between r_min = {cuts.r_min:g} and r_max = "
+                f"{cuts.r_max:g} Mpc, above richness_min = {lowest:g}. Widen the cuts."
+            )
+        return kept
+
+    def _plan_annuli(self) -> None:
+        """Choose nodes that average each annulus by area, and fit the boost factors on them."""
+        rows, (x, weight) = self.rows, leggauss(3)
+        annuli, annulus = np.unique(np.c_[rows.r_min, rows.r_max], axis=0, return_inverse=True)
+        radii = annuli[:, :1] * (annuli[:, 1:] / annuli[:, :1]) ** ((x + 1) / 2)
+        area = weight * radii**2 / (radii**2 @ weight)[:, np.newaxis]
+        self.project = Projector.onto(radii.ravel())
+        self.index = (rows.stack * len(annuli) + annulus)[:, np.newaxis] * len(x) + range(len(x))
+        self.average, self.covariance = area[annulus], rows.covariance.copy()
+        for number, stack in enumerate(rows.stacks):
+            own = np.flatnonzero(rows.stack == number)
+            boost, covariance = fit_boost(stack.boost, radii[annulus[own]].ravel())
+            self.average[own] /= boost.reshape(len(own), -1)
+            slope = rows.delta_sigma[own] / boost[1::3]
+            self.covariance[np.ix_(own, own)] += np.outer(slope, slope) * covariance[1::3, 1::3]
+
+    def _arrays(self, universe: Universe) -> Arrays:
+        """Return the part of `_Tables` that the surrogate learns."""
+        rows, z, source_z = self.rows, self.z, self.source_z[:, np.newaxis]
+        lens, source = universe.distance(z), source_distance(universe, self.source_z)[:, np.newaxis]
+        assumed = inverse_critical_density(z, rows.distance(z), rows.distance(source_z))
+        # A radius is an angle, and an amplitude a shear, each times a function of cosmology.
+        distance_ratio = lens / rows.distance(z)
+        shear_ratio = inverse_critical_density(z, lens, source) / assumed
+        expansion = (1 + z) ** (not rows.comoving)
+        stretch = distance_ratio * expansion
+        # Clusters weigh as the number of sources in an annulus, over Sigma_crit^2.
+        share = (assumed * (1 + z) ** 2 / expansion / rows.distance(z)) ** 2
+        share /= share.sum(axis=1, keepdims=True)
+        density = universe.mean_density * _SQUARE_PARSEC * expansion**2 * stretch
+        correlation = matter_correlation(universe, z.ravel(), np.outer(stretch, RADII))
+        return {
+            "correlation": correlation.reshape(*z.shape, -1) * _RELEVANCE,
+            "geometry": np.array([stretch, share * shear_ratio * density]),
+            "constants": np.array([universe.mean_density, universe.h0]),
+        }
+
+    @staticmethod
+    def _tables(arrays: Arrays) -> _Tables:
+        stretch, weight = np.moveaxis(arrays["geometry"], -3, 0)[..., np.newaxis]
+        r = stretch * RADII
+        correlation = arrays["correlation"] / (_RELEVANCE * r**2) * np.exp(-((RADII / 400) ** 2))
+        return _Tables(r, correlation, weight * RADII**2, *np.split(arrays["constants"], 2, -1))
+
+    def _correlation(self, point: Point, halos: StackHalos, tables: _Tables) -> FloatArray:
+        """Return the stacks' mean correlation with matter, indexed [..., stack, z, r].
+
+        Notes
+        -----
+        Each halo has the greater of its NFW profile and its bias times Halofit.
+        """
+        # Indexed [..., stack, z, halo].
+        shape = point.each((CONCENTRATION, CONCENTRATION_SLOPE))
+        mean, scatter, bias, amplitude, slope, mean_density, h0 = (
+            np.asarray(each)[..., np.newaxis, np.newaxis]
+            for each in (*halos, *shape, tables.mean_density, tables.h0)
+        )
+        mass = mean * np.exp(scatter * (_DEVIATES - scatter / 2))
+        bias = bias * np.exp(_BIAS_SLOPE * scatter * (_DEVIATES - _BIAS_SLOPE * scatter / 2))
+        concentration = duffy08_concentration(mass * h0, self.z[..., np.newaxis])
+        concentration = concentration * amplitude * (mass * h0 / _PIVOT_MASS) ** slope
+        own = nfw_density(tables.r[..., np.newaxis, :], mass, concentration, mean_density)
+        others = bias[..., np.newaxis] * tables.correlation[..., np.newaxis, :]
+        return (_SHARES / _SHARES.sum()) @ np.maximum(own - 1, others)
+
+    def _selection(self, point: Point, bias: FloatArray, tables: _Tables) -> FloatArray:
+        """Return what selection adds to `_correlation`.
+
+        Notes
+        -----
+        Projection keeps only k_parallel = 0, where the finder's kernel is 1. So on large scales
+        the clusters' bias gains boost b - tidal / 3, as in w(theta). The fading within
+        `transition` is no prediction: it is a smooth step, to be marginalised over.
+        """
+        added = bias * sample_boost(point, self.trends) - sample_tidal(point, self.trends) / 3
+        amplitude, radius, slope, h0 = (
+            np.asarray(each)[..., np.newaxis, np.newaxis]
+            for each in (added, *point.each(LENSING_TRANSITION), tables.h0)
+        )
+        return amplitude * tables.correlation / (1 + (radius / (h0 * tables.r)) ** slope)
+
+    def predict(self, point: Point, clusters: Clusters) -> FloatArray:
+        """Return DeltaSigma in every row, in Msun / pc^2."""
+        if clusters.stacks is None:
+            raise InputError("Lensing profiles need masses. Use mass_richness or richness_mass.")
+        tables = self.tables(point.cosmology)
+        correlation = self._correlation(point, clusters.stacks, tables)
+        if point.has(BOOST) or point.has(TIDAL):
+            correlation = correlation + self._selection(point, clusters.stacks.bias, tables)
+        offsets = miscentring(point.get(MISCENTRED), point.get(OFFSET) * self.richness_radius)
+        sigma, delta_sigma = self.project((correlation * tables.weight).sum(axis=-2), offsets)
+        # Sources show the reduced shear. The floor is reached only where lensing is strong.
+        reduced = delta_sigma / np.maximum(1 - sigma * self.inverse_critical[:, np.newaxis], 0.2)
+        reduced = reduced * (self.calibration + point.get(MULTIPLICATIVE_BIAS))[..., np.newaxis]
+        return np.vecdot(reduced.reshape(*reduced.shape[:-2], -1)[..., self.index], self.average)

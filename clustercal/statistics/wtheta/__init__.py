@@ -1,0 +1,1 @@
+"""w(theta): the angular correlation of clusters, and of clusters with galaxies."""

@@ -1,0 +1,298 @@
+"""The analytic covariance of w(theta): Gaussian sample variance and shot noise.
+
+It is worked in real space on the sphere, from the projection's own w(theta) in thin rings.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations_with_replacement, product
+
+import numpy as np
+from numpy.polynomial.legendre import leggauss
+
+from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.cosmology.universe import Universe
+from clustercal.data import Correlations
+from clustercal.data.galaxies import Tracer
+from clustercal.statistics.projection import (
+    Physics,
+    cluster_wtheta,
+    matter_templates,
+    plan_projection,
+    redshift_range,
+)
+
+# Mpc. Closer than this, matter correlates within single halos, and clusters cannot follow it.
+CORE_SEPARATION = 4.0
+# Where the edges of a survey leave a smaller share of its pairs, the covariance does not hold.
+FEWEST_PAIRS_KEPT = 0.5
+# N-body halos' three-point function is about this times the products of their two-point functions.
+HIERARCHICAL_Q = 0.5
+_RING_STEP = 0.08
+_FEWEST_PAIRS = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Sampling:
+    """How a survey samples the sky, in steradians.
+
+    `noise` is the power of shot noise, indexed [sample, sample]: 1 / density on the diagonal,
+    plus 1 / density of the randoms wherever two samples share them. For each row, `area` is the
+    survey's and `kept` the fraction of the pairs that its edges leave.
+    """
+
+    noise: FloatArray
+    area: FloatArray
+    kept: FloatArray
+
+
+@dataclass(frozen=True, eq=False)
+class Rings:
+    """The four terms of w in rings that cover the sphere, indexed [term, sample, sample, ring].
+
+    `slices` has each sample's slice, and `core` the angle within which its w is held constant.
+    """
+
+    edges: FloatArray
+    terms: FloatArray
+    slices: IntArray
+    core: FloatArray
+
+    def wtheta(self, bias: FloatArray) -> FloatArray:
+        """Return w, indexed [sample, sample, ring]."""
+        return cluster_wtheta(self.terms, bias[:, np.newaxis, np.newaxis], bias[:, np.newaxis])
+
+    def row_terms(self, rows: Correlations) -> FloatArray:
+        """Return the terms averaged over each row's angles, indexed [term, row]."""
+        inside = np.clip(self.edges, rows.theta_min[:, np.newaxis], rows.theta_max[:, np.newaxis])
+        share = np.diff(cap_area(inside)) / rows.solid_angle[:, np.newaxis]
+        return np.vecdot(self.terms[:, rows.first, rows.second], share)
+
+
+def cap_area(radius: FloatArray) -> FloatArray:
+    """Return the solid angle within an angular radius."""
+    return 4 * np.pi * np.sin(radius / 2) ** 2
+
+
+def cap_overlap(a: FloatArray, b: FloatArray, distance: FloatArray) -> FloatArray:
+    """Return the solid angle that caps of radii `a` and `b` share. Arguments broadcast.
+
+    Notes
+    -----
+    It is two sectors less two triangles of sides a, b and `distance`. The half-angle formulas
+    keep their precision at small angles, and cover caps that do not meet or hold one another.
+    """
+    half = (a + b + distance) / 2
+    s, s_a, s_b, s_d = (np.clip(half - side, 0, np.pi) for side in (0, a, b, distance))
+    sin, sin_a, sin_b, sin_d = (np.sin(x) for x in (s, s_a, s_b, s_d))
+    angle_a = np.arctan2(np.sqrt(sin_a * sin_d), np.sqrt(sin * sin_b))
+    angle_b = np.arctan2(np.sqrt(sin_b * sin_d), np.sqrt(sin * sin_a))
+    tangents = np.tan(s / 2) * np.tan(s_a / 2) * np.tan(s_b / 2) * np.tan(s_d / 2)
+    sectors = 2 / np.pi * (angle_a * cap_area(a) + angle_b * cap_area(b))
+    return sectors - 8 * np.arctan(np.sqrt(tangents))
+
+
+def kept_in_round_survey(area: float, theta: FloatArray) -> FloatArray:
+    """Return the fraction of pairs at each angle that the edge of a round survey leaves."""
+    radius = np.array(2 * np.arcsin(min(np.sqrt(area / (4 * np.pi)), 1 - 1e-9)))
+    return cap_overlap(radius, radius, theta) / cap_area(radius)
+
+
+def blank_rows(pairs: Sequence[tuple[int, int]], edges: FloatArray) -> Correlations:
+    """Return unmeasured rows for each pair of samples and each angular bin, angle fastest."""
+    first, second = np.repeat(np.transpose(pairs), len(edges) - 1, axis=1)
+    angle = np.tile(np.arange(len(edges) - 1), len(pairs))
+    zero = np.zeros(len(angle))
+    covariance = np.broadcast_to(0.0, (len(angle), len(angle)))
+    return Correlations(
+        first, second, angle, edges[angle], edges[angle + 1], zero, zero, covariance, "none", 0
+    )
+
+
+def project_rings(samples: Sequence[Tracer], universe: Universe) -> Rings:
+    """Project a universe for all pairs of samples whose slices touch or overlap in redshift."""
+    slices = np.array([sample.slice_index for sample in samples])
+    mean_z = np.array([sample.mean_z for sample in samples])
+    core = np.minimum(CORE_SEPARATION / universe.distance(mean_z), 1.0)
+    count = int(np.log(np.pi / core.min()) / _RING_STEP)
+    edges = np.geomspace(core.min() * 1.001, np.pi, count + 1)
+    members = [np.flatnonzero(slices == index).tolist() for index in np.unique(slices)]
+    terms = np.zeros((4, len(samples), len(samples), count + 1))
+    for near, far in combinations_with_replacement(members, 2):
+        low, high = zip(
+            *(redshift_range([samples[i].window for i in side], 0.6) for side in (near, far)),
+            strict=True,
+        )
+        if max(low) > min(high) + 1e-6:
+            continue
+        pairs = [(a, b) for a, b in product(near, far) if far is not near or a <= b]
+        start = np.searchsorted(edges, core[[*near, *far]].max())
+        rows = blank_rows(pairs, edges[start:])
+        plan = plan_projection(samples, rows, Physics(bin_average=False))
+        found = matter_templates(plan, universe)[0].reshape(4, len(pairs), -1)
+        found = np.pad(found, ((0, 0), (0, 0), (start + 1, 0)), mode="edge")
+        a, b = np.transpose(pairs)
+        terms[:, b, a] = found[[0, 2, 1, 3]]
+        terms[:, a, b] = found
+    return Rings(np.append(0.0, edges), terms, slices, core)
+
+
+@dataclass(frozen=True, eq=False)
+class _Block:
+    """The rows that join two slices. Each row's `ends` index those slices' `samples`."""
+
+    rows: IntArray
+    samples: tuple[IntArray, IntArray]
+    ends: tuple[IntArray, IntArray]
+    bins: IntArray
+    bin_of_row: IntArray
+
+    def reversed(self) -> "_Block":
+        return replace(self, samples=self.samples[::-1], ends=self.ends[::-1])
+
+
+@dataclass(frozen=True, eq=False)
+class CovariancePlan:
+    """All of a covariance that the biases leave unchanged.
+
+    An annulus is centred at each of some distances from a point, and `weight` integrates over
+    them. `kernel` is the share of it in each ring about the point and, last, 1 / its area where it
+    covers the point itself. It is indexed [bin, distance, ring], less its mean over distance.
+    `scale` multiplies each row's errors.
+    """
+
+    rings: Rings
+    rows: Correlations
+    sampling: Sampling
+    blocks: tuple[_Block, ...]
+    weight: FloatArray
+    kernel: FloatArray
+    scale: FloatArray
+
+
+def plan_covariance(rings: Rings, rows: Correlations, sampling: Sampling) -> CovariancePlan:
+    """Work out the geometry of the rows' angular bins.
+
+    Notes
+    -----
+    Distances count by how often they occur in a round survey of the same area, and each row is
+    then scaled to the pairs that it really has. The chance that a polygon lies inside falls with
+    its perimeter, so each correlation counts by the root of the fraction kept at its angle. The
+    estimator takes the mean density from the survey itself, which removes the kernels' mean.
+    """
+    limits = np.column_stack([rows.theta_min, rows.theta_max])
+    bins, bin_of_row = np.unique(limits, axis=0, return_inverse=True)
+    knots = np.union1d(rings.edges, bins)
+    nodes, shares = leggauss(2)
+    half = np.diff(knots)[:, np.newaxis] / 2
+    distance = (knots[:-1, np.newaxis] + half * (nodes + 1)).ravel()
+    weight = (half * shares).ravel() * 2 * np.pi * np.sin(distance)
+    # The floor serves long, thin surveys, which hold wider pairs than any round one.
+    weight *= np.maximum(kept_in_round_survey(sampling.area.mean(), distance), 1e-6)
+
+    area = np.diff(cap_area(bins))
+    radii, ends = np.unique(bins, return_inverse=True)
+    # The last ring ends at the antipode, so a cap lies wholly within it.
+    within = np.array([cap_overlap(a, rings.edges[1:-1], distance[:, np.newaxis]) for a in radii])
+    whole = np.broadcast_to(cap_area(radii)[:, np.newaxis, np.newaxis], (*within.shape[:2], 1))
+    caps = np.diff(within, prepend=0, append=whole)
+    in_ring = (caps[ends[:, 1]] - caps[ends[:, 0]]) / area[..., np.newaxis]
+    middles = (rings.edges[1:] + rings.edges[:-1]) / 2
+    in_ring *= np.sqrt(np.maximum(kept_in_round_survey(sampling.area.mean(), middles), 0))
+    on_point = ((bins[:, :1] < distance) & (distance < bins[:, 1:])) / area
+    kernel = np.concatenate([in_ring, on_point[..., np.newaxis]], axis=2)
+    kernel -= np.average(kernel, axis=1, weights=weight, keepdims=True)
+    scale = (sampling.area * sampling.kept * (on_point @ weight)[bin_of_row]) ** -0.5
+
+    kinds = rings.slices[rows.first] * len(rings.slices) + rings.slices[rows.second]
+    blocks = []
+    for index in (np.flatnonzero(kinds == kind) for kind in np.unique(kinds)):
+        (near, a), (far, b), used = (
+            np.unique(each[index], return_inverse=True)
+            for each in (rows.first, rows.second, bin_of_row)
+        )
+        blocks.append(_Block(index, (near, far), (a, b), *used))
+    return CovariancePlan(rings, rows, sampling, tuple(blocks), weight, kernel, scale)
+
+
+def _contractions(
+    plan: CovariancePlan, field: FloatArray, kernel: FloatArray, one: _Block, other: _Block
+) -> FloatArray | float:
+    """Return the integral of F_ac F_bd + F_ad F_bc over the sphere, for rows (a, b) and (c, d).
+
+    Those are of two blocks. F is `field` [sample, sample, k] times the `kernel` [bin, distance, k]
+    of one of the rows.
+    """
+
+    def contraction(left: _Block, right: _Block, twice: bool = False) -> FloatArray | float:
+        fields = [field[np.ix_(left.samples[end], right.samples[end])] for end in (0, 1)]
+        if not all(each.any() for each in fields):
+            return 0.0
+        near, far = (
+            np.tensordot(each, kernel[block.bins], (2, 2))
+            for each, block in zip(fields, (left, right), strict=True)
+        )
+        a, b, i = (index[:, np.newaxis] for index in (*left.ends, left.bin_of_row))
+        products = np.tensordot(near * plan.weight, far, (3, 3))
+        orders = (right.ends, right.ends[::-1])[: 1 + twice]
+        return sum(products[a, c, i, b, d, right.bin_of_row] for c, d in orders)
+
+    def both_ways(left: _Block, right: _Block) -> FloatArray | float:
+        if np.array_equal(*right.samples):  # Then the same products serve.
+            return contraction(left, right, twice=True)
+        return contraction(left, right) + contraction(left, right.reversed())
+
+    forth = both_ways(one, other)
+    back = forth if one is other else both_ways(other, one)
+    return (forth + np.transpose(back)) / 2
+
+
+def wtheta_covariance(plan: CovariancePlan, bias: FloatArray, q: float = 1.0) -> FloatArray:
+    """Return the covariance of the Landy-Szalay estimates of the plan's rows.
+
+    Notes
+    -----
+    For Gaussian fields, the covariance of w_ab in bin i with w_cd in bin j is the integral over
+    the sphere of (F_ac^i F_bd^j + F_ad^i F_bc^j) / area, where F^i is w, plus the noise times a
+    delta function, averaged over an annulus i. This equals the usual sum over multipoles of
+    (C_ac + N_ac) (C_bd + N_bd) + (C_ad + N_ad) (C_bc + N_bc).
+
+    A bin holds 1 + w times as many pairs as chance would put there. So the term in N^2 gains a
+    factor 1 + w, which is exact for Poisson pairs, and the others (1 + q w_i) (1 + q w_j). `q` is
+    the three-point function over the products of two-point ones, and 1 for log-normal fields.
+    """
+    total = np.zeros((len(plan.scale),) * 2)
+    pairs = combinations_with_replacement(plan.blocks, 2)
+    for one, other, block in _block_covariances(plan, bias, q, pairs):
+        total[np.ix_(one, other)], total[np.ix_(other, one)] = block, block.T
+    return total
+
+
+def slice_covariances(
+    plan: CovariancePlan, bias: FloatArray, used: BoolArray
+) -> list[tuple[IntArray, FloatArray]]:
+    """Return the `used` rows of each slice and their `wtheta_covariance`, with q = 1."""
+    own = [(each, each) for each in plan.blocks if used[each.rows].any()]
+    return [
+        (rows[used[rows]], block[np.ix_(used[rows], used[rows])])
+        for rows, _, block in _block_covariances(plan, bias, 1.0, own)
+    ]
+
+
+def _block_covariances(
+    plan: CovariancePlan, bias: FloatArray, q: float, pairs: Iterable[tuple[_Block, _Block]]
+) -> Iterator[tuple[IntArray, IntArray, FloatArray]]:
+    """Yield the rows of two blocks and their covariance, unless that is zero."""
+    rows, noise = plan.rows, plan.sampling.noise[..., np.newaxis]
+    field = np.concatenate([plan.rings.wtheta(bias), noise], axis=2)
+    crowding = 1 + cluster_wtheta(plan.rings.row_terms(rows), bias[rows.first], bias[rows.second])
+    # A linear bias can take w below -1 between slices, where no count of pairs could follow it.
+    crowding = np.maximum(crowding, _FEWEST_PAIRS)
+    scale = np.sqrt(crowding) * plan.scale
+    root = (1 + q * (crowding - 1)) / np.sqrt(crowding)
+    for one, other in pairs:
+        whole = _contractions(plan, field, plan.kernel, one, other)
+        if np.ndim(whole):  # Distant slices share nothing.
+            shot = _contractions(plan, noise, plan.kernel[..., -1:], one, other)
+            block = (whole - shot) * np.outer(root[one.rows], root[other.rows]) + shot
+            yield one.rows, other.rows, block * np.outer(scale[one.rows], scale[other.rows])

@@ -1,0 +1,1 @@
+"""xi(R, pi): the correlation in bins of transverse and line-of-sight separation."""

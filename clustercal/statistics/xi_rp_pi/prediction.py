@@ -1,0 +1,226 @@
+"""The correlation xi(R, pi) in bins of transverse and line-of-sight separation."""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import mul
+from typing import Any
+
+import numpy as np
+import scipy  # loads scipy.interpolate, which is slow to import, on first use
+
+from clustercal.arrays import FloatArray
+from clustercal.cosmology.universe import SPEED_OF_LIGHT
+from clustercal.data.line_of_sight import (
+    LineOfSight,
+    RedshiftErrors,
+    fiducial_slope,
+)
+from clustercal.parameters import (
+    CENTRE_VELOCITY,
+    GALAXY_PHOTOZ_SCALE,
+    INFALL,
+    PHOTOZ_SCALE,
+    UNCLUSTERED,
+    Parameter,
+)
+from clustercal.parts import Context, Point, Value, option
+from clustercal.selection.boost import clustered_pairs
+from clustercal.selection.population import Clusters
+from clustercal.statistics.base import Statistic, photoz_scales
+from clustercal.statistics.galaxies import GalaxyTerms, Magnification, galaxy_parameters
+from clustercal.statistics.pair_sum import (
+    BEYOND_LINEAR,
+    SELECTION_K_MAX,
+    PairSum,
+    RadialShells,
+    pair_layout,
+    radial_shells,
+    wavenumbers,
+)
+
+# Mpc. Pairs correlate within about this, so it is their redshifts whose errors matter.
+_CORRELATED = 70.0
+_LAG_STEP = 2.5  # Mpc
+_K_MAX_TIMES_RADIUS = 3.5
+_SMOOTH_STEP = 0.05  # in ln k; it resolves the acoustic wiggles for as long as they last
+
+
+@dataclass(frozen=True)
+class LineOfSightPhysics:
+    """What the model of xi(R, pi) includes."""
+
+    rsd: bool = option(True, "Include redshift-space distortions")
+    scale_dependence: bool = option(
+        True, "Include what N-body halos show beyond linear order, in bias, infall and selection"
+    )
+
+
+def error_transform(shells: RadialShells, errors: RedshiftErrors, k: FloatArray) -> FloatArray:
+    """Return the Fourier transform of the photo-z errors in each shell, indexed [shell, k]."""
+    exponent = -((shells.sigma[..., np.newaxis] * k) ** 2) / 2
+    core, tail = (np.exp(exponent * scale**2) for scale in (errors.scale, errors.tail_scale))
+    mixed = core + errors.tail_fraction * (tail - core)
+    weight = shells.weight + 1e-30
+    return np.einsum("sc,sck->sk", weight / weight.sum(axis=1, keepdims=True), mixed)
+
+
+def centre_damping(z: FloatArray, velocity: Value, k: FloatArray) -> FloatArray:
+    """Return the transform of the shifts of centres with an rms `velocity` in km/s: [z, point, k].
+
+    Notes
+    -----
+    Most centres are at rest and a few are satellites, so their shifts have long tails. For an
+    exponential distribution of rms s, the transform is 1 / (1 + (k s)^2 / 2).
+    """
+    shift = np.outer((1 + z) * fiducial_slope(z) / SPEED_OF_LIGHT, velocity)
+    return 1 / (1 + (shift[..., np.newaxis] * k) ** 2 / 2)
+
+
+def _pair_damping(
+    shells: list[RadialShells], errors: RedshiftErrors, pairs: list[tuple[int, int]], k: FloatArray
+) -> FloatArray:
+    """Return the transform of the error in the separation of each pair of samples: [pair, k].
+
+    Notes
+    -----
+    None, one or both of a pair have spectra. Patchy spectra make the first and last commoner. The
+    part of two photo-z errors that neighbours share drops out of their difference.
+    """
+    alone = [error_transform(each, errors, k) for each in shells]
+    unshared = [
+        error_transform(each, errors, k * (1 - errors.correlation) ** 0.5) for each in shells
+    ]
+    spec = [errors.spec_share(i, x.z, x.share + 1e-30).clip(0, 1) for i, x in enumerate(shells)]
+    damping = []
+    for a, b in pairs:
+        near = -((np.subtract.outer(shells[a].chi, shells[b].chi) / _CORRELATED) ** 2) / 2
+        weight = np.outer(*(shells[s].share / shells[s].chi for s in (a, b)))
+        weight = (weight + 1e-30) * np.exp(near - near.max())
+        weight /= weight.sum()
+        f_a, f_b = spec[a][:, np.newaxis], spec[b]
+        excess = errors.patchiness * np.sqrt(f_a * (1 - f_a) * f_b * (1 - f_b))
+        both = np.minimum(f_a * f_b + excess, np.minimum(f_a, f_b))
+        only_b, only_a, neither = f_b - both, f_a - both, 1 - f_a - f_b + both
+        damping.append(
+            np.sum(weight * both)
+            + (weight * only_b).sum(axis=1) @ alone[a]
+            + (weight * only_a).sum(axis=0) @ alone[b]
+            + np.sum(unshared[a] * (weight * neither @ unshared[b]), axis=0)
+        )
+    return np.array(damping)
+
+
+def _lag_weights(a: RadialShells, b: RadialShells, bins: FloatArray, k: FloatArray) -> FloatArray:
+    """Return the mean of cos(k pi) over the random pairs in each bin of pi, indexed [k, bin]."""
+    # Within a fixed R, the number of pairs goes as the two shares over the two distances.
+    grid = np.linspace(a.edges[0], a.edges[-1], 129)
+    chi = (grid[1:] + grid[:-1]) / 2
+    means = []
+    for low, high in bins:
+        pi = np.linspace(low, high, 4 + int((high - low) / _LAG_STEP))
+        pairs = sum(
+            np.abs(b.between(chi[:, np.newaxis] + sign * pi))
+            / np.maximum(chi[:, np.newaxis] + sign * pi[1:], b.edges[0] + 1)
+            for sign in (-1, 1)
+        )
+        weight = a.between(grid) / chi @ pairs + 1e-100
+        cosine = np.diff(np.sin(np.outer(k, pi))) / (k[:, np.newaxis] * np.diff(pi))
+        means.append(cosine @ weight / weight.sum())
+    return np.transpose(means)
+
+
+def _fewer_wavenumbers(k: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Return some of these, and the matrix [those, all] that interpolates a spectrum from them.
+
+    Beyond the finder's kernel only the weights of the bins oscillate fast, and not the spectra.
+    """
+    first = int(np.searchsorted(k, SELECTION_K_MAX))
+    smooth = np.geomspace(k[first], k[-1], 2 + int(np.log(k[-1] / k[first]) / _SMOOTH_STEP))
+    between = scipy.interpolate.CubicSpline(smooth, np.eye(len(smooth)))(k[first:])
+    return np.append(k[:first], smooth), scipy.linalg.block_diag(np.eye(first), between.T)
+
+
+class LineOfSightProbe(Statistic):
+    """Predicts xi(R, pi): the halos' core, the wings from selection, and redshift errors."""
+
+    Options = LineOfSightPhysics
+    parameters: tuple[Parameter, ...] = (
+        *BEYOND_LINEAR,
+        INFALL,
+        CENTRE_VELOCITY,
+        UNCLUSTERED,
+        PHOTOZ_SCALE,
+    )
+
+    def __init__(self, context: Context, options: Any = None) -> None:
+        super().__init__(context, options)
+        measured: LineOfSight = self.data.require("line_of_sight")
+        rows, samples = measured.rows, self.data.tracers
+        edges = np.column_stack([rows.r_min, rows.r_max])
+        layout = pair_layout(samples, rows.first, rows.second, edges)
+        k_max = np.clip(_K_MAX_TIMES_RADIUS / rows.r_min.min(), 0.2, 0.6)
+        even, step = wavenumbers(context, rows.pi_max.max(), k_max)
+        k, spread = _fewer_wavenumbers(even)
+        self.spectra = PairSum(
+            context,
+            "line_of_sight",
+            layout,
+            k,
+            rsd=self.options.rsd,
+            scale_dependent=self.options.scale_dependence,
+            linear=True,
+        )
+        self.spectra.photometric = 1 - measured.redshifts.spec_fraction
+        shells = [radial_shells(each.window) for each in samples]
+        pairs = list(zip(layout.first.tolist(), layout.second.tolist(), strict=True))
+        bins, pi_bin = np.unique(
+            np.column_stack([rows.pi_min, rows.pi_max]), axis=0, return_inverse=True
+        )
+        weights = np.array([_lag_weights(shells[a], shells[b], bins, even) for a, b in pairs])
+        n_samples, n_galaxies = len(self.data.samples), len(self.data.galaxies)
+        self.weights = spread @ (weights * step)
+        self.cluster_ends = np.sum(np.array(pairs) < n_samples, axis=1).reshape(-1, 1, 1)
+        self.index = (layout.pair, slice(None), layout.annulus, pi_bin)
+
+        # The errors of clusters and of galaxies are independent. Each has a factor of its own, in
+        # which the other counts as having spectra.
+        exact = np.append(measured.redshifts.spec_fraction, np.ones(n_galaxies))
+        errors = {PHOTOZ_SCALE: replace(measured.redshifts, spec_fraction=exact)}
+        if any(each.is_photometric for each in self.data.galaxies):
+            exact = np.append(np.ones(n_samples), np.zeros(n_galaxies))
+            errors[GALAXY_PHOTOZ_SCALE] = RedshiftErrors(exact)
+        self.dampings = []
+        for parameter, own in errors.items():
+            scales, blend = photoz_scales(context, parameter)
+            damping = [_pair_damping(shells, own, pairs, k * each) for each in scales]
+            self.dampings.append((blend, np.stack(damping, axis=1)))
+        self.parameters = (*self.parameters, *galaxy_parameters(self.data))
+        self.galaxies = GalaxyTerms(self.data, layout) if n_galaxies else None
+        self.magnification = Magnification(context, shells) if n_galaxies else None
+
+    def _wrong_centres(self, point: Point) -> FloatArray:
+        """Return the damping by the velocities of wrong centres, indexed [pair, point, k]."""
+        layout = self.spectra.layout
+        one = centre_damping(layout.z, point.get(CENTRE_VELOCITY), self.spectra.k)
+        if self.galaxies:
+            return one[layout.group] ** self.cluster_ends
+        return (one * one)[layout.group]
+
+    def predict(self, point: Point, clusters: Clusters) -> FloatArray:
+        """Return xi in every row, for a survey whose mask is right."""
+        bias, small_scale = clusters.bias, None
+        factors = [np.atleast_2d(blend(point)) @ table for blend, table in self.dampings]
+        if self.galaxies:
+            bias, small_scale = self.galaxies.bias(point, bias), self.galaxies.small_scale(point)
+            factors.append(self.galaxies.damping(point, self.spectra.k))
+        damping = reduce(mul, factors) * self._wrong_centres(point)
+        spectra, non_linear = self.spectra(point, bias, small_scale)
+        in_place = spectra if spectra.shape[1] >= damping.shape[1] else None
+        spectra = np.multiply(spectra, damping[:, :, np.newaxis], out=in_place)
+        xi = spectra.reshape(len(spectra), -1, spectra.shape[-1]) @ self.weights
+        xi = (xi.reshape(*spectra.shape[:3], -1) * non_linear[..., np.newaxis])[self.index].T
+        if self.magnification:
+            xi = xi + self.magnification(point, bias)
+        else:  # With galaxies, their `damping` holds this.
+            xi = clustered_pairs(point) * xi
+        return xi if point.is_batch or clusters.bias.ndim > 1 else xi[0]
