@@ -15,8 +15,12 @@ from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.forecast.paper import figure_4
 from clustercal.halos.bias import tinker10_bias
-from clustercal.halos.mass_function import tinker08_multiplicity
-from clustercal.halos.table import halo_counts, halo_table, mass_nodes
+from clustercal.halos.mass_function import (
+    halo_counts,
+    halo_table,
+    mass_nodes,
+    tinker08_multiplicity,
+)
 from clustercal.parameters import RICHNESS_MASS
 from clustercal.selection.binning import BinnedHalos, bin_halos, redshift_rule
 from clustercal.selection.richness import log_richness

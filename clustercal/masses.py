@@ -24,7 +24,7 @@ from clustercal.counting.samples import bin_index
 from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.files import Outputs
-from clustercal.halos.definitions import CRITICAL_OVERDENSITIES
+from clustercal.halos.profiles import CRITICAL_OVERDENSITIES
 from clustercal.report.headline import mass_at_pivot
 from clustercal.report.relation import Relation
 from clustercal.report.results import Result, load_results, pipeline_options

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from clustercal.arrays import FloatArray
-from clustercal.halos.mass_function import Multiplicity
-from clustercal.halos.table import HaloTable
+from clustercal.halos.mass_function import HaloTable, Multiplicity
 from clustercal.parameters import Parameter
 from clustercal.selection.assembly_bias import SecondarySeries
 from clustercal.selection.richness import (

@@ -13,9 +13,8 @@ from clustercal.cosmology.universe import Universe
 from clustercal.data import Nodes
 from clustercal.data.proxy import PIVOT_Z
 from clustercal.halos.bias import HALO_BIAS_MODELS
-from clustercal.halos.mass_function import MASS_FUNCTIONS
+from clustercal.halos.mass_function import MASS_FUNCTIONS, mass_nodes
 from clustercal.halos.scale_dependence import PEAK_HEIGHT_RANGE, halo_pair_ratio
-from clustercal.halos.table import mass_nodes
 from clustercal.halos.variance import COLLAPSE_THRESHOLD
 from clustercal.mocks.draws import Draws
 from clustercal.mocks.settings import MockSettings, Schechter

@@ -11,7 +11,7 @@ import numpy as np
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.data import DataSet
 from clustercal.data.dataset import shown_count
-from clustercal.halos.definitions import CONCENTRATION_ERROR, CRITICAL_OVERDENSITIES
+from clustercal.halos.profiles import CONCENTRATION_ERROR, CRITICAL_OVERDENSITIES
 from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.report.page import Finding, Item, Listing
 from clustercal.report.published import (

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from clustercal.arrays import FloatArray
-from clustercal.halos.definitions import convert_mass
+from clustercal.halos.profiles import convert_mass
 from clustercal.report.figures import (
     BAXTER,
     GREY,

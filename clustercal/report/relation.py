@@ -19,7 +19,7 @@ from clustercal.data.proxy import (
     is_central,
     pivot_coordinates,
 )
-from clustercal.halos.definitions import CRITICAL_OVERDENSITIES, convert_mass
+from clustercal.halos.profiles import CRITICAL_OVERDENSITIES, convert_mass
 from clustercal.inference.chains import Chain
 from clustercal.inference.posterior import Posterior
 from clustercal.parameters import BOOST, BOOST_VARIANCE

@@ -15,7 +15,7 @@ from clustercal.data import Sample, richness_limits
 from clustercal.data.proxy import RICHNESS, Proxy
 from clustercal.data.survey import AreaCurve, Completeness
 from clustercal.errors import InputError
-from clustercal.halos.table import HaloTable, mass_nodes
+from clustercal.halos.mass_function import HaloTable, mass_nodes
 from clustercal.selection.richness import Observable
 
 # Keeps the mean mass and bias of a bin that no halo reaches finite.

@@ -13,7 +13,7 @@ import numpy as np
 from clustercal.arrays import FloatArray
 from clustercal.data import DataSet, Sample
 from clustercal.data.lensing import Stack
-from clustercal.halos.table import HaloTable
+from clustercal.halos.mass_function import HaloTable
 from clustercal.parameters import (
     BOOST,
     BOOST_RICHNESS_SLOPE,

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray
-from clustercal.halos.table import HaloTable
+from clustercal.halos.mass_function import HaloTable
 from clustercal.parts import Value
 from clustercal.selection.richness_kernel import Kernel
 

@@ -13,7 +13,7 @@ from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray
 from clustercal.data.proxy import RICHNESS, Proxy
-from clustercal.halos.table import HaloTable
+from clustercal.halos.mass_function import HaloTable
 from clustercal.parameters import OCCUPATION, RICHNESS_MASS, Parameter
 from clustercal.parts import Value
 from clustercal.selection.occupation import occupation

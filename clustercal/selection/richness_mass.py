@@ -10,8 +10,14 @@ from clustercal.arrays import Arrays, FloatArray
 from clustercal.cosmology.universe import Universe
 from clustercal.errors import InputError, choose
 from clustercal.halos.bias import HaloBiasModel
-from clustercal.halos.mass_function import MASS_FUNCTIONS, Multiplicity
-from clustercal.halos.table import HaloTable, halo_counts, halo_table, table_at
+from clustercal.halos.mass_function import (
+    MASS_FUNCTIONS,
+    HaloTable,
+    Multiplicity,
+    halo_counts,
+    halo_table,
+    table_at,
+)
 from clustercal.parameters import (
     B0,
     B0_MASS_SLOPE,

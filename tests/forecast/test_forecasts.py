@@ -14,8 +14,12 @@ from clustercal.forecast.analysis import assembly_bias_shift, standard_analysis
 from clustercal.forecast.planned import population
 from clustercal.forecast.summary import summarise
 from clustercal.halos.bias import tinker10_bias
-from clustercal.halos.mass_function import tinker08_multiplicity
-from clustercal.halos.table import halo_counts, halo_table, mass_nodes
+from clustercal.halos.mass_function import (
+    halo_counts,
+    halo_table,
+    mass_nodes,
+    tinker08_multiplicity,
+)
 from clustercal.model import Model
 from clustercal.parameters import RICHNESS_MASS
 from clustercal.parts import Point

@@ -9,8 +9,12 @@ from clustercal import mocks
 from clustercal.cosmology.correlation import correlation_table
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
-from clustercal.halos.mass_function import tinker08_multiplicity
-from clustercal.halos.table import halo_counts, halo_table, mass_nodes
+from clustercal.halos.mass_function import (
+    halo_counts,
+    halo_table,
+    mass_nodes,
+    tinker08_multiplicity,
+)
 from clustercal.mocks import counting
 from clustercal.mocks.field import Box, Field
 from clustercal.mocks.settings import Counting

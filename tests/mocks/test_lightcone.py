@@ -12,8 +12,12 @@ from clustercal.arrays import SQUARE_DEGREE
 from clustercal.config import parse_config
 from clustercal.errors import InputError
 from clustercal.halos.bias import tinker10_bias
-from clustercal.halos.mass_function import tinker08_multiplicity
-from clustercal.halos.table import halo_counts, halo_table, mass_nodes
+from clustercal.halos.mass_function import (
+    halo_counts,
+    halo_table,
+    mass_nodes,
+    tinker08_multiplicity,
+)
 from clustercal.measure import read_settings
 from clustercal.mocks import population
 from clustercal.mocks.lightcone import share_excess

@@ -16,9 +16,13 @@ from clustercal.data.proxy import Proxy
 from clustercal.data.samples import binned_sample
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
-from clustercal.halos.definitions import convert_mass
-from clustercal.halos.mass_function import tinker08_multiplicity
-from clustercal.halos.table import halo_counts, halo_table, mass_nodes
+from clustercal.halos.mass_function import (
+    halo_counts,
+    halo_table,
+    mass_nodes,
+    tinker08_multiplicity,
+)
+from clustercal.halos.profiles import convert_mass
 from clustercal.measure.proxy import describe_proxy, truth_at_pivot
 from clustercal.model import Model
 from tests.builders import in_unit

@@ -10,8 +10,13 @@ from scipy.stats import norm
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.cosmology.universe import Universe
 from clustercal.halos.bias import sheth01_bias, tinker10_bias
-from clustercal.halos.mass_function import MASS_FUNCTIONS, tinker10_shape
-from clustercal.halos.table import halo_counts, halo_table, mass_nodes
+from clustercal.halos.mass_function import (
+    MASS_FUNCTIONS,
+    halo_counts,
+    halo_table,
+    mass_nodes,
+    tinker10_shape,
+)
 from clustercal.halos.variance import COLLAPSE_THRESHOLD, log_collapse_mass, mass_variance
 from clustercal.parameters import RICHNESS_MASS
 from clustercal.selection.binning import bin_halos, redshift_rule

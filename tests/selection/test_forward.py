@@ -7,8 +7,13 @@ from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import Nodes, Sample, Window
 from clustercal.halos.bias import tinker10_bias
-from clustercal.halos.mass_function import tinker08_multiplicity
-from clustercal.halos.table import halo_counts, halo_table, mass_nodes, table_at
+from clustercal.halos.mass_function import (
+    halo_counts,
+    halo_table,
+    mass_nodes,
+    table_at,
+    tinker08_multiplicity,
+)
 from clustercal.selection.binning import (
     make_bins,
     mass_weights,
