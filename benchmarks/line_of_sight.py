@@ -14,7 +14,7 @@ from counting_jobs import Job, time_command, timed
 from counting_peers import GET_CORRFUNC
 
 from clustercal.arrays import FloatArray
-from clustercal.counting.deep_tree import Located
+from clustercal.counting.cylinders import Located
 from clustercal.counting.patches import patch_centres
 from clustercal.counting.separations import SeparationEstimate, build_layer, estimate_xi
 from clustercal.counting.workers import Workers

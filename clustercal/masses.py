@@ -13,12 +13,18 @@ from astropy.table import Table
 
 from clustercal.arrays import FloatArray
 from clustercal.catalogs import columns as usual
-from clustercal.catalogs.columns import as_numbers, as_text, need_column, read_columns, sentinels
-from clustercal.catalogs.formulas import formula_columns
-from clustercal.catalogs.observable import refuse_logarithm
+from clustercal.catalogs.columns import (
+    as_numbers,
+    as_text,
+    formula_columns,
+    need_column,
+    read_columns,
+    refuse_logarithm,
+    sentinels,
+)
 from clustercal.catalogs.tables import Table as Source
 from clustercal.catalogs.tables import file_format, open_bytes, open_table
-from clustercal.catalogs.units import RADIAN, degrees_in
+from clustercal.catalogs.text import RADIAN, degrees_in
 from clustercal.config import parse_config
 from clustercal.counting.samples import bin_index
 from clustercal.data import DataSet

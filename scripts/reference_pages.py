@@ -14,7 +14,7 @@ from typing import Any
 
 import clustercal
 from clustercal.catalogs.conditions import Condition
-from clustercal.catalogs.region import Region
+from clustercal.catalogs.footprint import Region
 from clustercal.forecast import settings as forecast
 from clustercal.inference.chains import Chain
 from clustercal.inference.fitting import Fit

@@ -1,8 +1,9 @@
-"""From the names and values in a user's table to the quantities that we need."""
+"""The columns of a user's table: their names, formulas, cuts, positions and observable."""
 
+import ast
 import operator
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,80 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
-from clustercal.catalogs.formulas import GRAMMAR, evaluate, formula_columns
 from clustercal.catalogs.tables import Columns, Table
-from clustercal.catalogs.units import split_unit
+from clustercal.catalogs.text import RADIAN, SEXAGESIMAL, degrees_in, split_unit
 from clustercal.data import Dropped
 from clustercal.errors import InputError, suggest
+
+# --------------------------------------------------------------------------------------------------
+# Arithmetic on a table's columns, such as ``10**logM200``. No Python is run.
+
+GRAMMAR = (
+    "numbers, brackets, + - * / **, exp, ln, log10, sqrt and abs; put quotes around a name that "
+    "has other signs"
+)
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: np.add,
+    ast.Sub: np.subtract,
+    ast.Mult: np.multiply,
+    ast.Div: np.divide,
+    ast.Pow: np.power,
+    ast.USub: np.negative,
+    ast.UAdd: np.positive,
+}
+_FUNCTIONS = {"exp": np.exp, "ln": np.log, "log10": np.log10, "sqrt": np.sqrt, "abs": np.abs}
+# Longer text could nest too deeply for the parser.
+_LONGEST = 300
+# The usual name of a richness is one of Python's keywords.
+_LAMBDA = re.compile(r"""("[^"]*"|'[^']*')|\blambda\b""")
+
+
+def formula_columns(text: str) -> list[str]:
+    """Return the columns that a formula names, or none if the text is no formula."""
+    names: list[str] = []
+    try:
+        tree = _parse(text)
+        _value(tree, lambda name: names.append(name) or 1.0)  # type: ignore[func-returns-value]
+    except (SyntaxError, ValueError, OverflowError):
+        return []
+    return [] if isinstance(tree, ast.Name) else names
+
+
+def evaluate(text: str, columns: Mapping[str, FloatArray]) -> FloatArray:
+    """Return a formula's value in each row. Where it is undefined, that is NaN or infinite."""
+    return _value(_parse(text), columns.__getitem__)
+
+
+def quoted(name: str) -> str:
+    """Write a column's name as a formula needs it."""
+    return name if name.isidentifier() else f'"{name}"'
+
+
+def _parse(text: str) -> ast.expr:
+    if len(text) > _LONGEST or "\\" in text:
+        raise ValueError(text)
+    text = _LAMBDA.sub(lambda found: found[1] or '"lambda"', text.strip())
+    return ast.parse(text.replace("^", "**"), mode="eval").body
+
+
+@np.errstate(all="ignore")
+def _value(node: ast.expr, column: Callable[[str], Any]) -> Any:
+    match node:
+        case ast.Name(name) | ast.Constant(str(name)):
+            return column(name)
+        case ast.Constant(int(number) | float(number)):
+            return float(number)
+        case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
+            return _OPERATORS[type(sign)](_value(operand, column))
+        case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
+            return _OPERATORS[type(sign)](_value(left, column), _value(right, column))
+        case ast.Call(ast.Name(name), [argument], []) if name.lower() in _FUNCTIONS:
+            return _FUNCTIONS[name.lower()](_value(argument, column))
+    raise ValueError(node)
+
+
+# --------------------------------------------------------------------------------------------------
+# From the names and values in a user's table to the quantities that we need.
 
 # Groups of usual names, best first. Two matches in one group are ambiguous.
 Names = Sequence[Sequence[str]]
@@ -310,3 +380,138 @@ class _Cut:
         if self.bits:
             values = np.where(known, values, 0).astype(np.int64) & int(self.bits)
         return self.compare(values, self.number) & known
+
+
+# --------------------------------------------------------------------------------------------------
+# Right ascensions and declinations, from the unit in which a table has them to radians.
+
+
+def angles(rows: Rows, ra: str, dec: str, angle_unit: str | None) -> Columns:
+    """Return ``ra`` and ``dec`` from the named columns: in degrees, unless they are in radians."""
+    return {"ra": _angles(rows, ra, angle_unit, 15.0), "dec": _angles(rows, dec, angle_unit, 1.0)}
+
+
+def positions(rows: Rows, ra: str, dec: str, angle_unit: str | None) -> Columns:
+    """Return `angles`, and refuse any that are not on the sky."""
+    x, y = angles(rows, ra, dec, angle_unit).values()
+    beyond_poles = (y > 90) & (y <= 360)
+    if beyond_poles.any() and np.all(np.abs(x) <= 90) and beyond_poles.mean() > 0.01:
+        raise InputError(
+            f"{rows.table.path}: {dec} passes 90 in {row_list(rows.numbers[beyond_poles])} while "
+            f"{ra} never does, so RA and Dec look swapped. Set [{rows.section}] ra = {dec} and "
+            f"dec = {ra}."
+        )
+    rows.refuse(ra, ~(np.abs(x) <= 360), "a right ascension")
+    rows.refuse(dec, ~(np.abs(y) <= 90), "a declination")
+    return {"ra": x, "dec": y}
+
+
+def _stated(table: Table, name: str) -> tuple[str, float | None]:
+    """Return a column's unit, which a name such as RA_HOURS also states, and its size."""
+    ending = re.split("[_ ]", name.lower())[1:][-1:]
+    unit = table.units.get(name) or "".join(e for e in ending if e != "d" and degrees_in(e))
+    return unit, degrees_in(unit)
+
+
+def _angles(rows: Rows, name: str, angle_unit: str | None, sexagesimal: float) -> FloatArray:
+    """Read a column. `sexagesimal` is the size in degrees of an unmarked first field."""
+    cells, (unit, size) = rows.columns[name], _stated(rows.table, name)
+    values = as_numbers(cells).astype(np.float64)
+    if cells.dtype.kind in "OSU" and np.isnan(values).mean() > 0.5:
+        import pandas as pd
+
+        text = pd.Series(np.strings.replace(as_text(cells), "\N{MINUS SIGN}", "-"))
+        parts = text.str.extract(f"^{SEXAGESIMAL}$")
+        whole, minutes, seconds = (parts[k].astype(float).to_numpy() for k in (1, 3, 4))
+        seconds = np.nan_to_num(seconds)
+        sizes = parts[2].map({"h": 15.0, "d": 1.0, "°": 1.0}).fillna(size or sexagesimal)
+        sizes = np.where(parts[0] == "-", -1, 1) * sizes.to_numpy(float)
+        angles = sizes * (whole + minutes / 60 + seconds / 3600)
+        return np.where((minutes <= 60) & (seconds <= 60), angles, np.nan)
+    where = f"{rows.table.path}: column {name} is in {unit!r}"
+    if unit and not (size or angle_unit):
+        raise InputError(f"{where}. Convert it to degrees, or set [{rows.section}] angle_unit.")
+    if size is None or size in (1, RADIAN):
+        return values
+    if angle_unit:
+        raise InputError(f"{where}. Remove [{rows.section}] angle_unit, which says otherwise.")
+    return values * size
+
+
+def to_radians(table: Table, section: str, angles: Columns, angle_unit: str | None) -> None:
+    """Convert in place the whole columns that `positions` gave, RA first, keyed by their names."""
+    names, sizes = " and ".join(angles), [_stated(table, name)[1] for name in angles]
+    reach = np.array([max(values.max(), -values.min()) for values in angles.values()])
+    small = reach <= np.array([2 * np.pi, np.pi / 2])[: len(reach)] + 1e-6
+    if small.all() and not (angle_unit or any(sizes)):
+        raise InputError(
+            f"{table.path}: {names} are within 2 pi and pi/2, so they look like radians. Set "
+            f"[{section}] angle_unit = radian, or degree if the field really is that small."
+        )
+    if small.all() and angle_unit == "degree" and RADIAN in sizes:
+        raise InputError(f"{table.path}: {names} are in radians. Remove [{section}] angle_unit.")
+    for (name, values), size, fits in zip(angles.items(), sizes, small, strict=True):
+        if (degrees_in(angle_unit or "") or size or max(s or 0 for s in sizes)) != RADIAN:
+            np.radians(values, out=values)
+        elif not fits:
+            raise InputError(
+                f"{table.path}: {name} reaches {np.abs(values).max():.4g}, too much for radians. "
+                f"Set [{section}] angle_unit = degree."
+            )
+
+
+# --------------------------------------------------------------------------------------------------
+# Refuse an observable that is a logarithm: a power law in it would give absurd masses.
+
+# As in logM200, lgM, M_log, log10(Y) or the unit dex(Msun); but Lgal is a luminosity.
+_LOGARITHM = re.compile(r"(?<![a-z])(log|lg(?!a)|ln|dex)|(log|log10)$")
+_NATURAL = re.compile(r"(?<![a-z])ln")
+# ln(1e47), which exceeds the logarithm of any mass or luminosity in its usual units.
+_LARGEST_LOGARITHM = 110
+# Between these lies the natural logarithm of a mass in Msun.
+_LN_MASS = (25, 36)
+# The counts above any observable x fall more slowly than x to this power.
+_STEEPEST_COUNTS = 4
+_CHANCE = 1e-3
+
+
+def refuse_logarithm(table: Table, name: str, key: str, values: FloatArray | None = None) -> None:
+    """Stop if a column's name, unit or `values` show a logarithm, and give the formula after `key`.
+
+    A formula that has a power or an exponential is taken as meant.
+    """
+    is_column = name in table.names
+    if not is_column and re.search(r"\*\*|\^|exp *\(", name.lower()):
+        return
+    known = np.zeros(0) if values is None else values[np.isfinite(values)].astype(float)
+    stated = f"{name} {table.units.get(name, '')}".lower().strip()
+    if _LOGARITHM.search(stated):
+        evidence, natural = "its name or unit", bool(_NATURAL.search(stated))
+    elif _like_logarithms(known, plain(name) in RICHNESS[0]):
+        evidence = f"its range of {known.min():.4g} to {known.max():.4g}"
+        natural = bool(_LN_MASS[0] < np.median(known) < _LN_MASS[1])
+    else:
+        return
+    term = quoted(name) if is_column else f"({name})"
+    formulas = [f"10**{term}", f"exp({term})"][:: -1 if natural else 1]
+    raise InputError(
+        f"{table.path}: {name} is a logarithm, going by {evidence}, but mass is a power of the "
+        f"observable itself. Set {key}{formulas[0]} (or {formulas[1]}, whichever undoes it), "
+        f"and give any bins in that unit. If it is no logarithm, write {term}**1."
+    )
+
+
+def _like_logarithms(values: FloatArray, called_richness: bool) -> bool:
+    """Say whether values are negative, or span too small a factor for clusters' own spread."""
+    if not len(values) or values.max() > _LARGEST_LOGARITHM or np.all(values % 1 == 0):
+        return False
+    # One negative value, however often it comes, is a mark for a missing one.
+    if len(np.unique(values[values < 0])) > max(2, 0.05 * len(values)):
+        return True
+    if not len(positive := values[values > 0]):
+        return False
+    # Logarithms of richness span a factor of 2, and those of mass or luminosity 1.2. A file with
+    # one bin of a true richness may be narrower than the first.
+    span = positive.max() / positive.min()
+    narrow = 1 < span < (1.2 if called_richness and positive.max() > 17 else 2.2)
+    return bool(narrow and (1 - span**-_STEEPEST_COUNTS) ** len(positive) < _CHANCE)

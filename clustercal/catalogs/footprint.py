@@ -1,9 +1,12 @@
-"""The survey's footprint: where clusters could be found, and to what redshift."""
+"""The survey's footprint: ranges of RA and Dec, masks and vetoes, and randoms drawn within it."""
 
+import re
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,10 +20,149 @@ from clustercal.catalogs.gaps import (
     surroundings,
 )
 from clustercal.catalogs.healpix import MapFile, SkyMap, read_map
-from clustercal.catalogs.mangle import Polygons, is_mangle, read_polygons
-from clustercal.catalogs.region import Region
+from clustercal.catalogs.tables import file_format, open_bytes, reading
 from clustercal.counting.points import Points
 from clustercal.errors import InputError
+
+# --------------------------------------------------------------------------------------------------
+# A range of right ascension and declination.
+
+
+@dataclass(frozen=True)
+class Region:
+    """A part of the sky, as ranges [low, high) of RA and Dec."""
+
+    ra: tuple[float, float] = (0.0, 360.0)
+    """Range in degrees, running east: `300 90` wraps through zero."""
+    dec: tuple[float, float] = (-90.0, 90.0)
+    """Range in degrees."""
+
+    def check(self, section: str) -> None:
+        """Refuse ranges that are empty or off the sphere."""
+        if self.ra[0] == self.ra[1] or max(map(abs, self.ra)) > 360 or self._width == 0:
+            raise InputError(f"[{section}] ra must be two different angles, in degrees.")
+        if not -90 <= self.dec[0] < self.dec[1] <= 90:
+            raise InputError(f"[{section}] dec must be two rising angles from -90 to 90 degrees.")
+
+    @property
+    def _width(self) -> float:
+        span = self.ra[1] - self.ra[0]
+        return 360.0 if span >= 360 else span % 360
+
+    def contains(self, ra: FloatArray, dec: FloatArray, margin: float = 0.0) -> BoolArray:
+        """Say which points lie inside, or could lie within `margin` of it. All are radians."""
+        low, high = np.radians(self.dec)
+        inside = (dec >= low - margin) & (dec < (high + margin if self.dec[1] < 90 else np.inf))
+        if self._width < 360:
+            pad = margin and margin / np.cos(np.minimum(np.abs(dec) + margin, np.pi / 2))
+            pad = np.minimum(pad, np.pi)
+            east = (ra - np.radians(self.ra[0] % 360) + pad) % (2 * np.pi)
+            inside &= east < np.radians(self._width) + 2 * pad
+        return inside
+
+
+# --------------------------------------------------------------------------------------------------
+# Mangle polygon files.
+
+_POLYGON = re.compile(r"polygon\s+(-?\d+)\s*\(\s*(\d+)\s*caps?\b([^)]*)\)\s*:?", re.I)
+_COVER_NSIDE = 64
+_MIXED = -1.0
+_MOST_POLYGONS_TO_COVER = 3000
+
+
+@dataclass(frozen=True, eq=False)
+class Polygons:
+    """A pymangle mask, each polygon's caps as rows (x, y, z, cm), and its weight."""
+
+    mask: Any
+    caps: list[FloatArray]
+    weights: FloatArray
+
+    def at(self, ra: FloatArray, dec: FloatArray) -> FloatArray:
+        """Return the weight over the greatest weight, or NaN outside every polygon."""
+        weight = self._pixels.at(ra, dec)
+        if len(ask := np.flatnonzero(weight == _MIXED)):
+            polygon, own = self.mask.polyid_and_weight(np.degrees(ra[ask]), np.degrees(dec[ask]))
+            weight[ask] = np.where(polygon >= 0, own, np.nan)
+        return weight / (self.weights.max() or 1)
+
+    def cover(self) -> SkyMap:
+        """Return 1 in every coarse pixel that could touch a polygon."""
+        return SkyMap(_COVER_NSIDE, None, np.isfinite(self._pixels.values).astype(float))
+
+    @cached_property
+    def _pixels(self) -> SkyMap:
+        """Each coarse pixel's weight: NaN if no polygon can touch it, `_MIXED` if an edge may."""
+        import healpy
+
+        weights = np.full(12 * _COVER_NSIDE**2, _MIXED)
+        if len(self.caps) <= _MOST_POLYGONS_TO_COVER:
+            centres = np.array(healpy.pix2vec(_COVER_NSIDE, np.arange(len(weights)), nest=True))
+            weights[:], margin = np.nan, 1.05 * healpy.max_pixrad(_COVER_NSIDE)
+            for caps, weight in zip(self.caps[::-1], self.weights[::-1], strict=True):
+                # A negative cm stands for the complement, which is a cap about the opposite axis.
+                side = np.where(caps[:, 3:] < 0, -1, 1)
+                radius = np.arccos(np.clip(side * (1 - np.abs(caps[:, 3:])), -1, 1))
+                cosine, reach = side * caps[:, :3] @ centres, np.minimum(radius + margin, np.pi)
+                near = np.flatnonzero(np.all(cosine >= np.cos(reach) - 1e-9, axis=0))
+                inside = cosine[:, near] > np.cos(np.maximum(radius - margin, 0)) + 1e-9
+                weights[near] = np.where(inside.all(axis=0), weight, _MIXED)
+        return SkyMap(_COVER_NSIDE, None, weights)
+
+
+def is_mangle(path: Path) -> bool:
+    """Say whether a file starts as a polygon file does."""
+    with reading(path):
+        if file_format(path) != "text":
+            return False
+        with open_bytes(path) as file:
+            return bool(_POLYGON.search(file.read(1 << 16).decode(errors="replace")))
+
+
+def read_polygons(path: Path) -> Polygons:
+    """Read a polygon file.
+
+    pymangle's parser reports little and accepts one spelling, so it gets a checked, tidy copy.
+    That is in reverse order: where polygons overlap, mangle takes the last and pymangle the first.
+    """
+    import pymangle
+
+    with reading(path), open_bytes(path) as file:
+        text = re.sub(r"#.*", "", file.read().decode("utf-8-sig", "replace"))
+        head, *parts = _POLYGON.split(text)
+        stated = re.search(r"(\d+)\s+polygons", head, re.I)
+        if stated and int(stated[1]) != len(parts) // 4:
+            raise EOFError(f"it announces {stated[1]} polygons and holds {len(parts) // 4}")
+        lines, caps, weights, pixels = [], [], [], []
+        for start in reversed(range(0, len(parts), 4)):
+            number, n_caps, properties, body = parts[start : start + 4]
+            numbers = body.split()
+            if len(numbers) != 4 * int(n_caps):
+                raise EOFError(f"polygon {number} lacks 4 numbers for each of its {n_caps} caps")
+            caps.append(np.array(numbers, dtype=float).reshape(-1, 4))
+            said = {k.lower(): v for v, k in re.findall(r"([^\s,]+)\s+([A-Za-z]+)", properties)}
+            weights.append(float(said.get("weight", 1)))
+            pixels.append(int(said.get("pixel", 0)))
+            lines.append(
+                f"polygon {abs(int(number))} ( {n_caps} caps, {weights[-1]} weight, "
+                f"{pixels[-1]} pixel, {float(said.get('str', 0))} str):"
+            )
+            lines += [" ".join(numbers[i : i + 4]) for i in range(0, len(numbers), 4)]
+        if not np.all(np.array(weights) >= 0):
+            raise InputError(f"{path}: a polygon has a negative weight. Set it to 0.")
+        # pymangle looks only among the polygons of a point's own pixel, so each must have one.
+        if level := re.search(r"pixelization\s+(\d+)s", head, re.I):
+            first = (4 ** int(level[1]) - 1) // 3
+            if first <= min(pixels) and max(pixels) <= 4 * first:
+                lines.insert(0, f"pixelization {level[1]}s")
+        with tempfile.TemporaryDirectory() as folder:
+            tidy = Path(folder) / "mask.ply"
+            tidy.write_text("\n".join([f"{len(caps)} polygons", *lines, ""]))
+            return Polygons(pymangle.Mangle(str(tidy)), caps, np.array(weights))
+
+
+# --------------------------------------------------------------------------------------------------
+# The survey's footprint: where clusters could be found, and to what redshift.
 
 _BATCH = 1 << 20
 _FRACTION = [["fracgood", "fracdet", "frac_good", "fraction", "coverage"]]
@@ -39,7 +181,7 @@ class Footprint:
     depth: SkyMap | None = None
     vetoes: tuple[SkyMap | Polygons | Gaps, ...] = ()
     min_coverage: float = 0.0
-    region: Region = Region()  # noqa: RUF009
+    region: Region = Region()
     measures_area: bool = False
     source: str = "the footprint"
 
@@ -201,3 +343,66 @@ def _read_veto(source: MapFile) -> SkyMap | Polygons:
             "which are the vetoes. Keep only those, or give the file as the footprint."
         )
     return veto
+
+
+# --------------------------------------------------------------------------------------------------
+# Randoms drawn in a footprint.
+
+MAX_RANDOMS = 200_000_000
+_CLUSTERS_AT_ONCE = 20_000
+
+
+def uniform_randoms(footprint: Footprint, count: int, rng: np.random.Generator) -> Catalogue:
+    """Draw positions alone. At one depth they serve every richness and redshift alike."""
+    _check_count(count)
+    return Catalogue(*footprint.draw(count, rng), source=footprint.source)
+
+
+def depth_randoms(
+    footprint: Footprint, clusters: Catalogue, multiple: int, rng: np.random.Generator
+) -> Catalogue:
+    """Put each cluster at `multiple` random places, and keep those where it could be found.
+
+    Notes
+    -----
+    Baxter et al. (2016), section 4. A cluster kept N1 times and rejected N2 times gives each of
+    its randoms the weight (N1 + N2) / N1, so that the weighted randoms have the clusters' joint
+    distribution of richness and redshift. One that is never kept is drawn for again.
+    """
+    _check_count(multiple * len(clusters))
+    ra, dec, parents = [], [], []
+    waiting = np.arange(len(clusters))
+    for _ in range(100):
+        for batch in np.array_split(waiting, len(waiting) // _CLUSTERS_AT_ONCE + 1):
+            parent = np.repeat(batch, multiple)
+            x, y = footprint.draw(len(parent), rng)
+            found = clusters["z"][parent] < footprint.z_max(x, y)
+            ra.append(x[found])
+            dec.append(y[found])
+            parents.append(parent[found].astype(np.int32))
+            waiting = np.setdiff1d(waiting, parent[found])
+        if not len(waiting):
+            break
+    else:
+        raise InputError(
+            f"{footprint.source}: almost none of the footprint is deep enough for {len(waiting):,} "
+            f"clusters, from z = {clusters['z'][waiting].min():.3f}. Lower [bins] redshift."
+        )
+    parent = np.concatenate(parents)
+    weight = clusters["weight"] * multiple / np.bincount(parent)
+    return Catalogue(
+        ra=np.concatenate(ra),
+        dec=np.concatenate(dec),
+        weight=weight[parent].astype(np.float32),
+        z=clusters["z"][parent],
+        richness=clusters["richness"][parent],
+        columns={name: values[parent] for name, values in clusters.columns.items()},
+        source=footprint.source,
+    )
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_RANDOMS:
+        raise InputError(
+            f"{count:,} randoms to draw; the limit is {MAX_RANDOMS:,}. Lower [randoms] multiple."
+        )

@@ -14,6 +14,7 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.columns import (
     Names,
     Rows,
+    angles,
     as_numbers,
     as_text,
     columns_in,
@@ -21,13 +22,14 @@ from clustercal.catalogs.columns import (
     need_column,
     passing_rows,
     plain,
+    positions,
+    refuse_logarithm,
     refuse_unused_corrections,
     row_list,
     sentinels,
+    to_radians,
     unused_corrections,
 )
-from clustercal.catalogs.observable import refuse_logarithm
-from clustercal.catalogs.positions import angles, positions, to_radians
 from clustercal.catalogs.tables import Columns, Table, open_table
 from clustercal.counting.points import unit_vectors
 from clustercal.data import Dropped

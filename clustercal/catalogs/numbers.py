@@ -12,7 +12,7 @@ import numpy as np
 from clustercal.arrays import SQUARE_DEGREE, BoolArray, FloatArray
 from clustercal.catalogs.columns import as_numbers, plain, refuse_unused_corrections, row_list
 from clustercal.catalogs.tables import file_format, open_bytes, open_table, reading
-from clustercal.catalogs.units import contradicts
+from clustercal.catalogs.text import contradicts
 from clustercal.data.survey import AreaCurve, Completeness
 from clustercal.errors import InputError
 

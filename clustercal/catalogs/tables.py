@@ -20,8 +20,14 @@ from astropy.utils.data import get_readable_fileobj
 from astropy.utils.exceptions import AstropyWarning
 from numpy.typing import NDArray
 
-from clustercal.catalogs.text import NULL_MARKS, text_chunks, text_layout, text_parts
-from clustercal.catalogs.units import split_unit, tidy_unit
+from clustercal.catalogs.text import (
+    NULL_MARKS,
+    split_unit,
+    text_chunks,
+    text_layout,
+    text_parts,
+    tidy_unit,
+)
 from clustercal.errors import InputError, suggest
 
 Columns = dict[str, NDArray[Any]]

@@ -1,19 +1,15 @@
-"""Exact pair counts in bins of transverse and line-of-sight separation.
+"""Pair counts in bins of R and pi, and the tree with distances that they need."""
 
-For points at distances chi_1 and chi_2, pi = |chi_1 - chi_2| and R^2 = chord^2 chi_1 chi_2.
-Bins are too many, and tracers too sparse, for cells to be counted whole. So each pair that the
-tree cannot rule out is given its place in a histogram, a leaf at a time, in float64.
-"""
-
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import isqrt
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from clustercal.arrays import BoolArray, FloatArray
+from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.compiled import compiled, inlined
-from clustercal.counting.deep_tree import DISTANCE, FAR, NEAR, SAMPLE, DeepTree
 from clustercal.counting.jackknife import PatchSums
 from clustercal.counting.lanes import (
     WIDTH,
@@ -30,9 +26,118 @@ from clustercal.counting.lanes import (
     store_indices,
     where_below,
 )
-from clustercal.counting.tasks import sum_over_patches
-from clustercal.counting.tree import RADIUS, TWIG_SIZE, WEIGHT, X, Y, Z, groups_of, next_patch
-from clustercal.counting.workers import Workers
+from clustercal.counting.points import Points
+from clustercal.counting.tree import (
+    RADIUS,
+    TWIG_SIZE,
+    WEIGHT,
+    Tree,
+    X,
+    Y,
+    Z,
+    build_tree,
+    groups_of,
+    next_patch,
+)
+from clustercal.counting.workers import Workers, sum_over_patches
+
+# --------------------------------------------------------------------------------------------------
+# The tree of several samples together, whose points have distances as well as directions.
+
+DISTANCE, SAMPLE = range(2)
+NEAR, FAR = range(2)
+_LEAF_ASPECT = 2.0  # depth over width: bins are much longer in pi than in R
+
+
+@dataclass(frozen=True, eq=False)
+class Located:
+    """Points with their comoving distances, which are above 0."""
+
+    points: Points
+    distance: FloatArray
+
+
+class DeepTree(NamedTuple):
+    """Some samples, ready for counting.
+
+    Attributes
+    ----------
+    sky
+        The tree of all their directions. Only its points have weights, not its cells.
+    points
+        Two more rows for each leaf, with a lane for each point: DISTANCE and SAMPLE.
+    leaves
+        Two more rows for each twig, with a lane for each leaf: its NEAR and FAR distances.
+    twigs, patches
+        The NEAR and FAR distances of each.
+    weight, squared_weight
+        Their sums, with shape (n_patches, n_samples).
+    """
+
+    sky: Tree
+    points: FloatArray
+    leaves: FloatArray
+    twigs: FloatArray
+    patches: FloatArray
+    weight: FloatArray
+    squared_weight: FloatArray
+
+
+def build_deep_tree(samples: Sequence[Located], centres: FloatArray, workers: Workers) -> DeepTree:
+    """Put the points of some samples in one tree, so that one pass counts every pair of them."""
+    ra, dec, weight = (
+        np.concatenate([getattr(sample.points, name) for sample in samples], dtype=np.float64)
+        for name in ("ra", "dec", "weight")
+    )
+    distance = np.concatenate([sample.distance for sample in samples], dtype=np.float64)
+    label = np.repeat(np.arange(len(samples)), [len(sample.distance) for sample in samples])
+    # Each point takes its number through the tree in place of its weight. Spare lanes get 0.
+    order, height = _by_distance(distance)
+    numbered = Points(ra[order], dec[order], np.add(order, 1, dtype=np.float64))
+    sky = build_tree(numbered, centres, workers, height)
+    number = sky.points[WEIGHT::4].astype(np.int64)
+    rows = np.where(number > 0, number, number[:, :1]) - 1
+    sky.points[WEIGHT::4] = weight = weight[rows] * (number > 0)
+    points = aligned_zeros(2 * len(rows))
+    points[DISTANCE::2], points[SAMPLE::2] = distance, label = distance[rows], label[rows]
+
+    twig, lane = _owners(sky.twigs["first_leaf"], len(rows))
+    leaves = aligned_zeros(2 * len(sky.twigs))
+    leaves[NEAR::2] = np.inf
+    leaves[2 * twig + NEAR, lane] = distance.min(axis=1)
+    leaves[2 * twig + FAR, lane] = distance.max(axis=1)
+    twigs = np.column_stack([leaves[NEAR::2].min(axis=1), leaves[FAR::2].max(axis=1)])
+    patch, _ = _owners(sky.patches["first_twig"], len(twigs))
+    patches = np.tile([np.inf, 0.0], (len(centres), 1))
+    np.minimum.at(patches[:, NEAR], patch, twigs[:, NEAR])
+    np.maximum.at(patches[:, FAR], patch, twigs[:, FAR])
+
+    cell = np.repeat(patch[twig], WIDTH) * len(samples) + label.ravel()
+    sums = (np.bincount(cell, weight.ravel() ** k, len(centres) * len(samples)) for k in (1, 2))
+    total, squared = (np.reshape(s, (len(centres), -1)).astype(np.float64) for s in sums)
+    return DeepTree(sky, points, leaves, twigs, patches, total, squared)
+
+
+def _by_distance(distance: FloatArray) -> tuple[IntArray, float]:
+    """Return the rows in rough order of distance, and the height that gives leaves their shape."""
+    if not (len(distance) and (depth := np.ptp(distance))):
+        return np.arange(len(distance)), 0.0
+    step = ((distance - distance.min()) * (1000 / depth)).astype(np.uint16)  # for a radix sort
+    return np.argsort(step, kind="stable"), float(depth / distance.mean()) / _LEAF_ASPECT
+
+
+def _owners(first: IntArray, n_members: int) -> tuple[IntArray, IntArray]:
+    """Return the cell that holds each member and its place there, given each cell's first."""
+    owner = np.repeat(np.arange(len(first)), np.diff(first, append=n_members))
+    return owner, np.arange(n_members) - first[owner]
+
+
+# --------------------------------------------------------------------------------------------------
+# Exact pair counts in bins of transverse and line-of-sight separation.
+#
+# For points at distances chi_1 and chi_2, pi = |chi_1 - chi_2| and R^2 = chord^2 chi_1 chi_2. Bins
+# are too many, and tracers too sparse, for cells to be counted whole. So each pair that the tree
+# cannot rule out is given its place in a histogram, a leaf at a time, in float64.
 
 _SLACK = 1 + 1e-12  # so that rounding rules out no pair that the exact test would keep
 _CACHED_VALUES = 8192

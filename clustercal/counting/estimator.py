@@ -1,20 +1,139 @@
-"""The Landy-Szalay estimate of w(theta), with its jackknife realisations."""
+"""Measure w(theta): count the pairs with either engine, and apply the Landy-Szalay estimator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from importlib import import_module
+from typing import Any, Protocol
 
 import numpy as np
+from tqdm import tqdm
 
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray
-from clustercal.counting.counting import PairCounts, count_pairs
-from clustercal.counting.engines import load_engine
 from clustercal.counting.jackknife import PatchSums, dropped_fraction
-from clustercal.counting.limits import check_size
-from clustercal.counting.points import Points
-from clustercal.counting.splitting import group_count
-from clustercal.counting.workers import available_workers
-from clustercal.errors import InputError
+from clustercal.counting.points import Points, group_count, group_rows, matched_groups, select_rows
+from clustercal.counting.samples import check_size
+from clustercal.counting.workers import Workers, available_workers
+from clustercal.errors import InputError, suggest
+
+# --------------------------------------------------------------------------------------------------
+# The interface that pair counters share.
+
+ENGINES = {"fast": "fast_engine", "treecorr": "treecorr_engine"}
+
+
+class Patched(Protocol):
+    """Points divided among the patches, in whatever form their engine needs."""
+
+    @property
+    def weight(self) -> FloatArray:
+        """The sum of the weights in each patch."""
+
+    @property
+    def squared_weight(self) -> FloatArray:
+        """The sum of the squared weights in each patch."""
+
+
+class Engine(Protocol):
+    """A module that counts pairs."""
+
+    def prepare(self, points: Points, centres: FloatArray, workers: Workers) -> Patched:
+        """Divide points among the patches."""
+
+    def count(
+        self, a: Any, b: Any, edges: FloatArray, workers: Workers, advance: Callable[[float], Any]
+    ) -> PatchSums:
+        """Count ordered pairs of prepared points in the bins [low, high), in radians.
+
+        When `a` is `b`, each pair counts twice. `advance` is told each fraction of the work done.
+        """
+
+
+def load_engine(name: str) -> Engine:
+    """Import the engine that the user named."""
+    if name not in ENGINES:
+        raise InputError(f"[counting] engine = {name} is unknown. {suggest(name, ENGINES)}")
+    return import_module(f"clustercal.counting.{ENGINES[name]}")
+
+
+# --------------------------------------------------------------------------------------------------
+# Count several pairs of catalogues with one engine, each only once.
+
+Term = tuple[Points, Points]
+_PROGRESS = "Counting pairs: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+
+
+@dataclass(frozen=True, eq=False)
+class PairCounts:
+    """Weighted pairs in each angular bin, and in one column those at any separation."""
+
+    binned: PatchSums
+    possible: PatchSums
+
+    def __add__(self, other: "PairCounts") -> "PairCounts":
+        return PairCounts(self.binned + other.binned, self.possible + other.possible)
+
+
+def count_pairs(
+    wanted: Sequence[Term],
+    groups: Mapping[Points, int],
+    edges: FloatArray,
+    centres: FloatArray,
+    engine: Engine,
+    workers: Workers,
+) -> dict[Term, PairCounts]:
+    """Count the wanted pairs of catalogues, each catalogue being split into so many `groups`."""
+    costs: dict[Term, float] = {}
+    for a, b in wanted:
+        if (b, a) not in costs:
+            costs[a, b] = len(a.ra) * len(b.ra) / min(groups[a], groups[b]) / (2 if a is b else 1)
+    n_ranks = 1 if workers.comm is None else workers.comm.size
+    counts: dict[Term, PairCounts] = {}
+    with tqdm(
+        total=sum(costs.values()), bar_format=_PROGRESS, delay=2, mininterval=1,
+        disable=workers.rank > 0,
+    ) as bar:  # fmt: skip
+        parts = {
+            points: [
+                engine.prepare(select_rows(points, rows), centres, workers)
+                for rows in group_rows(points, n_groups)
+            ]
+            for points, n_groups in groups.items()
+        }
+        # Sparse catalogues cost more per pair, so starting with them would overstate the time left.
+        for (a, b), cost in sorted(costs.items(), key=lambda item: -item[1]):
+            matches = matched_groups(groups[a], groups[b])
+
+            def advance(fraction: float, step: float = cost / len(matches) * n_ranks) -> None:
+                with bar.get_lock():
+                    bar.update(min(fraction * step, bar.total - bar.n))
+
+            for g, h in matches:
+                first, second = parts[a][g], parts[b][h]
+                binned = engine.count(first, second, edges, workers, advance)
+                found = PairCounts(binned, possible_pairs(first, second))
+                counts[a, b] = counts[b, a] = counts[a, b] + found if (a, b) in counts else found
+        bar.update(bar.total - bar.n)
+    return counts
+
+
+def possible_pairs(a: Patched, b: Patched) -> PatchSums:
+    """Return the weighted number of ordered pairs at any separation, which normalises the counts.
+
+    Notes
+    -----
+    A point does not pair with itself, so a catalogue has (sum w)^2 - sum w^2 pairs.
+    """
+    return pairs_by_patch(a.weight, b.weight, a.squared_weight if a is b else 0.0)
+
+
+def pairs_by_patch(a: FloatArray, b: FloatArray, own: FloatArray | float) -> PatchSums:
+    """Pair two catalogues' sums of weights in each patch, less each point's pair with itself."""
+    crossing = a * (b.sum(axis=0) - b) + b * (a.sum(axis=0) - a)
+    return PatchSums((a * b - own)[..., np.newaxis], crossing[..., np.newaxis])
+
+
+# --------------------------------------------------------------------------------------------------
+# The Landy-Szalay estimate of w(theta), with its jackknife realisations.
 
 _ROUNDING = 1e-11  # what is left of a sum, at most, when all its terms are subtracted
 

@@ -26,7 +26,6 @@ from clustercal.counting.lanes import (
     store,
     where_below,
 )
-from clustercal.counting.tasks import sum_over_patches
 from clustercal.counting.tree import (
     RADIUS,
     TWIG_SIZE,
@@ -39,7 +38,7 @@ from clustercal.counting.tree import (
     groups_of,
     next_patch,
 )
-from clustercal.counting.workers import Workers
+from clustercal.counting.workers import Workers, sum_over_patches
 
 prepare = build_tree
 

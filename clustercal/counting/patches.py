@@ -1,13 +1,145 @@
-"""Jackknife patches: k-means centres, and the nearest centre to each point."""
+"""Jackknife patches: their centres, and the patch of each point."""
+
+import threading
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from clustercal.arrays import FloatArray, IntArray
-from clustercal.counting.nearest import nearest_centres
-from clustercal.counting.points import Points, random_keys, select_rows, unit_vectors
-from clustercal.counting.workers import available_workers
+from clustercal.compiled import compiled, inlined
+from clustercal.counting.lanes import (
+    WIDTH,
+    aligned_zeros,
+    bits_below,
+    first_lane,
+    least,
+    spread,
+    squared_distances,
+)
+from clustercal.counting.points import Points, blocks, random_keys, select_rows, unit_vectors
+from clustercal.counting.workers import Workers, available_workers
 from clustercal.errors import InputError
+
+# --------------------------------------------------------------------------------------------------
+# Find the nearest patch centre to each of many points.
+#
+# Space is cut into cubes somewhat smaller than a patch. The first point in a cube makes a shortlist
+# of the centres that could be nearest anywhere in it, and later points try only those.
+
+PatchArray = NDArray[np.int16]
+_CUBE_OVER_SPACING = 0.8
+_MAX_CUBES_ACROSS = 128
+_FAR = 9.0  # a coordinate for spare lanes, which no unit vector is nearest to
+
+
+class _Shortlists(NamedTuple):
+    """Groups of WIDTH centres as four rows (x, y, z, index), and each cube's span of groups.
+
+    The first groups hold every centre. `used` counts the groups filled so far.
+    """
+
+    rows: FloatArray
+    used: NDArray[np.int64]
+    spans: NDArray[np.int32]
+    corner: FloatArray
+    side: float
+
+
+def nearest_centres(points: Points, centres: FloatArray, workers: Workers) -> PatchArray:
+    """Return the index of the centre nearest to each point; the lowest, if there is a tie."""
+    patch = np.empty(len(points.ra), np.int16)
+    n_groups = -(-len(centres) // WIDTH)
+    # Shortlists repay their making only if each serves several points.
+    spare_groups = 20 * len(centres) if len(patch) > 10 * len(centres) else 0
+    own = threading.local()
+
+    def assign(rows: slice) -> None:
+        if not hasattr(own, "lists"):
+            own.lists = _no_shortlists(centres, spare_groups)
+        _assign(unit_vectors(select_rows(points, rows)), own.lists, n_groups, patch[rows])
+
+    workers.map_here(assign, blocks(len(patch)))
+    return patch
+
+
+def _no_shortlists(centres: FloatArray, spare_groups: int) -> _Shortlists:
+    n_groups = -(-len(centres) // WIDTH)
+    table = np.full((n_groups * WIDTH, 4), _FAR)
+    table[: len(centres)] = np.column_stack([centres, np.arange(len(centres))])
+    rows = aligned_zeros(4 * (n_groups + spare_groups))
+    rows[: 4 * n_groups] = table.reshape(-1, WIDTH, 4).transpose(0, 2, 1).reshape(-1, WIDTH)
+
+    some = table[: len(centres) : len(centres) // 8 + 1, np.newaxis, :3]
+    distances = np.linalg.norm(some - centres, axis=2)
+    spacing = np.where(distances > 0, distances, 2).min(axis=1).mean()
+    extent = np.ptp(centres, axis=0) + 2 * spacing
+    side = max(_CUBE_OVER_SPACING * spacing, extent.max() / _MAX_CUBES_ACROSS)
+    spans = np.zeros((*np.ceil(extent / side).astype(int), 2), np.int32)
+    corner = centres.min(axis=0).astype(np.float64) - spacing
+    return _Shortlists(rows, np.array([n_groups]), spans, corner, float(side))
+
+
+@compiled
+def _assign(xyz: FloatArray, lists: _Shortlists, n_groups: int, patch: PatchArray) -> None:
+    rows, used, spans, corner, side = lists
+    for i in range(len(patch)):
+        x, y, z = xyz[0, i], xyz[1, i], xyz[2, i]
+        u, v, w = (x - corner[0]) / side, (y - corner[1]) / side, (z - corner[2]) / side
+        start, stop = 0, n_groups
+        if 0 <= u < spans.shape[0] and 0 <= v < spans.shape[1] and 0 <= w < spans.shape[2]:
+            span = spans[int(u), int(v), int(w)]
+            if span[1] == 0 and 4 * (used[0] + n_groups) <= len(rows):
+                span[0] = used[0]
+                span[1] = used[0] = _shortlist(
+                    rows, n_groups, used[0], side,
+                    corner[0] + (int(u) + 0.5) * side,
+                    corner[1] + (int(v) + 0.5) * side,
+                    corner[2] + (int(w) + 0.5) * side,
+                )  # fmt: skip
+            if span[1]:
+                start, stop = span[0], span[1]
+        patch[i] = _nearest(rows, start, stop, x, y, z)[1]
+
+
+@inlined
+def _nearest(
+    rows: FloatArray, start: int, stop: int, x: float, y: float, z: float
+) -> tuple[float, float]:
+    """Return the squared distance and the index of the nearest centre in some groups."""
+    best, index = np.inf, 0.0
+    for group in range(start, stop):
+        squares = squared_distances(rows, 4 * group, x, y, z)
+        if bits_below(squares, spread(best)):
+            best = least(squares)
+            index = rows[4 * group + 3, first_lane(~bits_below(spread(best), squares))]
+    return best, index
+
+
+@inlined
+def _shortlist(
+    rows: FloatArray, n_groups: int, start: int, side: float, x: float, y: float, z: float
+) -> int:
+    """Fill groups from `start` for the cube about a point, and return where they end."""
+    reach = np.sqrt(_nearest(rows, 0, n_groups, x, y, z)[0]) + 1.74 * side  # over the diagonal
+    slot = WIDTH * start
+    for group in range(n_groups):
+        near = bits_below(squared_distances(rows, 4 * group, x, y, z), spread(reach * reach))
+        while near:
+            lane = first_lane(near)
+            for row in range(4):
+                rows[slot // WIDTH * 4 + row, slot % WIDTH] = rows[4 * group + row, lane]
+            near &= near - 1
+            slot += 1
+    while slot % WIDTH:
+        rows[slot // WIDTH * 4, slot % WIDTH] = _FAR
+        slot += 1
+    return slot // WIDTH
+
+
+# --------------------------------------------------------------------------------------------------
+# Jackknife patches: k-means centres, and the nearest centre to each point.
 
 _POINTS_PER_PATCH = 150
 _MIN_SUBSAMPLE = 30_000

@@ -1,4 +1,4 @@
-"""Weighted points on the sky."""
+"""Weighted points on the sky, and the groups into which large random catalogues are split."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
+
+# --------------------------------------------------------------------------------------------------
+# Weighted points on the sky.
 
 _BLOCK = 1 << 16  # rows at a time, so that temporaries stay in the processor's cache
 _KEY_STEPS_PER_RADIAN = 2.0**29
@@ -65,3 +68,38 @@ def mix_bits(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
     bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)
     return bits ^ bits >> np.uint64(31)
+
+
+# --------------------------------------------------------------------------------------------------
+# Split large random catalogues, so that the cost of RR grows in proportion to their size.
+#
+# Keihanen et al. (2019): RR is counted only within groups, while DR uses every random.
+
+RANDOMS_PER_CLUSTER = 50
+# Counting this many takes a moment, so smaller groups would only add noise.
+MIN_GROUP_SIZE = 50_000
+_SEED = 2**32  # not a seed that people choose for the patches, whose subsample uses the same keys
+
+
+def group_count(n_randoms: int, n_clusters: int, per_cluster: int = RANDOMS_PER_CLUSTER) -> int:
+    """Return the number of groups for a random catalogue that serves so many clusters."""
+    return max(n_randoms // max(per_cluster * n_clusters, MIN_GROUP_SIZE), 1)
+
+
+def group_rows(randoms: Points, n_groups: int) -> list[IntArray] | list[slice]:
+    """Deal the rows into groups at random, however the catalogue is sorted."""
+    if n_groups == 1:
+        return [slice(None)]
+    group = (random_keys(randoms, _SEED) % n_groups).astype(np.min_scalar_type(n_groups))
+    ends = np.cumsum(np.bincount(group, minlength=n_groups))
+    return np.split(
+        np.argsort(group, kind="stable").astype(np.min_scalar_type(len(group))), ends[:-1]
+    )
+
+
+def matched_groups(n_first: int, n_second: int) -> list[tuple[int, int]]:
+    """Return the pairs of groups to count: the fewest that use every group of both catalogues.
+
+    That is every pair of points if either catalogue is whole, as a cluster sample always is.
+    """
+    return [(g % n_first, g % n_second) for g in range(max(n_first, n_second))]

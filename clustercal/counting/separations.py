@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from clustercal.arrays import BoolArray, FloatArray
-from clustercal.counting.counting import PairCounts, pairs_by_patch
-from clustercal.counting.cylinders import count_cylinders
-from clustercal.counting.deep_tree import DeepTree, Located, build_deep_tree
-from clustercal.counting.estimator import emptied, landy_szalay, normalised
+from clustercal.counting.cylinders import DeepTree, Located, build_deep_tree, count_cylinders
+from clustercal.counting.estimator import (
+    PairCounts,
+    emptied,
+    landy_szalay,
+    normalised,
+    pairs_by_patch,
+)
 from clustercal.counting.jackknife import PatchSums, dropped_fraction
-from clustercal.counting.points import select_rows
-from clustercal.counting.splitting import group_rows, matched_groups
+from clustercal.counting.points import group_rows, matched_groups, select_rows
 from clustercal.counting.workers import Workers
 
 # RR divides the estimate. With fewer pairs, its noise would be over 20% and its bias over 4%.

@@ -11,9 +11,8 @@ import numpy as np
 from clustercal.arrays import Arrays, FloatArray
 from clustercal.cache import cached_arrays
 from clustercal.cosmology.camb import stored_universe
-from clustercal.cosmology.emulator import Emulator, train_emulator
 from clustercal.cosmology.prior_box import progress
-from clustercal.cosmology.surrogate import Focus
+from clustercal.cosmology.surrogate import Emulator, Focus, train_emulator
 from clustercal.cosmology.universe import Cosmologies, Cosmology, Universe
 from clustercal.inference.chains import Chain
 from clustercal.inference.ensemble import Ensemble

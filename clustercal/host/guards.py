@@ -10,7 +10,7 @@ import numpy as np
 from cosmosis import DataBlock, Inifile, LikelihoodPipeline, Sampler
 from cosmosis.runtime.prior import Prior
 
-from clustercal.cosmology.names import (
+from clustercal.cosmology.standard_library import (
     AMPLITUDES,
     OTHER_NAMES,
     OTHER_PHYSICS,

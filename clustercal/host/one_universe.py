@@ -14,7 +14,7 @@ from cosmosis.runtime.parameter import Parameter
 
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.camb import camb_universe
-from clustercal.cosmology.names import OTHER_NAMES, OTHER_PHYSICS
+from clustercal.cosmology.standard_library import OTHER_NAMES, OTHER_PHYSICS
 from clustercal.cosmology.universe import GROWTH_WAVENUMBER, Cosmology, Universe
 from clustercal.errors import InputError
 from clustercal.host.spectra import TableSource

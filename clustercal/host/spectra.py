@@ -7,8 +7,14 @@ from cosmosis import DataBlock
 from scipy.interpolate import RectBivariateSpline
 
 from clustercal.arrays import FloatArray
-from clustercal.cosmology.names import OTHER_NAMES, OTHER_PHYSICS, cure_for, require_agreement
-from clustercal.cosmology.tables import require_consistent, require_fine
+from clustercal.cosmology.standard_library import (
+    OTHER_NAMES,
+    OTHER_PHYSICS,
+    cure_for,
+    require_agreement,
+    require_consistent,
+    require_fine,
+)
 from clustercal.cosmology.universe import (
     Cosmologies,
     Cosmology,

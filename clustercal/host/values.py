@@ -7,7 +7,7 @@ from cosmosis import CosmosisConfigurationError, Inifile
 from cosmosis.runtime.parameter import Parameter
 from cosmosis.runtime.prior import Prior
 
-from clustercal.cosmology.names import AMPLITUDES
+from clustercal.cosmology.standard_library import AMPLITUDES
 from clustercal.errors import InputError
 from clustercal.files import split_paths
 from clustercal.parameters import COSMOLOGY_SECTION

@@ -10,8 +10,8 @@ import numpy as np
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.counting.estimator import Estimate, estimate_wtheta
 from clustercal.counting.jackknife import jackknife_covariance
-from clustercal.counting.limits import MAX_SAMPLES
-from clustercal.counting.splitting import RANDOMS_PER_CLUSTER
+from clustercal.counting.points import RANDOMS_PER_CLUSTER
+from clustercal.counting.samples import MAX_SAMPLES
 from clustercal.data import Correlations, Patches
 from clustercal.errors import InputError
 from clustercal.measure.galaxies import PairedGalaxies

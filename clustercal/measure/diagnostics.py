@@ -8,8 +8,8 @@ from scipy.special import chdtrc
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.conditions import Tracers, fit_conditions
+from clustercal.catalogs.footprint import Region
 from clustercal.catalogs.members import summarise_delta
-from clustercal.catalogs.region import Region
 from clustercal.counting.patches import nearest_patch
 from clustercal.counting.points import blocks, select_rows
 from clustercal.counting.samples import bin_index

@@ -10,9 +10,8 @@ from clustercal.catalogs.galaxies import GalaxySurvey, read_galaxies
 from clustercal.catalogs.healpix import MapFile, SkyMap
 from clustercal.catalogs.lensing import read_profiles
 from clustercal.catalogs.loading import read_clusters, read_randoms, read_uncut
-from clustercal.catalogs.members import member_radius
+from clustercal.catalogs.members import match_sz, member_radius
 from clustercal.catalogs.numbers import read_area_curve, read_completeness
-from clustercal.catalogs.sz import match_sz
 from clustercal.catalogs.tables import reading
 from clustercal.data.lensing import Profiles
 from clustercal.data.survey import AreaCurve, Completeness

@@ -10,11 +10,10 @@ import numpy as np
 from tqdm import tqdm
 
 from clustercal.arrays import FloatArray
-from clustercal.counting.deep_tree import Located
-from clustercal.counting.limits import MAX_JACKKNIFE_VALUES, MAX_SEPARATION_ROWS
-from clustercal.counting.points import select_rows
+from clustercal.counting.cylinders import Located
+from clustercal.counting.points import group_count, select_rows
+from clustercal.counting.samples import MAX_JACKKNIFE_VALUES, MAX_SEPARATION_ROWS
 from clustercal.counting.separations import Layer, SeparationEstimate, build_layer, estimate_xi
-from clustercal.counting.splitting import group_count
 from clustercal.counting.workers import Workers, available_workers
 from clustercal.data.line_of_sight import (
     FIDUCIAL_H0,

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.catalogs.footprint import Footprint
-from clustercal.catalogs.randoms import depth_randoms, uniform_randoms
+from clustercal.catalogs.footprint import Footprint, depth_randoms, uniform_randoms
 from clustercal.counting.points import Points, blocks, select_rows
 from clustercal.counting.samples import Bins
 from clustercal.data import Dropped

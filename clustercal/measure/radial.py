@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.counting.deep_tree import Located
+from clustercal.counting.cylinders import Located
 from clustercal.counting.patches import nearest_patch
 from clustercal.counting.points import Points, blocks, mix_bits, random_keys, select_rows
 from clustercal.data.line_of_sight import fiducial_distance

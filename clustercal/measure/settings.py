@@ -6,18 +6,16 @@ from pathlib import Path
 from typing import Literal
 
 from clustercal.catalogs.conditions import Condition
+from clustercal.catalogs.footprint import Region
 from clustercal.catalogs.galaxies import GalaxyFile
 from clustercal.catalogs.healpix import Frame, Ordering
 from clustercal.catalogs.lensing import LensingFiles
 from clustercal.catalogs.loading import CatalogueFile, ClusterFile
-from clustercal.catalogs.members import MemberFile
-from clustercal.catalogs.region import Region
-from clustercal.catalogs.sz import SzFile
+from clustercal.catalogs.members import MemberFile, SzFile
 from clustercal.config import WITHHELD, Config
-from clustercal.counting.engines import ENGINES
+from clustercal.counting.estimator import ENGINES
 from clustercal.counting.jackknife import METHODS
-from clustercal.counting.limits import check_size
-from clustercal.counting.samples import Bins
+from clustercal.counting.samples import Bins, check_size
 from clustercal.errors import InputError, suggest
 
 # Percival et al.'s correction, the most demanding, is finite only beyond this many spare patches.

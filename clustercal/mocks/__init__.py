@@ -2,9 +2,8 @@
 
 from clustercal.mocks.command import measure_mock, run
 from clustercal.mocks.expected import expected_samples, expected_wtheta, integral_constraint
-from clustercal.mocks.galaxies import draw_galaxies
 from clustercal.mocks.halos import clusters_from_halos
-from clustercal.mocks.lightcone import MockPlan, draw_clusters, plan_mock
+from clustercal.mocks.lightcone import MockPlan, draw_clusters, draw_galaxies, plan_mock
 from clustercal.mocks.settings import MockSettings, read_mock_settings
 
 __all__ = [

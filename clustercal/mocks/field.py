@@ -1,12 +1,4 @@
-"""A density field on a lattice that can be sampled with an exactly linear bias.
-
-The cells where a Gaussian field is highest form "peaks". Points spread evenly over the peaks have
-the correlation function B^2 xi(r), by the choice of the Gaussian field's spectrum. A point that
-lies in a peak with probability b / B, and anywhere otherwise, then has the linear bias b.
-
-An exponential in place of the threshold would do the same, but its rare, huge densities make the
-amplitude scatter far more between realisations than that of real clusters does.
-"""
+"""The matter of a mock: its density, its velocities, and the random numbers that sample it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,10 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft
 from scipy.ndimage import map_coordinates
-from scipy.special import ndtri, owens_t
+from scipy.special import ndtri, owens_t, pdtr
 
-from clustercal.arrays import FloatArray, IntArray
+from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.counting.points import mix_bits
 from clustercal.errors import InputError
+
+# --------------------------------------------------------------------------------------------------
+# A density field on a lattice that can be sampled with an exactly linear bias.
+#
+# The cells where a Gaussian field is highest form "peaks". Points spread evenly over the peaks have
+# the correlation function B^2 xi(r), by the choice of the Gaussian field's spectrum. A point that
+# lies in a peak with probability b / B, and anywhere otherwise, then has the linear bias b.
+#
+# An exponential in place of the threshold would do the same, but its rare, huge densities make the
+# amplitude scatter far more between realisations than that of real clusters does.
 
 MAX_CELLS = 600_000_000
 # Between opposite faces, which are neighbours in a periodic box. Lengths are comoving Mpc.
@@ -228,3 +231,97 @@ def radial_tide(
         tensor = _in_wide_cells(fft.irfftn(modes * (k[i] * k[j]), shape), places)
         tide += tensor * (n[i] ** 2 - 1 / 3 if i == j else 2 * n[i] * n[j])
     return tide / (8 * field.filling * field.bias)
+
+
+# --------------------------------------------------------------------------------------------------
+# Velocities that distort a mock's clustering as linear theory has it (Kaiser 1987).
+
+_FEWEST_MOVING = 0.25  # the rare clusters with a smaller share outside peaks get too little infall
+_LONGEST_MOVE = 64.0  # Mpc
+_HALVINGS = 9
+_CORE = 45.0  # Mpc: the edge of the first bin along the line of sight
+
+
+def infall_factor(field: Field, xi: Correlation) -> float:
+    """Return the factor that makes up for the clustering within cells, which the lattice lacks.
+
+    Infall goes as the excess mass within r, and it matters most at the edge of the core.
+    """
+    r = (np.arange(200) + 0.5) * _CORE / 200
+    return float(xi(r) @ r**2 / (field.correlation(r) @ r**2))
+
+
+def linear_infall(
+    box: Box,
+    flow: Flow,
+    places: FloatArray,
+    in_peak: BoolArray,
+    share: FloatArray,
+    rate: FloatArray,
+) -> FloatArray:
+    """Return how far each point moves outward in redshift space, in Mpc.
+
+    `share` is the density there of like points outside peaks, over the mean of all like points.
+    `rate` is f times the growth.
+
+    Notes
+    -----
+    Peaks are far denser than real clusters' surroundings, so clusters in them would fall through
+    each other. They take the flow of a distant place, and the others make up for that. Those then
+    move too far for first order, which would lose a tenth of the infall. So each takes the flow
+    u(s) of the place s where it lands: their density is then exactly 1 - du / ds.
+    """
+    outward, moved = box.outward(places), np.empty(len(rate))
+    distant = places[:, in_peak] + np.array(box.shape)[:, np.newaxis] / 2
+    moved[in_peak] = rate[in_peak] * flow(distant, outward[:, in_peak])
+
+    start, outward = places[:, ~in_peak], outward[:, ~in_peak]
+    strength = (rate / np.maximum(share, _FEWEST_MOVING))[~in_peak]
+    shift = np.zeros(len(strength))
+    for step in _LONGEST_MOVE / 2 ** np.arange(1, _HALVINGS + 1):
+        wanted = strength * flow(start + shift * outward / box.cell, outward)
+        shift += step * np.sign(wanted - shift)
+    moved[~in_peak] = shift
+    return moved
+
+
+# --------------------------------------------------------------------------------------------------
+# A stream of random numbers for each point.
+#
+# With one stream for all, a last digit that moved one cell out of the peaks would change every
+# later draw, and a seed would give another catalogue on another machine.
+
+_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass(eq=False)
+class Draws:
+    """The states of SplitMix64 generators, one for each point."""
+
+    state: NDArray[np.uint64]
+
+    def __getitem__(self, rows: BoolArray | IntArray) -> "Draws":
+        return Draws(self.state[rows])
+
+    def uniform(self) -> FloatArray:
+        """Return each point's next number, strictly between 0 and 1."""
+        self.state = self.state + _INCREMENT
+        return ((mix_bits(self.state) >> np.uint64(12)) + 0.5) / 2**52
+
+    def normal(self) -> FloatArray:
+        """Return each point's next unit normal."""
+        return ndtri(self.uniform())
+
+    def offspring(self, mean: float) -> tuple[IntArray, "Draws"]:
+        """Give each point a Poisson number of children; return their parents and their streams."""
+        reach = 10 * np.sqrt(mean) + 20
+        counts = np.arange(int(max(mean - reach, 0)), int(mean + reach))
+        count = counts[np.searchsorted(pdtr(counts[:-1], mean), self.uniform())]
+        parent = np.repeat(np.arange(len(count)), count)
+        birth = np.arange(len(parent)) - (np.cumsum(count) - count)[parent]
+        return parent, Draws(mix_bits(mix_bits(~self.state)[parent] + birth.astype(np.uint64)))
+
+
+def draws_of(labels: IntArray, rng: np.random.Generator) -> Draws:
+    """Return streams that depend only on each point's label and on the state of `rng`."""
+    return Draws(mix_bits(labels.astype(np.uint64) + rng.integers(2**64, dtype=np.uint64)))

@@ -1,4 +1,4 @@
-"""Clusters on a light cone, with true positions, peculiar velocities and photo-z errors."""
+"""Draw a mock's clusters and galaxies on a light cone."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,24 +10,28 @@ from scipy.special import ndtri
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.cosmology.correlation import correlation_table
-from clustercal.cosmology.universe import Universe
+from clustercal.cosmology.universe import SPEED_OF_LIGHT, Universe
 from clustercal.errors import InputError
-from clustercal.mocks import counting, population, survey
-from clustercal.mocks.counting import Finder
-from clustercal.mocks.draws import Draws, draws_of
+from clustercal.mocks import population, survey
 from clustercal.mocks.field import (
+    Draws,
     Field,
     draw_peaks,
+    draws_of,
     enclosing_box,
+    infall_factor,
+    linear_infall,
     plan_field,
     radial_displacement,
     radial_tide,
 )
-from clustercal.mocks.infall import infall_factor, linear_infall
-from clustercal.mocks.population import OfCluster
+from clustercal.mocks.population import Finder, OfCluster
 from clustercal.mocks.settings import MockSettings
 from clustercal.mocks.survey import Sky, mock_sky
 from clustercal.parameters import MASS_FUNCTION_SCALING, MASS_FUNCTION_TILT, TIDAL
+
+# --------------------------------------------------------------------------------------------------
+# Clusters on a light cone, with true positions, peculiar velocities and photo-z errors.
 
 MAX_CLUSTERS = 30_000_000
 MAX_BIAS = 30.0
@@ -108,14 +112,14 @@ def plan_mock(settings: MockSettings) -> MockPlan:
     universe = survey.mock_universe(settings)
     chi = universe.distance(z)
     h0, cell, model = universe.h0, settings.mock.cell, settings.counting
-    finder = counting.plan_finder(model, h0, cell) if model.fraction else None
+    finder = population.plan_finder(model, h0, cell) if model.fraction else None
     reach = finder.reach if finder else 0.0
     box = enclosing_box(sky.directions, chi[0] - reach, chi[-1] + reach, cell)
 
-    own = counting.own_richness_nodes(model, richness) if finder else richness
+    own = population.own_richness_nodes(model, richness) if finder else richness
     if settings.richness.model == "forward":
         halos = population.forward_halos(settings, universe, own, z)
-        seen = counting.as_observed(model, halos, own, richness) if finder else halos
+        seen = population.as_observed(model, halos, own, richness) if finder else halos
         densities, biases = (_checked(each, richness, z) for each in seen[:2])
     else:
         functions = (
@@ -143,12 +147,12 @@ def plan_mock(settings: MockSettings) -> MockPlan:
     candidates, boost = Candidates(richness, densities, biases), np.zeros_like(biases)
     truth = settings.truth(settings.relation)
     if finder:
-        counting.check_fraction(finder, field)
-        reaches = counting.chance_to_reach(model, own, richness[0])[:, np.newaxis]
+        population.check_fraction(finder, field)
+        reaches = population.chance_to_reach(model, own, richness[0])[:, np.newaxis]
         candidates = Candidates(own, halos.density * reaches, halos.bias)
-        boost = counting.selection_bias(model, halos, own, richness, ceiling / growth) / biases
+        boost = population.selection_bias(model, halos, own, richness, ceiling / growth) / biases
         truth = settings.truth([MASS_FUNCTION_SCALING, *MASS_FUNCTION_TILT])
-        truth |= counting.observed_truth(seen, boost, richness, z, number)
+        truth |= population.observed_truth(seen, boost, richness, z, number)
         truth["selection_bias--depth"] = model.depth
     r = np.geomspace(2 * box.cell, max(60, 2 * box.cell), 12)
     edges = np.linspace(*settings.mock.redshift, 3)[:, np.newaxis]
@@ -329,9 +333,9 @@ def _count(
     """Return the halos that the finder makes rich enough, their own richness and `crowding`."""
     own, outside, draws = halos.richness, ~halos.in_peak, Draws(halos.state)
     count = np.ones(len(own))
-    count[outside] = counting.count_peaks(finder, plan.field, peaks, halos.places[:, outside])
+    count[outside] = population.count_peaks(finder, plan.field, peaks, halos.places[:, outside])
     poorest, richest = plan.settings.richness.range
-    richness = own + counting.draw_gains(finder.counting, own, poorest, count, draws)
+    richness = own + population.draw_gains(finder.counting, own, poorest, count, draws)
     kept = (richness >= poorest) & (richness < richest)
     halos = halos._replace(richness=richness, state=draws.state)
     halos = _Points._make(each[..., kept] for each in halos)
@@ -377,3 +381,52 @@ def _candidates(
     kept = (draws.uniform() < chance) == clustered
     columns = thin(kept, draws.state, ra, dec, z, richness, delta, chance * highest)
     return _Points(places[:, rows[kept]], np.full(kept.sum(), clustered), *columns)
+
+
+# --------------------------------------------------------------------------------------------------
+# Galaxies that trace the same field as a mock's clusters, with a linear bias.
+
+
+def draw_galaxies(plan: MockPlan, seed: int) -> Catalogue | None:
+    """Return the galaxies that go with `draw_clusters` of the same seed, if the config has any.
+
+    They have one comoving density and one bias at all redshifts. They cover the clusters'
+    footprint to its depth, but do not follow the observing condition.
+    """
+    model, field, box = plan.settings.galaxies, plan.field, plan.field.box
+    if not model.density:
+        return None
+    chance = model.bias * plan.growth / field.bias
+    if chance.max() > 1:
+        raise InputError(
+            f"[galaxies] bias = {model.bias:g} is above the {field.bias / plan.growth.max():.1f} "
+            "that this mock can give. Lower it, or raise [mock] max_bias."
+        )
+    if (expected := model.density * box.volume) > MAX_CLUSTERS:
+        raise InputError(
+            f"The mock's box would hold {expected:,.0f} galaxies; the limit is {MAX_CLUSTERS:,}. "
+            "Lower [galaxies] density, or narrow [region]."
+        )
+    peaks, rng = draw_peaks(field, field_generator(seed)), np.random.default_rng([seed, 3])
+    clustered = rng.poisson(expected * peaks.shape[1] / np.prod(box.shape) / field.filling)
+    places = np.hstack(
+        [
+            peaks[:, rng.integers(peaks.shape[1], size=clustered)] + rng.random((3, clustered)),
+            rng.random((3, rng.poisson(expected))) * np.array(box.shape)[:, np.newaxis],
+        ]
+    )
+    in_peak, (x, y, height) = np.arange(places.shape[1]) < clustered, box.positions(places)
+    chi = np.sqrt(x**2 + y**2 + height**2)
+    kept = (rng.random(len(chi)) < np.interp(chi, plan.chi, chance)) == in_peak
+    rows = np.flatnonzero(kept & (chi > plan.chi[0]) & (chi < plan.chi[-1]))
+    ra, dec = np.arctan2(y[rows], x[rows]) % (2 * np.pi), np.arcsin(height[rows] / chi[rows])
+    seen = plan.sky.without_gradient.finds(ra, dec, rng.random(len(rows)))
+    rows, ra, dec = rows[seen], ra[seen], dec[seen]
+
+    z = np.interp(chi[rows], plan.chi, plan.z)
+    z = with_infall(plan, peaks, places[:, rows], in_peak[rows], z, np.full(len(z), model.bias))
+    z += (1 + z) * rng.normal(0, np.hypot(model.dispersion / SPEED_OF_LIGHT, model.sigma_z), len(z))
+    low, high = plan.settings.mock.redshift
+    held = (z >= low) & (z < np.minimum(high, plan.sky.footprint.z_max(ra, dec)))
+    galaxies = Catalogue(ra, dec, z=z, z_err=model.sigma_z * (1 + z), source="the mock's galaxies")
+    return galaxies.select(held)

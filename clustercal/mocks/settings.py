@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from clustercal.catalogs.footprint import Region
 from clustercal.catalogs.healpix import Frame, Ordering
-from clustercal.catalogs.region import Region
 from clustercal.config import Config, read_config
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError, choose

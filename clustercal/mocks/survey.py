@@ -14,7 +14,7 @@ from clustercal.counting.points import Points, unit_vectors
 from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
 from clustercal.data.proxy import PIVOT_Z
 from clustercal.errors import InputError
-from clustercal.mocks.draws import Draws
+from clustercal.mocks.field import Draws
 from clustercal.mocks.population import OfCluster
 from clustercal.mocks.settings import Centres, MockSettings, Spectra
 from clustercal.parameters import UNCLUSTERED

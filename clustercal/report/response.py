@@ -11,8 +11,8 @@ from scipy.special import chdtrc
 
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.camb import stored_universe
-from clustercal.cosmology.emulator import Emulator
-from clustercal.cosmology.names import AMPLITUDES
+from clustercal.cosmology.standard_library import AMPLITUDES
+from clustercal.cosmology.surrogate import Emulator
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.halos.variance import sigma_8
 from clustercal.inference.chains import Chain

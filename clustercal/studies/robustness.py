@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from clustercal import measure
-from clustercal.catalogs.region import Region
+from clustercal.catalogs.footprint import Region
 from clustercal.config import parse_config
 from clustercal.data import DataSet
 from clustercal.data.line_of_sight import FIDUCIAL_H0

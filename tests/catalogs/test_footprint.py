@@ -10,11 +10,8 @@ from astropy.table import Table
 
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.catalogs.footprint import read_footprint
+from clustercal.catalogs.footprint import Region, depth_randoms, read_footprint, read_polygons
 from clustercal.catalogs.healpix import MapFile, read_map
-from clustercal.catalogs.mangle import read_polygons
-from clustercal.catalogs.randoms import depth_randoms
-from clustercal.catalogs.region import Region
 from clustercal.errors import InputError
 
 NSIDE = 16

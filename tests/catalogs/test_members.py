@@ -7,8 +7,7 @@ from astropy.table import Table
 
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.loading import ClusterFile, read_clusters
-from clustercal.catalogs.members import MemberFile, concentration, member_radius
-from clustercal.catalogs.sz import SzFile, match_sz
+from clustercal.catalogs.members import MemberFile, SzFile, concentration, match_sz, member_radius
 from clustercal.errors import InputError
 
 

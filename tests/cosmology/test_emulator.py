@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 from scipy.special import spherical_jn
 
 from clustercal.cosmology.camb import stored_universe
-from clustercal.cosmology.emulator import Emulator
 from clustercal.cosmology.prior_box import PriorBox
+from clustercal.cosmology.surrogate import Emulator
 from clustercal.cosmology.universe import Cosmology
 
 UNUSUAL = Cosmology(omega_m=0.24, h0=0.75, n_s=0.93, sigma_8=0.9, mnu=0.3, w=-0.8, wa=-0.6)

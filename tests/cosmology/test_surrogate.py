@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from clustercal.cosmology import approximate, emulator
+from clustercal.cosmology import approximate
 from clustercal.cosmology.gaussian_process import fit_process
 from clustercal.cosmology.prior_box import PriorBox
-from clustercal.cosmology.surrogate import Focus, train_surrogate
+from clustercal.cosmology.surrogate import Focus, train_emulator, train_surrogate
 from clustercal.cosmology.universe import Cosmologies, Cosmology, UnphysicalCosmologyError
 from clustercal.errors import InputError
 
@@ -48,13 +48,13 @@ def runs(tmp_path, monkeypatch):
         return {"k": k, "total": power, "cold": power, "hubble": hubble}
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(emulator, "camb_linear", linear)
+    monkeypatch.setattr("clustercal.cosmology.surrogate.camb_linear", linear)
     yield made
-    emulator.train_emulator.cache_clear()
+    train_emulator.cache_clear()
 
 
 def train(compute=quantities, tolerance=2e-3, box=BOX, **more):
-    emulator.train_emulator.cache_clear()  # as in a new process
+    train_emulator.cache_clear()  # as in a new process
     return train_surrogate(box, compute, tolerance, (), "toy", **more)
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial import KDTree
 
-from clustercal.counting.engines import ENGINES, load_engine
+from clustercal.counting.estimator import ENGINES, load_engine
 from clustercal.counting.points import Points, select_rows
 from clustercal.counting.workers import Workers
 

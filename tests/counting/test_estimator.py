@@ -8,8 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.transform import Rotation
 
 from clustercal.counting import fast_engine
-from clustercal.counting.engines import ENGINES
-from clustercal.counting.estimator import estimate_wtheta
+from clustercal.counting.estimator import ENGINES, estimate_wtheta
 from clustercal.counting.points import Points, select_rows
 from clustercal.errors import InputError
 

@@ -1,6 +1,6 @@
 import pytest
 
-from clustercal.counting.limits import check_size
+from clustercal.counting.samples import check_size
 from clustercal.errors import InputError
 
 

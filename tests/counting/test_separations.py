@@ -4,12 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from clustercal.counting.cylinders import count_cylinders
-from clustercal.counting.deep_tree import Located, build_deep_tree
+from clustercal.counting.cylinders import Located, build_deep_tree, count_cylinders
 from clustercal.counting.jackknife import dropped_fraction
-from clustercal.counting.points import Points
+from clustercal.counting.points import Points, group_rows
 from clustercal.counting.separations import build_layer, estimate_xi
-from clustercal.counting.splitting import group_rows
 from clustercal.counting.workers import Workers
 
 ONE = Workers(1)

@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from clustercal.counting import splitting
 from clustercal.counting.estimator import estimate_wtheta
-from clustercal.counting.points import select_rows
-from clustercal.counting.splitting import group_count, group_rows
+from clustercal.counting.points import group_count, group_rows, select_rows
 
 PAIRS = [(0, 0), (0, 1), (1, 1)]
 
@@ -19,7 +17,7 @@ def test_groups_hold_at_least_50_per_cluster_and_are_never_small(n_randoms, n_cl
 
 
 def test_split_counts_equal_brute_force_over_the_matched_groups(brute, monkeypatch):
-    monkeypatch.setattr(splitting, "MIN_GROUP_SIZE", 1)
+    monkeypatch.setattr("clustercal.counting.points.MIN_GROUP_SIZE", 1)
     rng = np.random.default_rng(0)
     clusters = [brute.cap(rng, 4), brute.cap(rng, 4)]
     randoms = [brute.cap(rng, 650), brute.cap(rng, 450)]
@@ -40,7 +38,7 @@ def test_split_counts_equal_brute_force_over_the_matched_groups(brute, monkeypat
 
 
 def test_randoms_at_50_per_cluster_of_all_slices_stay_whole_for_one_slice(brute, monkeypatch):
-    monkeypatch.setattr(splitting, "MIN_GROUP_SIZE", 1)
+    monkeypatch.setattr("clustercal.counting.points.MIN_GROUP_SIZE", 1)
     rng = np.random.default_rng(2)
     samples = [brute.cap(rng, 5)], [brute.cap(rng, 750)]
     edges, centres = np.geomspace(0.02, 0.1, 4), brute.to_vectors(brute.cap(rng, 9))
@@ -59,7 +57,7 @@ def test_few_clusters_sharing_a_large_sorted_file_lose_nothing_by_its_splitting(
         return estimate_wtheta(clusters, shared, PAIRS, edges, centres, names="ab")
 
     by_dec, by_ra = estimate(np.argsort(randoms.dec)), estimate(np.argsort(randoms.ra))
-    monkeypatch.setattr(splitting, "MIN_GROUP_SIZE", 10**9)
+    monkeypatch.setattr("clustercal.counting.points.MIN_GROUP_SIZE", 10**9)
     whole = estimate(slice(None))
     assert_allclose(by_dec.realisations, by_ra.realisations, atol=1e-11)
     poisson_error = whole.pairs**-0.5

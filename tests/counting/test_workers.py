@@ -17,7 +17,7 @@ from numpy.testing import assert_array_equal
 import clustercal
 from clustercal.compiled import compiled
 from clustercal.counting import estimator, workers
-from clustercal.counting.deep_tree import Located
+from clustercal.counting.cylinders import Located
 from clustercal.counting.separations import build_layer, estimate_xi
 from clustercal.counting.workers import Workers, available_workers
 

@@ -5,7 +5,7 @@ import pytest
 from astropy.io import fits
 
 from clustercal.catalogs.conditions import Condition
-from clustercal.catalogs.region import Region
+from clustercal.catalogs.footprint import Region
 from clustercal.config import parse_config
 from clustercal.files import shipped_root
 from clustercal.measure.settings import SECTIONS

@@ -15,10 +15,10 @@ from clustercal.halos.mass_function import (
     mass_nodes,
     tinker08_multiplicity,
 )
-from clustercal.mocks import counting
+from clustercal.mocks import population
+from clustercal.mocks.command import write_mock
 from clustercal.mocks.field import Box, Field
 from clustercal.mocks.settings import Counting
-from clustercal.mocks.writing import write_mock
 
 # 900 square degrees, with forty times the density of SDSS.
 DENSE = ("region.ra=345 15", "region.dec=-15 15", "mass_function.scaling=29")
@@ -41,17 +41,17 @@ def clusters(plan):
 
 @pytest.mark.parametrize("kernel", ["parabola", "gaussian", "tophat"])
 def test_every_kernel_has_the_rms_of_a_parabola_of_that_depth(kernel):
-    finder = counting.plan_finder(Counting(depth=140, kernel=kernel), h0=0.7, cell=6)
+    finder = population.plan_finder(Counting(depth=140, kernel=kernel), h0=0.7, cell=6)
     assert finder.weights @ finder.steps**2 == pytest.approx(200**2 / 5, rel=0.01)
 
 
 def test_only_peaks_on_the_line_of_sight_are_counted_and_nearer_ones_for_more():
     box = Box(np.eye(3), np.array([1000.0, -52.5, -52.5]), (200, 21, 21), 5.0)
-    finder = counting.plan_finder(Counting(depth=200), h0=1, cell=0.1)
+    finder = population.plan_finder(Counting(depth=200), h0=1, cell=0.1)
     places = np.array([[100.5, 120.5, 145.5, 100.5], [10.5, 10.5, 10.5, 12.5], [10.5] * 4])
     field, peak = Field(box, 5.0, 0.01, np.empty(0)), np.array([[100], [10], [10]])
     share = 5 / (4 / 3 * 200) / 0.01
-    found = counting.count_peaks(finder, field, peak, places)
+    found = population.count_peaks(finder, field, peak, places)
     assert found == pytest.approx(share * np.array([1, 0.75, 0, 0]), rel=0.025)
 
 
@@ -105,6 +105,6 @@ def test_spectra_are_partial_and_patchy_and_reach_the_file(plan, clusters, tmp_p
 
 
 def test_more_groups_than_the_peaks_can_hold_are_refused(plan):
-    finder = counting.plan_finder(Counting(fraction=0.2), 0.6774, 6)
+    finder = population.plan_finder(Counting(fraction=0.2), 0.6774, 6)
     with pytest.raises(InputError, match="fraction must be below"):
-        counting.check_fraction(finder, plan.field)
+        population.check_fraction(finder, plan.field)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from clustercal.mocks.draws import draws_of
+from clustercal.mocks.field import draws_of
 
 
 def streams(labels, seed=1):

@@ -8,10 +8,10 @@ from clustercal.mocks.field import (
     Field,
     draw_peaks,
     enclosing_box,
+    linear_infall,
     plan_field,
     radial_displacement,
 )
-from clustercal.mocks.infall import linear_infall
 
 
 def xi(r):

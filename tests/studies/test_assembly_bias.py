@@ -7,8 +7,7 @@ from clustercal import load_pipeline
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.members import summarise_delta
 from clustercal.selection.mass_richness import MassRichness
-from clustercal.studies.assembly_bias import analyse, flat_prior
-from clustercal.studies.delta_bins import maximally_correlated_log_mass
+from clustercal.studies.assembly_bias import analyse, flat_prior, maximally_correlated_log_mass
 from tests.delta_mock import make_dense_mock, study_of_mock
 from tests.pipelines import SDSS
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from clustercal import mocks
-from clustercal.catalogs.randoms import uniform_randoms
+from clustercal.catalogs.footprint import uniform_randoms
 from clustercal.config import read_config
 from clustercal.counting.patches import patch_centres
 from clustercal.data import read_datavector, write_datavector

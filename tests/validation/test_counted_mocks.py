@@ -12,7 +12,7 @@ from scipy.ndimage import convolve1d
 from clustercal import mocks
 from clustercal.cosmology.correlation import correlation_table
 from clustercal.files import shipped_root
-from clustercal.mocks import counting, population
+from clustercal.mocks import population
 
 pytestmark = pytest.mark.validation
 
@@ -82,7 +82,9 @@ def theory(plan, rr):
     )
     own = plan.candidates.richness
     halos = population.forward_halos(plan.settings, universe, own, plan.z)
-    ratio = population.pair_ratio(counting.as_observed(model, halos, own, plan.richness), number, z)
+    ratio = population.pair_ratio(
+        population.as_observed(model, halos, own, plan.richness), number, z
+    )
 
     pi = np.arange(-800, 800) + 0.5
     r = np.hypot(np.arange(R_EDGES[-1])[:, np.newaxis] + 0.5, pi)
