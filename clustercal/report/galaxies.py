@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from clustercal.arrays import FloatArray
 from clustercal.inference.fitting import Fit, derivatives
 from clustercal.inference.posterior import Posterior
 from clustercal.report.nulls import NullTest
@@ -35,15 +34,7 @@ def own_over_cross_bias(posterior: Posterior, fit: Fit) -> tuple[float, float] |
     weights = inverse @ own
     shared = slopes @ weights
     precision = weights @ own - shared @ fit.covariance @ shared
-
-    def beyond_chi2(points: FloatArray) -> FloatArray:
-        keys = ("likelihoods", f"{name}_like"), ("data_vector", f"{name}_chi2")
-        like, chi2 = posterior.outputs(points, *keys)
-        return like + chi2 / 2
-
-    # ln L has a prior on these very rows, which holds the best fit above them. Take that back.
-    pushed = fit.covariance @ derivatives(beyond_chi2, posterior, fit.point)
-    excess = (weights @ (measured - theory) + shared @ pushed) / precision
+    excess = weights @ (measured - theory) / precision
     return float(1 + excess / 2), float(precision**-0.5 / 2)
 
 

@@ -209,7 +209,7 @@ def survey_test(
     chosen = [survey.names.index(name) for name in names]
     absorbed = information[chosen] @ fit.covariance
     score = _log_likelihood_slopes(survey, own, fit.point)[chosen]
-    score -= absorbed @ derivatives(survey.log_posterior, survey, fit.point)
+    score -= absorbed @ derivatives(survey.log_profile, survey, fit.point)
     fisher = information[np.ix_(chosen, chosen)] - absorbed @ information[:, chosen]
     if not fisher[0, 0] > 0:
         return None

@@ -148,7 +148,7 @@ def test_a_gas_sample_is_weighed_in_m500c_against_its_own_masses():
 def test_each_survey_is_tested_against_the_relation_that_they_share():
     north, south = read_datavector(NORTH), elsewhere(read_datavector(NORTH))
     true = small()
-    for data, ln_a in ((north, 33.3), (south, 33.55)):
+    for data, ln_a in ((north, 33.3), (south, 33.65)):
         point = true.at(true.point({LN_A: ln_a}))[0]
         data.line_of_sight.rows.xi[:] = true.model.predict(point, "line_of_sight")
     result = result_of(small({ALPHA: 1.2}, data=[north, south]))
@@ -160,6 +160,7 @@ def test_each_survey_is_tested_against_the_relation_that_they_share():
     test = result.surveys[1].against_shared
     assert test.ln_mass == pytest.approx(difference @ apart.point, abs=0.03)
     assert test.sd == pytest.approx(np.sqrt(difference @ apart.covariance @ difference), rel=0.05)
+    assert result.surveys[0].against_shared.ln_mass == pytest.approx(-test.ln_mass, abs=0.005)
     cautions = [each.text for each in findings(result) if each.kind == "caution"]
     assert sum("One relation may not suit" in each for each in cautions) == 2
 

@@ -57,7 +57,11 @@ def visible_files(folder):
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
     init_wtheta(folder)
-    subprocess.run([COSMOSIS, "pipelines/sdss_dr8.ini"], cwd=folder, check=True)
+    # Only a fit with a boost gives masses.
+    boosted = "pipeline.modules=mass_richness clustering_like", "clustering_like.statistic=wtheta"
+    boosted += ("clustering_like.file=modules/clustering_like/clustercal_clustering_like.py",)
+    launch = [COSMOSIS, "pipelines/sdss_dr8.ini", "-v", "selection_bias.boost=-0.5 0.2 1.5"]
+    subprocess.run([*launch, "-p", *boosted], cwd=folder, check=True)
     for line, _ in COMMANDS.values():
         subprocess.run(arguments(line), cwd=folder, check=True, capture_output=True)
     return folder
