@@ -1,6 +1,7 @@
 """Array types, the angular units used at the package's edges, and polynomial interpolation."""
 
 import numpy as np
+import scipy  # loads scipy.linalg, which is slow to import, on first use
 from numpy.polynomial.chebyshev import chebvander
 from numpy.typing import NDArray
 
@@ -22,3 +23,16 @@ def lagrange_basis(nodes: FloatArray, x: FloatArray) -> FloatArray:
     """Return each node's Lagrange polynomial at `x`, on a new last axis. Both are of order one."""
     degree = len(nodes) - 1
     return chebvander(x, degree) @ np.linalg.inv(chebvander(nodes, degree))
+
+
+def is_positive_definite(covariance: FloatArray) -> bool:
+    """Say whether a matrix is symmetric and can be inverted as a covariance, whatever its scale."""
+    variance = np.diag(covariance)
+    if not np.all(variance > 0):
+        return False
+    correlation = covariance / np.sqrt(np.outer(variance, variance))
+    if not np.all(abs(correlation - correlation.T) <= 1e-8):
+        return False
+    # Much quicker than finding the least eigenvalue.
+    correlation[np.diag_indices(len(variance))] -= 1e-12
+    return bool(scipy.linalg.lapack.dpotrf(correlation.T, overwrite_a=True, clean=False)[1] == 0)

@@ -15,7 +15,11 @@ from clustercal.catalogs.numbers import NumberTable, read_matrix
 from clustercal.catalogs.tables import file_format, reading
 from clustercal.counting.samples import bin_index, unrounded_edges
 from clustercal.data import make_nodes
-from clustercal.data.lensing import (
+from clustercal.data.sacc_file import OUR_METADATA, is_sacc, open_sacc
+from clustercal.data.sacc_points import DELTA_SIGMA
+from clustercal.data.samples import fiducial_distance
+from clustercal.errors import InputError
+from clustercal.statistics.lensing import (
     LEAST_RADIUS,
     BoostFactors,
     Profiles,
@@ -24,10 +28,6 @@ from clustercal.data.lensing import (
     inverse_critical_density,
     mean_radius,
 )
-from clustercal.data.line_of_sight import fiducial_distance
-from clustercal.data.sacc_file import OUR_METADATA, is_sacc, open_sacc
-from clustercal.data.sacc_points import DELTA_SIGMA
-from clustercal.errors import InputError
 
 MAX_PROFILE_ROWS = 1000
 _FRAMES = ("physical", "comoving")

@@ -9,8 +9,13 @@ from numpy.typing import NDArray
 
 from clustercal.arrays import ARCMIN, FloatArray
 from clustercal.data import Sample, make_nodes, make_window
-from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
-from clustercal.data.samples import before_rounding, occupied_range, smooth_shares
+from clustercal.data.samples import (
+    FIDUCIAL_H0,
+    before_rounding,
+    fiducial_distance,
+    occupied_range,
+    smooth_shares,
+)
 from clustercal.errors import InputError
 
 # --------------------------------------------------------------------------------------------------

@@ -51,7 +51,7 @@ class SeparationEstimate:
     defined
         Where there are enough random pairs for an estimate. Elsewhere the rest mean nothing.
     xi, pairs, random_share, shot_variance
-        As in `clustercal.data.line_of_sight.SeparationRows`.
+        As in `clustercal.statistics.xi_rp_pi.SeparationRows`.
     realisations
         `xi` with each patch left out, on a further first axis.
     """

@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from clustercal.data.cells import Cells
-from clustercal.data.correlations import Correlations, Jackknife, whole_slices
 from clustercal.data.dataset import DataSet
 from clustercal.data.samples import Nodes, Sample, Window, make_nodes, make_window, richness_limits
 from clustercal.data.survey import Abundance, DeltaSummary, Dropped, Patches, Survey, Trend
+from clustercal.statistics.cells import Cells
+from clustercal.statistics.wtheta import Correlations, Jackknife, whole_slices
 
 if TYPE_CHECKING:
     from clustercal.data.files import read_datavector, write_datavector

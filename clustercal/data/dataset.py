@@ -5,16 +5,15 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from clustercal.arrays import BoolArray, FloatArray, IntArray
-from clustercal.data.cells import Cells
-from clustercal.data.correlations import Correlations, is_positive_definite
-from clustercal.data.galaxies import Galaxies, Tracer
-from clustercal.data.lensing import LensingMasses, Profiles, check_profiles
-from clustercal.data.line_of_sight import LineOfSight, SeparationRows
+from clustercal.arrays import BoolArray, FloatArray, IntArray, is_positive_definite
 from clustercal.data.proxy import RICHNESS, Proxy
-from clustercal.data.samples import Sample
+from clustercal.data.samples import Galaxies, Sample, Tracer
 from clustercal.data.survey import Survey
 from clustercal.errors import InputError
+from clustercal.statistics.cells import Cells
+from clustercal.statistics.lensing import LensingMasses, Profiles, check_profiles
+from clustercal.statistics.wtheta import Correlations
+from clustercal.statistics.xi_rp_pi import LineOfSight, SeparationRows
 
 # The fields of DataSet that a likelihood may need: what each is called, and how to get it.
 STATISTICS = {

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE, BoolArray, FloatArray
-from clustercal.data.cells import mean_counts
-from clustercal.data.correlations import Correlations
 from clustercal.data.dataset import DataSet, with_notes
-from clustercal.data.lensing import mean_radius
-from clustercal.data.line_of_sight import SeparationRows
 from clustercal.data.samples import Sample
 from clustercal.data.twopoint import nz, nz_edges
 from clustercal.errors import InputError
+from clustercal.statistics.cells import mean_counts
+from clustercal.statistics.lensing import mean_radius
+from clustercal.statistics.wtheta import Correlations
+from clustercal.statistics.xi_rp_pi import SeparationRows
 
 if TYPE_CHECKING:
     from sacc import Sacc

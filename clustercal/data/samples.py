@@ -1,13 +1,17 @@
-"""A sample of clusters as theory sees it: nodes in (richness, z), and a redshift window."""
+"""Samples of clusters and of galaxies as theory sees them, and the distances that data assume.
+
+A sample of clusters is some nodes in (richness, z), and a window in redshift.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.polynomial import Polynomial, chebyshev, legendre
-from scipy.special import log_softmax, ndtr
+from scipy.special import hyp2f1, log_softmax, ndtr
 
-from clustercal.arrays import FloatArray, lagrange_basis
+from clustercal.arrays import FloatArray, IntArray, lagrange_basis
 
 STEEPEST_RICHNESS_POWER = 1.5
 STEEPEST_REDSHIFT_POWER = 10.0
@@ -17,6 +21,14 @@ CLUSTERS_PER_ORDER = 20
 CLUSTERS_FOR_A_TILT = 300
 # Narrower towards the largest errors, which are the most spread out.
 ERROR_QUANTILES = np.array([0.0, 0.25, 0.55, 0.8, 0.95, 1.0])
+
+# Mpc/h. Rows with galaxies are fitted from this transverse separation; see docs/results.md.
+VALIDATED_GALAXY_R = 6.0
+
+# Redshifts become distances in this flat cosmology, of matter and a cosmological constant.
+FIDUCIAL_OMEGA_M = 0.3089
+FIDUCIAL_H0 = 0.6774
+_HUBBLE_DISTANCE = 2997.92458 / FIDUCIAL_H0
 
 
 @dataclass(frozen=True)
@@ -292,3 +304,74 @@ def binned_sample(
     points = np.geomspace(richness[0] or high / 10, high, 50), np.linspace(*z, 50)
     window = Window(np.array(z[:1]), np.array(z[1:]), np.full(1, sigma_z), np.ones(1))
     return Sample(i, j, z, richness, count, make_nodes(*points, z), window)
+
+
+@dataclass(frozen=True)
+class Galaxies:
+    """The galaxies in one of the clusters' redshift slices.
+
+    Attributes
+    ----------
+    noise
+        One over their effective number, plus one over that of their randoms.
+    area, overlap
+        The sky that they cover, and that which they share with the clusters, each over the
+        clusters' own.
+    edge_from_catalogue
+        Whether a catalogue drew their footprint, which may then hide holes.
+    """
+
+    slice_index: int
+    count: int
+    mean_z: float
+    window: Window
+    noise: float
+    area: float = 1.0
+    overlap: float = 1.0
+    mean_weight: float = 1.0
+    edge_from_catalogue: bool = False
+
+    @property
+    def common_skies(self) -> FloatArray:
+        """The area that two rows share, over the clusters', by how many galaxies each has."""
+        skies = np.full((3, 3), self.overlap)
+        skies[0, 0], skies[2, 2] = 1.0, self.area
+        return skies
+
+    @property
+    def name(self) -> str:
+        """The name of the slice, ``z1``; the galaxies' bias there is ``b_z1``."""
+        return f"z{self.slice_index + 1}"
+
+    @property
+    def is_photometric(self) -> bool:
+        """Whether their redshifts have errors."""
+        return bool(self.window.sigma.any())
+
+
+Tracer = Sample | Galaxies
+
+
+def layers(tracers: Sequence[Tracer]) -> IntArray:
+    """Return each tracer's slice, with the galaxies' slices numbered on after the clusters'."""
+    n_slices = 1 + max(each.slice_index for each in tracers)
+    return np.array([x.slice_index + n_slices * isinstance(x, Galaxies) for x in tracers])
+
+
+def fiducial_distance(
+    z: FloatArray, omega_m: float = FIDUCIAL_OMEGA_M, h0: float = FIDUCIAL_H0
+) -> FloatArray:
+    """Return the comoving distance to each redshift in the fiducial cosmology, in Mpc."""
+
+    def horizon(a: FloatArray) -> FloatArray:
+        """Integrate da / (a^2 E) from 0, without radiation."""
+        series = hyp2f1(1 / 2, 1 / 6, 7 / 6, (1 - 1 / omega_m) * a**3)
+        return 2 * np.sqrt(a / omega_m) * series
+
+    span = horizon(np.ones(())) - horizon(1 / (1 + np.asarray(z, np.float64)))
+    return _HUBBLE_DISTANCE * (FIDUCIAL_H0 / h0) * span
+
+
+def fiducial_slope(z: FloatArray) -> FloatArray:
+    """Return d `fiducial_distance` / dz."""
+    return _HUBBLE_DISTANCE / np.sqrt(FIDUCIAL_OMEGA_M * ((1 + z) ** 3 - 1) + 1)

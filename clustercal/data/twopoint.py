@@ -9,10 +9,7 @@ from astropy import units
 from astropy.io import fits
 
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE, FloatArray
-from clustercal.data.cells import Cells
-from clustercal.data.correlations import Correlations, Jackknife
 from clustercal.data.dataset import DataSet, check_datavector
-from clustercal.data.galaxies import Tracer
 from clustercal.data.records import (
     escape,
     get_text,
@@ -23,9 +20,11 @@ from clustercal.data.records import (
     table,
     unescape,
 )
-from clustercal.data.samples import Nodes, Sample, Window
+from clustercal.data.samples import Nodes, Sample, Tracer, Window
 from clustercal.data.survey import Dropped, Survey
 from clustercal.errors import InputError
+from clustercal.statistics.cells import Cells
+from clustercal.statistics.wtheta import Correlations, Jackknife
 from clustercal.version import VERSION
 
 FORMAT_VERSION = 3

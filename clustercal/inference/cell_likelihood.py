@@ -10,9 +10,9 @@ from scipy.linalg import block_diag
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import HUBBLE_DISTANCE
 from clustercal.data import Sample
-from clustercal.data.cells import Cells, mean_counts
 from clustercal.errors import InputError
 from clustercal.inference.likelihood import Likelihood, build_likelihood
+from clustercal.statistics.cells import Cells, mean_counts
 
 log = logging.getLogger("clustercal")
 

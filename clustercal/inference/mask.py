@@ -3,8 +3,8 @@
 import numpy as np
 
 from clustercal.data import DataSet
-from clustercal.data.line_of_sight import DISTANT
 from clustercal.errors import InputError
+from clustercal.statistics.xi_rp_pi import DISTANT
 
 # The share of w(theta) that a mask may add. It raises the mass by about as much.
 _TOLERATED = 0.1

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import FloatArray, is_positive_definite
 from clustercal.catalogs.columns import as_numbers, as_text, plain, row_list
 from clustercal.catalogs.tables import open_table, reading
-from clustercal.data.correlations import is_positive_definite
 from clustercal.errors import InputError, suggest
 from clustercal.inference.chainfile import metadata_of
 from clustercal.inference.chains import read_chains

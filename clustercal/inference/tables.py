@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from clustercal.catalogs.numbers import NumberTable
-from clustercal.data.lensing import LensingMasses
 from clustercal.data.samples import before_rounding
 from clustercal.errors import InputError
 from clustercal.halos.bias import HaloBiasModel, bias_from_masses, bias_from_peak_heights
 from clustercal.selection.richness_kernel import Kernel, tabulated_kernel
+from clustercal.statistics.lensing import LensingMasses
 
 MAX_ROWS = 10_000
 MAX_LENSING_ROWS = 200

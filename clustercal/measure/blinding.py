@@ -16,9 +16,7 @@ from threadpoolctl import threadpool_limits
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.data import Correlations, DataSet
-from clustercal.data.correlations import join_rows
 from clustercal.data.dataset import with_rows
-from clustercal.data.line_of_sight import LineOfSight
 from clustercal.errors import InputError
 from clustercal.measure.separation_covariance import _as_fitted
 from clustercal.measure.withholding import check_blindable, rounded, without_clues
@@ -42,7 +40,9 @@ from clustercal.parameters import (
     Parameter,
     galaxy_bias,
 )
+from clustercal.statistics.wtheta import join_rows
 from clustercal.statistics.wtheta.prediction import validated_rows
+from clustercal.statistics.xi_rp_pi import LineOfSight
 
 # The least and greatest size of the shift in ln(mass), and the greatest in ln(S_8) and ln(Omega_m).
 MASS_SHIFT = (0.3, 0.55)

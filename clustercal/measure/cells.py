@@ -9,8 +9,8 @@ from clustercal.arrays import FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.healpix import centre_of, pixel_of
 from clustercal.counting.points import Points, blocks, random_keys, select_rows, unit_vectors
-from clustercal.data.cells import Cells, cell_width, mean_counts
 from clustercal.measure.pairing import Paired
+from clustercal.statistics.cells import Cells, cell_width, mean_counts
 
 # The least coverage of each kind of cell, relative to a typical cell. Slivers are left out: their
 # variance comes from scales at which bias is not linear.

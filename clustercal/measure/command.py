@@ -13,7 +13,6 @@ import numpy as np
 from clustercal.arrays import FloatArray
 from clustercal.config import read_config
 from clustercal.data import DataSet
-from clustercal.data.correlations import describe_angles
 from clustercal.data.dataset import check_datavector, with_notes
 from clustercal.data.files import earlier_versions, is_ours, read_datavector, replace_datavector
 from clustercal.errors import InputError, abort_job
@@ -27,6 +26,7 @@ from clustercal.measure.lensing import StackSettings, gather_stacks, stack_setti
 from clustercal.measure.separation_covariance import add_separation_covariance
 from clustercal.measure.settings import Settings, read_settings
 from clustercal.measure.summary import summary
+from clustercal.statistics.wtheta import describe_angles
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 

@@ -12,7 +12,8 @@ from scipy.special import chdtrc
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.data import Sample
-from clustercal.data.line_of_sight import DISTANT, LineOfSight, fiducial_distance, fiducial_slope
+from clustercal.data.samples import fiducial_distance, fiducial_slope
+from clustercal.statistics.xi_rp_pi import DISTANT, LineOfSight
 
 _SIGNIFICANT = 1e-4
 _FEWEST_PAIRS = 20

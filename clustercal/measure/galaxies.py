@@ -12,8 +12,7 @@ from clustercal.counting.patches import patch_centres
 from clustercal.counting.points import Points, random_keys, select_rows, unit_vectors
 from clustercal.counting.samples import Bins, bin_index
 from clustercal.data import Dropped, make_window
-from clustercal.data.galaxies import Galaxies
-from clustercal.data.samples import occupied_range
+from clustercal.data.samples import Galaxies, occupied_range
 from clustercal.errors import InputError
 from clustercal.measure.coverage import pair_on_one_sky
 from clustercal.measure.inputs import Inputs

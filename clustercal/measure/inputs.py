@@ -13,10 +13,10 @@ from clustercal.catalogs.loading import read_clusters, read_randoms, read_uncut
 from clustercal.catalogs.members import match_sz, member_radius
 from clustercal.catalogs.numbers import read_area_curve, read_completeness
 from clustercal.catalogs.tables import reading
-from clustercal.data.lensing import Profiles
 from clustercal.data.survey import AreaCurve, Completeness
 from clustercal.errors import InputError
 from clustercal.measure.settings import Settings
+from clustercal.statistics.lensing import Profiles
 
 
 @dataclass(frozen=True, eq=False)

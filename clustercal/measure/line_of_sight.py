@@ -15,13 +15,7 @@ from clustercal.counting.points import group_count, select_rows
 from clustercal.counting.samples import MAX_JACKKNIFE_VALUES, MAX_SEPARATION_ROWS
 from clustercal.counting.separations import Layer, SeparationEstimate, build_layer, estimate_xi
 from clustercal.counting.workers import Workers, available_workers
-from clustercal.data.line_of_sight import (
-    FIDUCIAL_H0,
-    LineOfSight,
-    RedshiftErrors,
-    SeparationRows,
-    fiducial_distance,
-)
+from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance
 from clustercal.errors import InputError
 from clustercal.measure.coverage import check_coverage
 from clustercal.measure.diagnostics import weigh_randoms
@@ -38,6 +32,7 @@ from clustercal.measure.redshift_errors import (
 )
 from clustercal.measure.selection import sample_labels, select_clusters
 from clustercal.measure.settings import Settings
+from clustercal.statistics.xi_rp_pi import LineOfSight, RedshiftErrors, SeparationRows
 
 # RR within groups of this many randoms a cluster adds 0.5% to the variance, and costs as DR does.
 _GROUP_PER_CLUSTER = 5

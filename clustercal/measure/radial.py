@@ -12,8 +12,7 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.counting.cylinders import Located
 from clustercal.counting.patches import nearest_patch
 from clustercal.counting.points import Points, blocks, mix_bits, random_keys, select_rows
-from clustercal.data.line_of_sight import fiducial_distance
-from clustercal.data.samples import N_TOP_HATS, occupied_range, smooth_shares
+from clustercal.data.samples import N_TOP_HATS, fiducial_distance, occupied_range, smooth_shares
 from clustercal.measure.pairing import Paired
 
 RANDOMS_PER_CLUSTER = 40

@@ -9,12 +9,8 @@ from scipy.spatial import KDTree
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.counting.points import unit_vectors
-from clustercal.data.line_of_sight import (
-    CATALOGUE_SCALE_ERROR,
-    RedshiftErrors,
-    fiducial_distance,
-    fiducial_slope,
-)
+from clustercal.data.samples import fiducial_distance, fiducial_slope
+from clustercal.statistics.xi_rp_pi import CATALOGUE_SCALE_ERROR, RedshiftErrors
 
 FEWEST_SPECTRA = 30
 _SPECTRA_PER_ORDER = 300

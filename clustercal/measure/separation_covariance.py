@@ -10,7 +10,6 @@ from threadpoolctl import threadpool_limits
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.counting.jackknife import jackknife_covariance
 from clustercal.data import DataSet
-from clustercal.data.line_of_sight import LineOfSight, SeparationCovariance
 from clustercal.measure.analytic import GALAXY_LN_BIAS, _universe
 from clustercal.measure.area import paired_areas
 from clustercal.measure.excess import excess_modes
@@ -21,6 +20,7 @@ from clustercal.parts import Point
 from clustercal.selection.boost import trend_terms
 from clustercal.selection.population import Clusters
 from clustercal.statistics.wtheta.covariance import HIERARCHICAL_Q
+from clustercal.statistics.xi_rp_pi import LineOfSight, SeparationCovariance
 from clustercal.statistics.xi_rp_pi.covariance import geometry_terms, mask_modes
 from clustercal.statistics.xi_rp_pi.merging import Merging, merge_sparse_rows
 

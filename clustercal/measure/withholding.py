@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.data import Correlations, DataSet, Sample, Survey
-from clustercal.data.galaxies import Galaxies
-from clustercal.data.lensing import Profiles, Stack
-from clustercal.data.line_of_sight import LineOfSight, SeparationRows
+from clustercal.data.samples import Galaxies
 from clustercal.errors import InputError
+from clustercal.statistics.lensing import Profiles, Stack
+from clustercal.statistics.xi_rp_pi import LineOfSight, SeparationRows
 
 # For each record, the fields that say nothing of the shift, and those that blinding replaces.
 # Add a field to the first only if it depends on neither the clustering, the masses nor the counts.

@@ -11,8 +11,8 @@ from clustercal.catalogs.healpix import MapFile, SkyMap, centre_of, pixel_of
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import SPEED_OF_LIGHT, Universe
 from clustercal.counting.points import Points, unit_vectors
-from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
 from clustercal.data.proxy import PIVOT_Z
+from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance
 from clustercal.errors import InputError
 from clustercal.mocks.field import Draws
 from clustercal.mocks.population import OfCluster

@@ -10,7 +10,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLoca
 
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray, IntArray
 from clustercal.data import Correlations, DataSet, Sample
-from clustercal.data.line_of_sight import FIDUCIAL_H0
+from clustercal.data.samples import FIDUCIAL_H0
 from clustercal.parameters import BOOST
 from clustercal.report.figures import BAXTER, GREY, colour, literal, log_x, panels
 from clustercal.report.nulls import BetweenSlices

@@ -11,10 +11,10 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from clustercal.arrays import ARCMIN, FloatArray
 from clustercal.catalogs.healpix import SkyMap, centre_of
 from clustercal.data import Patches, Survey
-from clustercal.data.cells import cell_width
 from clustercal.data.survey import DensityMaps
 from clustercal.report.figures import panels
 from clustercal.report.page import Plot
+from clustercal.statistics.cells import cell_width
 
 _WIDTH = 7.5  # inches
 _MOST_DOTS = 30_000

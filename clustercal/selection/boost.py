@@ -12,7 +12,6 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.data import DataSet, Sample
-from clustercal.data.lensing import Stack
 from clustercal.halos.mass_function import HaloTable
 from clustercal.parameters import (
     BOOST,
@@ -27,6 +26,7 @@ from clustercal.parameters import (
 from clustercal.parts import Point, Value
 from clustercal.selection.mass_richness import power_law_terms
 from clustercal.selection.richness import PIVOT_MASS
+from clustercal.statistics.lensing import Stack
 
 
 def trend_terms(data: DataSet, tracers: Sequence[Sample | Stack] = ()) -> FloatArray:

@@ -6,7 +6,7 @@ from clustercal.arrays import Arrays, FloatArray
 from clustercal.cosmology.correlation import correlation_table
 from clustercal.cosmology.universe import HUBBLE_DISTANCE, SPEED_OF_LIGHT, Universe
 from clustercal.data import DataSet
-from clustercal.data.line_of_sight import fiducial_distance, fiducial_slope
+from clustercal.data.samples import fiducial_distance, fiducial_slope
 from clustercal.parameters import (
     CLUSTER_MAGNIFICATION,
     CROSS_CORRELATION,

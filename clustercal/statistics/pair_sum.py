@@ -23,8 +23,7 @@ from clustercal.arrays import Arrays, FloatArray, IntArray
 from clustercal.cosmology.correlation import correlation_table, redshift_space_terms
 from clustercal.cosmology.universe import Universe
 from clustercal.data import Correlations, Window
-from clustercal.data.galaxies import Tracer, layers
-from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance, fiducial_slope
+from clustercal.data.samples import FIDUCIAL_H0, Tracer, fiducial_distance, fiducial_slope, layers
 from clustercal.halos.scale_dependence import (
     PIVOT_PEAK_HEIGHT,
     error_shape,

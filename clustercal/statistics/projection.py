@@ -10,7 +10,7 @@ from clustercal.arrays import ARCMIN, FloatArray, IntArray, lagrange_basis
 from clustercal.cosmology.correlation import K_MAX_TIMES_SEPARATION, correlation_table, kaiser_terms
 from clustercal.cosmology.universe import DEFAULT_K_MAX, Universe
 from clustercal.data import Correlations, Window
-from clustercal.data.galaxies import Tracer, layers
+from clustercal.data.samples import Tracer, layers
 from clustercal.errors import InputError
 from clustercal.parts import option
 

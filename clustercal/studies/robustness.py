@@ -12,7 +12,7 @@ from clustercal import measure
 from clustercal.catalogs.footprint import Region
 from clustercal.config import parse_config
 from clustercal.data import DataSet
-from clustercal.data.line_of_sight import FIDUCIAL_H0
+from clustercal.data.samples import FIDUCIAL_H0
 from clustercal.errors import InputError
 from clustercal.measure.diagnostics import halves
 from clustercal.report.page import Finding, Item

@@ -8,11 +8,9 @@ from typing import Any, Literal
 import numpy as np
 from cosmosis import DataBlock
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import FloatArray, is_positive_definite
 from clustercal.data import Correlations, DataSet
-from clustercal.data.correlations import is_positive_definite
-from clustercal.data.galaxies import VALIDATED_GALAXY_R
-from clustercal.data.line_of_sight import CATALOGUE_SCALE_ERROR, FIDUCIAL_H0, VALIDATED_R
+from clustercal.data.samples import FIDUCIAL_H0, VALIDATED_GALAXY_R
 from clustercal.errors import InputError
 from clustercal.host.patches import module_functions
 from clustercal.host.stage import Setup, Stage
@@ -35,6 +33,7 @@ from clustercal.parts import option
 from clustercal.statistics.projection import Physics
 from clustercal.statistics.wtheta.galaxies import served_joint_rows
 from clustercal.statistics.wtheta.prediction import served_rows
+from clustercal.statistics.xi_rp_pi import CATALOGUE_SCALE_ERROR, VALIDATED_R
 from clustercal.statistics.xi_rp_pi.covariance import MASK_ERROR, mask_modes
 from clustercal.statistics.xi_rp_pi.merging import FittedSeparations, merge_sparse_rows
 from clustercal.statistics.xi_rp_pi.prediction import LineOfSightPhysics, LineOfSightProbe

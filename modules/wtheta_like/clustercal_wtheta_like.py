@@ -7,9 +7,8 @@ from typing import Literal
 import numpy as np
 from cosmosis import DataBlock
 
-from clustercal.arrays import ARCMIN, BoolArray
+from clustercal.arrays import ARCMIN, BoolArray, is_positive_definite
 from clustercal.data import Correlations, DataSet
-from clustercal.data.correlations import is_positive_definite
 from clustercal.errors import InputError
 from clustercal.host.block import read_vector
 from clustercal.host.patches import module_functions

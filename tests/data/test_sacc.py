@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from clustercal import load_pipeline
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE
 from clustercal.data import read_datavector, write_datavector
-from clustercal.data.lensing import LensingMasses
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
+from clustercal.statistics.lensing import LensingMasses
 
 COSMODC2 = "formats/cosmodc2_redmapper_counts_sacc.fits"
 XI = "cluster_density_xiRPi"

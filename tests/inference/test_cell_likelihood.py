@@ -8,7 +8,6 @@ from scipy.stats import norm, poisson
 
 import clustercal
 from clustercal.data import read_datavector, write_datavector
-from clustercal.data.cells import mean_counts
 from clustercal.errors import InputError
 from clustercal.inference.cell_likelihood import (
     CellLikelihood,
@@ -17,6 +16,7 @@ from clustercal.inference.cell_likelihood import (
     log_density,
     slice_cells,
 )
+from clustercal.statistics.cells import mean_counts
 from tests.pipelines import run
 
 PIPELINE = "pipelines/counts_in_cells.ini"

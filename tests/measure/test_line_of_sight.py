@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from clustercal.config import parse_config
 from clustercal.counting.jackknife import jackknife_covariance
 from clustercal.counting.patches import patch_centres
-from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
+from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance
 from clustercal.errors import InputError
 from clustercal.measure import Inputs, read_settings
 from clustercal.measure.inputs import read_inputs

@@ -9,8 +9,8 @@ from scipy.special import ndtr
 
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.data import DataSet, Nodes, Survey
-from clustercal.data.lensing import BoostFactors, Profiles, Stack
 from clustercal.data.samples import binned_sample
+from clustercal.statistics.lensing import BoostFactors, Profiles, Stack
 
 PEERS = json.loads(Path(__file__).with_suffix(".json").read_text())
 EDGES = np.array(PEERS["edges"])

@@ -10,18 +10,13 @@ from numpy.testing import assert_allclose
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import DataSet
-from clustercal.data.correlations import join_rows
-from clustercal.data.galaxies import Galaxies
-from clustercal.data.line_of_sight import (
-    LineOfSight,
-    RedshiftErrors,
-    SeparationRows,
-    fiducial_distance,
-)
+from clustercal.data.samples import Galaxies, fiducial_distance
 from clustercal.model import Model
 from clustercal.parts import Point
 from clustercal.selection.population import Clusters
 from clustercal.statistics.projection import Physics
+from clustercal.statistics.wtheta import join_rows
+from clustercal.statistics.xi_rp_pi import LineOfSight, RedshiftErrors, SeparationRows
 from clustercal.statistics.xi_rp_pi.prediction import LineOfSightPhysics
 from tests.builders import empty_rows, volume_sample
 

@@ -8,13 +8,13 @@ from clustercal.catalogs.lensing import LensingFiles, read_profiles
 from clustercal.catalogs.loading import ClusterFile, read_clusters
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import CRITICAL_DENSITY, Cosmology
-from clustercal.data.lensing import BoostFactors
 from clustercal.errors import InputError
 from clustercal.halos.bias import HALO_BIAS_MODELS
 from clustercal.halos.profiles import RADII, Projector, nfw_density, nfw_surface_shape
 from clustercal.model import Model
 from clustercal.parts import Point
 from clustercal.selection.population import Clusters, StackHalos
+from clustercal.statistics.lensing import BoostFactors
 from clustercal.statistics.lensing.profiles import ProfileOptions, fit_boost
 from tests.statistics.lensing_peers import EDGES, PEERS, cosmology, single_halos, survey, values
 

@@ -10,18 +10,13 @@ from scipy.special import j1
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import DataSet, Window
-from clustercal.data.line_of_sight import (
-    LineOfSight,
-    RedshiftErrors,
-    SeparationRows,
-    fiducial_distance,
-    fiducial_slope,
-)
+from clustercal.data.samples import fiducial_distance, fiducial_slope
 from clustercal.halos.scale_dependence import halo_pair_ratio, peak_height_of
 from clustercal.model import Model
 from clustercal.parts import Point
 from clustercal.selection.population import Clusters
 from clustercal.statistics.projection import Physics, matter_templates, plan_projection
+from clustercal.statistics.xi_rp_pi import LineOfSight, RedshiftErrors, SeparationRows
 from clustercal.statistics.xi_rp_pi.prediction import LineOfSightPhysics
 from tests.builders import empty_rows, volume_sample
 

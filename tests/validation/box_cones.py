@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
+from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance
 from tests.cones import CONE
 
 # Of the separation along the line of sight, in Mpc/h. The fit assumes a parabola near 190.

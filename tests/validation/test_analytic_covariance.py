@@ -13,7 +13,7 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.config import parse_config
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology
-from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
+from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance
 from clustercal.files import shipped_root
 from clustercal.measure import Inputs, measure, measure_catalogue, read_settings
 from clustercal.measure.settings import CellGrid, Covariance

@@ -14,7 +14,7 @@ from scipy import stats
 import clustercal
 from clustercal import mocks
 from clustercal.config import read_config
-from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
+from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance
 from clustercal.files import shipped_root
 from clustercal.forecast.pipeline import forecast_posterior
 from clustercal.measure import read_settings

@@ -1,1 +1,139 @@
 """Weak lensing by the clusters: stacked profiles, or the mean masses fitted to them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from clustercal.arrays import BoolArray, FloatArray, IntArray, is_positive_definite
+from clustercal.data.samples import Nodes, fiducial_distance
+from clustercal.errors import InputError
+
+# 4 pi G / c^2, for distances in Mpc and surface densities in Msun / pc^2.
+_LENSING_CONSTANT = 6.0135e-7
+# Mpc. The model's tables reach no further in.
+LEAST_RADIUS = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class LensingMasses:
+    """Mean masses in bins, as log10(M200m h / Msun). The ranges are indexed [row, end].
+
+    The masses were measured for `omega_m` and change with it by `slope`; likewise, if they are
+    given, for `ln_a_s`, which is ln(1e10 A_s), and `a_s_slope`. `richest` tells their catalogue
+    from others, as `Survey.richest` does.
+    """
+
+    z_ranges: FloatArray
+    richness_ranges: FloatArray
+    log10_mass: FloatArray
+    covariance: FloatArray
+    omega_m: FloatArray
+    slope: FloatArray
+    ln_a_s: FloatArray | None = None
+    a_s_slope: FloatArray | None = None
+    richest: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class BoostFactors:
+    """By how much cluster members among the sources dilute a profile: 1 where there are none."""
+
+    radius: FloatArray
+    value: FloatArray
+    covariance: FloatArray
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """The clusters behind one profile, and the sources behind them.
+
+    One plane of sources at `source_z` has the stack's mean 1 / Sigma_crit. `calibration` is the
+    measured profile over the true one, as far as that is known.
+    """
+
+    z_range: tuple[float, float]
+    richness_range: tuple[float, float]
+    nodes: Nodes
+    source_z: float
+    calibration: float = 1.0
+    boost: BoostFactors | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Profiles:
+    """Rows of DeltaSigma in Msun / pc^2, each for one of `stacks` and one annulus in Mpc.
+
+    Both are without h, and physical unless `comoving`. They assume a flat cosmology of matter and
+    a cosmological constant, with `omega_m` and `h0`. Boost factors have not been applied.
+    `notes` say how the user's file was read.
+    """
+
+    stack: IntArray
+    r_min: FloatArray
+    r_max: FloatArray
+    delta_sigma: FloatArray
+    covariance: FloatArray
+    omega_m: float
+    h0: float
+    comoving: bool
+    stacks: tuple[Stack, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def error(self) -> FloatArray:
+        """The standard deviation of each row."""
+        return np.sqrt(np.diag(self.covariance))
+
+    def distance(self, z: FloatArray) -> FloatArray:
+        """Return the comoving distance that the measurement assumed, in Mpc."""
+        return fiducial_distance(z, self.omega_m, self.h0)
+
+    def select(self, keep: BoolArray) -> "Profiles":
+        """Return some of the rows, and the stacks that they belong to."""
+        stacks, number = np.unique(self.stack[keep], return_inverse=True)
+        return replace(
+            self,
+            stack=number,
+            r_min=self.r_min[keep],
+            r_max=self.r_max[keep],
+            delta_sigma=self.delta_sigma[keep],
+            covariance=self.covariance[np.ix_(keep, keep)],
+            stacks=tuple(self.stacks[each] for each in stacks),
+        )
+
+
+def mean_radius(r_min: FloatArray, r_max: FloatArray) -> FloatArray:
+    """Return the mean radius of points that are spread evenly over the area of an annulus."""
+    return 2 / 3 * (r_min**2 + r_min * r_max + r_max**2) / (r_min + r_max)
+
+
+def inverse_critical_density(z: ArrayLike, lens: FloatArray, source: FloatArray) -> FloatArray:
+    """Return 1 / Sigma_crit in physical pc^2 / Msun, given comoving distances in flat space."""
+    return _LENSING_CONSTANT * lens * (1 - lens / source) / (1 + np.asarray(z))
+
+
+def check_profiles(profiles: Profiles, where: str) -> None:
+    """Refuse profiles that would give a fit no meaning. `where` starts the message."""
+    rows, stacks = profiles, profiles.stacks
+    matrices = [rows.covariance, *(each.boost.covariance for each in stacks if each.boost)]
+    rules = {
+        "every value must be finite": np.isfinite(rows.delta_sigma).all(),
+        "each annulus must be a range within 0.01 to 200 Mpc, and at most a factor of 3 wide": all(
+            (rows.r_min >= LEAST_RADIUS)
+            & (rows.r_min < rows.r_max)
+            & (rows.r_max <= 200)
+            & (rows.r_max <= 3 * rows.r_min)
+        ),
+        "no annulus may be repeated in a stack": len(rows.stack)
+        == len(np.unique(np.c_[rows.stack, rows.r_min], axis=0)),
+        "the sources must lie behind the clusters, at a source_z of at most 10": all(
+            each.z_range[1] < each.source_z <= 10 for each in stacks
+        ),
+        "each covariance must be symmetric and positive definite": all(
+            map(is_positive_definite, matrices)
+        ),
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise InputError(f"{where}: in the lensing profiles, {rule}. Mend the input.")

@@ -6,11 +6,11 @@ import numpy as np
 
 from clustercal.arrays import Arrays, FloatArray
 from clustercal.cosmology.universe import Universe
-from clustercal.data.lensing import LensingMasses
 from clustercal.errors import InputError
 from clustercal.parts import Context, Point
 from clustercal.selection.population import Clusters
 from clustercal.statistics.base import Statistic
+from clustercal.statistics.lensing import LensingMasses
 
 
 def _amplitude(universe: Universe) -> Arrays:

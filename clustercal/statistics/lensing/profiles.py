@@ -9,7 +9,6 @@ from numpy.polynomial.legendre import leggauss
 
 from clustercal.arrays import Arrays, FloatArray
 from clustercal.cosmology.universe import HUBBLE_DISTANCE, Universe
-from clustercal.data.lensing import BoostFactors, Profiles, inverse_critical_density
 from clustercal.errors import InputError
 from clustercal.halos.profiles import (
     RADII,
@@ -38,6 +37,7 @@ from clustercal.parts import Context, Point, option
 from clustercal.selection.boost import sample_boost, sample_tidal, trend_terms
 from clustercal.selection.population import Clusters, StackHalos
 from clustercal.statistics.base import Statistic
+from clustercal.statistics.lensing import BoostFactors, Profiles, inverse_critical_density
 
 _SQUARE_PARSEC = 1e-12  # Mpc^2
 _PIVOT_MASS = 2e14  # Msun / h

@@ -13,7 +13,7 @@ from numpy.polynomial.legendre import leggauss
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.cosmology.universe import Universe
 from clustercal.data import Correlations
-from clustercal.data.galaxies import Tracer
+from clustercal.data.samples import Tracer
 from clustercal.statistics.projection import (
     Physics,
     cluster_wtheta,

@@ -9,8 +9,7 @@ from clustercal.arrays import Arrays, BoolArray, FloatArray, IntArray
 from clustercal.cosmology.correlation import correlation_table
 from clustercal.cosmology.universe import Universe
 from clustercal.data import Correlations, DataSet, Sample
-from clustercal.data.galaxies import Galaxies, Tracer
-from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
+from clustercal.data.samples import FIDUCIAL_H0, Galaxies, Tracer, fiducial_distance
 from clustercal.parameters import GALAXY_PHOTOZ_SCALE, PHOTOZ_SCALE, UNCLUSTERED, Parameter
 from clustercal.parts import Context, Point
 from clustercal.selection.population import Clusters

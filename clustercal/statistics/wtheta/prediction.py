@@ -8,8 +8,7 @@ import numpy as np
 
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data import Correlations, DataSet, Sample
-from clustercal.data.correlations import describe_angles
-from clustercal.data.line_of_sight import FIDUCIAL_H0, fiducial_distance
+from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance
 from clustercal.errors import InputError
 from clustercal.parameters import PHOTOZ_SCALE, UNCLUSTERED
 from clustercal.parts import Context, Point
@@ -24,6 +23,7 @@ from clustercal.statistics.projection import (
     matter_templates,
     plan_projection,
 )
+from clustercal.statistics.wtheta import describe_angles
 
 log = logging.getLogger("clustercal")
 

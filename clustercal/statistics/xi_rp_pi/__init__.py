@@ -1,1 +1,200 @@
 """xi(R, pi): the correlation in bins of transverse and line-of-sight separation."""
+
+from dataclasses import dataclass, field
+from itertools import product
+
+import numpy as np
+
+from clustercal.arrays import FloatArray, IntArray
+from clustercal.data.samples import FIDUCIAL_H0
+from clustercal.errors import InputError
+
+# Mpc/h. On N-body halos the model fails within this transverse separation.
+VALIDATED_R = 6.0
+# Spectra show SDSS redMaPPer's own photo-z errors to be good to this, in ln.
+CATALOGUE_SCALE_ERROR = 0.1
+# Clusters further apart than this along the line of sight, in Mpc, share only the mask.
+DISTANT = 255 / FIDUCIAL_H0
+
+
+@dataclass(frozen=True)
+class SeparationRows:
+    """Rows of xi(R, pi), each for two samples and one bin of separation.
+
+    For points at fiducial distances chi_1 and chi_2, pi is |chi_1 - chi_2|, and R is the chord
+    between their directions times sqrt(chi_1 chi_2). Both are comoving Mpc.
+
+    Attributes
+    ----------
+    first, second
+        The tracers, counted from 0: the samples of clusters, then any of galaxies.
+    xi
+        The Landy-Szalay estimate.
+    pairs
+        The weighted number of distinct pairs of clusters.
+    random_share
+        The fraction of all pairs of the two samples' randoms that lies in the bin.
+    shot_variance
+        The variance that `xi` would have for unclustered points, with these weights and randoms.
+    """
+
+    first: IntArray
+    second: IntArray
+    r_min: FloatArray
+    r_max: FloatArray
+    pi_min: FloatArray
+    pi_max: FloatArray
+    xi: FloatArray
+    pairs: FloatArray
+    random_share: FloatArray
+    shot_variance: FloatArray
+
+
+@dataclass(frozen=True)
+class RedshiftErrors:
+    """Which clusters have spectra, and what those say of the photo-z errors.
+
+    Attributes
+    ----------
+    spec_fraction, patchiness
+        The share of each sample that has a spectrum, and how that correlates between neighbours.
+    spectra
+        The clusters that calibrate the rest. With none, the catalogue's own errors stand.
+    offset
+        The mean of z_spec - z. Its trend with redshift was added to each photo-z before counting.
+    scale, scale_error
+        The width of the errors' Gaussian core over the catalogue's error, and the error of its ln.
+    tail_fraction, tail_scale
+        The share of a second, wider Gaussian, and its width over the catalogue's error.
+    correlation
+        That of the photo-z errors of neighbouring clusters.
+    trend_z, trend
+        The share of all clusters that have a spectrum, at some rising redshifts.
+    copied, discordant
+        The share of all clusters whose z_spec only repeats the photo-z, and is taken for none; and
+        the share whose two redshifts disagree so far that they were left out.
+    """
+
+    spec_fraction: FloatArray
+    patchiness: float = 0.0
+    spectra: int = 0
+    offset: float = 0.0
+    scale: float = 1.0
+    scale_error: float = CATALOGUE_SCALE_ERROR
+    tail_fraction: float = 0.0
+    tail_scale: float = 1.0
+    correlation: float = 0.0
+    trend_z: FloatArray = field(default_factory=lambda: np.zeros(1))
+    trend: FloatArray = field(default_factory=lambda: np.zeros(1))
+    copied: float = 0.0
+    discordant: float = 0.0
+
+    def spec_share(self, sample: int, z: FloatArray, weight: FloatArray) -> FloatArray:
+        """Return the share with spectra at each of a sample's redshifts, given their `weight`.
+
+        It is the `trend` of all samples, moved towards 0 or 1 until its mean is the sample's own.
+        """
+        trend = np.interp(z, self.trend_z, self.trend)
+        mean, own = np.average(trend, weights=weight), self.spec_fraction[sample]
+        if own < mean:
+            return trend * own / mean
+        return 1 - (1 - trend) * (1 - own) / max(1 - mean, 1e-12)
+
+
+@dataclass(frozen=True)
+class SeparationCovariance:
+    """The analytic covariance in factors, which are far smaller than the matrix.
+
+    Attributes
+    ----------
+    xi, bias
+        The smooth fit for which it was worked out: each row's xi, and each sample's bias.
+    noise
+        One over the effective number of clusters in each sample.
+    crowding
+        A factor on each row, for the correlations of three and four clusters.
+    cell
+        [order, row]. The row's slices and bins as an index, with its samples in either order.
+    four_clusters, three_clusters
+        [cell, cell]. The covariance from two pairs with no cluster in common, at unit bias; and
+        from two that share their first cluster, at unit `noise` too.
+    modes
+        [row, mode]. Further scatter in the model's amplitudes, where the jackknife shows it.
+    """
+
+    xi: FloatArray
+    bias: FloatArray
+    noise: FloatArray
+    crowding: FloatArray
+    cell: IntArray
+    four_clusters: FloatArray
+    three_clusters: FloatArray
+    modes: FloatArray = field(default_factory=lambda: np.zeros((0, 0)))
+
+
+@dataclass(frozen=True)
+class LineOfSight:
+    """The measured xi(R, pi). `jackknife_error` is only for comparison with `error`.
+
+    The jackknife's `realisations`, [patch, row], are kept only until they have given the `factors`.
+    `uneven_depth` is the scatter between samples of any correction for a varying depth.
+    """
+
+    rows: SeparationRows
+    redshifts: RedshiftErrors
+    jackknife_error: FloatArray
+    factors: SeparationCovariance | None = None
+    realisations: FloatArray | None = None
+    uneven_depth: float = 0.0
+
+    @property
+    def analytic(self) -> SeparationCovariance:
+        """The `factors`, which are missing only between the counting and the covariance."""
+        if self.factors is None:
+            raise InputError("xi(R, pi) has no covariance. Make it with `clustercal measure`.")
+        return self.factors
+
+    @property
+    def galaxy_ends(self) -> IntArray:
+        """How many of each row's two tracers are galaxies."""
+        ends = np.array([self.rows.first, self.rows.second])
+        return np.sum(ends >= len(self.redshifts.spec_fraction), axis=0)
+
+    def is_sound(self, n_samples: int, n_tracers: int) -> bool:
+        """Say whether the rows are whole, finite and of so many samples, and tracers in all."""
+        rows, columns = self.rows, list(vars(self.rows).values())
+        factors = list(vars(self.factors).values()) if self.factors else []
+        return bool(
+            all(np.shape(each) == rows.xi.shape for each in columns)
+            and all(np.isfinite(each).all() for each in columns + factors)
+            and np.all((rows.first >= 0) & (rows.first <= rows.second) & (rows.second < n_tracers))
+            and np.all((rows.r_min < rows.r_max) & (rows.pi_min < rows.pi_max))
+            and np.all(rows.shot_variance > 0)
+            and len(self.redshifts.spec_fraction) == n_samples
+        )
+
+    def covariance_of(self, i: IntArray, j: IntArray) -> FloatArray:
+        """Return the analytic covariance of rows `i` and `j`, which broadcast."""
+        rows, parts = self.rows, self.analytic
+        ends, cell, bias = (rows.first, rows.second), parts.cell, parts.bias
+        both = bias[rows.first] * bias[rows.second]
+        total = both[i] * both[j] * sum(parts.four_clusters[cell[0, i], each[j]] for each in cell)
+        for a, b in product((0, 1), repeat=2):
+            shared = (ends[a][i] == ends[b][j]) * parts.noise[ends[b][j]]
+            others = bias[ends[1 - a][i]] * bias[ends[1 - b][j]]
+            total += shared * others * parts.three_clusters[cell[a, i], cell[b, j]]
+        shot = rows.shot_variance * (1 + np.maximum(parts.xi, 0))
+        total = total * parts.crowding[i] * parts.crowding[j] + (i == j) * shot[j]
+        return total + sum(mode[i] * mode[j] for mode in parts.modes.T)
+
+    @property
+    def covariance(self) -> FloatArray:
+        """The analytic covariance of all rows."""
+        every = np.arange(len(self.rows.xi))
+        return self.covariance_of(every[:, np.newaxis], every)
+
+    @property
+    def error(self) -> FloatArray:
+        """The standard deviation of each row."""
+        every = np.arange(len(self.rows.xi))
+        return np.sqrt(self.covariance_of(every, every))

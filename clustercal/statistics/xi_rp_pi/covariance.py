@@ -15,16 +15,11 @@ from scipy.special import j1
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.cosmology.universe import Universe
 from clustercal.data import DataSet
-from clustercal.data.galaxies import Galaxies, Tracer, layers
-from clustercal.data.line_of_sight import (
-    LineOfSight,
-    RedshiftErrors,
-    SeparationRows,
-    fiducial_distance,
-)
+from clustercal.data.samples import Galaxies, Tracer, fiducial_distance, layers
 from clustercal.parameters import CENTRE_VELOCITY, DEPTH
 from clustercal.selection.boost import kernel_transform
 from clustercal.statistics.pair_sum import radial_shells
+from clustercal.statistics.xi_rp_pi import LineOfSight, RedshiftErrors, SeparationRows
 from clustercal.statistics.xi_rp_pi.prediction import centre_damping, error_transform
 
 _K_ACROSS = np.geomspace(1e-3, 2.0, 14)

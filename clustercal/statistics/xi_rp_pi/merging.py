@@ -6,8 +6,8 @@ import numpy as np
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.data import DataSet
-from clustercal.data.galaxies import layers
-from clustercal.data.line_of_sight import LineOfSight
+from clustercal.data.samples import layers
+from clustercal.statistics.xi_rp_pi import LineOfSight
 
 FEWEST_PAIRS = 20.0
 # More rows than this would make a likelihood slow, and add next to nothing.

@@ -10,11 +10,7 @@ import scipy  # loads scipy.interpolate, which is slow to import, on first use
 
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import SPEED_OF_LIGHT
-from clustercal.data.line_of_sight import (
-    LineOfSight,
-    RedshiftErrors,
-    fiducial_slope,
-)
+from clustercal.data.samples import fiducial_slope
 from clustercal.parameters import (
     CENTRE_VELOCITY,
     GALAXY_PHOTOZ_SCALE,
@@ -37,6 +33,7 @@ from clustercal.statistics.pair_sum import (
     radial_shells,
     wavenumbers,
 )
+from clustercal.statistics.xi_rp_pi import LineOfSight, RedshiftErrors
 
 # Mpc. Pairs correlate within about this, so it is their redshifts whose errors matter.
 _CORRELATED = 70.0
