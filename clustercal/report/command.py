@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from clustercal.errors import InputError
 from clustercal.files import Outputs
 from clustercal.inference.chains import ChainPaths
 from clustercal.inference.posterior import Settings
@@ -205,6 +206,11 @@ def write_report(
     with styled(style):
         outputs = page_outputs(Path(output), "report")
         results = load_results(chains, options, labels)
+        if len({each.posterior.data.blind_tag for each in results} - {""}) > 1:
+            raise InputError(
+                "These chains' data were blinded with different phrases, so comparing them would "
+                "show the shifts. Measure all with one [blinding] phrase, or report each alone."
+            )
         _write(results, outputs, posterior_figures.chosen_parameters(results, parameters))
     print(
         f"\nWrote {Path(output, 'index.html')}, with summary.json, figures/ and tables/ beside it."

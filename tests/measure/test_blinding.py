@@ -1,9 +1,10 @@
 from dataclasses import dataclass, fields, is_dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from clustercal import InputError, Model, read_datavector, write_datavector
+from clustercal import InputError, Model, read_datavector, write_datavector, write_report
 from clustercal.config import parse_config
 from clustercal.data import Survey
 from clustercal.files import shipped_root
@@ -194,3 +195,11 @@ def test_only_the_statistics_tell_opposite_shifts_apart(toy, tmp_path, caplog):
     np.testing.assert_allclose(*noise)
     with pytest.raises(InputError, match="not blinded with one phrase"):
         require_independent(stored, ["one.fits", "other.fits"])
+
+
+def test_chains_of_different_phrases_are_not_compared(true, hidden, tmp_path, monkeypatch):
+    both = (hidden, blind(true, OPPOSITE))
+    results = [SimpleNamespace(posterior=SimpleNamespace(data=each)) for each in both]
+    monkeypatch.setattr("clustercal.report.command.load_results", lambda *_: results)
+    with pytest.raises(InputError, match="blinded with different phrases"):
+        write_report(["one.txt", "other.txt"], tmp_path / "report")
