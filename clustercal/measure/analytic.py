@@ -1,4 +1,4 @@
-"""Give measured rows the analytic covariance, with the geometry and amplitudes that they show."""
+"""Give w(theta) the analytic covariance, with the geometry and amplitudes that its rows show."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -17,6 +17,7 @@ from clustercal.data.dataset import with_notes, with_rows
 from clustercal.data.samples import Tracer
 from clustercal.errors import InputError
 from clustercal.measure.area import pair_density, paired_areas
+from clustercal.measure.excess import excess_modes
 from clustercal.optimise import least_squares
 from clustercal.statistics.projection import cluster_wtheta, redshift_range
 from clustercal.statistics.wtheta import describe_angles, join_rows
@@ -69,16 +70,15 @@ def add_analytic_covariance(data: DataSet, *, keep_jackknife: bool = True) -> Da
     sampling = measured_sampling(rows, data.shot_noise)
     # One thread keeps the file the same whatever the number of cores.
     with threadpool_limits(1, "blas"):
-        plan = plan_covariance(project_rings(data.samples, _universe(data.samples)), rows, sampling)
+        plan = _plan(data.samples, rows, sampling)
         amplitude, error = fit_amplitudes(plan, data.samples)
         covariance = wtheta_covariance(plan, amplitude, HIERARCHICAL_Q)
         notes = _left_out(plan, data.samples) + _doubt(plan, covariance, error / amplitude)
         if _fitted(plan).any():
-            covariance *= noise_level(plan, covariance, data.survey.patches)
             # A shape that followed each sample's own noise would let fits discount high rows.
             trend = _smoothness_prior(data.samples)[0]
             smooth = np.exp(trend + np.mean(np.log(amplitude) - trend))
-            covariance += amplitude_scatter(plan, smooth, covariance, data.survey.patches)
+            covariance = _raised_to_patches(plan, smooth, covariance, data.survey.patches)
     factor = _excess_noise(plan, covariance)
     if raised := [
         f"{s.name} by {x - 1:.0%}" for s, x in zip(data.samples, factor, strict=True) if x > 1
@@ -94,6 +94,73 @@ def add_analytic_covariance(data: DataSet, *, keep_jackknife: bool = True) -> Da
         return with_notes(replace(data, wtheta=rows), notes)
     fitted = np.arange(len(rows.w)) < len(within.w)
     return with_notes(with_rows(data, replace(rows, jackknife=None), fitted), notes)
+
+
+def add_galaxy_covariance(data: DataSet) -> DataSet:
+    """Return `data` with the analytic covariance of `galaxy_wtheta`, and the jackknife beside it.
+
+    Notes
+    -----
+    It is that of the clusters' w(theta), with the galaxies as further samples. Where their skies
+    differ, two rows correlate by the area common to both, over the root of their own two areas.
+    """
+    rows: Correlations = data.require("galaxy_wtheta").with_jackknife()
+    kind, skies = data.galaxy_ends(rows), data.galaxies[0].common_skies
+    own = np.sqrt(np.diag(skies))
+    with threadpool_limits(1, "blas"):
+        plan = _plan(data.tracers, rows, joint_sampling(data, rows))
+        bias = fit_amplitudes(plan, data.samples)[0]
+        covariance = wtheta_covariance(plan, bias) * (skies / np.outer(own, own))[kind][:, kind]
+        if _fitted(plan).any():
+            covariance = _with_joint_excess(data, plan, bias, covariance)
+    rows = replace(rows.with_analytic(covariance, ~_holds(plan)), influence=None)
+    return replace(data, galaxy_wtheta=rows)
+
+
+def joint_sampling(data: DataSet, rows: Correlations) -> Sampling:
+    """Return the sampling that the randoms show, in which a cross row has the area in common."""
+    assert data.shot_noise is not None
+    noise = scipy.linalg.block_diag(data.shot_noise, np.diag([x.noise for x in data.galaxies]))
+    found, areas = measured_sampling(rows, noise), paired_areas(rows)
+    overlap = data.galaxies[0].overlap * areas[: len(data.samples)].max()
+    common = np.minimum(np.minimum(areas[rows.first], areas[rows.second]), overlap)
+    area = np.where(data.galaxy_ends(rows) == 1, common, found.area)
+    return Sampling(found.noise, area, found.kept * found.area / area)
+
+
+def _with_joint_excess(
+    data: DataSet, plan: CovariancePlan, bias: FloatArray, covariance: FloatArray
+) -> FloatArray:
+    """Raise the covariance to the patches', for the ratios of the kinds of row too."""
+    rows, used, patches = plan.rows, _fitted(plan), data.survey.patches
+    assert patches is not None
+    assert rows.influence is not None
+    # Any patches that only galaxies cover come last. They count in the jackknife alone.
+    shared = replace(plan, rows=replace(rows, influence=rows.influence[:, : len(patches.ra)]))
+    covariance = _raised_to_patches(shared, bias, covariance, patches)
+
+    model = cluster_wtheta(plan.rings.row_terms(rows), bias[rows.first], bias[rows.second])
+    kind, slices, both = data.galaxy_ends(rows), plan.rings.slices[rows.first], np.ix_(used, used)
+    inside = (used & (slices == each) for each in np.unique(slices[used]))
+    modes = excess_modes(
+        [model * own * (kind == np.unique(kind[own])[:, np.newaxis]) for own in inside],
+        lambda w: w[..., used],
+        covariance[both],
+        lambda weights: weights.T @ rows.covariance[both] @ weights,
+    )
+    return covariance + modes @ modes.T
+
+
+def _plan(tracers: Sequence[Tracer], rows: Correlations, sampling: Sampling) -> CovariancePlan:
+    return plan_covariance(project_rings(tracers, _universe(tracers)), rows, sampling)
+
+
+def _raised_to_patches(
+    plan: CovariancePlan, bias: FloatArray, covariance: FloatArray, patches: Patches
+) -> FloatArray:
+    """Add any more noise, and then any more scatter in amplitude, that the patches show."""
+    covariance = covariance * noise_level(plan, covariance, patches)
+    return covariance + amplitude_scatter(plan, bias, covariance, patches)
 
 
 def _universe(samples: Sequence[Tracer]) -> Universe:

@@ -16,11 +16,10 @@ from clustercal.data import DataSet
 from clustercal.data.dataset import check_datavector, with_notes
 from clustercal.data.files import earlier_versions, is_ours, read_datavector, replace_datavector
 from clustercal.errors import InputError, abort_job
-from clustercal.measure.analytic import add_analytic_covariance
+from clustercal.measure.analytic import add_analytic_covariance, add_galaxy_covariance
 from clustercal.measure.blinding import blind, phrase_tag, with_true_chi2
 from clustercal.measure.completeness import with_incompleteness
 from clustercal.measure.core import caution, measure_statistics
-from clustercal.measure.galaxy_covariance import add_galaxy_covariance
 from clustercal.measure.inputs import Inputs, read_inputs
 from clustercal.measure.lensing import StackSettings, gather_stacks, stack_settings
 from clustercal.measure.separation_covariance import add_separation_covariance

@@ -17,9 +17,8 @@ from clustercal.config import read_config
 from clustercal.data import write_datavector
 from clustercal.files import shipped_root
 from clustercal.measure import read_settings
-from clustercal.measure.analytic import _universe
+from clustercal.measure.analytic import _universe, add_galaxy_covariance, joint_sampling
 from clustercal.measure.blinding import Shift, blind
-from clustercal.measure.galaxy_covariance import add_galaxy_covariance, joint_sampling
 from clustercal.statistics.wtheta.covariance import (
     plan_covariance,
     project_rings,
