@@ -20,6 +20,7 @@ from clustercal.version import VERSION as __version__  # noqa: N811
 _HOMES = {
     "DataSet": "data:DataSet",
     "Model": "model:Model",
+    "OwnParameter": "plugins:OwnParameter",
     "best_fit": "inference.fitting:best_fit",
     "load_pipeline": "host.pipeline:load_pipeline",
     "load_results": "report.results:load_results",

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import DEFAULT_K_MAX, Cosmology
 from clustercal.data import DataSet
-from clustercal.errors import InputError, suggest
+from clustercal.errors import InputError, choose, suggest
 from clustercal.parameters import (
     BOOST,
     COSMOLOGY_SECTION,
@@ -21,6 +21,7 @@ from clustercal.parameters import (
     SELECTION_BOOST,
 )
 from clustercal.parts import Context, Part, Point, Ranges
+from clustercal.plugins import with_full_paths
 from clustercal.selection.mass_richness import BiasRichness, MassRichnessPopulation
 from clustercal.selection.population import (
     Clusters,
@@ -70,6 +71,9 @@ class Model:
         Whether halos trace all matter, rather than CDM and baryons.
     surrogate
         Whether a trained surrogate stands in for CAMB, within `ranges`.
+    **physics
+        Any of ``halo_bias``, ``mass_function``, ``richness_model`` and ``profile``: a built-in
+        model's name, ``"my.py:function"``, or [your function](python.md#your-own-physics) itself.
 
     Examples
     --------
@@ -86,6 +90,7 @@ class Model:
         *,
         total_matter: bool = False,
         surrogate: bool = False,
+        **physics: str | Callable[..., Any],
     ) -> None:
         self.data, self.relation, ranges = data, relation, dict(ranges or {})
         if BOOST.key not in ranges and (idle := [x for x in SELECTION_BOOST if x.key in ranges]):
@@ -103,10 +108,20 @@ class Model:
         self.context = Context(data, ranges, z_max, k_max, total_matter, surrogate, tolerance)
         self.parts: dict[str, Any] = {}
         self._settings: dict[str, tuple[Any, ...]] = {}
+        profile = physics.pop("profile", None)
+        if physics:
+            kind = choose(POPULATIONS, str(relation), "relation").Options
+            known = set(vars(kind())) & {"halo_bias", "mass_function", "richness_model"}
+            for name in physics.keys() - known:
+                raise InputError(f"The relation {relation} has no {name}. {suggest(name, known)}")
+            self.use(str(relation), kind(**physics))
+        if profile:
+            self.use("profiles", statistic_class("profiles").Options(profile=profile))
 
     def use(self, name: str, *settings: Any) -> Any:
         """Set up a population or a statistic with its options, and return it."""
-        self._settings[name] = settings
+        # `with_data` may set the part up again, from another working folder.
+        self._settings[name] = tuple(map(with_full_paths, settings))
         kind: Callable[..., Part] = POPULATIONS.get(name) or statistic_class(name)
         self.parts[name] = kind(self.context, *settings)
         if name in POPULATIONS:
@@ -144,8 +159,9 @@ class Model:
         """Check parameters given by ``section.name``. Any but the cosmology may be 1-D arrays."""
         if isinstance(values, Point):
             return values
-        free = self.population.free if self.population else ()
-        known = [*PARAMETERS, *(each.key for each in (*free, *galaxy_parameters(self.data)))]
+        parts = filter(None, (self.population, *self.parts.values()))
+        own = [*(each for part in parts for each in part.parameters), *galaxy_parameters(self.data)]
+        known = {*PARAMETERS, *(each.key for each in own)}
         point: dict[str, Any] = {}
         cosmology: dict[str, float] = {}
         for key, value in values.items():

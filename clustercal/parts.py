@@ -114,6 +114,7 @@ class Context:
         tolerance: float | Mapping[str, float] | None = None,
         signed: Collection[str] | bool = (),
         batched: bool = False,
+        sources: tuple[str, ...] = (),
     ) -> Callable[[Cosmology | Universe], Result]:
         """Return ``finish(compute(universe))`` as a cached function of the cosmology.
 
@@ -132,6 +133,8 @@ class Context:
             to their rms.
         batched
             Whether `finish`, and all that uses its result, can take a first axis of points.
+        sources
+            The digests of any user's files that `compute` calls, for the key of the disk cache.
         """
         box, surrogates, emulated = self.box(z_max), self.surrogates, self.is_emulated
         allowed = self.tolerance if tolerance is None else tolerance
@@ -152,7 +155,7 @@ class Context:
             if name not in surrogates:
                 known = surrogates.known.setdefault(name, {})
                 surrogates[name] = train_surrogate(
-                    box, compute, allowed, signed, name, surrogates.focus, known
+                    box, compute, allowed, signed, name, surrogates.focus, known, sources
                 )
             return finish(surrogates[name](position))
 

@@ -1,22 +1,27 @@
 """A user's own code, named in an ini as ``file.py:name``."""
 
 import hashlib
+import inspect
+import math
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError, choose, suggest
+from clustercal.parameters import Parameter
 
 _PREFIX = "clustercal_user_"
+# The parameters that users' functions have declared, by ``section.name``, for labels.
+OWN_PARAMETERS: dict[str, Parameter] = {}
 
 
 def is_plugin(text: str) -> bool:
@@ -43,6 +48,20 @@ def digest(text: str) -> str:
     """Return a digest of the name and the file's contents, which moving the file leaves alone."""
     _, source, name = _read(text)
     return hashlib.sha256(name.encode() + b"\0" + source).hexdigest()[:16]
+
+
+def digests(*choices: Any) -> tuple[str, ...]:
+    """Return the `digest` of each of some settings that names a file."""
+    return tuple(digest(each) for each in choices if isinstance(each, str) and is_plugin(each))
+
+
+def with_full_paths(options: Any) -> Any:
+    """Return a dataclass of options with each ``file.py:name`` as a full path."""
+    for key, text in getattr(options, "__dict__", {}).items():
+        if isinstance(text, str) and is_plugin(text):
+            path, _, name = _read(text)
+            options = replace(options, **{key: f"{path}:{name}"})
+    return options
 
 
 def _explain(error: BaseException, file: str) -> str:
@@ -81,11 +100,21 @@ def load(text: str) -> Any:
     return getattr(module, name)
 
 
-def resolve(table: Mapping[str, Any], choice: Any, setting: str) -> Any:
-    """Return the model for a setting: a name in `table`, ``file.py:name``, or the model itself."""
+def resolve(
+    table: Mapping[str, Any], choice: Any, setting: str, adapt: Callable[[Any], Any] = lambda x: x
+) -> Any:
+    """Return the model for a setting: a name in `table`, ``file.py:name``, or a function.
+
+    `adapt` gives a user's function the form that the entries of `table` have.
+    """
     if not isinstance(choice, str):
-        return choice
-    return load(choice) if is_plugin(choice) else choose(table, choice, setting)
+        return adapt(choice)
+    if is_plugin(choice):
+        return adapt(load(choice))
+    try:
+        return choose(table, choice, setting)
+    except InputError as error:
+        raise InputError(f"{error} For your own, write my.py:function.") from None
 
 
 @dataclass(frozen=True)
@@ -123,14 +152,24 @@ class Checked:
         One number stands for a whole array. Nothing else is broadcast, since an array of another
         shape is more likely a mistake.
         """
+        return self.check(self.run(*args, **keywords), shape, keywords)
+
+    def run(self, *args: Any, **keywords: Any) -> Any:
+        """Call the function, and return its result unchecked."""
         try:
-            returned = self.function(*args, **keywords)
+            return self.function(*args, **keywords)
         except InputError:
             raise
         except Exception as error:
             reason = _explain(error, self._file)
             raise InputError(f"{self.label} failed. {reason} Mend that function.") from error
-        result = np.asarray(returned)
+
+    def check(self, returned: Any, shape: tuple[int, ...], keywords: dict[str, Any]) -> FloatArray:
+        """Return a result as an array of this shape. `keywords` are the arguments that gave it."""
+        try:
+            result = np.asarray(returned)
+        except ValueError:  # Several results, of unlike shapes.
+            result = np.array(None)
         if result.dtype.kind not in "fiu":
             found = f"{result.dtype} values" if result.ndim else type(returned).__name__
             raise InputError(f"{self.label} returned {found}. Return {self.quantity}, as numbers.")
@@ -158,3 +197,67 @@ class Checked:
             if isinstance(value, float | np.ndarray) and np.shape(value) in ((), shape)
         ]
         return " at " + ", ".join(values) if values else ""
+
+
+class OwnParameter(NamedTuple):
+    """Declares an argument of your function as a parameter, to be given in the values file.
+
+    Parameters
+    ----------
+    symbol
+        Its label in figures and tables, as plain text.
+    limits
+        The range in which it has a meaning. A values file that goes beyond it is refused.
+
+    Examples
+    --------
+    >>> def profile(r, r200m, slope=clustercal.OwnParameter("α", limits=(1, 2.9))):
+    ...     return 200 * (1 - slope / 3) * (r / r200m) ** -slope
+    """
+
+    symbol: str
+    limits: tuple[float, float] = (-math.inf, math.inf)
+
+
+def read_arguments(
+    function: Checked, offered: Collection[str], section: str = ""
+) -> tuple[list[str], dict[str, Parameter]]:
+    """Return which `offered` inputs a function asks for, and its own parameters by argument.
+
+    Any other argument is a parameter in `section`, unless it has a plain default.
+    """
+    if not callable(function.function):
+        raise InputError(f"A {function.label} cannot give {function.quantity}. Name a function.")
+    inputs, own = [], dict[str, Parameter]()
+    for name, argument in inspect.signature(function.function).parameters.items():
+        if name in offered:
+            inputs.append(name)
+            continue
+        declared = OwnParameter(name) if argument.default is argument.empty else argument.default
+        if not isinstance(declared, OwnParameter) or str(argument).startswith("*"):
+            continue
+        if not section:
+            raise InputError(
+                f"{function.label} takes {name}, which clustercal cannot give it. "
+                f"Name its arguments from: {', '.join(offered)}."
+            )
+        if name.lower() in map(str.lower, own):
+            raise InputError(
+                f"{function.label} has two parameters called {name.lower()}, for a values file "
+                "ignores letter case. Rename one."
+            )
+        meaning, limits = f"A parameter of {function.label}", declared.limits
+        usual = "MINIMUM  START  MAXIMUM"
+        own[name] = Parameter(
+            section, name.lower(), declared.symbol, meaning, math.nan, limits, usual, required=True
+        )
+    OWN_PARAMETERS.update({each.key: each for each in own.values()})
+    return inputs, own
+
+
+def own_values(own: Mapping[str, Parameter], values: Collection[Any]) -> dict[str, Any]:
+    """Return the values of a function's own parameters by argument, and refuse missing ones."""
+    for each, value in zip(own.values(), values, strict=True):
+        if np.isnan(value).any():
+            raise InputError(f"{each.meaning}, {each.key}, has no value. Give it one.")
+    return dict(zip(own, values, strict=True))

@@ -416,11 +416,13 @@ def train_surrogate(
     name: str,
     focus: Focus = Focus(),  # noqa: B008  (it is immutable)
     known: Known | None = None,
+    sources: Sequence[str] = (),
 ) -> Surrogate:
     """Return a tested surrogate for `compute`. `Context.per_cosmology` describes the arguments.
 
     The disk cache knows `compute` by its results in two approximate universes, which reflect the
-    data vector, the module's options, the files that it reads and its code.
+    data vector, the module's options, the files that it reads and its code. A user's file may
+    change only elsewhere in the box, so the key has the `sources` too.
     """
     with np.errstate(all="ignore"):
         probes = [compute(Emulator(box)(each)) for each in box.test_points(2)]
@@ -434,7 +436,8 @@ def train_surrogate(
     # Single precision, so that the rounding of another processor gives the same key.
     results = [np.frexp(each) for probe in probes for each in (*probe.values(), allowed)]
     digests = [(np.float32(digits).tobytes(), power.tobytes()) for digits, power in results]
-    training, key = _Training(box, compute, allowed, is_signed, name), (box, is_signed, digests)
+    training = _Training(box, compute, allowed, is_signed, name)
+    key = (box, is_signed, digests, *sources)
     stored: dict[str, Any] = cached_arrays("process", key, training.over_the_box)
 
     def surrogate(arrays: Mapping[str, Any]) -> Surrogate:

@@ -16,8 +16,12 @@ from clustercal.halos.variance import (
     sigma_8,
 )
 
+# A function of the universe, ln(M200m / Msun) and z.
 HaloBiasModel = Callable[[Universe, FloatArray, FloatArray], FloatArray]
 
+# M200m in Msun. A wide prior reaches masses far beyond these, at which fits mean nothing.
+CLUSTER_MASSES = (1e11, 3e16)
+# The step in ln M of a numerical derivative.
 _LN_MASS_STEP = 0.02
 
 
@@ -131,8 +135,8 @@ def castro24_virial_bias(universe: Universe, ln_mass: FloatArray, z: FloatArray)
     )
 
 
-def _tinker10_beyond(inside: HaloBiasModel, low: float, high: float) -> HaloBiasModel:
-    """Continue a model beyond a range of mass with the shape of Tinker's."""
+def tinker10_beyond(inside: HaloBiasModel, low: float, high: float) -> HaloBiasModel:
+    """Continue a model beyond a range of mass, in Msun, with the shape of Tinker et al. (2010)."""
     tinker = UniversalBias(tinker10_bias)
 
     def bias(universe: Universe, ln_mass: FloatArray, z: FloatArray) -> FloatArray:
@@ -182,6 +186,5 @@ def bias_from_masses(ln_mass: FloatArray, z: FloatArray, bias: FloatArray) -> Ha
 HALO_BIAS_MODELS: dict[str, HaloBiasModel] = {
     "sheth01": UniversalBias(sheth01_bias),
     "tinker10": UniversalBias(tinker10_bias),
-    # The fit means nothing at the far ends of the masses that a wide prior reaches.
-    "castro24": _tinker10_beyond(_castro24, 1e11, 3e16),
+    "castro24": tinker10_beyond(_castro24, *CLUSTER_MASSES),
 }

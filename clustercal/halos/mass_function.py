@@ -1,8 +1,9 @@
 """The abundance of halos: published fits, and tables of it in redshift and mass."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
@@ -10,10 +11,11 @@ from numpy.polynomial import polynomial
 from numpy.typing import ArrayLike
 
 from clustercal.arrays import FloatArray
-from clustercal.cosmology.universe import Universe
+from clustercal.cosmology.universe import HUBBLE_DISTANCE, Universe
 from clustercal.halos.bias import tinker10_bias
 from clustercal.halos.variance import COLLAPSE_THRESHOLD, OVERDENSITY, mass_variance
 
+# f(sigma, z): the share of all mass that lies in halos, per unit of ln(1 / sigma).
 Multiplicity = Callable[[FloatArray, ArrayLike], FloatArray]
 
 
@@ -53,6 +55,7 @@ def tinker10_shape(nu: FloatArray, z: ArrayLike) -> FloatArray:
 
 @cache
 def _tinker10_amplitudes() -> tuple[FloatArray, FloatArray]:
+    """Return redshifts, and the alpha at each for which the integral of b(nu) f(nu) is 1."""
     # The integrand falls only as nu^0.3 towards small peaks.
     z, ln_nu = np.linspace(0, 3, 151), np.arange(-50, 3, 0.2)
     nu = np.exp(ln_nu)
@@ -79,7 +82,8 @@ def mass_function(
 
     Notes
     -----
-    Tinker et al. (2008), Eq. 2.
+    Tinker et al. (2008), Eq. 2: dn / d ln M = f(sigma) (mean density / M) |d ln sigma / d ln M|,
+    with the density in Msun per comoving Mpc^3.
     """
     return multiplicity * slope * np.divide(mean_density, -np.exp(ln_mass))
 
@@ -91,13 +95,45 @@ MASS_FUNCTIONS: dict[str, Multiplicity] = {
 }
 
 
+class MassFunction(NamedTuple):
+    """A `multiplicity`, times any `ratio` of the universe, a row of ln M and a column of z."""
+
+    multiplicity: Multiplicity
+    ratio: Callable[[Universe, FloatArray, FloatArray], FloatArray] | None = None
+
+
+class Expansion(NamedTuple):
+    """H(z) / H_0, the comoving distance over z in Mpc, and Omega_m(z), at a table's redshifts."""
+
+    rate: FloatArray
+    distance_over_z: FloatArray
+    omega_m: FloatArray
+
+    @classmethod
+    def of(cls, universe: Universe, z: FloatArray) -> "Expansion":
+        """Return those of a universe."""
+        rate = HUBBLE_DISTANCE / (universe.h0 * universe.distance_slope(z))
+        return cls(rate, universe.distance(z) / z, universe.omega_m * (1 + z) ** 3 / rate**2)
+
+
 @dataclass(frozen=True, eq=False)
 class HaloTable:
-    """What the counts need of a cosmology, on nodes in z and an even grid in ln(M / Msun).
+    """What the counts need of a cosmology, on nodes in z and an even grid in ln(M200m / Msun).
 
-    `sigma` and its `slope` d ln sigma / d ln M are indexed [z, mass]. `volume` is
-    dV / dz per steradian. In a batch of cosmologies each has a first axis of points, and the two
-    constants are columns.
+    In a batch of cosmologies each array has a first axis of points, and the constants are columns.
+
+    Attributes
+    ----------
+    sigma, slope
+        sigma(M, z) and d ln sigma / d ln M, indexed [z, mass].
+    volume
+        dV / dz per steradian, in comoving Mpc^3.
+    mean_density
+        That of the matter that halos trace, in Msun per comoving Mpc^3.
+    ratio
+        That of the `MassFunction`, if it has one, indexed [z, mass].
+    expansion
+        Present if the richness model asks for it.
     """
 
     z: FloatArray
@@ -107,10 +143,12 @@ class HaloTable:
     volume: FloatArray
     mean_density: float | FloatArray
     h0: float | FloatArray
+    ratio: FloatArray | None = None
+    expansion: Expansion | None = None
 
 
 def mass_nodes(low: float = 2e12, high: float = 1e16, step: float = 0.15) -> FloatArray:
-    """Return an even grid in ln M. The default range serves richness above 10.
+    """Return an even grid in ln(M / Msun). The default range serves richness above 10.
 
     The sums are good to 1e-3 while the scatter in ln M at fixed observable exceeds 0.6 `step`.
     """
@@ -132,8 +170,15 @@ def halo_table(universe: Universe, z: FloatArray, ln_mass: FloatArray) -> HaloTa
 
 
 def halo_counts(table: HaloTable, multiplicity: Multiplicity) -> FloatArray:
-    """Return the halos that each mass node stands for, per steradian and unit z: [z, mass]."""
+    """Return the halos that each mass node stands for, per steradian and unit z: [z, mass].
+
+    Notes
+    -----
+    That is dn / d ln M, times the step in ln M, times dV / dz.
+    """
     f = multiplicity(table.sigma, table.z[:, np.newaxis])
+    if table.ratio is not None:
+        f = f * table.ratio
     mass_in_shell = (table.ln_mass[1] - table.ln_mass[0]) * table.volume * table.mean_density
     return mass_function(f, table.ln_mass, table.slope, mass_in_shell[..., np.newaxis])
 
@@ -141,13 +186,26 @@ def halo_counts(table: HaloTable, multiplicity: Multiplicity) -> FloatArray:
 def table_at(table: HaloTable, z: FloatArray) -> HaloTable:
     """Move a table to other redshifts and to finer masses, for means at fixed richness.
 
-    A cubic in ln(1 + z) carries sigma(M) far beyond the nodes. The volume is set to 1.
+    A cubic in ln(1 + z) carries sigma(M) and the expansion far beyond the nodes. A user's `ratio`
+    need not be so smooth, and is interpolated linearly. The volume is set to 1.
     """
     ln_mass = np.linspace(table.ln_mass[0], table.ln_mass[-1], 3 * len(table.ln_mass) - 2)
 
-    def moved(values: FloatArray) -> FloatArray:
-        at_z = polynomial.polyval(np.log1p(z), polynomial.polyfit(np.log1p(table.z), values, 3))
-        return scipy.interpolate.CubicSpline(table.ln_mass, at_z)(ln_mass).T
+    def at_z(values: FloatArray) -> FloatArray:
+        return polynomial.polyval(np.log1p(z), polynomial.polyfit(np.log1p(table.z), values, 3))
 
-    sigma, slope = np.exp(moved(np.log(table.sigma))), moved(table.slope)
-    return replace(table, z=z, ln_mass=ln_mass, sigma=sigma, slope=slope, volume=np.ones(len(z)))
+    def moved(values: FloatArray) -> FloatArray:
+        return scipy.interpolate.CubicSpline(table.ln_mass, at_z(values))(ln_mass).T
+
+    ratio, expansion = table.ratio, table.expansion
+    if ratio is not None:
+        nodes, rows = np.unique(table.z, return_index=True)
+        between = scipy.interpolate.RectBivariateSpline(
+            nodes, table.ln_mass, np.log(ratio[rows]), kx=1, ky=1
+        )
+        ratio = np.exp(between.ev(z[:, np.newaxis], ln_mass))
+    if expansion is not None:
+        expansion = Expansion(*(np.exp(at_z(np.log(each))) for each in expansion))
+    sigma, slope, volume = np.exp(moved(np.log(table.sigma))), moved(table.slope), np.ones(len(z))
+    constants = table.mean_density, table.h0
+    return HaloTable(z, ln_mass, sigma, slope, volume, *constants, ratio, expansion)

@@ -1,5 +1,6 @@
 """The matter about a halo: its profile, its mass in other definitions, and its lensing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,11 +12,17 @@ from scipy.fft import fht
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.halos.variance import OVERDENSITY
+from clustercal.parameters import Parameter
+
+CRITICAL_OVERDENSITIES = {"M200c": 200.0, "M500c": 500.0}
+# In ln(concentration): how far simulations and cosmologies disagree on the mean, and its scatter.
+CONCENTRATION_ERROR, CONCENTRATION_SCATTER = 0.2, 0.35
 
 # Profiles are tabulated at these radii, in Mpc. Their number is odd, for then FFTLog does not ring.
 RADII = np.geomspace(3e-5, 1e3, 165)
-_K = 1 / RADII[::-1]
 _LN_STEP = np.log(RADII[1] / RADII[0])
+# In 1 / Mpc: the wavenumbers that FFTLog pairs with `RADII`, and finer ones for Halofit's xi(r).
+_K = 1 / RADII[::-1]
 _FINE_K = np.geomspace(1e-6, 1e7, 2047)
 
 
@@ -24,14 +31,66 @@ def duffy08_concentration(mass_over_h: FloatArray, z: ArrayLike) -> FloatArray:
     return 10.14 * (mass_over_h / 2e12) ** -0.081 * (1 + np.asarray(z)) ** -1.01
 
 
+def halo_radius(mass: FloatArray, mean_density: ArrayLike) -> FloatArray:
+    """Return R200m in comoving Mpc, for M200m in Msun and a density in Msun per comoving Mpc^3."""
+    return np.cbrt(3 * mass / (4 * np.pi * OVERDENSITY * np.asarray(mean_density)))
+
+
 def nfw_enclosed(x: FloatArray) -> FloatArray:
     """Return the mass within `x` scale radii, over 4 pi times the scale density and volume."""
     return np.log1p(x) - x / (1 + x)
 
 
-CRITICAL_OVERDENSITIES = {"M200c": 200.0, "M500c": 500.0}
-# In ln(concentration): how far simulations and cosmologies disagree on the mean, and its scatter.
-CONCENTRATION_ERROR, CONCENTRATION_SCATTER = 0.2, 0.35
+def nfw_density(
+    r: FloatArray, mass: FloatArray, concentration: FloatArray, mean_density: ArrayLike
+) -> FloatArray:
+    """Return an NFW halo's density over the mean, at radii in comoving Mpc. Arguments broadcast.
+
+    Notes
+    -----
+    Navarro, Frenk & White (1997): the density is rho_s / (x (1 + x)^2) at x scale radii, with the
+    rho_s for which the mass within R200m is M200m.
+    """
+    scale_density = OVERDENSITY / 3 * concentration**3 / nfw_enclosed(concentration)
+    x = r / (halo_radius(mass, mean_density) / concentration)
+    return scale_density / (x * (1 + x) ** 2)
+
+
+def nfw_correlation(
+    r: FloatArray,
+    mass: FloatArray,
+    concentration: FloatArray,
+    mean_density: FloatArray,
+    bias: FloatArray,
+    xi_matter: FloatArray,
+    **_: ArrayLike,
+) -> FloatArray:
+    """Return the halo-matter correlation, which is the density about a halo over the mean, less 1.
+
+    Notes
+    -----
+    It is the greater of the one-halo and two-halo terms, as in McClintock et al. (2019).
+    """
+    one_halo = nfw_density(r, mass, concentration, mean_density) - 1
+    two_halo = bias * xi_matter
+    return np.maximum(one_halo, two_halo)
+
+
+class Profile(NamedTuple):
+    """A model of the halo-matter correlation.
+
+    `correlation` takes the values of the `parameters`, then each of `own.PROFILE_INPUTS` by name.
+    All are arrays that broadcast, with the radius on the last axis.
+    """
+
+    correlation: Callable[..., FloatArray]
+    parameters: tuple[Parameter, ...] = ()
+    uses_concentration: bool = True
+
+
+PROFILES = {"nfw": Profile(nfw_correlation)}
+
+# An NFW halo's mean density within x scale radii, up to a factor, in order of rising density.
 _X = np.geomspace(300, 0.01, 2000)
 _LN_DENSITY = np.log(nfw_enclosed(_X) / _X**3)
 
@@ -61,25 +120,16 @@ def convert_mass(
     Hu & Kravtsov (2003), Appendix C, with the concentrations of Duffy et al. (2008).
     """
     omega_m, w, wa = cosmology.omega_m, cosmology.w, cosmology.wa
-    dark = (1 + z) ** (3 * (w + wa)) * np.exp(-3 * wa * z / (1 + z))
-    ratio = CRITICAL_OVERDENSITIES[definition] / OVERDENSITY * (1 + (1 / omega_m - 1) * dark)
+    dark_energy_growth = (1 + z) ** (3 * (w + wa)) * np.exp(-3 * wa * z / (1 + z))  # over matter's
+    critical_over_mean = 1 + (1 / omega_m - 1) * dark_energy_growth
+    density_ratio = CRITICAL_OVERDENSITIES[definition] / OVERDENSITY * critical_over_mean
     concentration = duffy08_concentration(np.exp(ln_mass) * cosmology.h0, z)
     low, middle, high = (
-        nfw_log_mass_ratio(concentration * np.exp(step * CONCENTRATION_ERROR), ratio)
+        nfw_log_mass_ratio(concentration * np.exp(step * CONCENTRATION_ERROR), density_ratio)
         for step in (-1, 0, 1)
     )
     error = np.abs(high - low) / 2
     return Conversion(middle, error, error * CONCENTRATION_SCATTER / CONCENTRATION_ERROR)
-
-
-def nfw_density(
-    r: FloatArray, mass: FloatArray, concentration: FloatArray, mean_density: ArrayLike
-) -> FloatArray:
-    """Return an NFW halo's density over the mean, at comoving radii on a new last axis."""
-    scale = np.cbrt(3 * mass / (4 * np.pi * OVERDENSITY * np.asarray(mean_density))) / concentration
-    contrast = OVERDENSITY / 3 * concentration**3 / nfw_enclosed(concentration)
-    x = r / scale[..., np.newaxis]
-    return contrast[..., np.newaxis] / (x * (1 + x) ** 2)
 
 
 def nfw_surface_shape(x: FloatArray) -> FloatArray:

@@ -16,7 +16,7 @@ from clustercal.data.proxy import RICHNESS, Proxy
 from clustercal.data.survey import AreaCurve, Completeness
 from clustercal.errors import InputError
 from clustercal.halos.mass_function import HaloTable, mass_nodes
-from clustercal.selection.richness import Observable
+from clustercal.selection.richness import FINE_LN_MASS_STEP, Observable
 
 # Keeps the mean mass and bias of a bin that no halo reaches finite.
 _FEWEST_COUNTS = 1e-100
@@ -244,12 +244,18 @@ def sample_bins(
     )
 
 
-def masses_for(every: Sequence[HaloBins], proxy: Proxy = RICHNESS) -> FloatArray:
-    """Return nodes in ln M that reach low enough for the poorest of these bins."""
-    if not proxy.counts_galaxies:  # With no Poisson term the scatter can be narrow.
-        return mass_nodes(low=1e12, step=LEAST_SCATTER)
+def masses_for(
+    every: Sequence[HaloBins], proxy: Proxy = RICHNESS, has_poisson_scatter: bool = True
+) -> FloatArray:
+    """Return nodes in ln M that reach low enough for the poorest of these bins.
+
+    Without Poisson scatter the distribution can be narrow, and needs finer steps.
+    """
+    if not proxy.counts_galaxies:
+        return mass_nodes(low=1e12, step=FINE_LN_MASS_STEP)
     poorest = np.exp(min(bins.ln_edges[0] for bins in every))
-    return mass_nodes(low=2e12 * np.clip(poorest / 20, 0.1, 1) ** 2)
+    low = 2e12 * np.clip(poorest / 20, 0.1, 1) ** 2
+    return mass_nodes(low) if has_poisson_scatter else mass_nodes(low, step=FINE_LN_MASS_STEP)
 
 
 def bin_means(

@@ -30,6 +30,7 @@ from clustercal.parameters import (
     MASS_SKEWNESS,
 )
 from clustercal.parts import Context, Point, Value
+from clustercal.plugins import digests
 from clustercal.selection.population import (
     Clusters,
     HaloPopulation,
@@ -307,6 +308,7 @@ class MassRichnessPopulation(HaloPopulation):
             lambda universe: {"bias": halo_bias_grid(partial(self.halo_bias, universe), z)},
             lambda arrays: interpolate_halo_bias(arrays["bias"], z),
             z_max=z.max(),
+            sources=digests(self.options.halo_bias),
         )
 
     def modelled_clusters(self, point: Point) -> Clusters:

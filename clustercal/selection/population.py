@@ -7,10 +7,12 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.data import DataSet, Sample
-from clustercal.errors import InputError, choose
+from clustercal.errors import InputError
 from clustercal.halos.bias import HALO_BIAS_MODELS, HaloBiasModel
+from clustercal.halos.own import own_halo_bias
 from clustercal.parameters import free_bias
 from clustercal.parts import Context, NoOptions, Part, Point, option
+from clustercal.plugins import resolve
 
 
 class StackHalos(NamedTuple):
@@ -80,7 +82,9 @@ class PopulationOptions:
 class HaloOptions(PopulationOptions):
     """The options of a model that goes through halo masses."""
 
-    halo_bias: str = option("tinker10", f"b(M): {', '.join(HALO_BIAS_MODELS)} or table")
+    halo_bias: str = option(
+        "tinker10", f"b(M): {', '.join(HALO_BIAS_MODELS)}, table or my.py:function"
+    )
     halo_bias_file: str = option("", "With table: columns nu and bias, or mass_msun, z and bias")
 
 
@@ -146,7 +150,9 @@ class HaloPopulation(Population):
         self, context: Context, options: Any = None, halo_bias: HaloBiasModel | None = None
     ) -> None:
         super().__init__(context, options)
-        self.halo_bias = halo_bias or choose(HALO_BIAS_MODELS, self.options.halo_bias, "halo_bias")
+        self.halo_bias: HaloBiasModel = halo_bias or resolve(
+            HALO_BIAS_MODELS, self.options.halo_bias, "halo_bias", own_halo_bias
+        )
 
     def masses(self, point: Point, richness: FloatArray, z: FloatArray) -> MassesAt:
         """Return the masses of clusters on a grid of richness and redshift."""

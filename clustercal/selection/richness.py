@@ -3,24 +3,43 @@
 A parameter is a float, or a column of shape (points, 1) to evaluate many points at once.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray
 from clustercal.data.proxy import RICHNESS, Proxy
+from clustercal.errors import InputError
 from clustercal.halos.mass_function import HaloTable
+from clustercal.halos.profiles import (
+    CRITICAL_OVERDENSITIES,
+    duffy08_concentration,
+    nfw_log_mass_ratio,
+)
+from clustercal.halos.variance import OVERDENSITY
 from clustercal.parameters import OCCUPATION, RICHNESS_MASS, Parameter
 from clustercal.parts import Value
+from clustercal.plugins import Checked, own_values, read_arguments
 from clustercal.selection.occupation import occupation
 from clustercal.selection.richness_kernel import DES_Y1_KERNEL, SDSS_KERNEL
 
+# The pivots of To & Krause (2021).
 PIVOT_MASS = 5e14  # Msun / h
 FORWARD_PIVOT_Z = 0.45
+# The step in ln M for a model with no Poisson scatter, and the least scatter that it resolves.
+FINE_LN_MASS_STEP = 0.05
+LEAST_LN_MASS_SCATTER = FINE_LN_MASS_STEP / 2
+
+# For a user's relation: what it may ask for, its section in the values file, and the parameters
+# by which reports know its amplitude and its slopes with mass and redshift.
+RELATION_INPUTS = ("mass", "z", "h0", "m200c", "m500c", "e_z", "distance")
+RELATION_SECTION = "richness_model"
+RELATION_ROLES = ("ln_amplitude", "mass_slope", "z_slope")
 
 
 class Observable(Protocol):
@@ -109,8 +128,9 @@ def log_richness(table: HaloTable, *parameters: Value, proxy: Proxy = RICHNESS) 
     mean = (ln_richness + z_slope * ln_expansion) + mass_slope * ln_mass
     if not proxy.counts_galaxies:
         return LogNormal(mean + np.log(proxy.unit), scatter**2 + 0 * mean, scatter**2)
-    inverse = np.exp(-np.maximum(mean, 1e-6))
-    return LogNormal(mean, scatter**2 + inverse * (1 - inverse), scatter**2)
+    inverse_richness = np.exp(-np.maximum(mean, 1e-6))
+    poisson_variance = inverse_richness * (1 - inverse_richness)
+    return LogNormal(mean, scatter**2 + poisson_variance, scatter**2)
 
 
 def log_observed_mass(table: HaloTable, model: ObservedMassModel) -> LogNormal:
@@ -133,10 +153,22 @@ def log_observed_mass(table: HaloTable, model: ObservedMassModel) -> LogNormal:
 
 
 class RichnessModel(NamedTuple):
-    """A family of `Observable`. `distribution` takes a table, then the `parameters`' values."""
+    """A family of `Observable`.
+
+    Attributes
+    ----------
+    distribution
+        Takes a `HaloTable`, then the values of the `parameters`.
+    has_poisson_scatter
+        Whether the scatter is sure to be wide enough for a coarse grid in mass.
+    uses_expansion
+        Whether it reads the table's `expansion`.
+    """
 
     parameters: tuple[Parameter, ...]
     distribution: Callable[..., Observable]
+    has_poisson_scatter: bool = True
+    uses_expansion: bool = False
 
 
 RICHNESS_MODELS = {
@@ -145,3 +177,76 @@ RICHNESS_MODELS = {
     "occupation_sdss": RichnessModel(OCCUPATION, partial(occupation, kernel=SDSS_KERNEL)),
     "occupation_des_y1": RichnessModel(OCCUPATION, partial(occupation, kernel=DES_Y1_KERNEL)),
 }
+
+
+def _relation_inputs(table: HaloTable, names: Collection[str]) -> dict[str, Value]:
+    """Return some of `RELATION_INPUTS`, in shapes that broadcast to [..., z, mass]."""
+    mass, z, [h0] = np.exp(table.ln_mass), table.z[:, np.newaxis], _on_nodes(table.h0)
+    inputs = {"mass": mass, "z": z, "h0": h0}
+    if table.expansion is not None:
+        rate, distance_over_z, omega_m = _on_nodes(*table.expansion)
+        inputs |= {"e_z": rate, "distance": z * distance_over_z}
+        for definition, overdensity in CRITICAL_OVERDENSITIES.items():
+            if definition.lower() in names:
+                concentration = duffy08_concentration(mass * h0, z)
+                ln_ratio = nfw_log_mass_ratio(concentration, overdensity / OVERDENSITY / omega_m)
+                inputs[definition.lower()] = mass * np.exp(ln_ratio)
+    return {name: inputs[name] for name in names}
+
+
+def own_richness_model(
+    function: Callable[..., Any], observed: tuple[float, float]
+) -> RichnessModel:
+    """Return the log-normal model for a user's function, which gives its mean and scatter.
+
+    The function is called for one point at a time, with all nodes in flat arrays. `observed` is
+    the range of the observable in which the grid in mass must resolve the scatter.
+    """
+    mean_of = Checked(function, "the mean of ln(observable)")
+    scatter_of = Checked(function, "the scatter of ln(observable)", "non-negative")
+    inputs, own = read_arguments(mean_of, RELATION_INPUTS, RELATION_SECTION)
+    if not {"mass", "m200c", "m500c"} & set(inputs):
+        raise InputError(f"{mean_of.label} must take mass, m200c or m500c as an argument.")
+    if lacking := [name for name in RELATION_ROLES if name not in own]:
+        raise InputError(
+            f"{mean_of.label} has no parameter {lacking[0]}. The report tells whether a mass is "
+            f"measured from {', '.join(RELATION_ROLES)}, so give it all three, with no plain "
+            "default. The values file can fix a slope."
+        )
+
+    def at_one_point(size: int, arguments: dict[str, Any]) -> list[FloatArray]:
+        pair = mean_of.run(**arguments)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InputError(
+                f"{mean_of.label} must return two things: the mean of ln(observable), and its "
+                "scatter."
+            )
+        return [
+            mean_of.check(pair[0], (size,), arguments),
+            scatter_of.check(pair[1], (size,), arguments),
+        ]
+
+    def distribution(table: HaloTable, *parameters: Value) -> LogNormal:
+        given = _relation_inputs(table, inputs) | own_values(own, _on_nodes(*parameters))
+        nodes = len(table.z), len(table.ln_mass)
+        shape = np.broadcast_shapes(nodes, *map(np.shape, given.values()))
+        arrays = {name: np.broadcast_to(value, shape) for name, value in given.items()}
+        mean, scatter = np.empty((2, *shape))
+        for point in np.ndindex(shape[:-2]):
+            arguments = {
+                name: value.item(*point, 0, 0) if name in (*own, "h0") else value[point].flatten()
+                for name, value in arrays.items()
+            }
+            mean[point].flat, scatter[point].flat = at_one_point(math.prod(nodes), arguments)
+        slope = np.gradient(mean, table.ln_mass[1] - table.ln_mass[0], axis=-1)
+        counted = (mean > np.log(observed[0])) & (mean < np.log(observed[1]))
+        if np.any(counted & (scatter < 0.999 * LEAST_LN_MASS_SCATTER * abs(slope))):
+            raise InputError(
+                f"{mean_of.label} gives a scatter of under {LEAST_LN_MASS_SCATTER} in ln M, too "
+                "narrow for the sum over masses. Raise the least scatter in the values file."
+            )
+        variance = np.maximum(scatter**2, 1e-12)
+        return LogNormal(mean, variance, variance)
+
+    uses_expansion = not set(inputs) <= {"mass", "z", "h0"}
+    return RichnessModel(tuple(own.values()), distribution, False, uses_expansion)

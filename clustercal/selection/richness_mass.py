@@ -12,12 +12,15 @@ from clustercal.errors import InputError, choose
 from clustercal.halos.bias import HaloBiasModel
 from clustercal.halos.mass_function import (
     MASS_FUNCTIONS,
+    Expansion,
     HaloTable,
+    MassFunction,
     Multiplicity,
     halo_counts,
     halo_table,
     table_at,
 )
+from clustercal.halos.own import own_mass_function
 from clustercal.parameters import (
     B0,
     B0_MASS_SLOPE,
@@ -32,6 +35,7 @@ from clustercal.parameters import (
     SELECTION_FACTOR,
 )
 from clustercal.parts import Context, Point, option
+from clustercal.plugins import digests, resolve
 from clustercal.selection.binning import (
     LEAST_SCATTER,
     bin_means,
@@ -49,7 +53,12 @@ from clustercal.selection.population import (
     MassesAt,
     StackHalos,
 )
-from clustercal.selection.richness import RICHNESS_MODELS, Observable
+from clustercal.selection.richness import (
+    RICHNESS_MODELS,
+    Observable,
+    RichnessModel,
+    own_richness_model,
+)
 from clustercal.selection.richness_kernel import Kernel
 
 # Whether a photo-z error has zero mean at fixed observed redshift.
@@ -60,8 +69,10 @@ UNBIASED_AT = {"observed": True, "true_z": False}
 class ForwardOptions(HaloOptions):
     """The options of the forward model."""
 
-    mass_function: str = option("tinker08", "n(M200m): tinker08 or tinker10")
-    richness_model: str = option("lognormal", f"P(richness | M): {', '.join(RICHNESS_MODELS)}")
+    mass_function: str = option("tinker08", "n(M200m): tinker08, tinker10 or my.py:function")
+    richness_model: str = option(
+        "lognormal", f"P(richness | M): {', '.join(RICHNESS_MODELS)} or my.py:function"
+    )
     kernel_file: str = option("", "With occupation: a table of a projection kernel")
     photoz_unbiased_at: str = option(
         "observed", "Where the photo-z error has zero mean: at fixed observed redshift, or true_z"
@@ -94,9 +105,22 @@ def halos_from(
     arrays: Arrays, z: FloatArray, ln_mass: FloatArray, multiplicity: Multiplicity
 ) -> Halos:
     """Return the halos, given `halo_arrays` on the same nodes."""
-    volume, last = arrays["background"][..., :-2], arrays["background"][..., -2:]
-    constants = last.tolist() if last.ndim == 1 else (last[:, :1], last[:, 1:])
-    table = HaloTable(z, ln_mass, arrays["sigma"], arrays["slope"], volume, *constants)
+    volume, density_and_h0 = arrays["background"][..., :-2], arrays["background"][..., -2:]
+    is_batch = density_and_h0.ndim > 1
+    constants = (
+        (density_and_h0[:, :1], density_and_h0[:, 1:]) if is_batch else density_and_h0.tolist()
+    )
+    expansion = arrays.get("expansion")
+    table = HaloTable(
+        z,
+        ln_mass,
+        arrays["sigma"],
+        arrays["slope"],
+        volume,
+        *constants,
+        ratio=arrays.get("ratio"),
+        expansion=None if expansion is None else Expansion(*np.moveaxis(expansion, -2, 0)),
+    )
     return Halos(table, halo_counts(table, multiplicity), arrays["bias"])
 
 
@@ -158,20 +182,16 @@ class RichnessMass(HaloPopulation):
             )
         area, found = self.data.survey.area_curve, self.data.survey.completeness
         require_filled([] if found else self.modelled, proxy)
-        if options.mass_function.lower() == "jenkins01":
+        if str(options.mass_function).lower() == "jenkins01":
             raise InputError(
                 "mass_function = jenkins01 counts friends-of-friends masses, but the halo bias, "
                 "the profiles and the results are for M200m. Use tinker08 or tinker10."
             )
-        self.multiplicity = choose(MASS_FUNCTIONS, options.mass_function, "mass_function")
-        self.richness = choose(RICHNESS_MODELS, options.richness_model, "richness_model")
-        if not proxy.counts_galaxies:
-            self._without_galaxies()
-        if kernel:
-            if self.richness is not RICHNESS_MODELS["occupation"]:
-                raise InputError("kernel_file needs richness_model = occupation. Set that too.")
-            projected = partial(self.richness.distribution, kernel=kernel)
-            self.richness = self.richness._replace(distribution=projected)
+        built_in = {name: MassFunction(each) for name, each in MASS_FUNCTIONS.items()}
+        self.multiplicity, ratio = resolve(
+            built_in, options.mass_function, "mass_function", own_mass_function
+        )
+        self.richness = self._richness_model(kernel)
         self.parameters = (*self.richness.parameters, *self.free, *self.shared)
         calibrated = choose(UNBIASED_AT, options.photoz_unbiased_at, "photoz_unbiased_at")
         self.bins = {"samples": sample_bins(samples, calibrated, area, found)}
@@ -188,11 +208,17 @@ class RichnessMass(HaloPopulation):
         z = np.concatenate([*(bins.rule.z for bins in every), [proxy.pivot_z]])
         ends = np.cumsum([len(bins.rule.z) for bins in every]).tolist()
         self.nodes = dict(zip(self.bins, map(slice, [0, *ends], ends), strict=True))
-        ln_mass, mean_z = masses_for(every, proxy), np.array([each.mean_z for each in samples])
+        ln_mass = masses_for(every, proxy, self.richness.has_poisson_scatter)
+        mean_z = np.array([each.mean_z for each in samples])
 
         def compute(universe: Universe) -> Arrays:
-            distance = universe.distance(mean_z) * universe.h0
-            return halo_arrays(universe, z, ln_mass, self.halo_bias) | {"distance": distance}
+            arrays = halo_arrays(universe, z, ln_mass, self.halo_bias)
+            arrays["distance"] = universe.distance(mean_z) * universe.h0
+            if ratio:
+                arrays["ratio"] = ratio(universe, ln_mass, z[:, np.newaxis])
+            if self.richness.uses_expansion:
+                arrays["expansion"] = np.array(Expansion.of(universe, z))
+            return arrays
 
         # Counts go as about the fourth power of sigma, and are known to their shot noise at best.
         # CAMB's own sigma is good to no better than 5e-4, so nothing is gained below that.
@@ -203,24 +229,36 @@ class RichnessMass(HaloPopulation):
             lambda arrays: (halos_from(arrays, z, ln_mass, self.multiplicity), arrays["distance"]),
             z_max=z.max(),
             tolerance={"sigma": for_counts / 4, "slope": for_counts, "background": for_counts}
+            | {"ratio": for_counts / 2, "expansion": for_counts / 4}
             | {"bias": context.tolerance / 2, "distance": context.tolerance},
             batched=True,
+            sources=digests(options.mass_function, options.halo_bias),
         )
 
-    def _without_galaxies(self) -> None:
-        """Take the Poisson term out of the log-normal, and refuse the other models."""
-        if self.richness is not RICHNESS_MODELS["lognormal"]:
-            raise InputError(
-                f"richness_model = {self.options.richness_model} counts galaxies, and these data's "
-                f"{self.data.proxy.name} does not. Use lognormal."
-            )
-        if self.context.range_of(RICHNESS_MASS[-1])[0] < LEAST_SCATTER:
-            raise InputError(
-                f"With no Poisson term, [richness_mass] scatter must be {LEAST_SCATTER} or more. "
-                "`clustercal init DIR --data FILE` writes values files that suit a data vector."
-            )
-        distribution = partial(self.richness.distribution, proxy=self.data.proxy)
-        self.richness = self.richness._replace(distribution=distribution)
+    def _richness_model(self, kernel: Kernel | None) -> RichnessModel:
+        """Return that of the options, suited to the data's observable."""
+        name, proxy = self.options.richness_model, self.data.proxy
+        observed = np.concatenate([each.nodes.richness for each in self.data.samples])
+        own = partial(own_richness_model, observed=(observed.min(), observed.max()))
+        model: RichnessModel = resolve(RICHNESS_MODELS, name, "richness_model", own)
+        if model.has_poisson_scatter and not proxy.counts_galaxies:
+            if model is not RICHNESS_MODELS["lognormal"]:
+                raise InputError(
+                    f"richness_model = {name} counts galaxies, and these data's {proxy.name} does "
+                    "not. Use lognormal."
+                )
+            if self.context.range_of(RICHNESS_MASS[-1])[0] < LEAST_SCATTER:
+                raise InputError(
+                    f"With no Poisson term, [richness_mass] scatter must be {LEAST_SCATTER} or "
+                    "more. `clustercal init DIR --data FILE` writes values files that suit a data "
+                    "vector."
+                )
+            model = model._replace(distribution=partial(model.distribution, proxy=proxy))
+        if kernel:
+            if model is not RICHNESS_MODELS["occupation"]:
+                raise InputError("kernel_file needs richness_model = occupation. Set that too.")
+            model = model._replace(distribution=partial(model.distribution, kernel=kernel))
+        return model
 
     def modelled_clusters(self, point: Point) -> Clusters:
         """Return the samples' counts, masses and biases."""

@@ -20,7 +20,7 @@ params:
     type: str
     default: null
   halo_bias:
-    meaning: 'b(M): sheth01, tinker10, castro24 or table'
+    meaning: 'b(M): sheth01, tinker10, castro24, table or my.py:function'
     type: str
     default: tinker10
   halo_bias_file:

@@ -32,6 +32,10 @@ params:
       code of McClintock et al.'
     type: str
     default: physical
+  profile:
+    meaning: 'The matter about a halo: nfw, or my.py:function'
+    type: str
+    default: nfw
 inputs:
   cosmological_parameters:
     omega_m:

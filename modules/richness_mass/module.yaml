@@ -24,7 +24,7 @@ params:
     type: str
     default: null
   halo_bias:
-    meaning: 'b(M): sheth01, tinker10, castro24 or table'
+    meaning: 'b(M): sheth01, tinker10, castro24, table or my.py:function'
     type: str
     default: tinker10
   halo_bias_file:
@@ -32,11 +32,11 @@ params:
     type: str
     default: ''
   mass_function:
-    meaning: 'n(M200m): tinker08 or tinker10'
+    meaning: 'n(M200m): tinker08, tinker10 or my.py:function'
     type: str
     default: tinker08
   richness_model:
-    meaning: 'P(richness | M): lognormal, occupation, occupation_sdss, occupation_des_y1'
+    meaning: 'P(richness | M): lognormal, occupation, occupation_sdss, occupation_des_y1 or my.py:function'
     type: str
     default: lognormal
   kernel_file:

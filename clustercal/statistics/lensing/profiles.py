@@ -10,13 +10,16 @@ from numpy.polynomial.legendre import leggauss
 from clustercal.arrays import Arrays, FloatArray
 from clustercal.cosmology.universe import HUBBLE_DISTANCE, Universe
 from clustercal.errors import InputError
+from clustercal.halos.own import own_profile
 from clustercal.halos.profiles import (
+    PROFILES,
     RADII,
+    Profile,
     Projector,
     duffy08_concentration,
+    halo_radius,
     matter_correlation,
     miscentring,
-    nfw_density,
     nfw_surface_shape,
 )
 from clustercal.parameters import (
@@ -34,6 +37,7 @@ from clustercal.parameters import (
     TIDAL_RICHNESS_SLOPE,
 )
 from clustercal.parts import Context, Point, option
+from clustercal.plugins import resolve
 from clustercal.selection.boost import sample_boost, sample_tidal, trend_terms
 from clustercal.selection.population import Clusters, StackHalos
 from clustercal.statistics.base import Statistic
@@ -112,6 +116,7 @@ class ProfileOptions:
         "The radius that scales the offsets: physical, as redMaPPer's is, or comoving, as in the "
         "code of McClintock et al.",
     )
+    profile: str = option("nfw", "The matter about a halo: nfw, or my.py:function")
 
 
 class ProfileProbe(Statistic):
@@ -142,6 +147,9 @@ class ProfileProbe(Statistic):
                 "[lensing] transition and transition_slope do nothing without [selection_bias] "
                 "boost. Add that, or remove them."
             )
+        self.profile: Profile = resolve(PROFILES, self.options.profile, "profile", own_profile)
+        idle = () if self.profile.uses_concentration else (CONCENTRATION, CONCENTRATION_SLOPE)
+        self.parameters = (*self.profile.parameters, *(x for x in self.parameters if x not in idle))
         self.trends = trend_terms(self.data, self.rows.stacks)
         nodes = [stack.nodes for stack in self.rows.stacks]
         mean_z = np.array([each.weight @ each.z for each in nodes])
@@ -236,21 +244,30 @@ class ProfileProbe(Statistic):
 
         Notes
         -----
-        Each halo has the greater of its NFW profile and its bias times Halofit.
+        Four halos stand for each stack's log-normal distribution of mass (Gauss-Hermite).
         """
-        # Indexed [..., stack, z, halo].
-        shape = point.each((CONCENTRATION, CONCENTRATION_SLOPE))
-        mean, scatter, bias, amplitude, slope, mean_density, h0 = (
-            np.asarray(each)[..., np.newaxis, np.newaxis]
-            for each in (*halos, *shape, tables.mean_density, tables.h0)
+        # Indexed [..., stack, z, halo, r].
+        values = point.each((CONCENTRATION, CONCENTRATION_SLOPE, *self.profile.parameters))
+        mean, scatter, bias, mean_density, h0, amplitude, slope, *own = (
+            np.asarray(each)[..., np.newaxis, np.newaxis, np.newaxis]
+            for each in (*halos, tables.mean_density, tables.h0, *values)
         )
-        mass = mean * np.exp(scatter * (_DEVIATES - scatter / 2))
-        bias = bias * np.exp(_BIAS_SLOPE * scatter * (_DEVIATES - _BIAS_SLOPE * scatter / 2))
-        concentration = duffy08_concentration(mass * h0, self.z[..., np.newaxis])
-        concentration = concentration * amplitude * (mass * h0 / _PIVOT_MASS) ** slope
-        own = nfw_density(tables.r[..., np.newaxis, :], mass, concentration, mean_density)
-        others = bias[..., np.newaxis] * tables.correlation[..., np.newaxis, :]
-        return (_SHARES / _SHARES.sum()) @ np.maximum(own - 1, others)
+        deviates, z = _DEVIATES[:, np.newaxis], self.z[..., np.newaxis, np.newaxis]
+        mass = mean * np.exp(scatter * (deviates - scatter / 2))
+        duffy = duffy08_concentration(mass * h0, z)
+        correlation = self.profile.correlation(
+            *own,
+            r=tables.r[..., np.newaxis, :],
+            mass=mass,
+            z=z,
+            concentration=duffy * amplitude * (mass * h0 / _PIVOT_MASS) ** slope,
+            r200m=halo_radius(mass, mean_density),
+            mean_density=mean_density,
+            bias=bias * np.exp(_BIAS_SLOPE * scatter * (deviates - _BIAS_SLOPE * scatter / 2)),
+            xi_matter=tables.correlation[..., np.newaxis, :],
+            h0=h0,
+        )
+        return (_SHARES / _SHARES.sum()) @ correlation
 
     def _selection(self, point: Point, bias: FloatArray, tables: _Tables) -> FloatArray:
         """Return what selection adds to `_correlation`.
