@@ -55,6 +55,7 @@ _FOR_GAS = {
     ("values", "mass_richness", "sigma"): "0.05  0.25  0.5",
     ("values", "mass_richness", "skewness"): "0.0",
     ("values", "mass_richness", "boost_variance"): "0.0",
+    ("priors", "mass_richness", "boost_variance"): "",  # which removes the line
     ("priors", "mass_richness", "alpha"): "gaussian 0.9 0.4",
     ("priors", "mass_richness", "beta"): "gaussian 0.0 4.0",
     ("values", "richness_mass", "ln_richness"): "1.5  4.0  7.0",
@@ -169,7 +170,7 @@ def _fitted_section(
         lines = lines | _WITHOUT_SPECTRA
     for (*where, name), value in (lines | ({} if data.proxy.is_optical else _FOR_GAS)).items():
         if where == [file.parts[0], section]:
-            text = re.sub(rf"(?m)^{name} = .*$", f"{name} = {value}", text)
+            text = re.sub(rf"(?m)^{name} = .*\n", value and f"{name} = {value}\n", text)
     if section in RELATIONS and file.parts[0] == "values" and file.stem not in _PUBLISHED_RANGES:
         for parameter, likely in _likely_ranges(data).items():
             text = _widened(text, parameter, *likely) if parameter.section == section else text

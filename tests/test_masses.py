@@ -29,7 +29,9 @@ def catalog(tmp_path_factory, tmp_path, monkeypatch):
 def test_each_row_gets_the_chains_mass_with_errors_and_a_flag(catalog, tmp_path):
     masses.run(CHAIN, catalog, tmp_path / "out.fits")
     table, [chain] = Table.read(tmp_path / "out.fits"), read_chains([CHAIN])
-    ln_a, alpha, beta, sigma = chain.samples.T[:4]
+    named = dict(zip((x.partition("--")[2] for x in chain.names), chain.samples.T, strict=True))
+    ln_a, alpha, beta = (named[name] for name in ("ln_a", "alpha", "beta"))
+    sigma = np.sqrt(named["sigma"] ** 2 + named["boost_variance"] * np.maximum(named["boost"], 0))
     each = ln_a + alpha * np.log(90 / 35) + beta * np.log(1.3 / 1.25)
     mass, total, calibration = (table[name][1] for name in masses.COLUMNS[:3])
     assert np.log(mass) == pytest.approx(each.mean())

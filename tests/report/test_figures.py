@@ -25,7 +25,7 @@ def around(posterior, spread=1e-3):
 @pytest.mark.usefixtures("default_workspace")
 def test_the_points_follow_the_data_and_not_the_model():
     data = read_datavector("data/sdss_dr8_ngc.fits")
-    true = load_pipeline(SDSS, values={"mass_richness.ln_a": 33.8, "mass_richness.alpha": 0.8})
+    true = load_pipeline(SDSS, None, {"mass_richness.ln_a": 33.8, "mass_richness.alpha": 0.8}, data)
     point, clusters = true.at(true.start)
     data.line_of_sight.rows.xi[:] = true.model.predict(point, "line_of_sight")
     values = {"mass_richness.ln_a": 33.2, "mass_richness.alpha": 0.8}

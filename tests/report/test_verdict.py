@@ -22,6 +22,7 @@ from clustercal.inference.chains import Chain
 from clustercal.report.headline import mass_at_pivot, own_definition
 from clustercal.report.results import Result
 from clustercal.report.verdict import failures, findings
+from clustercal.workspace import init
 from tests.builders import elsewhere, in_unit
 from tests.pipelines import edit
 
@@ -143,6 +144,13 @@ def test_a_gas_sample_is_weighed_in_m500c_against_its_own_masses():
         ("Mgas500", None),
     ):
         assert own_definition(replace(data, proxy=replace(data.proxy, label=label))) == definition
+
+
+def test_init_gives_a_gas_sample_a_pipeline_that_runs(monkeypatch):
+    write_datavector("gas.fits", in_unit(read_datavector(NORTH), 1e13, "gas"))
+    init("gas", "gas.fits")
+    monkeypatch.chdir("gas")
+    assert "mass_richness--boost_variance" not in load_pipeline(PIPELINE).names
 
 
 def test_each_survey_is_tested_against_the_relation_that_they_share():
