@@ -16,10 +16,10 @@ from clustercal.catalogs.tables import file_format, reading
 from clustercal.counting.samples import bin_index, unrounded_edges
 from clustercal.data import make_nodes
 from clustercal.data.sacc_file import OUR_METADATA, is_sacc, open_sacc
-from clustercal.data.sacc_points import DELTA_SIGMA
 from clustercal.data.samples import fiducial_distance
 from clustercal.errors import InputError
 from clustercal.statistics.lensing import (
+    DELTA_SIGMA,
     LEAST_RADIUS,
     BoostFactors,
     Profiles,

@@ -17,6 +17,8 @@ from urllib.parse import quote, unquote
 import numpy as np
 from astropy.io import fits
 
+from clustercal.arrays import FloatArray
+
 # An apostrophe would be doubled in a card, and a final ampersand means "continued".
 _PLAIN = " " + "".join(sorted(set(string.punctuation) - set("%'&")))
 _FORMS = {"b": "L", "i": "K", "u": "K", "f": "D"}
@@ -150,3 +152,8 @@ def _value(stored: Any, hint: Any) -> Any:
     container = get_origin(hint) or hint
     text = unescape(stored)
     return container(json.loads(text)) if container in (tuple, dict) else text
+
+
+def floats(values: FloatArray) -> FloatArray:
+    """Return a column or an image in the machine's byte order, since FITS is big-endian."""
+    return np.array(values, dtype=np.float64)

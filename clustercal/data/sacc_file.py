@@ -19,12 +19,13 @@ import numpy as np
 from astropy.io import fits
 
 from clustercal.arrays import SQUARE_DEGREE, IntArray
-from clustercal.data.dataset import DataSet, check_datavector
-from clustercal.data.sacc_points import COUNTS, SACC_STATISTICS, Edit, add_redshift_tracers, holds
-from clustercal.data.samples import binned_sample
+from clustercal.data.dataset import STORAGE, DataSet, check_datavector
+from clustercal.data.samples import Sample, binned_sample, nz, nz_edges
+from clustercal.data.storage import Edit, tracer_names
 from clustercal.data.survey import Survey
 from clustercal.data.twopoint import from_hdus, to_hdus
 from clustercal.errors import InputError
+from clustercal.statistics.counts import COUNTS
 
 if TYPE_CHECKING:
     from sacc import BaseTracer, DataPoint, Sacc
@@ -60,7 +61,7 @@ def open_sacc(path: str | Path) -> "Sacc":
 
 def save_sacc(path: Path, data: DataSet) -> None:
     """Write a data set as SACC, in FITS."""
-    file, places = _to_sacc(data, list(SACC_STATISTICS))
+    file, places = _to_sacc(data, list(STORAGE))
     if rows := data.wtheta:
         file.metadata.update(
             covariance_method=rows.covariance_method, jackknife_patches=rows.patches
@@ -69,10 +70,10 @@ def save_sacc(path: Path, data: DataSet) -> None:
         file.metadata["blind"] = True
     # The rest is packed without the values, so that blinding the points leaves no copy of them.
     for name, index in places.items():
-        if (statistic := SACC_STATISTICS[name]).editable:
-            data = statistic.take(data, Edit(np.ones(len(index), bool), np.zeros(len(index))))
+        if (storage := STORAGE[name]).is_editable:
+            data = storage.from_sacc(data, Edit(np.ones(len(index), bool), np.zeros(len(index))))
     to_hdus(data).writeto(buffer := io.BytesIO())
-    file.metadata[_NATIVE] = " ".join(SACC_STATISTICS)
+    file.metadata[_NATIVE] = " ".join(STORAGE)
     file.metadata[_REST] = base64.b64encode(zlib.compress(buffer.getvalue())).decode()
     file.save_fits(str(path), overwrite=True)
 
@@ -89,7 +90,7 @@ def _to_sacc(data: DataSet, names: list[str]) -> tuple["Sacc", dict[str, IntArra
 
     file = Sacc()
     add_redshift_tracers(file, data)
-    found = {name: SACC_STATISTICS[name].points(file, data) for name in names if holds(data, name)}
+    found = {name: points for name in names if (points := STORAGE[name].to_sacc(file, data))}
     index_of: dict[tuple[str, ...], int] = {}
     places = {name: np.empty(len(points.value), int) for name, points in found.items()}
     for name, points in found.items():
@@ -149,7 +150,7 @@ def _with_points(data: DataSet, file: "Sacc") -> DataSet:
         left = index[kept[index]]
         block = np.ix_(left, left)
         given = covariance[block] if changed[block].any() else None
-        data = SACC_STATISTICS[name].take(data, Edit(kept[index], value[left], given, patches))
+        data = STORAGE[name].from_sacc(data, Edit(kept[index], value[left], given, patches))
         between[block] = False
     if between.any():
         raise InputError(
@@ -211,3 +212,18 @@ def _counts_alone(file: "Sacc", path: str | Path) -> DataSet:
     log.warning("Caution: %s", note)
     survey = Survey(area=areas.pop() * SQUARE_DEGREE, notes=(note,))
     return DataSet(samples, origin=f"Counts from {Path(path).name}", survey=survey)
+
+
+def add_redshift_tracers(file: "Sacc", data: DataSet) -> None:
+    """Add the distribution in true redshift of each sample of clusters or galaxies."""
+    for name, tracer in zip(tracer_names(data), data.tracers, strict=True):
+        about = {"count": tracer.count}
+        if isinstance(tracer, Sample):
+            keys = ("z_min", "z_max", "richness_min", "richness_max")
+            limits = zip(keys, (*tracer.z_range, *tracer.richness_range), strict=True)
+            about |= {key: float(x) for key, x in limits if x < np.inf}
+            edges, quantity = nz_edges(data.samples), "cluster_density"
+        else:
+            edges, quantity = nz_edges(data.galaxies), "galaxy_density"
+        z = (edges[:-1] + edges[1:]) / 2
+        file.add_tracer("NZ", name, z, nz(tracer, edges), quantity=quantity, metadata=about)

@@ -29,6 +29,7 @@ VALIDATED_GALAXY_R = 6.0
 FIDUCIAL_OMEGA_M = 0.3089
 FIDUCIAL_H0 = 0.6774
 _HUBBLE_DISTANCE = 2997.92458 / FIDUCIAL_H0
+NZ_STEP = 0.001
 
 
 @dataclass(frozen=True)
@@ -375,3 +376,14 @@ def fiducial_distance(
 def fiducial_slope(z: FloatArray) -> FloatArray:
     """Return d `fiducial_distance` / dz."""
     return _HUBBLE_DISTANCE / np.sqrt(FIDUCIAL_OMEGA_M * ((1 + z) ** 3 - 1) + 1)
+
+
+def nz_edges(samples: Sequence[Tracer]) -> FloatArray:
+    """Return a redshift grid from 0 that holds every window."""
+    top = max(sample.window.support()[1] for sample in samples)
+    return NZ_STEP * np.arange(int(top / NZ_STEP) + 3, dtype=np.float64)
+
+
+def nz(sample: Tracer, edges: FloatArray) -> FloatArray:
+    """Return the mean density of true redshifts between each two edges."""
+    return np.maximum(np.diff(sample.window.cumulative(edges)), 0) / np.diff(edges)

@@ -1,15 +1,13 @@
 """A data set as a CosmoSIS twopoint FITS file. docs/file_formats.md has the layout."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from astropy import units
 from astropy.io import fits
 
-from clustercal.arrays import ARCMIN, SQUARE_DEGREE, FloatArray
-from clustercal.data.dataset import DataSet, check_datavector
+from clustercal.arrays import SQUARE_DEGREE
+from clustercal.data.dataset import STORAGE, DataSet, check_datavector
 from clustercal.data.records import (
     escape,
     get_text,
@@ -20,19 +18,16 @@ from clustercal.data.records import (
     table,
     unescape,
 )
-from clustercal.data.samples import Nodes, Sample, Tracer, Window
+from clustercal.data.samples import Nodes, Sample, Window, nz, nz_edges
 from clustercal.data.survey import Dropped, Survey
 from clustercal.errors import InputError
-from clustercal.statistics.cells import Cells
-from clustercal.statistics.wtheta import Correlations, Jackknife
 from clustercal.version import VERSION
 
 FORMAT_VERSION = 3
-NZ_STEP = 0.001
-# The fields that this file lays out by hand. All others go through `record_tables`.
+# The fields that have a layout of their own. All others go through `record_tables`.
 _LAID_OUT = {
-    DataSet: {"samples", "wtheta", "config", "origin", "truth", "cells", "survey"}
-    | {"cross_slices", "cross_covariance"},
+    DataSet: {"samples", "config", "origin", "truth", "survey"}
+    | {name for each in STORAGE.values() for name in each.fits_fields},
     Survey: {"area", "area_error", "slice_areas", "split", "dropped", "notes"},
     Sample: {"slice_index", "richness_index", "z_range", "richness_range", "count", "nodes"}
     | {"window", "split_index", "split_range", "mean_weight"},
@@ -42,7 +37,7 @@ _LAID_OUT = {
 def to_hdus(data: DataSet) -> fits.HDUList:
     """Lay out a data set."""
     hdus = [
-        *(_wtheta_hdus(data.wtheta) if data.wtheta else ()),
+        *(hdu for each in STORAGE.values() for hdu in each.to_fits(data)),
         _nz_table(data.samples),
         _samples_table(data.samples),
         *record_tables("NODES", [sample.nodes for sample in data.samples]),
@@ -64,17 +59,6 @@ def from_hdus(hdus: fits.HDUList, path: str | Path) -> DataSet:
     return data
 
 
-def nz_edges(samples: Sequence[Tracer]) -> FloatArray:
-    """Return a redshift grid from 0 that holds every window."""
-    top = max(sample.window.support()[1] for sample in samples)
-    return NZ_STEP * np.arange(int(top / NZ_STEP) + 3, dtype=np.float64)
-
-
-def nz(sample: Tracer, edges: FloatArray) -> FloatArray:
-    """Return the mean density of true redshifts between each two edges."""
-    return np.maximum(np.diff(sample.window.cumulative(edges)), 0) / np.diff(edges)
-
-
 def _primary(data: DataSet, n_extensions: int) -> fits.PrimaryHDU:
     hdu = fits.PrimaryHDU()
     header, survey = hdu.header, data.survey
@@ -94,47 +78,6 @@ def _primary(data: DataSet, n_extensions: int) -> fits.PrimaryHDU:
 
 def _one_line(text: str) -> str:
     return " ".join(text.splitlines()) + "\n"
-
-
-def _correlations_table(name: str, rows: Correlations) -> fits.BinTableHDU:
-    columns = {
-        "BIN1": rows.first + 1,
-        "BIN2": rows.second + 1,
-        "ANGBIN": rows.angle_bin,
-        "VALUE": rows.w,
-        "ANG": rows.theta / ARCMIN,
-        "ANGLEMIN": rows.theta_min / ARCMIN,
-        "ANGLEMAX": rows.theta_max / ARCMIN,
-        "NPAIRS": rows.pairs,
-        "RANDOM_SHARE": rows.random_share,
-        "ROUGH": rows.rough,
-        "INFLUENCE": rows.influence,
-    }
-    hdu = table(name, {label: each for label, each in columns.items() if each is not None})
-    for column in ("ANG", "ANGLEMIN", "ANGLEMAX"):
-        hdu.columns[column].unit = "arcmin"
-    hdu.header.update(_method_cards(rows.covariance_method, rows.patches))
-    return hdu
-
-
-def _method_cards(method: str, patches: int) -> dict[str, tuple[str | int, str]]:
-    return {
-        "COVMETH": (escape(method), "source of the covariance"),
-        "NPATCH": (patches, "jackknife patches; 0 if the covariance is exact"),
-    }
-
-
-def _wtheta_hdus(rows: Correlations) -> list[fits.BinTableHDU | fits.ImageHDU]:
-    covariance = fits.ImageHDU(rows.covariance, name="COVMAT")
-    covariance.header.update({"COVDATA": True, "NAME_0": "wtheta", "STRT_0": 0})
-    wtheta = _correlations_table("wtheta", rows)
-    wtheta.header.update({"2PTDATA": True, "QUANT1": "GPR", "QUANT2": "GPR", "WINDOWS": "SAMPLE"})
-    wtheta.header.update({"KERNEL_1": "nz_cluster", "KERNEL_2": "nz_cluster"})
-    if rows.jackknife is None:
-        return [covariance, wtheta]
-    jackknife = fits.ImageHDU(rows.jackknife.covariance, name="JACKKNIFE_COVMAT")
-    jackknife.header.update(_method_cards(rows.jackknife.method, rows.jackknife.patches))
-    return [covariance, wtheta, jackknife]
 
 
 def _nz_table(samples: Sequence[Sample]) -> fits.BinTableHDU:
@@ -171,40 +114,9 @@ def _optional_hdus(data: DataSet) -> list[fits.BinTableHDU | fits.ImageHDU]:
     if data.truth:
         values = np.array(list(data.truth.values()), dtype=float)
         hdus.append(table("TRUTH", {"NAME": list(map(escape, data.truth)), "VALUE": values}))
-    if data.cross_slices is not None:
-        hdus.append(_correlations_table("CROSS_SLICES", data.cross_slices))
-        hdus.append(fits.ImageHDU(data.cross_slices.covariance, name="CROSS_COVMAT"))
-    if data.cross_covariance is not None:
-        hdus.append(fits.ImageHDU(data.cross_covariance, name="JOINT_COVMAT"))
-    if data.cells is not None:
-        hdus += _cell_tables(data.cells)
     if areas := data.survey.slice_areas:
         hdus.append(table("SLICE_AREAS", {"AREA": np.array(areas) / SQUARE_DEGREE}))
     return hdus
-
-
-def _cell_tables(cells: Cells) -> list[fits.BinTableHDU]:
-    counts = table(
-        "CELLS",
-        {
-            "PIXEL": cells.pixel,
-            "COUNTS": cells.counts,
-            "SHARE": cells.share,
-            "KIND": cells.kind + 1,
-        },
-    )
-    counts.header.update({"NSIDE": cells.nside, "ORDERING": "NESTED", "COORDSYS": "C"})
-    geometry = table(
-        "CELL_GEOMETRY",
-        {
-            "THETA_EDGES": np.tile(cells.theta_edges / ARCMIN, (len(cells.noise), 1)),
-            "SEPARATIONS": cells.separations,
-            "NOISE": cells.noise,
-            "REDUNDANCY": cells.redundancy,
-        },
-    )
-    geometry.columns["THETA_EDGES"].unit = "arcmin"
-    return [counts, geometry]
 
 
 def _check_format(hdus: fits.HDUList, path: str | Path) -> None:
@@ -242,58 +154,16 @@ def _check_nz(table: fits.FITS_rec, data: DataSet, path: str | Path) -> None:
 
 def _datavector(hdus: fits.HDUList) -> DataSet:
     truth = hdus["TRUTH"].data if "TRUTH" in hdus else []
-    crossed = "CROSS_SLICES" in hdus
     [others] = read_fields(hdus, "DATASET", DataSet, _LAID_OUT[DataSet], prefix="")
+    for storage in STORAGE.values():
+        others |= storage.from_fits(hdus)
     return DataSet(
         **others,
         samples=_samples(hdus),
-        wtheta=_wtheta(hdus) if "wtheta" in hdus else None,
         config=get_text(hdus[0].header, "CFG"),
         origin=get_text(hdus[0].header, "ORG"),
         truth={unescape(row["NAME"]): float(row["VALUE"]) for row in truth},
-        cross_slices=_correlations(hdus["CROSS_SLICES"], hdus["CROSS_COVMAT"]) if crossed else None,
-        cross_covariance=_floats(hdus["JOINT_COVMAT"].data) if "JOINT_COVMAT" in hdus else None,
-        cells=_cells(hdus["CELLS"], hdus["CELL_GEOMETRY"].data) if "CELLS" in hdus else None,
         survey=_survey(hdus),
-    )
-
-
-def _wtheta(hdus: fits.HDUList) -> Correlations:
-    rows = _correlations(hdus["wtheta"], hdus["COVMAT"])
-    if "JACKKNIFE_COVMAT" in hdus:
-        matrix, cards = _floats(hdus["JACKKNIFE_COVMAT"].data), hdus["JACKKNIFE_COVMAT"].header
-        jackknife = Jackknife(matrix, unescape(cards["COVMETH"]), cards["NPATCH"])
-        return replace(rows, jackknife=jackknife)
-    # Version 1 had the jackknife in COVMAT, and NaN where the analytic covariance fails.
-    if "ANALYTIC_COVMAT" in hdus:
-        analytic = _floats(hdus["ANALYTIC_COVMAT"].data)
-        return rows.with_analytic(analytic, np.isnan(np.diag(analytic)))
-    return rows
-
-
-def _floats(values: FloatArray) -> FloatArray:
-    return np.array(values, dtype=np.float64)
-
-
-def _correlations(hdu: fits.BinTableHDU, covariance: fits.ImageHDU) -> Correlations:
-    def radians(name: str) -> FloatArray:
-        return _floats(hdu.data[name]) * units.Unit(hdu.columns[name].unit).to(units.rad)
-
-    labels = hdu.columns.names
-    return Correlations(
-        first=hdu.data["BIN1"].astype(np.int64) - 1,
-        second=hdu.data["BIN2"].astype(np.int64) - 1,
-        angle_bin=hdu.data["ANGBIN"].astype(np.int64),
-        theta_min=radians("ANGLEMIN"),
-        theta_max=radians("ANGLEMAX"),
-        w=_floats(hdu.data["VALUE"]),
-        pairs=_floats(hdu.data["NPAIRS"]),
-        covariance=_floats(covariance.data),
-        covariance_method=unescape(hdu.header["COVMETH"]),
-        patches=hdu.header["NPATCH"],
-        random_share=_floats(hdu.data["RANDOM_SHARE"]) if "RANDOM_SHARE" in labels else None,
-        rough=np.array(hdu.data["ROUGH"], dtype=bool) if "ROUGH" in labels else None,
-        influence=_floats(hdu.data["INFLUENCE"]) if "INFLUENCE" in labels else None,
     )
 
 
@@ -317,23 +187,6 @@ def _samples(hdus: fits.HDUList) -> tuple[Sample, ...]:
             mean_weight=float(row["MEAN_WEIGHT"]),
         )
         for row, its_nodes, window, other in zip(rows, nodes, windows, others, strict=True)
-    )
-
-
-def _cells(hdu: fits.BinTableHDU, geometry: fits.FITS_rec) -> Cells:
-    counts, share, kind = (
-        hdu.data[name].reshape(len(hdu.data), -1) for name in ("COUNTS", "SHARE", "KIND")
-    )
-    return Cells(
-        nside=hdu.header["NSIDE"],
-        pixel=hdu.data["PIXEL"].astype(np.int64),
-        counts=_floats(counts),
-        share=_floats(share),
-        kind=kind.astype(np.int64) - 1,
-        theta_edges=_floats(geometry["THETA_EDGES"][0]) * ARCMIN,
-        separations=_floats(geometry["SEPARATIONS"]),
-        noise=_floats(geometry["NOISE"]),
-        redundancy=_floats(geometry["REDUNDANCY"]),
     )
 
 

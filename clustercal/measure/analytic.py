@@ -13,14 +13,14 @@ from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.counting.points import Points, unit_vectors
 from clustercal.data import Correlations, DataSet, Patches, Sample
-from clustercal.data.dataset import with_notes, with_rows
+from clustercal.data.dataset import with_notes
 from clustercal.data.samples import Tracer
 from clustercal.errors import InputError
 from clustercal.measure.area import pair_density, paired_areas
 from clustercal.measure.excess import excess_modes
 from clustercal.optimise import least_squares
 from clustercal.statistics.projection import cluster_wtheta, redshift_range
-from clustercal.statistics.wtheta import describe_angles, join_rows
+from clustercal.statistics.wtheta import describe_angles, join_rows, with_rows
 from clustercal.statistics.wtheta.covariance import (
     CORE_SEPARATION,
     FEWEST_PAIRS_KEPT,

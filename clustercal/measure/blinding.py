@@ -16,7 +16,6 @@ from threadpoolctl import threadpool_limits
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.data import Correlations, DataSet
-from clustercal.data.dataset import with_rows
 from clustercal.errors import InputError
 from clustercal.measure.separation_covariance import _as_fitted
 from clustercal.measure.withholding import check_blindable, rounded, without_clues
@@ -40,7 +39,7 @@ from clustercal.parameters import (
     Parameter,
     galaxy_bias,
 )
-from clustercal.statistics.wtheta import join_rows
+from clustercal.statistics.wtheta import join_rows, with_rows
 from clustercal.statistics.wtheta.prediction import validated_rows
 from clustercal.statistics.xi_rp_pi import LineOfSight
 

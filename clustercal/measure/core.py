@@ -13,7 +13,6 @@ from clustercal.arrays import SQUARE_DEGREE, FloatArray
 from clustercal.counting.patches import patch_centres
 from clustercal.counting.samples import make_samples, rounding_step
 from clustercal.data import DataSet, Patches, Survey
-from clustercal.data.dataset import with_rows
 from clustercal.measure import diagnostics
 from clustercal.measure.area import check_area, effective_areas, paired_areas
 from clustercal.measure.cells import count_cells
@@ -31,6 +30,7 @@ from clustercal.measure.line_of_sight import measure_line_of_sight, within_limit
 from clustercal.measure.pairing import Paired
 from clustercal.measure.proxy import describe_proxy, proxy_notes, truth_at_pivot
 from clustercal.measure.settings import FEWEST_PATCHES, Settings
+from clustercal.statistics.wtheta import with_rows
 
 log = logging.getLogger("clustercal")
 

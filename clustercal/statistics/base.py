@@ -17,7 +17,7 @@ STATISTICS = {
     "line_of_sight": "xi_rp_pi.prediction:LineOfSightProbe",
     "wtheta": "wtheta.prediction:WthetaProbe",
     "galaxy_wtheta": "wtheta.galaxies:GalaxyWthetaProbe",
-    "counts": "counts:CountsProbe",
+    "counts": "counts.prediction:CountsProbe",
     "cells": "cells.prediction:CellProbe",
     "lensing": "lensing.masses:LensingMassProbe",
     "profiles": "lensing.profiles:ProfileProbe",

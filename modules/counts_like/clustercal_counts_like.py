@@ -7,7 +7,7 @@ from clustercal.host.block import put_data, put_fit, read_vector
 from clustercal.host.patches import module_functions
 from clustercal.host.stage import Setup, Stage
 from clustercal.inference.likelihood import counts_likelihood
-from clustercal.statistics.counts import CountsOptions
+from clustercal.statistics.counts.prediction import CountsOptions
 
 
 class CountsLikelihood(Stage):

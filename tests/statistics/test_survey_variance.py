@@ -8,7 +8,7 @@ from clustercal.arrays import ARCMIN
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import Patches
-from clustercal.statistics.counts import (
+from clustercal.statistics.counts.prediction import (
     counts_covariance,
     footprint_power,
     plan_variance,

@@ -15,7 +15,11 @@ from clustercal.cosmology.universe import Cosmology
 from clustercal.data import write_datavector
 from clustercal.host.batch import can_batch
 from clustercal.inference.fitting import best_fit, sample
-from clustercal.statistics.counts import counts_covariance, plan_variance, survey_variance
+from clustercal.statistics.counts.prediction import (
+    counts_covariance,
+    plan_variance,
+    survey_variance,
+)
 from clustercal.statistics.projection import cluster_wtheta, matter_templates, plan_projection
 from tests.statistics import lensing_peers as peers
 from tests.statistics.lensing_peers import ccl_masses

@@ -1,10 +1,26 @@
-"""Counts of clusters in equal-area cells on the sky."""
+"""Counts of clusters in equal-area cells on the sky.
 
-from dataclasses import dataclass
+This file has their record, `Cells`, and how that is stored.
+"""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from clustercal.arrays import FloatArray, IntArray
+from clustercal.arrays import (
+    ARCMIN,
+    FloatArray,
+    IntArray,
+)
+from clustercal.data.storage import MEASURE_AGAIN, Edit, Points, Storage
+from clustercal.errors import InputError
+
+if TYPE_CHECKING:
+    from astropy.io.fits import HDUList
+    from sacc import Sacc
+
+    from clustercal.data import DataSet
 
 
 @dataclass(frozen=True)
@@ -56,3 +72,110 @@ def mean_counts(counts: FloatArray, share: FloatArray) -> FloatArray:
     """Divide each sample's clusters among some cells as its randoms are; all are [cell, sample]."""
     total = share.sum(axis=0)
     return share * counts.sum(axis=0) / np.where(total > 0, total, 1)
+
+
+def _check(data: "DataSet", where: str) -> None:
+    if (cells := data.cells) is None:
+        return
+    n_cells, n_slices = len(cells.pixel), data.samples[-1].slice_index + 1
+    amounts = (cells.counts, cells.share, cells.separations, cells.noise, cells.redundancy - 1)
+    is_sound = (
+        cells.counts.shape == cells.share.shape == (n_cells, len(data.samples))
+        and cells.kind.shape == (n_cells, n_slices)
+        and cells.kind.max() < cells.noise.shape[1]
+        and all(np.all((each >= 0) & (each < np.inf)) for each in amounts)
+    )
+    if not is_sound:
+        raise InputError(
+            f"{where}: the counts in cells are damaged or of other samples. {MEASURE_AGAIN}"
+        )
+
+
+def _to_fits(data: "DataSet") -> list[Any]:
+    from clustercal.data.records import table
+
+    if (cells := data.cells) is None:
+        return []
+    counts = table(
+        "CELLS",
+        {
+            "PIXEL": cells.pixel,
+            "COUNTS": cells.counts,
+            "SHARE": cells.share,
+            "KIND": cells.kind + 1,
+        },
+    )
+    counts.header.update({"NSIDE": cells.nside, "ORDERING": "NESTED", "COORDSYS": "C"})
+    geometry = table(
+        "CELL_GEOMETRY",
+        {
+            "THETA_EDGES": np.tile(cells.theta_edges / ARCMIN, (len(cells.noise), 1)),
+            "SEPARATIONS": cells.separations,
+            "NOISE": cells.noise,
+            "REDUNDANCY": cells.redundancy,
+        },
+    )
+    geometry.columns["THETA_EDGES"].unit = "arcmin"
+    return [counts, geometry]
+
+
+def _from_fits(hdus: "HDUList") -> dict[str, Any]:
+    from clustercal.data.records import floats
+
+    if "CELLS" not in hdus:
+        return {}
+    hdu, geometry = hdus["CELLS"], hdus["CELL_GEOMETRY"].data
+    counts, share, kind = (
+        hdu.data[name].reshape(len(hdu.data), -1) for name in ("COUNTS", "SHARE", "KIND")
+    )
+    cells = Cells(
+        nside=hdu.header["NSIDE"],
+        pixel=hdu.data["PIXEL"].astype(np.int64),
+        counts=floats(counts),
+        share=floats(share),
+        kind=kind.astype(np.int64) - 1,
+        theta_edges=floats(geometry["THETA_EDGES"][0]) * ARCMIN,
+        separations=floats(geometry["SEPARATIONS"]),
+        noise=floats(geometry["NOISE"]),
+        redundancy=floats(geometry["REDUNDANCY"]),
+    )
+    return {"cells": cells}
+
+
+def _to_sacc(_: "Sacc", data: "DataSet") -> Points | None:
+    """Give each sample's variance between cells, with the error that it has for normal counts."""
+    if (cells := data.cells) is None:
+        return None
+    slices = [each.slice_index for each in data.samples]
+    used = cells.kind[:, slices] >= 0
+    counts, n_cells = cells.counts * used, np.maximum(used.sum(axis=0), 1)
+    variance = np.sum((counts - mean_counts(counts, cells.share * used)) ** 2, axis=0) / n_cells
+    covariance = np.diag(2 * variance**2 * cells.redundancy[slices] / n_cells)
+    tracers: list[tuple[str, ...]] = [(each.name,) for each in data.samples]
+    return Points(["cluster_counts_cellVariance"] * len(tracers), tracers, variance, covariance, {})
+
+
+def _from_sacc(data: "DataSet", edit: Edit) -> "DataSet":
+    """Keep the cells only if all samples are left, since they are fitted together."""
+    written = _to_sacc(None, data)
+    if written and not np.allclose(edit.value, written.value[edit.keep], rtol=1e-9):
+        raise InputError(
+            "the variance in cells has been edited, but fits use the cells themselves, which are "
+            "in the metadata. Restore its points, or remove them."
+        )
+    return data if edit.keep.all() else replace(data, cells=None)
+
+
+STORAGE = {
+    "cells": Storage(
+        "counts in cells",
+        "Measure again with a [cells] nside other than 0",
+        _to_sacc,
+        _from_sacc,
+        is_editable=False,
+        check=_check,
+        fits_fields=("cells",),
+        to_fits=_to_fits,
+        from_fits=_from_fits,
+    )
+}

@@ -1,18 +1,36 @@
-"""Weak lensing by the clusters: stacked profiles, or the mean masses fitted to them."""
+"""Weak lensing by the clusters: stacked profiles, or the mean masses fitted to them.
+
+This file has their records, `Profiles` and `LensingMasses`, and how those are stored.
+"""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from clustercal.arrays import BoolArray, FloatArray, IntArray, is_positive_definite
+from clustercal.arrays import (
+    BoolArray,
+    FloatArray,
+    IntArray,
+    is_positive_definite,
+)
 from clustercal.data.samples import Nodes, fiducial_distance
+from clustercal.data.storage import Edit, Points, Storage, add_bins
 from clustercal.errors import InputError
+
+if TYPE_CHECKING:
+    from sacc import Sacc
+
+    from clustercal.data import DataSet
+
 
 # 4 pi G / c^2, for distances in Mpc and surface densities in Msun / pc^2.
 _LENSING_CONSTANT = 6.0135e-7
 # Mpc. The model's tables reach no further in.
 LEAST_RADIUS = 0.01
+DELTA_SIGMA = "cluster_delta_sigma"
+_PC2_PER_MPC2 = 1e12
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,3 +155,66 @@ def check_profiles(profiles: Profiles, where: str) -> None:
     for rule, holds in rules.items():
         if not holds:
             raise InputError(f"{where}: in the lensing profiles, {rule}. Mend the input.")
+
+
+def _check(data: "DataSet", where: str) -> None:
+    if data.profiles is not None:
+        check_profiles(data.profiles, where)
+
+
+def _profiles_to_sacc(file: "Sacc", data: "DataSet") -> Points | None:
+    if (rows := data.profiles) is None:
+        return None
+    bins = [
+        add_bins(file, f"stack_z_{k}", f"stack_rich_{k}", each.z_range, each.richness_range)
+        for k, each in enumerate(rows.stacks)
+    ]
+    annuli, annulus = np.unique(np.c_[rows.r_min, rows.r_max], axis=0, return_inverse=True)
+    for k, ends in enumerate(annuli):
+        file.add_tracer("bin_radius", f"radius_{k}", *ends, mean_radius(*ends))
+    tracers = [(*bins[i], f"radius_{k}") for i, k in zip(rows.stack, annulus, strict=True)]
+    # DESC's type is for physical lengths.
+    types = [DELTA_SIGMA + "_comoving" * rows.comoving] * len(tracers)
+    value, covariance = rows.delta_sigma * _PC2_PER_MPC2, rows.covariance * _PC2_PER_MPC2**2
+    return Points(types, tracers, value, covariance, {})
+
+
+def _profiles_from_sacc(data: "DataSet", edit: Edit) -> "DataSet":
+    rows = data.require("profiles").select(edit.keep)
+    rows = replace(rows, delta_sigma=edit.value / _PC2_PER_MPC2)
+    if edit.covariance is not None:
+        rows = replace(rows, covariance=edit.covariance / _PC2_PER_MPC2**2)
+    return replace(data, profiles=rows if edit.keep.any() else None)
+
+
+def _masses_to_sacc(file: "Sacc", data: "DataSet") -> Points | None:
+    if (rows := data.lensing_masses) is None:
+        return None
+    tracers = [
+        tuple(add_bins(file, f"mass_z_{k}", f"mass_rich_{k}", *ranges))
+        for k, ranges in enumerate(zip(rows.z_ranges, rows.richness_ranges, strict=True))
+    ]
+    types = ["cluster_mass_log10Mean"] * len(tracers)
+    return Points(types, tracers, rows.log10_mass, rows.covariance, {})
+
+
+def _masses_from_sacc(data: "DataSet", edit: Edit) -> "DataSet":
+    rows, keep = data.require("lensing_masses"), edit.keep
+    rows = replace(rows, **{name: x[keep] for name, x in vars(rows).items() if np.ndim(x)})
+    covariance = rows.covariance[:, keep] if edit.covariance is None else edit.covariance
+    rows = replace(rows, log10_mass=edit.value, covariance=covariance)
+    return replace(data, lensing_masses=rows if keep.any() else None)
+
+
+STORAGE = {
+    "profiles": Storage(
+        "lensing profiles",
+        "Measure again with a [lensing] folder or file",
+        _profiles_to_sacc,
+        _profiles_from_sacc,
+        check=_check,
+    ),
+    "lensing_masses": Storage(
+        "lensing masses", "Set [clustercal] lensing_file", _masses_to_sacc, _masses_from_sacc
+    ),
+}

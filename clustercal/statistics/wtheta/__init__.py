@@ -1,13 +1,31 @@
-"""w(theta): the angular correlation of clusters, and of clusters with galaxies."""
+"""w(theta): the angular correlation of clusters, and of clusters with galaxies.
+
+This file has its record, `Correlations`, and how that is stored.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from clustercal.arrays import ARCMIN, BoolArray, FloatArray, IntArray
+from clustercal.arrays import (
+    ARCMIN,
+    BoolArray,
+    FloatArray,
+    IntArray,
+    is_positive_definite,
+)
 from clustercal.data.samples import Sample
+from clustercal.data.storage import MEASURE_AGAIN, Edit, Points, Storage, pair_labels
+from clustercal.errors import InputError
+
+if TYPE_CHECKING:
+    from astropy.io.fits import HDUList
+    from sacc import Sacc
+
+    from clustercal.data import DataSet
 
 
 @dataclass(frozen=True)
@@ -184,3 +202,208 @@ def whole_slices(samples: Sequence[Sample], rows: Correlations) -> tuple[Correla
         influence=None,
     )
     return merged, matrix
+
+
+def with_rows(data: "DataSet", rows: Correlations, fitted: BoolArray) -> "DataSet":
+    """Return `data` with the `fitted` rows as its w(theta), and any others as `cross_slices`."""
+    if fitted.all():
+        return replace(data, wtheta=rows, cross_slices=None, cross_covariance=None)
+    return replace(
+        data,
+        wtheta=rows.select(fitted),
+        cross_slices=replace(rows.select(~fitted), influence=None),
+        cross_covariance=rows.covariance[np.ix_(fitted, ~fitted)],
+    )
+
+
+def all_rows(data: "DataSet", within: Correlations) -> Correlations:
+    """Undo `with_rows`: return the rows `within` the fit, and then any between slices."""
+    if data.cross_slices is None or data.cross_covariance is None:
+        return within
+    rows = join_rows(within, data.cross_slices, data.cross_covariance)
+    if within.influence is None:
+        return rows
+    return replace(
+        rows, influence=np.pad(within.influence, ((0, len(data.cross_slices.w)), (0, 0)))
+    )
+
+
+def _check_rows(rows: Correlations, n_samples: int, where: str) -> None:
+    n = len(rows.w)
+    if n == 0 or rows.covariance.shape != (n, n):
+        raise InputError(
+            f"{where}: {n} rows but a covariance of shape {rows.covariance.shape}. {MEASURE_AGAIN}"
+        )
+    bins = np.sort([rows.first, rows.second], axis=0)
+    _, first_seen = np.unique(np.vstack([bins, rows.theta_min]), axis=1, return_index=True)
+    faults = {
+        "w is not finite": ~np.isfinite(rows.w),
+        "the covariance is not finite": ~np.isfinite(rows.covariance).all(axis=1),
+        "the covariance is not symmetric": ~(
+            abs(rows.covariance - rows.covariance.T) <= 1e-8 * np.outer(rows.error, rows.error)
+        ).all(axis=1),
+        f"a sample is not among 1 to {n_samples}": (bins[0] < 0) | (bins[1] >= n_samples),
+        "the angles are not a range within 0 to 180 degrees": ~(
+            (rows.theta_min > 0) & (rows.theta_min < rows.theta_max) & (rows.theta_max < 3.1416)
+        ),
+        "an earlier row is repeated": ~np.isin(np.arange(n), first_seen),
+    }
+    for fault, bad in faults.items():
+        if bad.any():
+            raise InputError(f"{where}: {fault} in row {np.argmax(bad) + 1}. {MEASURE_AGAIN}")
+
+
+def _check(data: "DataSet", where: str) -> None:
+    if (rows := data.wtheta) is not None:
+        _check_rows(rows, len(data.samples), f"{where}, wtheta")
+        if rows.jackknife:
+            _check_rows(rows.with_jackknife(), len(data.samples), f"{where}, wtheta")
+        if not is_positive_definite(rows.covariance):
+            raise InputError(
+                f"{where}: the covariance is not symmetric and positive definite. "
+                "Measure again with more jackknife patches, or with fewer or wider bins."
+            )
+    if data.cross_slices is not None:
+        _check_rows(data.cross_slices, len(data.samples), f"{where}, cross-slice rows")
+    if data.galaxy_wtheta is not None:
+        _check_rows(data.galaxy_wtheta, len(data.tracers), f"{where}, rows with galaxies")
+
+
+def _to_fits(data: "DataSet") -> list[Any]:
+    """Lay out the fitted rows as CosmoSIS's twopoint format asks, and the others likewise."""
+    from astropy.io.fits import ImageHDU
+
+    from clustercal.data.records import escape, table
+
+    def with_method(hdu: Any, method: str, patches: int) -> Any:
+        hdu.header["COVMETH"] = (escape(method), "source of the covariance")
+        hdu.header["NPATCH"] = (patches, "jackknife patches; 0 if the covariance is exact")
+        return hdu
+
+    def rows_table(name: str, rows: Correlations) -> Any:
+        columns = {
+            "BIN1": rows.first + 1,
+            "BIN2": rows.second + 1,
+            "ANGBIN": rows.angle_bin,
+            "VALUE": rows.w,
+            "ANG": rows.theta / ARCMIN,
+            "ANGLEMIN": rows.theta_min / ARCMIN,
+            "ANGLEMAX": rows.theta_max / ARCMIN,
+            "NPAIRS": rows.pairs,
+            "RANDOM_SHARE": rows.random_share,
+            "ROUGH": rows.rough,
+            "INFLUENCE": rows.influence,
+        }
+        hdu = table(name, {label: each for label, each in columns.items() if each is not None})
+        for column in ("ANG", "ANGLEMIN", "ANGLEMAX"):
+            hdu.columns[column].unit = "arcmin"
+        return with_method(hdu, rows.covariance_method, rows.patches)
+
+    hdus = []
+    if rows := data.wtheta:
+        covariance, values = ImageHDU(rows.covariance, name="COVMAT"), rows_table("wtheta", rows)
+        covariance.header.update({"COVDATA": True, "NAME_0": "wtheta", "STRT_0": 0})
+        values.header.update({"2PTDATA": True, "QUANT1": "GPR", "QUANT2": "GPR"})
+        values.header.update(WINDOWS="SAMPLE", KERNEL_1="nz_cluster", KERNEL_2="nz_cluster")
+        hdus += [covariance, values]
+        if jackknife := rows.jackknife:
+            image = ImageHDU(jackknife.covariance, name="JACKKNIFE_COVMAT")
+            hdus.append(with_method(image, jackknife.method, jackknife.patches))
+    if data.cross_slices is not None:
+        hdus.append(rows_table("CROSS_SLICES", data.cross_slices))
+        hdus.append(ImageHDU(data.cross_slices.covariance, name="CROSS_COVMAT"))
+    if data.cross_covariance is not None:
+        hdus.append(ImageHDU(data.cross_covariance, name="JOINT_COVMAT"))
+    return hdus
+
+
+def _from_fits(hdus: "HDUList") -> dict[str, Any]:
+    from astropy import units
+
+    from clustercal.data.records import floats, unescape
+
+    def read_rows(name: str, covariance: str) -> Correlations | None:
+        if name not in hdus:
+            return None
+        hdu, table = hdus[name], hdus[name].data
+        labels = hdu.columns.names
+        theta_min, theta_max = (
+            floats(table[each]) * units.Unit(hdu.columns[each].unit).to(units.rad)
+            for each in ("ANGLEMIN", "ANGLEMAX")
+        )
+        return Correlations(
+            first=table["BIN1"].astype(np.int64) - 1,
+            second=table["BIN2"].astype(np.int64) - 1,
+            angle_bin=table["ANGBIN"].astype(np.int64),
+            theta_min=theta_min,
+            theta_max=theta_max,
+            w=floats(table["VALUE"]),
+            pairs=floats(table["NPAIRS"]),
+            covariance=floats(hdus[covariance].data),
+            covariance_method=unescape(hdu.header["COVMETH"]),
+            patches=hdu.header["NPATCH"],
+            random_share=floats(table["RANDOM_SHARE"]) if "RANDOM_SHARE" in labels else None,
+            rough=np.array(table["ROUGH"], dtype=bool) if "ROUGH" in labels else None,
+            influence=floats(table["INFLUENCE"]) if "INFLUENCE" in labels else None,
+        )
+
+    rows = read_rows("wtheta", "COVMAT")
+    if rows and "JACKKNIFE_COVMAT" in hdus:
+        matrix, cards = floats(hdus["JACKKNIFE_COVMAT"].data), hdus["JACKKNIFE_COVMAT"].header
+        jackknife = Jackknife(matrix, unescape(cards["COVMETH"]), cards["NPATCH"])
+        rows = replace(rows, jackknife=jackknife)
+    elif rows and "ANALYTIC_COVMAT" in hdus:
+        # Format 1 had the jackknife in COVMAT, and NaN where the analytic covariance fails.
+        analytic = floats(hdus["ANALYTIC_COVMAT"].data)
+        rows = rows.with_analytic(analytic, np.isnan(np.diag(analytic)))
+    return {
+        "wtheta": rows,
+        "cross_slices": read_rows("CROSS_SLICES", "CROSS_COVMAT"),
+        "cross_covariance": floats(hdus["JOINT_COVMAT"].data) if "JOINT_COVMAT" in hdus else None,
+    }
+
+
+def _to_sacc(name: str, statistic: str, _: "Sacc", data: "DataSet") -> Points | None:
+    if (rows := getattr(data, name)) is None:
+        return None
+    tags = {key: getattr(rows, key) / ARCMIN for key in ("theta", "theta_min", "theta_max")}
+    tags["npair"] = rows.pairs
+    return Points(*pair_labels(data, rows, statistic), rows.w, rows.covariance, tags)
+
+
+def _from_sacc(name: str, data: "DataSet", edit: Edit) -> "DataSet":
+    rows: Correlations = replace(getattr(data, name).select(edit.keep), w=edit.value)
+    if edit.covariance is not None:
+        # A count of patches that was left as we wrote it says nothing of the new matrix.
+        patches = 0 if edit.patches == rows.patches else edit.patches
+        rows = replace(rows, covariance=edit.covariance, covariance_method="given", rough=None)
+        rows = replace(rows, patches=patches)
+    changes: dict[str, Any] = {name: rows if edit.keep.any() else None}
+    if data.cross_covariance is not None and name != "galaxy_wtheta":
+        between = data.cross_covariance.compress(edit.keep, axis=int(name == "cross_slices"))
+        changes["cross_covariance"] = between if between.size else None
+    return replace(data, **changes)
+
+
+def _storage(name: str, title: str, cure: str, sacc_type: str = "xi") -> Storage:
+    return Storage(title, cure, partial(_to_sacc, name, sacc_type), partial(_from_sacc, name))
+
+
+# The first rows of `galaxy_wtheta` are those of `wtheta`, and share their SACC points.
+STORAGE = {
+    "wtheta": _storage("wtheta", "w(theta)", "Make it with `clustercal measure`")._replace(
+        check=_check,
+        fits_fields=("wtheta", "cross_slices", "cross_covariance"),
+        to_fits=_to_fits,
+        from_fits=_from_fits,
+    ),
+    "galaxy_wtheta": _storage(
+        "galaxy_wtheta", "w(theta) of galaxies", "Measure again with a [galaxies] file"
+    ),
+    "cross_slices": _storage(
+        "cross_slices",
+        "w(theta) between slices",
+        "Measure again with [cross_slices] pairs = adjacent",
+        "xi_notFitted",
+    ),
+}

@@ -1,13 +1,27 @@
-"""xi(R, pi): the correlation in bins of transverse and line-of-sight separation."""
+"""xi(R, pi): the correlation in bins of transverse and line-of-sight separation.
 
-from dataclasses import dataclass, field
+This file has its record, `LineOfSight`, and how that is stored.
+"""
+
+from dataclasses import dataclass, field, replace
 from itertools import product
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from clustercal.arrays import FloatArray, IntArray
+from clustercal.arrays import (
+    FloatArray,
+    IntArray,
+)
 from clustercal.data.samples import FIDUCIAL_H0
+from clustercal.data.storage import MEASURE_AGAIN, Edit, Points, Storage, pair_labels
 from clustercal.errors import InputError
+
+if TYPE_CHECKING:
+    from sacc import Sacc
+
+    from clustercal.data import DataSet
+
 
 # Mpc/h. On N-body halos the model fails within this transverse separation.
 VALIDATED_R = 6.0
@@ -160,19 +174,6 @@ class LineOfSight:
         ends = np.array([self.rows.first, self.rows.second])
         return np.sum(ends >= len(self.redshifts.spec_fraction), axis=0)
 
-    def is_sound(self, n_samples: int, n_tracers: int) -> bool:
-        """Say whether the rows are whole, finite and of so many samples, and tracers in all."""
-        rows, columns = self.rows, list(vars(self.rows).values())
-        factors = list(vars(self.factors).values()) if self.factors else []
-        return bool(
-            all(np.shape(each) == rows.xi.shape for each in columns)
-            and all(np.isfinite(each).all() for each in columns + factors)
-            and np.all((rows.first >= 0) & (rows.first <= rows.second) & (rows.second < n_tracers))
-            and np.all((rows.r_min < rows.r_max) & (rows.pi_min < rows.pi_max))
-            and np.all(rows.shot_variance > 0)
-            and len(self.redshifts.spec_fraction) == n_samples
-        )
-
     def covariance_of(self, i: IntArray, j: IntArray) -> FloatArray:
         """Return the analytic covariance of rows `i` and `j`, which broadcast."""
         rows, parts = self.rows, self.analytic
@@ -198,3 +199,66 @@ class LineOfSight:
         """The standard deviation of each row."""
         every = np.arange(len(self.rows.xi))
         return np.sqrt(self.covariance_of(every, every))
+
+
+def _check(data: "DataSet", where: str) -> None:
+    if (measured := data.line_of_sight) is None:
+        return
+    rows, columns = measured.rows, list(vars(measured.rows).values())
+    factors = list(vars(measured.factors).values()) if measured.factors else []
+    is_sound = (
+        all(np.shape(each) == rows.xi.shape for each in columns)
+        and all(np.isfinite(each).all() for each in columns + factors)
+        and np.all((rows.first >= 0) & (rows.first <= rows.second))
+        and np.all(rows.second < len(data.tracers))
+        and np.all((rows.r_min < rows.r_max) & (rows.pi_min < rows.pi_max))
+        and np.all(rows.shot_variance > 0)
+        and len(measured.redshifts.spec_fraction) == len(data.samples)
+    )
+    if not is_sound:
+        raise InputError(
+            f"{where}: the rows of xi(R, pi) are damaged or of other samples. {MEASURE_AGAIN}"
+        )
+
+
+def _to_sacc(_: "Sacc", data: "DataSet") -> Points | None:
+    if (measured := data.line_of_sight) is None:
+        return None
+    rows = measured.rows
+    tags = {key: getattr(rows, key) for key in ("r_min", "r_max", "pi_min", "pi_max")}
+    tags["npair"] = rows.pairs
+    covariance = measured.covariance if measured.factors else np.diag(measured.jackknife_error**2)
+    return Points(*pair_labels(data, rows, "xiRPi"), rows.xi, covariance, tags)
+
+
+def _from_sacc(data: "DataSet", edit: Edit) -> "DataSet":
+    if edit.covariance is not None:
+        raise InputError(
+            "the covariance of xi(R, pi) has been edited, but fits build it from the factors in "
+            "the metadata. Restore it, or remove the points of xi(R, pi) to fit w(theta)."
+        )
+    measured, keep = data.require("line_of_sight"), edit.keep
+    columns = {name: each[keep] for name, each in vars(measured.rows).items()}
+    if own := measured.factors:
+        modes = own.modes[keep] if own.modes.size else own.modes
+        own = replace(own, xi=own.xi[keep], crowding=own.crowding[keep], modes=modes)
+        own = replace(own, cell=own.cell[:, keep])
+    measured = replace(
+        measured,
+        rows=replace(SeparationRows(**columns), xi=edit.value),
+        jackknife_error=measured.jackknife_error[keep],
+        factors=own,
+        realisations=None if measured.realisations is None else measured.realisations[:, keep],
+    )
+    return replace(data, line_of_sight=measured if keep.any() else None)
+
+
+STORAGE = {
+    "line_of_sight": Storage(
+        "xi(R, pi)",
+        "Measure again, without [line_of_sight] edges = none",
+        _to_sacc,
+        _from_sacc,
+        check=_check,
+    )
+}
