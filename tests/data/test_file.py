@@ -233,7 +233,7 @@ def _shrink_covariance(hdus):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda hdus: hdus[0].header.set("CLCALFMT", 3), "format 3.*Upgrade"),
+        (lambda hdus: hdus[0].header.set("CLCALFMT", 4), "format 4.*Upgrade"),
         (lambda hdus: hdus[0].header.remove("CLCALFMT"), "twopoint file that clustercal did not"),
         (_set("COVMAT", (2, 2), np.nan), "covariance is not finite in row 3"),
         (_set("ANALYTIC_COVMAT", np.s_[:2, :2], 0.01), "positive definite"),
