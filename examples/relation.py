@@ -11,7 +11,7 @@ and this in the values file, in place of [richness_mass]. A priors file takes th
     ln_amplitude = 3.0  4.0  5.5
     mass_slope = 0.4  0.75  1.3
     z_slope = -4.0  0.0  4.0
-    curvature = -0.04  0.0  0.1
+    curvature = -0.05  0.0  0.05
     scatter = 0.05  0.2  0.5
     scatter_slope = -0.3  0.0  0.3
 """
@@ -43,5 +43,6 @@ def curved(
     # All of the scatter is yours to give, so add that of counting the satellite galaxies.
     richness = np.exp(mean)
     poisson_variance = np.maximum(richness - 1, 0) / richness**2
-    intrinsic = scatter * np.exp(scatter_slope * x)
+    # The trend levels off, or else the countless small halos would scatter into the sample.
+    intrinsic = scatter * np.exp(scatter_slope * np.tanh(x))
     return mean, np.sqrt(intrinsic**2 + poisson_variance)

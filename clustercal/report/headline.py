@@ -15,7 +15,12 @@ from clustercal.report.results import BY_PRIOR, MAX_CHAINS, Result
 from clustercal.report.tables import signed, symbol, to_precision, with_error
 
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
-_SCATTERS = ("mass_richness--sigma", "richness_mass--scatter", "occupation--scatter")
+_SCATTERS = (
+    "mass_richness--sigma",
+    "richness_mass--scatter",
+    "occupation--scatter",
+    "richness_model--scatter",
+)
 # An observable above this is in Msun. A smaller one is in some power of ten of that.
 _IN_MSUN = 1e12
 

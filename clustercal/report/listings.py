@@ -61,7 +61,6 @@ _HALO_FITS = {
 _MASS_FUNCTIONS = {
     "tinker08": "Tinker et al. (2008)",
     "tinker10": "Tinker et al. (2010)",
-    "jenkins01": "Jenkins et al. (2001)",
 }
 _CORRECTIONS = {
     "hartlap": "Hartlap, Simon & Schneider (2007)",
@@ -303,8 +302,9 @@ def citations(results: Sequence[Result]) -> list[Item]:
         forward = posterior.model.relation == "richness_mass"
         if forward or has_power_law(posterior):
             works.append(_HALO_FITS.get(options.get("halo_bias", "tinker10"), "Your own halo bias"))
-        if forward and (fit := options.get("mass_function", "tinker08")) in _MASS_FUNCTIONS:
-            works.append(f"The mass function: {_MASS_FUNCTIONS[fit]}")
+        if forward:
+            fit = _MASS_FUNCTIONS.get(options.get("mass_function", "tinker08"), "your own")
+            works.append(f"The mass function: {fit}")
         if "lensing" in posterior.likelihoods:
             works.append("The lensing masses: the source named in their table")
         if result.chain.sampler in _SAMPLERS:

@@ -19,7 +19,12 @@ from clustercal.parts import Point
 from clustercal.report.results import CLUSTERING, Result
 
 # The parameter that scales all masses in each model, and a step in it of about 1 in ln M.
-_AMPLITUDES = {LN_A: 1.0, RICHNESS_MASS[0]: -0.7, OCCUPATION[0]: 0.43}
+_AMPLITUDES = {
+    LN_A.key: 1.0,
+    RICHNESS_MASS[0].key: -0.7,
+    OCCUPATION[0].key: 0.43,
+    "richness_model.ln_amplitude": -0.7,
+}
 _LN_MASS_SHIFTS = np.linspace(-2.5, 2.0, 46)
 
 
@@ -81,8 +86,8 @@ def _means(nodes: Sequence[Nodes]) -> FloatArray:
 def _with_other_masses(result: Result) -> Point | None:
     """Return a batch of points that differ from the posterior's mean by a factor on all masses."""
     population, (point, _) = result.posterior.model.population, result.posterior.at(result.centre)
-    for each, step in _AMPLITUDES.items():
-        if population and each in population.parameters:
+    for each in population.parameters if population else ():
+        if step := _AMPLITUDES.get(each.key):
             column = point.get(each) + step * _LN_MASS_SHIFTS[:, np.newaxis]
             return point._replace(values={**point.values, each.key: column})
     return None

@@ -34,6 +34,7 @@ _RELATIONS = (
     ("mass_richness--ln_a", "mass_richness--alpha", "mass_richness--beta"),
     ("richness_mass--ln_richness", "richness_mass--mass_slope", "richness_mass--z_slope"),
     ("occupation--log10_m1", "occupation--alpha", "occupation--z_slope"),
+    ("richness_model--ln_amplitude", "richness_model--mass_slope", "richness_model--z_slope"),
 )
 AT_EDGE = "against its prior's edge"
 BY_PRIOR = "set by its prior"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from clustercal.data import DataSet, Sample
 from clustercal.parameters import PARAMETERS
+from clustercal.plugins import OWN_PARAMETERS
 from clustercal.report.latex import to_latex
 
 CODE_NAME = "Name"
@@ -64,6 +65,8 @@ def symbol(name: str) -> str:
         return f"{symbol(f'{own[1]}--{own[3]}')} ({own[2]})"
     if free := re.fullmatch(r"cluster_bias--b_(\w+)", name):
         return f"b({free[1].replace('_', ', ')})"
+    if declared := OWN_PARAMETERS.get(name.replace("--", ".")):
+        return declared.symbol
     return _SYMBOLS.get(name, name.rpartition("--")[2])
 
 

@@ -15,7 +15,14 @@ from clustercal.report.page import Finding, Plot
 from clustercal.report.tables import signed, symbol, to_precision
 from clustercal.studies.study import Json, Study
 
-_MODELS = ("mass_richness", "richness_mass", "occupation", "bias_richness", "cluster_bias")
+_MODELS = (
+    "mass_richness",
+    "richness_mass",
+    "occupation",
+    "richness_model",
+    "bias_richness",
+    "cluster_bias",
+)
 _SCATTERS = ("--sigma", "--skewness", "--boost_variance", "--scatter")
 
 
