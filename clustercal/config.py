@@ -5,11 +5,11 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, make_dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
 from clustercal.errors import InputError, suggest
 
@@ -29,6 +29,23 @@ _CURES = {
     "too_long": "give {length} values, separated by spaces.",
     "literal_error": "not a known choice. {choices}",
 }
+
+
+@dataclass(frozen=True)
+class Between:
+    """The range of a key's values, ends included, as in ``Annotated[float, Between(0, 1)]``."""
+
+    low: float
+    high: float
+
+
+def optional_numbers(ranges: Mapping[str, tuple[float, float]], *bases: type) -> type[Any]:
+    """Return a section with the keys of `bases`, and one number for each of these ranges.
+
+    A number that the config leaves out is None.
+    """
+    keys = [(key, Annotated[float | None, Between(*ends)], None) for key, ends in ranges.items()]
+    return make_dataclass("Numbers", keys, bases=bases, frozen=True)
 
 
 @dataclass(frozen=True)
@@ -62,9 +79,8 @@ class Config:
     def section(self, name: str, kind: type[Section]) -> Section:
         """Build the dataclass `kind` from a section, converting by its fields' annotations.
 
-        These may be bool, int, float, str, Path or a Literal, with any limits that pydantic
-        takes in ``Annotated``; a tuple of one of them; or a union. A key that is absent or empty
-        takes its field's default.
+        These may be bool, int, float, str, Path or a Literal; a tuple of one of them; or a union.
+        ``Annotated`` may add a `Between`. A key that is absent or empty takes its field's default.
         """
         given = self.sections.get(name, {})
         known = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
@@ -79,6 +95,7 @@ class Config:
                     values[key] = _convert(text, hints[key])
                 except ValueError as error:
                     raise InputError(f"{self.name}: [{name}] {key} = {text}: {error}") from None
+                _require_in_range(values[key], hints[key], f"{self.name}: [{name}] {key}")
         for key, field in known.items():
             if key not in values and field.default is field.default_factory is MISSING:
                 raise InputError(f"{self.name}: [{name}] {key} is missing. Set it.")
@@ -150,6 +167,16 @@ def _convert(text: str, kind: Any) -> Any:
         raise ValueError(
             cure.format(**fault, length=len(get_args(sequence)), choices=choices)
         ) from None
+
+
+def _require_in_range(value: Any, kind: Any, key: str) -> None:
+    numbers = value if isinstance(value, tuple) else (value,)
+    for limits in (part for part in _parts(kind) if isinstance(part, Between)):
+        if not all(limits.low <= each <= limits.high for each in numbers):
+            raise InputError(
+                f"{key} = {' '.join(f'{each:g}' for each in numbers)}. "
+                f"Give a value from {limits.low:g} to {limits.high:g}."
+            )
 
 
 def _parts(kind: Any) -> list[Any]:

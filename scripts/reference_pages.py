@@ -6,7 +6,6 @@ A config key's meaning is the string under its field, as Sphinx reads attributes
 import ast
 import inspect
 import re
-from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from functools import cached_property
 from itertools import pairwise
@@ -103,11 +102,6 @@ def _section(name: str, kind: type) -> str:
     return f"## [{name}]\n\n{about}{table('key, default, meaning', rows)}"
 
 
-def _forecast_section(name: str, keys: Mapping[str, Any]) -> str:
-    rows = [_key_row(key, each.default, each.meaning) for key, each in keys.items()]
-    return f"## [{name}]\n\n{table('key, default, meaning', rows)}"
-
-
 def _documented(name: str, thing: Any, level: str) -> str:
     call = ""
     if inspect.isfunction(thing):
@@ -142,7 +136,7 @@ def pages() -> dict[str, str]:
         "forecast_config.md": page(
             "The forecast config",
             _FORECAST,
-            *(_forecast_section(*s) for s in forecast.SECTIONS.items()),
+            *(_section(*s) for s in forecast.SECTIONS.items()),
         ),
         "python_reference.md": page(
             "Python reference",

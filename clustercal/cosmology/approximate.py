@@ -3,30 +3,30 @@
 The linear spectrum is good to several percent. `emulator` learns CAMB's ratio to it.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
-from numpy.polynomial import chebyshev
+from numpy.polynomial import chebyshev, legendre
 
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import HUBBLE_DISTANCE, Cosmology
 
 PIVOT_WAVENUMBER = 0.05  # 1 / Mpc
-# Wavenumbers for integrals of the spectrum, in 1 / Mpc.
+# Wavenumbers in 1 / Mpc for integrals of the spectrum, and their step in ln k.
 FINE_STEP = 0.02
 FINE_K = np.exp(np.arange(np.log(1e-3), np.log(1e3), FINE_STEP))
-_LINEAR_BELOW = 0.005  # h / Mpc, as in CAMB
-_CMB_TEMPERATURE = 2.7255 / 2.7
-_FIRST_LN_A = -6.0
-_GROWTH_DEGREE = 24
-_EARLY = np.array([5.0, 50.0, 1000.0])
-_SO_FAR = (np.arange(12) + 0.5) / 12  # Scale factors, over that at which an integral ends.
+_LINEAR_BELOW = 0.005  # h / Mpc. As in CAMB, Halofit leaves smaller wavenumbers alone.
+_CMB_TEMPERATURE = 2.7255 / 2.7  # in units of 2.7 K, as Eisenstein & Hu (1998) have it
+_TERMS_PER_E_FOLD = 4  # of the Chebyshev series for the growth factor, in ln a
+_EARLY_REDSHIFTS = np.array([5.0, 50.0, 1000.0])
+_MIDPOINTS = (np.arange(12) + 0.5) / 12  # of the steps in a / a_drag, for the sound horizon
+_NODES, _WEIGHTS = legendre.leggauss(16)  # for the integral that gives a distance
 _RADIATION = 4.18e-5  # Omega h^2 of photons and three massless neutrinos
 
 
 def dark_energy_density(cosmology: Cosmology, z: FloatArray) -> FloatArray:
-    """Return that of w + wa (1 - a), over today's critical density."""
+    """Return the density of dark energy with w(a) = w + wa (1 - a), over today's critical one."""
     c, x = cosmology, 1 + z
     return (1 - c.omega_m) * x ** (3 * (1 + c.w + c.wa)) * np.exp(-3 * c.wa * z / x)
 
@@ -36,46 +36,77 @@ def squared_expansion(cosmology: Cosmology, z: FloatArray) -> FloatArray:
     return cosmology.omega_m * (1 + z) ** 3 + dark_energy_density(cosmology, z)
 
 
+def hubble_rate(cosmology: Cosmology, z: FloatArray) -> FloatArray:
+    """Return H(z) / c in 1 / Mpc, without radiation."""
+    return cosmology.h0 / HUBBLE_DISTANCE * np.sqrt(squared_expansion(cosmology, z))
+
+
+def comoving_distance(cosmology: Cosmology, z: FloatArray) -> FloatArray:
+    """Return the integral of c dz / H from 0 to each redshift, in Mpc."""
+    return z / 2 * (1 / hubble_rate(cosmology, np.outer(z, (_NODES + 1) / 2)) @ _WEIGHTS)
+
+
 def early_dark_energy(cosmology: Cosmology) -> FloatArray:
-    """Return its share of the density at three early times, on the last axis.
+    """Return dark energy's share of the density at three early times, on the last axis.
 
     These rise steeply as w + wa nears 0, and the spectrum is smooth in them but not in w and wa.
     """
-    return dark_energy_density(cosmology, _EARLY) / squared_expansion(cosmology, _EARLY)
+    return dark_energy_density(cosmology, _EARLY_REDSHIFTS) / squared_expansion(
+        cosmology, _EARLY_REDSHIFTS
+    )
 
 
 @cache
-def _collocation() -> tuple[FloatArray, list[FloatArray]]:
+def _collocation(first_ln_a: int) -> tuple[FloatArray, list[FloatArray]]:
     """Return redshifts, and the Chebyshev polynomials there with two derivatives by ln a."""
-    x, basis = -np.cos(np.linspace(0, np.pi, _GROWTH_DEGREE + 1)), np.eye(_GROWTH_DEGREE + 1)
-    slopes = [chebyshev.chebder(basis, order, -2 / _FIRST_LN_A) for order in range(3)]
+    degree = -_TERMS_PER_E_FOLD * first_ln_a
+    x, basis = -np.cos(np.linspace(0, np.pi, degree + 1)), np.eye(degree + 1)
+    slopes = [chebyshev.chebder(basis, order, -2 / first_ln_a) for order in range(3)]
     values = [np.asarray(chebyshev.chebval(x, each), float).T for each in slopes]
-    return np.expm1(_FIRST_LN_A * (x - 1) / 2), values
+    return np.expm1(first_ln_a * (x - 1) / 2), values
 
 
-def growth_factor(cosmology: Cosmology, z: FloatArray) -> FloatArray:
+def growth_factor(cosmology: Cosmology, z: FloatArray, first_ln_a: int = -6) -> FloatArray:
     """Return D, which equals a in the matter era, as if all matter were cold.
+
+    Dark energy is neglected before `first_ln_a`. The default is soon after recombination. With
+    -14, D is within 2e-7 of the exact solution for any constant w from -2.5 to -0.4.
 
     Notes
     -----
     Linder & Jenkins (2003), Eq. 11, for g = D / a as a function of ln a:
     g'' + (5 - 3 w Omega_de) g' / 2 + 3 (1 - w) Omega_de g / 2 = 0.
     """
-    at, (value, slope, bend) = _collocation()
+    series = _growth_series(
+        Cosmology(cosmology.omega_m, w=cosmology.w, wa=cosmology.wa), first_ln_a
+    )
+    # T_n(cos t) = cos(n t), which is faster than NumPy's loop over the terms.
+    angle = np.arccos(1 + 2 * np.log1p(z) / first_ln_a)
+    return np.cos(np.multiply.outer(angle, np.arange(len(series)))) @ series / (1 + z)
+
+
+@lru_cache(maxsize=16)
+def _growth_series(cosmology: Cosmology, first_ln_a: int) -> FloatArray:
+    """Return the Chebyshev coefficients of g, which starts at 1 with no slope."""
+    at, (value, slope, curvature) = _collocation(first_ln_a)
     w = (cosmology.w + cosmology.wa * at / (1 + at))[:, np.newaxis]
-    share = (dark_energy_density(cosmology, at) / squared_expansion(cosmology, at))[:, np.newaxis]
-    equations = bend + (2.5 - 1.5 * w * share) * slope + 1.5 * (1 - w) * share * value
+    omega_de = (dark_energy_density(cosmology, at) / squared_expansion(cosmology, at))[
+        :, np.newaxis
+    ]
+    equations = curvature + (2.5 - 1.5 * w * omega_de) * slope + 1.5 * (1 - w) * omega_de * value
     equations[0], equations[-1] = value[0], slope[0]
-    series = np.linalg.solve(equations, np.eye(len(at))[0])
-    return chebyshev.chebval(1 + 2 * np.log1p(z) / _FIRST_LN_A, series) / (1 + z)
+    return np.linalg.solve(equations, np.eye(len(at))[0])
 
 
 def sound_horizon(cosmology: Cosmology) -> float:
-    """Return that at the drag epoch in Mpc: Aubourg et al. (2015), Eq. 17, without neutrinos.
+    """Return the sound horizon at the drag epoch, in Mpc.
 
+    Notes
+    -----
+    Aubourg et al. (2015), Eq. 17, without massive neutrinos.
     Any early dark energy shortens it, by the mean of its effect on 1 / H along the sound's path.
     """
-    c, h2, a = cosmology, cosmology.h0**2, _SO_FAR / 1060
+    c, h2, a = cosmology, cosmology.h0**2, _MIDPOINTS / 1060
     cold, baryons = (c.omega_m - c.omega_nu) * h2, c.omega_b * h2
     usual = 56.067 / (cold**0.2436 * baryons**0.128876 * (1 + (c.nnu - 3.046) / 30.6))
     density = c.omega_m / a**3 + _RADIATION / h2 / a**4

@@ -7,7 +7,8 @@ import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
 
 from clustercal.arrays import FloatArray
-from clustercal.cosmology.universe import HUBBLE_DISTANCE, Cosmology, Universe
+from clustercal.cosmology.approximate import hubble_rate
+from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.errors import InputError
 from clustercal.parameters import COSMOLOGY_SECTION
 
@@ -151,9 +152,8 @@ def require_consistent(
     z, k_h = total.z, total.k / total.h0
     # Radiation, and neutrinos that are still fast, count for under 1e-3 here.
     near = z <= (min(2.0, total.z_power[-1]) if "w" in stated else 0)
-    w, wa, x = stated.get("w", -1.0), stated.get("wa", 0.0), 1 + z[near]
-    dark_energy = (1 - total.omega_m) * x ** (3 * (1 + w + wa)) * np.exp(-3 * wa * (1 - 1 / x))
-    hubble = total.h0 / HUBBLE_DISTANCE * np.sqrt(total.omega_m * x**3 + dark_energy)
+    cosmology = Cosmology(total.omega_m, total.h0, w=stated.get("w", -1), wa=stated.get("wa", 0))
+    hubble = hubble_rate(cosmology, z[near])
     _require_same("distances/h and that of h0, omega_m, w and wa", total.hubble[near], hubble, 2e-3)
 
     near = z <= total.z_power[-1]

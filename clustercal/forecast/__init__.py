@@ -7,10 +7,9 @@ from typing import Any
 
 from clustercal.errors import InputError
 from clustercal.files import Outputs, write_text
-from clustercal.forecast.analysis import Forecast, forecast
+from clustercal.forecast.analysis import Forecast, forecast, format_table, summarise
 from clustercal.forecast.model import CountsModel
 from clustercal.forecast.settings import read_forecast
-from clustercal.forecast.summary import format_table, summarise
 from clustercal.version import VERSION
 
 __all__ = ["CountsModel", "Forecast", "forecast", "read_forecast", "run"]
@@ -55,10 +54,10 @@ def run(
 
     settings = read_forecast(survey or "", cosmology, scatter, r, overrides)
     if wtheta:
-        from clustercal.forecast import calibration, calibration_summary
+        from clustercal.forecast import calibration
 
-        summary = calibration_summary.summarise(calibration.forecast_calibration(*settings))
-        _deliver(summary, calibration_summary.format_table(summary), as_json, output)
+        summary = calibration.summarise(calibration.forecast_calibration(*settings))
+        _deliver(summary, calibration.format_table(summary), as_json, output)
         return
 
     result = forecast(CountsModel(*settings))
@@ -80,7 +79,7 @@ def _deliver(
             write_text(new / f"{probe}.json", text)
             write_text(new / f"{probe}.txt", table)
             if drawn:
-                from clustercal.forecast.figures import save_survey_figure
+                from clustercal.forecast.paper import save_survey_figure
 
                 save_survey_figure(drawn, new / "dark_energy")
     print(text if as_json else table, end="")

@@ -1,27 +1,196 @@
-"""A survey's counts in cells as a function of the parameters, and their derivatives."""
+"""The model of a planned survey's counts in cells (Wu, Rozo & Wechsler 2008)."""
 
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 
 import numpy as np
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import Arrays, FloatArray
+from clustercal.cache import cached_arrays
+from clustercal.cosmology.approximate import (
+    PIVOT_WAVENUMBER,
+    comoving_distance,
+    growth_factor,
+    hubble_rate,
+)
+from clustercal.cosmology.camb import camb_universe, stored_universe
 from clustercal.cosmology.prior_box import progress
-from clustercal.forecast.fiducial import LN_MASS, SHAPE_STEP, Fiducial
-from clustercal.forecast.nearby import nearby_halos
-from clustercal.forecast.survey import Survey, Values
+from clustercal.cosmology.universe import CRITICAL_DENSITY, Universe
+from clustercal.forecast.settings import Fiducial, Survey, Values
+from clustercal.halos.bias import HALO_BIAS_MODELS, UniversalBias
+from clustercal.halos.variance import log_collapse_mass, mass_variance, sigma_8
 from clustercal.optimise import slopes
 from clustercal.selection.assembly_bias import excess_selection
 from clustercal.selection.binning import HaloBins, bin_halos, bin_sum, masses_for, redshift_rule
 from clustercal.selection.richness import LogNormal
-from clustercal.selection.richness_mass import Halos, halos_from
-from clustercal.statistics.cells.prediction import sample_covariance, shot_noise
+from clustercal.selection.richness_mass import Halos, halo_arrays, halos_from
+from clustercal.statistics.cells.prediction import cylinder_variance, sample_covariance, shot_noise
+
+# --------------------------------------------------------------------------------------------------
+# The halos and cells of a planned survey, in cosmologies near its fiducial one.
+
+# The parameters that change the shape of P(k), and the step in each between runs of CAMB.
+SHAPE = ("n_s", "ln_omega_b_h2", "ln_omega_m_h2")
+SHAPE_STEP = 0.02
+# ln(M200m / Msun). It starts below the collapse mass M*, which is tiny at high redshift.
+LN_MASS = np.arange(8.0, 38.0, 0.025)
+WAVENUMBERS = np.geomspace(1e-6, 100.0, 1500)  # 1 / Mpc, for the variance of matter in a cell
+_FIRST_LN_A = -14  # Growth is followed from so early that dark energy is negligible for any w.
+_SIZE_STEP = 0.05  # in ln of a cell's radius or length
+# Where every parameter takes runs of CAMB, these need longer steps to rise above its noise.
+_CAMB_STEPS = {"omega_de": 0.01, "w": 0.05, "wa": 0.1}
+
+
+def _run_camb(fiducial: Fiducial, step: float) -> Arrays:
+    z_max = 0.1
+    centre = camb_universe(fiducial.cosmology(), z_max)
+    universes = [centre] + [
+        replace(centre, linear=centre.linear * (centre.k / PIVOT_WAVENUMBER) ** tilt)
+        for tilt in (step, -step)
+    ]
+    moved = [fiducial.moved(name, change) for name in SHAPE[1:] for change in (step, -step)]
+    universes += [camb_universe(moved[i].cosmology(), z_max) for i in progress(range(4), "CAMB")]
+    return {
+        "ln_sigma": np.log([mass_variance(each).sigma(LN_MASS, 0.0) for each in universes]),
+        "slope": np.array([mass_variance(each).slope(LN_MASS, 0.0) for each in universes]),
+        "power": np.vstack([each.power(WAVENUMBERS, np.zeros(1)) for each in universes]),
+        "sigma_8": np.array(sigma_8(centre)),
+    }
+
+
+@lru_cache(maxsize=16)
+def camb_spectra(fiducial: Fiducial, step: float = SHAPE_STEP) -> Arrays:
+    """Return today's ``ln_sigma`` and ``slope`` on `LN_MASS`, and ``power`` on `WAVENUMBERS`.
+
+    Row 0 is the fiducial model. Then come steps up and down in each parameter of `SHAPE`.
+    """
+    inputs = (fiducial, fiducial.cosmology(), step, LN_MASS, WAVENUMBERS)
+    return cached_arrays("forecast", inputs, lambda: _run_camb(fiducial, step))
+
+
+def _along_axes(rows: FloatArray, offsets: FloatArray) -> FloatArray:
+    """Interpolate by a parabola along each axis, given the centre and each step up and down.
+
+    `offsets`, in steps, is indexed [axis, column] and broadcasts against the rows.
+    """
+    up, down = rows[1::2] - rows[0], rows[2::2] - rows[0]
+    return rows[0] + np.sum(offsets * (up - down) + offsets**2 * (up + down), axis=0) / 2
+
+
+def _cylinders(survey: Survey, distance: Callable[[FloatArray], FloatArray]) -> FloatArray:
+    """Return the radius and the length of each slice's cell."""
+    radius = distance(survey.z_middle) * np.sqrt(survey.cell_area / np.pi)
+    return np.array([radius, np.diff(distance(survey.z_edges))])
+
+
+class ScaledByGrowth:
+    """The halos of nearby cosmologies, where sigma(M, z) = sigma(M) D(z) and it sets the bias.
+
+    That holds without massive neutrinos. Dark energy then changes only the growth factor D and the
+    distances, so five runs of CAMB give the whole neighbourhood of the fiducial cosmology.
+    """
+
+    def __init__(
+        self, survey: Survey, fiducial: Fiducial, z: FloatArray, step: float, bias: UniversalBias
+    ) -> None:
+        self.survey, self.fiducial, self.z, self.step, self.bias = survey, fiducial, z, step, bias
+        self.spectra = camb_spectra(fiducial, step)
+        self.sigma_8 = float(self.spectra["sigma_8"])
+        self.growth_today = growth_factor(fiducial.cosmology(), np.zeros(1), _FIRST_LN_A)
+        # The cells' variance today, stepped in the spectrum's shape, in radius and in length.
+        self.sizes = _cylinders(survey, partial(comoving_distance, fiducial.cosmology()))
+        power = self.spectra["power"]
+        stretches = np.exp(_SIZE_STEP * np.array([[1, 0], [-1, 0], [0, 1], [0, -1]]))
+        cases = [(row, *self.sizes) for row in power]
+        cases += [(power[0], *(self.sizes * each[:, np.newaxis])) for each in stretches]
+        self.ln_variance = np.log([cylinder_variance(WAVENUMBERS, *case) for case in cases])
+
+    def arrays(self, model: Fiducial, masses: slice) -> Arrays:
+        """Return `halo_arrays` on some of `LN_MASS`, with ln M* and the cells' variance."""
+        z, centre, middle = self.z, self.fiducial, self.survey.z_middle
+        cosmology = model.cosmology()
+        distance = partial(comoving_distance, cosmology)
+        shape = np.array([[getattr(model, n) - getattr(centre, n)] for n in SHAPE]) / self.step
+        stretch = np.log(_cylinders(self.survey, distance) / self.sizes) / _SIZE_STEP
+        # The amplitude of fluctuations over the fiducial one today: at the nodes, and mid-slice.
+        scale = np.exp(model.ln_delta_zeta - centre.ln_delta_zeta) / self.growth_today
+        amplitude = scale * growth_factor(cosmology, np.append(z, middle), _FIRST_LN_A)
+        at_nodes, in_cells = np.split(amplitude, [len(z)])
+        sigma_today = np.exp(_along_axes(self.spectra["ln_sigma"], shape))
+        sigma = np.outer(at_nodes, sigma_today[masses])
+        ln_variance = _along_axes(self.ln_variance, np.vstack([shape + 0 * middle, stretch]))
+        volume = distance(z) ** 2 / hubble_rate(cosmology, z)  # per steradian and unit redshift
+        mean_density = CRITICAL_DENSITY * np.exp(model.ln_omega_m_h2)
+        return {
+            "sigma": sigma,
+            "slope": _along_axes(self.spectra["slope"][:, masses], shape) + 0 * sigma,
+            "background": np.append(volume, [mean_density, model.h0]),
+            "bias": self.bias.of_sigma(sigma),
+            "ln_collapse_mass": log_collapse_mass(LN_MASS, sigma_today, at_nodes),
+            "variance": np.exp(ln_variance) * in_cells**2,
+        }
+
+
+class SteppedCamb:
+    """Any cosmology and halo bias: the model's own tables, a step each way in each parameter."""
+
+    def __init__(self, survey: Survey, fiducial: Fiducial, z: FloatArray, step: float) -> None:
+        self.survey, self.fiducial, self.z = survey, fiducial, z
+        self.steps = dict.fromkeys(fiducial.values, step) | _CAMB_STEPS
+        self.steps["mnu"] = min(0.03, (fiducial.mnu or 0) / 2)
+        self.sigma_8 = sigma_8(self._universe(fiducial))
+        self._exact = lru_cache(maxsize=None)(self._tabulate)
+
+    def _universe(self, model: Fiducial) -> Universe:
+        return stored_universe(model.cosmology(), np.ceil(self.survey.z_edges[-1]))
+
+    def _tabulate(self, model: Fiducial, first_mass: int | None) -> Arrays:
+        universe, survey, coarse = self._universe(model), self.survey, LN_MASS[::4]
+        bias = HALO_BIAS_MODELS[survey.halo_bias]
+        sigma = mass_variance(universe).sigma(coarse, self.z[:, np.newaxis])
+        sizes = _cylinders(survey, universe.distance).T[..., np.newaxis]
+        cases = zip(universe.power(WAVENUMBERS, survey.z_middle), sizes, strict=True)
+        return halo_arrays(universe, self.z, LN_MASS[first_mass:], bias) | {
+            "ln_collapse_mass": np.array([log_collapse_mass(coarse, row) for row in sigma]),
+            "variance": np.hstack([cylinder_variance(WAVENUMBERS, p, *size) for p, size in cases]),
+        }
+
+    def arrays(self, model: Fiducial, masses: slice) -> Arrays:
+        """Return `halo_arrays` on some of `LN_MASS`, with ln M* and the cells' variance."""
+        centre = self._exact(self.fiducial, masses.start)
+        found = dict(centre)
+        for name, value in self.fiducial.values.items():
+            step = self.steps[name]
+            if offset := (getattr(model, name) - value) / step:
+                ends = [
+                    self._exact(self.fiducial.moved(name, s), masses.start) for s in (step, -step)
+                ]
+                for key, middle in centre.items():
+                    rows = np.log([each[key] / middle for each in (centre, *ends)])
+                    found[key] = found[key] * np.exp(_along_axes(rows, np.array(offset)))
+        return found
+
+
+def nearby_halos(
+    survey: Survey, fiducial: Fiducial, z: FloatArray, step: float
+) -> ScaledByGrowth | SteppedCamb:
+    """Return the halos at the redshifts `z`: scaled by growth where that holds, else from CAMB."""
+    bias = HALO_BIAS_MODELS[survey.halo_bias]
+    if isinstance(bias, UniversalBias) and fiducial.wa is fiducial.mnu is None:
+        return ScaledByGrowth(survey, fiducial, z, step, bias)
+    return SteppedCamb(survey, fiducial, z, step)
+
+
+# --------------------------------------------------------------------------------------------------
+# A survey's counts in cells as a function of the parameters, and their derivatives.
 
 # The narrowest scatter that the grid in mass resolves.
 _SMALLEST_SCATTER = 0.02
+# The direct fit keeps within these, where the growth and the distances are well behaved.
 _LIMITS = {"omega_de": (0.01, 0.99), "w": (-5.0, -0.1)}
-_STEP = 1e-3
-_SEVEN_SIGMA = 1.28e-12
+_STEP = 1e-3  # in each parameter, for derivatives
+_SEVEN_SIGMA = 1.28e-12  # Halos with a smaller chance of reaching the lowest bin are left out.
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.prior_box import progress
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.errors import InputError
-from clustercal.forecast.summary import page, table_lines
+from clustercal.forecast.analysis import page, table_lines
 from clustercal.halos.variance import sigma_8
 from clustercal.host.pipeline import load_pipeline
 from clustercal.inference.fisher import derived_errors

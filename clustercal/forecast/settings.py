@@ -1,122 +1,258 @@
-"""The ini files of surveys and cosmologies."""
+"""A planned survey and its cosmology, and the ini files that describe them."""
 
-import runpy
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import MISSING, field, make_dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE, FloatArray
-from clustercal.config import Config, read_config
+from clustercal.config import Between, Config, optional_numbers, read_config
+from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError, choose, suggest
-from clustercal.forecast.fiducial import Fiducial
-from clustercal.forecast.survey import OBSERVED_MASS, SCATTER_RANGE, Survey
 from clustercal.halos.bias import HALO_BIAS_MODELS
-from clustercal.halos.mass_function import MASS_FUNCTIONS
-from clustercal.parameters import MNU, N_S, WA, W
+from clustercal.halos.mass_function import MASS_FUNCTIONS, HaloTable, Multiplicity
+from clustercal.parameters import MNU, N_S, WA, Parameter, W
+from clustercal.plugins import resolve
 from clustercal.selection.assembly_bias import SECONDARY_BIASES, SecondarySeries, secondary_series
-from clustercal.selection.richness import RICHNESS_MODELS, RichnessModel
+from clustercal.selection.richness import (
+    RICHNESS_MODELS,
+    Observable,
+    ObservedMassModel,
+    RichnessModel,
+    log_observed_mass,
+)
 from clustercal.selection.richness_mass import ForwardOptions
+
+# --------------------------------------------------------------------------------------------------
+# A planned survey, and the observables by which it may bin its clusters.
+
+Values = Mapping[str, float]
+# Of ln M_obs at fixed mass. The grid in mass does not resolve a narrower scatter.
+SCATTER_RANGE = (0.025, 1.5)
+_LIMITS = {"ln_m_bias": (-2.0, 2.0), "scatter": SCATTER_RANGE}
+# The paper's observable: a mass with a log-normal error, in the form of a richness model.
+OBSERVED_MASS = RichnessModel(
+    tuple(
+        Parameter("observed_mass", name, name, "", default, _LIMITS.get(name, (-3, 3)), "")
+        for name, default in vars(ObservedMassModel()).items()
+    ),
+    lambda table, *values: log_observed_mass(table, ObservedMassModel(*values)),
+)
+
+
+@dataclass(frozen=True)
+class Fiducial:
+    """A `Cosmology`, in the parameters on which Wu, Rozo & Wechsler (2008) put their priors.
+
+    These are the six of their Table 2. `ln_delta_zeta` is ln(A_s) / 2. `wa` and `mnu` are None
+    unless they are given, and are then no parameters of the forecast.
+    """
+
+    omega_de: float
+    w: float
+    ln_delta_zeta: float
+    n_s: float
+    ln_omega_b_h2: float
+    ln_omega_m_h2: float
+    wa: float | None = None
+    mnu: float | None = None
+
+    @property
+    def h0(self) -> float:
+        """The Hubble constant over 100 km/s/Mpc."""
+        return float(np.sqrt(np.exp(self.ln_omega_m_h2) / (1 - self.omega_de)))
+
+    @property
+    def values(self) -> dict[str, float]:
+        """The parameters that are given."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def moved(self, name: str, change: float) -> "Fiducial":
+        """Return the model with a change added to one parameter."""
+        return replace(self, **{name: getattr(self, name) + change})
+
+    def cosmology(self) -> Cosmology:
+        """Return the same model in the parameters that the rest of the suite uses."""
+        return Cosmology(
+            omega_m=1 - self.omega_de,
+            h0=self.h0,
+            omega_b=float(np.exp(self.ln_omega_b_h2)) / self.h0**2,
+            n_s=self.n_s,
+            a_s=float(np.exp(2 * self.ln_delta_zeta)),
+            mnu=self.mnu or 0.0,
+            w=self.w,
+            wa=self.wa or 0.0,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """The cells and bins of a survey, and the true model of its clusters. Areas are steradians.
+
+    `values` are the observable's parameters, with any scatter squared and named `variance`, as in
+    Wu, Rozo & Wechsler (2008). `r` is its correlation with the secondary property. `priors` holds
+    Gaussian widths by parameter; a width of 0 fixes the parameter.
+    """
+
+    name: str
+    area: float
+    cell_area: float
+    z_edges: FloatArray
+    ln_edges: FloatArray
+    observable: RichnessModel
+    values: Values
+    variance: str
+    r: float
+    multiplicity: Multiplicity
+    halo_bias: str
+    secondary: SecondarySeries
+    priors: Values
+    wtheta: "PlannedWtheta | None"
+
+    @property
+    def cells(self) -> float:
+        """The number of cells in each slice."""
+        return self.area / self.cell_area
+
+    @property
+    def z_middle(self) -> FloatArray:
+        """The middle of each slice."""
+        return (self.z_edges[1:] + self.z_edges[:-1]) / 2
+
+    def distribution(self, table: HaloTable, values: Values) -> Observable:
+        """Return the observable's distribution on the nodes of a table."""
+        values = {**values, "scatter": np.sqrt(values.get(self.variance, 0.0))}
+        parameters, distribution = self.observable.parameters, self.observable.distribution
+        return distribution(table, *(values.get(each.name, each.default) for each in parameters))
+
+
+# --------------------------------------------------------------------------------------------------
+# The ini files of surveys and cosmologies.
 
 SURVEYS = Path(__file__).with_name("surveys")
 COSMOLOGIES = Path(__file__).with_name("cosmologies")
 DEFAULT_COSMOLOGY = "WMAP3"
+# Beyond these a forecast would take minutes.
 MOST_SLICES = 100
 MOST_BINS = 20
 
 
-class _Key(NamedTuple):
-    """A key of a config. A default of None leaves it out, and MISSING requires it."""
+@dataclass(frozen=True, kw_only=True)
+class Geometry:
+    """The section [survey]."""
 
-    meaning: str = ""
-    default: Any = MISSING
-    limits: tuple[float, float] = (-np.inf, np.inf)
-    kind: Any = float
+    area: Annotated[float, Between(1, 41253)]
+    """The survey's square degrees."""
+    cell_area: Annotated[float, Between(0.5, 1000)] = 10.0
+    """One cell's square degrees."""
+    z_min: Annotated[float, Between(0, 3)] = 0.0
+    """The lowest redshift."""
+    z_max: Annotated[float, Between(0.02, 3)]
+    """The highest redshift."""
+    delta_z: Annotated[float, Between(0.02, 1)] = 0.1
+    """The width of each of up to 100 slices."""
 
 
-_EDGES = tuple[float, ...]
-# Inside these ranges the quadratures hold, and a slip of units falls outside them.
-_SURVEY = {
-    "area": _Key("The survey's square degrees.", limits=(1, 41253)),
-    "cell_area": _Key("One cell's square degrees.", 10.0, (0.5, 1000)),
-    "z_min": _Key("The lowest redshift.", 0.0, (0, 3)),
-    "z_max": _Key("The highest redshift.", limits=(0.02, 3)),
-    "delta_z": _Key(f"The width of each of up to {MOST_SLICES} slices.", 0.1, (0.02, 1)),
-}
-_MASS_ERRORS = {
-    "ln_m_bias": "The offset of ln M_obs at fixed mass; 0 unless it is given.",
-    "bias_evolution": "Giving it makes the offset a power of 1 + z, with this free exponent.",
-    "scatter_evolution": "The same for the scatter.",
-}
-_OBSERVED_MASS = {
-    each.name: _Key(_MASS_ERRORS.get(each.name, ""), None, each.limits)
-    for each in OBSERVED_MASS.parameters
-} | {
-    "scatter": _Key("The scatter of ln M_obs at fixed mass.", limits=SCATTER_RANGE),
-    "log10_edges": _Key(
-        f"Edges of up to {MOST_BINS} bins in log10(M_obs h / Msun); the last may be `inf`.",
-        kind=_EDGES,
-    ),
-}
-_RICHNESS = {
-    "edges": _Key(f"Edges of up to {MOST_BINS} bins, from richness 3.", kind=_EDGES),
-    "model": _Key(
-        "Any `richness_model` of a fit. Its parameters are further keys here, with their usual "
-        "defaults. Remove or empty those of another model.",
-        ForwardOptions.richness_model,
-        kind=str,
-    ),
-}
-_COSMOLOGY = {
-    "omega_de": _Key("The density of dark energy, in flat space.", limits=(0.3, 0.92)),
-    "w": _Key("Its equation of state.", W.default, (-2.5, -0.4)),
-    "delta_zeta": _Key("The root of A_s at k = 0.05 / Mpc.", limits=(1e-5, 1e-4)),
-    "n_s": _Key("The spectral index.", limits=N_S.limits),
-    "omega_b_h2": _Key("The physical density of baryons.", limits=(0.005, 0.04)),
-    "omega_m_h2": _Key("The physical density of all matter.", limits=(0.05, 0.3)),
-    **{
-        each.name: _Key(f"{each.meaning}. Giving it makes it a free parameter.", None, each.limits)
-        for each in (WA, MNU)
-    },
-}
-_ASSEMBLY_BIAS = {
-    "r": _Key(
-        "The correlation of the intrinsic scatter with concentration; for other models than "
-        "`lognormal`, of the whole scatter.",
-        0.0,
-        (-1, 1),
-    ),
-    "function": _Key(
-        "Or `FILE.py:NAME`, which is run as Python: a function of the arrays c' and M / M* that "
-        "returns the relative bias.",
-        "wechsler06",
-        kind=str,
-    ),
-}
-_HALOS = {
-    "mass_function": _Key(
-        f"One of {', '.join(MASS_FUNCTIONS)}.", ForwardOptions.mass_function, kind=str
-    ),
-    "bias": _Key(f"One of {', '.join(HALO_BIAS_MODELS)}.", ForwardOptions.halo_bias, kind=str),
-}
-_WTHETA = {
-    "sigma_z": _Key("The photo-z error over 1 + z.", limits=(0, 0.1)),
-    "theta_max": _Key("The largest angle in arcmin: one, or one for each slice.", kind=_EDGES),
-    "theta_min": _Key("The smallest angle. Give this, `r_min` or neither.", (), kind=_EDGES),
-    "r_min": _Key("The smallest separation, in physical Mpc/h; by default 5.", None),
-    "n_theta": _Key("The number of angular bins.", 4, (1, 50), int),
-    "halo_bias_error": _Key("The fractional error of the halo bias.", 0.06, (0, 0.5)),
-}
+@dataclass(frozen=True, kw_only=True)
+class ObservedMass:
+    """The section [observed_mass]."""
+
+    ln_m_bias: Annotated[float, Between(-2, 2)] = 0.0
+    """The offset of ln M_obs at fixed mass."""
+    scatter: Annotated[float, Between(*SCATTER_RANGE)]
+    """The scatter of ln M_obs at fixed mass."""
+    bias_evolution: Annotated[float | None, Between(-3, 3)] = None
+    """Giving it makes the offset a power of 1 + z, with this free exponent."""
+    scatter_evolution: Annotated[float | None, Between(-3, 3)] = None
+    """The same for the scatter."""
+    log10_edges: tuple[float, ...]
+    """Edges of up to 20 bins in log10(M_obs h / Msun); the last may be `inf`."""
+
+
+@dataclass(frozen=True)
+class RichnessBins:
+    """The section [richness]."""
+
+    edges: tuple[float, ...]
+    """Edges of up to 20 bins, from richness 3."""
+    model: str = ForwardOptions.richness_model
+    """Any `richness_model` of a fit. Its parameters are further keys here, with their usual
+    defaults. Remove or empty those of another model."""
+
+
+@dataclass(frozen=True)
+class AssemblyBias:
+    """The section [assembly_bias]."""
+
+    r: Annotated[float, Between(-1, 1)] = 0.0
+    """The correlation of the intrinsic scatter with concentration; for other models than
+    `lognormal`, of the whole scatter."""
+    function: str = "wechsler06"
+    """Or `FILE.py:NAME`, which is run as Python: a function of the arrays c' and M / M* that
+    returns the relative bias."""
+
+
+@dataclass(frozen=True)
+class HaloFits:
+    """The section [halos]."""
+
+    mass_function: str = ForwardOptions.mass_function
+    """One of jenkins01, tinker08, tinker10."""
+    bias: str = ForwardOptions.halo_bias
+    """One of sheth01, tinker10, castro24."""
+
+
+@dataclass(frozen=True)
+class PlannedWtheta:
+    """The section [wtheta]."""
+
+    sigma_z: Annotated[float, Between(0, 0.1)]
+    """The photo-z error over 1 + z."""
+    theta_max: tuple[float, ...]
+    """The largest angle in arcmin: one, or one for each slice."""
+    theta_min: tuple[float, ...] = ()
+    """The smallest angle. Give this, `r_min` or neither."""
+    r_min: float | None = None
+    """The smallest separation, in physical Mpc/h; by default 5."""
+    n_theta: Annotated[int, Between(1, 50)] = 4
+    """The number of angular bins."""
+    halo_bias_error: Annotated[float, Between(0, 0.5)] = 0.06
+    """The fractional error of the halo bias."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaperCosmology:
+    """The section [cosmology]."""
+
+    omega_de: Annotated[float, Between(0.3, 0.92)]
+    """The density of dark energy, in flat space."""
+    w: Annotated[float, Between(-2.5, -0.4)] = W.default
+    """Its equation of state."""
+    delta_zeta: Annotated[float, Between(1e-5, 1e-4)]
+    """The root of A_s at k = 0.05 / Mpc."""
+    n_s: Annotated[float, Between(*N_S.limits)]
+    """The spectral index."""
+    omega_b_h2: Annotated[float, Between(0.005, 0.04)]
+    """The physical density of baryons."""
+    omega_m_h2: Annotated[float, Between(0.05, 0.3)]
+    """The physical density of all matter."""
+    wa: Annotated[float | None, Between(*WA.limits)] = None
+    """The slope of w with 1 - a. Giving it makes it a free parameter."""
+    mnu: Annotated[float | None, Between(*MNU.limits)] = None
+    """Mass of the one massive neutrino, in eV. Giving it makes it a free parameter."""
+
+
+# Inside the ranges of their keys the quadratures hold, and a slip of units falls outside them.
 SECTIONS = {
-    "survey": _SURVEY,
-    "observed_mass": _OBSERVED_MASS,
-    "richness": _RICHNESS,
-    "assembly_bias": _ASSEMBLY_BIAS,
-    "halos": _HALOS,
-    "wtheta": _WTHETA,
-    "cosmology": _COSMOLOGY,
+    "survey": Geometry,
+    "observed_mass": ObservedMass,
+    "richness": RichnessBins,
+    "assembly_bias": AssemblyBias,
+    "halos": HaloFits,
+    "wtheta": PlannedWtheta,
+    "cosmology": PaperCosmology,
 }
 
 
@@ -137,26 +273,19 @@ def _read(name: str, folder: Path, kind: str, overrides: Sequence[str]) -> Confi
     return Config(name.upper() if path.parent == folder else name, sections)
 
 
-def _section(config: Config, name: str, keys: Mapping[str, _Key]) -> dict[str, Any]:
-    """Return a section's values in the order of `keys`, without those that are left out."""
-    fields = [(key, each.kind, field(default=each.default)) for key, each in keys.items()]
-    values = vars(config.section(name, make_dataclass(name, fields, kw_only=True)))
-    for key, (_, _, (low, high), _) in keys.items():
-        if isinstance(value := values[key], int | float) and not low <= value <= high:
-            raise InputError(
-                f"{config.name}: [{name}] {key} = {value:g}. Give a value from {low:g} to {high:g}."
-            )
-    return {key: value for key, value in values.items() if value is not None}
+def _given(config: Config, name: str, kind: type) -> dict[str, Any]:
+    """Return a section's values, without the optional ones that are left out."""
+    return {key: x for key, x in vars(config.section(name, kind)).items() if x is not None}
 
 
-def _slices(config: Config, z_min: float, z_max: float, delta_z: float) -> FloatArray:
-    slices = (z_max - z_min) / delta_z
+def _slices(config: Config, geometry: Geometry) -> FloatArray:
+    slices = (geometry.z_max - geometry.z_min) / geometry.delta_z
     if abs(slices - round(slices)) > 1e-6 or not 1 <= round(slices) <= MOST_SLICES:
         raise InputError(
             f"{config.name}: [survey] z_min to z_max holds {slices:.4g} slices of delta_z. "
             f"Make that a whole number from 1 to {MOST_SLICES}."
         )
-    return np.linspace(z_min, z_max, round(slices) + 1)
+    return np.linspace(geometry.z_min, geometry.z_max, round(slices) + 1)
 
 
 def _edges(config: Config, key: str, given: Sequence[float], low: float, high: float) -> FloatArray:
@@ -176,21 +305,18 @@ def _observable(config: Config, z_max: float) -> tuple[RichnessModel, FloatArray
     if "richness" in config.sections:
         name = config.sections["richness"].get("model") or ForwardOptions.richness_model
         model = choose(RICHNESS_MODELS, name, f"{config.name}: [richness] model")
-        keys = {
-            each.name: _Key(each.meaning, each.default, each.limits) for each in model.parameters
-        }
+        ranges = {each.name: each.limits for each in model.parameters}
+        if "scatter" in ranges:
+            ranges["scatter"] = SCATTER_RANGE[0], ranges["scatter"][1]
         # An empty key is one of another model's, which -p has cleared.
         config.sections["richness"] = {k: x for k, x in config.sections["richness"].items() if x}
-        if "scatter" in keys:
-            keys["scatter"] = keys["scatter"]._replace(
-                limits=(SCATTER_RANGE[0], keys["scatter"].limits[1])
-            )
-        values = _section(config, "richness", keys | _RICHNESS)
+        values = {each.name: each.default for each in model.parameters}
+        values |= _given(config, "richness", optional_numbers(ranges, RichnessBins))
         del values["model"]
         edges = _edges(config, "[richness] edges", values.pop("edges"), 3, 1000)
         return model, np.log(edges), values
 
-    values = {"ln_m_bias": 0.0} | _section(config, "observed_mass", _OBSERVED_MASS)
+    values = _given(config, "observed_mass", ObservedMass)
     far_scatter = values["scatter"] * (1 + z_max) ** values.get("scatter_evolution", 0)
     if not SCATTER_RANGE[0] <= far_scatter <= SCATTER_RANGE[1]:
         raise InputError(
@@ -202,12 +328,9 @@ def _observable(config: Config, z_max: float) -> tuple[RichnessModel, FloatArray
 
 
 def _secondary(config: Config, text: str) -> SecondarySeries:
-    path, _, name = text.rpartition(":")
-    if not path:
-        setting = f"{config.name}: [assembly_bias] function"
-        return secondary_series(choose(SECONDARY_BIASES, text, setting))
+    function = resolve(SECONDARY_BIASES, text, f"{config.name}: [assembly_bias] function")
     try:
-        return secondary_series(runpy.run_path(path)[name])
+        return secondary_series(function)
     except InputError:
         raise
     except Exception as error:
@@ -218,7 +341,7 @@ def _secondary(config: Config, text: str) -> SecondarySeries:
 
 
 def _priors(config: Config, names: Iterable[str]) -> dict[str, float]:
-    priors = _section(config, "priors", dict.fromkeys(names, _Key(default=None)))
+    priors = _given(config, "priors", optional_numbers(dict.fromkeys(names, (-np.inf, np.inf))))
     for name, width in priors.items():
         if not (width >= 1e-8 or (width == 0 and name != "r")):
             raise InputError(
@@ -230,7 +353,7 @@ def _priors(config: Config, names: Iterable[str]) -> dict[str, float]:
 
 def _fiducial(config: Config) -> Fiducial:
     config.check_sections(["cosmology", "priors"])
-    given = _section(config, "cosmology", _COSMOLOGY)
+    given = _given(config, "cosmology", PaperCosmology)
     for name in ("delta_zeta", "omega_b_h2", "omega_m_h2"):
         given[f"ln_{name}"] = float(np.log(given.pop(name)))
     # Massless neutrinos are the paper's model, in which their mass is no parameter.
@@ -251,9 +374,7 @@ def read_forecast(
     """
     cosmological = [text for text in overrides if text.strip().lower().startswith("cosmology.")]
     config = _read(survey, SURVEYS, "survey", [t for t in overrides if t not in cosmological])
-    config.check_sections(
-        ["survey", "observed_mass", "richness", "assembly_bias", "halos", "priors", "wtheta"]
-    )
+    config.check_sections(["priors", *(name for name in SECTIONS if name != "cosmology")])
     binned_by = "richness" if "richness" in config.sections else "observed_mass"
     for section, key, value in ((binned_by, "scatter", scatter), ("assembly_bias", "r", r)):
         if value is not None:
@@ -261,31 +382,30 @@ def read_forecast(
     universe = _read(cosmology or DEFAULT_COSMOLOGY, COSMOLOGIES, "cosmology", cosmological)
     fiducial = _fiducial(universe)
 
-    geometry = _section(config, "survey", _SURVEY)
-    area, cell_area = (geometry.pop(key) * SQUARE_DEGREE for key in ("area", "cell_area"))
-    if cell_area > area:
+    geometry = config.section("survey", Geometry)
+    if geometry.cell_area > geometry.area:
         raise InputError(f"{config.name}: [survey] cell_area exceeds area. Make the cells smaller.")
-    observable, ln_edges, values = _observable(config, geometry["z_max"])
+    observable, ln_edges, values = _observable(config, geometry.z_max)
     variance = "var_ln_m" if observable is OBSERVED_MASS else "var_ln_richness"
     if "scatter" in values:
         values[variance] = values.pop("scatter") ** 2
-    assembly = _section(config, "assembly_bias", _ASSEMBLY_BIAS)
-    halos, where = _section(config, "halos", _HALOS), f"{config.name}: [halos]"
-    choose(HALO_BIAS_MODELS, halos["bias"], f"{where} bias")
+    assembly = config.section("assembly_bias", AssemblyBias)
+    halos, where = config.section("halos", HaloFits), f"{config.name}: [halos]"
+    choose(HALO_BIAS_MODELS, halos.bias, f"{where} bias")
     names = [*fiducial.values, *values, "r"]
     return Survey(
         name=f"{config.name} in {universe.name}",
-        area=area,
-        cell_area=cell_area,
-        z_edges=_slices(config, **geometry),
+        area=geometry.area * SQUARE_DEGREE,
+        cell_area=geometry.cell_area * SQUARE_DEGREE,
+        z_edges=_slices(config, geometry),
         ln_edges=ln_edges,
         observable=observable,
         values=values,
         variance=variance,
-        r=assembly["r"],
-        multiplicity=choose(MASS_FUNCTIONS, halos["mass_function"], f"{where} mass_function"),
-        halo_bias=halos["bias"].lower(),
-        secondary=_secondary(config, assembly["function"]),
+        r=assembly.r,
+        multiplicity=choose(MASS_FUNCTIONS, halos.mass_function, f"{where} mass_function"),
+        halo_bias=halos.bias.lower(),
+        secondary=_secondary(config, assembly.function),
         priors=_priors(universe, fiducial.values) | _priors(config, names),
-        wtheta=_section(config, "wtheta", _WTHETA) if "wtheta" in config.sections else None,
+        wtheta=config.section("wtheta", PlannedWtheta) if "wtheta" in config.sections else None,
     ), fiducial

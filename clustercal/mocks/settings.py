@@ -1,15 +1,15 @@
 """The mock's config: a class for each section, with each key's meaning."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, make_dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from clustercal.catalogs.footprint import Region
 from clustercal.catalogs.healpix import Frame, Ordering
-from clustercal.config import Config, read_config
+from clustercal.config import Between, Config, optional_numbers, read_config
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError, choose
 from clustercal.halos.bias import HALO_BIAS_MODELS
@@ -24,7 +24,6 @@ from clustercal.parameters import (
     MASS_FUNCTION_SCALING,
     MASS_FUNCTION_TILT,
     MASS_RICHNESS,
-    PARAMETERS,
     TIDAL,
     UNCLUSTERED,
     Parameter,
@@ -45,13 +44,13 @@ _PARAMETERS += _SELECTION
 class Mock:
     """The section [mock]."""
 
-    seed: int = 1
+    seed: Annotated[int, Between(0, 2**63 - 1)] = 1
     """Fixes the catalogue. On another machine, CAMB's last digits may change a few clusters."""
-    redshift: tuple[float, float] = (0.18, 0.33)
+    redshift: Annotated[tuple[float, float], Between(0.02, 3)] = (0.18, 0.33)
     """The range of observed redshift."""
-    cell: float = 6.0
+    cell: Annotated[float, Between(2, 50)] = 6.0
     """The lattice spacing in comoving Mpc. xi(r) is right beyond two cells."""
-    max_bias: float | None = None
+    max_bias: Annotated[float | None, Between(1, 30)] = None
     """The bias of the peaks, which no cluster can exceed. By default it follows from the model. A
     higher one makes the field less Gaussian."""
     halo_bias: str = ForwardOptions.halo_bias
@@ -76,7 +75,7 @@ class Mask:
     """A mangle or HEALPix mask. Coverage fractions and `ZMAX` are obeyed."""
     veto: tuple[Path, ...] = ()
     """As in a measurement's `[randoms]`."""
-    min_coverage: float = 0.0
+    min_coverage: Annotated[float, Between(0, 1)] = 0.0
     """As in a measurement's `[randoms]`."""
     field: str = ""
     """As in a measurement's `[randoms]`."""
@@ -95,15 +94,15 @@ class Schechter:
     model: Literal["schechter", "forward"] = "schechter"
     """`schechter` takes counts from the keys below, and bias from `[mass_richness]`. `forward`
     takes both from halos, by `[richness_mass]`."""
-    range: tuple[float, float] = (5.0, 300.0)
+    range: Annotated[tuple[float, float], Between(1, 2000)] = (5.0, 300.0)
     """The lowest and highest richness."""
-    density: float = 3.8e-6
+    density: Annotated[float, Between(1e-10, 0.01)] = 3.8e-6
     """Clusters per Mpc^3 above richness 20, at z = 0.25."""
-    slope: float = -1.4
+    slope: Annotated[float, Between(-6, 2)] = -1.4
     """Power of richness in dn / d ln richness."""
-    cutoff: float = 47.0
+    cutoff: Annotated[float, Between(5, np.inf)] = 47.0
     """Richness of its exponential cutoff."""
-    evolution: float = -3.3
+    evolution: Annotated[float, Between(-20, 20)] = -3.3
     """Its power of 1 + z."""
 
 
@@ -111,19 +110,19 @@ class Schechter:
 class PhotoZ:
     """The section [photoz]. The defaults follow the errors of SDSS redMaPPer."""
 
-    sigma_z: tuple[float, ...] = (0.0045, 0.012)
+    sigma_z: Annotated[tuple[float, ...], Between(0, 0.05)] = (0.0045, 0.012)
     """The median error over 1 + z at richness 30: one value, or one for each end of `[mock]
     redshift`. 0 is spectroscopic."""
-    richness_slope: float = -0.2
+    richness_slope: Annotated[float, Between(-1, 0)] = -0.2
     """The error's power of richness."""
-    scatter: float = 0.1
+    scatter: Annotated[float, Between(0, 0.5)] = 0.1
     """The error's log-normal scatter."""
     unbiased_at: Literal["observed", "true_z", "true"] = "observed"
     """The redshift at which errors average to zero: `observed`, or `true_z` (also written
     `true`)."""
-    stated_factor: float = 1.0
+    stated_factor: Annotated[float, Between(0.1, 10)] = 1.0
     """The error that the catalogue states, over the true one."""
-    outliers: float = 0.0
+    outliers: Annotated[float, Between(0, 1)] = 0.0
     """The share of photo-zs that are drawn from the catalogue's n(z), whatever the true redshift.
     `OUTLIER` marks them."""
 
@@ -132,20 +131,20 @@ class PhotoZ:
 class Spectra:
     """The section [spectra]."""
 
-    fraction: float = 1.0
+    fraction: Annotated[float, Between(0, 1)] = 1.0
     """The share of clusters with a `Z_SPEC`, at richness 30 and z = 0.25."""
-    richness_slope: float = 0.0
+    richness_slope: Annotated[float, Between(-5, 5)] = 0.0
     """That share's power of richness. It stops at 1, or at the share of the sky that is covered."""
-    z_slope: float = 0.0
+    z_slope: Annotated[float, Between(-50, 50)] = 0.0
     """Its power of 1 + z."""
-    z_max: float | None = None
+    z_max: Annotated[float | None, Between(0, np.inf)] = None
     """The redshift beyond which no cluster has a spectrum."""
-    patchy: float = 0.0
+    patchy: Annotated[float, Between(0, 1)] = 0.0
     """The share of the missing spectra that lie in empty patches of 3.7 degrees."""
-    wrong: float = 0.0
+    wrong: Annotated[float, Between(0, 1)] = 0.0
     """The share of spectra that belong to a galaxy in front or behind. `WRONG_SPECTRUM` marks
     them."""
-    wrong_sigma_z: float = 0.03
+    wrong_sigma_z: Annotated[float, Between(0, 0.2)] = 0.03
     """The rms difference in redshift between such a galaxy and the cluster, over 1 + z."""
     best_z: bool = False
     """Write the photo-z in `Z_SPEC` where there is no spectrum, as a column of best redshifts
@@ -156,11 +155,11 @@ class Spectra:
 class Centres:
     """The section [centres]: satellite galaxies that the finder takes for centres."""
 
-    wrong: float = 0.0
+    wrong: Annotated[float, Between(0, 1)] = 0.0
     """The share of clusters with a wrong centre. `WRONG_CENTRE` marks them."""
-    offset: float = 0.3
+    offset: Annotated[float, Between(0, 3)] = 0.3
     """Its rms offset along each axis of the sky, in comoving Mpc/h."""
-    velocity: float = 600.0
+    velocity: Annotated[float, Between(0, 3000)] = 600.0
     """Its rms velocity along the line of sight in km/s, which moves the spectrum but not the
     photo-z."""
 
@@ -169,11 +168,11 @@ class Centres:
 class Counting:
     """The section [counting]: groups along the line of sight that add to a halo's richness."""
 
-    fraction: float = 0.0
+    fraction: Annotated[float, Between(0, 0.2)] = 0.0
     """The share of halos with a group projected on them. 0 turns counting off."""
-    gain: float = 1.0
+    gain: Annotated[float, Between(0.2, 3)] = 1.0
     """A group's mean richness over the halo's own."""
-    depth: float = 180.0
+    depth: Annotated[float, Between(20, 500)] = 180.0
     """The finder's reach in comoving Mpc/h, as in a fit."""
     kernel: Literal["parabola", "gaussian", "tophat"] = "parabola"
     """`parabola`; or `gaussian` or `tophat`, with the same rms."""
@@ -183,14 +182,14 @@ class Counting:
 class GalaxyModel:
     """The section [galaxies]: a second tracer in the clusters' field."""
 
-    density: float = 0.0
+    density: Annotated[float, Between(0, 0.01)] = 0.0
     """Galaxies per Mpc^3; BOSS LOWZ has 1e-4. They go to `galaxies.fits`, with
     `galaxy_randoms.fits`."""
-    bias: float = 1.8
+    bias: Annotated[float, Between(0, 10)] = 1.8
     """Their linear bias."""
-    dispersion: float = 300.0
+    dispersion: Annotated[float, Between(0, 2000)] = 300.0
     """Their random velocity in km/s."""
-    sigma_z: float = 0.0
+    sigma_z: Annotated[float, Between(0, 0.05)] = 0.0
     """Their photo-z error over 1 + z."""
 
 
@@ -198,7 +197,7 @@ class GalaxyModel:
 class Members:
     """The section [members]."""
 
-    delta_scatter: float = 0.09
+    delta_scatter: Annotated[float, Between(0, 0.2)] = 0.09
     """The standard deviation of Delta."""
 
 
@@ -206,7 +205,7 @@ class Members:
 class Conditions:
     """The section [conditions]: an observing condition that changes the density."""
 
-    gradient: float = 0.0
+    gradient: Annotated[float, Between(-0.9, 0.9)] = 0.0
     """The fractional change in density from the footprint's centre to its far end. Randoms do not
     follow it; `condition.fits` maps it."""
 
@@ -242,7 +241,7 @@ class Output:
 
     folder: Path = Path("catalogs/mock")
     """Where the files go. Only unchanged files from an earlier mock are replaced."""
-    randoms: int = 30
+    randoms: Annotated[int, Between(1, 10_000)] = 30
     """Randoms for each cluster."""
 
 
@@ -267,7 +266,8 @@ class MockSettings:
 
     def __post_init__(self) -> None:
         self.region.check("region")
-        _check_ranges(self)
+        choose(HALO_BIAS_MODELS, self.mock.halo_bias, "[mock] halo_bias")
+        choose(MASS_FUNCTIONS, self.mock.mass_function, "[mock] mass_function")
         _check_combinations(self)
 
     @property
@@ -312,70 +312,14 @@ def read_mock_settings(path: str | Path, overrides: Sequence[str] = ()) -> MockS
 def _read_point(config: Config) -> Point:
     values: dict[str, float] = {}
     for section in dict.fromkeys(each.section for each in _PARAMETERS):
-        names = dict.fromkeys(each.name for each in _PARAMETERS if each.section == section)
-        kind = make_dataclass(section, [(name, float, field(default=None)) for name in names])
-        given = vars(config.section(section, kind))
+        ranges = {each.name: each.limits for each in _PARAMETERS if each.section == section}
+        given = vars(config.section(section, optional_numbers(ranges)))
         values |= {f"{section}.{k}": v for k, v in given.items() if v is not None}
     for key, value in values.items():
-        _check_range(key, value, *PARAMETERS[key].limits)
         if not np.isfinite(value):
             raise InputError("[{}] {} must be finite. Change it.".format(*key.split(".")))
     cosmology = {each.name: values.pop(each.key) for each in _COSMOLOGY if each.key in values}
     return Point(values, Cosmology.of(cosmology))
-
-
-_RANGES: Mapping[str, Mapping[str, tuple[float, float]]] = {
-    "mock": {"seed": (0, 2**63 - 1), "redshift": (0.02, 3), "cell": (2, 50), "max_bias": (1, 30)},
-    "footprint": {"min_coverage": (0, 1)},
-    "richness": {
-        "range": (1, 2000),
-        "density": (1e-10, 1e-2),
-        "slope": (-6, 2),
-        "cutoff": (5, np.inf),
-        "evolution": (-20, 20),
-    },
-    "photoz": {
-        "sigma_z": (0, 0.05),
-        "richness_slope": (-1, 0),
-        "scatter": (0, 0.5),
-        "stated_factor": (0.1, 10),
-        "outliers": (0, 1),
-    },
-    "spectra": {
-        "fraction": (0, 1),
-        "richness_slope": (-5, 5),
-        "z_slope": (-50, 50),
-        "z_max": (0, np.inf),
-        "patchy": (0, 1),
-        "wrong": (0, 1),
-        "wrong_sigma_z": (0, 0.2),
-    },
-    "centres": {"wrong": (0, 1), "offset": (0, 3), "velocity": (0, 3000)},
-    "counting": {"fraction": (0, 0.2), "gain": (0.2, 3), "depth": (20, 500)},
-    "galaxies": {
-        "density": (0, 0.01),
-        "bias": (0, 10),
-        "dispersion": (0, 2000),
-        "sigma_z": (0, 0.05),
-    },
-    "members": {"delta_scatter": (0, 0.2)},
-    "conditions": {"gradient": (-0.9, 0.9)},
-    "output": {"randoms": (1, 10_000)},
-}
-
-
-def _check_range(key: str, value: Any, low: float, high: float) -> None:
-    if value is not None and not all(low <= each <= high for each in np.ravel(value)):
-        section, name = key.split(".")
-        raise InputError(f"[{section}] {name} must lie from {low:g} to {high:g}. Change it.")
-
-
-def _check_ranges(settings: MockSettings) -> None:
-    for section, ranges in _RANGES.items():
-        for key, limits in ranges.items():
-            _check_range(f"{section}.{key}", getattr(getattr(settings, section), key), *limits)
-    choose(HALO_BIAS_MODELS, settings.mock.halo_bias, "[mock] halo_bias")
-    choose(MASS_FUNCTIONS, settings.mock.mass_function, "[mock] mass_function")
 
 
 def _check_combinations(settings: MockSettings) -> None:

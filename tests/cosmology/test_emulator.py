@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
-from scipy.special import spherical_jn
+from scipy.special import hyp2f1, spherical_jn
 
+from clustercal.cosmology.approximate import growth_factor
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.prior_box import PriorBox
 from clustercal.cosmology.surrogate import Emulator
@@ -34,3 +36,11 @@ def test_sigma_8_is_the_converged_integral_of_the_spectrum():
     x = 8 / universe.h0 * k
     integrand = k**2 * universe.power(k, np.zeros(1))[0] * (3 * spherical_jn(1, x) / x) ** 2
     assert_allclose(np.sqrt(np.trapezoid(integrand, k) / (2 * np.pi**2)), 0.8, 1e-5)
+
+
+@pytest.mark.parametrize("w", [-0.4, -1.0, -2.5])
+def test_growth_is_the_hypergeometric_solution_for_constant_w(w):
+    z = np.linspace(0, 3, 7)
+    dark_over_matter = 0.76 / 0.24 * (1 + z) ** (3 * w)
+    exact = hyp2f1(-1 / (3 * w), (w - 1) / (2 * w), 1 - 5 / (6 * w), -dark_over_matter) / (1 + z)
+    assert_allclose(growth_factor(Cosmology(omega_m=0.24, w=w), z, -14), exact, 2e-7)

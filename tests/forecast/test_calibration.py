@@ -8,8 +8,7 @@ from numpy.testing import assert_allclose
 from clustercal.cli import main
 from clustercal.errors import InputError
 from clustercal.forecast import CountsModel, read_forecast, run
-from clustercal.forecast.calibration import forecast_calibration
-from clustercal.forecast.calibration_summary import format_table, summarise
+from clustercal.forecast.calibration import forecast_calibration, format_table, summarise
 
 
 @cache

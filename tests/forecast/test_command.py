@@ -89,7 +89,7 @@ def test_a_users_secondary_bias_replaces_wechslers(tmp_path):
         ({"overrides": ["halos.bias=tinker"]}, "Did you mean tinker10"),
         ({"overrides": ["priors.ln_mbias=0.1"]}, "Did you mean ln_m_bias"),
         ({"overrides": ["priors.w=-1"]}, "or 0 to fix"),
-        ({"overrides": ["assembly_bias.function=absent.py:f"]}, "FileNotFoundError"),
+        ({"overrides": ["assembly_bias.function=absent.py:f"]}, "cannot read .*absent.py"),
         ({"overrides": ["observed_mass.log10_edges=14 15", "survey.z_max=0.1"]}, "cannot measure"),
         ({"overrides": ["observed_mass.log10_edges=15.5 16", "survey.area=10"]}, "clusters. Lower"),
     ],

@@ -6,8 +6,11 @@ from numpy.testing import assert_allclose
 from scipy.stats import norm, poisson
 
 from clustercal.forecast import CountsModel, read_forecast
-from clustercal.forecast.analysis import standard_analysis
-from clustercal.forecast.direct_fit import fit_without_assembly_bias, mean_log_likelihood
+from clustercal.forecast.analysis import (
+    fit_without_assembly_bias,
+    mean_log_likelihood,
+    standard_analysis,
+)
 from clustercal.forecast.model import Cells
 from clustercal.inference.fisher import marginal_errors
 

@@ -69,8 +69,8 @@ def test_a_mock_that_fails_midway_leaves_no_files(catalog_config, tmp_path, monk
     ("override", "message"),
     [
         ("mass_richness.lna=33", "Did you mean ln_a"),
-        ("mass_richness.ln_a=14.4", "ln_a must lie from 25 to 40"),
-        ("cosmological_parameters.h0=70", "h0 must lie"),
+        ("mass_richness.ln_a=14.4", "ln_a = 14.4. Give a value from 25 to 40"),
+        ("cosmological_parameters.h0=70", "h0 = 70. Give a value"),
         ("mock.redshift=0.3 0.2", "two rising values"),
         ("richness_mass.scatter=0.3", "only with .richness. model = forward"),
         ("richness.model=forward", "takes no"),
