@@ -71,7 +71,8 @@ def test_the_example_relation_gives_the_masses_of_a_direct_integral():
     halos = -plugins.load(BOCQUET)(sigma, 0.2) * np.gradient(np.log(sigma)) / np.exp(ln_mass)
     x = ln_mass - np.log(5e14 / 0.6774)
     mean = 4.26 + 0.943 * x - 0.03 * x**2 + 0.207 * np.log(1.2 / 1.45)
-    width = np.sqrt(0.15**2 * np.exp(-0.4 * np.tanh(x)) + np.exp(-mean) - np.exp(-2 * mean))
+    poisson = np.clip(np.exp(-mean) - np.exp(-2 * mean), 0, None)
+    width = np.sqrt(0.15**2 * np.exp(-0.4 * np.tanh(x)) + poisson)
     weights = halos * norm.pdf(np.log([[25], [120]]), mean, width)
     assert_allclose(found.ln_mass[0], np.log(weights @ np.exp(ln_mass) / weights.sum(1)), atol=2e-4)
 
