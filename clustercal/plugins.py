@@ -211,7 +211,7 @@ class OwnParameter(NamedTuple):
 
     Examples
     --------
-    >>> def profile(r, r200m, slope=clustercal.OwnParameter("α", limits=(1, 2.9))):
+    >>> def profile(r, r200m, slope=clustercal.OwnParameter("α", limits=(1.5, 2.1))):
     ...     return 200 * (1 - slope / 3) * (r / r200m) ** -slope
     """
 

@@ -154,6 +154,12 @@ def test_a_power_law_profile_has_its_closed_form_lensing():
     assert "lensing.concentration" not in [each.key for each in part.parameters]
 
 
+@pytest.mark.parametrize("profile", [lambda r: 500 / r**2 - 1, lambda r: 500 / r**2.5])
+def test_a_profile_whose_projection_would_ring_is_refused(profile):
+    with pytest.raises(InputError, match="cannot be projected"):
+        Model(DATA, profile=profile).predict({}, "profiles")
+
+
 def test_functions_written_for_one_point_take_batches():
     def relation(mass, ln_amplitude, mass_slope, z_slope):
         if ln_amplitude > 4.1:

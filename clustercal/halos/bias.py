@@ -30,7 +30,8 @@ def sheth01_bias(sigma: FloatArray) -> FloatArray:
 
     Notes
     -----
-    Sheth, Mo & Tormen (2001), Eq. 8, with (a, b, c) = (0.707, 0.5, 0.6).
+    Sheth, Mo & Tormen (2001), Eq. 8, with (a, b, c) = (0.707, 0.5, 0.6). Here x = a nu^2, for the
+    peak height nu = 1.686 / sigma.
     """
     a, b, c = 0.707, 0.5, 0.6
     x = a * (COLLAPSE_THRESHOLD / sigma) ** 2
@@ -44,19 +45,17 @@ def tinker10_bias(sigma: FloatArray) -> FloatArray:
 
     Notes
     -----
-    Tinker et al. (2010), Eq. 6 and Table 2. Calibrated for peak heights of about 0.4 to 4 and
-    z < 2.5, with 6% scatter between simulations.
+    Tinker et al. (2010), Eq. 6 and Table 2: b = 1 - A nu^a / (nu^a + 1.686^a) + B nu^b + C nu^c,
+    for the peak height nu = 1.686 / sigma. Calibrated for nu of about 0.4 to 4 and z < 2.5, with
+    6% scatter between simulations.
     """
     nu = COLLAPSE_THRESHOLD / sigma
     y = np.log10(OVERDENSITY)
     cutoff = np.exp(-((4 / y) ** 4))
-    a = 0.44 * y - 0.88
-    return (
-        1
-        - (1 + 0.24 * y * cutoff) * nu**a / (nu**a + COLLAPSE_THRESHOLD**a)
-        + 0.183 * nu**1.5
-        + (0.019 + 0.107 * y + 0.19 * cutoff) * nu**2.4
-    )
+    big_a, a = 1 + 0.24 * y * cutoff, 0.44 * y - 0.88
+    big_b, b = 0.183, 1.5
+    big_c, c = 0.019 + 0.107 * y + 0.19 * cutoff, 2.4
+    return 1 - big_a * nu**a / (nu**a + COLLAPSE_THRESHOLD**a) + big_b * nu**b + big_c * nu**c
 
 
 def peak_height(universe: Universe, ln_mass: FloatArray, z: FloatArray) -> FloatArray:
@@ -84,15 +83,15 @@ def log_virial_mass(universe: Universe, ln_mass: FloatArray, z: FloatArray) -> F
     et al. (2008).
     """
     omega = universe.matter_fraction(z)
-    virial = (18 * np.pi**2 + 82 * (omega - 1) - 39 * (omega - 1) ** 2) / omega
+    virial_overdensity = (18 * np.pi**2 + 82 * (omega - 1) - 39 * (omega - 1) ** 2) / omega
     concentration = duffy08_concentration(np.exp(ln_mass) * universe.h0, z)
 
     # Each pass shrinks the error in the radius by a factor of at least 1.5, and 3 for clusters.
-    ratio = np.ones_like(concentration)
+    mass_ratio = np.ones_like(concentration)
     for _ in range(12):
-        radius = np.cbrt(ratio * OVERDENSITY / virial)
-        ratio = nfw_enclosed(concentration * radius) / nfw_enclosed(concentration)
-    return ln_mass + np.log(ratio)
+        radius_ratio = np.cbrt(mass_ratio * OVERDENSITY / virial_overdensity)
+        mass_ratio = nfw_enclosed(concentration * radius_ratio) / nfw_enclosed(concentration)
+    return ln_mass + np.log(mass_ratio)
 
 
 def _castro23_log_multiplicity(nu: FloatArray, slope: FloatArray, omega: FloatArray) -> FloatArray:
@@ -128,11 +127,11 @@ def castro24_virial_bias(universe: Universe, ln_mass: FloatArray, z: FloatArray)
 
     rise = log_multiplicity(ln_mass + _LN_MASS_STEP) - log_multiplicity(ln_mass - _LN_MASS_STEP)
     s = 3 * variance.slope(ln_mass, z)
-    split = 1 + rise / (2 * _LN_MASS_STEP * s / 3) / threshold
+    ln_sigma_step = 2 * _LN_MASS_STEP * s / 3
+    peak_background_split = 1 + rise / ln_sigma_step / threshold
     s_8 = sigma_8(universe) * np.sqrt(universe.omega_traced / 0.3)
-    return (
-        split * 1.150 * (1 + 0.0929 * omega) * (1 + 0.256 * s + 0.173 * s**2) * (1 - 0.0372 * s_8)
-    )
+    correction = 1.150 * (1 + 0.0929 * omega) * (1 + 0.256 * s + 0.173 * s**2) * (1 - 0.0372 * s_8)
+    return peak_background_split * correction
 
 
 def tinker10_beyond(inside: HaloBiasModel, low: float, high: float) -> HaloBiasModel:
@@ -148,6 +147,7 @@ def tinker10_beyond(inside: HaloBiasModel, low: float, high: float) -> HaloBiasM
 
 
 def _castro24(universe: Universe, ln_mass: FloatArray, z: FloatArray) -> FloatArray:
+    """Return the bias of Castro et al. (2024) at a given M200m."""
     return castro24_virial_bias(universe, log_virial_mass(universe, ln_mass, z), z)
 
 

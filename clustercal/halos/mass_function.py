@@ -191,7 +191,7 @@ def table_at(table: HaloTable, z: FloatArray) -> HaloTable:
     """
     ln_mass = np.linspace(table.ln_mass[0], table.ln_mass[-1], 3 * len(table.ln_mass) - 2)
 
-    def at_z(values: FloatArray) -> FloatArray:
+    def at_z(values: FloatArray) -> ArrayLike:
         return polynomial.polyval(np.log1p(z), polynomial.polyfit(np.log1p(table.z), values, 3))
 
     def moved(values: FloatArray) -> FloatArray:

@@ -9,14 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import Universe
 from clustercal.errors import InputError
 from clustercal.halos.bias import CLUSTER_MASSES, HaloBiasModel, tinker10_beyond
 from clustercal.halos.mass_function import MassFunction, mass_function, tinker08_multiplicity
-from clustercal.halos.profiles import Profile
+from clustercal.halos.profiles import RADII, Profile
 from clustercal.halos.variance import mass_variance
 from clustercal.plugins import Checked, own_values, read_arguments
 
@@ -37,6 +36,10 @@ _NO_HALOS = 1e-30
 # Published mass functions agree to some 20% at this mass in Msun. One that is this many times
 # Tinker's, or as much below it, is in other units.
 _TYPICAL_MASS, _OTHER_UNITS = 1e14, 10.0
+# The Hankel transforms ring unless a profile is tame at both ends of `RADII`. Within these limits,
+# and faded out beyond 400 Mpc, power laws of slope -1.5 to -2.2 give DeltaSigma to 0.6%.
+_STEEPEST_CUSP, _MOST_AT_LAST_RADIUS = 2.2, 0.05
+_FADING = np.exp(-((RADII / 400) ** 4))
 
 
 def _halo_inputs(function: Checked) -> list[str]:
@@ -130,17 +133,24 @@ def own_profile(function: Callable[..., Any]) -> Profile:
     if "r" not in inputs:
         raise InputError(f"{checked.label} must take r, the comoving radius in Mpc.")
 
-    def correlation(*parameters: ArrayLike, **offered: ArrayLike) -> FloatArray:
+    def correlation(*parameters: FloatArray, **offered: FloatArray) -> FloatArray:
         given = {name: offered[name] for name in inputs} | own_values(own, parameters)
         shape = np.broadcast_shapes(*map(np.shape, (*offered.values(), *parameters)))
-        given = {name: np.broadcast_to(value, shape) for name, value in given.items()}
-        result = np.empty(shape)
+        arrays = {name: np.broadcast_to(value, shape) for name, value in given.items()}
+        xi = np.empty(shape)
         for halo in np.ndindex(shape[:-1]):
             arguments = {
                 name: value[halo].copy() if name in ("r", "xi_matter") else value.item(*halo, 0)
-                for name, value in given.items()
+                for name, value in arrays.items()
             }
-            result[halo] = checked(shape[-1:], **arguments)
-        return result
+            xi[halo] = checked(shape[-1:], **arguments)
+        too_steep = 1 + xi[..., 0] > (1 + xi[..., 1]) * (RADII[1] / RADII[0]) ** _STEEPEST_CUSP
+        if too_steep.any() or np.any(abs(xi[..., -1]) > _MOST_AT_LAST_RADIUS):
+            raise InputError(
+                f"{checked.label} cannot be projected. Return {checked.quantity}: it must be near "
+                f"0 at 1000 Mpc, and no steeper than r^-{_STEEPEST_CUSP} at the centre. To join a "
+                "halo to its surroundings, return np.maximum(density - 1, bias * xi_matter)."
+            )
+        return xi * _FADING
 
     return Profile(correlation, tuple(own.values()), "concentration" in inputs)

@@ -133,7 +133,12 @@ def convert_mass(
 
 
 def nfw_surface_shape(x: FloatArray) -> FloatArray:
-    """Return an NFW halo's surface density at `x` scale radii; it is 1/3 at x = 1."""
+    """Return an NFW halo's surface density at `x` scale radii, over 2 rho_s r_s.
+
+    Notes
+    -----
+    Wright & Brainerd (2000). One complex arctangent covers both x < 1 and x > 1; at 1 it is 1/3.
+    """
     x = np.where(abs(x - 1) < 1e-5, 1 + 1e-5, x)
     root = np.sqrt((x**2 - 1).astype(complex))
     return (1 - (np.arctan(root) / root).real) / (x**2 - 1)
@@ -169,7 +174,11 @@ def miscentring(fraction: ArrayLike, scale: FloatArray) -> FloatArray:
 
 @dataclass(frozen=True, eq=False)
 class Projector:
-    """Matrices that take r^2 rho(r) at `RADII` to k times its spectrum, and that to the sky."""
+    """Projects a density onto the sky, by two Hankel transforms (FFTLog) held as matrices.
+
+    `spectrum` takes r^2 rho(r) at `RADII` to k P(k), where P is the Fourier transform of rho.
+    `sigma` and `delta_sigma` take that to the surface density and its excess.
+    """
 
     spectrum: FloatArray
     sigma: FloatArray

@@ -18,11 +18,13 @@ from clustercal.arrays import FloatArray
 from clustercal.halos.bias import tinker10_bias
 from clustercal.halos.variance import COLLAPSE_THRESHOLD
 
+# The peak height nu = 1.686 / sigma(M, z) about which the fit is expanded, and the fit's ranges.
 PIVOT_PEAK_HEIGHT = 2.3
 PEAK_HEIGHT_RANGE = (1.2, 4.0)
 Z_RANGE = (0.0, 1.4)
 
-# Mpc/h. At the last one the bias is linear; Halofit is no guide to the acoustic peak beyond.
+# The separations of the splines' knots, in Mpc/h. At the last one the bias is linear, for Halofit
+# is no guide to the acoustic peak beyond.
 KNOTS = np.array([3.0, 5.0, 8.0, 13.0, 21.0, 33.0, 48.0, 70.0])
 # c_0 - 1, c_1, c_2 and u, indexed [term, power of z / (1 + z), knot].
 # fmt: off
@@ -39,12 +41,17 @@ TABLE = np.array([
 # fmt: on
 
 
+# Tinker et al. (2010), tabulated to be inverted.
 _PEAK_HEIGHTS = np.linspace(*PEAK_HEIGHT_RANGE, 200)
 _BIASES = tinker10_bias(COLLAPSE_THRESHOLD / _PEAK_HEIGHTS)
 
 
 def peak_height_of(bias: FloatArray) -> FloatArray:
-    """Return the peak height of halos with this bias, within `PEAK_HEIGHT_RANGE`."""
+    """Return the peak height of halos with this bias, within `PEAK_HEIGHT_RANGE`.
+
+    It only looks up the scale dependence of halos that cluster this strongly, so it takes Tinker
+    et al. (2010) whichever model gave the bias.
+    """
     return np.interp(bias, _BIASES, _PEAK_HEIGHTS)
 
 

@@ -10,11 +10,15 @@ from numpy.typing import ArrayLike
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import Universe
 
+# delta_c: the linear contrast at which a sphere collapses, in an Einstein-de Sitter universe.
 COLLAPSE_THRESHOLD = 1.68647
+# A halo's mean density over the mean density of matter. It defines M200m.
 OVERDENSITY = 200.0
 
-# Far wider than any real halo, so that every corner of a wide prior has a finite bias.
+# In ln(M / Msun). Far wider than any real halo, so that all of a wide prior has a finite bias.
 LN_MASS_RANGE = (5.0, 70.0)
+# The radii of the spheres, in ln(R / Mpc), which span those masses; and the wavenumbers of the
+# integral, in 1 / Mpc, in steps that resolve the baryon wiggles.
 _LN_RADIUS = np.arange(-9.0, 16.5, 0.1)
 _LN_K_STEP = 0.015
 _K = np.exp(np.arange(np.log(1e-10), np.log(1e6), _LN_K_STEP))

@@ -17,7 +17,9 @@ from clustercal.selection.richness import LogNormal, Observable
 # b_c(c', M / M*), for arrays that broadcast.
 SecondaryBias = Callable[[FloatArray, FloatArray], FloatArray]
 
+# ln(M / M*), where M* is the mass that is just collapsing. It is tiny at high redshift.
 _LN_MASS_RATIO = np.arange(-16.0, 33.0, 0.05)
+# Gauss-Hermite nodes in c', and the highest Hermite polynomial that the series keeps.
 _NODES = 100
 _ORDER = 12
 

@@ -16,16 +16,25 @@ from clustercal.data.proxy import RICHNESS, Proxy
 from clustercal.data.survey import AreaCurve, Completeness
 from clustercal.errors import InputError
 from clustercal.halos.mass_function import HaloTable, mass_nodes
-from clustercal.selection.richness import FINE_LN_MASS_STEP, Observable
+from clustercal.selection.richness import FINE_LN_MASS_STEP, LEAST_LN_MASS_SCATTER, Observable
 
 # Keeps the mean mass and bias of a bin that no halo reaches finite.
 _FEWEST_COUNTS = 1e-100
+# Halos are summed to this many photo-z errors beyond the outer edges.
 _PHOTOZ_REACH = 4.0
+# Gauss-Legendre nodes in each slice, for the integrals that make a `RedshiftRule`.
 _FINE_NODES = 48
-
-LEAST_SCATTER = 0.05
-_COMPLETENESS_STEP, _MOST_CELLS = 0.05, 100
+# A slice this wide in z takes seven nodes in place of four.
 _WIDE_SLICE = 0.21
+
+# The least scatter in ln(observable) that the grid in mass resolves, at the steepest slope of 2.
+LEAST_SCATTER = 2 * LEAST_LN_MASS_SCATTER
+# Where the completeness varies, bins are cut into cells: their width in ln(observable), and how
+# many there may be.
+_COMPLETENESS_STEP, _MOST_CELLS = 0.05, 100
+
+# A sample fills its bin if its clusters span this share of the bin's volume. With this many
+# clusters or more, its poorest must also lie near the bin's lower edge.
 _LEAST_VOLUME = 0.99
 _FEWEST_FOR_A_GAP = 20
 
@@ -80,7 +89,7 @@ def redshift_rule(
     reach = _PHOTOZ_REACH * max(np.max(sigma_z(edges) if callable(sigma_z) else sigma_z), 1e-12)
     (nodes, _), (fine, fine_weight) = leggauss(points), leggauss(_FINE_NODES)
 
-    # Fine nodes crowd towards every edge. Beyond the outer edges, the outer polynomials carry on.
+    # Fine nodes lie closest at the edges. Beyond the outer edges, the outer polynomials carry on.
     pieces = np.concatenate([[max(edges[0] - reach, 0.0)], edges, [edges[-1] + reach]])
     width = np.diff(pieces)[:, np.newaxis] / 2
     z = pieces[:-1, np.newaxis] + width * (fine + 1)
@@ -95,6 +104,7 @@ def redshift_rule(
     if found:
         chance = chance * found(z)
 
+    # Each slice has one polynomial, and the pieces beyond the outer edges join the outer slices.
     panels = np.delete(pieces, [1, -2])
     start, half = panels[:-1, np.newaxis], np.diff(panels)[:, np.newaxis] / 2
     panel = np.clip(np.arange(len(z)) - 1, 0, len(start) - 1)
@@ -105,7 +115,10 @@ def redshift_rule(
 
 
 def bin_sum(rule: RedshiftRule, selection: FloatArray, quantity: FloatArray) -> FloatArray:
-    """Sum a quantity indexed [..., z, mass] over the halos of each [..., slice, bin]."""
+    """Sum a quantity indexed [..., z, mass] over the halos of each [..., slice, bin].
+
+    `selection` is the chance that a halo is observed in each bin, from `Observable.chance`.
+    """
     at_z = np.vecdot(selection, quantity[..., np.newaxis, :])
     return np.vecdot(rule.weight, at_z.mT[..., np.newaxis, :, :])
 
@@ -254,6 +267,7 @@ def masses_for(
     if not proxy.counts_galaxies:
         return mass_nodes(low=1e12, step=FINE_LN_MASS_STEP)
     poorest = np.exp(min(bins.ln_edges[0] for bins in every))
+    # 2e12 Msun serves richness 20 and above. Poorer bins need lower masses, down to 2e10.
     low = 2e12 * np.clip(poorest / 20, 0.1, 1) ** 2
     return mass_nodes(low) if has_poisson_scatter else mass_nodes(low, step=FINE_LN_MASS_STEP)
 
@@ -261,7 +275,22 @@ def masses_for(
 def bin_means(
     bins: HaloBins, richness: Observable, halos: FloatArray, *quantities: FloatArray
 ) -> list[FloatArray]:
-    """Return each range's counts, then its mean of each quantity that broadcasts to `halos`."""
+    """Return each range's counts per steradian, then its mean of each quantity.
+
+    Parameters
+    ----------
+    richness
+        The distribution of the observable at each node in redshift and mass.
+    halos
+        The halos that each node stands for, from `halo_counts`, indexed [..., z, mass].
+    quantities
+        Functions of mass and redshift on the same nodes.
+
+    Notes
+    -----
+    The mean of q is the integral over z and M of (dV / dz) (dn / dM) P(bin | M, z) q(M, z), over
+    the same integral without q, which is the counts.
+    """
     chance = richness.chance(bins.ln_edges)
     cells = (bin_sum(bins.rule, chance, each) for each in (halos, *(halos * q for q in quantities)))
     sums = [each.reshape(*each.shape[:-2], -1) for each in cells]

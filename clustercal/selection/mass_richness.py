@@ -39,8 +39,10 @@ from clustercal.selection.population import (
     StackHalos,
 )
 
+# b as a function of ln(M200m / Msun), at the redshifts of some points.
 HaloBias = Callable[[FloatArray], FloatArray]
 
+# The grid in ln(M / Msun) on which ln b is interpolated linearly.
 _LN_MASS_STEP = 0.04
 _LN_MASS = np.arange(*LN_MASS_RANGE, _LN_MASS_STEP)
 
@@ -128,7 +130,12 @@ def log_power_law(
     beta: Value,
     proxy: Proxy = RICHNESS,
 ) -> FloatArray:
-    """Logarithm of the power law in richness and 1 + z that Eqs. 10 and 14 share."""
+    """Logarithm of the power law in richness and 1 + z that Eqs. 10 and 14 share.
+
+    Notes
+    -----
+    It is A (richness / pivot)^alpha ((1 + z) / (1 + pivot_z))^beta, at the data's own pivot.
+    """
     return (
         ln_amplitude
         + alpha * np.log(richness / proxy.pivot)
@@ -223,7 +230,9 @@ def blended_log_mass_shift(alpha: Value, blending: Blending) -> Value:
 
     Notes
     -----
-    Baxter et al. (2016), Eq. 20. At q = 1 there is no second halo, whatever the sign of alpha.
+    Baxter et al. (2016), Eq. 20: the ratio is q^alpha + g (1 - q)^alpha, where q is the larger
+    halo's share of the richness and g the share of the smaller halo's mass that counts. At q = 1
+    there is no second halo, whatever the sign of alpha.
     """
     q = blending.q
     companion = (q < 1) * ((1 - q) / q + (q == 1)) ** alpha
@@ -242,7 +251,14 @@ def mass_richness_bias(
 
     Notes
     -----
-    Baxter et al. (2016), Eq. 38, with the factor 1 + b_scaling of section 5.3.2.
+    Baxter et al. (2016), Eq. 38. It is the mean, over a sample's clusters and their scatter in
+    mass, of
+
+        (1 + b_scaling) (c0 + c1 Delta) ((1 - f) b(M) + f b(M_blend)).
+
+    A fraction f of clusters are blends. Delta is the concentration of a cluster's members, and
+    c0 = 1 - c1 <Delta> keeps the mean bias at fixed mass. b_scaling is the fractional error of
+    b(M), from section 5.3.2.
     """
     shift = blended_log_mass_shift(relation.alpha, blending)
     ln_blended = _log_masses(points, relation) + shift
@@ -268,11 +284,11 @@ def stack_halos(points: ClusterSum, halo_bias: HaloBias, point: Point) -> StackH
     """Return the halos of the lensing stacks that `points` describe."""
     relation, blending = relation_at(point), Blending(*point.each(BLENDING))
     ln_mass = _log_masses(points, relation)
-    root, shift = np.exp(ln_mass / 2), blended_log_mass_shift(relation.alpha, blending)
+    root_mass, shift = np.exp(ln_mass / 2), blended_log_mass_shift(relation.alpha, blending)
     return StackHalos.of(
-        root**2 @ points.weight * (1 + blending.f * np.expm1(shift)),
-        root @ points.weight * (1 + blending.f * np.expm1(shift / 2)),
-        bias_at_point(points, halo_bias, point),
+        mass=root_mass**2 @ points.weight * (1 + blending.f * np.expm1(shift)),
+        root_mass=root_mass @ points.weight * (1 + blending.f * np.expm1(shift / 2)),
+        bias=bias_at_point(points, halo_bias, point),
     )
 
 

@@ -11,6 +11,7 @@ from clustercal.compiled import compiled
 
 # Beyond these deviates the chance of a greater one is 1, or 0, in double precision.
 _FIRST, _LAST = -8.5, 38.5
+# Between the nodes of the table, in standard deviations. Six Taylor terms then give 1e-8.
 _STEP = 1 / 32
 
 
@@ -29,6 +30,7 @@ _SERIES = _taylor_series()
 def _fill_tails(
     edges: FloatArray, mean: FloatArray, scale: FloatArray, series: FloatArray, out: FloatArray
 ) -> None:
+    """Set out[row, edge] to the chance above that edge, less the chance above the next."""
     last = len(series) - 1.0
     for row in range(len(mean)):
         for edge in range(len(edges)):

@@ -11,13 +11,13 @@ from clustercal.halos.mass_function import HaloTable
 from clustercal.parts import Value
 from clustercal.selection.richness_kernel import Kernel
 
-OCCUPATION_PIVOT_Z = 0.45
+OCCUPATION_PIVOT_Z = 0.45  # Abbott et al. (2020)
 
 # Nodes in true richness. In its square root, Poisson scatter has the same width everywhere.
-_TRUE = np.arange(0.2, 45, 0.4) ** 2
+_TRUE_RICHNESS = np.arange(0.2, 45, 0.4) ** 2
 # The chance of each bin is tabulated against the mean number of satellites and the scatter.
-_LN_MEAN_STEP, _SCATTER_STEP = 0.02, 0.025
-_LN_MEAN = np.arange(-1.0, 7.0, _LN_MEAN_STEP)
+_LN_SATELLITES_STEP, _SCATTER_STEP = 0.02, 0.025
+_LN_SATELLITES = np.arange(-1.0, 7.0, _LN_SATELLITES_STEP)
 _SCATTER = np.arange(0, 0.81, _SCATTER_STEP)
 
 
@@ -43,21 +43,26 @@ def _deviate(true: FloatArray, mean: FloatArray, scatter: FloatArray) -> tuple[F
 def _node_weights(mean: FloatArray, scatter: FloatArray) -> FloatArray:
     """Return the chance of each of the nodes in true richness, on a new last axis."""
     mean, scatter = mean[..., np.newaxis], scatter[..., np.newaxis]
-    x, slope = _deviate(_TRUE, mean, scatter)
-    weight = np.exp(-(x**2) / 2) * slope * np.sqrt(_TRUE)
+    x, slope = _deviate(_TRUE_RICHNESS, mean, scatter)
+    weight = np.exp(-(x**2) / 2) * slope * np.sqrt(_TRUE_RICHNESS)
     positive = ndtr(-_deviate(np.zeros(1), mean, scatter)[0])
     return weight * (positive / weight.sum(axis=-1, keepdims=True))
 
 
 @cache
 def _tabulated_weights() -> FloatArray:
-    return _node_weights(np.exp(_LN_MEAN), _SCATTER[:, np.newaxis]).reshape(-1, len(_TRUE))
+    """Return `_node_weights` on the grid. Rows run over the scatter, then the mean."""
+    return _node_weights(np.exp(_LN_SATELLITES), _SCATTER[:, np.newaxis]).reshape(
+        -1, len(_TRUE_RICHNESS)
+    )
 
 
 @lru_cache(maxsize=8)
 def _chance_table(kernel: Kernel, z: bytes, ln_edges: bytes) -> FloatArray:
     """Return the chance of each bin. Rows run over z, then the scatter, then the mean."""
-    coefficients = kernel(np.frombuffer(z)[:, np.newaxis, np.newaxis], _TRUE[:, np.newaxis])
+    coefficients = kernel(
+        np.frombuffer(z)[:, np.newaxis, np.newaxis], _TRUE_RICHNESS[:, np.newaxis]
+    )
     in_bin = np.maximum(-np.diff(coefficients.above(np.exp(np.frombuffer(ln_edges)))), 0)
     return (_tabulated_weights() @ in_bin).reshape(-1, in_bin.shape[-1])
 
@@ -66,7 +71,9 @@ def _chance_table(kernel: Kernel, z: bytes, ln_edges: bytes) -> FloatArray:
 def _kernel_density(kernel: Kernel, z: bytes, ln_values: bytes) -> FloatArray:
     """Return the probability per unit ln(observed richness), indexed [z, value, true richness]."""
     observed = np.exp(np.frombuffer(ln_values))[:, np.newaxis]
-    return observed * kernel(np.frombuffer(z)[:, np.newaxis, np.newaxis], _TRUE).density(observed)
+    return observed * kernel(np.frombuffer(z)[:, np.newaxis, np.newaxis], _TRUE_RICHNESS).density(
+        observed
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,15 +81,18 @@ class Occupation:
     """The true richness, given ln of the mean number of satellites, indexed [..., z, mass]."""
 
     z: FloatArray
-    ln_mean: FloatArray
+    ln_satellites: FloatArray
     scatter: FloatArray
 
     def at(self, nodes: slice) -> "Occupation":
         """Return the part at some of the redshifts."""
-        return replace(self, z=self.z[nodes], ln_mean=self.ln_mean[..., nodes, :])
+        return replace(self, z=self.z[nodes], ln_satellites=self.ln_satellites[..., nodes, :])
 
     def _deviates(self, ln_values: FloatArray) -> tuple[FloatArray, ...]:
-        mean, scatter = np.exp(self.ln_mean)[..., np.newaxis, :], self.scatter[..., np.newaxis]
+        mean, scatter = (
+            np.exp(self.ln_satellites)[..., np.newaxis, :],
+            self.scatter[..., np.newaxis],
+        )
         return _deviate(np.exp(ln_values)[:, np.newaxis], mean, scatter)
 
     def chance(self, ln_edges: FloatArray) -> FloatArray:
@@ -96,7 +106,7 @@ class Occupation:
 
     def draw(self, rng: np.random.Generator) -> FloatArray:
         """Return the logarithm of one random richness at each node, of at least 0.1."""
-        mean = np.exp(self.ln_mean)
+        mean = np.exp(self.ln_satellites)
         width, skew = _width_and_skew(mean, self.scatter)
         root = 1 + skew * (rng.normal(size=width.shape) - skew)
         return np.log(np.maximum(1 + mean + width * (root**3 - 1) / (3 * skew), 0.1))
@@ -115,24 +125,29 @@ class ProjectedOccupation:
 
     def chance(self, ln_edges: FloatArray) -> FloatArray:
         """Return the chance of each bin, indexed [..., z, bin, mass]."""
+        # Bilinear interpolation in the table: along the mean, and across the scatter.
         z, scatter = self.true.z, self.true.scatter
         table = _chance_table(self.kernel, z.tobytes(), ln_edges.tobytes())
-        position = (np.minimum(self.true.ln_mean, _LN_MEAN[-2]) - _LN_MEAN[0]) / _LN_MEAN_STEP
+        position = (
+            np.minimum(self.true.ln_satellites, _LN_SATELLITES[-2]) - _LN_SATELLITES[0]
+        ) / _LN_SATELLITES_STEP
         column, row = position.astype(np.intp), (scatter / _SCATTER_STEP).astype(np.intp)
-        index = (np.arange(len(z))[:, np.newaxis] * len(_SCATTER) + row) * len(_LN_MEAN) + column
+        index = (np.arange(len(z))[:, np.newaxis] * len(_SCATTER) + row) * len(
+            _LN_SATELLITES
+        ) + column
         along = (position - column)[..., np.newaxis]
         # The chances are nearly linear in the variance.
         across = (((scatter / _SCATTER_STEP) ** 2 - row**2) / (2 * row + 1))[..., np.newaxis]
         low, high = (
             table.take(start, 0) * (1 - along) + table.take(start + 1, 0) * along
-            for start in (index, index + len(_LN_MEAN))
+            for start in (index, index + len(_LN_SATELLITES))
         )
         return (low + (high - low) * across).mT
 
     def log_density(self, ln_values: FloatArray) -> FloatArray:
         """Return ln of the probability per unit logarithm, indexed [..., z, value, mass]."""
         density = _kernel_density(self.kernel, self.true.z.tobytes(), ln_values.tobytes())
-        mean = np.exp(np.minimum(self.true.ln_mean, _LN_MEAN[-1]))
+        mean = np.exp(np.minimum(self.true.ln_satellites, _LN_SATELLITES[-1]))
         return np.log(density @ _node_weights(mean, self.true.scatter).mT + 1e-300)
 
     def draw(self, rng: np.random.Generator) -> FloatArray:
@@ -155,9 +170,9 @@ def occupation(
     log10_m1, log10_ratio, alpha, z_slope, scatter, h0 = (
         np.asarray(each)[..., np.newaxis] for each in (*parameters, table.h0)
     )
-    share = 10.0**-log10_ratio
-    excess = (np.exp(table.ln_mass) * h0 / 10.0**log10_m1 - share) / (1 - share)
+    mass_over_m1, min_over_m1 = np.exp(table.ln_mass) * h0 / 10.0**log10_m1, 10.0**-log10_ratio
+    excess = (mass_over_m1 - min_over_m1) / (1 - min_over_m1)
     ln_expansion = np.log((1 + table.z[:, np.newaxis]) / (1 + OCCUPATION_PIVOT_Z))
-    ln_mean = alpha * np.log(np.maximum(excess, 1e-30)) + z_slope * ln_expansion
-    true = Occupation(table.z, np.maximum(ln_mean, _LN_MEAN[0]), scatter)
+    ln_satellites = alpha * np.log(np.maximum(excess, 1e-30)) + z_slope * ln_expansion
+    true = Occupation(table.z, np.maximum(ln_satellites, _LN_SATELLITES[0]), scatter)
     return ProjectedOccupation(true, kernel) if kernel else true

@@ -15,12 +15,24 @@ from scipy.special import expit, log_ndtr, ndtr
 
 from clustercal.arrays import FloatArray
 
+# The true richnesses over which the smooth kernels were fitted. Beyond, they keep their shape.
 FITTED_RICHNESS = (3.0, 150.0)
-_FAR = 1e6
+# A richness that stands for the infinite edge of the top bin.
+_OPEN_EDGE = 1e6
 
 
 class Coefficients(NamedTuple):
-    """The kernel at some true richnesses. All broadcast; `tau` is the rate of the exponential."""
+    """The kernel at some `true` richnesses, under the names of Costanzi et al. All broadcast.
+
+    Attributes
+    ----------
+    mu, sigma
+        The mean and standard deviation of the Gaussian, in galaxies.
+    tau
+        The rate of the exponential gain, per galaxy.
+    fprj, fmsk
+        The chance of a gain by projection, and that of a loss by masking.
+    """
 
     true: FloatArray
     mu: FloatArray
@@ -42,7 +54,10 @@ class Coefficients(NamedTuple):
         )
 
     def _masked(self, observed: FloatArray, order: int) -> FloatArray:
-        near, far = (self._unmasked(np.minimum(observed, _FAR) + loss) for loss in (0, self.true))
+        """Return, with the loss: the density (`order` 0) or the chance above (`order` 1)."""
+        near, far = (
+            self._unmasked(np.minimum(observed, _OPEN_EDGE) + loss) for loss in (0, self.true)
+        )
         averaged = (near[order + 1] - far[order + 1]) / self.true
         return np.maximum((1 - self.fmsk) * near[order] + self.fmsk * averaged, 0)
 

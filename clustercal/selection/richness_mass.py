@@ -91,7 +91,10 @@ class Halos:
 def halo_arrays(
     universe: Universe, z: FloatArray, ln_mass: FloatArray, halo_bias: HaloBiasModel
 ) -> Arrays:
-    """Return all that `Halos` needs of a universe, in a form that the surrogate can learn."""
+    """Return all that `Halos` needs of a universe, in a form that the surrogate can learn.
+
+    The background is dV / dz at each redshift, followed by the mean density and h.
+    """
     table = halo_table(universe, z, ln_mass)
     return {
         "sigma": table.sigma,
@@ -107,20 +110,11 @@ def halos_from(
     """Return the halos, given `halo_arrays` on the same nodes."""
     volume, density_and_h0 = arrays["background"][..., :-2], arrays["background"][..., -2:]
     is_batch = density_and_h0.ndim > 1
-    constants = (
-        (density_and_h0[:, :1], density_and_h0[:, 1:]) if is_batch else density_and_h0.tolist()
-    )
-    expansion = arrays.get("expansion")
-    table = HaloTable(
-        z,
-        ln_mass,
-        arrays["sigma"],
-        arrays["slope"],
-        volume,
-        *constants,
-        ratio=arrays.get("ratio"),
-        expansion=None if expansion is None else Expansion(*np.moveaxis(expansion, -2, 0)),
-    )
+    density, h0 = np.hsplit(density_and_h0, 2) if is_batch else density_and_h0.tolist()
+    ratio, rows = arrays.get("ratio"), arrays.get("expansion")
+    expansion = None if rows is None else Expansion(*np.moveaxis(rows, -2, 0))
+    sigma, slope = arrays["sigma"], arrays["slope"]
+    table = HaloTable(z, ln_mass, sigma, slope, volume, density, h0, ratio, expansion)
     return Halos(table, halo_counts(table, multiplicity), arrays["bias"])
 
 
@@ -261,12 +255,18 @@ class RichnessMass(HaloPopulation):
         return model
 
     def modelled_clusters(self, point: Point) -> Clusters:
-        """Return the samples' counts, masses and biases."""
+        """Return the samples' counts, masses and biases.
+
+        Notes
+        -----
+        Each is a mean from `bin_means`, over the mass function times `mass_function_factor`. The
+        bias is the mean of (1 + b_scaling) b(M, z) times the selection's factor b0(M).
+        """
         halos, distance = self.tables(point.cosmology)
         table, mass = halos.table, np.exp(halos.table.ln_mass)
         number = halos.number * mass_function_factor(table, point)
         richness = self.richness.distribution(table, *point.each(self.richness.parameters))
-        factor = selection_boost(table, point.get(B0), point.get(B0_MASS_SLOPE))
+        selection = selection_boost(table, point.get(B0), point.get(B0_MASS_SLOPE))
 
         def means(name: str, *quantities: FloatArray) -> list[FloatArray]:
             nodes = self.nodes[name]
@@ -276,7 +276,7 @@ class RichnessMass(HaloPopulation):
 
         scaling, pivot = 1 + point.get(B_SCALING), slice(-1, None)
         density, mean_mass, bias = means(
-            "samples", mass, factor * halos.bias[..., self.nodes["samples"], :]
+            "samples", mass, selection * halos.bias[..., self.nodes["samples"], :]
         )
         at_pivot = np.array([self.data.proxy.pivot])
         weight = mass_weights(richness.at(pivot), number[..., pivot, :], at_pivot)
@@ -290,12 +290,13 @@ class RichnessMass(HaloPopulation):
         if "masses" in self.bins:
             found.lensing_mass = means("masses", mass)[1] * table.h0
         if "stacks" in self.bins:
-            stacked = factor * halos.bias[..., self.nodes["stacks"], :]
-            _, mean_mass, root, bias = means("stacks", mass, np.sqrt(mass), stacked)
-            found.stacks = StackHalos.of(mean_mass, root, scaling * bias)
+            stacked = selection * halos.bias[..., self.nodes["stacks"], :]
+            _, mean_mass, root_mass, bias = means("stacks", mass, np.sqrt(mass), stacked)
+            found.stacks = StackHalos.of(mean_mass, root_mass, scaling * bias)
         return found
 
     def _row_factors(self, point: Point, distance: FloatArray) -> FloatArray:
+        """Return `Clusters.row_factors`, given each sample's comoving distance in Mpc/h."""
         rows = self.data.require("wtheta")
         sample = np.concatenate([rows.first, rows.second])
         separation = np.tile((rows.theta_min + rows.theta_max) / 2, 2) * distance[..., sample]
