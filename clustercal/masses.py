@@ -36,8 +36,9 @@ from clustercal.report.relation import Relation
 from clustercal.report.results import Result, load_results, pipeline_options
 from clustercal.report.verdict import findings, require_quotable, rests_on_prior
 
+# The bits of M200M_FLAG.
 BEYOND_RICHNESS, BEYOND_REDSHIFT, NO_MASS, FROM_PRIOR = 1, 2, 4, 8
-MAX_Z = 8.0
+MAX_Z = 8.0  # A larger redshift is a catalogue's mark for a missing one.
 BLIND_COLUMN = "M200M_BLIND"
 COLUMNS = ("M200M", "M200M_ERR", "M200M_ERR_CALIBRATION", "M200M_FLAG")
 # The same in other definitions. SZ and X-ray catalogues often have an M500C of their own.

@@ -16,8 +16,8 @@ OfPoints = Callable[[FloatArray], FloatArray]
 Bounds = tuple[FloatArray | float, FloatArray | float]
 UNBOUNDED = (-np.inf, np.inf)
 
-_MOST_STEPS = 300
-_RULED_OUT = 1e30
+_MOST_STEPS = 300  # of one search
+_RULED_OUT = 1e30  # stands for an infinite cost, which SLSQP cannot take
 # SLSQP's codes for success, and for a search that the cost's own noise has ended.
 _FINISHED = (0, 8)
 

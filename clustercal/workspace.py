@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from clustercal.cosmology.approximate import FINE_K, sigma_8_of, smooth_power
+from clustercal.cosmology.approximate import FINE_K, rms_contrast, smooth_power
 from clustercal.cosmology.universe import CRITICAL_DENSITY, Cosmology
 from clustercal.data import DataSet, read_datavector
 from clustercal.errors import InputError, suggest
@@ -113,7 +113,7 @@ def _mass_from_bias(bias: float, z: float) -> float:
     density = CRITICAL_DENSITY * cosmology.h0**2 * cosmology.omega_m
     radii = (3 * np.exp(ln_mass) / (4 * np.pi * density)) ** (1 / 3)
     [power] = smooth_power(cosmology, FINE_K, np.array([z]))
-    sigma = np.array([sigma_8_of(8 / radius, power) for radius in radii])  # 8 / h is the radius.
+    sigma = np.array([rms_contrast(radius, power) for radius in radii])
     return float(np.interp(bias, tinker10_bias(sigma), ln_mass))
 
 

@@ -14,6 +14,8 @@ from typing import Any
 import clustercal
 from clustercal.catalogs.conditions import Condition
 from clustercal.catalogs.footprint import Region
+from clustercal.catalogs.healpix import MapLayout
+from clustercal.catalogs.loading import SkyTable
 from clustercal.forecast import settings as forecast
 from clustercal.inference.chains import Chain
 from clustercal.inference.fitting import Fit
@@ -96,7 +98,14 @@ def _section(name: str, kind: type) -> str:
     meaning = meanings(kind)
     if bare := [each.name for each in fields(kind) if each.name not in meaning]:
         raise SystemExit(f"{kind.__name__}: write the meaning of {bare[0]} in a string under it.")
-    rows = [_key_row(each.name, each.default, meaning[each.name]) for each in fields(kind)]
+    whose = "" if name in MEASUREMENT else "a measurement's "
+    keys = sorted(fields(kind), key=lambda each: hasattr(MapLayout, each.name))
+    for shared, home in ((SkyTable, "clusters"), (MapLayout, "randoms")):
+        if issubclass(kind, shared) and name != home:
+            same = dict(meanings(shared).items() & meaning.items())
+            same.pop("file", None)
+            meaning |= dict.fromkeys(same, f"As in {whose}`[{home}]`.")
+    rows = [_key_row(each.name, each.default, meaning[each.name]) for each in keys]
     about = re.sub(r"^(The|A) section \[\w+\][.:]\s*", "", inspect.getdoc(kind) or "")
     about = about and f"{about[0].upper()}{about[1:]}\n\n"
     return f"## [{name}]\n\n{about}{table('key, default, meaning', rows)}"

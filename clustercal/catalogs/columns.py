@@ -119,6 +119,7 @@ _CORRECTION = re.compile(
     r"|(^|_)(wts?|corrections?|calib(ration)?|corr_?factor)(_|\d|$)"
 )
 
+# The numbers that catalogues write where they have no value.
 _SENTINELS = (-999, 999, -9999, 9999, -99999, 99999, -999999, 999999)
 _COMPARISONS: dict[str, Callable[[Any, Any], BoolArray]] = {
     "==": operator.eq,
@@ -129,6 +130,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], BoolArray]] = {
     ">": operator.gt,
     "=": operator.eq,
 }
+# What a cut may compare with a column of booleans.
 _FLAGS = {"t": 1, "true": 1, "f": 0, "false": 0}
 _CUT = re.compile(rf"([^&<>=!]+?)\s*(?:&\s*(\d+)\s*)?({'|'.join(_COMPARISONS)})\s*([^<>=!]+)")
 
@@ -472,6 +474,7 @@ _LARGEST_LOGARITHM = 110
 _LN_MASS = (25, 36)
 # The counts above any observable x fall more slowly than x to this power.
 _STEEPEST_COUNTS = 4
+# Values are a logarithm if true ones would span so small a range with less than this chance.
 _CHANCE = 1e-3
 
 

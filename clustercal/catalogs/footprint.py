@@ -65,8 +65,11 @@ class Region:
 # Mangle polygon files.
 
 _POLYGON = re.compile(r"polygon\s+(-?\d+)\s*\(\s*(\d+)\s*caps?\b([^)]*)\)\s*:?", re.I)
+# Of a coarse map (0.9 degrees) that settles most positions without asking pymangle.
 _COVER_NSIDE = 64
+# In that map, a pixel that the edge of a polygon may cross.
 _MIXED = -1.0
+# With more, making that map takes longer than it saves.
 _MOST_POLYGONS_TO_COVER = 3000
 
 
@@ -164,7 +167,9 @@ def read_polygons(path: Path) -> Polygons:
 # --------------------------------------------------------------------------------------------------
 # The survey's footprint: where clusters could be found, and to what redshift.
 
+# Positions drawn at a time, which bounds the memory.
 _BATCH = 1 << 20
+# The usual names of a map's coverage fraction, and of its greatest redshift.
 _FRACTION = [["fracgood", "fracdet", "frac_good", "fraction", "coverage"]]
 _DEPTH = [["zmax", "z_max"]]
 
@@ -301,6 +306,15 @@ def gaps_around(clusters: Catalogue, loose: Footprint | None = None) -> Gaps:
     return gaps
 
 
+def footprint_for(
+    catalogue: Catalogue, source: MapFile, vetoes: Sequence[Path], min_coverage: float = 0.0
+) -> Footprint:
+    """Read a catalogue's footprint or, if its file is ``auto``, find it from the catalogue."""
+    if str(source.path).lower() == "auto":
+        return footprint_of(catalogue, read_vetoes(source, vetoes))
+    return read_footprint(source, vetoes, min_coverage)
+
+
 def read_footprint(
     source: MapFile, vetoes: Sequence[Path] = (), min_coverage: float = 0.0
 ) -> Footprint:
@@ -348,7 +362,9 @@ def _read_veto(source: MapFile) -> SkyMap | Polygons:
 # --------------------------------------------------------------------------------------------------
 # Randoms drawn in a footprint.
 
+# More would need over 6 GB.
 MAX_RANDOMS = 200_000_000
+# Clusters whose randoms are drawn at a time, which bounds the memory.
 _CLUSTERS_AT_ONCE = 20_000
 
 

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 from clustercal.catalogs import columns as usual
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.columns import find_column
-from clustercal.catalogs.footprint import Footprint, footprint_of, read_footprint, read_vetoes
-from clustercal.catalogs.healpix import Frame, MapFile, Ordering
+from clustercal.catalogs.footprint import (
+    Footprint,
+    footprint_for,
+)
+from clustercal.catalogs.healpix import MapLayout
 from clustercal.catalogs.loading import (
-    CatalogueFile,
     ClusterFile,
+    SkyTable,
     read_points,
     redshift_columns,
     weight_column,
@@ -23,23 +25,16 @@ _SECTION = "galaxies"
 
 
 @dataclass(frozen=True)
-class GalaxyFile:
-    """The section [galaxies]: a second tracer. [region] and the slices apply to it too."""
+class GalaxyFile(SkyTable, MapLayout):
+    """The section [galaxies]: a second tracer. [region] and the slices apply to it too.
+
+    `angle_unit`, `ra` and `dec` hold for their randoms as well.
+    """
 
     file: Path | None = None
     """The table of galaxies."""
-    table: str = ""
-    """As in `[clusters]`."""
     select: str = ""
     """As in `[clusters]`."""
-    cuts: str = ""
-    """As in `[clusters]`."""
-    angle_unit: Literal["degree", "radian"] | None = None
-    """As in `[clusters]`, for the randoms too."""
-    ra: str = ""
-    """As in `[clusters]`, for the randoms too."""
-    dec: str = ""
-    """As in `[clusters]`, for the randoms too."""
     z: str = ""
     """As in `[clusters]`. Only this one redshift is used."""
     z_err: str = ""
@@ -65,14 +60,6 @@ class GalaxyFile:
     footprint: Path | None = None
     """As in `[randoms]`."""
     veto: tuple[Path, ...] = ()
-    """As in `[randoms]`."""
-    field: str = ""
-    """As in `[randoms]`."""
-    ordering: Ordering | None = None
-    """As in `[randoms]`."""
-    frame: Frame | None = None
-    """As in `[randoms]`."""
-    nside: int | None = None
     """As in `[randoms]`."""
 
     def __post_init__(self) -> None:
@@ -118,12 +105,11 @@ def read_galaxies(source: GalaxyFile) -> GalaxySurvey | None:
     """Read all that the section names, if anything."""
     if source.file is None:
         return None
-    layout = CatalogueFile(angle_unit=source.angle_unit, ra=source.ra, dec=source.dec)
     with open_table(source.file, _SECTION, source.table, source.select) as table:
         asked = ClusterFile(z=source.z, z_err=source.z_err, sigma_z=source.sigma_z, z_spec="none")
         found = redshift_columns(table, asked, _SECTION)
         found["weight"] = weight_column(table, _SECTION, "weight", source.weight, found)
-        galaxies = read_points(table, _SECTION, replace(layout, cuts=source.cuts), found, {})
+        galaxies = read_points(table, _SECTION, source, found, {})
     if not found["z_err"]:
         galaxies = replace(galaxies, z_err=(source.sigma_z or 0.0) * (1 + galaxies["z"]))
     randoms = footprint = None
@@ -137,16 +123,11 @@ def read_galaxies(source: GalaxyFile) -> GalaxySurvey | None:
         with open_table(path, _SECTION, *place, prefix="randoms_") as table:
             z = find_column(table, _SECTION, "randoms_z", source.randoms_z, usual.RANDOMS_REDSHIFT)
             weight = weight_column(table, _SECTION, "randoms_weight", source.randoms_weight, {})
-            layout = replace(layout, cuts=source.randoms_cuts)
+            layout = replace(source, cuts=source.randoms_cuts)
             randoms = read_points(table, _SECTION, layout, {"z": z, "weight": weight}, {})
         # They are many, and single precision places them to 0.1 arcsec.
         randoms = replace(randoms, ra=randoms.ra.astype("f4"), dec=randoms.dec.astype("f4"))
     if source.footprint:
-        mask = MapFile(
-            source.footprint, _SECTION, source.field, source.ordering, source.frame, source.nside
-        )
-        if source.is_auto:
-            footprint = footprint_of(galaxies, read_vetoes(mask, source.veto))
-        else:
-            footprint = read_footprint(mask, source.veto)
+        mask = source.map_file(source.footprint, _SECTION)
+        footprint = footprint_for(galaxies, mask, source.veto)
     return GalaxySurvey(galaxies, randoms, footprint)

@@ -65,8 +65,9 @@ def in_strips(strips: Sequence[Strip], xyz: FloatArray) -> BoolArray:
 def empty_strips(
     clusters: FloatArray, randoms: FloatArray, expected: FloatArray, least: float, radius: float
 ) -> list[Strip]:
-    """Return strips without clusters, each of which lacks `least` that no emptier one lacks.
+    """Return strips that hold no cluster, where at least `least` are expected.
 
+    The emptiest are taken first, and sky that one has taken does not count for the next.
     Positions are unit vectors [point, 3], and each random stands for `expected` clusters.
     """
     randoms, expected = randoms[expected > 0], expected[expected > 0]
@@ -134,17 +135,19 @@ def _gaps(
 # A mask of occupied pixels would erase the real voids, and with them part of the clustering. Here a
 # gap is a disc or a strip so large that the whole survey is unlikely to hold one such void.
 
-FEWEST_CLUSTERS = 100
-RANDOMS_PER_CLUSTER = 8
-_NEIGHBOURS = 12
+FEWEST_CLUSTERS = 100  # With fewer, the edge of the survey cannot be told from its voids.
+RANDOMS_PER_CLUSTER = 8  # enough to measure how many clusters a gap lacks
+_NEIGHBOURS = 12  # The local density is taken from the distance to so many.
+# The range of the smallest gap's radius, in radians.
 _SMALLEST_RADIUS = np.radians(0.5)
 _LARGEST_RADIUS = np.radians(30)
-_FINEST_ORDER = 10
-# Empty discs reach into a straight edge by this times radius / expected^(2/3), on average.
-_BITE = 1.5
-_MOST_ROUNDS = 5
-# One gap of up to this many times the smallest may be a void, if clusters come in tight groups.
-_ONE_VOID = 1.5
+_FINEST_ORDER = 10  # of the HEALPix maps of gaps, whose pixels are then 3.4' wide
+# The outermost clusters lie a little inside the true edge of a survey, so empty discs overlap it.
+# They do so, on average, by this times radius / N^(2/3), where a disc would hold N clusters.
+_EDGE_OVERLAP = 1.5
+_MOST_ROUNDS = 5  # of searching for gaps, and then measuring the clustering in the rest of the sky
+# One gap of up to this many times the smallest may be a real void, if clusters come in groups.
+_LARGEST_VOID = 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,14 +203,16 @@ def find_gaps(
     for _ in range(_MOST_ROUNDS):
         centres, radii, strips, empty = sky.search(expected, least, rarity, tolerated is None)
         share = float(expected[empty].sum() / expected.sum())
-        if tolerated is not None and share <= max(tolerated, _ONE_VOID * least / expected.sum()):
+        if tolerated is not None and share <= max(
+            tolerated, _LARGEST_VOID * least / expected.sum()
+        ):
             return None
         before = least / expected.sum()
         expected, least = sky.calibrate(~empty, rarity)
         if abs(least / expected.sum() / before - 1) < 0.1:
             break
     # The random that lies farthest from any cluster.
-    worst = np.argmax(sky.tree.query(sky.probes)[0] * empty)
+    worst = np.argmax(sky.tree.query(sky.random_xyz)[0] * empty)
     example = float(randoms.ra[worst]), float(randoms.dec[worst])
     return Gaps(centres, radii, strips, clusters, share, example)
 
@@ -228,19 +233,19 @@ class _Sky:
     """The clusters and randoms, arranged for searching."""
 
     def __init__(self, clusters: Points, covered: BoolArray, randoms: Points) -> None:
-        self.xyz, self.probes = unit_vectors(clusters).T, unit_vectors(randoms).T
-        self.tree, self.probe_tree = (
-            KDTree(x, balanced_tree=False) for x in (self.xyz, self.probes)
+        self.xyz, self.random_xyz = unit_vectors(clusters).T, unit_vectors(randoms).T
+        self.tree, self.random_tree = (
+            KDTree(x, balanced_tree=False) for x in (self.xyz, self.random_xyz)
         )
         self.typical = _some(self.xyz[covered])
         self.weight = randoms.weight / np.mean(randoms.weight, dtype=float)
         self.cells = pixel_of(2**_FINEST_ORDER, clusters.ra[covered], clusters.dec[covered])
-        self.probe_cells = pixel_of(2**_FINEST_ORDER, randoms.ra, randoms.dec)
+        self.random_cells = pixel_of(2**_FINEST_ORDER, randoms.ra, randoms.dec)
 
     def first_guess(self) -> FloatArray:
         """Return the clusters that each random stands for, from their numbers near clusters."""
         reach = self.tree.query(self.typical, [_NEIGHBOURS + 1])[0][:, 0]
-        near = self.probe_tree.query_ball_point(self.typical, reach, return_length=True)
+        near = self.random_tree.query_ball_point(self.typical, reach, return_length=True)
         return self.weight * _NEIGHBOURS / max(np.median(near), 1)
 
     def calibrate(self, kept: BoolArray, rarity: float) -> tuple[FloatArray, float]:
@@ -251,7 +256,7 @@ class _Sky:
         With a mean count N and a variance N + xi N^2, a cell is empty with the negative binomial
         chance (1 + N xi)^(-1 / xi), which fits the voids among galaxies (Croton et al. 2004).
         """
-        weight, cells = self.weight[kept], self.probe_cells[kept]
+        weight, cells = self.weight[kept], self.random_cells[kept]
         scale = len(self.cells) / weight.sum()
         means, rarities = [0.0], [0.0]
         for order in range(_order(self.radius(self.weight * scale, rarity)), -1, -1):
@@ -275,13 +280,18 @@ class _Sky:
     def radius(self, expected: FloatArray, least: float) -> float:
         """Return the radius of a typical disc in which `least` clusters are expected."""
         count = int(np.clip(least / expected.mean(), 1, len(expected)))
-        chord = np.median(self.probe_tree.query(self.typical, [count])[0])
+        chord = np.median(self.random_tree.query(self.typical, [count])[0])
         return float(np.clip(_angle(chord), _SMALLEST_RADIUS, _LARGEST_RADIUS))
 
     def search(
         self, expected: FloatArray, least: float, rarity: float, whole_edge: bool
     ) -> tuple[FloatArray, FloatArray, list[Strip], BoolArray]:
-        """Return the centres and radii of empty discs, the strips, and the randoms in either."""
+        """Return the centres and radii of empty discs, the strips, and the randoms in either.
+
+        `expected` is the number of clusters that each random stands for, and `least` the number
+        that a gap must lack. `rarity` is -ln of the chance that a given disc is so empty. With
+        `whole_edge`, every empty disc is a gap, however little of it lies among the randoms.
+        """
         # Few randoms are weak evidence: one comes before any cluster with the chance 1 / (1 + n).
         evidence = np.log1p(expected)
         radius = self.radius(evidence, least)
@@ -296,15 +306,15 @@ class _Sky:
         excess = evidence[rim].sum() * rarity / least - touches
         whole = whole_edge or excess > 5 * np.sqrt(touches + 1)
         chosen = alone | whole
-        centres, radii = centres[chosen], radii[chosen] - _BITE * radius * least ** (-2 / 3)
+        centres, radii = centres[chosen], radii[chosen] - _EDGE_OVERLAP * radius * least ** (-2 / 3)
         empty = self._union(self._held(centres, radii), np.ones(len(radii), dtype=bool))
         strips = []
         if radius > _SMALLEST_RADIUS:
             in_strip = least * (1 + (STRIP_GAP_RARITY - DISC_GAP_RARITY) / rarity)
-            strips = empty_strips(self.xyz, self.probes, evidence * ~empty, in_strip, radius)
+            strips = empty_strips(self.xyz, self.random_xyz, evidence * ~empty, in_strip, radius)
         if not strips:
             return centres, radii, strips, empty
-        stripped = in_strips(strips, self.probes)
+        stripped = in_strips(strips, self.random_xyz)
         if not whole:
             # Discs that sit in a strip would only nibble at its sides.
             held = self._held(centres, radii)
@@ -313,11 +323,13 @@ class _Sky:
         return centres, radii, strips, empty | stripped
 
     def _held(self, centres: FloatArray, radii: FloatArray) -> list[IntArray]:
-        held = self.probe_tree.query_ball_point(centres, 2 * np.sin(radii / 2), return_sorted=False)
+        held = self.random_tree.query_ball_point(
+            centres, 2 * np.sin(radii / 2), return_sorted=False
+        )
         return [np.array(rows, dtype=np.int32) for rows in held]
 
     def _union(self, held: list[IntArray], chosen: BoolArray) -> BoolArray:
-        inside = np.zeros(len(self.probes), dtype=bool)
+        inside = np.zeros(len(self.random_xyz), dtype=bool)
         for k in np.flatnonzero(chosen):
             inside[held[k]] = True
         return inside

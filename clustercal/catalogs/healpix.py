@@ -25,10 +25,12 @@ from clustercal.errors import InputError
 Ordering = Literal["ring", "nest", "nested"]
 Frame = Literal["equatorial", "galactic", "ecliptic"]
 
+# A map of so many takes a few GB; a whole one at Nside 4096 has 201 million.
 MAX_PIXELS = 250_000_000
 _FRAMES = {"c": "C", "q": "C", "eq": "C", "icrs": "C", "fk5": "C", "g": "G", "e": "E"}
 _PIXEL: Names = [["hpix", "pixel", "pix", "hpix_nest", "hpix_ring"]]
-_FINEST = 2**29
+# The largest Nside that HEALPix defines.
+_FINEST_NSIDE = 2**29
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,9 +68,9 @@ class SkyMap:
     def scatter(self, places: IntArray, rng: np.random.Generator) -> tuple[FloatArray, FloatArray]:
         """Return a uniformly random equatorial position within each of some pixels."""
         pixels = places if self.pixels is None else self.pixels[places]
-        children = (_FINEST // self.nside) ** 2
+        children = (_FINEST_NSIDE // self.nside) ** 2
         fine = pixels * children + rng.integers(children, size=len(pixels))
-        return _rotate(*centre_of(_FINEST, fine), self.frame, "C")
+        return _rotate(*centre_of(_FINEST_NSIDE, fine), self.frame, "C")
 
 
 def pixel_of(nside: int, ra: FloatArray, dec: FloatArray) -> IntArray:
@@ -96,19 +98,41 @@ def _rotate(lon: FloatArray, lat: FloatArray, old: str, new: str) -> tuple[Float
     return np.atleast_1d(lon) % (2 * np.pi), np.pi / 2 - np.atleast_1d(colatitude)
 
 
+@dataclass(frozen=True, kw_only=True)
+class MapLayout:
+    """The keys of any config section that names a HEALPix map, for what its file does not say."""
+
+    field: str = ""
+    """The map's column, if it has several. A footprint's `FRACGOOD` is found unasked."""
+    ordering: Ordering | None = None
+    """`ring` or `nest`, for a map that does not say."""
+    frame: Frame | None = None
+    """`equatorial`, `galactic` or `ecliptic`, for a map that does not say. Unstated, it is
+    equatorial."""
+    nside: int | None = None
+    """The resolution of a partial map that does not say."""
+
+    def map_file(self, path: Path, section: str) -> "MapFile":
+        """Return the map in a file, with this layout."""
+        return MapFile(
+            path,
+            section,
+            field=self.field,
+            ordering=self.ordering,
+            frame=self.frame,
+            nside=self.nside,
+        )
+
+
 @dataclass(frozen=True)
-class MapFile:
-    """A map's file, with what the config `section` says where the file does not.
+class MapFile(MapLayout):
+    """A map's file, with the layout that the config `section` gives it.
 
     With `shared`, the config speaks of another map too, so this one's header may differ from it.
     """
 
     path: Path
     section: str
-    field: str = ""
-    ordering: str | None = None
-    frame: str | None = None
-    nside: int | None = None
     shared: bool = False
 
 
@@ -249,7 +273,7 @@ def _nside(source: MapFile, header: Any, pixels: IntArray | None, length: int) -
         raise InputError(f"{source.path}: does not give its Nside. Set [{source.section}] nside.")
     nside = int(nside)
     beyond = pixels is not None and not 0 <= pixels.min() <= pixels.max() < 12 * nside**2
-    if beyond or nside & (nside - 1) or not 0 < nside <= _FINEST:
+    if beyond or nside & (nside - 1) or not 0 < nside <= _FINEST_NSIDE:
         raise InputError(
             f"{source.path}: Nside {nside} is not a power of 2 that holds its pixels. "
             f"Mend the header, or [{source.section}] nside."

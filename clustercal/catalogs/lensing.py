@@ -29,7 +29,7 @@ from clustercal.statistics.lensing import (
     mean_radius,
 )
 
-MAX_PROFILE_ROWS = 1000
+MAX_PROFILE_ROWS = 1000  # over five times DES Y1's
 _FRAMES = ("physical", "comoving")
 _BOOST_NAMES = ("boost", "boost_factor", "boost_factors")
 # Where a fit for the cluster members stops at none, it leaves a factor of 1 and an error of ~0.
@@ -46,8 +46,8 @@ _EVEN_STEPS = 0.2
 # McClintock et al. (2019). Their richness bins count from 0, and l3 is the first above 20.
 _DES_Z = (0.2, 0.35, 0.5, 0.65)
 _DES_RICHNESS = (20.0, 30.0, 45.0, 60.0, np.inf)
-_DES_RADII = np.geomspace(0.0323, 30.0, 16)
-_DES_COSMOLOGY = (0.3, 0.7)
+_DES_RADII = np.geomspace(0.0323, 30.0, 16)  # the edges of the annuli, in physical Mpc
+_DES_COSMOLOGY = (0.3, 0.7)  # the Omega_m and h that their distances assume
 _DES_PREFIX = "full-unblind-v2-mcal-zmix_y1"
 
 

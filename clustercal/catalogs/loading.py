@@ -53,22 +53,21 @@ _DETECTION = re.compile(
     r"|(snr?|flux)_(?!e)\w+"
 )
 _BOSS_WEIGHTS = {"weight_systot", "weight_cp", "weight_noz"}
+# Two rows are one cluster if they lie within this angle, in radians, and this redshift.
 _SAME_POSITION = np.radians(0.1 / 3600)
 _SAME_REDSHIFT = 0.005
+# A column that is only named delta is refused if its mean is further than this from 0.
 _DELTA_MEAN = 0.03
 
 
 @dataclass(frozen=True)
-class CatalogueFile:
-    """A table, its cuts, and the names of its columns where they are not the usual ones."""
+class SkyTable:
+    """The keys of any config section that names a table of points on the sky."""
 
     file: Path | None = None
     """The catalogue."""
     table: str = ""
     """Where the file has several tables: the name or number of one, or its HDF5 group."""
-    select: str = ""
-    """An HDF5 dataset that lists the rows to use. DES Y3's is found unasked; `none` uses every
-    row."""
     cuts: str = ""
     """Comparisons that a row must pass: `SNR > 5, FLAGS & 4 == 0, KIND != star`. A missing number
     fails. Words match in any letter case, and must match some row."""
@@ -81,6 +80,15 @@ class CatalogueFile:
     """Column of declination."""
     z: str = ""
     """Column of redshift."""
+
+
+@dataclass(frozen=True)
+class CatalogueFile(SkyTable):
+    """A table, its cuts, and the names of its columns where they are not the usual ones."""
+
+    select: str = ""
+    """An HDF5 dataset that lists the rows to use. DES Y3's is found unasked; `none` uses every
+    row."""
     richness: str = ""
     """Column of richness, or of any positive observable. Like every column, it may be a formula:
     `10**logM200`."""
@@ -295,7 +303,7 @@ def redshift_columns(table: Table, source: ClusterFile, section: str) -> dict[st
 def read_points(
     table: Table,
     section: str,
-    source: CatalogueFile,
+    source: SkyTable,
     found: Mapping[str, str | None],
     further: Mapping[str, str],
 ) -> Catalogue:

@@ -20,7 +20,7 @@ from clustercal.catalogs.columns import (
     refuse_unused_corrections,
     row_list,
 )
-from clustercal.catalogs.loading import CatalogueFile, read_points
+from clustercal.catalogs.loading import SkyTable, read_points
 from clustercal.catalogs.tables import Table, open_table
 from clustercal.counting.points import unit_vectors
 from clustercal.data import DeltaSummary, Dropped
@@ -29,8 +29,11 @@ from clustercal.errors import InputError
 # --------------------------------------------------------------------------------------------------
 # Member concentration: Baxter et al. (2016), section 5.3.
 
+# The usual names of the factors in a member's weight, besides its probability p.
 _FACTORS: list[Names] = [[["pfree", "p_free"]], [["theta_i", "tlum"]], [["theta_r", "trad"]]]
+# The polynomial for the mean radius has as many terms as leave each so many clusters.
 _CLUSTERS_PER_TERM = 30
+# Of the histogram of Delta that a report draws.
 _DELTA_EDGES = np.linspace(-0.6, 0.6, 49)
 
 
@@ -58,7 +61,8 @@ def member_radius(source: MemberFile, clusters: Catalogue) -> tuple[FloatArray, 
 
     Notes
     -----
-    Eq. 21, divided by the summed weights. A member's weight is p pfree theta_i theta_r.
+    Baxter et al. (2016), Eq. 21, divided by the summed weights.
+    A member's weight is p pfree theta_i theta_r.
     """
     assert source.file is not None
     known, first = np.unique(clusters["identifier"], return_index=True)
@@ -111,7 +115,8 @@ def concentration(radius: FloatArray, richness: FloatArray, z: FloatArray) -> Fl
 
     Notes
     -----
-    Eq. 22. The logarithm of the mean radius is a polynomial in (ln richness, z), at most cubic,
+    Delta = R / <R | richness, z> - 1, where R is the mean member radius: Baxter et al. (2016),
+    Eq. 22. The logarithm of the mean is a polynomial in (ln richness, z), at most cubic,
     fitted without bins so that no cell can be empty. The fit makes the sum of Delta times each of
     the polynomial's terms vanish, so Delta has no mean and no trend.
     """
@@ -157,25 +162,15 @@ def summarise_delta(clusters: Catalogue, richness_edges: FloatArray) -> DeltaSum
 
 
 @dataclass(frozen=True)
-class SzFile:
+class SzFile(SkyTable):
     """The section [sz]."""
 
     file: Path | None = None
     """A catalogue, such as PSZ2, over whose counterparts Delta is averaged."""
-    table: str = ""
-    """As in `[clusters]`."""
-    cuts: str = ""
-    """As in `[clusters]`."""
     match: Literal["name", "position"] | None = None
     """`name` or `position`. Unset, it is by name if both files have names."""
     name: str = ""
     """Column of the optical counterpart's name; usually `REDMAPPER`."""
-    angle_unit: Literal["degree", "radian"] | None = None
-    """As in `[clusters]`."""
-    ra: str = ""
-    """Column of right ascension."""
-    dec: str = ""
-    """Column of declination."""
     z: str = ""
     """Column of redshift. A source with none matches nothing by position."""
     radius: float = 10.0
@@ -211,10 +206,7 @@ def _by_position(table: Table, source: SzFile, clusters: Catalogue) -> BoolArray
     from scipy.spatial import KDTree
 
     redshift = need_column(table, "sz", "z", source.z, usual.REDSHIFT)
-    layout = CatalogueFile(
-        cuts=source.cuts, angle_unit=source.angle_unit, ra=source.ra, dec=source.dec
-    )
-    sources = read_points(table, "sz", layout, {"z_spec": redshift}, {})
+    sources = read_points(table, "sz", source, {"z_spec": redshift}, {})
     nearby = KDTree(unit_vectors(clusters.points).T).query_ball_point(
         unit_vectors(sources.points).T, 2 * np.sin(source.radius * ARCMIN / 2)
     )

@@ -16,6 +16,7 @@ from clustercal.catalogs.text import contradicts
 from clustercal.data.survey import AreaCurve, Completeness
 from clustercal.errors import InputError
 
+# A longer file cannot be a matrix of the expected shape, and is not read to its end.
 _MOST_BYTES_PER_NUMBER = 100
 # What the end of a column's name says of its unit.
 _UNITS = {

@@ -32,6 +32,7 @@ from clustercal.errors import InputError, suggest
 
 Columns = dict[str, NDArray[Any]]
 
+# Read at a time, to bound the memory: bytes of a FITS table, and rows of any other.
 CHUNK_BYTES = 1 << 25
 CHUNK_ROWS = 1 << 20
 _BAD_ARCHIVE = zlib.error, lzma.LZMAError, zipfile.BadZipFile

@@ -20,7 +20,8 @@ from clustercal.errors import InputError
 # --------------------------------------------------------------------------------------------------
 # The units that a table states, in the spellings that people use.
 
-RADIAN = math.degrees(1)
+RADIAN = math.degrees(1)  # in degrees
+# The spellings of each unit of angle, and its size in degrees.
 _DEGREES_IN = {
     r"(decimal )?deg.*|d|°|dms|d+[:. ][dm].*": 1.0,
     r"rad(ians?)?": RADIAN,
@@ -94,9 +95,9 @@ NULL_MARKS = [
 ]
 # Between spaces, pandas would take "" for the end of a short row, and #N/A for a comment.
 _UNSEEN_BLANK, _BLANK = re.compile(r'(?<!\S)(""|#N/A)(?!\S)'), "\N{EMPTY SET}"
-_LINES_TO_SEARCH = 2000
-_BLOCK = 1 << 18
-_CHUNK_ROWS = 200_000
+_LINES_TO_SEARCH = 2000  # for the column names, below any preamble
+_BLOCK = 1 << 18  # characters searched at a time for the start of another table
+_CHUNK_ROWS = 200_000  # read at a time
 
 
 @dataclass(frozen=True)

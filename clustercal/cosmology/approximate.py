@@ -1,6 +1,6 @@
 """Closed forms for the expansion and the power spectrum, which take a millisecond.
 
-The linear spectrum is good to several percent. `emulator` learns CAMB's ratio to it.
+The linear spectrum is good to several percent. `surrogate` learns CAMB's ratio to it.
 """
 
 from functools import cache, lru_cache
@@ -19,7 +19,7 @@ FINE_K = np.exp(np.arange(np.log(1e-3), np.log(1e3), FINE_STEP))
 _LINEAR_BELOW = 0.005  # h / Mpc. As in CAMB, Halofit leaves smaller wavenumbers alone.
 _CMB_TEMPERATURE = 2.7255 / 2.7  # in units of 2.7 K, as Eisenstein & Hu (1998) have it
 _TERMS_PER_E_FOLD = 4  # of the Chebyshev series for the growth factor, in ln a
-_EARLY_REDSHIFTS = np.array([5.0, 50.0, 1000.0])
+_EARLY_REDSHIFTS = np.array([5.0, 50.0, 1000.0])  # at which `early_dark_energy` is taken
 _MIDPOINTS = (np.arange(12) + 0.5) / 12  # of the steps in a / a_drag, for the sound horizon
 _NODES, _WEIGHTS = legendre.leggauss(16)  # for the integral that gives a distance
 _RADIATION = 4.18e-5  # Omega h^2 of photons and three massless neutrinos
@@ -125,12 +125,14 @@ def smooth_power(cosmology: Cosmology, k: FloatArray, z: FloatArray) -> FloatArr
 
     Notes
     -----
-    Eisenstein & Hu (1998), Eqs. 28 to 31.
+    Eisenstein & Hu (1998), Eqs. 28 to 31, where f_b is the baryons' share of the cold matter and
+    `shape` is h times their effective shape parameter Gamma. The Poisson equation then gives the
+    density contrast: (2 / 5) (c k / H0)^2 T(k) D(z) / Omega_m times the primordial curvature.
     """
     c = cosmology
-    cold, baryons = (c.omega_m - c.omega_nu) * c.h0**2, c.omega_b / (c.omega_m - c.omega_nu)
-    alpha = 1 - 0.328 * np.log(431 * cold) * baryons + 0.38 * np.log(22.3 * cold) * baryons**2
-    shape = cold * (alpha + (1 - alpha) / (1 + (0.43 * k * sound_horizon(c)) ** 4))
+    omega_h2, f_b = (c.omega_m - c.omega_nu) * c.h0**2, c.omega_b / (c.omega_m - c.omega_nu)
+    alpha = 1 - 0.328 * np.log(431 * omega_h2) * f_b + 0.38 * np.log(22.3 * omega_h2) * f_b**2
+    shape = omega_h2 * (alpha + (1 - alpha) / (1 + (0.43 * k * sound_horizon(c)) ** 4))
     q = k * _CMB_TEMPERATURE**2 / shape
     logarithm = np.log(2 * np.e + 1.8 * q)
     transfer = logarithm / (logarithm + (14.2 + 731 / (1 + 62.5 * q)) * q**2)
@@ -146,15 +148,16 @@ def on_fine_grid(k: FloatArray, power: FloatArray) -> FloatArray:
     return np.exp(spline(inside) + spline(np.log(k[-1:]), 1) * (np.log(FINE_K) - inside))
 
 
-def sigma_8_of(h0: float, fine: FloatArray) -> float:
-    """Return the rms contrast in spheres of 8 Mpc/h, for a linear spectrum at `FINE_K`.
+def rms_contrast(radius: float, fine: FloatArray) -> float:
+    """Return sigma(R) for a radius in Mpc, given the linear spectrum at `FINE_K`.
 
     Notes
     -----
-    CAMB's own sum is up to 0.08% off, and jumps whenever its number of wavenumbers changes.
+    sigma^2 = integral of k^3 P(k) W^2(kR) / (2 pi^2) d ln k, where W is the transform of a sphere.
+    CAMB's own sigma_8 is up to 0.08% off, and jumps whenever its number of wavenumbers changes.
     Precise counts would notice.
     """
-    x = 8 / h0 * FINE_K
+    x = radius * FINE_K
     window = 3 * (np.sin(x) / x - np.cos(x)) / x**2
     return float(np.sqrt(fine @ (FINE_K**3 * window**2) * FINE_STEP / (2 * np.pi**2)))
 
@@ -187,26 +190,33 @@ def halofit(
     Notes
     -----
     Takahashi et al. (2012), Eqs. A1 to A14, with the terms for neutrinos that CAMB has after
-    Bird, Viel & Haehnelt (2012).
+    Bird, Viel & Haehnelt (2012). n and C are the spectrum's slope and curvature at the
+    non-linear scale `radius`, and `de_term` is Omega_de (1 + w).
     """
     c, at = cosmology, z[:, np.newaxis]
-    radius, n, bend = _nonlinear_scale(FINE_K, FINE_K**3 * fine / (2 * np.pi**2) * FINE_STEP)
-    dark = dark_energy_density(c, at) / squared_expansion(c, at)
-    quintessence, f_nu = dark * (1 + c.w + c.wa * at / (1 + at)), c.omega_nu / c.omega_m
+    variance = FINE_K**3 * fine / (2 * np.pi**2) * FINE_STEP
+    radius, n, C = _nonlinear_scale(FINE_K, variance)  # noqa: N806, the paper's symbol
+    omega_de = dark_energy_density(c, at) / squared_expansion(c, at)
+    de_term, f_nu = omega_de * (1 + c.w + c.wa * at / (1 + at)), c.omega_nu / c.omega_m
 
-    log_a = 1.5222 + 2.8553 * n + 2.3706 * n**2 + 0.9903 * n**3 + 0.2250 * n**4 - 0.6038 * bend
-    a = 10 ** (log_a + 0.1749 * quintessence)
-    b = 10 ** (-0.5642 + 0.5864 * n + 0.5716 * n**2 - 1.5474 * bend + 0.2279 * quintessence)
-    c_n = 10 ** (0.3698 + 2.0404 * n + 0.8161 * n**2 + 0.5869 * bend)
-    gamma, nu = 0.1971 - 0.0843 * n + 0.8460 * bend, 10 ** (5.2105 + 3.6902 * n)
-    alpha = np.abs(6.0835 + 1.3373 * n - 0.1959 * n**2 - 5.5274 * bend)
-    beta = 2.0379 - 0.7354 * n + 0.3157 * n**2 + 1.2490 * n**3 + 0.3980 * n**4 - 0.1682 * bend
+    log_a = 1.5222 + 2.8553 * n + 2.3706 * n**2 + 0.9903 * n**3 + 0.2250 * n**4 - 0.6038 * C
+    a = 10 ** (log_a + 0.1749 * de_term)
+    b = 10 ** (-0.5642 + 0.5864 * n + 0.5716 * n**2 - 1.5474 * C + 0.2279 * de_term)
+    c_n = 10 ** (0.3698 + 2.0404 * n + 0.8161 * n**2 + 0.5869 * C)
+    gamma, nu = 0.1971 - 0.0843 * n + 0.8460 * C, 10 ** (5.2105 + 3.6902 * n)
+    alpha = np.abs(6.0835 + 1.3373 * n - 0.1959 * n**2 - 5.5274 * C)
+    beta = 2.0379 - 0.7354 * n + 0.3157 * n**2 + 1.2490 * n**3 + 0.3980 * n**4 - 0.1682 * C
     beta += f_nu * (1.081 + 0.395 * n**2)
-    f_1, f_2, f_3 = ((1 - dark) ** power for power in (-0.0307, -0.0585, 0.0743))
+    f_1, f_2, f_3 = ((1 - omega_de) ** power for power in (-0.0307, -0.0585, 0.0743))
 
     y, k_h, to_power = k * radius, k / c.h0, 2 * np.pi**2 / k**3
-    halos = a * y ** (3 * f_1) / (1 + b * y**f_2 + (c_n * f_3 * y) ** (3 - gamma))
-    halos *= (1 + 0.977 * f_nu) / (1 + nu / y**2)
-    raised = linear / to_power * (1 + 47.48 * f_nu * k_h**2 / (1 + 1.5 * k_h**2))
-    quasi_linear = linear * (1 + raised) ** beta / (1 + alpha * raised) * np.exp(-y / 4 - y**2 / 8)
-    return np.where(k_h > _LINEAR_BELOW, quasi_linear + halos * to_power, linear)
+    one_halo = a * y ** (3 * f_1) / (1 + b * y**f_2 + (c_n * f_3 * y) ** (3 - gamma))
+    one_halo *= (1 + 0.977 * f_nu) / (1 + nu / y**2)
+    delta2_linear = linear / to_power * (1 + 47.48 * f_nu * k_h**2 / (1 + 1.5 * k_h**2))
+    two_halo = (
+        linear
+        * (1 + delta2_linear) ** beta
+        / (1 + alpha * delta2_linear)
+        * np.exp(-y / 4 - y**2 / 8)
+    )
+    return np.where(k_h > _LINEAR_BELOW, two_halo + one_halo * to_power, linear)

@@ -9,7 +9,7 @@ import numpy as np
 
 from clustercal.arrays import Arrays, FloatArray
 from clustercal.cache import cached_arrays
-from clustercal.cosmology.approximate import halofit, on_fine_grid, sigma_8_of
+from clustercal.cosmology.approximate import halofit, on_fine_grid, rms_contrast
 from clustercal.cosmology.universe import DEFAULT_K_MAX, Cosmology, Universe, without_neutrinos
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def camb_universe(
     results = _run(cosmology, z_power, k_max)
     if cosmology.sigma_8 is not None:
         k, _, linear = _spectrum(results, "delta_tot")
-        found = sigma_8_of(cosmology.h0, on_fine_grid(k, linear[0]))
+        found = rms_contrast(8 / cosmology.h0, on_fine_grid(k, linear[0]))
         results.Params.InitPower.As *= (cosmology.sigma_8 / found) ** 2
         results.calc_power_spectra()
     k, _, linear = _spectrum(results, "delta_tot")
@@ -88,7 +88,7 @@ def camb_universe(
         linear=linear,
         nonlinear=nonlinear,
         a_s=results.Params.InitPower.As,
-        sigma_8=sigma_8_of(cosmology.h0, fine[0]),
+        sigma_8=rms_contrast(8 / cosmology.h0, fine[0]),
         cosmology=cosmology,
     )
     if total_matter:

@@ -14,9 +14,11 @@ from clustercal.cosmology.universe import Universe
 # 1e-3, at separations above this number divided by that wavenumber.
 K_MAX_TIMES_SEPARATION = 40.0
 
+# The grids of the FFTLog transform, in 1 / Mpc and Mpc. They are wide so that it does not ring.
 _K = np.geomspace(1e-7, 1e4, 3072)
 _LN_STEP = np.log(_K[1] / _K[0])
 _R = 1 / _K[::-1]
+# Of the tables. Between rows, xi is interpolated linearly.
 _Z_STEP = 0.015
 
 

@@ -13,9 +13,11 @@ from clustercal.arrays import FloatArray
 
 _USUAL_NOISE = 1e-8  # of the kernel's own variance
 _LEAST_NOISE = 1e-11  # Keeps the kernel's matrix invertible.
-_MOST_STEPS = 60
-_MOST_TO_LEARN_FROM = 600
-_TURN_COST = 2.0
+_MOST_STEPS = 60  # of the search for the kernel's length scales
+_MOST_TO_LEARN_FROM = 600  # points in that search, whose cost goes as their cube
+# The weight, against ln of the error, of a penalty on mixing the kernel's axes. It stops
+# overfitting.
+_ROTATION_PENALTY = 2.0
 
 
 def _kernel(a: FloatArray, b: FloatArray) -> FloatArray:
@@ -135,7 +137,7 @@ def _learn(x: FloatArray, y: FloatArray, oblique: bool) -> tuple[FloatArray, flo
 
     def loss(trial: FloatArray) -> tuple[float, FloatArray]:
         stretch, turn, noise = unpack(trial)
-        metric, cost = stretch * (np.eye(size) + turn), _TURN_COST / len(x)
+        metric, cost = stretch * (np.eye(size) + turn), _ROTATION_PENALTY / len(x)
         value, by_metric, by_noise = _left_out_loss(x, y, metric, noise + _LEAST_NOISE)
         slopes = (
             np.diag(np.vecdot(by_metric, metric)) + stretch * by_metric * free + 2 * cost * turn

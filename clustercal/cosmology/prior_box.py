@@ -20,8 +20,11 @@ _LOGARITHMIC = ("omega_m", "h0", "omega_b", "a_s", "sigma_8")
 # The change in each, or in its logarithm, over which what we tabulate bends much.
 _BENDS_OVER = {"omega_m": 1.0, "h0": 0.6, "omega_b": 1.6, "n_s": 0.6, "a_s": 2.4, "sigma_8": 1.2}
 _BENDS_OVER |= {"mnu": 1.0, "w": 1.5, "wa": 5.0, "nnu": 5.0}
+# Candidate points are drawn in blocks. If so many blocks lack enough possible ones, we give up.
 _BLOCK = 4096
 _MOST_BLOCKS = 40
+# Runs of CAMB may lie outside the box by this share of its side, which steadies the fit at its
+# faces.
 _MARGIN = 0.04
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
 
 from clustercal.arrays import FloatArray
-from clustercal.cosmology.approximate import hubble_rate
+from clustercal.cosmology.approximate import hubble_rate, on_fine_grid, rms_contrast
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.errors import InputError
 from clustercal.parameters import COSMOLOGY_SECTION
@@ -53,6 +53,7 @@ _DERIVED: dict[str, _Implied] = {
 }
 _SYNONYMS = {"w0": "w", "w_0": "w", "w_a": "wa", "ns": "n_s", "n_eff": "nnu"}
 _SYNONYMS |= dict.fromkeys(("sigma8", "sigma8_input", "sigma_8_input"), "sigma_8")
+# What our CAMB takes for granted.
 _ASSUMED: dict[str, _Implied] = {
     **dict.fromkeys(("nrun", "nrunrun", "n_run", "k", "delta_neff"), (lambda _: 0.0, 0.0)),
     **dict.fromkeys(
@@ -171,8 +172,6 @@ def require_consistent(
         what = "cdm_baryon_power_lin and matter_power_lin, beyond the effect of neutrinos,"
         _require_same(what, cdm_baryon[:, large:], expected[:, large:], 0.005)
     if "sigma_8" in stated and total.z_power[0] == 0:
-        x = 8 * k_h
-        window = 3 * scipy.special.spherical_jn(1, x) / x
-        variance = np.trapezoid(total.k**3 * total.linear[0] * window**2, np.log(x)) / 2 / np.pi**2
+        sigma_8 = rms_contrast(8 / total.h0, on_fine_grid(total.k, total.linear[0]))
         what = "sigma_8 and that of matter_power_lin"
-        _require_same(what, np.sqrt(variance), np.array(stated["sigma_8"]), 0.005)
+        _require_same(what, np.array(sigma_8), np.array(stated["sigma_8"]), 0.005)

@@ -16,7 +16,7 @@ from clustercal.cosmology import approximate
 from clustercal.cosmology.camb import camb_linear, table_redshifts
 from clustercal.cosmology.gaussian_process import GaussianProcess, fit_process
 from clustercal.cosmology.prior_box import PriorBox, progress
-from clustercal.cosmology.universe import HUBBLE_DISTANCE, Cosmology, Universe, without_neutrinos
+from clustercal.cosmology.universe import Cosmology, Universe, without_neutrinos
 from clustercal.errors import InputError
 
 # --------------------------------------------------------------------------------------------------
@@ -25,12 +25,14 @@ from clustercal.errors import InputError
 # The ratio is near 1 and depends on little but the physical densities, so a few dozen runs give it.
 
 TOLERANCE = 5e-4  # in P(k); about the noise of CAMB itself
-MOST_RUNS = 78
+MOST_RUNS = 78  # of CAMB over the whole box
 # Most runs stop at this wavenumber, in 1 / Mpc, which halves their cost. The ratio beyond it
 # changes so little that one run in a few gives it.
 _SHORT_K = 2.0
 _LONG_EVERY = 4
 _OVERSHOOT = 1.05  # CAMB's last wavenumber, over the one that it is asked for
+# The wavenumbers, in 1 / Mpc, at which the ratio is learnt. They are densest over the acoustic
+# peaks.
 _NODES = np.exp(
     np.r_[
         np.linspace(np.log(5e-5), np.log(4e-3), 16, endpoint=False),
@@ -38,11 +40,14 @@ _NODES = np.exp(
         np.linspace(np.log(0.5), np.log(_SHORT_K), 12),
     ]
 )
+# How fully each node moves with the sound horizon: 1 at the peaks, falling to 0 at the last node.
 _FOLLOWS_SOUND = np.sin(np.pi / 2 * np.minimum(np.log(_SHORT_K / _NODES) / np.log(5), 1)) ** 2
-_USUAL_SOUND_HORIZON = 147.0
+_USUAL_SOUND_HORIZON = 147.0  # Mpc
 _BAND = 16  # Nodes; no statistic resolves the spectrum more finely.
+# Chebyshev nodes in ln(1 + z), scaled to run from -1 to 1.
 _TIMES = -np.cos(np.linspace(0, np.pi, 7))
 _LEAST_TOP = 2.0  # The runs reach this redshift at least, so that most surveys share them.
+# The first guess at the kernel's length in each of `_coordinates`.
 _SCALES = np.array([2.0, 2.0, 0.5, 2.0, 6.0, 6.0, 6.0, 15.0, 2.0, 2.0, 2.0])
 
 
@@ -58,10 +63,6 @@ def _coordinates(cosmology: Cosmology) -> FloatArray:
 def _wavenumbers(cosmology: Cosmology) -> FloatArray:
     """Return nodes that move with the acoustic peaks, so that the ratio at each stays smooth."""
     return _NODES * (_USUAL_SOUND_HORIZON / approximate.sound_horizon(cosmology)) ** _FOLLOWS_SOUND
-
-
-def _hubble(cosmology: Cosmology, z: FloatArray) -> FloatArray:
-    return cosmology.h0 / HUBBLE_DISTANCE * np.sqrt(approximate.squared_expansion(cosmology, z))
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +98,7 @@ class Emulator:
         )
         spline = scipy.interpolate.CubicSpline(np.log(found["k"]), np.log(spectra), axis=-1)
         near, tail = np.split(spline(np.log(np.clip(k, *found["k"][[0, -1]]))), [len(_NODES)], -1)
-        hubble = np.log(found["hubble"] / _hubble(run, self._z))
+        hubble = np.log(found["hubble"] / approximate.hubble_rate(run, self._z))
         return np.append(near, hubble), (tail - near[..., -1:]).ravel()
 
     @cached_property
@@ -152,10 +153,10 @@ class Emulator:
             c, k, z_power
         )
         fine = approximate.on_fine_grid(k, linear)
-        unscaled = approximate.sigma_8_of(c.h0, fine[0])
+        unscaled = approximate.rms_contrast(8 / c.h0, fine[0])
         sigma_8 = unscaled if c.sigma_8 is None else c.sigma_8
         scale = (sigma_8 / unscaled) ** 2
-        hubble = _hubble(c, z) * np.exp(self._between_times(z) @ on_hubble)
+        hubble = approximate.hubble_rate(c, z) * np.exp(self._between_times(z) @ on_hubble)
         total = Universe(
             h0=c.h0,
             omega_m=c.omega_m,
@@ -196,12 +197,13 @@ def train_emulator(box: PriorBox, further: tuple[Cosmology, ...]) -> Emulator:
 # --------------------------------------------------------------------------------------------------
 # Stand in for a function of the universe with a Gaussian process over emulated universes.
 
-TEST_POINTS = 24
-_GROWTH, _MOST_OVER_THE_BOX = 1.5, 300
+TEST_POINTS = 24  # cosmologies, kept out of the training, at which the error is measured
+# Each round of training multiplies the number of points by the first, up to the second.
+_POINTS_FACTOR, _MOST_OVER_THE_BOX = 1.5, 300
 # Of the tolerance: the rms of principal components that are dropped.
-_SLIGHT = 0.006
+_NEGLIGIBLE_COMPONENT = 0.006
 # Far from the focus: the weight of points in the components, and the share of error left to them.
-_FAR, _LOOSE = 0.03, 0.2
+_FAR_WEIGHT, _FAR_ERROR_SHARE = 0.03, 0.2
 
 Outputs = Sequence[FloatArray]
 # A function's arrays at each cosmology, given these further runs; None where they are not finite.
@@ -384,7 +386,7 @@ class _Training:
             if error.max() <= 1 or count >= most:
                 found = {"components": components, "signs": signs, "x": x, "error": error}
                 return asdict(process) | found
-            count = min(int(_GROWTH * count), most)
+            count = min(int(_POINTS_FACTOR * count), most)
 
     def at_the_focus(
         self, rough: Surrogate, spread: FloatArray, focus: Focus, known: Known
@@ -395,11 +397,13 @@ class _Training:
             y = np.array(list(map(rough.coding.encode, every)))
         sound, far = np.isfinite(y).all(axis=1), rough.process(spread) @ rough.components
         x, y = x[sound], y[sound]
-        weight = _FAR / max(1, rough.error.max())
+        weight = _FAR_WEIGHT / max(1, rough.error.max())
         centre = y.mean(axis=0)
         both = np.r_[y, centre + weight * (far - centre)]
-        components = _components(both, _SLIGHT * self.tolerance.min())
-        process = self._fit(x, y @ components.T).with_loose(spread, far @ components.T, _LOOSE)
+        components = _components(both, _NEGLIGIBLE_COMPONENT * self.tolerance.min())
+        process = self._fit(x, y @ components.T).with_loose(
+            spread, far @ components.T, _FAR_ERROR_SHARE
+        )
         return asdict(process) | {"components": components}
 
 

@@ -44,6 +44,7 @@ from clustercal.counting.workers import Workers, sum_over_patches
 # --------------------------------------------------------------------------------------------------
 # The tree of several samples together, whose points have distances as well as directions.
 
+# The numbers of the rows in a `DeepTree`.
 DISTANCE, SAMPLE = range(2)
 NEAR, FAR = range(2)
 _LEAF_ASPECT = 2.0  # depth over width: bins are much longer in pi than in R
@@ -139,8 +140,11 @@ def _owners(first: IntArray, n_members: int) -> tuple[IntArray, IntArray]:
 # are too many, and tracers too sparse, for cells to be counted whole. So each pair that the tree
 # cannot rule out is given its place in a histogram, a leaf at a time, in float64.
 
-_SLACK = 1 + 1e-12  # so that rounding rules out no pair that the exact test would keep
+# A factor on the largest R^2, so that rounding rules out no pair that the exact test would keep.
+_ROUNDING_MARGIN = 1 + 1e-12
+# The most in all copies of the histogram together, so that they stay in the processor's cache.
 _CACHED_VALUES = 8192
+# The rows of `_Tally.offsets`.
 _COPY, _NOWHERE = range(2)
 
 
@@ -217,7 +221,7 @@ def _count_patches(
         here = a.sky.patches[p]
         if here.n_points == 0:
             continue
-        chord = np.sqrt(bins.r_squared[-1] * _SLACK / (a.patches[p, NEAR] * nearest))
+        chord = np.sqrt(bins.r_squared[-1] * _ROUNDING_MARGIN / (a.patches[p, NEAR] * nearest))
         q = p - 1 if auto else -1
         while True:
             q = next_patch(b.sky, q + 1, here, chord)
@@ -254,7 +258,7 @@ def _apart(
     """Say whether two cells surely have no pair in any bin."""
     dx, dy, dz = a.x - b.x, a.y - b.y, a.z - b.z
     gap = np.sqrt(dx * dx + dy * dy + dz * dz) - a.radius - b.radius
-    if gap * abs(gap) * span_a[NEAR] * span_b[NEAR] > bins.r_squared[-1] * _SLACK:
+    if gap * abs(gap) * span_a[NEAR] * span_b[NEAR] > bins.r_squared[-1] * _ROUNDING_MARGIN:
         return True
     return max(span_a[NEAR] - span_b[FAR], span_b[NEAR] - span_a[FAR]) >= bins.pi_edges[-1]
 
@@ -264,7 +268,7 @@ def _count_twigs(a: DeepTree, i: int, b: DeepTree, j: int, same: bool, bins: _Ta
     """Add two twigs' pairs to the histogram, taking each leaf of `a` with all the leaves of `b`."""
     twig_a, twig_b = a.sky.twigs[i], b.sky.twigs[j]
     cells_a, cells_b = a.sky.leaves, b.sky.leaves
-    widest, deepest = spread(bins.r_squared[-1] * _SLACK), spread(bins.pi_edges[-1])
+    widest, deepest = spread(bins.r_squared[-1] * _ROUNDING_MARGIN), spread(bins.pi_edges[-1])
     near_b, far_b = load(b.leaves, 2 * j + NEAR), load(b.leaves, 2 * j + FAR)
     occupied = (1 << groups_of(WIDTH, twig_b.n_points)) - 1
     for n in range(groups_of(WIDTH, twig_a.n_points)):
@@ -283,8 +287,8 @@ def _count_twigs(a: DeepTree, i: int, b: DeepTree, j: int, same: bool, bins: _Ta
         most_square = (chord + extent) * (chord + extent) * far * far_b
         _span(
             bins.r_squared,
-            least_square * spread(1 / _SLACK),
-            most_square * spread(_SLACK),
+            least_square * spread(1 / _ROUNDING_MARGIN),
+            most_square * spread(_ROUNDING_MARGIN),
             0,
             bins.spans,
         )

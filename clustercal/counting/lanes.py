@@ -17,7 +17,7 @@ from numba.extending import models, overload, register_model
 from clustercal.arrays import FloatArray
 from clustercal.compiled import inlined
 
-WIDTH = 16
+WIDTH = 16  # lanes in a vector: two AVX-512 registers, or four of AVX2
 intrinsic: Any = extending.intrinsic  # callers leave out the first argument, unknown to mypy
 _VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
 

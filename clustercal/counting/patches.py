@@ -29,6 +29,7 @@ from clustercal.errors import InputError
 # of the centres that could be nearest anywhere in it, and later points try only those.
 
 PatchArray = NDArray[np.int16]
+# A cube's side, over the distance between neighbouring centres; and the most cubes along an axis.
 _CUBE_OVER_SPACING = 0.8
 _MAX_CUBES_ACROSS = 128
 _FAR = 9.0  # a coordinate for spare lanes, which no unit vector is nearest to
@@ -141,9 +142,11 @@ def _shortlist(
 # --------------------------------------------------------------------------------------------------
 # Jackknife patches: k-means centres, and the nearest centre to each point.
 
+# k-means runs on a subsample of the randoms, of so many for each patch but no fewer than the second
+# number. More would not make the patches more even.
 _POINTS_PER_PATCH = 150
 _MIN_SUBSAMPLE = 30_000
-_ITERATIONS = 30
+_ITERATIONS = 30  # of k-means. The patches need only be compact, and about equal.
 
 
 def patch_centres(randoms: Points, n_patches: int, seed: int) -> FloatArray:

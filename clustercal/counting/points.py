@@ -11,6 +11,7 @@ from clustercal.arrays import BoolArray, FloatArray, IntArray
 # Weighted points on the sky.
 
 _BLOCK = 1 << 16  # rows at a time, so that temporaries stay in the processor's cache
+# Positions are rounded to 0.4 milliarcsec for `random_keys`, so that each angle fits 32 bits.
 _KEY_STEPS_PER_RADIAN = 2.0**29
 
 
@@ -75,6 +76,7 @@ def mix_bits(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
 #
 # Keihanen et al. (2019): RR is counted only within groups, while DR uses every random.
 
+# In one group. With so many, the noise of RR is far below that of DD.
 RANDOMS_PER_CLUSTER = 50
 # Counting this many takes a moment, so smaller groups would only add noise.
 MIN_GROUP_SIZE = 50_000

@@ -21,6 +21,8 @@ from clustercal.errors import InputError
 # --------------------------------------------------------------------------------------------------
 # The largest measurement that we accept.
 
+# These bound the memory and the time of a measurement. The most values of the jackknife take 400
+# MB.
 MAX_PATCHES = 10_000
 MAX_SAMPLES = 40
 MAX_THETA_BINS = 200
@@ -58,7 +60,7 @@ _DEFAULT_R_MIN, _ANGULAR_RANGE = 5.0, 3.0
 _NEARBY_Z = 0.1
 # Rounding by less than this fraction of a value changes counts by under 1%.
 _LEAST_ROUNDING = 0.003
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples, modulo 1, spread evenly.
 
 
 @dataclass(frozen=True)

@@ -123,6 +123,7 @@ def _select(keys: IntArray, cut: int) -> None:
 # vector. Only the last twig of a patch, and the last leaf of that twig, may be partly empty.
 
 TWIG_SIZE = WIDTH * WIDTH
+# The numbers of the rows in a `Tree`.
 X, Y, Z, WEIGHT, RADIUS = range(5)
 Spheres = NDArray[np.void]
 _SPHERE = np.dtype(
@@ -130,6 +131,7 @@ _SPHERE = np.dtype(
     + [(name, np.int64) for name in ("n_points", "first_leaf", "first_twig")]
 )
 _MARGIN = 1e-14  # added to each radius; it exceeds the rounding error of any distance
+# A thread arranges about so many points at a time.
 _POINTS_PER_TASK = 1 << 15
 
 

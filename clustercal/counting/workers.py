@@ -76,6 +76,7 @@ def _usable_cores() -> set[int]:
 # --------------------------------------------------------------------------------------------------
 # Divide one count among threads and ranks, by ranges of patches.
 
+# A count is cut into tasks of about so many points: enough tasks to share, each worth starting.
 _POINTS_PER_TASK = 32_768
 _MAX_TASKS = 512
 _MAX_TASK_VALUES = 20_000_000  # at wide angles, each task returns sums for every patch and bin

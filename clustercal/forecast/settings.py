@@ -310,7 +310,7 @@ def _observable(config: Config, z_max: float) -> tuple[RichnessModel, FloatArray
             ranges["scatter"] = SCATTER_RANGE[0], ranges["scatter"][1]
         # An empty key is one of another model's, which -p has cleared.
         config.sections["richness"] = {k: x for k, x in config.sections["richness"].items() if x}
-        values = {each.name: each.default for each in model.parameters}
+        values: dict[str, Any] = {each.name: each.default for each in model.parameters}
         values |= _given(config, "richness", optional_numbers(ranges, RichnessBins))
         del values["model"]
         edges = _edges(config, "[richness] edges", values.pop("edges"), 3, 1000)

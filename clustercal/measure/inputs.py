@@ -5,9 +5,12 @@ from dataclasses import dataclass, field, replace
 from clustercal.arrays import BoolArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.conditions import read_condition_map
-from clustercal.catalogs.footprint import Footprint, footprint_of, read_footprint, read_vetoes
+from clustercal.catalogs.footprint import (
+    Footprint,
+    footprint_for,
+)
 from clustercal.catalogs.galaxies import GalaxySurvey, read_galaxies
-from clustercal.catalogs.healpix import MapFile, SkyMap
+from clustercal.catalogs.healpix import SkyMap
 from clustercal.catalogs.lensing import read_profiles
 from clustercal.catalogs.loading import read_clusters, read_randoms, read_uncut
 from clustercal.catalogs.members import match_sz, member_radius
@@ -77,13 +80,8 @@ def read_inputs(settings: Settings) -> Inputs:
         clusters = replace(clusters, member_radius=radius, dropped=(*clusters.dropped, *dropped))
     footprint = None
     if source.footprint:
-        mask = MapFile(
-            source.footprint, "randoms", source.field, source.ordering, source.frame, source.nside
-        )
-        if source.is_auto:
-            footprint = footprint_of(clusters, read_vetoes(mask, source.veto))
-        else:
-            footprint = read_footprint(mask, source.veto, source.min_coverage)
+        mask = source.map_file(source.footprint, "randoms")
+        footprint = footprint_for(clusters, mask, source.veto, source.min_coverage)
     area_file, found = settings.region.area_file, settings.region.completeness_file
     slices = settings.bins.redshift
     has_area = settings.region.area or area_file or (footprint and footprint.measures_area)

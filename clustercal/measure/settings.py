@@ -8,7 +8,7 @@ from typing import Literal
 from clustercal.catalogs.conditions import Condition
 from clustercal.catalogs.footprint import Region
 from clustercal.catalogs.galaxies import GalaxyFile
-from clustercal.catalogs.healpix import Frame, Ordering
+from clustercal.catalogs.healpix import MapLayout
 from clustercal.catalogs.lensing import LensingFiles
 from clustercal.catalogs.loading import CatalogueFile, ClusterFile
 from clustercal.catalogs.members import MemberFile, SzFile
@@ -27,7 +27,7 @@ MAX_SEPARATION_BINS = 50
 
 
 @dataclass(frozen=True)
-class Randoms(CatalogueFile):
+class Randoms(CatalogueFile, MapLayout):
     """The section [randoms]: a file, a footprint to draw in, or a file cut to a footprint.
 
     Randoms with no redshift serve every slice, and those with no richness every richness bin.
@@ -45,15 +45,6 @@ class Randoms(CatalogueFile):
     """Seed of the drawn randoms."""
     min_coverage: float = 0.0
     """Leave out the sky whose coverage fraction is lower."""
-    field: str = ""
-    """The footprint's column of coverage fractions, if it is not `FRACGOOD` or the only one."""
-    ordering: Ordering | None = None
-    """`ring` or `nest`, for a map that does not say."""
-    frame: Frame | None = None
-    """`equatorial`, `galactic` or `ecliptic`, for a map that does not say. Unstated, it is
-    equatorial."""
-    nside: int | None = None
-    """The resolution of a partial map that does not say."""
 
     @property
     def is_auto(self) -> bool:

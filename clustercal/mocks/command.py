@@ -102,8 +102,11 @@ def measure_mock(
 # --------------------------------------------------------------------------------------------------
 # A mock's files, in the layout of the public redMaPPer catalogues.
 
+# Their table then takes 2.4 GB.
 MAX_MEMBERS = 100_000_000
+# Galaxies are so many that a few randoms for each add little noise.
 _RANDOMS_PER_GALAXY = 10
+# The header keyword by which a mock knows its own files.
 _MARK = "CLCALMOC"
 
 

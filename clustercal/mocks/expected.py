@@ -18,8 +18,8 @@ from clustercal.data import Correlations, Sample
 from clustercal.mocks import population, survey
 from clustercal.mocks.lightcone import MockPlan
 
-_SHELL = 3.0  # Mpc
-_SEPARATIONS = np.geomspace(0.1, 20_000, 1500)
+_SHELL = 3.0  # Mpc: the thickness of the shells that are summed along the line of sight
+_SEPARATIONS = np.geomspace(0.1, 20_000, 1500)  # Mpc, at which correlations are tabulated
 _LATTICE_REACH = 300.0  # Mpc; within every box, and far beyond any effect of the cells
 
 
@@ -43,7 +43,7 @@ def selection(plan: MockPlan, sample: Sample, edges: FloatArray) -> FloatArray:
 
     scatter, share = hermegauss(3)
     spread = np.exp(settings.photoz.scatter * scatter)[:, np.newaxis, np.newaxis]
-    mean = spread * plan.mean_deviate(*np.broadcast_arrays(richness, z))
+    mean = spread * plan.mean_photoz_pull(*np.broadcast_arrays(richness, z))
 
     def below(edge: float, true: FloatArray) -> FloatArray:
         at = np.array(edge) if settings.photoz.unbiased_at == "observed" else true

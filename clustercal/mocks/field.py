@@ -25,11 +25,12 @@ from clustercal.errors import InputError
 # An exponential in place of the threshold would do the same, but its rare, huge densities make the
 # amplitude scatter far more between realisations than that of real clusters does.
 
-MAX_CELLS = 600_000_000
-# Between opposite faces, which are neighbours in a periodic box. Lengths are comoving Mpc.
+MAX_CELLS = 600_000_000  # The field then takes 2.4 GB, in single precision.
+# Comoving Mpc left empty between opposite faces, which are neighbours in a periodic box.
 _PADDING = 120.0
-_SHORTEST_SIDE = 700.0
-_TRIAL_CELLS = 33
+_SHORTEST_SIDE = 700.0  # Mpc. A smaller box would lack the long modes of xi.
+_TRIAL_CELLS = 33  # along each side of the small lattice on which the peaks' filling is chosen
+# The correlation coefficients of the Gaussian field at which the peaks' xi is tabulated.
 _GAUSSIAN_CORRELATIONS = np.sin(np.linspace(-0.5, np.pi / 2, 4000))
 
 Correlation = Callable[[FloatArray], FloatArray]
@@ -237,17 +238,18 @@ def radial_tide(
 # Velocities that distort a mock's clustering as linear theory has it (Kaiser 1987).
 
 _FEWEST_MOVING = 0.25  # the rare clusters with a smaller share outside peaks get too little infall
-_LONGEST_MOVE = 64.0  # Mpc
-_HALVINGS = 9
-_CORE = 45.0  # Mpc: the edge of the first bin along the line of sight
+# A point's displacement is found by bisection: up to 64 Mpc, to within 64 / 2^9 Mpc.
+_LONGEST_MOVE = 64.0
+_BISECTIONS = 9
+_FIRST_PI_EDGE = 45.0  # Mpc: the edge of the first bin along the line of sight
 
 
 def infall_factor(field: Field, xi: Correlation) -> float:
     """Return the factor that makes up for the clustering within cells, which the lattice lacks.
 
-    Infall goes as the excess mass within r, and it matters most at the edge of the core.
+    Infall goes as the excess mass within r, and it matters most at the first edge in pi.
     """
-    r = (np.arange(200) + 0.5) * _CORE / 200
+    r = (np.arange(200) + 0.5) * _FIRST_PI_EDGE / 200
     return float(xi(r) @ r**2 / (field.correlation(r) @ r**2))
 
 
@@ -278,7 +280,7 @@ def linear_infall(
     start, outward = places[:, ~in_peak], outward[:, ~in_peak]
     strength = (rate / np.maximum(share, _FEWEST_MOVING))[~in_peak]
     shift = np.zeros(len(strength))
-    for step in _LONGEST_MOVE / 2 ** np.arange(1, _HALVINGS + 1):
+    for step in _LONGEST_MOVE / 2 ** np.arange(1, _BISECTIONS + 1):
         wanted = strength * flow(start + shift * outward / box.cell, outward)
         shift += step * np.sign(wanted - shift)
     moved[~in_peak] = shift
@@ -291,7 +293,7 @@ def linear_infall(
 # With one stream for all, a last digit that moved one cell out of the peaks would change every
 # later draw, and a seed would give another catalogue on another machine.
 
-_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
+_INCREMENT = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's step: 2^64 over the golden ratio
 
 
 @dataclass(eq=False)

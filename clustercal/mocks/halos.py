@@ -9,7 +9,7 @@ from scipy.special import wrightomega
 from clustercal.arrays import FloatArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.columns import Names, need_column, row_list
-from clustercal.catalogs.loading import CatalogueFile, read_points
+from clustercal.catalogs.loading import read_points
 from clustercal.catalogs.tables import open_table
 from clustercal.catalogs.text import has_little_h
 from clustercal.counting.points import unit_vectors
@@ -26,6 +26,7 @@ from clustercal.selection.mass_richness import MassRichness, mean_log_mass, powe
 
 _REDSHIFT: Names = [["z_obs", "z_spec", "z", "redshift"]]
 _MASS: Names = [["m200m", "m200b", "mass"]]
+# Msun or Msun/h. A column outside it is a logarithm, or in a simulation's own unit.
 _MASS_RANGE = (1e6, 1e17)
 
 
@@ -40,10 +41,7 @@ def read_halos(source: HaloFile, h0: float) -> Catalogue:
                 f"{source.file}: column {name} is in {table.units[name]}, but [halos] mass_unit is "
                 f"{source.mass_unit}. Change the one that is wrong."
             )
-        layout = CatalogueFile(
-            cuts=source.cuts, angle_unit=source.angle_unit, ra=source.ra, dec=source.dec
-        )
-        halos = read_points(table, "halos", layout, {"z": z}, {"mass": name})
+        halos = read_points(table, "halos", source, {"z": z}, {"mass": name})
     mass, (low, high) = halos.columns["mass"].astype(float), _MASS_RANGE
     if np.any(bad := (mass < low) | (mass > high)):
         where = "" if source.cuts else f" in {row_list(np.flatnonzero(bad))}"
@@ -59,10 +57,13 @@ def read_halos(source: HaloFile, h0: float) -> Catalogue:
 # --------------------------------------------------------------------------------------------------
 # Clusters from a light cone of halos, as in Baxter et al. (2016), section 5.5.
 
-_COMPLETE = 2.5  # standard deviations, from the lightest halo to the poorest cluster's mean mass
-_SURELY_MISSING = 30  # halos
-_HOLE = 8.0  # times the median distance to the nearest halo
-_FEWEST_TO_FIT = 30
+# The poorest cluster's mean mass must lie so many standard deviations above the lightest halo.
+_COMPLETE_SIGMAS = 2.5
+# A cone is too short if the redshifts that it lacks would hold more halos than this.
+_SURELY_MISSING = 30
+# Sky is outside the cone if no halo lies within this multiple of their median spacing.
+_HOLE_RADIUS = 8.0
+_FEWEST_TO_FIT = 30  # clusters, for the three coefficients and the scatter of their relation
 
 
 def draw_richness(
@@ -116,7 +117,7 @@ def clusters_from_halos(settings: MockSettings, sky: Sky | None = None) -> Catal
     poorest, richest = settings.richness.range
     kept = (richness >= poorest) & (richness < richest)
     density = population.schechter_density(settings.richness)
-    mean = survey.mean_deviate(settings, survey.mock_universe(settings), density)
+    mean = survey.mean_photoz_pull(settings, survey.mock_universe(settings), density)
     return survey.observe(clusters.select(kept), settings, sky, mean, draws[kept], rng)
 
 
@@ -142,7 +143,7 @@ def _check_masses(halos: Catalogue, settings: MockSettings) -> None:
     relation = MassRichness(*settings.point.each(MASS_RICHNESS))
     lightest = halos.columns["mass"].min()
     at_one = mean_log_mass(np.ones(1), np.array(settings.mock.redshift), relation)
-    ln_mass = np.log(lightest) + _COMPLETE * relation.sigma
+    ln_mass = np.log(lightest) + _COMPLETE_SIGMAS * relation.sigma
     complete = np.ceil(10 * np.exp((ln_mass - at_one.min()) / relation.alpha)) / 10
     if settings.richness.range[0] < complete:
         raise InputError(
@@ -169,7 +170,7 @@ def _check_sky(halos: Catalogue, sky: Sky) -> None:
     directions = unit_vectors(halos.points).T[::every]
     tree = KDTree(directions)
     spacing = np.median(tree.query(directions, 2)[0][:, 1])
-    gaps, _ = tree.query(sky.directions.T, distance_upper_bound=_HOLE * spacing)
+    gaps, _ = tree.query(sky.directions.T, distance_upper_bound=_HOLE_RADIUS * spacing)
     if (empty := np.mean(np.isinf(gaps))) > 0.01:
         ra, dec = np.degrees([halos.ra, halos.dec])
         raise InputError(

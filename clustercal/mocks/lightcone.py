@@ -1,6 +1,6 @@
 """Draw a mock's clusters and galaxies on a light cone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,14 +33,16 @@ from clustercal.parameters import MASS_FUNCTION_SCALING, MASS_FUNCTION_TILT, TID
 # --------------------------------------------------------------------------------------------------
 # Clusters on a light cone, with true positions, peculiar velocities and photo-z errors.
 
-MAX_CLUSTERS = 30_000_000
-MAX_BIAS = 30.0
-_GROWTH_SEPARATION = 15.0  # Mpc, in the middle of the scales that are fitted
-_SHARED_BIAS = 0.003
-_BAND = 0.02
+MAX_CLUSTERS = 30_000_000  # in the box, which then takes several GB
+MAX_BIAS = 30.0  # of the peaks. Rarer ones are too few in a box to trace its field.
+_GROWTH_SEPARATION = 15.0  # Mpc. Growth is read from xi here, amid the scales that are fitted.
+# No cluster's bias can exceed that of the peaks. So much of the summed bias may lie above it, and
+# is passed to the next richest clusters within a shell of this width in redshift.
+_BIAS_ABOVE_PEAKS = 0.003
+_Z_SHELL = 0.02
 _LEAST_OUTSIDE = 0.5  # in bias; it keeps clusters that are nearly all in peaks from dividing by 0
 # The greatest factor by which the tide may raise the density of clusters outside peaks.
-_MOST_TIDAL = 3.0
+_MOST_TIDAL_FACTOR = 3.0
 _TIDAL_SCALE = 15.0  # Mpc: the Gaussian smoothing at which the tidal term is made exact
 
 
@@ -64,6 +66,10 @@ class _Points(NamedTuple):
     richness: FloatArray
     delta: FloatArray
     bias: FloatArray
+
+    def select(self, kept: BoolArray, draws: Draws) -> "_Points":
+        """Return some of the halos, whose random numbers go on from `draws`."""
+        return _Points._make(each[..., kept] for each in self._replace(state=draws.state))
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,10 +102,10 @@ class MockPlan:
     truth: dict[str, float]
 
     @property
-    def mean_deviate(self) -> OfCluster:
+    def mean_photoz_pull(self) -> OfCluster:
         """The mean photo-z error at fixed true redshift, in standard deviations."""
         density = population.tabulated(self.richness, self.z, self.density)
-        return survey.mean_deviate(self.settings, self.universe, density)
+        return survey.mean_photoz_pull(self.settings, self.universe, density)
 
 
 def plan_mock(settings: MockSettings) -> MockPlan:
@@ -196,7 +202,7 @@ def _bias_ceiling(settings: MockSettings, bias: FloatArray, number: FloatArray) 
     trials = np.arange(1, MAX_BIAS + 0.05, 0.1)
     above = np.cumsum(np.histogram(each, [*trials, np.inf], weights=weight)[0][::-1])[::-1]
     summed = np.cumsum(np.histogram(each, [*trials, np.inf], weights=weight * each)[0][::-1])[::-1]
-    enough = trials[summed - trials * above <= _SHARED_BIAS * weight @ each]
+    enough = trials[summed - trials * above <= _BIAS_ABOVE_PEAKS * weight @ each]
     if not len(enough):
         raise InputError(
             f"The richest clusters would have a bias above {MAX_BIAS:g}, which no mock can give. "
@@ -234,10 +240,10 @@ def draw_clusters(plan: MockPlan, seed: int) -> Catalogue:
     settings, field, box = plan.settings, plan.field, plan.field.box
     rng = field_generator(seed)
     peak_density = plan.candidates.density.max(axis=1)
-    widest = np.maximum(peak_density[1:], peak_density[:-1]) * np.diff(
+    envelope = np.maximum(peak_density[1:], peak_density[:-1]) * np.diff(
         np.log(plan.candidates.richness)
     )
-    if (expected := widest.sum() * plan.sky.boost * box.volume) > MAX_CLUSTERS:
+    if (expected := envelope.sum() * plan.sky.oversampling * box.volume) > MAX_CLUSTERS:
         raise InputError(
             f"The mock's box would hold {expected:,.0f} clusters; the limit is "
             f"{MAX_CLUSTERS:,}. Raise the low end of [richness] range, or narrow [region]."
@@ -246,26 +252,31 @@ def draw_clusters(plan: MockPlan, seed: int) -> Catalogue:
     cells = draws_of(np.ravel_multi_index(tuple(peaks), box.shape), rng)
     parent, inside = cells.offspring(expected / np.prod(box.shape) / field.filling)
     tidal = settings.point.get(TIDAL)
-    _, anywhere = draws_of(np.arange(1), rng).offspring(expected * (_MOST_TIDAL if tidal else 1))
+    _, anywhere = draws_of(np.arange(1), rng).offspring(
+        expected * (_MOST_TIDAL_FACTOR if tidal else 1)
+    )
     in_peaks = peaks[:, parent] + [inside.uniform() for _ in box.shape]
     in_box = np.array([side * anywhere.uniform() for side in box.shape])
     parts = [
-        _candidates(plan, in_peaks, widest, inside, clustered=True),
-        _candidates(plan, in_box, widest, anywhere, clustered=False),
+        _candidates(plan, in_peaks, envelope, inside, clustered=True),
+        _candidates(plan, in_box, envelope, anywhere, clustered=False),
     ]
     found = _Points(*map(np.hstack, zip(*parts, strict=True)))
-    columns, crowding = {}, np.ones(len(found.z))
+    columns, selection_factor = {}, np.ones(len(found.z))
     if plan.finder:
-        found, columns["lambda_members"], crowding = _count(plan, plan.finder, peaks, found)
+        found, columns["lambda_members"], selection_factor = _count(plan, plan.finder, peaks, found)
     if tidal:
         found, kept, response = _select_by_tide(plan, peaks, found)
-        columns, crowding = {k: v[kept] for k, v in columns.items()}, crowding[kept] * response
+        columns, selection_factor = (
+            {k: v[kept] for k, v in columns.items()},
+            selection_factor[kept] * response,
+        )
     places, in_peak, state, ra, dec, z, richness, delta, bias = found
 
-    z_spec = with_infall(plan, peaks, places, in_peak, z, bias, crowding)
+    z_spec = with_infall(plan, peaks, places, in_peak, z, bias, selection_factor)
     columns = {"z_true": z, "z_spec": z_spec, "bias": bias, **columns}
     clusters = Catalogue(ra, dec, richness=richness, delta=delta, columns=columns, truth=plan.truth)
-    return survey.observe(clusters, settings, plan.sky, plan.mean_deviate, Draws(state), rng)
+    return survey.observe(clusters, settings, plan.sky, plan.mean_photoz_pull, Draws(state), rng)
 
 
 def with_infall(
@@ -275,16 +286,16 @@ def with_infall(
     in_peak: BoolArray,
     z: FloatArray,
     bias: FloatArray,
-    crowding: FloatArray | float = 1.0,
+    selection_factor: FloatArray | float = 1.0,
 ) -> FloatArray:
     """Return the redshifts `z` of points at `places`, with their peculiar velocities.
 
-    `crowding` is the factor by which a finder raises the density of such points outside peaks.
+    `selection_factor` is how far a finder raises the density of such points outside peaks.
     """
     field, flow = plan.field, radial_displacement(plan.field, peaks)
     growth, rate = (np.interp(z, plan.z, x) for x in (plan.growth, plan.growth_rate))
     if plan.settings.mock.linear_infall:
-        share = (1 - bias * growth / field.bias) * crowding
+        share = (1 - bias * growth / field.bias) * selection_factor
         moved = linear_infall(field.box, flow, places, in_peak, share, plan.infall * rate * growth)
     else:
         moved = rate * growth * flow(places, field.box.outward(places))
@@ -300,20 +311,18 @@ def _select_by_tide(
     -----
     The clusters' contrast gains `tidal` times the tide along the line of sight. Only those outside
     peaks respond, which keeps the mock's three-point function out of its two-point one. They are
-    the share 1 - b / B of all, so they respond the more, and were drawn `_MOST_TIDAL` times over.
+    only the share 1 - b / B of all clusters, where B is the peaks' bias, so they must respond more
+    strongly. They were drawn `_MOST_TIDAL_FACTOR` times too densely, and are thinned here.
     No density can be negative, so the response is clipped; a gain and an offset make up for that.
     """
-    growth, draws, outside = (
-        np.interp(halos.z, plan.z, plan.growth),
-        Draws(halos.state),
-        ~halos.in_peak,
-    )
+    growth = np.interp(halos.z, plan.z, plan.growth)
+    draws, outside = Draws(halos.state), ~halos.in_peak
     share = np.maximum(plan.field.bias - halos.bias * growth, _LEAST_OUTSIDE) / plan.field.bias
     tide, smooth = (radial_tide(plan.field, peaks, halos.places, r) for r in (0, _TIDAL_SCALE))
     linear, smooth = plan.settings.point.get(TIDAL) * growth * tide / share, smooth * outside
     gain = offset = achieved = 1.0
     for _ in range(30):
-        response = np.clip(offset + gain * linear, 0, _MOST_TIDAL)
+        response = np.clip(offset + gain * linear, 0, _MOST_TIDAL_FACTOR)
         if outside.any():
             achieved = float((response - 1) @ smooth / (linear @ smooth))
             gain, offset = gain / achieved, offset + 1 - response[outside].mean()
@@ -322,34 +331,36 @@ def _select_by_tide(
             "[selection_bias] tidal is more than this mock can give. Bring it nearer to 0, or "
             f"raise [mock] max_bias above {plan.field.bias:.1f}."
         )
-    kept = halos.in_peak | (_MOST_TIDAL * draws.uniform() < response)
-    halos = halos._replace(state=draws.state)
-    return _Points._make(each[..., kept] for each in halos), kept, response[kept]
+    kept = halos.in_peak | (_MOST_TIDAL_FACTOR * draws.uniform() < response)
+    return halos.select(kept, draws), kept, response[kept]
 
 
 def _count(
     plan: MockPlan, finder: Finder, peaks: IntArray, halos: _Points
 ) -> tuple[_Points, FloatArray, FloatArray]:
-    """Return the halos that the finder makes rich enough, their own richness and `crowding`."""
+    """Return the halos that the finder makes rich enough, their own richness, and its effect.
+
+    The last is the `selection_factor` of `with_infall`.
+    """
     own, outside, draws = halos.richness, ~halos.in_peak, Draws(halos.state)
     count = np.ones(len(own))
     count[outside] = population.count_peaks(finder, plan.field, peaks, halos.places[:, outside])
     poorest, richest = plan.settings.richness.range
     richness = own + population.draw_gains(finder.counting, own, poorest, count, draws)
     kept = (richness >= poorest) & (richness < richest)
-    halos = halos._replace(richness=richness, state=draws.state)
-    halos = _Points._make(each[..., kept] for each in halos)
+    halos = halos._replace(richness=richness).select(kept, draws)
     outside_peaks = np.maximum(plan.field.bias / plan.growth - plan.bias, _LEAST_OUTSIDE)
     response = population.tabulated(plan.richness, plan.z, plan.boost * plan.bias / outside_peaks)
     return halos, own[kept], 1 + response(halos.richness, halos.z) * (count[kept] - 1)
 
 
 def _candidates(
-    plan: MockPlan, places: FloatArray, widest: FloatArray, draws: Draws, *, clustered: bool
+    plan: MockPlan, places: FloatArray, envelope: FloatArray, draws: Draws, *, clustered: bool
 ) -> _Points:
     """Thin points to the clusters that lie in peaks, or to those that lie anywhere.
 
-    `widest` is the points' density in each step of richness, which is at least the clusters'.
+    `envelope` is the density of the points in each step of richness. It is at least that of the
+    clusters, as rejection sampling needs.
     """
 
     def thin(keep: BoolArray, *columns: Any) -> list[Any]:
@@ -366,18 +377,18 @@ def _candidates(
         plan.sky.finds(ra, dec, draws.uniform()), rows, draws, ra, dec, z
     )
 
-    step = np.searchsorted(np.cumsum(widest[:-1]), widest.sum() * draws.uniform())
+    step = np.searchsorted(np.cumsum(envelope[:-1]), envelope.sum() * draws.uniform())
     width = np.log(nodes[1] / nodes[0])
     richness = nodes[step] * np.exp(width * draws.uniform())
     density = population.tabulated(nodes, plan.z, densities)(richness, z)
-    exists = draws.uniform() * widest[step] < density * width
+    exists = draws.uniform() * envelope[step] < density * width
     rows, draws, ra, dec, z, richness = thin(exists, rows, draws, ra, dec, z, richness)
 
     delta = population.draw_delta(plan.settings, draws)
     bias = population.tabulated(nodes, plan.z, biases)(richness, z)
     bias = np.maximum(bias * population.delta_factor(plan.settings, delta), 0)
     highest = plan.field.bias / np.interp(z, plan.z, plan.growth)
-    chance = share_excess(bias / highest, np.lexsort((-richness, z // _BAND)), 1.0)
+    chance = share_excess(bias / highest, np.lexsort((-richness, z // _Z_SHELL)), 1.0)
     kept = (draws.uniform() < chance) == clustered
     columns = thin(kept, draws.state, ra, dec, z, richness, delta, chance * highest)
     return _Points(places[:, rows[kept]], np.full(kept.sum(), clustered), *columns)
@@ -420,7 +431,7 @@ def draw_galaxies(plan: MockPlan, seed: int) -> Catalogue | None:
     kept = (rng.random(len(chi)) < np.interp(chi, plan.chi, chance)) == in_peak
     rows = np.flatnonzero(kept & (chi > plan.chi[0]) & (chi < plan.chi[-1]))
     ra, dec = np.arctan2(y[rows], x[rows]) % (2 * np.pi), np.arcsin(height[rows] / chi[rows])
-    seen = plan.sky.without_gradient.finds(ra, dec, rng.random(len(rows)))
+    seen = replace(plan.sky, gradient=0.0).finds(ra, dec, rng.random(len(rows)))
     rows, ra, dec = rows[seen], ra[seen], dec[seen]
 
     z = np.interp(chi[rows], plan.chi, plan.z)

@@ -42,7 +42,7 @@ from clustercal.selection.richness_mass import (
 # A function of richness and true redshift, whose arguments broadcast.
 OfCluster = Callable[[FloatArray, FloatArray], FloatArray]
 
-RICH = 20.0
+RICH = 20.0  # The richness above which clusters are fitted, and [richness] density counts them.
 _DELTA_LIMIT = 4.0  # standard deviations; it keeps every radius positive
 
 

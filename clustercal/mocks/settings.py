@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from clustercal.catalogs.footprint import Region
-from clustercal.catalogs.healpix import Frame, Ordering
+from clustercal.catalogs.healpix import MapLayout
+from clustercal.catalogs.loading import SkyTable
 from clustercal.config import Between, Config, optional_numbers, read_config
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError, choose
@@ -68,7 +69,7 @@ class Mock:
 
 
 @dataclass(frozen=True)
-class Mask:
+class Mask(MapLayout):
     """The section [footprint]: the keys that a measurement's [randoms] has for the same files."""
 
     file: Path | None = None
@@ -76,14 +77,6 @@ class Mask:
     veto: tuple[Path, ...] = ()
     """As in a measurement's `[randoms]`."""
     min_coverage: Annotated[float, Between(0, 1)] = 0.0
-    """As in a measurement's `[randoms]`."""
-    field: str = ""
-    """As in a measurement's `[randoms]`."""
-    ordering: Ordering | None = None
-    """As in a measurement's `[randoms]`."""
-    frame: Frame | None = None
-    """As in a measurement's `[randoms]`."""
-    nside: int | None = None
     """As in a measurement's `[randoms]`."""
 
 
@@ -211,21 +204,11 @@ class Conditions:
 
 
 @dataclass(frozen=True)
-class HaloFile:
+class HaloFile(SkyTable):
     """The section [halos]: a light cone, and the names of its columns."""
 
     file: Path | None = None
     """A light cone of halos, in any table that a measurement reads."""
-    table: str = ""
-    """As in a measurement's `[clusters]`."""
-    cuts: str = ""
-    """As in a measurement's `[clusters]`."""
-    angle_unit: Literal["degree", "radian"] | None = None
-    """As in a measurement's `[clusters]`."""
-    ra: str = ""
-    """As in a measurement's `[clusters]`."""
-    dec: str = ""
-    """As in a measurement's `[clusters]`."""
     z: str = ""
     """Column of redshift, with the peculiar velocity. Usually `z_obs`, `z_spec`, `z` or
     `redshift`."""

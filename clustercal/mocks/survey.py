@@ -7,7 +7,7 @@ import numpy as np
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.footprint import Footprint, read_footprint
-from clustercal.catalogs.healpix import MapFile, SkyMap, centre_of, pixel_of
+from clustercal.catalogs.healpix import SkyMap, centre_of, pixel_of
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import SPEED_OF_LIGHT, Universe
 from clustercal.counting.points import Points, unit_vectors
@@ -19,11 +19,11 @@ from clustercal.mocks.population import OfCluster
 from clustercal.mocks.settings import Centres, MockSettings, Spectra
 from clustercal.parameters import UNCLUSTERED
 
-_OUTLINE_POINTS = 30_000
-_COVER_NSIDE = 32
-_CONDITION_NSIDE = 64
-_PIVOT_RICHNESS = 30.0
-_STEP = 1e-4
+_OUTLINE_POINTS = 30_000  # random directions, which stand for the footprint's shape
+_COVER_NSIDE = 32  # of the map of ones that stands in where there is no mask
+_CONDITION_NSIDE = 64  # of the map of the observing condition
+_PIVOT_RICHNESS = 30.0  # at which [photoz] and [spectra] are given
+_STEP = 1e-4  # in redshift, for derivatives
 _PATCH_NSIDE = 16  # 3.7 degrees, about the size of a spectrograph's plate
 
 
@@ -47,18 +47,13 @@ class Sky:
         ra, dec = ra[found], dec[found]
         chance = self.footprint.mask.at(ra, dec) * ~self.footprint.vetoed(ra, dec)
         if self.gradient:
-            chance = chance * (1 + self.gradient * self.condition.at(ra, dec)) / self.boost
+            chance = chance * (1 + self.gradient * self.condition.at(ra, dec)) / self.oversampling
         found[found] = uniform[found] < chance
         return found
 
     @property
-    def without_gradient(self) -> "Sky":
-        """The same sky, for points that do not follow the condition."""
-        return replace(self, gradient=0.0)
-
-    @property
-    def boost(self) -> float:
-        """The factor by which `finds` thins points so that no chance exceeds 1."""
+    def oversampling(self) -> float:
+        """The factor by which points are drawn in excess, so that `finds` can thin them."""
         return 1 + abs(self.gradient)
 
 
@@ -66,7 +61,7 @@ def mock_sky(settings: MockSettings) -> Sky:
     """Read the footprint, which without a file is the whole of [region]."""
     mask = settings.footprint
     if mask.file:
-        source = MapFile(mask.file, "footprint", mask.field, mask.ordering, mask.frame, mask.nside)
+        source = mask.map_file(mask.file, "footprint")
         footprint = read_footprint(source, mask.veto, mask.min_coverage)
     else:
         footprint = Footprint(SkyMap(_COVER_NSIDE, None, np.ones(12 * _COVER_NSIDE**2)))
@@ -111,8 +106,8 @@ def mock_universe(settings: MockSettings) -> Universe:
     return stored_universe(settings.cosmology, z_max)
 
 
-def mean_deviate(settings: MockSettings, universe: Universe, density: OfCluster) -> OfCluster:
-    """Return the mean of (z_obs - z) / sigma at fixed true redshift z, for the median error sigma.
+def mean_photoz_pull(settings: MockSettings, universe: Universe, density: OfCluster) -> OfCluster:
+    """Return the mean pull (z_obs - z) / sigma at fixed true z, for the median error sigma.
 
     Notes
     -----

@@ -39,8 +39,11 @@ from clustercal.studies.study import Json, MeasuringSettings, Outcome, Study
 # --------------------------------------------------------------------------------------------------
 # The biases of clusters split by member concentration: measured, and in three models.
 
+# Of ln M at fixed richness, besides the Poisson scatter: Baxter et al. (2016), Eq. 35.
 INTRINSIC_SCATTER = 0.3
+# In bias, for derivatives.
 _STEP = 1e-4
+# A bin of richness with fewer clusters does not measure the scatter of Delta.
 _FEWEST_FOR_SCATTER = 10
 
 
@@ -161,6 +164,7 @@ def measure_delta_bins(base: Posterior, best: FloatArray, settings: measure.Sett
 # --------------------------------------------------------------------------------------------------
 # Bias against member concentration Delta: Baxter et al. (2016), sections 5.3 and 5.3.1.
 
+# With fewer, the jackknife's error on d1 would itself be uncertain by over 10%.
 FEWEST_PATCHES = 50
 MODELS = {
     "linear": "assembly bias (Eq. 33)",

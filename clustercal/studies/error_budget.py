@@ -16,7 +16,9 @@ from clustercal.report.tables import Table, signed, to_precision
 from clustercal.studies import fits
 from clustercal.studies.study import Json, Outcome, Study
 
+# The sections of nuisance parameters that always have a row.
 GROUPS = ("halo_bias", "assembly_bias", "projection")
+# The values that switch off each effect.
 WITHOUT = {
     "assembly_bias": {"assembly_bias.c1": 0.0, "assembly_bias.mean_delta": 0.0},
     "projection": {"projection.f": 0.0},

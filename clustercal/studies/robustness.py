@@ -23,9 +23,13 @@ from clustercal.studies.study import Json, MeasuringSettings, Outcome, Study
 
 Settings = MeasuringSettings
 
+# The jackknife is repeated with this share of the patches.
 FEWER_PATCHES = 0.9
+# A region keeps at least so many for each value of w(theta), so that its covariance can be
+# inverted.
 PATCHES_PER_ROW = 3
-TENSE = 3.0
+# A larger difference between two fits earns a caution.
+TENSION_SIGMAS = 3.0
 
 
 def _angle_cut(study: Study, end: int) -> Json:
@@ -222,7 +226,7 @@ def _region_items(study: Study, regions: Json, tensions: Json) -> list[Item]:
         Finding(f"The regions {pair} differ by {abs(x):.1f}σ in {labels[name]}.", "caution")
         for pair, kinds in tensions.items()
         for name, x in kinds["statistical"].items()
-        if abs(x) > TENSE
+        if abs(x) > TENSION_SIGMAS
     ]
     if others := [name for name in study.base.likelihoods if name not in CLUSTERING + CALIBRATIONS]:
         text = f"The regions may share the data of {', '.join(others)}, which hides tension."
@@ -251,7 +255,7 @@ def run(study: Study) -> Outcome:
         )
         for name, change in changes.items()
         for key, x in change["shift_over_sigma"].items()
-        if abs(x) > TENSE
+        if abs(x) > TENSION_SIGMAS
     ]
     baseline, others, regions, tensions = (
         _measure_again(study, given) if can_measure else (given, {}, {}, {})
