@@ -155,8 +155,9 @@ def _convert(text: str, kind: Any) -> Any:
 
     parts = _parts(kind)
     sequence = next((part for part in parts if get_origin(part) is tuple), None)
-    if sequence and "none" in parts and _tidy(text, parts) == "none":
-        return "none"
+    # A list of numbers may have words, such as `auto`, that stand for the whole of it.
+    if sequence and (word := text.strip("\"'").lower()) in parts:
+        return word
     value = [_tidy(x, parts) for x in _split(text, parts)] if sequence else _tidy(text, parts)
     try:
         return TypeAdapter(kind).validate_python(value)
