@@ -172,6 +172,13 @@ SELECTION_TERMS = TIDAL, TIDAL_RICHNESS_SLOPE, WING_COUPLING = _declare(
      "Rise of the correlation per unit of the overdensity that selection adds; from N-body cones",
      2.7, (-10, 10), "2.7"),
 )
+LOCAL_SLOPES = _declare(
+    "selection_bias",
+    ("local_richness_slope", "local richness slope",
+     "Slope with ln(richness) of what selection adds to ln b on all scales, per unit boost",
+     0.0, (-3, 3), "-1.2  -0.2  0.8"),
+    ("local_z_slope", "local z slope", "The same with ln(1 + z)", 0.0, (-10, 10), "-3.0  1.0  5.0"),
+)
 CENTRE_VELOCITY, UNCLUSTERED = _declare(
     "selection_bias",
     ("centre_velocity", "σᵥ(centre)",

@@ -193,7 +193,8 @@ def _tides(result: Result) -> list[Finding]:
         "This fit holds the tidal term of selection fixed. Without it, N-body clusters with "
         "spectra come out 0.2 low in ln M. The pipelines of a new `clustercal init` fit it."
     )
-    return [Finding(text, "caution")] * (
+    sharp = data.require("line_of_sight").redshifts.spectra > 0
+    return [Finding(text, "failure" if sharp else "caution")] * (
         _TIDAL not in result.priors and not _is_true(result, _TIDAL)
     )
 
@@ -358,8 +359,8 @@ def _sampling(result: Result) -> list[Finding]:
     if abs(result.mismatch) > SAME_POSTERIOR:
         text = (
             f"The pipeline now gives a log posterior {result.mismatch:.1f} below the chain's own. "
-            "An option, a module or one of its files has changed since the run, so χ² and the "
-            "model curves here are not those of the chain."
+            "An option, a module, one of its files or clustercal's own model has changed since the "
+            "run, so χ² and the model curves here are not those of the chain."
         )
         found.append(Finding(text, "failure"))
     if chain.file and (off := float(chain.file.metadata.get(SURROGATE_KEY, 0))) > SURROGATE_DOUBT:

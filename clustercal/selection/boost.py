@@ -19,6 +19,7 @@ from clustercal.parameters import (
     BOOST_Z_SLOPE,
     DEPTH,
     DEPTH_Z_SLOPE,
+    LOCAL_SLOPES,
     TIDAL,
     TIDAL_RICHNESS_SLOPE,
     UNCLUSTERED,
@@ -54,6 +55,21 @@ def sample_tidal(point: Point, trends: FloatArray) -> FloatArray:
     gain in richness changes their number more.
     """
     return point.get(TIDAL) * np.exp(point.get(TIDAL_RICHNESS_SLOPE) * trends[:, 0])
+
+
+def local_factor(point: Point, trends: FloatArray) -> FloatArray:
+    """Return the factor on each sample's bias from selection within a few Mpc of the halo.
+
+    `trends` are the `trend_terms`, less their mean over all clusters.
+
+    Notes
+    -----
+    Close neighbours add to a halo's richness, which raises the bias, and take its galaxies, which
+    lowers it. Neither makes wings, so no measurement can tell them from mass. In simulated finders
+    they nearly cancel on average, but the first gains with redshift and the second with richness.
+    """
+    richness_slope, z_slope = point.each(LOCAL_SLOPES)
+    return np.exp(point.get(BOOST) * (richness_slope * trends[:, 0] + z_slope * trends[:, 1]))
 
 
 def clustered_pairs(point: Point) -> Value:

@@ -34,6 +34,7 @@ from clustercal.halos.scale_dependence import (
 from clustercal.parameters import (
     DEPTH,
     INFALL,
+    LOCAL_SLOPES,
     PHOTOZ_PULL,
     SELECTION_BOOST,
     SELECTION_TERMS,
@@ -44,6 +45,7 @@ from clustercal.parts import Context, Point
 from clustercal.selection.boost import (
     kernel_depth,
     kernel_transform,
+    local_factor,
     pull_transform,
     sample_boost,
     sample_tidal,
@@ -52,7 +54,7 @@ from clustercal.selection.boost import (
 from clustercal.statistics.projection import Physics
 
 # The parameters that make clusters more than linear tracers.
-BEYOND_LINEAR = (*SELECTION_BOOST, *SELECTION_TERMS, SMALL_SCALE_ERROR, PHOTOZ_PULL)
+BEYOND_LINEAR = (*SELECTION_BOOST, *SELECTION_TERMS, *LOCAL_SLOPES, SMALL_SCALE_ERROR, PHOTOZ_PULL)
 # Beyond this the correlation of matter along the line of sight is negligible.
 _CORRELATED = 400.0
 # The finder's kernel passes next to nothing above this wavenumber, for any depth over 60 Mpc.
@@ -275,6 +277,8 @@ class PairSum:
         self.context, self.layout, self.k = context, layout, k
         self.trends, self.ends = trend_terms(context.data), np.array([layout.first, layout.second])
         self.rsd, self.linear, self.scale_dependent = rsd, linear, scale_dependent
+        counts = [each.count for each in context.data.samples]
+        self.centred_trends = self.trends - np.average(self.trends, axis=0, weights=counts)
         self.photometric = np.ones(len(self.trends))
         self.selected = int(np.searchsorted(k, SELECTION_K_MAX))
         ends = np.cumsum(2 * np.bincount(layout.group)).tolist()
@@ -336,17 +340,26 @@ class PairSum:
         boost = sample_boost(point, self.trends)
         pull = point.get(PHOTOZ_PULL) * self.photometric
         tidal = sample_tidal(point, self.trends)
+        local = local_factor(point, self.centred_trends) - 1
         if galaxies := bias.shape[-1] - len(self.trends):
-            boost, pull, tidal = (
-                np.pad(np.atleast_2d(x), ((0, 0), (0, galaxies))) for x in (boost, pull, tidal)
+            boost, pull, tidal, local = (
+                np.pad(np.atleast_2d(x), ((0, 0), (0, galaxies)))
+                for x in (boost, pull, tidal, local)
             )
         error = point.get(SMALL_SCALE_ERROR) if small_scale is None else small_scale[:1].T
         *of_tracers, error, infall, _ = np.broadcast_arrays(
-            np.atleast_2d(bias), boost * bias, pull, tidal, error, point.get(INFALL), depth[..., :1]
+            np.atleast_2d(bias),
+            boost * bias,
+            pull,
+            tidal,
+            local * bias,
+            error,
+            point.get(INFALL),
+            depth[..., :1],
         )
         # [quantity, end of the pair, pair, point]
-        bias, kernel, flow, tidal = np.transpose(of_tracers, (0, 2, 1))[:, self.ends]
-        a, b = map(Response, bias - tidal / 3, growth_rate + tidal, kernel, flow)
+        bias, kernel, flow, tidal, local = np.transpose(of_tracers, (0, 2, 1))[:, self.ends]
+        a, b = map(Response, bias + local - tidal / 3, growth_rate + tidal, kernel, flow)
         kaiser = _kaiser_factors(a, b)
         if not self.linear:
             kaiser[0] -= bias[0] * bias[1]

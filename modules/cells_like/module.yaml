@@ -96,6 +96,13 @@ inputs:
       meaning: 'Rise of the correlation per unit of the overdensity that selection adds; from N-body cones
         (optional: 2.7)'
       type: real
+    local_richness_slope:
+      meaning: 'Slope with ln(richness) of what selection adds to ln b on all scales, per unit boost (optional:
+        0)'
+      type: real
+    local_z_slope:
+      meaning: 'The same with ln(1 + z) (optional: 0)'
+      type: real
     unclustered:
       meaning: 'Share of entries that do not cluster: false clusters, and photo-z outliers (optional:
         0)'

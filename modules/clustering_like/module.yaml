@@ -123,6 +123,13 @@ inputs:
       meaning: 'Rise of the correlation per unit of the overdensity that selection adds; from N-body cones
         (optional: 2.7)'
       type: real
+    local_richness_slope:
+      meaning: 'Slope with ln(richness) of what selection adds to ln b on all scales, per unit boost (optional:
+        0)'
+      type: real
+    local_z_slope:
+      meaning: 'The same with ln(1 + z) (optional: 0)'
+      type: real
     centre_velocity:
       meaning: 'rms velocity of the galaxies that are taken for centres, relative to their halos, in km/s
         (optional: 300)'

@@ -21,6 +21,7 @@ GROUPS = {
     "photo-zs alone": [(name, 0.0) for name in NEAR + DEEP],
     "halos": [(name, 0.8) for name in HALOS],
 }
+LOCAL = ("local_richness_slope", "local_z_slope")
 BOOST, TIDAL = "selection_bias--boost", "selection_bias--tidal"
 
 
@@ -83,8 +84,11 @@ def test_small_scales_need_no_correction(outcomes):
 def best(cone, values):
     """Return each parameter's best value and error, with the errors of halo bias held at 0."""
     held = {"halo_bias.b_scaling": 0, "halo_bias.small_scale": 0}
+    held |= {f"selection_bias.{name}": 0 for name in LOCAL}
     found = clustercal.best_fit(cone.posterior(values=held | values))
-    return dict(zip(found.names, zip(found.point, found.error, strict=True), strict=True))
+    fitted = dict(zip(found.names, zip(found.point, found.error, strict=True), strict=True))
+    # ln b rises by 0.43 for each unit of ln M.
+    return fitted | {"tilt": 0.43 * (found.point[1:3] - cone.truth[1:])}
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +115,10 @@ def settings_from(boxes, calibrations):
             name != "depth"
         )
         priors[name] = (max(values) + min(values)) / 2, np.ptp(values) / 2
+    tilt = np.sum([found["tilt"] for found in finders], 0) / sum(
+        found[BOOST][0] for found in finders
+    )
+    priors |= {name: (slope, abs(slope)) for name, slope in zip(LOCAL, tilt, strict=True)}
     print(f"\nboxes {boxes}:", {k: round(x, 3) for k, x in constants.items()}, end=" ")
     print({name: np.round(each, 2).tolist() for name, each in priors.items()})
     return constants, priors
@@ -129,11 +137,12 @@ def test_constants_and_priors_from_two_boxes_serve_the_third(cone, calibrations,
     def held_out(name, spectra):
         (constants, priors), own = settings[name[0]], cone(name, spectra)
         folder = shutil.copytree(own.folder, tmp_path / f"{name}_{spectra}")
-        text = (file := folder / "priors" / "clustering.ini").read_text()
         for key, (mean, width) in priors.items():
+            file = folder / "priors" / ("mass_richness.ini" if key in LOCAL else "clustering.ini")
+            text = file.read_text()
             text, count = re.subn(rf"(?m)^{key} = .*$", f"{key} = gaussian {mean} {width}", text)
             assert count == 1
-        file.write_text(text)
+            file.write_text(text)
         return fit(replace(own, folder=folder), values=constants)
 
     check_targets({group: [held_out(*each) for each in cones] for group, cones in GROUPS.items()})
