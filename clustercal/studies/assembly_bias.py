@@ -33,7 +33,7 @@ from clustercal.report.tables import Table, probability, signed, to_precision, w
 from clustercal.selection.mass_richness import MassRichness, mean_log_mass
 from clustercal.selection.population import Clusters
 from clustercal.statistics.wtheta.prediction import served_rows
-from clustercal.studies import fits, remeasure
+from clustercal.studies import fits
 from clustercal.studies.study import Json, MeasuringSettings, Outcome, Study
 
 # --------------------------------------------------------------------------------------------------
@@ -315,7 +315,7 @@ def run(study: Study) -> Outcome:
         "line_of_sight.edges": "none",
         "covariance.method": "both",
     }
-    settings = remeasure.measurement(study, changes)
+    settings = fits.measurement(study, changes)
     if settings.jackknife.patches < FEWEST_PATCHES:
         raise InputError(
             f"The error of d1 comes from the jackknife, and {settings.jackknife.patches} patches "
@@ -324,7 +324,7 @@ def run(study: Study) -> Outcome:
     best = base.point(fits.nuisances(base) | fits.fit_part(study, "the relation")["point"])
     split = study.part(
         "biases in bins of Delta",
-        remeasure.identity(settings),
+        fits.identity(settings),
         lambda: measure_delta_bins(base, best, settings),
     )
     result = analyse(split)

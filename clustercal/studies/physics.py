@@ -7,7 +7,7 @@ import numpy as np
 from clustercal.errors import InputError
 from clustercal.report.page import Item
 from clustercal.report.tables import Table, signed
-from clustercal.studies import fits, remeasure
+from clustercal.studies import fits
 from clustercal.studies.study import Json, MeasuringSettings, Outcome, Study
 
 Settings = MeasuringSettings
@@ -81,14 +81,14 @@ def _fit_by(study: Study, covariance: str, point: Json) -> Json:
     else:
         name = f"{covariance} jackknife"
         changes = {"covariance.method": "jackknife", "jackknife.method": covariance}
-        fit = remeasure.measured_part(study, name, changes, options, predict_at=point)
+        fit = fits.measured_part(study, name, changes, options, predict_at=point)
     del fit["w"]
     return fit
 
 
 def _covariance_effect(study: Study, old: str, new: str, scale: Json) -> Json:
     # The data vector's own jackknife comes last, and serves if the other shows it to be current.
-    stored, found = remeasure.stored_jackknife(study), dict[str, Json]()
+    stored, found = fits.stored_jackknife(study), dict[str, Json]()
     for each in sorted((old, new), key=stored.__eq__):
         at_hand = each == stored and all(fit.get("reproduces") for fit in found.values())
         found[each] = _fit_by(study, "jackknife" if at_hand else each, scale["point"])
@@ -141,8 +141,8 @@ def run(study: Study) -> Outcome:
     """Lift each approximation by itself, and then all of them."""
     if study.statistic and "clustering_like" in study.base.modules:
         return _each_left_out(study)
-    if remeasure.is_asked_for(study):
-        remeasure.measurement(study)
+    if fits.is_asked_for(study):
+        fits.measurement(study)
     given = fits.fit_part(study, "the pipeline as it is", total=True)
     found, w = {}, {}
     for model in MODELS:

@@ -18,7 +18,7 @@ from clustercal.measure.diagnostics import halves
 from clustercal.report.page import Finding, Item
 from clustercal.report.results import CALIBRATIONS, CLUSTERING
 from clustercal.report.tables import Table, signed, with_error
-from clustercal.studies import fits, remeasure
+from clustercal.studies import fits
 from clustercal.studies.study import Json, MeasuringSettings, Outcome, Study
 
 Settings = MeasuringSettings
@@ -147,11 +147,11 @@ def tension(a: Json, b: Json, kind: str = "error") -> dict[str, float]:
 
 def _measure_again(study: Study, given: Json) -> tuple[Json, Json, Json, Json]:
     """Return the baseline, the other choices' shifts, the regions' fits and their tensions."""
-    data, settings = study.base.data, remeasure.measurement(study)
+    data, settings = study.base.data, fits.measurement(study)
     usual = _baseline_weights(study, settings)
 
     def measured(name: str, changes: Json, **arguments: Any) -> Json:
-        return remeasure.measured_part(study, name, _weights(usual) | changes, **arguments)
+        return fits.measured_part(study, name, _weights(usual) | changes, **arguments)
 
     def change(fit: Json, start: Json) -> Json:
         return {"fit": fit} | fits.shift(start, fit, given)
@@ -164,7 +164,7 @@ def _measure_again(study: Study, given: Json) -> tuple[Json, Json, Json, Json]:
             count = round(FEWER_PATCHES * patches)
             label = f"jackknife of {count} patches, not {patches}"
             fewer = measured(label, jackknife | {"jackknife.patches": count}, options=options)
-    is_current = bool(fewer and fewer.get("reproduces") and remeasure.stored_jackknife(study))
+    is_current = bool(fewer and fewer.get("reproduces") and fits.stored_jackknife(study))
     baseline = given if is_current else measured("the same measurement again", {})
     others, found = {}, {}
     if max(map(abs, fits.shift(given, baseline, given)["shift_over_statistical"].values())) > 0.05:
@@ -237,10 +237,10 @@ def _region_items(study: Study, regions: Json, tensions: Json) -> list[Item]:
 def run(study: Study) -> Outcome:
     """Fit with other scale cuts and, where the catalogues are at hand, other measurements."""
     cuts = _scale_cuts(study)
-    if remeasure.is_asked_for(study):
-        remeasure.measurement(study)
+    if fits.is_asked_for(study):
+        fits.measurement(study)
     with study.optional("other maps, patches and regions"):
-        remeasure.measurement(study)
+        fits.measurement(study)
     can_measure = not study.skipped
     given = fits.fit_part(study, "the data vector as it is", total=True)
     changes: Json = {}
