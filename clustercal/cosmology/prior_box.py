@@ -15,11 +15,18 @@ from clustercal.cosmology.approximate import early_dark_energy
 from clustercal.cosmology.universe import PRIMORDIAL, Cosmology
 from clustercal.errors import InputError
 
-# What we tabulate is nearly a power law in these.
+# Predictions are nearly power laws in these, so the box is spanned by their logarithms.
 _LOGARITHMIC = ("omega_m", "h0", "omega_b", "a_s", "sigma_8")
-# The change in each, or in its logarithm, over which what we tabulate bends much.
-_BENDS_OVER = {"omega_m": 1.0, "h0": 0.6, "omega_b": 1.6, "n_s": 0.6, "a_s": 2.4, "sigma_8": 1.2}
-_BENDS_OVER |= {"mnu": 1.0, "w": 1.5, "wa": 5.0, "nnu": 5.0}
+# The change in each parameter, or in its logarithm, over which predictions stop being linear in it.
+_CURVATURE_LENGTHS = {
+    "omega_m": 1.0,
+    "h0": 0.6,
+    "omega_b": 1.6,
+    "n_s": 0.6,
+    "a_s": 2.4,
+    "sigma_8": 1.2,
+}
+_CURVATURE_LENGTHS |= {"mnu": 1.0, "w": 1.5, "wa": 5.0, "nnu": 5.0}
 # Candidate points are drawn in blocks. If so many blocks lack enough possible ones, we give up.
 _BLOCK = 4096
 _MOST_BLOCKS = 40
@@ -87,7 +94,7 @@ class PriorBox:
 
     @cached_property
     def _steep(self) -> list[tuple[Callable[[Cosmology], FloatArray], list[float]]]:
-        """Coordinates that spare a fit from learning a steep rise, with `scales`."""
+        """Further coordinates, with their `scales`, in which a steep dependence becomes smooth."""
         names = {name for name, _, _ in self.varied}
         every = (
             (names & {"w", "wa"}, early_dark_energy, [1.0, 1.0, 1.0]),
@@ -97,9 +104,11 @@ class PriorBox:
 
     @property
     def scales(self) -> FloatArray:
-        """About how far each coordinate of a `position` goes before what we tabulate bends much."""
+        """The first guess at the kernel's length along each coordinate of a `position`."""
         _, low, high = self._axes
-        scales = 4 * np.array([_BENDS_OVER[name] for name, _, _ in self.varied]) / (high - low)
+        scales = (
+            4 * np.array([_CURVATURE_LENGTHS[name] for name, _, _ in self.varied]) / (high - low)
+        )
         return np.append(scales, [each for _, more in self._steep for each in more])
 
     def position(self, cosmology: Cosmology) -> FloatArray:
@@ -136,7 +145,7 @@ class PriorBox:
         return [item for item in vars(Cosmology()).items() if item[0] not in given]
 
     def _physical(self, rows: FloatArray) -> Iterable[Cosmology]:
-        """Return those that are possible of some points, given along the first few `_axes`."""
+        """Return the cosmologies at points along the first few `_axes`, less unphysical ones."""
         rows = np.where(self._axes[0][: rows.shape[1]], np.exp(rows), rows)
         names, fixed = [each[0] for each in self.varied], {x[0]: x[1] for x in self.limits}
         found = (Cosmology(**fixed | dict(zip(names, row, strict=False))) for row in rows.tolist())

@@ -242,7 +242,8 @@ def landy_szalay(dd: FloatArray, dr: FloatArray, rd: FloatArray, rr: FloatArray)
 
     Notes
     -----
-    Baxter et al. (2016), Eq. 6.
+    w = (DD - DR - RD + RR) / RR, where D stands for the data and R for the randoms: Landy & Szalay
+    (1993), and Baxter et al. (2016), Eq. 6.
     """
     return (dd - dr - rd) / rr + 1
 

@@ -38,8 +38,8 @@ class DirectFit:
     at_bound: bool
 
 
-def log_spread(cells: Cells) -> FloatArray:
-    """Return s_i, indexed [slice, bin]."""
+def log_scatter(cells: Cells) -> FloatArray:
+    """Return s_i, the scatter of ln(a cell's Poisson mean), indexed [slice, bin]."""
     return np.sqrt(np.log1p(cells.bias**2 * cells.matter_variance[:, np.newaxis]))
 
 
@@ -72,7 +72,7 @@ def mean_log_likelihood(model: Cells, truth: Cells) -> float:
     G(T) = ln of the integral of exp(T x - x^2 / 2 - sum of the Poisson means at x) dx.
     So only T's distribution is needed, and at each true x its cumulants are known.
     """
-    spread, true_spread = log_spread(model), log_spread(truth)
+    spread, true_spread = log_scatter(model), log_scatter(truth)
     true_x, weight = _DENSITY_RULE
     true_rates = _rates(truth.counts, true_spread, true_x)
     powers = np.maximum(spread, 1e-6)[..., np.newaxis] ** np.arange(1, 6)
@@ -198,7 +198,17 @@ def _analyse(model: CountsModel, r: float, names: list[str], step_scale: float) 
 
 
 def standard_analysis(model: CountsModel, step_scale: float = 1.0) -> Analysis:
-    """Return the self-calibration that takes r to be 0 (Wu et al. 2008, Eq. 12)."""
+    """Return the self-calibration that takes r to be 0.
+
+    Notes
+    -----
+    Wu, Rozo & Wechsler (2008), Eq. 12. Each cell adds to the Fisher matrix
+
+        F_ab = m_a^T C^-1 m_b + Tr[C^-1 S_a C^-1 S_b] / 2,
+
+    where m is the mean count in each bin, S the sample covariance, C = S + diag(m), and a
+    subscript is the derivative by that parameter.
+    """
     return _analyse(model, 0.0, model.free, step_scale)
 
 
@@ -212,7 +222,8 @@ def assembly_bias_shift(standard: Analysis, r: float) -> Shift:
 
     Notes
     -----
-    Wu, Rozo & Wechsler (2008), Eqs. 18 and 19.
+    Wu, Rozo & Wechsler (2008), Eqs. 18 and 19. The correlation leaves the mean counts alone. It
+    changes the clusters' bias and so their covariance, which the fit then explains by other masses.
     """
     model, covariance = standard.model, standard.cells.covariance
     true = model.cells({**model.truth, "r": r}).covariance

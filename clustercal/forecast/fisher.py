@@ -15,7 +15,11 @@ def shift_from_wrong_covariance(
 
     Notes
     -----
-    Wu, Rozo & Wechsler (2008), Eqs. 18 and A4. `fisher` includes any priors.
+    Wu, Rozo & Wechsler (2008), Eqs. 18 and A4:
+
+        shift_a = sum over b of (F^-1)_ab Tr[C^-1 (dC / d theta_b) C^-1 excess] / 2,
+
+    where C is the model's `covariance`, and the Fisher matrix F includes any priors.
     """
     inverse = inverse_of(covariance)
     source = contract(d_covariance, (inverse @ excess @ inverse)[np.newaxis])[:, 0] / 2
@@ -29,7 +33,11 @@ def shift_from_wrong_mean(
 
     Notes
     -----
-    Wu, Rozo & Wechsler (2008), Eq. A9. `fisher` includes any priors.
+    Wu, Rozo & Wechsler (2008), Eq. A9:
+
+        shift_a = sum over b of (F^-1)_ab (dm / d theta_b)^T C^-1 excess,
+
+    where m is the model's mean, C its `covariance`, and the Fisher matrix F includes any priors.
     """
     weighted = inverse_of(covariance) @ excess[..., np.newaxis]
     return inverse_of(fisher) @ contract(d_mean, weighted[np.newaxis])[:, 0]

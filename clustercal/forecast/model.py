@@ -248,7 +248,10 @@ class CountsModel:
 
         Notes
         -----
-        Wu, Rozo & Wechsler (2008), Eqs. 4, 9 and 16; at r = 0 the last is Eq. 11.
+        Wu, Rozo & Wechsler (2008), Eqs. 4, 9 and 16. A bin's count is the integral, over the cell's
+        volume and ln M, of dn / d ln M times the chance that the observable falls in the bin. Its
+        mass and bias are means with the same weight. With r = 0 that is all (Eq. 11). Otherwise
+        the bin favours halos of some concentrations, whose bias differs by `excess_selection`.
         """
         survey, rule, edges = self.survey, self._rule, self.survey.ln_edges
         cosmology = Fiducial(**{name: values[name] for name in self.fiducial.values})

@@ -139,12 +139,18 @@ def pair_ratio(
 
 
 def draw_delta(settings: MockSettings, draws: Draws) -> FloatArray:
-    """Draw member concentrations, whose mean is zero at every richness and redshift (Eq. 22)."""
+    """Draw member concentrations, whose mean is zero at every richness and redshift."""
     return settings.members.delta_scatter * draws.normal().clip(-_DELTA_LIMIT, _DELTA_LIMIT)
 
 
 def delta_factor(settings: MockSettings, delta: FloatArray) -> FloatArray:
-    """Return a cluster's bias over the mean at its richness and redshift (Eqs. 23 and 27)."""
+    """Return a cluster's bias over the mean at its richness and redshift.
+
+    Notes
+    -----
+    It is 1 + c1 Delta / (1 - c1 <Delta>), where <Delta> is the mean member concentration of
+    clusters selected by mass alone: Baxter et al. (2016), Eqs. 23 and 27.
+    """
     mean_delta, c1 = settings.point.each(ASSEMBLY_BIAS)
     return 1 + delta * c1 / (1 - c1 * mean_delta)
 
@@ -274,8 +280,9 @@ def selection_bias(
 
     Notes
     -----
-    The share 1 - b / B of halos lie outside peaks. Their chance of a group is `fraction` times
-    1 + B delta, with delta the kernel's mean of the matter contrast.
+    Of the halos with bias b, the share 1 - b / B lie outside peaks. Each of those has a group in
+    its cylinder with the chance `fraction` (1 + B delta), where delta is the matter contrast
+    averaged over the finder's kernel. So their number at a given richness responds to delta.
     """
     alone, with_group = _transfers(counting, own, observed)
     response = (with_group - alone) @ (halos.density * np.maximum(peaks - halos.bias, 0))

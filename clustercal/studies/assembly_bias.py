@@ -54,7 +54,12 @@ def maximally_correlated_log_mass(
 
     Notes
     -----
-    Baxter et al. (2016), Eqs. 34 and 35.
+    Baxter et al. (2016), Eqs. 34 and 35:
+
+        ln M = <ln M | richness, z> + sigma Delta / sigma_Delta,
+        sigma^2 = 0.3^2 + alpha^2 / richness,
+
+    where sigma_Delta is the measured scatter of Delta at that richness.
     """
     richness, z, delta = (clusters[name].astype(float) for name in ("richness", "z", "delta"))
     full = summary.counts.sum(axis=1) >= _FEWEST_FOR_SCATTER
@@ -70,8 +75,9 @@ def fit_biases(base: Posterior, model: Model, point: Point) -> Json:
     Notes
     -----
     The analytic covariance weights the fit, since weights from the jackknife would pull it low.
-    But it gives all bins of Delta nearly one bias, and Gaussian fields, which fails
-    where assembly bias is strong. So the errors are the jackknife's, carried through the fit.
+    But it assumes Gaussian fields, and nearly one bias for all bins of Delta, and those fail
+    where assembly bias is strong.
+    So the errors are the jackknife's, carried through the fit.
     """
     rows = model.data.require("wtheta")
     kept = served_rows(model.data.samples, rows)

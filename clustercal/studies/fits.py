@@ -52,9 +52,10 @@ def labels(posterior: Posterior) -> dict[str, str]:
 
 @lru_cache(maxsize=1)
 def nuisances(posterior: Posterior) -> dict[str, float]:
-    """Return the centre of the prior of what the data hardly constrain, by ``section.name``.
+    """Return the parameters that the data hardly constrain, each with the centre of its prior.
 
-    What they do measure, such as the boost from selection or a free bias, is always fitted.
+    They are keyed ``section.name``. A parameter counts if its error is over half its prior's width.
+    The others, such as the boost from selection or a free bias, are always fitted.
     """
     wanted = targets(posterior).values()
     loose = fit_at(posterior, posterior.start).error > posterior.prior_sd / 2
