@@ -48,7 +48,7 @@ def test_nuisances_are_tied_and_relations_parted_only_on_request():
     options, values = {"clustercal.tie": "selection_bias"}, {"mass_richness_2.ln_a": (32, 33, 35)}
     names = load_pipeline(PIPELINE, options, values, [SDSS, SOUTH]).names
     own = {name.partition("--")[0] for name in names if "_2--" in name}
-    assert own == {"mass_richness_2", "photoz_2", "projection_2"}
+    assert own == {"mass_richness_2", "photoz_2"}
 
 
 def test_another_catalogue_shares_the_relation_only_on_request():

@@ -68,7 +68,7 @@ def test_the_posterior_under_table_1_priors():
 @pytest.mark.usefixtures("workspace")
 def test_the_posterior_with_the_papers_approximations_and_jackknife(public_data):
     Path("catalogs").symlink_to(public_data / "sdss")
-    assert main(["measure", "measurement/sdss_dr8.ini", "-p", "jackknife.method=simple"]) == 0
+    assert main(["measure", "measurement/sdss_dr8_ngc.ini", "-p", "jackknife.method=simple"]) == 0
     chain = sample(load_pipeline(SDSS, PAPER_PHYSICS | JACKKNIFE), 4000)
     print(f"\nPaper's approximations: {chain.mean[:3]} +- {chain.sd[:3]}")
     assert_posterior(chain, [33.73, 1.133, 1.773], [0.196, 0.273, 2.903])
@@ -83,7 +83,13 @@ def test_the_biases_of_table_2_give_back_table_1():
         [model] = posterior.outputs(points, ("cluster_bias", "bias"))
         return np.sum(((model - bias) / error) ** 2, axis=-1)
 
-    posterior._log_likelihood_and = lambda points: [-chi2(points) / 2]
+    def columns(points):
+        prior = posterior.log_prior(points)
+        total, inside = prior.copy(), np.isfinite(prior)
+        total[inside] -= chi2(points[inside]) / 2
+        return np.column_stack([total, prior])
+
+    posterior.chain_columns = columns
     chain = sample(posterior)
     print(f"\nTable 2 gives {chain.mean[:3]} +- {chain.sd[:3]}")
     published, sd = np.array([[33.66, 1.18, 1.86], [0.18, 0.16, 2.4]])

@@ -43,7 +43,7 @@ def measure_sdss(public_data, *overrides):
         f"clusters.file={public_data / CATALOGUE}",
         f"randoms.footprint={public_data / 'sdss/boss_survey.ply'}",
     ]
-    return measure(shipped_root() / "measurement" / "sdss_dr8.ini", [*files, *overrides])
+    return measure(shipped_root() / "measurement" / "sdss_dr8_ngc.ini", [*files, *overrides])
 
 
 def test_the_shipped_config_remakes_the_shipped_vector(shipped, public_data):

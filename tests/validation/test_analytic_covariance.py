@@ -97,7 +97,7 @@ def test_errors_match_the_jackknife_of_sdss(public_data, tmp_path, monkeypatch):
     for name in ("redmapper_dr8_public_v5.10_catalog.fits.gz", "boss_survey.ply"):
         (tmp_path / "catalogs" / name).symlink_to(next(public_data.rglob(name)))
     monkeypatch.chdir(tmp_path)
-    config = shipped_root() / "measurement/sdss_dr8.ini"
+    config = shipped_root() / "measurement/sdss_dr8_ngc.ini"
     analytic, jackknife = (
         measure(config, [f"covariance.method={method}"]).wtheta
         for method in ("analytic", "jackknife")

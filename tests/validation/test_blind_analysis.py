@@ -105,7 +105,7 @@ def test_every_output_says_that_it_is_blind(public_data, default_workspace, monk
     pipeline, chain = "pipelines/mass_richness.ini", "output/blind.txt"
     catalogue = sdss(public_data)[0].partition("=")[2]
     for words in (
-        ("clustercal", "measure", "measurement/sdss_dr8.ini", "-p", *asked),
+        ("clustercal", "measure", "measurement/sdss_dr8_ngc.ini", "-p", *asked),
         ("cosmosis", pipeline, *on_blind, f"output.filename={chain}"),
         ("clustercal", "report", chain, "--output", "page"),
         ("clustercal", "masses", chain, catalogue, "--output", "masses.fits"),
