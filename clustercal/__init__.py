@@ -27,7 +27,7 @@ _HOMES = {
     "read_chains": "inference.chains:read_chains",
     "read_datavector": "data:read_datavector",
     "sample": "inference.fitting:sample",
-    "write_chain": "host.saving:write_chain",
+    "write_chain": "host.chains:write_chain",
     "write_datavector": "data:write_datavector",
     "write_report": "report.command:write_report",
 }

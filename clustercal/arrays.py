@@ -36,3 +36,8 @@ def is_positive_definite(covariance: FloatArray) -> bool:
     # Much quicker than finding the least eigenvalue.
     correlation[np.diag_indices(len(variance))] -= 1e-12
     return bool(scipy.linalg.lapack.dpotrf(correlation.T, overwrite_a=True, clean=False)[1] == 0)
+
+
+def hartlap_factor(patches: int, size: int) -> float:
+    """Return the factor that unbiases an inverse covariance: Baxter et al. (2016), Eq. 37."""
+    return (patches - size - 2) / (patches - 1)

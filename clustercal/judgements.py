@@ -23,8 +23,22 @@ STRIP_GAP_RARITY = 11.0
 
 # Scales and rows that are fitted
 
+MASK_SHARE_OF_WTHETA = 0.1
+"""The largest share of w(theta) that holes in a footprint may add, before a fit of w(theta) or of
+counts in cells is refused. Such a share raises the mass by about as much."""
+
 # The covariance
 
 # Halos and lensing
 
 # Priors that the data set, and chains
+
+MEASURED_SHAPES = 4.5
+"""The m of the prior g^(m + 2) on the amplitude g of xi(R, pi): the number of parameters that the
+data measure beside it. The slopes with richness and redshift, the boost, and in part its depth
+and trends give about 3.5. One more allows for the covariance, which is fitted to the same data
+and so favours low rows a little. It was set on mocks, each fitted with its noise of both signs."""
+
+BOOST_PRIOR = (0.25, 0.15)
+"""The mean and width of the Gaussian prior on the selection boost in a fit of w(theta) alone,
+which cannot measure it."""

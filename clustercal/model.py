@@ -128,6 +128,12 @@ class Model:
             self.relation = name
         return self.parts[name]
 
+    def chosen_options(self, name: str) -> dict[str, Any]:
+        """Return those of a part's options that were set to other than their defaults."""
+        options = next(iter(self._settings.get(name, ())), None)
+        given = vars(options) if options else {}
+        return {key: value for key, value in given.items() if value != getattr(type(options), key)}
+
     def part(self, name: str) -> Any:
         """Return a population or a statistic, with its default options unless `use` gave others."""
         return self.parts.get(name) or self.use(name, *self._settings.get(name, ()))

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 from reference_pages import page, pages, shown, table
 
-from clustercal.host.stage import PopulationStage, SharedOptions, Stage
+from clustercal.inference.stages import PopulationStage, SharedOptions, Stage
 from clustercal.parameters import COSMOLOGY, GALAXIES, PARAMETERS, Parameter, free_bias, galaxy_bias
 from clustercal.version import VERSION
 

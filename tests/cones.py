@@ -75,7 +75,7 @@ def initialised_posterior(folder, data, options=None, values=None):
 
 def default_posterior(data, options=None, values=None):
     """Return mass_richness.ini for a data set in memory."""
-    with chdir(shipped_root()), patch("clustercal.host.surveys.read_datavector", return_value=data):
+    with chdir(shipped_root()), patch("clustercal.host.stage.read_datavector", return_value=data):
         return clustercal.load_pipeline("pipelines/mass_richness.ini", options, values)
 
 

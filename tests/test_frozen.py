@@ -9,7 +9,7 @@ from astropy.io import fits
 from numpy.testing import assert_allclose
 
 from clustercal import read_chains, read_datavector, write_datavector
-from clustercal.host.rebuild import chain_posterior
+from clustercal.host.chains import chain_posterior
 
 FROZEN = Path(__file__).with_name("frozen")
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import FloatArray, hartlap_factor
 from clustercal.catalogs.healpix import Frame, MapFile, Ordering, SkyMap, read_map
-from clustercal.counting.jackknife import hartlap_factor, jackknife_covariance
+from clustercal.counting.jackknife import jackknife_covariance
 from clustercal.counting.points import blocks
 from clustercal.data import Trend
 from clustercal.errors import InputError

@@ -58,8 +58,3 @@ def jackknife_covariance(realisations: FloatArray) -> FloatArray:
     # With one thread, the order of the sum does not depend on the number of cores.
     with threadpool_limits(1, "blas"):
         return (n_patches - 1) / n_patches * (residuals.T @ residuals)
-
-
-def hartlap_factor(patches: int, size: int) -> float:
-    """Return the factor that unbiases an inverse covariance: Baxter et al. (2016), Eq. 37."""
-    return (patches - size - 2) / (patches - 1)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from cosmosis import DataBlock, Inifile, LikelihoodPipeline, Sampler
+from cosmosis.runtime.parameter import Parameter
 from cosmosis.runtime.prior import Prior
 
 from clustercal.cosmology.standard_library import (
@@ -19,13 +20,13 @@ from clustercal.cosmology.standard_library import (
 )
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError, suggest
-from clustercal.host.known_options import COSMOSIS_OPTIONS, OF_ALL_SAMPLERS, SAMPLER_OPTIONS
 from clustercal.host.one_universe import check_moves, logged, run_modules
-from clustercal.host.stage import Stage, own_options
+from clustercal.host.stage import own_options
+from clustercal.inference.evaluation import check_ranges, refuse_double_counting
+from clustercal.inference.stages import Stage
 from clustercal.parameters import COSMOLOGY, PARAMETERS
 from clustercal.parameters import COSMOLOGY_SECTION as SECTION
 
-_PAIR_STATISTICS = ("cells", "line_of_sight", "wtheta", "galaxy_wtheta")
 _NAMED_FILES = (
     ("gaussian_prior", "table", "gaussian_prior"),
     ("gaussian_prior", "chain", "gaussian_prior"),
@@ -33,10 +34,51 @@ _NAMED_FILES = (
 )
 OUR_SECTIONS = {"cluster_bias", *(each.section for each in PARAMETERS.values())}
 
+# The options that CosmoSIS reads, which it lists nowhere. A test holds them to its source.
+COSMOSIS_OPTIONS = {
+    "runtime": "sampler root resume verbosity output pre_script post_script pool_stdout "
+    "import_samplers global",
+    "pipeline": "modules values priors likelihoods extra_output debug timing quiet shortcut "
+    "fast_slow first_fast_module failure_log",
+    "output": "filename format delimiter lock privacy blinding-header verbosity",
+}
+OF_ALL_SAMPLERS = "covmat covmat_scale start_input start_method"
+SAMPLER_OPTIONS = {
+    "apriori": "nsample save",
+    "dynesty": "bound dlogz max_call min_eff min_ncall mode nlive parallel_prior print_progress "
+    "queue_size sample update_interval",
+    "emcee": "a effective_samples nsteps random_start samples seed start_points walkers",
+    "fisher": "method step_count step_size step_size_max step_size_min use_numdifftools",
+    "grid": "allow_large nsample_dimension nstep save",
+    "maxlike": "max_posterior maxiter method nsteps output_block output_covmat output_ini "
+    "reiterations repeats tolerance",
+    "metropolis": "cobaya covmat_sample_start drag exponential_probability nsteps oversampling "
+    "random_start rconverge samples save_during_tuning tuning_end tuning_frequency "
+    "tuning_grace",
+    "multinest": "cluster_dimensions constant_efficiency efficiency feedback ins live_points "
+    "log_zero max_iterations max_modes mode_separation mode_ztolerance "
+    "multinest_outfile_root random_seed resume tolerance update_interval "
+    "wrapped_params",
+    "nautilus": "discard_exploration enlarge_per_dim f_live n_batch n_eff n_like_max n_live "
+    "n_networks n_points_min n_shell n_update resume seed split_threshold verbose",
+    "polychord": "base_dir boost_posteriors cluster_posteriors compression_factor "
+    "equally_weighted_posteriors fast_fraction feedback live_points log_zero "
+    "max_iterations nprior num_repeats polychord_outfile_root random_seed resume "
+    "tolerance weighted_posteriors",
+    "test": "analyze_fast_slow fatal_errors graph print_log save_dir",
+    "zeus": "maxiter maxsteps moves nsteps patience random_start samples start_points "
+    "tolerance tune verbose walkers",
+}
+
 
 def stages_of(pipeline: LikelihoodPipeline) -> list[Stage]:
     """Return the pipeline's modules that are ours."""
     return [module.data for module in pipeline.modules if isinstance(module.data, Stage)]
+
+
+def span(parameter: Parameter) -> tuple[float, float, float]:
+    """Return a parameter's minimum, start and maximum."""
+    return parameter.limits[0], parameter.start, parameter.limits[1]
 
 
 def extra_outputs(pipeline: LikelihoodPipeline) -> list[tuple[str, str]]:
@@ -119,31 +161,6 @@ def check_named_files(
             )
 
 
-def _check_ranges(pipeline: LikelihoodPipeline) -> None:
-    stages = stages_of(pipeline)
-    meanings = {
-        (each.section, each.name): each
-        for stage in stages
-        for each in stage.parameters + stage.scalar_parameters
-    }
-    for given in pipeline.parameters:
-        low, high = given.limits
-        where = f"[{given.section}] {given.name}"
-        if not low <= given.start <= high:
-            raise InputError(
-                f"{where} starts at {given.start:g}, outside its range of {low:g} to {high:g}. "
-                "Write the three values as: minimum start maximum."
-            )
-        meaning = meanings.get((given.section, given.name))
-        if meaning and not meaning.limits[0] <= low <= high <= meaning.limits[1]:
-            least, most = meaning.limits
-            raise InputError(
-                f"{where} reaches {low if low < least else high:g}, but the model takes "
-                f"{least:g} to {most:g}. "
-                f"For example: {given.name} = {meaning.usual}"
-            )
-
-
 def _run_once(pipeline: LikelihoodPipeline) -> DataBlock | None:
     """Return the block at the start, unless it is ruled out. Refuse a cosmology that none uses."""
     stated = {each.name: each for each in pipeline.parameters if each.section == SECTION}
@@ -198,7 +215,7 @@ def _refuse_stray(
 
 def check_parameters(pipeline: LikelihoodPipeline) -> None:
     """Run the pipeline once, and refuse parameters and priors that play no part in it."""
-    _check_ranges(pipeline)
+    check_ranges(stages_of(pipeline), {(x.section, x.name): span(x) for x in pipeline.parameters})
     varied = {(each.section, each.name) for each in pipeline.varied_params}
     if pipeline.shortcut_module:
         for section, name in sorted(varied, key=lambda key: (key[0] != SECTION, key)):
@@ -212,14 +229,8 @@ def check_parameters(pipeline: LikelihoodPipeline) -> None:
     if (block := _run_once(pipeline)) is not None:
         _check_extra_outputs(pipeline, block)
         _check_every_survey_counts(pipeline, block)
-        fitted = [x for x in _PAIR_STATISTICS if block.has_value("likelihoods", f"{x}_like")]
-        if len(fitted) > 1:
-            raise InputError(
-                f"The likelihoods {' and '.join(fitted)} measure the same pairs of clusters, so "
-                "together they would count them twice. Keep one."
-            )
-        if all(block.has_value("likelihoods", f"{x}_like") for x in ("lensing", "profiles")):
-            raise InputError("Lensing masses and profiles measure the same shear. Keep one.")
+        terms = block.keys("likelihoods") if block.has_section("likelihoods") else []
+        refuse_double_counting([name.removesuffix("_like") for _, name in terms])
         read = logged(block, ["READ-OK"])
         known = [*COSMOLOGY, *(each for stage in stages_of(pipeline) for each in stage.parameters)]
         optional = {(each.section, each.name) for each in known} - given

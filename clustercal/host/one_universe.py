@@ -1,4 +1,4 @@
-"""Refuse a pipeline whose other modules would see another universe than the clusters do.
+"""Take the universe from other modules' tables, and refuse a pipeline that has two universes.
 
 The pipeline is run at its start, and again with its parameters moved. Each time, whatever the
 finished block says of the expansion, the growth and the halos must be what the clusters were given.
@@ -7,22 +7,33 @@ So the test is of what modules do, whatever their names and order.
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 from cosmosis import DataBlock, LikelihoodPipeline
 from cosmosis.runtime.parameter import Parameter
+from scipy.interpolate import RectBivariateSpline
 
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.camb import camb_universe
-from clustercal.cosmology.standard_library import OTHER_NAMES, OTHER_PHYSICS
-from clustercal.cosmology.universe import GROWTH_WAVENUMBER, Cosmology, Universe
+from clustercal.cosmology.standard_library import (
+    OTHER_NAMES,
+    OTHER_PHYSICS,
+    require_consistent,
+    require_fine,
+)
+from clustercal.cosmology.universe import (
+    GROWTH_WAVENUMBER,
+    Cosmology,
+    Universe,
+    require_flat,
+    without_neutrinos,
+)
 from clustercal.errors import InputError
-from clustercal.host.spectra import TableSource
-from clustercal.host.stage import Stage
-from clustercal.parameters import COSMOLOGY, PARAMETERS
+from clustercal.inference.block import Key, cosmological, read_parameters
+from clustercal.inference.stages import Stage
+from clustercal.parameters import COSMOLOGY, H0, OMEGA_M, PARAMETERS, SIGMA_8, WA, W
 from clustercal.parameters import COSMOLOGY_SECTION as SECTION
-
-Key = tuple[str, str]
 
 _TABLES = {"distances", "growth_parameters", "matter_power_lin"}
 _UNIVERSE = {*_TABLES, "matter_power_nl", SECTION, *OTHER_PHYSICS}
@@ -43,6 +54,90 @@ _CURE = (
     "Put the modules that make distances and P(k) before clustercal's, and set [clustercal] "
     "power = block"
 )
+
+
+class TableSource:
+    """Universes from the standard library's sections, keyed on their bytes."""
+
+    def __init__(self, total_matter: bool, z_max: float) -> None:
+        self.total_matter, self.z_max = total_matter, z_max
+
+    def __call__(self, block: DataBlock) -> Universe:
+        """Return the universe in a block's tables."""
+        sections = ["matter_power_lin", "matter_power_nl"]
+        if not self.total_matter:
+            massless = block.has_value(SECTION, "mnu") and block[SECTION, "mnu"] == 0
+            if not massless:
+                sections.append("cdm_baryon_power_lin")
+        for section in ["distances", *sections]:
+            if not block.has_section(section):
+                cure = "Put one that does first in [pipeline] modules."
+                if "cdm" in section:
+                    cure = (
+                        "Give the standard library's camb `power_spectra = delta_tot delta_nonu`, "
+                        "or set [clustercal] matter = total."
+                    )
+                raise InputError(
+                    f"[clustercal] power = block, but no earlier module wrote the {section} "
+                    f"section. {cure}"
+                )
+        stated = [OMEGA_M, H0, *[cosmological("omega_nu", "0.0014")] * (len(sections) == 3)]
+        # A table of w(z) takes the place of w and wa.
+        optional = [SIGMA_8] if block.has_section("de_equation_of_state") else [SIGMA_8, W, WA]
+        stated += [each for each in optional if block.has_value(SECTION, each.name)]
+        if block.has_value(SECTION, "omega_k"):
+            require_flat(block[SECTION, "omega_k"])
+        arrays = [block["distances", name] for name in ("z", "d_m", "h")]
+        for section in sections:
+            arrays += block.get_grid(section, "z", "k_h", "p_k")
+        values = zip((each.name for each in stated), read_parameters(block, stated), strict=True)
+        tables = (np.ascontiguousarray(each).tobytes() for each in arrays)
+        return _block_universe(tuple(values), self.z_max, tuple(sections), *tables)
+
+
+def _regrid(
+    z: FloatArray, k: FloatArray, power: FloatArray, new_z: FloatArray, new_k: FloatArray
+) -> FloatArray:
+    spline = RectBivariateSpline(z, np.log(k), np.log(power).reshape(len(z), len(k)))
+    return np.exp(spline(new_z, np.log(new_k)))
+
+
+@lru_cache(maxsize=2)
+def _block_universe(
+    values: tuple[tuple[str, float], ...], z_max: float, sections: tuple[str, ...], *raw: bytes
+) -> Universe:
+    stated = dict(values)
+    omega_m, h0 = stated["omega_m"], stated["h0"]
+    z, chi, hubble, *grids = (np.frombuffer(each) for each in raw)
+    z_axes, k_axes = grids[0::3], grids[1::3]
+    require_fine("distances", z, z_max)
+    for section, z_axis, k_axis in zip(sections, z_axes, k_axes, strict=True):
+        require_fine(section, z_axis, z_max, k_axis)
+    # Modules may tabulate each spectrum on its own grid; use the part that all of them cover.
+    z_power, k_h = (
+        axes[0][(axes[0] >= max(map(min, axes))) & (axes[0] <= min(map(max, axes)))]
+        for axes in (z_axes, k_axes)
+    )
+    require_fine("The range that all spectra cover", z_power, z_max)
+    linear, nonlinear, *cdm_baryon = (
+        _regrid(z_axis, k_axis, p_k, z_power, k_h) / h0**3
+        for z_axis, k_axis, p_k in zip(z_axes, k_axes, grids[2::3], strict=True)
+    )
+    order = np.argsort(z)
+    total = Universe(
+        h0,
+        omega_m,
+        omega_m,
+        z[order],
+        chi[order],
+        hubble[order],
+        z_power,
+        k_h * h0,
+        linear,
+        nonlinear,
+    )
+    require_consistent(total, cdm_baryon[0] if cdm_baryon else None, stated)
+    return without_neutrinos(total, cdm_baryon[0], stated["omega_nu"]) if cdm_baryon else total
 
 
 @dataclass

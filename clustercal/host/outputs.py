@@ -29,6 +29,7 @@ from clustercal.inference.chainfile import (
     rank_path,
     read_chain_file,
 )
+from clustercal.plugins import digest, is_plugin
 from clustercal.version import VERSION
 
 
@@ -54,8 +55,11 @@ def model_digest(pipeline: LikelihoodPipeline) -> str:
     for section in ["clustercal", *(module.name for module in pipeline.modules)]:
         for name in sorted(set(own_options(ini, section)) - {"file", "data_file", "overwrite"}):
             value = ini.get(section, name)
-            is_file = len(value) < 255 and Path(value).is_file()
-            model.append(f"{section}.{name}={file_digest(Path(value)) if is_file else value}")
+            if is_plugin(value):
+                value = digest(value)
+            elif len(value) < 255 and Path(value).is_file():  # A longer text is no file's name.
+                value = file_digest(Path(value))
+            model.append(f"{section}.{name}={value}")
     return _digest(model)
 
 

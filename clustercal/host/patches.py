@@ -21,9 +21,9 @@ from clustercal.cosmology.universe import UnphysicalCosmologyError
 from clustercal.errors import abort_job
 from clustercal.files import shipped_root
 from clustercal.host import run, values
-from clustercal.host.sampler import EmceeSampler
-from clustercal.host.stage import Stage
-from clustercal.host.surveys import build_stage
+from clustercal.host.samplers import EmceeSampler
+from clustercal.host.stage import build_stage
+from clustercal.inference.stages import Stage
 
 _STOCK_CLOSE_POOL = MPIPool.close
 _STOCK_WRITE_HEADER = cosmosis.main.write_header_output

@@ -26,16 +26,15 @@ from cosmosis.samplers.emcee.emcee_sampler import EmceeSampler as StockEmcee
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError, abort_job, choose
-from clustercal.host import accuracy, guards, outputs
-from clustercal.host.batched_samplers import with_batches
+from clustercal.host import guards, outputs
 from clustercal.host.pipeline import PipelinePosterior
-from clustercal.host.sampler import EmceeSampler
+from clustercal.host.samplers import EmceeSampler, save_nautilus_atomically, with_batches
 from clustercal.host.values import PipelineError
-from clustercal.inference import chainfile
+from clustercal.inference import accuracy, chainfile
 from clustercal.inference.chains import MARKOV_SAMPLERS, NESTED_SAMPLERS, read_chains
 from clustercal.inference.ensemble import NOTHING_FINITE
 
-HOPELESS_AFTER = 5000
+HOPELESS_AFTER = 5000  # points; a run that has found no finite likelihood by then is stopped
 _STOCK_SETUP_OUTPUT = cosmosis.main.setup_output
 _STOCK_MAIN_LOOP = cosmosis.main.sampler_main_loop
 _COMPILED_SAMPLERS = ("multinest", "polychord")
@@ -143,9 +142,7 @@ def _begin_run(
         accuracy.focus_surrogates(PipelinePosterior(pipeline))
     pipeline.likelihood = _Watch(pipeline, pool)
     if "nautilus" in methods:
-        from clustercal.host.nautilus_state import save_atomically  # slow to import
-
-        save_atomically()
+        save_nautilus_atomically()
 
 
 def _chain_path(ini: Inifile, methods: list[str], number: int) -> Path:

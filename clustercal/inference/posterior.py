@@ -1,9 +1,11 @@
-"""A model with its data and priors: predictions and probabilities at many points at once."""
+"""A model, statistics and priors: predictions and probabilities at many points at once."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+import copy
+import hashlib
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,40 +15,140 @@ from numpy.typing import ArrayLike
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data import DataSet
 from clustercal.errors import InputError, choose, suggest
+from clustercal.inference.block import Key, ParameterSource
+from clustercal.inference.evaluation import Evaluator, check_ranges, refuse_double_counting
+from clustercal.inference.priors import JointPrior, Prior
+from clustercal.inference.stages import (
+    AMPLITUDE_PRIOR,
+    LikelihoodStage,
+    OwnStatisticStage,
+    PointReader,
+    PopulationStage,
+    Section,
+    Setup,
+    SharedOptions,
+    Stage,
+    start_model,
+)
+from clustercal.inference.surveys import survey_block
 from clustercal.model import Model
+from clustercal.parameters import (
+    A_S,
+    COSMOLOGY,
+    COSMOLOGY_SECTION,
+    H0,
+    N_S,
+    OMEGA_B,
+    OMEGA_M,
+    SIGMA_8,
+)
 from clustercal.parts import Point
+from clustercal.plugins import digests, is_plugin
 from clustercal.selection.population import Clusters
 from clustercal.statistics.base import STATISTICS
 
 Settings = Mapping[str, Any]
-# A prior that depends on the prediction. CosmoSIS can only take it as one of the likelihoods.
-AMPLITUDE_PRIOR = "amplitude_prior"
 
 
-@dataclass(frozen=True)
-class Prior:
-    """A prior of any form, as evenly spaced quantiles between its two ends.
-
-    `gaussian` is the mean and standard deviation of one that is Gaussian, before it is cut.
-    """
-
-    low: float
-    high: float
-    quantiles: FloatArray
-    text: str
-    gaussian: tuple[float, float] | None = None
-
-    @property
-    def centre(self) -> float:
-        """The median."""
-        return float(np.median(self.quantiles))
+def as_key(setting: str) -> Key:
+    """Split ``section.name`` or ``section--name``."""
+    section, _, name = setting.replace("--", ".").rpartition(".")
+    if not (section and name):
+        raise InputError(f"{setting} is not a setting. Write it as section.name.")
+    return section, name
 
 
-class Posterior(ABC):
-    """The model, data and priors of a pipeline; `load_pipeline` makes one.
+def as_texts(settings: Settings | None) -> dict[Key, str]:
+    """Return ``{"section.name": value}`` as an ini would hold it."""
+    return {
+        as_key(key): " ".join(map(str, x)) if isinstance(x, list | tuple | np.ndarray) else str(x)
+        for key, x in (settings or {}).items()
+    }
 
-    A point is an array of the varied parameters in the order of `names`. Every method takes one
-    point, or many on a first axis.
+
+def _numbers(key: str, value: Any, sizes: tuple[int, ...], meaning: str) -> list[float]:
+    """Return a user's value as so many finite numbers."""
+    numbers = np.atleast_1d(value)
+    if (
+        numbers.dtype.kind not in "fiu"
+        or numbers.shape not in [(size,) for size in sizes]
+        or not np.isfinite(numbers).all()
+    ):
+        raise InputError(f"{key} = {value!r} cannot be read. Give {meaning}.")
+    return numbers.astype(float).tolist()
+
+
+def _read_values(values: Settings) -> dict[Key, list[float]]:
+    """Return each parameter's minimum, start and maximum. The cosmology has its defaults."""
+    meaning = "one number, or (minimum, start, maximum)"
+    given = {as_key(key): _numbers(key, x, (1, 3), meaning) for key, x in values.items()}
+    amplitude = SIGMA_8 if as_key(SIGMA_8.key) in given else A_S
+    for each in (OMEGA_M, H0, OMEGA_B, N_S, amplitude):
+        given.setdefault(as_key(each.key), [each.default])
+    return {key: 3 * each if len(each) == 1 else each for key, each in given.items()}
+
+
+def _read_priors(varied: Mapping[Key, list[float]], gaussians: Settings) -> list[Prior]:
+    """Return the prior of each varied parameter: flat over its range, or a Gaussian within it."""
+    priors = {key: Prior.flat(low, high) for key, (low, _, high) in varied.items()}
+    for name, value in gaussians.items():
+        mean, sd = _numbers(name, value, (2,), "(mean, standard deviation)")
+        if (key := as_key(name)) not in varied:
+            raise InputError(f"{name} has a prior, but is not varied. Give it a range in `values`.")
+        low, _, high = varied[key]
+        if not low - 10 * sd < mean < high + 10 * sd or sd <= 0:
+            raise InputError(f"The prior of {name} misses its range, or has no width. Mend it.")
+        priors[key] = Prior.normal(mean, sd, low, high)
+    return list(priors.values())
+
+
+def _build_stages(
+    setup: Setup, relation: str, statistics: Sequence[str], sections: Mapping[str, Section]
+) -> list[Stage]:
+    """Return the stages that a pipeline would have: the relation, then each statistic."""
+    population: Any = type("Population", (PopulationStage,), {"relation": relation})
+    stages = [population.build(setup, sections[relation])]
+    for name in statistics:
+        kind: Any = OwnStatisticStage
+        if is_plugin(name):
+            section = replace(sections[name], texts={"statistic": name, **sections[name].texts})
+        else:
+            kind, section = type("Fit", (LikelihoodStage,), {"statistic": name}), sections[name]
+        stages.append(kind.build(setup, section))
+    return stages
+
+
+class Posterior:
+    """A model, the statistics that it is fitted to, and the priors of its parameters.
+
+    It needs no CosmoSIS. `load_pipeline` gives the one that an ini file describes. A point is an
+    array of the varied parameters in the order of `names`. Every method takes one point, or many
+    on a first axis.
+
+    Parameters
+    ----------
+    model
+        Gives the data, the relation and any physics of your own; and says whether a surrogate
+        stands in for CAMB.
+    statistics
+        Any of line_of_sight, wtheta, galaxy_wtheta, counts, cells, lensing and profiles; or your
+        own, as ``file.py:name``.
+    values
+        By ``section.name``, as in a values file: a number fixes a parameter, and (minimum, start,
+        maximum) varies it. The cosmology is that of Planck 2015 unless it is given.
+    priors
+        The mean and standard deviation of each prior that is Gaussian. The others are flat.
+    options
+        Those of the relation and of each statistic, such as ``"line_of_sight.r_min"``; and
+        ``"clustercal.lensing_file"``.
+
+    Examples
+    --------
+    >>> model = clustercal.Model(clustercal.read_datavector("data/mock_sdss.fits"), "free_bias")
+    >>> biases = {f"cluster_bias.b_{each.name}": (1, 3, 9) for each in model.data.samples}
+    >>> posterior = clustercal.Posterior(model, ["wtheta"], biases, options={"wtheta.rsd": False})
+    >>> posterior.log_posterior(posterior.point({"cluster_bias.b_z1_r2": [3.0, 3.5]})).shape
+    (2,)
     """
 
     names: list[str]
@@ -57,16 +159,100 @@ class Posterior(ABC):
     likelihoods: list[str]
     # The name of each survey's `AMPLITUDE_PRIOR`, if it has one.
     named_priors: list[str]
-    model: Model
-    data_file: str
-    # Whether points are evaluated together, which needs a fixed cosmology and our own modules.
-    is_fast: bool
-    # Whether CAMB, or another Boltzmann code, runs for every point.
-    is_slow: bool
-    # The section of each of our modules that runs, such as {"wtheta_like": "my_fit"}.
+    # The section of each of our CosmoSIS modules that runs, as in {"wtheta_like": "my_fit"}.
     modules: dict[str, str]
-    # The text of the options of those modules and of [clustercal], by ``section.name``.
+    # The text of the options, by ``section.name``.
     options: dict[str, str]
+    # The entries that a chain holds beside the parameters.
+    extra_outputs: Sequence[Key] = ()
+
+    def __init__(
+        self,
+        model: Model,
+        statistics: Sequence[str],
+        values: Settings,
+        priors: Settings | None = None,
+        options: Settings | None = None,
+    ) -> None:
+        statistics = [statistics] if isinstance(statistics, str) else list(statistics)
+        if not (model.relation and statistics and len(set(statistics)) == len(statistics)):
+            raise InputError("Give a model with a relation, and name each statistic once.")
+        given, texts = _read_values(values), as_texts(options)
+        by_section = {
+            name: dict[str, str]() for name in ("clustercal", model.relation, *statistics)
+        }
+        for (section, name), text in texts.items():
+            choose(by_section, section, "The section of an option")[name] = text
+        for name in by_section["clustercal"].keys() - {"lensing_file"}:
+            raise InputError(f"clustercal.{name} is for pipelines. Here the Model says that.")
+        sections = {
+            name: Section(name, each, preset=model.chosen_options(name))
+            for name, each in by_section.items()
+        }
+
+        shared = replace(
+            sections["clustercal"].options(SharedOptions),
+            power="surrogate" if model.context.use_surrogate else "camb",
+            matter="total" if model.context.total_matter else "cdm_baryon",
+        )
+        ranges = {".".join(key): (low, high) for key, (low, _, high) in given.items()}
+        cosmology = ParameterSource(camb_chosen=True, is_steady=True)
+        setup = Setup(shared, start_model(shared, model.data, ranges), cosmology)
+        stages = _build_stages(setup, model.relation, statistics, sections)
+        check_ranges(stages, given)
+        known = [x.key for each in stages for x in (*each.parameters, *COSMOLOGY)]
+        for key in sorted(ranges.keys() - known):
+            raise InputError(f"{key} is no parameter of this fit. {suggest(key, known)}")
+
+        varied = {key: each for key, each in given.items() if each[0] < each[2]}
+        fixed = {key: each[1] for key, each in given.items() if key not in varied}
+        self.modules, self.options = {}, {".".join(key): text for key, text in texts.items()}
+        self._own_code = digests(*statistics, *texts.values())
+        evaluator = Evaluator([setup], stages, fixed, list(varied))
+        self._begin(evaluator, list(varied.values()), _read_priors(varied, priors or {}))
+        refuse_double_counting(self.likelihoods)
+        if self.model.context.is_emulated:
+            from clustercal.inference.accuracy import focus_surrogates  # which imports this file
+
+            focus_surrogates(self, if_rough=True)
+
+    def _begin(
+        self, evaluator: Evaluator, ranges: Sequence[Sequence[float]], priors: Sequence[Prior]
+    ) -> None:
+        """Run the start. `ranges` has the minimum, start and maximum of each varied parameter."""
+        self.evaluator, self._priors = evaluator, priors
+        self.lower, self.start, self.upper = np.reshape(ranges, (-1, 3)).T.astype(float)
+        self._joint_prior = JointPrior(priors, self.lower, self.upper)
+        self._first, self._terms = self._run_start()
+        if self._first is None:
+            raise InputError("The model rules out the start in the values file. Move it.")
+        self._name_for(0)
+
+    def _run_start(self) -> tuple[Any, list[str]]:
+        """Return the block at the start, and the names of the terms of the log posterior."""
+        block = self.evaluator.run(self.start)
+        terms = [name for section, name in block or () if section == "likelihoods"]
+        return block, [each.removesuffix("_like") for each in terms]
+
+    def _name_for(self, survey: int) -> None:
+        """Show one survey's model and parameters under the plain names."""
+        evaluator = self.evaluator
+        self.survey, self.setup = survey, evaluator.setups[survey]
+        self.model, self.naming, self.data_file = (
+            self.setup.model,
+            self.setup.names,
+            self.setup.file,
+        )
+        self.stages = [each.of_survey(survey) for each in evaluator.stages]
+        self.names = ["--".join(self.naming.key(*key)) for key in evaluator.varied]
+        self.fixed = {"--".join(self.naming.key(*key)): x for key, x in evaluator.fixed.items()}
+        self.priors = dict(zip(self.names, self._priors, strict=True))
+        terms = list(map(self.naming.likelihood, self._terms))
+        self.likelihoods = [name for name in terms if not name.endswith(AMPLITUDE_PRIOR)]
+        self.named_priors = [name for name in terms if name.endswith(AMPLITUDE_PRIOR)]
+        self._blanks: dict[tuple[Key, ...], list[FloatArray]] = {}
+        for cached in ("surveys", "_read", "_unfitted"):
+            vars(self).pop(cached, None)
 
     @property
     def data(self) -> DataSet:
@@ -74,14 +260,27 @@ class Posterior(ABC):
         return self.model.data
 
     @property
-    @abstractmethod
-    def surveys(self) -> list["Posterior"]:
-        """The same posterior for each data file, with that survey's model under the plain names."""
+    def is_fast(self) -> bool:
+        """Whether points are evaluated together, which needs a fixed cosmology and our modules."""
+        return self.evaluator.can_batch()
 
     @property
-    @abstractmethod
-    def priors(self) -> dict[str, Prior]:
-        """The prior of each varied parameter."""
+    def is_slow(self) -> bool:
+        """Whether CAMB, or another Boltzmann code, runs for every point."""
+        power = self.setup.shared.power
+        varied = any(name.startswith(COSMOLOGY_SECTION) for name in self.names)
+        return power == "block" or (varied and power != "surrogate")
+
+    @cached_property
+    def surveys(self) -> list["Posterior"]:
+        """The same posterior for each data file, with that survey's model under the plain names."""
+        every = [
+            self if k == self.survey else copy.copy(self) for k in range(len(self.evaluator.setups))
+        ]
+        for survey, each in enumerate(every):
+            if each is not self:
+                each._name_for(survey)
+        return every
 
     @cached_property
     def prior_sd(self) -> FloatArray:
@@ -89,13 +288,18 @@ class Posterior(ABC):
         return np.array([prior.quantiles.std() for prior in self.priors.values()])
 
     @property
-    @abstractmethod
     def fingerprint(self) -> str:
-        """A text that changes with the data, parameters, priors, options or modules' code."""
+        """A text that changes with the data, parameters, priors, options or users' code."""
+        data = hashlib.sha256(pickle.dumps(self.data)).hexdigest()
+        priors = [(name, each.text) for name, each in self.priors.items()]
+        stages = [(self.model.relation, self.likelihoods), *(each.options for each in self.stages)]
+        context = self.model.context
+        return repr([data, context.ranges, context.total_matter, priors, stages, self._own_code])
 
-    @abstractmethod
     def fitted_rows(self, likelihood: str = "wtheta") -> Any:
-        """Return the rows that one of our likelihoods fits, with their covariance, or else None."""
+        """Return the rows that a statistic of pairs fits, with their covariance, or else None."""
+        fits = (each.likelihood for each in self.stages if isinstance(each, LikelihoodStage))
+        return next((each.rows for each in fits if each.name == likelihood), None)
 
     def section(self, module: str) -> str:
         """Return the name that the pipeline gives to one of our modules, which it must run."""
@@ -106,23 +310,34 @@ class Posterior(ABC):
             )
         return self.modules[module]
 
-    @abstractmethod
-    def log_parameter_priors(self, points: ArrayLike) -> FloatArray:
-        """Return the sum of the log `priors`, which is -inf outside the values file's ranges."""
-
-    @abstractmethod
     def writes(self, section: str, name: str) -> bool:
         """Say whether the pipeline has this output."""
+        return bool(self._first.has_value(*self.naming.key(section, name)))
 
-    @abstractmethod
     def at_start(self, section: str, name: str) -> Any:
         """Return an entry of the datablock at the start, such as ``wtheta_inverse_covariance``."""
+        if not self.writes(section, name):
+            raise InputError(f"The pipeline does not write {section}/{name}.")
+        return self._first[self.naming.key(section, name)]
 
-    @abstractmethod
-    def outputs(self, points: ArrayLike, *keys: tuple[str, str]) -> list[FloatArray]:
+    def outputs(self, points: ArrayLike, *keys: Key) -> list[FloatArray]:
         """Return entries of the datablock, such as ``("cluster_bias", "bias")``, at each point."""
+        points = self._as_points(points)
+        if keys not in self._blanks:
+            # Where a point is ruled out, its likelihoods are -inf and its other entries NaN.
+            self._blanks[keys] = [
+                np.full(np.shape(self.at_start(*x)), -np.inf if x[0] == "likelihoods" else np.nan)
+                for x in keys
+            ]
+        blank, kept = self._blanks[keys], [self.naming.key(*key) for key in keys]
+        results = self.evaluator.collect(
+            np.atleast_2d(points),
+            lambda block: [block[key] for key in kept],
+            blank,
+            cosmologies=True,
+        )
+        return [each[0] for each in results] if points.ndim == 1 else results
 
-    @abstractmethod
     def evaluate(
         self, points: ArrayLike, function: Callable[[Point, Clusters], FloatArray]
     ) -> FloatArray:
@@ -130,18 +345,40 @@ class Posterior(ABC):
 
         Both are as the pipeline leaves them, whoever's modules set them.
         """
+        points = self._as_points(points)
 
-    @abstractmethod
+        def read(block: Any) -> list[FloatArray]:
+            return [function(*self._read(block))]
+
+        blank = [np.full(np.shape(read(self._first)[0]), np.nan)]
+        [result] = self.evaluator.collect(np.atleast_2d(points), read, blank)
+        return result[0] if points.ndim == 1 else result
+
     def at(self, point: FloatArray) -> tuple[Point, Clusters]:
         """Return what `evaluate` gives its function, at one point."""
+        return self._read(self.evaluator.run(np.asarray(point, dtype=float)))
 
-    @abstractmethod
-    def holding(self, name: str, value: float) -> AbstractContextManager[None]:
+    @cached_property
+    def _read(self) -> Callable[[Any], tuple[Point, Clusters]]:
+        stages = [stage for stage in self.stages if stage.per_survey] or self.stages
+        parameters = [each for stage in stages for each in stage.parameters]
+        point = PointReader(self.setup, parameters, any(each.uses_cosmology for each in stages))
+
+        def read(block: Any) -> tuple[Point, Clusters]:
+            own = survey_block(block, self.naming)
+            return point(own), stages[0].clusters(own)
+
+        return read
+
+    @contextmanager
+    def holding(self, name: str, value: float) -> Iterator[None]:
         """Meanwhile, give a fixed parameter, ``section--name``, another value in every module."""
-
-    @abstractmethod
-    def chain_columns(self, points: FloatArray) -> FloatArray:
-        """Return rows of the log posterior, the log prior and the pipeline's ``extra_output``."""
+        fixed, key = self.evaluator.fixed, self.naming.key(*as_key(name))
+        before, fixed[key] = fixed[key], value
+        try:
+            yield
+        finally:
+            fixed[key] = before
 
     @property
     def kept_rows(self) -> BoolArray:
@@ -208,9 +445,7 @@ class Posterior(ABC):
         """Return the sum of the pipeline's log likelihoods."""
         return self._sum_and(points, self.likelihoods)[0]
 
-    def _sum_and(
-        self, points: ArrayLike, names: list[str], *keys: tuple[str, str]
-    ) -> list[FloatArray]:
+    def _sum_and(self, points: ArrayLike, names: list[str], *keys: Key) -> list[FloatArray]:
         """Return the sum of these terms of the log posterior, and then any other outputs."""
         terms = [("likelihoods", f"{name}_like") for name in names]
         results = self.outputs(points, *terms, *keys)
@@ -218,6 +453,11 @@ class Posterior(ABC):
         if np.isnan(total).any():
             raise InputError("A likelihood is NaN. Mend its module, or keep the points in range.")
         return [total, *results[len(terms) :]]
+
+    def log_parameter_priors(self, points: ArrayLike) -> FloatArray:
+        """Return the sum of the log `priors`, which is -inf outside the values file's ranges."""
+        points = self._as_points(points)
+        return self._joint_prior(np.atleast_2d(points)).reshape(points.shape[:-1])[()]
 
     def log_prior(self, points: ArrayLike) -> FloatArray:
         """Return the log prior: that of each parameter, and the `named_priors`."""
@@ -239,6 +479,20 @@ class Posterior(ABC):
         if names:
             total[inside] += self._sum_and(np.atleast_2d(points)[inside], names)[0]
         return total.reshape(points.shape[:-1])[()]
+
+    def chain_columns(self, points: FloatArray) -> FloatArray:
+        """Return rows of the log posterior, the log prior and the pipeline's ``extra_output``."""
+        prior = self.log_parameter_priors(points)
+        inside = np.isfinite(prior)
+        keys = [("likelihoods", f"{name}_like") for name in self.named_priors]
+        ln_like, *found = self._sum_and(
+            points[inside], self.likelihoods, *keys, *self.extra_outputs
+        )
+        prior = prior[inside] + sum(found[: len(keys)])
+        columns = np.column_stack([prior + ln_like, prior, *found[len(keys) :]])
+        rows = np.full((len(points), columns.shape[1]), -np.inf)
+        rows[inside] = columns
+        return rows
 
     def _as_points(self, points: ArrayLike) -> FloatArray:
         points = np.asarray(points, dtype=float)

@@ -1,14 +1,16 @@
 """Several surveys in one fit: what they share, the names of what they do not, and overlaps."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
 from clustercal.data import DataSet, Patches
 from clustercal.errors import InputError
+from clustercal.inference.block import Block
 
 log = logging.getLogger("clustercal")
 
@@ -23,7 +25,7 @@ _BINNED = ("cluster_bias", "cluster_counts", "cluster_mass", "cluster_stacks", "
 _BY_LIKELIHOOD = ("likelihoods", "data_vector")
 # A patch's centre that is this near another survey's, in the widths of those, lies in that survey.
 _INSIDE = 0.4
-_MOST_INSIDE = 0.02
+_MOST_INSIDE = 0.02  # the share of patches that may do so, as along a common border
 _GALAXIES_BEYOND = 0.1  # of the clusters' area
 
 
@@ -56,6 +58,29 @@ class SurveyNames:
         """Translate ``section--name``."""
         section, _, rest = name.partition(separator)
         return self.section(section) + separator + rest
+
+
+class SurveyBlock:
+    """A datablock in which one survey's entries have the plain names."""
+
+    def __init__(self, block: Block, names: SurveyNames) -> None:
+        self.block, self.names = block, names
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        call, key = getattr(self.block, method), self.names.key
+        return lambda section, name, *rest: call(*key(section, name), *rest)
+
+    def __getitem__(self, key: tuple[str, str]) -> Any:
+        return self.block[self.names.key(*key)]
+
+    def keys(self) -> list[tuple[str, str]]:
+        """Return every entry's section and name."""
+        return [self.names.key(*key) for key in self.block.keys()]  # noqa: SIM118
+
+
+def survey_block(block: Block, names: SurveyNames) -> Any:
+    """Return a block as one survey sees it."""
+    return block if names.number == 1 else SurveyBlock(block, names)
 
 
 def _same_catalogue(a: DataSet, b: DataSet) -> bool:

@@ -2,29 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from clustercal.arrays import Arrays, FloatArray
-from clustercal.cosmology.universe import Cosmology, Universe
-from clustercal.model import Model
+from clustercal.cosmology.universe import Universe
+from clustercal.inference.stages import Setup
 
 Result = FloatArray | tuple[FloatArray, ...]
 _ALONE = "array"
 _calls = count(1)
-
-
-class Setup(Protocol):
-    """What `per_cosmology` needs of `host.stage.Setup`."""
-
-    @property
-    def model(self) -> Model:
-        """The pipeline's model."""
-
-    @property
-    def cosmology(self) -> Callable[[Any], Cosmology | Universe]:
-        """The function that reads a datablock's cosmology."""
 
 
 def _named(result: Result) -> Arrays:

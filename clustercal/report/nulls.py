@@ -8,9 +8,9 @@ from scipy.special import chdtrc
 
 from clustercal.arrays import FloatArray
 from clustercal.data import Abundance, Correlations, DataSet, whole_slices
-from clustercal.inference.likelihood import build_likelihood
-from clustercal.inference.mask import distant_correlation
 from clustercal.inference.posterior import Posterior
+from clustercal.statistics.likelihood import build_likelihood
+from clustercal.statistics.wtheta.likelihood import distant_correlation
 from clustercal.statistics.wtheta.prediction import validated_rows
 
 _FEWEST_EXPECTED = 5

@@ -12,11 +12,12 @@ from clustercal.arrays import FloatArray, IntArray
 from clustercal.config import Config
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError
-from clustercal.host.rebuild import chain_posterior
+from clustercal.host.chains import chain_posterior
 from clustercal.inference.chainfile import ChainFile
 from clustercal.inference.chains import POINT_SAMPLERS, Chain, ChainPaths, read_chains
 from clustercal.inference.fitting import Fit, best_fit, fit_at, gaussian_likelihoods
-from clustercal.inference.posterior import Posterior, Prior, Settings
+from clustercal.inference.posterior import Posterior, Settings
+from clustercal.inference.priors import Prior
 from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.report.galaxies import bias_tests
 from clustercal.report.nulls import BetweenSlices, NullTest, between_slices, null_tests

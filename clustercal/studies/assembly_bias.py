@@ -11,7 +11,6 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.data import DataSet, DeltaSummary, make_nodes
 from clustercal.data.proxy import RICHNESS, Proxy
 from clustercal.errors import InputError
-from clustercal.inference.likelihood import build_likelihood, within_angles
 from clustercal.inference.posterior import Posterior
 from clustercal.measure.selection import Labels, sample_labels, select_clusters
 from clustercal.model import Model
@@ -32,6 +31,8 @@ from clustercal.report.page import Finding, Item, Listing, Plot
 from clustercal.report.tables import Table, probability, signed, to_precision, with_error
 from clustercal.selection.mass_richness import MassRichness, mean_log_mass
 from clustercal.selection.population import Clusters
+from clustercal.statistics.likelihood import build_likelihood
+from clustercal.statistics.wtheta.likelihood import within_angles
 from clustercal.statistics.wtheta.prediction import served_rows
 from clustercal.studies import fits
 from clustercal.studies.study import Json, MeasuringSettings, Outcome, Study

@@ -1,7 +1,7 @@
 """CosmoSIS module: bias as a power law in richness and redshift (Baxter et al. 2016, Eq. 10)."""
 
 from clustercal.host.patches import module_functions
-from clustercal.host.stage import PopulationStage
+from clustercal.inference.stages import PopulationStage
 
 
 class BiasRichness(PopulationStage):

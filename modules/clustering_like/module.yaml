@@ -24,10 +24,6 @@ params:
     meaning: Include what N-body halos show beyond linear order, in bias, infall and selection
     type: bool
     default: true
-  statistic:
-    meaning: line_of_sight or wtheta; auto takes the first where the data vector has it
-    type: str
-    default: auto
   r_min:
     meaning: Smallest transverse separation, in comoving Mpc/h
     type: real
@@ -52,6 +48,32 @@ params:
     meaning: Offset the pull of flat priors on the amplitude of xi(R, pi), as Jeffreys's prior does
     type: bool
     default: true
+  covariance:
+    meaning: analytic (the default) or jackknife
+    type: str
+    default: null
+  correction:
+    meaning: 'For the jackknife''s noise: hartlap (the default), sellentin, percival or none. Setting
+      it selects the jackknife'
+    type: str
+    default: null
+  theta_min:
+    meaning: In arcmin; one value, or one per slice. Unset, it is 5 physical Mpc/h
+    type: real 1d
+    default: []
+  theta_max:
+    meaning: In arcmin; one value, or one per slice
+    type: real 1d
+    default:
+    - .inf
+  cut_pairs:
+    meaning: Pairs of samples to leave out, such as 1,1 1,2
+    type: str
+    default: ''
+  statistic:
+    meaning: line_of_sight or wtheta; auto takes the first where the data vector has it
+    type: str
+    default: auto
   boost_prior:
     meaning: 'With w(theta) alone: the mean and width of a Gaussian prior on the boost'
     type: real 1d

@@ -1,7 +1,7 @@
 """CosmoSIS module: one free bias per sample (Baxter et al. 2016, Table 2)."""
 
 from clustercal.host.patches import module_functions
-from clustercal.host.stage import PopulationStage
+from clustercal.inference.stages import PopulationStage
 
 
 class FreeBias(PopulationStage):

@@ -1,7 +1,7 @@
 """CosmoSIS module: bias from the mass-richness relation (Baxter et al. 2016, Eq. 38)."""
 
 from clustercal.host.patches import module_functions
-from clustercal.host.stage import PopulationStage
+from clustercal.inference.stages import PopulationStage
 
 
 class MassRichness(PopulationStage):

@@ -8,9 +8,9 @@ from cosmosis import Sampler
 
 from clustercal import read_chains
 from clustercal.errors import InputError
-from clustercal.host.known_options import OF_ALL_SAMPLERS, SAMPLER_OPTIONS
+from clustercal.host.guards import OF_ALL_SAMPLERS, SAMPLER_OPTIONS
 from clustercal.host.pipeline import load_pipeline
-from clustercal.host.sampler import EmceeSampler
+from clustercal.host.samplers import EmceeSampler
 from tests.pipelines import SDSS, SHORT, add_module, edit, run
 
 pytestmark = pytest.mark.usefixtures("workspace")

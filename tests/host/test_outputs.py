@@ -12,8 +12,8 @@ from astropy.table import Table
 
 from clustercal import read_chains, read_datavector, write_datavector
 from clustercal.errors import InputError
+from clustercal.host.chains import chain_posterior
 from clustercal.host.outputs import lock_chain
-from clustercal.host.rebuild import chain_posterior
 from clustercal.inference.chainfile import read_chain_file
 from tests.pipelines import NUISANCE, SHORT, add_module, command, edit, run
 

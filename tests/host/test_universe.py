@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 from clustercal import load_pipeline, read_chains, sample, write_chain
 from clustercal.errors import InputError
-from clustercal.host.rebuild import chain_posterior
+from clustercal.host.chains import chain_posterior
 from tests.pipelines import SDSS, SHORT, add_module, edit, run
 
 pytestmark = pytest.mark.usefixtures("workspace")

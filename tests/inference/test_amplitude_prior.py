@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from clustercal.inference.amplitude_prior import amplitude_prior, amplitude_prior_of_rows
-from clustercal.inference.likelihood import build_likelihood
+from clustercal.statistics.likelihood import build_likelihood
+from clustercal.statistics.xi_rp_pi.likelihood import amplitude_prior, amplitude_prior_of_rows
 
 
 def posterior_mean(data, corrected):

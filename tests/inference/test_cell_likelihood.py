@@ -9,14 +9,14 @@ from scipy.stats import norm, poisson
 import clustercal
 from clustercal.data import read_datavector, write_datavector
 from clustercal.errors import InputError
-from clustercal.inference.cell_likelihood import (
+from clustercal.statistics.cells import mean_counts
+from clustercal.statistics.cells.likelihood import (
     CellLikelihood,
     ExcessVariance,
     SliceCells,
     log_density,
     slice_cells,
 )
-from clustercal.statistics.cells import mean_counts
 from tests.pipelines import run
 
 PIPELINE = "pipelines/counts_in_cells.ini"

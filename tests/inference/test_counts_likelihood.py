@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.stats import norm, poisson
 
-from clustercal.inference.likelihood import counts_likelihood
+from clustercal.statistics.counts.prediction import counts_likelihood
 
 
 def ours(observed, expected, relative):

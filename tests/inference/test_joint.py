@@ -16,9 +16,8 @@ from clustercal.data import Survey, read_datavector, write_datavector
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.halos.bias import tinker10_bias
-from clustercal.host.accuracy import chi2_errors
-from clustercal.host.batch import can_batch
 from clustercal.host.guards import stages_of
+from clustercal.inference.accuracy import chi2_errors
 from clustercal.inference.fitting import best_fit
 from tests.pipelines import SDSS
 
@@ -177,7 +176,7 @@ def test_the_surrogate_gives_the_chi2_of_camb_and_keeps_to_its_box():
     surrogate.model.context.surrogates.refine(Focus())
     assert chi2_errors(surrogate, surrogate.start[np.newaxis]) == pytest.approx([off], rel=0.2)
     points = surrogate.point({f"{section}.sigma_8": [0.7, 0.8, 0.95]})
-    assert can_batch(surrogate.pipeline, cosmologies=True)
+    assert surrogate.evaluator.can_batch(cosmologies=True)
     one_by_one = [surrogate.pipeline.likelihood(each)[0] for each in points]
     assert surrogate.log_likelihood(points) == pytest.approx(one_by_one, rel=1e-8)
     with pytest.raises(InputError, match="outside the surrogate's box"):

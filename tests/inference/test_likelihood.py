@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from clustercal.errors import InputError
-from clustercal.inference.likelihood import build_likelihood, percival_exponent
+from clustercal.statistics.likelihood import build_likelihood, percival_exponent
 
 random = np.random.default_rng(0)
 COVARIANCE = np.cov(random.normal(size=(6, 30)))

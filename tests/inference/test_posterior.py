@@ -9,7 +9,7 @@ import clustercal
 from clustercal.arrays import ARCMIN
 from clustercal.data.files import replace_datavector
 from clustercal.errors import InputError
-from clustercal.host.rebuild import chain_posterior
+from clustercal.host.chains import chain_posterior
 from tests.pipelines import NUISANCE, SDSS, SHORT, add_module, run
 
 pytestmark = pytest.mark.usefixtures("workspace")

@@ -9,7 +9,7 @@ from scipy.stats import multivariate_normal
 
 from clustercal import load_pipeline, read_chains, read_datavector, write_datavector
 from clustercal.errors import InputError
-from clustercal.inference.priors import full_key, read_prior_chain, read_prior_table
+from clustercal.gaussian_prior import full_key, read_prior_chain, read_prior_table
 from clustercal.report import verdict
 from tests.builders import elsewhere
 from tests.fitted import CHAIN, fitted_folder

@@ -42,7 +42,7 @@ def test_they_are_left_out_and_the_rest_keep_the_analytic_covariance(load, caplo
 
 def test_inner_scales_are_fitted_when_asked_for_by_name(load, caplog):
     assert load(theta_min=20) == [12, 12, 12, 0]
-    assert "are fitted as [wtheta_like] asks" in caplog.text
+    assert "are fitted as the cuts ask" in caplog.text
     assert load(angle_range_1_2="20 100", covariance="jackknife") == [1, 12, 12, 12]
 
 

@@ -6,8 +6,8 @@ import pytest
 from clustercal.catalogs.footprint import Footprint
 from clustercal.catalogs.healpix import SkyMap
 from clustercal.errors import InputError
-from clustercal.inference.mask import require_sound_mask
 from clustercal.measure import measure
+from clustercal.statistics.wtheta.likelihood import require_sound_mask
 
 QUICK = ("cross_slices.pairs=none", "line_of_sight.edges=none", "cells.nside=0")
 

@@ -20,8 +20,7 @@ from clustercal import InputError, cli, load_pipeline, mocks
 from clustercal.config import parse_config, read_config
 from clustercal.files import shipped_root
 from clustercal.forecast import read_forecast
-from clustercal.host.guards import check_options
-from clustercal.host.known_options import SAMPLER_OPTIONS
+from clustercal.host.guards import SAMPLER_OPTIONS, check_options
 from clustercal.measure import read_settings
 from tests.released.manual import KEYS, PAGES, blocks
 

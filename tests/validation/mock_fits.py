@@ -56,7 +56,7 @@ def with_rows(data, **changes):
 def load(data, options=None):
     """Return the posterior of w(theta) in memory; reading a file would cost more than the fit."""
     values = {name: data.truth[name.replace(".", "--")] for name in NUISANCE}
-    reader = patch("clustercal.host.surveys.read_datavector", return_value=data)
+    reader = patch("clustercal.host.stage.read_datavector", return_value=data)
     options = {"runtime.root": shipped_root()} | (options or {})
     with chdir(RELEASED), reader:
         posterior = clustercal.load_pipeline("pipelines/mass_richness.ini", options, values)

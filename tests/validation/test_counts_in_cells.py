@@ -15,8 +15,8 @@ from clustercal.catalogs.healpix import SkyMap
 from clustercal.config import parse_config
 from clustercal.data import Correlations
 from clustercal.files import shipped_root
-from clustercal.inference.cell_likelihood import ExcessVariance, slice_cells
 from clustercal.measure import Inputs, measure_catalogue, read_settings
+from clustercal.statistics.cells.likelihood import ExcessVariance, slice_cells
 
 pytestmark = pytest.mark.validation
 

@@ -13,7 +13,6 @@ from clustercal import load_pipeline, mocks
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import write_datavector
-from clustercal.host.batch import can_batch
 from clustercal.inference.fitting import best_fit, sample
 from clustercal.statistics.counts.prediction import (
     counts_covariance,
@@ -126,7 +125,7 @@ def test_counts_and_profiles_from_other_codes_give_back_their_cosmology(workspac
     assert np.all(abs(fit.point - true) < 0.3 * fit.error)
 
     points = fit.point + np.outer([-1, 0.5, 1], fit.error)
-    assert can_batch(posterior.pipeline, cosmologies=True)
+    assert posterior.evaluator.can_batch(cosmologies=True)
     one_by_one = [posterior.pipeline.likelihood(each)[0] for each in points]
     assert_allclose(posterior.log_likelihood(points), one_by_one, atol=1e-4)
 

@@ -9,8 +9,8 @@ from astropy.table import Table
 from clustercal import load_pipeline, mocks, read_chains
 from clustercal.config import read_config
 from clustercal.data import write_datavector
-from clustercal.host.accuracy import chi2_errors
-from clustercal.host.rebuild import chain_posterior
+from clustercal.host.chains import chain_posterior
+from clustercal.inference.accuracy import chi2_errors
 from clustercal.inference.chainfile import SURROGATE_KEY
 from clustercal.measure import read_settings
 from tests.pipelines import run

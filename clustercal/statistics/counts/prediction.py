@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.polynomial.legendre import legvander
-from scipy.special import spherical_jn
+from scipy.special import kl_div, spherical_jn
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.cosmology.universe import GROWTH_WAVENUMBER, HUBBLE_DISTANCE, Universe
@@ -16,6 +16,7 @@ from clustercal.parts import Context, Point, option
 from clustercal.selection.binning import require_filled
 from clustercal.selection.population import Clusters
 from clustercal.statistics.base import Statistic
+from clustercal.statistics.likelihood import Likelihood, Term
 from clustercal.statistics.projection import cluster_wtheta, redshift_range
 
 # Shorter waves add about 1% to the variance of a slice 200 Mpc deep.
@@ -188,3 +189,45 @@ class CountsProbe(Statistic):
         """Return the covariance from sample variance and the area, over the means' products."""
         variance, bias = self.variance(point.cosmology), clusters.bias[..., self.kept]
         return counts_covariance(variance, self.plan.slice_of, bias) + self.area_variance
+
+
+def counts_likelihood(
+    observed: FloatArray, expected: FloatArray, relative: FloatArray
+) -> tuple[FloatArray, FloatArray]:
+    """Return chi-squared and ln L of Poisson counts whose means fluctuate.
+
+    `relative` is the covariance of the means over the products of `expected`.
+
+    Notes
+    -----
+    The residuals are the signed roots of the Poisson deviance, 2 (n ln(n / N) - n + N), and their
+    covariance is 1 + sqrt(N) `relative` sqrt(N). This is the Poisson likelihood where shot noise
+    dominates, however few the counts, and tends to the Gaussian where they are many.
+    """
+    root = np.sqrt(expected)
+    covariance = np.eye(len(observed)) + relative * (root[..., np.newaxis] * root[..., None, :])
+    residual = np.copysign(np.sqrt(2 * np.abs(kl_div(observed, expected))), observed - expected)
+    chi2 = np.vecdot(residual, np.linalg.solve(covariance, residual[..., np.newaxis])[..., 0])
+    return chi2, -(chi2 + np.linalg.slogdet(covariance)[1]) / 2
+
+
+class CountsLikelihood(Likelihood):
+    """Compares the counts, allowing for shot noise, sample variance and the error of the area."""
+
+    name = "counts"
+    Options = CountsOptions
+
+    def __init__(self, statistic: CountsProbe, options: CountsOptions) -> None:
+        super().__init__(statistic, options)
+        self.needs = {"density": len(self.data.samples), **self.needs}
+
+    def compare(self, point: Point, clusters: Clusters) -> Term:
+        """Compare the expected counts with the observed ones."""
+        observed, expected = self.statistic.observed, self.statistic.predict(point, clusters)
+        relative = self.statistic.relative_covariance(point, clusters)
+        chi2, ln_like = counts_likelihood(observed, expected, relative)
+
+        def inverse_covariance() -> FloatArray:
+            return np.linalg.inv(np.diag(observed) + np.outer(observed, observed) * relative)
+
+        return Term(ln_like, chi2, expected, observed, inverse_covariance)

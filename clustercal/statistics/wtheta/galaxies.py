@@ -20,6 +20,7 @@ from clustercal.statistics.galaxies import (
     lensing_strength,
     magnification_slopes,
 )
+from clustercal.statistics.likelihood import EDGE_TOLERANCE
 from clustercal.statistics.pair_sum import BEYOND_LINEAR, AngularTerms
 from clustercal.statistics.projection import (
     Physics,
@@ -62,14 +63,16 @@ def lensing_templates(data: DataSet, rows: Correlations, universe: Universe) -> 
     return np.vecdot(kernels, projected)
 
 
-def served_joint_rows(data: DataSet, rows: Correlations, galaxy_r_min: float) -> BoolArray:
+def served_joint_rows(
+    data: DataSet, rows: Correlations, galaxy_r_min: float, wanted: BoolArray, asked: BoolArray
+) -> BoolArray:
     """Return the rows that a fit can use. Those with galaxies also start at a comoving Mpc/h."""
     # Galaxies have the slices, and so the smallest angles, of the clusters.
     of_slice = {each.slice_index: each for each in data.samples}
     samples = [*data.samples, *(of_slice[each.slice_index] for each in data.galaxies)]
     distance = fiducial_distance(np.array([each.mean_z for each in data.tracers]))[rows.second]
-    far = 1.01 * rows.theta_min * distance * FIDUCIAL_H0 >= galaxy_r_min
-    return served_rows(samples, rows, far | (data.galaxy_ends(rows) == 0))
+    far = EDGE_TOLERANCE * rows.theta_min * distance * FIDUCIAL_H0 >= galaxy_r_min
+    return served_rows(samples, rows, wanted & (far | (data.galaxy_ends(rows) == 0)), asked)
 
 
 def _with_errors(tracer: Some, scale: float) -> Some:

@@ -54,7 +54,7 @@ def served_rows(
     keep, inner = np.full(len(rows.w), wanted), ~validated_rows(samples, rows)
     validity = f"the model is validated only from {SMALLEST_SEPARATION:g} physical Mpc/h"
     reasons = {
-        f"{validity}. [wtheta_like] theta_min can ask for them": inner & np.logical_not(asked),
+        f"{validity}. The option theta_min can ask for them": inner & np.logical_not(asked),
         f"the {rows.covariance_method} covariance does not hold there": ~rows.usable,
     }
     notes = []
@@ -66,7 +66,7 @@ def served_rows(
         raise InputError(f"{' '.join(notes)} Nothing is left: measure with other angles in [bins].")
     if (keep & inner).any():
         angles = describe_angles(samples, rows, keep & inner)
-        notes.append(f"{angles} are fitted as [wtheta_like] asks, though {validity}.")
+        notes.append(f"{angles} are fitted as the cuts ask, though {validity}.")
     for note in notes:
         log.warning("Caution: %s", note)
     return keep

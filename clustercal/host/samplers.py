@@ -1,19 +1,24 @@
-"""Our ensemble as a CosmoSIS sampler."""
+"""Our ensemble as a CosmoSIS sampler, and whole batches of points for nautilus and zeus."""
 
+import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cosmosis import Sampler
+from cosmosis import LikelihoodPipeline, Sampler
 from cosmosis.runtime import logs
+from cosmosis.runtime.prior import TruncatedGaussianPrior
 from cosmosis.samplers.emcee import emcee_sampler
 
 from clustercal.arrays import FloatArray
-from clustercal.host.batch import can_batch
-from clustercal.host.pipeline import PipelinePosterior
+from clustercal.files import atomic_path
+from clustercal.host.pipeline import PipelinePosterior, evaluator_of
 from clustercal.inference.chainfile import read_chain_file
 from clustercal.inference.ensemble import EFFECTIVE_SAMPLES, MAX_STEPS, Ensemble, default_walkers
+from clustercal.inference.priors import gaussian_quantiles
 
 
 def evaluate_point(point: FloatArray) -> list[float]:
@@ -47,7 +52,7 @@ class EmceeSampler(emcee_sampler.EmceeSampler):
 
     def _evaluator(self) -> Callable[[FloatArray], FloatArray]:
         """Return the fastest way to get `evaluate_point` of many points."""
-        if not can_batch(self.pipeline, cosmologies=True):
+        if not evaluator_of(self.pipeline).can_batch(cosmologies=True):
             mapper: Any = self.pool.map if self.pool else map
             return lambda points: np.array(list(mapper(evaluate_point, points)))
         if self.pool:
@@ -102,3 +107,95 @@ class EmceeSampler(emcee_sampler.EmceeSampler):
 
 # Defining a subclass has registered it. Only a pipeline of ours may do that.
 Sampler.registry["emcee"] = emcee_sampler.EmceeSampler
+
+
+# Gives `PipelinePosterior.chain_columns`.
+Columns = Callable[[FloatArray], FloatArray]
+_SECONDS_BETWEEN_SAVES = 5.0  # of nautilus's state; a kill loses no more work than this
+
+
+def from_unit_cube(pipeline: LikelihoodPipeline, shares: FloatArray) -> FloatArray:
+    """Return the points [point, parameter] at these quantiles of the priors."""
+    columns: list[Any] = []
+    for each, column in zip(pipeline.varied_params, shares.T, strict=True):
+        # CosmoSIS searches for each quantile of a Gaussian, which takes longer than a likelihood.
+        if isinstance(prior := each.prior, TruncatedGaussianPrior):
+            columns.append(
+                gaussian_quantiles(column, prior.mu, prior.sigma, prior.lower, prior.upper)
+            )
+        else:
+            columns.append(list(map(each.denormalize_from_prior, column.tolist())))
+    return np.transpose(columns)
+
+
+@contextmanager
+def _batched_nautilus(pipeline: LikelihoodPipeline, evaluate: Columns) -> Iterator[None]:
+    """Change the arguments with which CosmoSIS builds the sampler. MPI ranks train its networks."""
+    import nautilus
+
+    stock = nautilus.Sampler
+
+    def likelihood(points: FloatArray) -> tuple[FloatArray, ...]:
+        posterior, prior, *extra = evaluate(points).T
+        return posterior - np.where(np.isfinite(prior), prior, 0), prior, *extra
+
+    def build(_prior: Any, _likelihood: Any, size: int, pool: Any, **options: Any) -> Any:
+        options |= {"vectorized": True, "pool": (None, pool)}
+        return stock(lambda shares: from_unit_cube(pipeline, shares), likelihood, size, **options)
+
+    nautilus.Sampler = build
+    try:
+        yield
+    finally:
+        nautilus.Sampler = stock
+
+
+@contextmanager
+def with_batches(sampler: Sampler, record: Callable[[FloatArray], None]) -> Iterator[None]:
+    """Meanwhile, let a sampler skip the datablock if it can. `record` sees each log posterior."""
+    pipeline = sampler.pipeline
+    is_stock = type(sampler).__module__.startswith("cosmosis")
+    wanted = is_stock and sampler.name in ("nautilus", "zeus") and sampler.is_master()
+    if not (wanted and evaluator_of(pipeline).can_batch(cosmologies=True)):
+        yield
+        return
+    columns = PipelinePosterior(pipeline).chain_columns
+
+    def evaluate(points: FloatArray) -> FloatArray:
+        rows = columns(points)
+        record(rows[:, 0])
+        return rows
+
+    if sampler.name == "nautilus":
+        with _batched_nautilus(pipeline, evaluate):
+            yield
+        return
+    sampler.sampler.vectorize = True
+    sampler.sampler.logprob_fn = lambda points: [
+        (posterior, (prior, extra)) for posterior, prior, *extra in evaluate(points).tolist()
+    ]
+    yield
+
+
+@cache
+def save_nautilus_atomically() -> None:
+    """Have nautilus save its state whole. It rewrites its file in place, which a kill can ruin."""
+    import nautilus  # slow to import
+
+    class AtomicSampler(nautilus.Sampler):
+        """Stands in for nautilus's own sampler."""
+
+        _saved = -float("inf")
+
+        def write(self, filepath: str | Path, overwrite: bool = False) -> None:
+            """Save all of the state."""
+            with atomic_path(filepath) as scratch:
+                super().write(scratch, overwrite=True)
+            self._saved = time.monotonic()
+
+        def write_shell_update(self, filepath: str | Path, shell: int) -> None:
+            """Save all of the state now and then, in place of a part of it after every batch."""
+            if time.monotonic() > self._saved + _SECONDS_BETWEEN_SAVES:
+                self.write(filepath)
+
+    nautilus.Sampler = AtomicSampler

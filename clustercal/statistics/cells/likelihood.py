@@ -11,17 +11,22 @@ from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import HUBBLE_DISTANCE
 from clustercal.data import Sample
 from clustercal.errors import InputError
-from clustercal.inference.likelihood import Likelihood, build_likelihood
+from clustercal.parameters import SKEWNESS
+from clustercal.parts import Point
+from clustercal.selection.population import Clusters
 from clustercal.statistics.cells import Cells, mean_counts
+from clustercal.statistics.cells.prediction import CellOptions, CellProbe
+from clustercal.statistics.likelihood import Likelihood, Term, build_likelihood
+from clustercal.statistics.wtheta.likelihood import require_sound_mask
 
 log = logging.getLogger("clustercal")
 
-FEWEST_CELLS = 20
-FEWEST_RANDOMS = 7
+FEWEST_CELLS = 20  # in a slice; fewer give its variance to worse than 30%
+FEWEST_RANDOMS = 7  # in the median cell; fewer leave its coverage too noisy
 NARROWEST_CELL = 15.0  # Mpc/h; the variance of a narrower one comes mostly from non-linear bias
-VALIDATED_CELL = 30.0
-_REACH = 6.5  # of the sum over a cell's density, in standard deviations
-_FINEST_STEP = 0.02
+VALIDATED_CELL = 30.0  # Mpc/h; the narrowest that was tested on mocks
+# The extent and the least step of the sum over a cell's density, in standard deviations.
+_REACH, _FINEST_STEP = 6.5, 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,7 +184,7 @@ class ExcessVariance:
 
     def __init__(self, parts: Sequence[SliceCells]) -> None:
         values, covariances = zip(*map(_excess_variance, parts), strict=True)
-        self.likelihood: Likelihood = build_likelihood(np.hstack(values), block_diag(*covariances))
+        self.likelihood = build_likelihood(np.hstack(values), block_diag(*covariances))
         pairs = [np.tensordot(part.kind.T, _pair_weights(part), 1) for part in parts]
         self.weights = [each / each.sum(axis=(0, 2))[:, np.newaxis] for each in pairs]
 
@@ -190,3 +195,28 @@ class ExcessVariance:
             for variance, weights in zip(variances, self.weights, strict=True)
         ]
         return np.concatenate(means, axis=-1)
+
+
+class CellsLikelihood(Likelihood):
+    """The chance of the counts in the cells of all slices, given their predicted variance."""
+
+    name = "cells"
+    Options = CellOptions
+    parameters = (SKEWNESS,)
+    takes_cosmologies = False
+
+    def __init__(self, statistic: CellProbe, options: CellOptions) -> None:
+        super().__init__(statistic, options)
+        require_sound_mask(self.data, "counts in cells")
+        self.slices = slice_cells(self.data.samples, statistic.cells)
+        self.of_slices = [CellLikelihood(each) for each in self.slices]
+        self.summary = ExcessVariance(self.slices)
+        self.gaussian = self.summary.likelihood
+
+    def compare(self, point: Point, clusters: Clusters) -> Term:
+        """Return ln L of the cells, with the chi-squared and rows of their `ExcessVariance`."""
+        variance, skewness = self.statistic.predict(point, clusters), point.get(SKEWNESS)
+        by_slice = [variance[..., each.samples] for each in self.slices]
+        pairs = zip(self.of_slices, by_slice, strict=True)
+        ln_like = np.sum([likelihood(each, skewness) for likelihood, each in pairs], axis=0)
+        return self.gaussian.term(self.summary.predict(by_slice))._replace(ln_like=ln_like)

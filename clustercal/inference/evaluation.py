@@ -1,0 +1,140 @@
+"""Run the stages on many points at once, and refuse stages and parameters that do not agree."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from clustercal.arrays import FloatArray, IntArray
+from clustercal.cosmology.universe import Cosmologies, Cosmology, UnphysicalCosmologyError
+from clustercal.errors import InputError
+from clustercal.inference.block import Block, Key
+from clustercal.inference.stages import Setup, Stage
+from clustercal.parameters import COSMOLOGY_SECTION
+
+_CHUNK = 64  # points; few enough that the work arrays stay in the processor's cache
+_COSMOLOGY = {(COSMOLOGY_SECTION, name) for name in vars(Cosmology())}
+_PAIR_STATISTICS = ("cells", "line_of_sight", "wtheta", "galaxy_wtheta")
+
+
+@dataclass(eq=False)
+class Evaluator:
+    """Turns points into finished blocks.
+
+    Attributes
+    ----------
+    setups
+        One for each survey.
+    fixed, varied
+        The values of the fixed parameters, and the names of the others in a point's order.
+    run_others
+        Runs one point through a pipeline that has other people's modules beside our `stages`. It
+        returns the block, or None if the point is ruled out.
+    """
+
+    setups: Sequence[Setup]
+    stages: Sequence[Stage]
+    fixed: dict[Key, float]
+    varied: Sequence[Key]
+    run_others: Callable[[FloatArray], Any] | None = None
+
+    @cached_property
+    def _unbatched(self) -> set[Key]:
+        """The varied parameters that some stage cannot take as a column."""
+        scalars = {(x.section, x.name) for stage in self.stages for x in stage.scalar_parameters}
+        return scalars & set(self.varied)
+
+    def _takes_cosmologies(self) -> bool:
+        contexts = [each.model.context for each in self.setups]
+        return all(
+            each.is_emulated and each.surrogates.take_batches and not each.surrogates.bypassed
+            for each in contexts
+        ) and all(each.takes_cosmologies or not each.uses_cosmology for each in self.stages)
+
+    def can_batch(self, cosmologies: bool = False) -> bool:
+        """Say whether every module is ours, and takes columns of the varied parameters.
+
+        With `cosmologies`, the caller too can take a batch in which the cosmology differs.
+        """
+        allowed = _COSMOLOGY if cosmologies and self._takes_cosmologies() else set()
+        return self.run_others is None and self._unbatched <= allowed
+
+    def _possible(self, points: FloatArray) -> IntArray:
+        """Return which points describe a universe, since one that does not would spoil a batch."""
+        values = self.fixed | dict(zip(self.varied, points.T, strict=True))
+        cosmologies = Cosmologies(**{key[1]: values[key] for key in _COSMOLOGY & values.keys()})
+        return np.flatnonzero(np.broadcast_to(cosmologies.is_physical, len(points)))
+
+    def run(self, points: FloatArray) -> Any:
+        """Return the finished block of a point or a batch, or None if it is ruled out."""
+        if self.run_others:
+            return self.run_others(points)
+        columns = points.T[..., np.newaxis] if points.ndim == 2 else points.tolist()
+        block = Block(self.fixed)
+        block.update(zip(self.varied, columns, strict=True))
+        try:
+            for stage in self.stages:
+                stage.run(block)
+        except UnphysicalCosmologyError:
+            return None
+        return block
+
+    def collect(
+        self,
+        points: FloatArray,
+        read: Callable[[Any], list[FloatArray]],
+        blank: list[FloatArray],
+        cosmologies: bool = False,
+    ) -> list[FloatArray]:
+        """Return what `read` takes from each point's block, or `blank` where it is ruled out.
+
+        `cosmologies` is as for `can_batch`.
+        """
+        batched = self.can_batch(cosmologies)
+        varies = batched and self.setups[0].model.context.is_emulated
+        rows = self._possible(points) if varies else np.arange(len(points))
+        results = [np.full((len(points), *each.shape), each) for each in blank]
+        step = _CHUNK if batched else 1
+        for start in range(0, len(rows), step):
+            chunk = rows[start : start + step]
+            if (block := self.run(points[chunk if batched else chunk[0]])) is not None:
+                for result, found in zip(results, read(block), strict=True):
+                    result[chunk] = np.reshape(found, (-1, *result.shape[1:]))
+        return results
+
+
+def check_ranges(stages: Sequence[Stage], given: Mapping[Key, Sequence[float]]) -> None:
+    """Refuse a minimum, start and maximum that are out of order, or beyond the model's limits."""
+    meanings = {
+        (each.section, each.name): each
+        for stage in stages
+        for each in stage.parameters + stage.scalar_parameters
+    }
+    for (section, name), (low, start, high) in given.items():
+        where = f"[{section}] {name}"
+        if not low <= start <= high:
+            raise InputError(
+                f"{where} starts at {start:g}, outside its range of {low:g} to {high:g}. "
+                "Write the three values as: minimum start maximum."
+            )
+        meaning = meanings.get((section, name))
+        if meaning and not meaning.limits[0] <= low <= high <= meaning.limits[1]:
+            least, most = meaning.limits
+            raise InputError(
+                f"{where} reaches {low if low < least else high:g}, but the model takes "
+                f"{least:g} to {most:g}. "
+                f"For example: {name} = {meaning.usual}"
+            )
+
+
+def refuse_double_counting(likelihoods: Collection[str]) -> None:
+    """Refuse likelihoods that measure the same thing, since their covariance is taken as zero."""
+    if len(fitted := [each for each in _PAIR_STATISTICS if each in likelihoods]) > 1:
+        raise InputError(
+            f"The likelihoods {' and '.join(fitted)} measure the same pairs of clusters, so "
+            "together they would count them twice. Keep one."
+        )
+    if "lensing" in likelihoods and "profiles" in likelihoods:
+        raise InputError("Lensing masses and profiles measure the same shear. Keep one.")

@@ -1,0 +1,79 @@
+"""The likelihoods of weak lensing: of a table of mean masses, and of stacked profiles."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from clustercal.errors import InputError
+from clustercal.parts import option
+from clustercal.statistics.lensing.masses import LensingMassProbe
+from clustercal.statistics.lensing.profiles import ProfileOptions, ProfileProbe
+from clustercal.statistics.likelihood import Likelihood, build_likelihood
+
+log = logging.getLogger("clustercal")
+
+# Relative. One catalogue's greatest richness agrees this well, however a table has rounded it.
+_SAME_RICHNESS = 1e-4
+
+
+@dataclass(frozen=True)
+class LensingOptions:
+    """The section [lensing_like]."""
+
+    catalogue: str = option(
+        "",
+        "A word that the data vector's origin or config must hold, unless both it and the table "
+        "record their catalogue's richest cluster",
+    )
+
+
+class LensingMassLikelihood(Likelihood):
+    """A Gaussian in log10 of the mean masses of ``[clustercal] lensing_file``."""
+
+    name = "lensing"
+    Options = LensingOptions
+
+    def __init__(self, statistic: LensingMassProbe, options: LensingOptions) -> None:
+        super().__init__(statistic, options)
+        table, richest = statistic.table, self.data.survey.richest
+        # Richness means something else in each catalogue, and nothing in a fit would show it.
+        if table.richest and richest:
+            if abs(richest / table.richest - 1) > _SAME_RICHNESS:
+                raise InputError(
+                    "The table of lensing masses is for the catalogue whose richest cluster has "
+                    f"{table.richest:g}, but the data vector's has {richest:g}. Set [clustercal] "
+                    "lensing_file to a table for your own catalogue. If yours is a part of the "
+                    "same one, remove the column catalogue_richest."
+                )
+        elif options.catalogue.lower() not in f"{self.data.origin}\n{self.data.config}".lower():
+            raise InputError(
+                f"The table of lensing masses is meant for the catalogue {options.catalogue}, "
+                "which the data vector's origin and config do not name. Set [clustercal] "
+                "lensing_file to a table for your own catalogue, and [lensing_like] catalogue to "
+                "a word of its name or to nothing."
+            )
+        self.needs = {"lensing_mass": len(table.log10_mass)}
+        self.gaussian = build_likelihood(table.log10_mass, table.covariance)
+
+
+class ProfileLikelihood(Likelihood):
+    """A Gaussian in DeltaSigma, within the cuts."""
+
+    name = "profiles"
+    Options = ProfileOptions
+
+    def __init__(self, statistic: ProfileProbe, options: ProfileOptions) -> None:
+        super().__init__(statistic, options)
+        if options.r_min < ProfileOptions.r_min or options.r_max > ProfileOptions.r_max:
+            log.warning(
+                "Caution: [profiles_like] asks for radii beyond %g to %g physical Mpc, where the "
+                "model is not validated.",
+                ProfileOptions.r_min,
+                ProfileOptions.r_max,
+            )
+        self.needs = {"stacks": len(statistic.rows.stacks)}
+        self.keep = keep = statistic.kept.astype(bool)
+        self.gaussian = build_likelihood(
+            statistic.rows.delta_sigma[keep], statistic.covariance[np.ix_(keep, keep)]
+        )

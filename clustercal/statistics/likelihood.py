@@ -1,0 +1,297 @@
+"""How a statistic is compared with its data: what all likelihoods share, and the table of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from importlib import import_module
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from scipy.linalg import cholesky, solve_triangular
+from scipy.linalg.blas import dtrmm
+
+from clustercal.arrays import BoolArray, FloatArray, hartlap_factor, is_positive_definite
+from clustercal.data import DataSet
+from clustercal.errors import InputError, choose
+from clustercal.parameters import Parameter
+from clustercal.parts import Point
+from clustercal.plugins import Checked
+from clustercal.selection.population import Clusters
+from clustercal.statistics.base import statistic_class
+
+# Each statistic's likelihood within this package, which is imported on first use.
+LIKELIHOODS = {
+    "line_of_sight": "xi_rp_pi.likelihood:LineOfSightLikelihood",
+    "wtheta": "wtheta.likelihood:WthetaLikelihood",
+    "galaxy_wtheta": "wtheta.likelihood:GalaxyWthetaLikelihood",
+    "counts": "counts.prediction:CountsLikelihood",
+    "cells": "cells.likelihood:CellsLikelihood",
+    "lensing": "lensing.likelihood:LensingMassLikelihood",
+    "profiles": "lensing.likelihood:ProfileLikelihood",
+}
+# A bin's edge may pass a cut by this factor, since people type edges to two or three figures.
+EDGE_TOLERANCE = 1.01
+
+
+class Term(NamedTuple):
+    """One term of ln L, with the rows that it compares.
+
+    `inverse_covariance` is a function, since only a Fisher matrix or a report asks for it.
+    """
+
+    ln_like: FloatArray
+    chi2: FloatArray
+    theory: FloatArray
+    data: FloatArray
+    inverse_covariance: Callable[[], FloatArray]
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """A Gaussian or, where `exponent` is set, a multivariate t distribution.
+
+    `whitening` turns residuals into unit normals, with Hartlap's factor if the covariance was
+    estimated; `t_scale` undoes that factor for the t distribution, which takes its place.
+    """
+
+    data: FloatArray
+    whitening: FloatArray
+    exponent: float = 0.0
+    t_scale: float = 1.0
+
+    @cached_property
+    def inverse_covariance(self) -> FloatArray:
+        """The unbiased estimate of the inverse covariance."""
+        return self.whitening @ self.whitening.T
+
+    def chi2(self, theory: FloatArray) -> FloatArray:
+        """Return chi-squared over the last axis."""
+        residual = theory - self.data
+        if residual.ndim == 2 and residual.size:
+            # The matrix is triangular, which halves the work of a batch.
+            residual = dtrmm(1.0, self.whitening, residual.T, trans_a=True).T
+        else:
+            residual = residual @ self.whitening
+        return np.vecdot(residual, residual)
+
+    def log_likelihood(self, chi2: FloatArray) -> FloatArray:
+        """Return ln L, up to a constant."""
+        if self.exponent:
+            return -self.exponent / 2 * np.log1p(chi2 / self.t_scale)
+        return -chi2 / 2
+
+    def term(self, theory: FloatArray) -> Term:
+        """Compare a prediction with the data."""
+        chi2 = self.chi2(theory)
+        ln_like = self.log_likelihood(chi2)
+        return Term(ln_like, chi2, theory, self.data, lambda: self.inverse_covariance)
+
+
+def percival_exponent(patches: int, size: int, fitted: int) -> float:
+    """Return m of Percival et al. (2022), for `fitted` parameters.
+
+    With it, credible intervals have the coverage of confidence intervals.
+    """
+    b = (patches - size - 2) / ((patches - size - 1) * (patches - size - 4))
+    return fitted + 2 + (patches - 1 + b * (size - fitted)) / (1 + b * (size - fitted))
+
+
+def build_likelihood(
+    data: FloatArray,
+    covariance: FloatArray,
+    patches: int = 0,
+    correction: str = "hartlap",
+    fitted: int = 0,
+) -> Gaussian:
+    """Return the likelihood with one correction for a covariance from `patches` patches.
+
+    Notes
+    -----
+    Sellentin & Heavens (2016) have L proportional to (1 + chi2 / (N - 1))^(-N / 2). Percival et
+    al. (2022) replace the exponent's N by m. With no patches the covariance is taken as exact.
+    """
+    size = len(data)
+    whitening = solve_triangular(cholesky(covariance), np.eye(size))
+    if not patches or correction == "none":
+        return Gaussian(data, whitening)
+    if patches <= size + 4:
+        raise InputError(
+            f"A covariance from {patches} patches cannot be inverted for {size} data points. "
+            "Measure with more patches or with [covariance] method = analytic, or cut scales or "
+            "pairs."
+        )
+    factor = hartlap_factor(patches, size)
+    exponents = {"sellentin": patches, "percival": percival_exponent(patches, size, fitted)}
+    return Gaussian(
+        data, whitening * np.sqrt(factor), exponents.get(correction, 0.0), factor * (patches - 1)
+    )
+
+
+def with_heavy_tails(residual: FloatArray, width: float) -> FloatArray:
+    """Shrink large residuals, so that a Gaussian of this `width` in them is Student's t.
+
+    That suits a calibration that is usually good, but may be wholly wrong. With two degrees of
+    freedom, -2 ln L = 3 ln(1 + x^2 / 2), where x is the residual over a scale. A scale of
+    sqrt(3 / 2) widths keeps the Gaussian's core.
+    """
+    return np.sign(residual) * width * np.sqrt(3 * np.log1p((residual / width) ** 2 / 3))
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A measurement of one parameter, such as the size of the photo-z errors, as a term of ln L.
+
+    Attributes
+    ----------
+    mean, width
+        Of a Gaussian in the parameter or, if `in_log`, in its natural logarithm.
+    heavy_tails
+        Whether the measurement may be wholly wrong, so that Student's t replaces the Gaussian.
+    """
+
+    parameter: Parameter
+    mean: float
+    width: float
+    in_log: bool = False
+    heavy_tails: bool = False
+
+    @cached_property
+    def _gaussian(self) -> Gaussian:
+        return build_likelihood(np.array([self.mean]), np.array([[self.width**2]]))
+
+    def term(self, point: Point) -> Term:
+        """Compare a point's value with the measurement."""
+        value = np.atleast_1d(point.get(self.parameter))
+        if self.in_log:
+            value = np.log(np.maximum(value, 1e-10))  # A range may start at 0.
+        if self.heavy_tails:
+            value = self.mean + with_heavy_tails(value - self.mean, self.width)
+        return self._gaussian.term(value)
+
+
+class Likelihood:
+    """The cuts of one statistic, and the probability of the rows that they leave.
+
+    A subclass sets `gaussian`, or else replaces `compare`. Its `Options` hold the cuts, and any of
+    the statistic's own options that a fit may set.
+
+    Attributes
+    ----------
+    parameters
+        Those that it reads, beside the statistic's own.
+    needs
+        The fields of `Clusters` that the prediction reads, each with its length.
+    keep
+        Which of the data's rows pass the cuts, if there are any.
+    rows
+        The fitted rows with their covariance, for reports on a statistic of pairs.
+    marginalised
+        How many degrees of freedom the covariance itself marginalises over.
+    takes_cosmologies
+        Whether the points of a batch may differ in their cosmology.
+    calibrations
+        Further terms of ln L, by name.
+    amplitude_prior
+        A term of the log prior, as a function of the fitted prediction.
+    """
+
+    name: str
+    Options: ClassVar[type]
+    parameters: tuple[Parameter, ...] = ()
+    gaussian: Gaussian
+    keep: BoolArray | None = None
+    rows: Any = None
+    marginalised = 0.0
+    takes_cosmologies = True
+    amplitude_prior: Callable[[FloatArray], FloatArray] | None = None
+
+    def __init__(self, statistic: Any, options: Any) -> None:
+        self.statistic, self.options, self.data = statistic, options, statistic.data
+        self.needs = {"bias": len(self.data.samples)}
+        self.calibrations: dict[str, Calibration] = {}
+
+    @classmethod
+    def options_for(cls, data: DataSet) -> type:
+        """Return `Options`, with any that depend on the data's samples."""
+        return cls.Options
+
+    @classmethod
+    def all_parameters(cls) -> tuple[Parameter, ...]:
+        """Return its `parameters` and the statistic's, less any that depend on the data."""
+        return (*cls.parameters, *statistic_class(cls.name).parameters)
+
+    @classmethod
+    def physics(cls, options: Any) -> Any:
+        """Return those of the options that belong to the statistic's prediction."""
+        return recast(options, statistic_class(cls.name).Options)
+
+    def calibrate(self, name: str, calibration: Calibration) -> None:
+        """Add a calibration, if its parameter is varied."""
+        low, high = self.statistic.context.range_of(calibration.parameter)
+        if high > low:
+            self.calibrations[name] = calibration
+
+    def fitted(self, values: FloatArray) -> FloatArray:
+        """Turn all of the statistic's rows, on the last axis, into those that are fitted."""
+        return values if self.keep is None else values.compress(self.keep, -1)
+
+    def compare(self, point: Point, clusters: Clusters) -> Term:
+        """Compare the prediction at a point with the data."""
+        return self.gaussian.term(self.fitted(self.statistic.predict(point, clusters)))
+
+
+class OwnLikelihood(Likelihood):
+    """A Gaussian in a user's statistic, which holds its `observed` rows and their `covariance`.
+
+    Its `predict` is given one point at a time, with all that the population says of the clusters.
+    """
+
+    def __init__(self, statistic: Any, options: Any) -> None:
+        super().__init__(statistic, options)
+        kind = type(statistic)
+        self.name = (getattr(kind, "name", "") or kind.__name__).lower()
+        observed, covariance = (
+            np.asarray(getattr(statistic, each, np.nan), dtype=float)
+            for each in ("observed", "covariance")
+        )
+        fits = observed.ndim == 1 and observed.size and covariance.shape == 2 * observed.shape
+        finite = np.isfinite(observed).all() and np.isfinite(covariance).all()
+        if not (fits and finite and is_positive_definite(covariance)):
+            raise InputError(
+                f"{kind.__name__} must set `observed` to a vector of finite numbers, and "
+                "`covariance` to a symmetric, positive definite matrix of that size. Their shapes "
+                f"are {observed.shape} and {covariance.shape}. Mend its __init__."
+            )
+        self.gaussian = build_likelihood(observed, covariance)
+        self.predict = Checked(statistic.predict, "a value for each observed row")
+        self.population = statistic.population
+        self.parameters = self.population.parameters if self.population else ()
+
+    def compare(self, point: Point, clusters: Clusters) -> Term:
+        """Compare the prediction at a point, or at each of a batch, with the data."""
+        if not point.is_batch and clusters.bias.ndim == 1:
+            return self.gaussian.term(self._predict_one(point, clusters.bias))
+        size = max(map(np.size, [clusters.bias[..., 0], *point.values.values()]))
+        columns = {key: np.broadcast_to(x, (size, 1))[:, 0] for key, x in point.values.items()}
+        theory = [
+            self._predict_one(
+                point._replace(values={k: float(x[i]) for k, x in columns.items()}), bias
+            )
+            for i, bias in enumerate(np.broadcast_to(clusters.bias, (size, self.needs["bias"])))
+        ]
+        return self.gaussian.term(np.array(theory))
+
+    def _predict_one(self, point: Point, bias: FloatArray) -> FloatArray:
+        clusters = self.population.clusters(point) if self.population else Clusters(bias)
+        return self.predict(self.gaussian.data.shape, point, replace(clusters, bias=bias))
+
+
+def likelihood_class(name: str) -> type[Likelihood]:
+    """Return the class of one of the `LIKELIHOODS`."""
+    module, _, attribute = choose(LIKELIHOODS, name, "The statistic").partition(":")
+    return getattr(import_module(f"clustercal.statistics.{module}"), attribute)
+
+
+def recast(options: Any, kind: type) -> Any:
+    """Return the dataclass `kind`, with the values of any `options` of the same names."""
+    return kind(**{x.name: vars(options)[x.name] for x in fields(kind) if x.name in vars(options)})
