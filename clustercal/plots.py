@@ -22,16 +22,16 @@ import numpy as np
 from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.report import (
-    fit_figures,
     mass_figures,
     posterior_figures,
-    probe_figures,
     survey_figures,
 )
 from clustercal.report.comparison import same_data
 from clustercal.report.footprint import footprint_plot
 from clustercal.report.page import Plot
 from clustercal.report.results import Result, load_results
+from clustercal.report.statistic_figures import fit_figures
+from clustercal.statistics.wtheta import figures as wtheta_figures
 
 Chains = Result | str | Path | Sequence[Result] | Sequence[str | Path]
 
@@ -66,6 +66,12 @@ def _pick(results: Sequence[Result], plots: Sequence[Plot], name: str, needs: st
         f" {x.label} has not converged: {x.chain.problem}." for x in results if x.chain.problem
     ]
     raise InputError(f"The figure {name} needs {needs}.{''.join(problems)}")
+
+
+def _of_fit(chains: Chains, name: str, needs: str) -> Plot:
+    results = _surveys(chains)[:1]
+    plots = [plot for section in fit_figures(results).values() for plot in section]
+    return _pick(results, plots, name, f"a converged fit {needs}")
 
 
 def mass_richness(chains: Chains) -> Plot:
@@ -115,15 +121,13 @@ def trace(chains: Chains) -> Plot:
 def line_of_sight(chains: Chains, pairs: str = "clusters") -> Plot:
     """Draw xi(R, pi) with its core, wings and mask term. `pairs` may be cross or galaxies too."""
     name = "line_of_sight" + f"_{pairs}" * (pairs != "clusters")
-    results = _surveys(chains)[:1]
-    plots = fit_figures.line_of_sight_plot(results[0], 1)
-    return _pick(results, plots, name, "a converged fit of xi(R, pi) of those pairs")
+    return _of_fit(chains, name, "of xi(R, pi) of those pairs")
 
 
 def galaxy_wtheta(chains: Chains) -> Plot:
     """Draw the angular correlations of the galaxies, and what the fit predicts for them."""
     results = _surveys(chains)[:1]
-    plots = fit_figures.galaxy_wtheta_plot(results[0], 1)
+    plots = wtheta_figures.galaxy_wtheta_plot(results[0], 1)
     return _pick(results, plots, "galaxy_wtheta", "a converged fit with galaxies")
 
 
@@ -131,49 +135,44 @@ def wtheta(chains: Chains, slices: int | Sequence[int] = 1) -> Plot:
     """Draw w(theta) and the best fits, in one redshift slice or between two, counted from 1."""
     results = _surveys(chains)
     name = "wtheta" + "".join(f"_z{each}" for each in np.unique(slices))
-    plots = fit_figures.wtheta_plots(results, _with_first_data(results))
+    plots = wtheta_figures.wtheta_plots(results, _with_first_data(results))
     return _pick(results, plots, name, "w(theta) in those slices")
 
 
 def correlation_matrix(chains: Chains) -> Plot:
     """Draw the correlation matrix of w(theta)."""
     results = _surveys(chains)[:1]
-    return _pick(results, [fit_figures.correlation_plot(results)], "correlation_matrix", "w(theta)")
+    return _pick(
+        results, [wtheta_figures.correlation_plot(results)], "correlation_matrix", "w(theta)"
+    )
 
 
 def between_slices(chains: Chains) -> Plot:
     """Draw w(theta) between redshift slices, and what the fit predicts for it."""
     results = _surveys(chains)[:1]
     rows, data = results[0].between_slices, results[0].posterior.data
-    plots = [fit_figures.between_slices_plot(rows, data)] if rows else []
+    plots = [wtheta_figures.between_slices_plot(rows, data)] if rows else []
     return _pick(results, plots, "between_slices", "two redshift slices")
-
-
-def _of_likelihood(chains: Chains, name: str, module: str) -> Plot:
-    results = _surveys(chains)[:1]
-    return _pick(
-        results, probe_figures.likelihood_plots(results), name, f"a converged fit with {module}"
-    )
 
 
 def counts(chains: Chains) -> Plot:
     """Draw the number of clusters in each sample, and the best fit."""
-    return _of_likelihood(chains, "counts", "counts_like")
+    return _of_fit(chains, "counts", "with counts_like")
 
 
 def lensing_masses(chains: Chains) -> Plot:
     """Draw the mean masses from lensing, in Msun/h, and the best fit."""
-    return _of_likelihood(chains, "lensing_masses", "lensing_like")
+    return _of_fit(chains, "lensing_masses", "with lensing_like")
 
 
 def lensing_profiles(chains: Chains) -> Plot:
     """Draw DeltaSigma in Msun / pc^2 against radius in Mpc, and the best fit."""
-    return _of_likelihood(chains, "lensing_profiles", "profiles_like")
+    return _of_fit(chains, "lensing_profiles", "with profiles_like")
 
 
 def likelihood(chains: Chains, number: int = 1) -> Plot:
     """Draw the data and best fit of one of your own likelihoods, counted from 1."""
-    return _of_likelihood(chains, f"likelihood_{number}", "a Gaussian likelihood of your own")
+    return _of_fit(chains, f"likelihood_{number}", "with a Gaussian likelihood of your own")
 
 
 def _of_data(chains: Chains, draw: Callable[[DataSet], list[Plot]], name: str, needs: str) -> Plot:

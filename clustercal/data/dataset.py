@@ -111,7 +111,7 @@ class DataSet:
         """Return the record in a field, or refuse a data set that lacks it."""
         what, cure, *_ = STORAGE[name]
         if (statistic := getattr(self, name)) is None:
-            if self.blind and name in ("cells", "lensing_masses", "galaxy_wtheta"):
+            if self.blind and not STORAGE[name].when_blind:
                 cure = "They cannot be blinded. Measure again without [blinding]"
             raise InputError(
                 f"The data vector has no {what}. {cure}, or use a pipeline that does not fit it."

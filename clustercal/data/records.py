@@ -2,7 +2,8 @@
 
 A field may be a number, a boolean, text, an array of any shape, a tuple of numbers or texts, a
 dictionary of them, another such dataclass or a tuple of those. Any may be ``| None = None``.
-A tuple of dataclasses needs the default ``()``.
+A tuple of dataclasses needs the default ``()``. A field that has been renamed gives the name that
+files know as ``metadata={"column": NAME}``.
 """
 
 import json
@@ -61,14 +62,14 @@ def table(name: str, columns: dict[str, Any]) -> fits.BinTableHDU:
     return hdu
 
 
-def _saved_fields(kind: type, skip: Collection[str]) -> list[tuple[str, Any, type | None]]:
-    """Return each field's name, its type less ``| None``, and the dataclass that it holds."""
+def _saved_fields(kind: type, skip: Collection[str]) -> list[tuple[str, str, Any, type | None]]:
+    """Return each field's name and column, its type less ``| None``, and any dataclass in it."""
     hints, found = get_type_hints(kind), []
-    for name in (each.name for each in fields(kind) if each.name not in skip):
-        hint = hints[name]
+    for each in (x for x in fields(kind) if x.name not in skip):
+        hint, column = hints[each.name], each.metadata.get("column", each.name.upper())
         hint = get_args(hint)[0] if get_origin(hint) in (Union, UnionType) else hint
         inner: Any = get_args(hint)[0] if get_origin(hint) is tuple else hint
-        found.append((name, hint, inner if is_dataclass(inner) else None))
+        found.append((each.name, column, hint, inner if is_dataclass(inner) else None))
     return found  # type: ignore[return-value]
 
 
@@ -81,8 +82,8 @@ def record_tables(
     ``<name>_`` by default. Where there are several records, its column counts each one's rows.
     """
     columns, nested, prefix = [], [], f"{name}_" if prefix is None else prefix
-    for field, _, inner in _saved_fields(type(records[0]), skip) if records else ():
-        values, label = [getattr(record, field) for record in records], field.upper()
+    for field, label, _, inner in _saved_fields(type(records[0]), skip) if records else ():
+        values = [getattr(record, field) for record in records]
         if inner is None:
             columns += _columns(label, values)
             continue
@@ -122,8 +123,7 @@ def read_fields(
     rows, labels = (hdus[name].data, hdus[name].columns.names) if name in hdus else ([{}], [])
     records: list[dict[str, Any]] = [{} for _ in rows]
     prefix = f"{name}_" if prefix is None else prefix
-    for field, hint, inner in _saved_fields(kind, skip):
-        label = field.upper()
+    for field, label, hint, inner in _saved_fields(kind, skip):
         held = list(read_records(hdus, prefix + label, inner)) if inner else []
         for record, row in zip(records, rows, strict=True):
             if inner and (count := row[label] if label in labels else len(held)):

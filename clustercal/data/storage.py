@@ -4,7 +4,7 @@ Each folder of `clustercal.statistics` gives a `Storage` for its fields of `Data
 and writers loop over those.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -59,6 +59,9 @@ class Storage(NamedTuple):
         Whether the points are a SACC file's only copy of its values.
     check
         Refuses a record that would give a fit no meaning. Its text starts the message.
+    when_blind
+        For each class in the record, the fields that say nothing of a blinding shift, and those
+        that `Statistic.blind` replaces. With none, a blind data set withholds the record.
     fits_fields, to_fits, from_fits
         The fields that have a FITS layout of their own, with their writer and reader. Any other
         field is saved by `records.py`.
@@ -70,6 +73,7 @@ class Storage(NamedTuple):
     from_sacc: Callable[["DataSet", Edit], "DataSet"]
     is_editable: bool = True
     check: Callable[["DataSet", str], None] = lambda *_: None
+    when_blind: Mapping[type, tuple[str, str]] = {}
     fits_fields: tuple[str, ...] = ()
     to_fits: Callable[["DataSet"], list[Any]] = lambda _: []
     from_fits: Callable[["HDUList"], dict[str, Any]] = lambda _: {}

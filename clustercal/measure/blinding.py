@@ -6,70 +6,71 @@ then depends on the shift follows from the shifted statistics alone.
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy  # loads scipy.linalg, which is slow to import, on first use
+from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
-from clustercal.arrays import BoolArray, FloatArray, IntArray
-from clustercal.data import Correlations, DataSet
+from clustercal.arrays import FloatArray, IntArray
+from clustercal.data import DataSet, Survey
+from clustercal.data.dataset import STORAGE
+from clustercal.data.samples import Galaxies
 from clustercal.errors import InputError
-from clustercal.measure.separation_covariance import _as_fitted
-from clustercal.measure.withholding import check_blindable, rounded, without_clues
-from clustercal.model import Model
 from clustercal.optimise import least_squares
 from clustercal.parameters import (
     ALPHA,
     BETA,
     BOOST,
-    CENTRE_VELOCITY,
-    CONCENTRATION,
-    DEPTH,
     LN_A,
     OMEGA_M,
-    PHOTOZ_PULL,
     PHOTOZ_SCALE,
     RICHNESS_MASS,
     SIGMA_8,
-    SMALL_SCALE_ERROR,
-    TIDAL,
     Parameter,
-    galaxy_bias,
 )
-from clustercal.statistics.wtheta import join_rows, with_rows
-from clustercal.statistics.wtheta.prediction import validated_rows
-from clustercal.statistics.xi_rp_pi import LineOfSight
+from clustercal.statistics.base import all_statistics
 
 # The least and greatest size of the shift in ln(mass), and the greatest in ln(S_8) and ln(Omega_m).
 MASS_SHIFT = (0.3, 0.55)
 S_8_SHIFT, OMEGA_M_SHIFT = 0.06, 0.1
 # Loose priors for the reference, which need only come near the data: (centre, width).
-_RELATION = {LN_A: (33.5, 1.0), ALPHA: (1.2, 0.3), BETA: (0.0, 1.5)}
-_LN_RICHNESS, _MASS_SLOPE, _Z_SLOPE, _ = RICHNESS_MASS
-_FORWARD = {_LN_RICHNESS: (4.2, 1.0), _MASS_SLOPE: (0.8, 0.15), _Z_SLOPE: (0.0, 1.5)}
-_ANGULAR = _RELATION | {BOOST: (0.1, 0.3)}
-_ALONG_THE_LINE_OF_SIGHT = _ANGULAR | {
-    DEPTH: (180.0, 60.0),
-    TIDAL: (0.0, 0.5),
-    CENTRE_VELOCITY: (300.0, 200.0),
-    SMALL_SCALE_ERROR: (0.0, 0.2),
-    PHOTOZ_PULL: (0.15, 0.2),
-    PHOTOZ_SCALE: (1.0, 0.15),
-}
-_RANGES = {PHOTOZ_SCALE.key: (0.5, 2.0)}
-_GALAXY_BIAS = (1.8, 1.0)
+RELATION_PRIORS = {LN_A: (33.5, 1.0), ALPHA: (1.2, 0.3), BETA: (0.0, 1.5)}
+LN_RICHNESS, MASS_SLOPE, Z_SLOPE, _ = RICHNESS_MASS
+CLUSTERING_PRIORS = RELATION_PRIORS | {BOOST: (0.1, 0.3)}
+REFERENCE_RANGES = {PHOTOZ_SCALE.key: (0.5, 2.0)}
 # The share of its prediction by which the reference may miss a row, besides the row's own error.
-_MODEL_ERROR = 0.1
+MODEL_ERROR = 0.1
 # A row that expects fewer pairs than this may well hold none.
-_FEW_PAIRS = 5.0
-_MIXED_AT_ONCE = 100
+FEW_PAIRS = 5.0
+_MIXED_AT_ONCE = 100  # Sparse rows. The cost of a rotation grows as the cube of this.
 
 Values = dict[str, Any]
 Predict = Callable[[Values], FloatArray]
 Priors = Mapping[Parameter, tuple[float, float]]
+
+# For each record, the fields that say nothing of the shift, and those that blinding replaces.
+# Add a field to the first only if it depends on neither the clustering, the masses nor the counts.
+# A field that is not listed cannot be blinded. Each statistic lists its own in its `Storage`.
+FIELDS: dict[type, tuple[str, str]] = {
+    DataSet: (
+        "config proxy",
+        "samples survey shot_noise origin truth blind blind_tag galaxies cross_covariance "
+        + " ".join(STORAGE),
+    ),
+    Galaxies: (
+        "slice_index count mean_z window area overlap mean_weight edge_from_catalogue",
+        "noise",
+    ),
+    Survey: (
+        "split patches notes trends richest edge_from_clusters completeness richness_step z_step "
+        "columns incomplete",
+        "area area_error slice_areas area_curve dropped abundances delta sz_delta maps",
+    ),
+    **{kind: names for each in STORAGE.values() for kind, names in each.when_blind.items()},
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,8 +102,31 @@ class Shift:
         moved = values | {OMEGA_M.key: self.omega_m, SIGMA_8.key: self.sigma_8}
         if LN_A.key in values:
             return moved | {LN_A.key: values[LN_A.key] + self.ln_mass}
-        lower = values[_MASS_SLOPE.key] * self.ln_mass
-        return moved | {_LN_RICHNESS.key: values[_LN_RICHNESS.key] - lower}
+        lower = values[MASS_SLOPE.key] * self.ln_mass
+        return moved | {LN_RICHNESS.key: values[LN_RICHNESS.key] - lower}
+
+
+@dataclass(frozen=True, repr=False)
+class Blinder:
+    """What a statistic needs to blind itself: the `true` data set, the shift and random numbers."""
+
+    true: DataSet
+    shift: Shift
+    rng: np.random.Generator
+
+    def predictions(
+        self,
+        reference: "Reference",
+        measured: FloatArray,
+        error: FloatArray,
+        model_error: float = MODEL_ERROR,
+    ) -> tuple[FloatArray, FloatArray]:
+        """Return the model at a rough fit to `measured`, and at that fit once it is shifted."""
+        predict, priors = reference
+        usual = predict({each.key: centre for each, (centre, _) in priors.items()})
+        error = np.hypot(error, model_error * usual)
+        best = _best_fit(lambda values: (predict(values) - measured) / error, priors)
+        return predict(best), predict(self.shift.applied(best))
 
 
 def phrase_tag(phrase: str) -> str:
@@ -127,92 +151,68 @@ def blind(data: DataSet, phrase: str) -> DataSet:
     """
     check_blindable(data)
     shift = Shift.of(phrase)
-    rng = np.random.default_rng(shift.seed)
+    blinder = Blinder(data, shift, np.random.default_rng(shift.seed))
+    hidden = _without_clues(data, phrase)
     with threadpool_limits(1, "blas"):
-        hidden = replace(without_clues(data, _counts(data, shift)), blind_tag=phrase_tag(phrase))
-        if data.wtheta is not None:
-            rows = _angles(data, hidden, shift, rng)
-            hidden = with_rows(hidden, rows, np.arange(len(rows.w)) < len(data.wtheta.w))
-        if data.line_of_sight is not None:
-            hidden = replace(hidden, line_of_sight=_separations(data, hidden, shift, rng))
-        if (profiles := data.profiles) is not None:
-            priors = _RELATION | {CONCENTRATION: (1.0, 0.2)}
-            predict = partial(Model(data).predict, statistic="profiles")
-            values = profiles.delta_sigma
-            before, after = _predictions(predict, values, profiles.error, priors, shift)
-            hidden = replace(
-                hidden, profiles=replace(profiles, delta_sigma=values + after - before)
-            )
+        for statistic in sorted(all_statistics(), key=lambda each: not each.is_blinded_first):
+            hidden = statistic.blind(hidden, blinder)
     return hidden
 
 
 def with_true_chi2(hidden: DataSet, true: DataSet) -> DataSet:
-    """Scale the blind clustering's residuals, so that a fit's chi2 is as likely as in truth.
-
-    Notes
-    -----
-    Both data sets have their covariances. These differ in more than a factor on each row, and so
-    does the merging of sparse rows. Since ln(chi2 / n) has the variance 2 / n for n rows,
-    sqrt(n) ln(chi2 / n) is kept. Residuals are taken from the best fit, which therefore stays.
-    """
-
-    def rescaled(statistic: str, pairs: _Pairs) -> tuple[FloatArray, FloatArray]:
-        _, chi2, n = _goodness_of_fit(true, statistic)
-        best, blind_chi2, blind_n = _goodness_of_fit(hidden, statistic)
-        wanted = blind_n * (chi2 / n) ** np.sqrt(n / blind_n)
-        value = best + (pairs.value - best) * np.sqrt(wanted / blind_chi2)
-        return value, pairs.weighted(hidden, value)
-
+    """Give a fit of the blind data a chi2 as likely as in truth. Both have their covariances."""
     with threadpool_limits(1, "blas"):
-        if (rows := hidden.wtheta) and _fitted_angles(hidden).any() and _fitted_angles(true).any():
-            w, pairs = rescaled("wtheta", _Pairs.angular(rows))
-            hidden = replace(hidden, wtheta=replace(rows, w=w, pairs=pairs))
-        if measured := hidden.line_of_sight:
-            xi, pairs = rescaled("line_of_sight", _Pairs.spatial(measured))
-            moved = replace(measured.rows, xi=xi, pairs=pairs)
-            hidden = replace(hidden, line_of_sight=replace(measured, rows=moved))
+        for statistic in all_statistics():
+            hidden = statistic.match_chi2(hidden, true)
     return hidden
 
 
-def _fitted_angles(data: DataSet) -> BoolArray:
-    rows = data.require("wtheta")
-    return rows.usable & validated_rows(data.samples, rows)
+class Reference(NamedTuple):
+    """A model of a statistic that is free enough to leave only noise, and its loose priors."""
+
+    predict: Predict
+    priors: Priors
 
 
-def _goodness_of_fit(data: DataSet, statistic: str) -> tuple[FloatArray, float, int]:
-    """Return the reference's best fit with the full covariance, its chi2, and the rows fitted."""
+class FittedRows(NamedTuple):
+    """A statistic's `values`, how a fit cuts or merges them, and the covariance that results."""
+
+    reference: Reference
+    values: FloatArray
     fitted: Callable[[FloatArray], FloatArray]
-    if statistic == "wtheta":
-        rows, used = data.require("wtheta"), np.flatnonzero(_fitted_angles(data))
-        measured, covariance = rows.w, rows.covariance[np.ix_(used, used)]
-        fitted = partial(np.take, indices=used, axis=-1)
-    else:
-        fitted, covariance, mask = _as_fitted(data)
-        measured, covariance = data.require(statistic).rows.xi, covariance + mask
-    predict, priors = _reference(data, statistic)
-    root = np.linalg.cholesky(covariance)
+    covariance: FloatArray
 
-    def pulls(values: Values) -> FloatArray:
-        misfit = fitted(predict(values) - measured)
-        return scipy.linalg.solve_triangular(root, misfit.T, lower=True).T
+    def best_fit(self) -> tuple[FloatArray, float]:
+        """Return the reference's best fit, in all rows, and its chi2."""
+        predict, root = self.reference.predict, np.linalg.cholesky(self.covariance)
 
-    best = _best_fit(pulls, priors)
-    return predict(best), float(np.sum(pulls(best) ** 2)), len(root)
+        def pulls(values: Values) -> FloatArray:
+            misfit = self.fitted(predict(values) - self.values)
+            return scipy.linalg.solve_triangular(root, misfit.T, lower=True).T
+
+        best = _best_fit(pulls, self.reference.priors)
+        return predict(best), float(np.sum(pulls(best) ** 2))
 
 
-def _reference(data: DataSet, statistic: str) -> tuple[Predict, Priors]:
-    """Return a model of the clustering that is free enough to leave only noise, and its priors."""
-    if statistic == "wtheta":
-        return Model(data).predict, _ANGULAR
-    biases = {galaxy_bias(each.name): _GALAXY_BIAS for each in data.galaxies}
-    predict = partial(Model(data, ranges=_RANGES).predict, statistic=statistic)
-    return predict, _ALONG_THE_LINE_OF_SIGHT | biases
+def with_matched_chi2(hidden: FittedRows, true: FittedRows) -> FloatArray:
+    """Return the blind values with their residuals scaled, so that chi2 is as likely as in truth.
+
+    Notes
+    -----
+    The two covariances differ in more than a factor on each row, and so does the merging of sparse
+    rows. Since ln(chi2 / n) has the variance 2 / n for n rows, sqrt(n) ln(chi2 / n) is kept.
+    Residuals are taken from the best fit, which therefore stays.
+    """
+    (_, chi2), (best, blind_chi2) = true.best_fit(), hidden.best_fit()
+    n, blind_n = len(true.covariance), len(hidden.covariance)
+    wanted = blind_n * (chi2 / n) ** np.sqrt(n / blind_n)
+    return best + (hidden.values - best) * np.sqrt(wanted / blind_chi2)
 
 
 def _best_fit(pulls: Predict, priors: Priors) -> Values:
     """Return the parameters that minimise the sum of the squared `pulls`, with Gaussian priors."""
     keys, (centre, width) = [each.key for each in priors], np.transpose(list(priors.values()))
-    lower, upper = np.transpose([_RANGES.get(each.key, each.limits) for each in priors])
+    lower, upper = np.transpose([REFERENCE_RANGES.get(each.key, each.limits) for each in priors])
 
     def residuals(points: FloatArray) -> FloatArray:
         return np.hstack([pulls(dict(zip(keys, points.T, strict=True))), (points - centre) / width])
@@ -221,48 +221,12 @@ def _best_fit(pulls: Predict, priors: Priors) -> Values:
     return dict(zip(keys, best.tolist(), strict=True))
 
 
-def _predictions(
-    predict: Predict,
-    measured: FloatArray,
-    error: FloatArray,
-    priors: Priors,
-    shift: Shift,
-    model_error: float = _MODEL_ERROR,
-) -> tuple[FloatArray, FloatArray]:
-    """Return the model at a rough fit to `measured`, and at that fit once it is shifted."""
-    usual = predict({each.key: centre for each, (centre, _) in priors.items()})
-    error = np.hypot(error, model_error * usual)
-    best = _best_fit(lambda values: (predict(values) - measured) / error, priors)
-    return predict(best), predict(shift.applied(best))
-
-
-def _counts(data: DataSet, shift: Shift) -> IntArray | None:
-    """Return the blind counts, or None where no counts can be fitted."""
-    samples = data.samples
-    if data.survey.area is None:
-        return None
-    try:
-        model = Model(replace(data, profiles=None), "richness_mass")
-        model.part("richness_mass")
-    except InputError:  # The forward model refuses these samples, as it would in any fit.
-        return None
-    areas = data.survey.areas(samples[-1].slice_index + 1)
-    area = np.array([areas[each.slice_index] / each.mean_weight for each in samples])
-    count = np.array([each.count for each in samples])
-
-    def predict(values: Values) -> FloatArray:
-        return np.maximum(area * model.clusters(values).density, 1e-10)
-
-    error = np.hypot(count**0.5, _MODEL_ERROR * count)
-    before, after = _predictions(predict, count, error, _FORWARD, shift, model_error=0)
-    moved = after * (count / before) ** np.sqrt(before / after)
-    # Whole numbers: exact products would let the true ones be found by trial.
-    return np.maximum(np.rint(moved), 2).astype(int)
-
-
 @dataclass(frozen=True)
-class _Pairs:
-    """Rows of a correlation: their samples, their bin across the sky, and the jackknife error."""
+class PairRows:
+    """Rows of a correlation: their samples, their bin across the sky, and the jackknife error.
+
+    `share` is the fraction of the pairs of randoms, rounded so as to hide the number of randoms.
+    """
 
     first: IntArray
     second: IntArray
@@ -270,20 +234,6 @@ class _Pairs:
     value: FloatArray
     share: FloatArray
     error: FloatArray
-
-    @classmethod
-    def angular(cls, rows: Correlations) -> "_Pairs":
-        """Take the rows of w(theta). Exact shares of pairs would show the number of randoms."""
-        assert rows.random_share is not None
-        share = rounded(rows.random_share, 3)
-        return cls(rows.first, rows.second, rows.angle_bin, rows.w, share, rows.error)
-
-    @classmethod
-    def spatial(cls, measured: LineOfSight) -> "_Pairs":
-        """Take the rows of xi(R, pi), likewise."""
-        rows, error = measured.rows, measured.jackknife_error
-        annulus = np.unique(np.c_[measured.galaxy_ends, rows.r_min], axis=0, return_inverse=True)[1]
-        return cls(rows.first, rows.second, annulus, rows.xi, rounded(rows.random_share, 2), error)
 
     def expected(self, data: DataSet) -> FloatArray:
         """Return the number of distinct pairs, were the clusters of `data` unclustered."""
@@ -299,21 +249,18 @@ class _Pairs:
 
     @property
     def orders(self) -> IntArray:
+        """The times that each pair is counted: twice within one sample."""
         return 1 + (self.first == self.second)
 
 
-def _shifted_pairs(
-    rows: _Pairs,
-    reference: tuple[Predict, Priors],
-    true: DataSet,
-    hidden: DataSet,
-    shift: Shift,
-    rng: np.random.Generator,
+def shifted_pairs(
+    rows: PairRows, reference: Reference, hidden: DataSet, blinder: Blinder
 ) -> tuple[FloatArray, FloatArray]:
     """Return the blind rows, and the factor by which the error of each has changed."""
-    expected, (predict, priors) = rows.expected(true), reference
+    true, rng = blinder.true, blinder.rng
+    expected = rows.expected(true)
     kind = np.sum(np.array([rows.first, rows.second]) >= len(true.samples), axis=0)
-    before, after = _predictions(predict, rows.value, expected**-0.5, priors, shift)
+    before, after = blinder.predictions(reference, rows.value, expected**-0.5)
     old, new = (
         np.sqrt((1 + np.maximum(model, 0)) / rows.expected(data))
         for model, data in ((before, true), (after, hidden))
@@ -326,57 +273,46 @@ def _shifted_pairs(
     pull = (rows.value - before) / old
     # A row with no pair would lie at -1, and so show how far it was moved. Rotating the residuals
     # of sparse rows among themselves hides that, and keeps their chi2.
-    if n_sparse := np.sum(expected < _FEW_PAIRS):
+    if n_sparse := np.sum(expected < FEW_PAIRS):
         sparse = rng.permutation(np.argsort(expected)[: max(n_sparse, 8)])
         for part in np.array_split(sparse, 1 + len(sparse) // _MIXED_AT_ONCE):
             pull[part] = np.linalg.qr(rng.normal(size=(len(part), len(part))))[0] @ pull[part]
     return after + scale * old * pull, scale
 
 
-def _angles(true: DataSet, hidden: DataSet, shift: Shift, rng: np.random.Generator) -> Correlations:
-    """Return all the rows of w(theta), the fitted ones first."""
-    rows = true.require("wtheta")
-    if true.cross_slices is not None and true.cross_covariance is not None:
-        rows = join_rows(rows, true.cross_slices, true.cross_covariance)
-        own = true.require("wtheta").influence
-        padding = ((0, len(true.cross_slices.w)), (0, 0))
-        rows = replace(rows, influence=None if own is None else np.pad(own, padding))
-    pairs, reference = _Pairs.angular(rows), _reference(replace(true, wtheta=rows), "wtheta")
-    w, scale = _shifted_pairs(pairs, reference, true, hidden, shift, rng)
-    # The jackknife of a sparse row tells how many pairs it holds.
-    kept = scale * (pairs.expected(true) >= _FEW_PAIRS)
-    shot = np.diag((kept == 0) / pairs.expected(hidden))
+def check_blindable(record: Any) -> None:
+    """Refuse a record that holds anything of which blinding does not know."""
+    known = " ".join(FIELDS[type(record)]).split()
+    for field in fields(record):
+        value = getattr(record, field.name)
+        if field.name not in known and (field.default is MISSING or value is not field.default):
+            raise InputError(
+                f"{type(record).__name__}.{field.name} cannot be blinded, and might give the shift "
+                "away. Measure without it, or without [blinding]."
+            )
+        for part in value if isinstance(value, tuple) else (value,):
+            if is_dataclass(part) and type(part) in FIELDS:
+                check_blindable(part)
+
+
+def rounded(values: ArrayLike, digits: int) -> FloatArray:
+    """Keep so many significant digits of positive values, which hides any ratio of two counts."""
+    unit = 10 ** (np.floor(np.log10(values)) + 1 - digits)
+    return np.round(values / unit) * unit
+
+
+def _without_clues(data: DataSet, phrase: str) -> DataSet:
+    """Return `data` marked as blind, and without all that blinding does not shift."""
+    maps = data.survey.maps and replace(data.survey.maps, clusters=None)
+    withheld: dict[str, Any] = {name: None for name, x in STORAGE.items() if not x.when_blind}
     return replace(
-        rows,
-        w=w,
-        pairs=pairs.weighted(hidden, w),
-        random_share=pairs.share,
-        covariance=rows.covariance * np.outer(kept, kept) + shot,
-        influence=None if rows.influence is None else rows.influence * kept[:, np.newaxis],
+        data,
+        **withheld,
+        blind=True,
+        blind_tag=phrase_tag(phrase),
+        origin=f"BLIND. {data.origin}",
+        truth={},
+        # Their randoms may be the clusters', whose number would show the clusters' own.
+        galaxies=tuple(replace(x, noise=float(rounded(x.noise, 2))) for x in data.galaxies),
+        survey=replace(data.survey, maps=maps),
     )
-
-
-def _separations(
-    true: DataSet, hidden: DataSet, shift: Shift, rng: np.random.Generator
-) -> LineOfSight:
-    measured: LineOfSight = true.require("line_of_sight")
-    rows, kind, pairs = measured.rows, measured.galaxy_ends, _Pairs.spatial(measured)
-    xi, scale = _shifted_pairs(pairs, _reference(true, "line_of_sight"), true, hidden, shift, rng)
-    # The randoms add a little to the shot noise.
-    total = np.bincount(kind, rows.shot_variance * pairs.expected(true))[kind]
-    added = rounded(total / np.bincount(kind)[kind], 3)
-    shot_variance = added / pairs.expected(hidden)
-    moved = replace(
-        rows,
-        xi=xi,
-        pairs=pairs.weighted(hidden, xi),
-        random_share=pairs.share,
-        shot_variance=shot_variance,
-    )
-    # A sparse row's jackknife error tells how many pairs it holds.
-    error = measured.jackknife_error * scale
-    error = np.where(pairs.expected(true) < 4 * _FEW_PAIRS, np.sqrt(shot_variance), error)
-    own = measured.realisations
-    realisations = None if own is None else xi + scale * (own - rows.xi)
-    bare = replace(hidden.require("line_of_sight"), factors=None)
-    return replace(bare, rows=moved, jackknife_error=error, realisations=realisations)

@@ -8,24 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from threadpoolctl import threadpool_limits
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import SQUARE_DEGREE, FloatArray
 from clustercal.config import read_config
 from clustercal.data import DataSet
-from clustercal.data.dataset import check_datavector, with_notes
+from clustercal.data.dataset import BLIND_NOTICE, check_datavector, shown_count
 from clustercal.data.files import earlier_versions, is_ours, read_datavector, replace_datavector
 from clustercal.errors import InputError, abort_job
-from clustercal.measure.analytic import add_analytic_covariance, add_galaxy_covariance
 from clustercal.measure.blinding import blind, phrase_tag, with_true_chi2
-from clustercal.measure.completeness import with_incompleteness
 from clustercal.measure.core import caution, measure_statistics
 from clustercal.measure.inputs import Inputs, read_inputs
-from clustercal.measure.lensing import StackSettings, gather_stacks, stack_settings
-from clustercal.measure.separation_covariance import add_separation_covariance
 from clustercal.measure.settings import Settings, read_settings
-from clustercal.measure.summary import summary
-from clustercal.statistics.wtheta import describe_angles
+from clustercal.statistics.base import all_statistics
+from clustercal.statistics.lensing.measurement import StackSettings, gather_stacks, stack_settings
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
@@ -33,7 +29,7 @@ _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 def measure_catalogue(
     inputs: Inputs, settings: Settings, *, centres: FloatArray | None = None, comm: Any = None
 ) -> DataSet:
-    """Measure w(theta) and its covariance, reading and writing no file.
+    """Measure every statistic and its covariance, reading and writing no file.
 
     Parameters
     ----------
@@ -47,11 +43,6 @@ def measure_catalogue(
         An mpi4py communicator, among whose ranks the pair counts are divided.
     """
     counted = measure_statistics(inputs, settings, centres=centres, comm=comm)
-    counted = replace(counted, survey=replace(counted.survey, columns=inputs.columns))
-    counted = with_incompleteness(counted, inputs, settings)
-    modelled = [counted.proxy.describes(each.richness_range[0], None) for each in counted.samples]
-    if reason := counted.survey.why_incomplete(np.flatnonzero(modelled)):
-        caution([reason], comm)
     data = _with_covariances(counted, settings, inputs.clusters.source)
     caution(data.survey.notes[len(counted.survey.notes) :], comm)
     if not (phrase := settings.blinding.phrase):
@@ -64,22 +55,10 @@ def measure_catalogue(
 
 def _with_covariances(data: DataSet, settings: Settings, source: str) -> DataSet:
     """Give each statistic the covariance that fits will use, and check the whole."""
-    rows = data.require("wtheta")
-    if settings.covariance.method != "jackknife":
-        data = add_analytic_covariance(data, keep_jackknife=settings.keeps_jackknife)
-    elif (empty := rows.pairs == 0).any():
-        note = (
-            f"Fits leave out {empty.sum()} rows, of {describe_angles(data.samples, rows, empty)}: "
-            "they hold no pairs, so the jackknife cannot see their shot noise."
-        )
-        data = with_notes(replace(data, wtheta=rows.with_rough(empty, 1.0)), [note])
-    if (joint := data.galaxy_wtheta) and settings.covariance.method == "jackknife":
-        joint = replace(joint.with_rough(joint.pairs == 0, 1.0), influence=None)
-        data = replace(data, galaxy_wtheta=joint)
-    elif joint:
-        data = add_galaxy_covariance(data)
-    if data.line_of_sight:
-        data = add_separation_covariance(data)
+    # One thread keeps the file the same whatever the number of cores.
+    with threadpool_limits(1, "blas"):
+        for statistic in all_statistics():
+            data = statistic.add_covariance(data, settings)
     check_datavector(data, source)
     return data
 
@@ -200,3 +179,37 @@ def _communicator() -> Any:
             return None
         raise InputError("Started by mpirun, but mpi4py is not installed. Install it.") from error
     return MPI.COMM_WORLD if MPI.COMM_WORLD.size > 1 else None
+
+
+def summary(data: DataSet) -> str:
+    """Describe what was dropped, the samples, the diagnostics and the vector.
+
+    For blind data it is the same whatever the phrase.
+    """
+    survey = data.survey
+    lines = [BLIND_NOTICE] * data.blind
+    lines += survey.columns
+    lines += [f"Dropped: {lost.count:,} {lost.reason}" for lost in survey.dropped]
+    lines.append("sample     redshift      richness    clusters   sigma_z")
+    for sample in data.samples:
+        z, richness = (f"{low:g}-{high:g}" for low, high in (sample.z_range, sample.richness_range))
+        sigma, count = sample.mean_sigma_z, shown_count(data, sample)
+        lines.append(f"{sample.name:<10} {z:<13} {richness:<10} {count:>9} {sigma:>9.4f}")
+    lines.append(f"Pivot: {data.proxy.name} {data.proxy.pivot:g} and z = {data.proxy.pivot_z:g}")
+    if survey.area is not None:
+        area, error = survey.area / SQUARE_DEGREE, survey.area_error / SQUARE_DEGREE
+        lines.append(f"Effective area: {area:,.1f} +- {error:.1f} square degrees")
+    if survey.completeness:
+        lines.append("The model of counts is corrected by [region] completeness_file")
+    lines += [
+        f"Condition {t.name}: slope {t.slope:.3g} +- {t.slope_error:.2g}; chi2 {t.chi2_before:.1f} "
+        f"before and {t.chi2_after:.1f} after weighting, for {t.dof} degrees of freedom"
+        + " (not weighted)"
+        * (not t.weighted)
+        for t in survey.trends
+    ]
+    if sz := survey.sz_delta:
+        lines.append(f"SZ sample: {sz.count} clusters, <Delta> = {sz.mean:.4f} +- {sz.error:.4f}")
+    for statistic in all_statistics():
+        lines += statistic.summary(data)
+    return "\n".join(lines)

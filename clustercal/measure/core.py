@@ -1,8 +1,8 @@
-"""The measurement itself, from catalogues in memory to a data vector."""
+"""Prepare the catalogues once, and let each statistic measure itself from them."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,82 +10,104 @@ from typing import Any
 import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE, FloatArray
+from clustercal.catalogs.footprint import Footprint
 from clustercal.counting.patches import patch_centres
 from clustercal.counting.samples import make_samples, rounding_step
 from clustercal.data import DataSet, Patches, Survey
+from clustercal.data.dataset import with_notes
 from clustercal.measure import diagnostics
-from clustercal.measure.area import check_area, effective_areas, paired_areas
-from clustercal.measure.cells import count_cells
-from clustercal.measure.correlations import (
-    estimate_blocks,
-    joined_rows,
-    measure_galaxy_wtheta,
-    plan_blocks,
-)
-from clustercal.measure.coverage import density_maps, pair_on_one_sky
-from clustercal.measure.depth import without_uneven_depth
-from clustercal.measure.galaxies import pair_galaxies
+from clustercal.measure.galaxies import PairedGalaxies, pair_galaxies
 from clustercal.measure.inputs import Inputs
-from clustercal.measure.line_of_sight import measure_line_of_sight, within_limits
-from clustercal.measure.pairing import Paired
-from clustercal.measure.proxy import describe_proxy, proxy_notes, truth_at_pivot
+from clustercal.measure.pairing import Paired, density_maps, pair_on_one_sky
+from clustercal.measure.selection import describe_proxy, proxy_notes, truth_at_pivot
 from clustercal.measure.settings import FEWEST_PATCHES, Settings
-from clustercal.statistics.wtheta import with_rows
+from clustercal.statistics.base import all_statistics
 
 log = logging.getLogger("clustercal")
+
+
+@dataclass(frozen=True, eq=False)
+class Catalogues:
+    """A survey that is ready for any statistic to be measured.
+
+    Attributes
+    ----------
+    as_read, inputs
+        The files as they were read; and with the footprint tightened, where it had empty gaps.
+    settings
+        The config.
+    paired, galaxies
+        The selected clusters, each with its sample, and their weighted randoms; any galaxies.
+    centres
+        Those of the sky patches, as unit vectors.
+    jackknife_centres
+        Fewer patches for the stored jackknife, if the config asks for too few to calibrate on.
+    comm
+        The mpi4py communicator, or None. Every rank must return the same result.
+    """
+
+    as_read: Inputs
+    inputs: Inputs
+    settings: Settings
+    paired: Paired
+    galaxies: PairedGalaxies | None
+    centres: FloatArray
+    jackknife_centres: FloatArray | None
+    comm: Any
 
 
 def measure_statistics(
     inputs: Inputs, settings: Settings, *, centres: FloatArray | None = None, comm: Any = None
 ) -> DataSet:
     """Count and estimate, with the jackknife as covariance. Arguments are `measure_catalogue`'s."""
-    inputs, paired, notes = pair_on_one_sky(inputs, settings)
+    data, catalogues = _prepare(inputs, settings, centres, comm)
+    statistics = all_statistics()
+    for statistic in statistics:
+        data = with_notes(data, statistic.check_size(catalogues))
+    caution(data.survey.notes, comm)
+    for statistic in statistics:
+        said = len(data.survey.notes)
+        data = statistic.measure(data, catalogues)
+        caution(data.survey.notes[said:], comm)
+    return data
+
+
+def _prepare(
+    as_read: Inputs, settings: Settings, centres: FloatArray | None, comm: Any
+) -> tuple[DataSet, Catalogues]:
+    """Return a data set that has its samples and no statistic, and their catalogues."""
+    inputs, paired, notes = pair_on_one_sky(as_read, settings)
     bins = settings.bins
     proxy = describe_proxy(
         paired.clusters, settings.clusters, bins.pivot, bins.pivot_z, bins.richness
     )
-    notes += proxy_notes(proxy)
-    centres, fewer = _patch_centres(paired, settings, centres)
+    centres, jackknife_centres = _patch_centres(paired, settings, centres)
     galaxies = pair_galaxies(inputs, settings, paired, centres)
-    settings, too_many = within_limits(settings, len(centres), galaxies)
-    notes += too_many + (galaxies.notes if galaxies else [])
+    notes += proxy_notes(proxy) + (galaxies.notes if galaxies else [])
     patches = diagnostics.describe_patches(centres)
     survey = _survey(paired, inputs, settings, patches)
-    survey = replace(survey, dropped=survey.dropped + (galaxies.dropped if galaxies else ()))
+    dropped = survey.dropped + (galaxies.dropped if galaxies else ())
     paired, trends = diagnostics.weigh_randoms(paired, inputs, settings, centres)
     notes += diagnostics.jackknife_notes(settings, patches) + diagnostics.trend_notes(trends)
-    caution(notes, comm)
 
-    blocks = plan_blocks(paired, settings, patches)
-    estimates = estimate_blocks(paired, blocks, centres, settings, comm)
-    rows, fitted = joined_rows(estimates, settings)
-    if fewer is not None:
-        coarse, _ = joined_rows(estimate_blocks(paired, blocks, fewer, settings, comm), settings)
-        rows = replace(coarse, influence=rows.influence)
     clusters = paired.clusters
     delta = np.zeros(len(clusters)) if clusters.delta is None else clusters.delta
     quantities = (clusters[name] for name in ("richness", "z", "z_err", "weight"))
-    samples = make_samples(paired.bins, paired.sample, *quantities, delta)  # type: ignore[call-arg]
-    survey, cautions = check_area(survey, paired, inputs, settings, paired_areas(rows))
-    separations = measure_line_of_sight(inputs, settings, centres, paired, comm, galaxies)
-    separations, uneven = without_uneven_depth(separations, samples)
-    caution(cautions := [*cautions, *uneven], comm)
-    joint = measure_galaxy_wtheta(paired, galaxies, estimates, settings, comm) if galaxies else None
     data = DataSet(
-        samples=samples,
+        samples=make_samples(paired.bins, paired.sample, *quantities, delta),  # type: ignore[call-arg]
         config=settings.text,
         origin=settings.output.origin or f"Measured from {Path(clusters.source).name}",
         truth=truth_at_pivot(clusters.truth, proxy),
         proxy=proxy,
-        galaxy_wtheta=joint,
         galaxies=galaxies.samples if galaxies else (),
-        profiles=inputs.profiles,
         shot_noise=paired.shot_noise(),
-        line_of_sight=separations,
-        cells=count_cells(paired, settings.cells.nside) if settings.cells.nside else None,
-        survey=replace(survey, trends=trends, notes=(*notes, *cautions)),
+        survey=replace(
+            survey, dropped=dropped, trends=trends, notes=tuple(notes), columns=as_read.columns
+        ),
     )
-    return with_rows(data, rows, fitted)
+    return data, Catalogues(
+        as_read, inputs, settings, paired, galaxies, centres, jackknife_centres, comm
+    )
 
 
 def _patch_centres(
@@ -135,3 +157,15 @@ def _survey(paired: Paired, inputs: Inputs, settings: Settings, patches: Patches
         richness_step=rounding_step(paired.clusters["richness"]),
         z_step=rounding_step(paired.clusters["z"]),
     )
+
+
+def effective_areas(
+    footprint: Footprint | None, settings: Settings
+) -> tuple[float | None, tuple[float, ...]]:
+    """Return the effective area if it is known, and that of each slice if the depth varies."""
+    area = None if settings.region.area is None else settings.region.area * SQUARE_DEGREE
+    if footprint is None or not (footprint.measures_area or (area and footprint.depth)):
+        return area, ()
+    measured, shares = replace(footprint, region=settings.region).areas(settings.bins.redshift)
+    area = area or measured
+    return area, () if footprint.depth is None else tuple((area * shares).tolist())

@@ -14,9 +14,8 @@ from clustercal.counting.samples import Bins, bin_index
 from clustercal.data import Dropped, make_window
 from clustercal.data.samples import Galaxies, occupied_range
 from clustercal.errors import InputError
-from clustercal.measure.coverage import pair_on_one_sky
 from clustercal.measure.inputs import Inputs
-from clustercal.measure.pairing import Paired
+from clustercal.measure.pairing import Paired, pair_on_one_sky
 from clustercal.measure.settings import Settings
 
 FEWEST_GALAXIES = 200  # in a slice

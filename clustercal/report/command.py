@@ -10,11 +10,9 @@ from clustercal.files import Outputs
 from clustercal.inference.chains import ChainPaths
 from clustercal.inference.posterior import Settings
 from clustercal.report import (
-    fit_figures,
     listings,
     mass_figures,
     posterior_figures,
-    probe_figures,
     survey_figures,
 )
 from clustercal.report.comparison import (
@@ -29,8 +27,10 @@ from clustercal.report.footprint import footprint_plot
 from clustercal.report.headline import mass_at_pivot
 from clustercal.report.page import Finding, Item, Plot, Section, page_outputs, write_page
 from clustercal.report.results import AT_EDGE, BY_PRIOR, Result, load_results
+from clustercal.report.statistic_figures import fit_figures
 from clustercal.report.tables import Table
 from clustercal.report.verdict import failures, findings, prior_pulls, worst_first
+from clustercal.statistics.base import all_statistics
 
 
 def _survey_summary(result: Result) -> dict[str, Any]:
@@ -106,19 +106,13 @@ def verdict(results: Sequence[Result]) -> list[Finding]:
 def _of_first_data(results: Sequence[Result]) -> dict[str, list[Item]]:
     """Return what each section shows of the first result's survey alone."""
     first = results[0]
-    data, between = first.posterior.data, first.between_slices
+    data = first.posterior.data
     alike = [each for each in results if same_data(each, first)]
     whose = f"From here on, the data are those of {first.label}. Other chains fit other data."
-    fit: list[Item] = [Finding(whose)] * (len(alike) < len(results))
-    if any(map(fit_figures.angular_statistic, alike)):
-        fit += [*fit_figures.wtheta_plots(results, alike), fit_figures.correlation_plot(alike)]
-    for number, each in enumerate(results, 1):
-        fit += fit_figures.galaxy_wtheta_plot(each, number) if same_data(each, first) else []
-    return {
+    sections: dict[str, list[Item]] = {
         "Biases": [*mass_figures.bias_plot(results, alike)],
-        "Data and model": fit,
+        "Data and model": [Finding(whose)] * (len(alike) < len(results)),
         "Null tests": [
-            *([fit_figures.between_slices_plot(between, data)] if between else []),
             *survey_figures.trends_plot(data.survey),
             *survey_figures.abundance_plot(data),
         ],
@@ -129,6 +123,10 @@ def _of_first_data(results: Sequence[Result]) -> dict[str, list[Item]]:
             *survey_figures.delta_plot(data),
         ],
     }
+    for statistic in all_statistics():
+        for title, plots in statistic.data_figures(results, alike).items():
+            sections[title] += plots
+    return sections
 
 
 def _numbered(item: Item, number: int) -> Item:
@@ -147,9 +145,7 @@ def _details(results: Sequence[Result], chosen: Sequence[str]) -> list[Section]:
             *mass_figures.relation_plot(surveys),
         ],
         "Cosmology": [*posterior_figures.cosmology_plot(results)],
-        "Along the line of sight": [
-            plot for n, each in numbered for plot in fit_figures.line_of_sight_plot(each, n)
-        ],
+        "Along the line of sight": [],
         "Parameters": [
             *listings.reproduction_tables(results),
             *listings.parameter_tables(results),
@@ -159,7 +155,7 @@ def _details(results: Sequence[Result], chosen: Sequence[str]) -> list[Section]:
         ],
         "Evidence and tension": comparison_items(results),
         "Biases": [*listings.bias_tables(surveys)],
-        "Data and model": [*listings.chi2_table(results), *probe_figures.likelihood_plots(results)],
+        "Data and model": [*listings.chi2_table(results)],
         "Null tests": [
             table for n, each in numbered for table in listings.null_table(each, f"_{n}" * (n > 1))
         ],
@@ -167,6 +163,8 @@ def _details(results: Sequence[Result], chosen: Sequence[str]) -> list[Section]:
         "Settings and versions": listings.settings_items(results),
         "What to cite": listings.citations(results),
     }
+    for title, plots in fit_figures(results).items():
+        sections[title] += plots
     for index, survey in enumerate(results[0].surveys):
         views = [each.surveys[index] if same_data(each, survey) else each for each in results]
         for title, items in _of_first_data(views).items():

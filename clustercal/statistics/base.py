@@ -1,41 +1,119 @@
 """What every statistic gives, and the table of statistics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
 
 from clustercal.arrays import FloatArray
+from clustercal.data import DataSet
 from clustercal.errors import choose
 from clustercal.parameters import PHOTOZ_SCALE, Parameter
 from clustercal.parts import Context, Part, Point
 from clustercal.selection.population import Clusters
 
-# Each statistic's name, and its class within this package, which is imported on first use.
+if TYPE_CHECKING:
+    from clustercal.measure.blinding import Blinder
+    from clustercal.measure.core import Catalogues
+    from clustercal.measure.settings import Settings
+    from clustercal.report.page import Plot
+    from clustercal.report.results import Result
+
+# Each statistic's name and class, in the order in which they are measured.
 STATISTICS = {
-    "line_of_sight": "xi_rp_pi.prediction:LineOfSightProbe",
     "wtheta": "wtheta.prediction:WthetaProbe",
+    "line_of_sight": "xi_rp_pi.prediction:LineOfSightProbe",
     "galaxy_wtheta": "wtheta.galaxies:GalaxyWthetaProbe",
-    "counts": "counts.prediction:CountsProbe",
-    "cells": "cells.prediction:CellProbe",
+    "profiles": "lensing.masses:ProfileStatistic",
     "lensing": "lensing.masses:LensingMassProbe",
-    "profiles": "lensing.profiles:ProfileProbe",
+    "cells": "cells.prediction:CellProbe",
+    "counts": "counts.prediction:CountsProbe",
 }
 
 
 class Statistic(Part):
-    """One statistic of the clusters. An instance is set up for one data set and one model."""
+    """One statistic of the clusters, from the catalogue to the figure.
+
+    An instance is set up for one data set and one model, and predicts. The class does the steps
+    that come before any fit. `clustercal measure` takes every statistic through each in turn, and
+    a step that a statistic does not define leaves the data as they are.
+    """
+
+    # Whether other statistics' blind errors rest on this one's blind values.
+    is_blinded_first: ClassVar[bool] = False
+    # The section of a report that shows its `figures`.
+    section: ClassVar[str] = "Data and model"
 
     def predict(self, point: Point, clusters: Clusters) -> FloatArray:
         """Return the statistic's mean, with the data's rows on the last axis."""
         raise NotImplementedError
 
+    def figures(self, result: "Result", number: int) -> "list[Plot] | None":
+        """Draw the data against one fit, the report's `number`-th. None gets a plain figure."""
+        return None
+
+    @classmethod
+    def data_figures(
+        cls, results: "Sequence[Result]", alike: "Sequence[Result]"
+    ) -> "dict[str, list[Plot]]":
+        """Draw the first result's data against all fits of them, `alike`, by section."""
+        return {}
+
+    @classmethod
+    def check_size(cls, catalogues: "Catalogues") -> list[str]:
+        """Refuse a measurement that cannot finish, before any starts. Return any cautions."""
+        return []
+
+    @classmethod
+    def measure(cls, data: DataSet, catalogues: "Catalogues") -> DataSet:
+        """Return `data` with this statistic's record."""
+        return data
+
+    @classmethod
+    def add_covariance(cls, data: DataSet, settings: "Settings") -> DataSet:
+        """Return `data` with the covariance that fits use. For blind data it follows `blind`."""
+        return data
+
+    @classmethod
+    def blind(cls, hidden: DataSet, blinder: "Blinder") -> DataSet:
+        """Return `hidden` with the record shifted. `Storage.when_blind` says which fields."""
+        return hidden
+
+    @classmethod
+    def match_chi2(cls, hidden: DataSet, true: DataSet) -> DataSet:
+        """Return `hidden` with the true goodness of fit, if its covariance follows the shift."""
+        return hidden
+
+    @classmethod
+    def summary(cls, data: DataSet) -> list[str]:
+        """Return the lines that a measurement prints. They must not show a blinding shift."""
+        return []
+
+
+def imported(name: str) -> Any:
+    """Return ``module:name`` from within this package."""
+    module, _, attribute = name.partition(":")
+    return getattr(import_module(f"clustercal.statistics.{module}"), attribute)
+
+
+def deferred(name: str) -> Any:
+    """Return the function ``module:name`` as a step of a statistic, to be imported on first use.
+
+    So a fit never loads the pair counters, nor a measurement Matplotlib.
+    """
+    return staticmethod(lambda *arguments: imported(name)(*arguments))
+
 
 def statistic_class(name: str) -> type[Statistic]:
     """Return the class of one of the `STATISTICS`."""
-    module, _, attribute = choose(STATISTICS, name, "The statistic").partition(":")
-    return getattr(import_module(f"clustercal.statistics.{module}"), attribute)
+    return imported(choose(STATISTICS, name, "The statistic"))
+
+
+def all_statistics() -> list[type[Statistic]]:
+    """Return the class of each of the `STATISTICS`."""
+    return [statistic_class(name) for name in STATISTICS]
 
 
 def photoz_scales(

@@ -14,8 +14,7 @@ from clustercal.catalogs.numbers import read_area_curve
 from clustercal.data import read_datavector
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
-from clustercal.measure.command import measure, run
-from clustercal.measure.summary import summary
+from clustercal.measure.command import measure, run, summary
 
 CONFIG = """
 [clusters]

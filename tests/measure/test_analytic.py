@@ -9,13 +9,16 @@ from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import Patches, read_datavector
 from clustercal.errors import InputError
-from clustercal.measure import analytic, run
-from clustercal.measure.analytic import fit_amplitudes, measured_sampling
+from clustercal.measure import run
+from clustercal.statistics import calibration
 from clustercal.statistics.projection import cluster_wtheta, matter_templates, plan_projection
+from clustercal.statistics.wtheta import covariance as analytic
 from clustercal.statistics.wtheta.covariance import (
     Sampling,
     blank_rows,
+    fit_amplitudes,
     kept_in_round_survey,
+    measured_sampling,
     plan_covariance,
     project_rings,
     wtheta_covariance,
@@ -104,11 +107,11 @@ def test_the_variance_of_structures_that_span_patches_is_recovered():
     noise = np.random.default_rng(0).normal(size=(200, 31, 31))
     sums = noise[:, 1:, 1:] + noise[:, :-1, 1:] + noise[:, 1:, :-1] + noise[:, :-1, :-1]
     influence = sums.reshape(200, -1) - sums.mean(axis=(1, 2))[:, np.newaxis]
-    found = analytic.spatial_variance(influence, Patches(ra, dec, 0.0), np.radians(0.22))
+    found = calibration.spatial_variance(influence, Patches(ra, dec, 0.0), np.radians(0.22))
     assert found / 200 == pytest.approx((2 + 4 * 29) ** 2, rel=0.04)
 
 
-def test_only_the_amplitude_is_widened_and_never_narrowed(baseline, monkeypatch):
+def test_only_the_amplitude_is_widened_and_never_narrowed(baseline):
     rings = project_rings(baseline.samples[:1], stored_universe(Cosmology(), 0.5))
     rows, bias = blank_rows([(0, 0)], np.geomspace(30, 100, 5) * ARCMIN), np.full(1, 3.0)
     sampling = Sampling(np.eye(1) * 1e-3, np.ones(4), np.ones(4))
@@ -117,8 +120,8 @@ def test_only_the_amplitude_is_widened_and_never_narrowed(baseline, monkeypatch)
     w = cluster_wtheta(rings.row_terms(rows), bias, bias)
     for more in (0.04, -1e-4):
         found = more + 1 / (w @ np.linalg.solve(plain, w))
-        monkeypatch.setattr(analytic, "spatial_variance", lambda *_, found=found: found)
-        added = analytic.amplitude_scatter(plan, bias, plain, baseline.survey.patches)
+        whitening = calibration.SliceWhitening([(np.arange(4), plain)])
+        added = calibration.amplitude_scatter(w, whitening, plain, lambda _, found=found: found)
         assert_allclose(added, max(more, 0) * np.outer(w, w))
 
 
@@ -132,8 +135,9 @@ def test_the_noise_is_raised_to_what_the_patches_show_and_never_lowered(baseline
     # 2,500 independent patches, whose sum has `variance` times that covariance.
     ra, dec = (np.indices((50, 50)).reshape(2, -1) - 25) * 0.04
     noise = np.random.default_rng(0).normal(size=(20, 2500)) * np.sqrt(variance / 2500)
-    plan = replace(plan, rows=replace(rows, influence=np.linalg.cholesky(plain) @ noise))
-    found = analytic.noise_level(plan, plain, Patches(ra, dec, 0.02))
+    whitening = calibration.SliceWhitening([(np.arange(20), plain)])
+    whitened = whitening.whiten(np.linalg.cholesky(plain) @ noise)
+    found = calibration.noise_level(whitened, Patches(ra, dec, 0.02), reach=0.0465, area=4.0)
     assert found == pytest.approx(level, abs=0.04)
 
 

@@ -9,10 +9,9 @@ from clustercal.config import parse_config
 from clustercal.data import Survey
 from clustercal.files import shipped_root
 from clustercal.inference.surveys import require_independent
-from clustercal.measure import read_settings, withholding
-from clustercal.measure.blinding import MASS_SHIFT, Shift, blind
-from clustercal.measure.command import run
-from clustercal.measure.summary import summary
+from clustercal.measure import read_settings
+from clustercal.measure.blinding import FIELDS, MASS_SHIFT, Shift, blind
+from clustercal.measure.command import run, summary
 
 PHRASE = "seven green herons"
 SHIFT = Shift.of(PHRASE)
@@ -108,7 +107,7 @@ def test_blinding_knows_every_field_that_a_measurement_fills():
     added_later = {"Correlations.jackknife", "LineOfSight.factors"}
     unknown = {
         f"{kind.__name__}.{field.name}"
-        for kind, names in withholding.FIELDS.items()
+        for kind, names in FIELDS.items()
         for field in fields(kind)
         if field.name not in " ".join(names).split()
     }
@@ -120,7 +119,7 @@ def test_an_unknown_statistic_is_refused(true, monkeypatch):
     class Richer(Survey):
         mean_shear: float | None = None
 
-    monkeypatch.setitem(withholding.FIELDS, Richer, withholding.FIELDS[Survey])
+    monkeypatch.setitem(FIELDS, Richer, FIELDS[Survey])
     with pytest.raises(InputError, match="mean_shear cannot be blinded"):
         blind(replace(true, survey=Richer(mean_shear=0.01)), PHRASE)
 
@@ -185,7 +184,7 @@ def test_only_the_statistics_tell_opposite_shifts_apart(toy, tmp_path, caplog):
         "wtheta": angular,
         "cross_slices": angular,
         "line_of_sight": "rows.xi rows.pairs rows.shot_variance jackknife_error",
-        "line_of_sight.factors": "xi bias noise crowding four_clusters three_clusters modes",
+        "line_of_sight.factors": "xi bias noise non_gaussian four_clusters three_clusters modes",
     }
     allowed = {f"{part}.{name}" for part, names in statistics.items() for name in names.split()}
     found = set(differences(*stored))

@@ -9,8 +9,8 @@ from clustercal.catalogs.healpix import pixel_of
 from clustercal.config import parse_config
 from clustercal.counting.points import unit_vectors
 from clustercal.measure import Inputs, read_settings
-from clustercal.measure.cells import count_cells
 from clustercal.measure.pairing import pair_up
+from clustercal.statistics.cells.measurement import count_cells
 
 BINS = "[bins]\nrichness=20 30 inf\nredshift=0.2 0.3 0.4\ntheta_min=20\ntheta_max=80\nn_theta=1"
 

@@ -5,7 +5,7 @@ import pytest
 
 from clustercal import read_datavector
 from clustercal.files import shipped_root
-from clustercal.measure.depth import without_uneven_depth
+from clustercal.statistics.xi_rp_pi.measurement import without_uneven_depth
 from tests.cones import measure_cone
 
 DATA = read_datavector(shipped_root() / "data/mock_selection.fits")

@@ -17,9 +17,11 @@ from clustercal.config import read_config
 from clustercal.data import write_datavector
 from clustercal.files import shipped_root
 from clustercal.measure import read_settings
-from clustercal.measure.analytic import _universe, add_galaxy_covariance, joint_sampling
 from clustercal.measure.blinding import Shift, blind
+from clustercal.statistics.calibration import default_universe
 from clustercal.statistics.wtheta.covariance import (
+    add_galaxy_covariance,
+    joint_sampling,
     plan_covariance,
     project_rings,
     wtheta_covariance,
@@ -92,7 +94,9 @@ def test_sample_variance_goes_with_the_area_in_common(partial):
     terms = []
     for area, overlap in (1, 1), (2, 0.25):
         data = replace(partial, galaxies=(replace(sample, area=area, overlap=overlap),))
-        cell, four, _ = geometry_terms(data, _universe(data.samples), 0.2, np.full(3, 2.0), 0.0)
+        cell, four, _ = geometry_terms(
+            data, default_universe(data.samples), 0.2, np.full(3, 2.0), 0.0
+        )
         rows = [
             np.flatnonzero(data.line_of_sight.rows.first == x)[i]
             for x, i in ((1, 0), (1, -4), (2, 0))
@@ -168,7 +172,7 @@ def angular(partial):
 
 def test_angular_shot_noise_is_the_jackknifes_on_a_partly_shared_sky(partial):
     rows = partial.galaxy_wtheta
-    rings = project_rings(partial.tracers, _universe(partial.tracers))
+    rings = project_rings(partial.tracers, default_universe(partial.tracers))
     sampling = joint_sampling(partial, rows)
     plan = plan_covariance(replace(rings, terms=0 * rings.terms), rows, sampling)
     ratio = np.diag(wtheta_covariance(plan, np.ones(3))) ** 0.5 / rows.error

@@ -14,12 +14,12 @@ from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance
 from clustercal.errors import InputError
 from clustercal.measure import Inputs, read_settings
 from clustercal.measure.inputs import read_inputs
-from clustercal.measure.line_of_sight import (
+from clustercal.measure.pairing import pair_up
+from clustercal.statistics.xi_rp_pi.measurement import (
     at_best_redshifts,
     measure_separations,
     plan_separations,
 )
-from clustercal.measure.pairing import pair_up
 
 CONFIG = """
 [bins]

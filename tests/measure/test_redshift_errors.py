@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.measure.redshift_errors import (
+from clustercal.statistics.xi_rp_pi.redshifts import (
     calibrate_errors,
     photoz_offset,
     without_copied_spectra,

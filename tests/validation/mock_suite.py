@@ -21,7 +21,7 @@ from clustercal.counting.patches import patch_centres
 from clustercal.data import read_datavector, write_datavector
 from clustercal.files import shipped_root
 from clustercal.measure import read_settings
-from clustercal.measure.analytic import add_analytic_covariance
+from clustercal.statistics.wtheta.covariance import add_analytic_covariance
 
 CONFIGS = shipped_root() / "measurement"
 # The plain jackknife's errors vary little, so every tenth mock is enough for their mean.

@@ -16,7 +16,7 @@ from clustercal.parameters import EXCESS, PHOTOZ_SCALE, UNCLUSTERED
 from clustercal.parts import Context, Point, option
 from clustercal.selection.boost import clustered_pairs
 from clustercal.selection.population import Clusters
-from clustercal.statistics.base import Statistic
+from clustercal.statistics.base import Statistic, deferred
 from clustercal.statistics.pair_sum import BEYOND_LINEAR, AngularTerms
 from clustercal.statistics.projection import Physics, Projection, cluster_wtheta, plan_projection
 from clustercal.statistics.wtheta.prediction import matter_terms
@@ -136,6 +136,9 @@ class CellProbe(Statistic):
 
     Options = CellOptions
     parameters = (*BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
+
+    measure = deferred("cells.measurement:measure")
+    summary = deferred("cells.measurement:summary")
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)

@@ -11,6 +11,7 @@ import numpy as np
 from clustercal.arrays import (
     SQUARE_DEGREE,
 )
+from clustercal.data.samples import Sample
 from clustercal.data.storage import Edit, Points, Storage, add_bins
 from clustercal.errors import InputError
 
@@ -56,5 +57,18 @@ def _from_sacc(data: "DataSet", edit: Edit) -> "DataSet":
 
 
 STORAGE = {
-    "counts": Storage("counts", "Set [region] area", _to_sacc, _from_sacc, is_editable=False)
+    "counts": Storage(
+        "counts",
+        "Set [region] area",
+        _to_sacc,
+        _from_sacc,
+        is_editable=False,
+        when_blind={
+            Sample: (
+                "slice_index richness_index z_range richness_range nodes window split_index "
+                "split_range mean_weight",
+                "count",
+            )
+        },
+    )
 }

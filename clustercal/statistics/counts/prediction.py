@@ -15,7 +15,7 @@ from clustercal.errors import InputError
 from clustercal.parts import Context, Point, option
 from clustercal.selection.binning import require_filled
 from clustercal.selection.population import Clusters
-from clustercal.statistics.base import Statistic
+from clustercal.statistics.base import Statistic, deferred
 from clustercal.statistics.likelihood import Likelihood, Term
 from clustercal.statistics.projection import cluster_wtheta, redshift_range
 
@@ -134,6 +134,11 @@ class CountsProbe(Statistic):
     """Predicts the catalogue's rows in each of the samples `kept`, and how their means scatter."""
 
     Options = CountsOptions
+
+    measure = deferred("counts.measurement:measure")
+    blind = deferred("counts.measurement:blind")
+    is_blinded_first = True
+    figures = deferred("counts.figures:counts_plot")
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)

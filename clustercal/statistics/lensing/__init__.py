@@ -213,6 +213,13 @@ STORAGE = {
         _profiles_to_sacc,
         _profiles_from_sacc,
         check=_check,
+        when_blind={
+            Profiles: (
+                "stack r_min r_max covariance omega_m h0 comoving stacks notes",
+                "delta_sigma",
+            ),
+            Stack: ("z_range richness_range nodes source_z calibration boost", ""),
+        },
     ),
     "lensing_masses": Storage(
         "lensing masses", "Set [clustercal] lensing_file", _masses_to_sacc, _masses_from_sacc

@@ -9,8 +9,9 @@ from clustercal.cosmology.universe import Universe
 from clustercal.errors import InputError
 from clustercal.parts import Context, Point
 from clustercal.selection.population import Clusters
-from clustercal.statistics.base import Statistic
+from clustercal.statistics.base import Statistic, deferred
 from clustercal.statistics.lensing import LensingMasses
+from clustercal.statistics.lensing.profiles import ProfileProbe
 
 
 def _amplitude(universe: Universe) -> Arrays:
@@ -24,6 +25,8 @@ def _amplitude(universe: Universe) -> Arrays:
 
 class LensingMassProbe(Statistic):
     """Predicts log10(M200m h / Msun), in the cosmology that the table of masses assumed."""
+
+    figures = deferred("lensing.figures:masses_plot")
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
@@ -45,3 +48,12 @@ class LensingMassProbe(Statistic):
         if table.a_s_slope is not None:
             shift = shift + table.a_s_slope * (self.ln_a_s(point.cosmology) - table.ln_a_s)
         return np.log10(np.maximum(mass, 1.0)) - shift
+
+
+class ProfileStatistic(ProfileProbe):
+    """The profiles, with their steps before and after a fit."""
+
+    measure = deferred("lensing.measurement:measure")
+    blind = deferred("lensing.measurement:blind")
+    summary = deferred("lensing.measurement:summary")
+    figures = deferred("lensing.figures:profiles_plot")

@@ -204,6 +204,39 @@ def whole_slices(samples: Sequence[Sample], rows: Correlations) -> tuple[Correla
     return merged, matrix
 
 
+def pair_density(rows: Correlations) -> FloatArray:
+    """Return each measured row's share of all pairs of randoms, per steradian of its annulus."""
+    assert rows.random_share is not None
+    return rows.random_share / rows.solid_angle
+
+
+def paired_areas(rows: Correlations) -> FloatArray:
+    """Return the area that each sample's randoms cover, from their pairs in each measured row.
+
+    Notes
+    -----
+    The share per steradian of annulus is the fraction of pairs that the edges leave, over the
+    area. It falls linearly at small angles, so a line through it gives the area. Holes much
+    smaller than the angles do not show.
+    """
+    density = pair_density(rows)
+    random_share = density * rows.solid_angle
+    autos = ((rows.first == each) & (rows.second == each) for each in np.unique(rows.first))
+    return np.array([_area(rows.theta[own], density[own], random_share[own]) for own in autos])
+
+
+def _area(theta: FloatArray, density: FloatArray, share: FloatArray) -> float:
+    straight = (density > 0.7 * density[:2].mean()) | (np.arange(len(theta)) < 2)
+    theta, density, share = theta[straight], density[straight], share[straight]
+    mean = np.average(density, weights=share)
+    if len(theta) == 1:
+        return 1 / mean
+    at_zero = np.polyfit(theta, density, 1, w=np.sqrt(share))[1]
+    # Bins that are close together give a noisy slope. Allow ten times that of a round survey.
+    steepest = 1 + 10 * np.average(theta, weights=share) * np.sqrt(4 * mean / np.pi)
+    return 1 / float(np.clip(at_zero, mean, mean * steepest))
+
+
 def with_rows(data: "DataSet", rows: Correlations, fitted: BoolArray) -> "DataSet":
     """Return `data` with the `fitted` rows as its w(theta), and any others as `cross_slices`."""
     if fitted.all():
@@ -385,18 +418,29 @@ def _from_sacc(name: str, data: "DataSet", edit: Edit) -> "DataSet":
     return replace(data, **changes)
 
 
-def _storage(name: str, title: str, cure: str, sacc_type: str = "xi") -> Storage:
-    return Storage(title, cure, partial(_to_sacc, name, sacc_type), partial(_from_sacc, name))
+def _storage(name: str, title: str, cure: str, sacc_type: str = "xi", **others: Any) -> Storage:
+    to_sacc, from_sacc = partial(_to_sacc, name, sacc_type), partial(_from_sacc, name)
+    return Storage(title, cure, to_sacc, from_sacc, **others)
 
 
-# The first rows of `galaxy_wtheta` are those of `wtheta`, and share their SACC points.
+_WHEN_BLIND = {
+    Correlations: (
+        "first second angle_bin theta_min theta_max covariance_method patches rough",
+        "w pairs covariance random_share influence",
+    )
+}
 STORAGE = {
-    "wtheta": _storage("wtheta", "w(theta)", "Make it with `clustercal measure`")._replace(
+    "wtheta": _storage(
+        "wtheta",
+        "w(theta)",
+        "Make it with `clustercal measure`",
         check=_check,
+        when_blind=_WHEN_BLIND,
         fits_fields=("wtheta", "cross_slices", "cross_covariance"),
         to_fits=_to_fits,
         from_fits=_from_fits,
     ),
+    # Its first rows are those of `wtheta`, and share their SACC points.
     "galaxy_wtheta": _storage(
         "galaxy_wtheta", "w(theta) of galaxies", "Measure again with a [galaxies] file"
     ),
@@ -405,5 +449,6 @@ STORAGE = {
         "w(theta) between slices",
         "Measure again with [cross_slices] pairs = adjacent",
         "xi_notFitted",
+        when_blind=_WHEN_BLIND,
     ),
 }

@@ -1,19 +1,36 @@
 """The analytic covariance of w(theta): Gaussian sample variance and shot noise.
 
-It is worked in real space on the sphere, from the projection's own w(theta) in thin rings.
+It is worked in real space on the sphere, from the projection's own w(theta) in thin rings. The
+second half of this file applies it to measured rows, as `statistics.calibration` describes.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import combinations_with_replacement, product
 
 import numpy as np
+import scipy  # loads scipy.linalg, which is slow to import, on first use
 from numpy.polynomial.legendre import leggauss
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.cosmology.universe import Universe
-from clustercal.data import Correlations
+from clustercal.data import Correlations, DataSet, Patches, Sample
+from clustercal.data.dataset import with_notes
 from clustercal.data.samples import Tracer
+from clustercal.errors import InputError
+from clustercal.optimise import least_squares
+from clustercal.statistics.calibration import (
+    GALAXY_LN_BIAS,
+    LN_BIAS_TREND_WIDTH,
+    SliceWhitening,
+    amplitude_scatter,
+    default_universe,
+    excess_modes,
+    noise_level,
+    smooth_bias_prior,
+    spatial_variance,
+)
 from clustercal.statistics.projection import (
     Physics,
     cluster_wtheta,
@@ -21,6 +38,14 @@ from clustercal.statistics.projection import (
     plan_projection,
     redshift_range,
 )
+from clustercal.statistics.wtheta import (
+    all_rows,
+    describe_angles,
+    pair_density,
+    paired_areas,
+    with_rows,
+)
+from clustercal.statistics.wtheta.prediction import SMALLEST_SEPARATION, validated_rows
 
 # Mpc. Closer than this, matter correlates within single halos, and clusters cannot follow it.
 CORE_SEPARATION = 4.0
@@ -28,8 +53,19 @@ CORE_SEPARATION = 4.0
 FEWEST_PAIRS_KEPT = 0.5
 # N-body halos' three-point function is about this times the products of their two-point functions.
 HIERARCHICAL_Q = 0.5
-_RING_STEP = 0.08
-_FEWEST_PAIRS = 0.1
+_RING_STEP = 0.08  # in ln(theta)
+_LEAST_ONE_PLUS_W = 0.1  # It keeps the shot noise positive.
+
+
+_LN_BIAS_STEP = 1e-3  # for derivatives
+_ERROR_OF_ERRORS = 0.2  # A caution is given where the errors are themselves this uncertain.
+_EXCESS_ERROR = 0.3  # A sample's errors are raised where the jackknife's are this much larger.
+_PAIRS_FOR_A_CHECK = 100  # Rows that expect fewer pairs have too noisy a jackknife error.
+# Patches are neighbours within this many of their widths, or of the widest angle; but those of
+# one patch take at most this share of the survey.
+_REACH_IN_PATCHES = 2.2
+_REACH_IN_ANGLES = 1.6
+_MOST_NEIGHBOURS = 0.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,6 +205,15 @@ class CovariancePlan:
     kernel: FloatArray
     scale: FloatArray
 
+    def wtheta(self, bias: FloatArray) -> FloatArray:
+        """Return w in each row, given each sample's linear bias on the last axis."""
+        first, second = bias[..., self.rows.first], bias[..., self.rows.second]
+        return cluster_wtheta(self._row_terms, first, second)
+
+    @cached_property
+    def _row_terms(self) -> FloatArray:
+        return self.rings.row_terms(self.rows)
+
 
 def plan_covariance(rings: Rings, rows: Correlations, sampling: Sampling) -> CovariancePlan:
     """Work out the geometry of the rows' angular bins.
@@ -283,16 +328,246 @@ def _block_covariances(
     plan: CovariancePlan, bias: FloatArray, q: float, pairs: Iterable[tuple[_Block, _Block]]
 ) -> Iterator[tuple[IntArray, IntArray, FloatArray]]:
     """Yield the rows of two blocks and their covariance, unless that is zero."""
-    rows, noise = plan.rows, plan.sampling.noise[..., np.newaxis]
+    noise = plan.sampling.noise[..., np.newaxis]
     field = np.concatenate([plan.rings.wtheta(bias), noise], axis=2)
-    crowding = 1 + cluster_wtheta(plan.rings.row_terms(rows), bias[rows.first], bias[rows.second])
     # A linear bias can take w below -1 between slices, where no count of pairs could follow it.
-    crowding = np.maximum(crowding, _FEWEST_PAIRS)
-    scale = np.sqrt(crowding) * plan.scale
-    root = (1 + q * (crowding - 1)) / np.sqrt(crowding)
+    one_plus_w = np.maximum(1 + plan.wtheta(bias), _LEAST_ONE_PLUS_W)
+    scale = np.sqrt(one_plus_w) * plan.scale
+    non_gaussian = (1 + q * (one_plus_w - 1)) / np.sqrt(one_plus_w)
     for one, other in pairs:
         whole = _contractions(plan, field, plan.kernel, one, other)
         if np.ndim(whole):  # Distant slices share nothing.
             shot = _contractions(plan, noise, plan.kernel[..., -1:], one, other)
-            block = (whole - shot) * np.outer(root[one.rows], root[other.rows]) + shot
+            block = (whole - shot) * np.outer(
+                non_gaussian[one.rows], non_gaussian[other.rows]
+            ) + shot
             yield one.rows, other.rows, block * np.outer(scale[one.rows], scale[other.rows])
+
+
+def add_analytic_covariance(data: DataSet, *, keep_jackknife: bool = True) -> DataSet:
+    """Return a measured data set with the analytic covariance for its w(theta).
+
+    Unless the jackknife is kept, the unfitted rows between slices get it too. Rows for which it
+    does not hold are marked `rough`, and named in the survey's notes. No catalogue is needed.
+    """
+    within = rows = data.require("wtheta").with_jackknife()
+    if data.shot_noise is None or within.influence is None or data.survey.patches is None:
+        raise InputError("The data vector does not record its sampling. Measure it again.")
+    if not keep_jackknife:
+        rows = all_rows(data, within)
+    sampling = measured_sampling(rows, data.shot_noise)
+    plan = _plan(data.samples, rows, sampling)
+    amplitude, error = fit_amplitudes(plan, data.samples)
+    covariance = wtheta_covariance(plan, amplitude, HIERARCHICAL_Q)
+    notes = _left_out(plan, data.samples) + _uncertain_errors(plan, covariance, error / amplitude)
+    if _fitted(plan).any():
+        # A shape that followed each sample's own noise would let fits discount high rows.
+        trend = smooth_bias_prior(data.samples)[0]
+        smooth = np.exp(trend + np.mean(np.log(amplitude) - trend))
+        covariance = _raised_to_patches(plan, smooth, covariance, data.survey.patches)
+    factor = _excess_noise(plan, covariance)
+    if raised := [
+        f"{s.name} by {x - 1:.0%}" for s, x in zip(data.samples, factor, strict=True) if x > 1
+    ]:
+        scale = np.sqrt(factor[rows.first] * factor[rows.second])
+        covariance *= np.outer(scale, scale)
+        notes.append(
+            f"The jackknife errors exceed the analytic ones for {', '.join(raised)}, so those are "
+            "raised to match. Look for duplicates, or for faults in the mask."
+        )
+    rows = rows.with_analytic(covariance, ~_holds(plan))
+    if keep_jackknife:
+        return with_notes(replace(data, wtheta=rows), notes)
+    fitted = np.arange(len(rows.w)) < len(within.w)
+    return with_notes(with_rows(data, replace(rows, jackknife=None), fitted), notes)
+
+
+def add_galaxy_covariance(data: DataSet) -> DataSet:
+    """Return `data` with the analytic covariance of `galaxy_wtheta`, and the jackknife beside it.
+
+    Notes
+    -----
+    It is that of the clusters' w(theta), with the galaxies as further samples. Where their skies
+    differ, two rows correlate by the area common to both, over the root of their own two areas.
+    """
+    rows: Correlations = data.require("galaxy_wtheta").with_jackknife()
+    kind, skies = data.galaxy_ends(rows), data.galaxies[0].common_skies
+    own = np.sqrt(np.diag(skies))
+    plan = _plan(data.tracers, rows, joint_sampling(data, rows))
+    bias = fit_amplitudes(plan, data.samples)[0]
+    covariance = wtheta_covariance(plan, bias) * (skies / np.outer(own, own))[kind][:, kind]
+    if _fitted(plan).any():
+        covariance = _with_joint_excess(data, plan, bias, covariance)
+    rows = replace(rows.with_analytic(covariance, ~_holds(plan)), influence=None)
+    return replace(data, galaxy_wtheta=rows)
+
+
+def joint_sampling(data: DataSet, rows: Correlations) -> Sampling:
+    """Return the sampling that the randoms show, in which a cross row has the area in common."""
+    assert data.shot_noise is not None
+    noise = scipy.linalg.block_diag(data.shot_noise, np.diag([x.noise for x in data.galaxies]))
+    found, areas = measured_sampling(rows, noise), paired_areas(rows)
+    overlap = data.galaxies[0].overlap * areas[: len(data.samples)].max()
+    common = np.minimum(np.minimum(areas[rows.first], areas[rows.second]), overlap)
+    area = np.where(data.galaxy_ends(rows) == 1, common, found.area)
+    return Sampling(found.noise, area, found.kept * found.area / area)
+
+
+def _with_joint_excess(
+    data: DataSet, plan: CovariancePlan, bias: FloatArray, covariance: FloatArray
+) -> FloatArray:
+    """Raise the covariance to the patches', for the ratios of the kinds of row too."""
+    rows, used, patches = plan.rows, _fitted(plan), data.survey.patches
+    assert patches is not None
+    covariance, model = _raised_to_patches(plan, bias, covariance, patches), plan.wtheta(bias)
+    kind, slices, both = data.galaxy_ends(rows), plan.rings.slices[rows.first], np.ix_(used, used)
+    inside = (used & (slices == each) for each in np.unique(slices[used]))
+    modes = excess_modes(
+        [model * own * (kind == np.unique(kind[own])[:, np.newaxis]) for own in inside],
+        lambda w: w[..., used],
+        covariance[both],
+        lambda weights: weights.T @ rows.covariance[both] @ weights,
+    )
+    return covariance + modes @ modes.T
+
+
+def _raised_to_patches(
+    plan: CovariancePlan, bias: FloatArray, covariance: FloatArray, patches: Patches
+) -> FloatArray:
+    """Add any more noise, and then any more scatter in amplitude, that the patches show."""
+    rows, reach = plan.rows, _reach(plan, patches)
+    assert rows.influence is not None
+    # Any patches that only galaxies cover come last. They count in the jackknife alone.
+    influence = rows.influence[:, : len(patches.ra)]
+    whitened = _whitening(plan, covariance).whiten(influence)
+    covariance = covariance * noise_level(whitened, patches, reach, plan.sampling.area.mean())
+    return covariance + amplitude_scatter(
+        plan.wtheta(bias),
+        _whitening(plan, covariance),
+        covariance,
+        lambda weights: spatial_variance(weights @ influence, patches, reach),
+    )
+
+
+def _whitening(plan: CovariancePlan, covariance: FloatArray) -> SliceWhitening:
+    used, slices = _fitted(plan), plan.rings.slices[plan.rows.first]
+    own = (np.flatnonzero(used & (slices == each)) for each in np.unique(slices[used]))
+    return SliceWhitening((rows, covariance[np.ix_(rows, rows)]) for rows in own)
+
+
+def _plan(tracers: Sequence[Tracer], rows: Correlations, sampling: Sampling) -> CovariancePlan:
+    return plan_covariance(project_rings(tracers, default_universe(tracers)), rows, sampling)
+
+
+def measured_sampling(rows: Correlations, shot_noise: FloatArray) -> Sampling:
+    """Return the sampling that the randoms show.
+
+    `shot_noise` is `Sampling.noise` over the area, so an error in the area leaves it exact.
+    """
+    area = paired_areas(rows)
+    root = np.sqrt(np.outer(area, area))
+    row_area = root[rows.first, rows.second]
+    return Sampling(shot_noise * root, row_area, pair_density(rows) * row_area)
+
+
+def _in_core(plan: CovariancePlan) -> BoolArray:
+    return plan.rows.theta < plan.rings.core[plan.rows.first]
+
+
+def _holds(plan: CovariancePlan) -> BoolArray:
+    return ~_in_core(plan) & (plan.sampling.kept >= FEWEST_PAIRS_KEPT)
+
+
+def _fitted(plan: CovariancePlan) -> BoolArray:
+    """Return the rows that set the amplitudes: those within slices, where the covariance holds."""
+    slices = plan.rings.slices
+    return _holds(plan) & (slices[plan.rows.first] == slices[plan.rows.second])
+
+
+def fit_amplitudes(
+    plan: CovariancePlan, samples: Sequence[Sample]
+) -> tuple[FloatArray, FloatArray]:
+    """Return the linear bias of each sample that fits the rows within slices, and its error.
+
+    The fit is made twice, the second time with the covariance that the first one gives. Any
+    further tracers of the plan are galaxies, and follow the `samples`.
+
+    Notes
+    -----
+    A loose prior ties the samples to a common trend. Without it, one that is low by chance would
+    get small errors, and pull every later fit down: by 17% in w for 500 square degrees.
+    """
+    expected, whitening = smooth_bias_prior(samples)
+    galaxies = np.ones(len(plan.rings.slices) - len(samples))
+    expected = np.r_[expected, GALAXY_LN_BIAS * galaxies]
+    whitening = scipy.linalg.block_diag(whitening, np.diag(galaxies / LN_BIAS_TREND_WIDTH[0]))
+
+    def residuals(ln_bias: FloatArray, weights: SliceWhitening) -> FloatArray:
+        bias = np.exp(np.minimum(ln_bias, 20))  # A trial step can overshoot far.
+        misfit = plan.wtheta(bias) - plan.rows.w
+        return np.concatenate([weights.whiten(misfit.T), whitening @ (ln_bias - expected).T]).T
+
+    ln_bias = expected
+    for _ in range(2):
+        weights = SliceWhitening(slice_covariances(plan, np.exp(ln_bias), _fitted(plan)))
+        (ln_bias, _), covariance = least_squares(
+            partial(residuals, weights=weights), ln_bias, _LN_BIAS_STEP
+        )
+    return np.exp(ln_bias), np.exp(ln_bias) * np.sqrt(np.diag(covariance))
+
+
+def _reach(plan: CovariancePlan, patches: Patches) -> float:
+    """Return the angle within which patches are neighbours."""
+    widest = plan.rows.theta_max[_fitted(plan)].max()
+    return min(
+        max(_REACH_IN_PATCHES * patches.size, _REACH_IN_ANGLES * widest),
+        np.sqrt(_MOST_NEIGHBOURS * plan.sampling.area.mean() / np.pi),
+    )
+
+
+def _excess_noise(plan: CovariancePlan, covariance: FloatArray) -> FloatArray:
+    """Return the factor by which each sample's jackknife errors plainly exceed ours, or else 1."""
+    rows, factor = plan.rows, np.ones(len(plan.rings.slices))
+    if rows.patches:
+        # Only where the patches are wider than the angles.
+        checked = (rows.theta**2 < plan.sampling.area / rows.patches) & _holds(plan)
+        # With few pairs, a row that is high by chance has a large jackknife error too.
+        density = 1 / np.diag(plan.sampling.noise)[rows.first]
+        expected = density**2 * plan.sampling.area * plan.sampling.kept * rows.solid_angle / 2
+        checked &= expected >= _PAIRS_FOR_A_CHECK
+        ratio = rows.error / np.sqrt(np.diag(covariance))
+        for index in np.unique(rows.first[own := checked & (rows.first == rows.second)]):
+            factor[index] = ratio[own & (rows.first == index)].mean()
+    chance = 3 / np.sqrt(2 * max(rows.patches, 1))
+    return np.where(factor > 1 + max(_EXCESS_ERROR, chance), factor, 1.0)
+
+
+def _left_out(plan: CovariancePlan, samples: Sequence[Sample]) -> list[str]:
+    """Name the rows that fits will leave out, and why."""
+    rows, wide = plan.rows, plan.sampling.kept < FEWEST_PAIRS_KEPT
+    reasons = {
+        f"the analytic covariance does not hold within {CORE_SEPARATION:g} Mpc": _in_core(plan),
+        f"the model is validated only from {SMALLEST_SEPARATION:g} physical Mpc/h": (
+            ~validated_rows(samples, rows) & ~_in_core(plan)
+        ),
+        f"the survey's edges remove over {1 - FEWEST_PAIRS_KEPT:.0%} of the pairs": wide,
+    }
+    return [
+        f"Fits leave out {describe_angles(samples, rows, chosen)}: {reason}."
+        for reason, chosen in reasons.items()
+        if chosen.any()
+    ]
+
+
+def _uncertain_errors(plan: CovariancePlan, covariance: FloatArray, error: FloatArray) -> list[str]:
+    """Say if the fractional `error` of the amplitudes leaves the errors themselves uncertain."""
+    rows, noise, area = plan.rows, plan.sampling.noise, plan.sampling.area * plan.sampling.kept
+    a, b = rows.first, rows.second
+    shot = (noise[a, a] * noise[b, b] + noise[a, b] ** 2) / (area * rows.solid_angle)
+    # The rest of the variance goes as the second to fourth power of the amplitudes.
+    growth = (1 - shot / np.diag(covariance)) * (((1 + error[a]) * (1 + error[b])) ** 1.5 - 1)
+    doubt = np.sqrt(1 + growth[_holds(plan)].max(initial=0)) - 1
+    return [
+        f"The analytic errors are uncertain by up to {doubt:.0%}, since these rows hardly measure "
+        "how strongly some samples cluster. Use wider bins of richness or redshift."
+    ] * int(doubt > _ERROR_OF_ERRORS)

@@ -13,7 +13,7 @@ from clustercal.data.samples import FIDUCIAL_H0, Galaxies, Tracer, fiducial_dist
 from clustercal.parameters import GALAXY_PHOTOZ_SCALE, PHOTOZ_SCALE, UNCLUSTERED, Parameter
 from clustercal.parts import Context, Point
 from clustercal.selection.population import Clusters
-from clustercal.statistics.base import Statistic, photoz_scales
+from clustercal.statistics.base import Statistic, deferred, photoz_scales
 from clustercal.statistics.galaxies import (
     GalaxyTerms,
     galaxy_parameters,
@@ -113,6 +113,9 @@ class GalaxyWthetaProbe(Statistic):
 
     Options = Physics
     parameters: tuple[Parameter, ...] = (*BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
+
+    # It is measured with the clusters' w(theta), since one jackknife must cover both.
+    summary = deferred("wtheta.measurement:galaxy_summary")
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options or Physics(scale_dependence=True))

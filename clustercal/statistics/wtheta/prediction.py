@@ -14,7 +14,7 @@ from clustercal.parameters import PHOTOZ_SCALE, UNCLUSTERED
 from clustercal.parts import Context, Point
 from clustercal.selection.boost import clustered_pairs
 from clustercal.selection.population import Clusters
-from clustercal.statistics.base import Statistic, photoz_scales
+from clustercal.statistics.base import Statistic, deferred, photoz_scales
 from clustercal.statistics.pair_sum import BEYOND_LINEAR, AngularTerms
 from clustercal.statistics.projection import (
     Physics,
@@ -117,6 +117,13 @@ class WthetaProbe(Statistic):
 
     Options = Physics
     parameters = (*BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
+
+    measure = deferred("wtheta.measurement:measure")
+    add_covariance = deferred("wtheta.measurement:add_covariance")
+    blind = deferred("wtheta.measurement:blind")
+    match_chi2 = deferred("wtheta.measurement:match_chi2")
+    summary = deferred("wtheta.measurement:summary")
+    data_figures = deferred("wtheta.figures:data_figures")
 
     @cached_property
     def rows(self) -> Correlations:

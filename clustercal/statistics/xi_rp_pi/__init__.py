@@ -125,8 +125,9 @@ class SeparationCovariance:
         The smooth fit for which it was worked out: each row's xi, and each sample's bias.
     noise
         One over the effective number of clusters in each sample.
-    crowding
-        A factor on each row, for the correlations of three and four clusters.
+    non_gaussian
+        1 + Q xi for each row: the factor by which the connected correlations of three and four
+        clusters raise its sample variance.
     cell
         [order, row]. The row's slices and bins as an index, with its samples in either order.
     four_clusters, three_clusters
@@ -139,7 +140,7 @@ class SeparationCovariance:
     xi: FloatArray
     bias: FloatArray
     noise: FloatArray
-    crowding: FloatArray
+    non_gaussian: FloatArray = field(metadata={"column": "CROWDING"})
     cell: IntArray
     four_clusters: FloatArray
     three_clusters: FloatArray
@@ -185,7 +186,7 @@ class LineOfSight:
             others = bias[ends[1 - a][i]] * bias[ends[1 - b][j]]
             total += shared * others * parts.three_clusters[cell[a, i], cell[b, j]]
         shot = rows.shot_variance * (1 + np.maximum(parts.xi, 0))
-        total = total * parts.crowding[i] * parts.crowding[j] + (i == j) * shot[j]
+        total = total * parts.non_gaussian[i] * parts.non_gaussian[j] + (i == j) * shot[j]
         return total + sum(mode[i] * mode[j] for mode in parts.modes.T)
 
     @property
@@ -241,7 +242,7 @@ def _from_sacc(data: "DataSet", edit: Edit) -> "DataSet":
     columns = {name: each[keep] for name, each in vars(measured.rows).items()}
     if own := measured.factors:
         modes = own.modes[keep] if own.modes.size else own.modes
-        own = replace(own, xi=own.xi[keep], crowding=own.crowding[keep], modes=modes)
+        own = replace(own, xi=own.xi[keep], non_gaussian=own.non_gaussian[keep], modes=modes)
         own = replace(own, cell=own.cell[:, keep])
     measured = replace(
         measured,
@@ -260,5 +261,13 @@ STORAGE = {
         _to_sacc,
         _from_sacc,
         check=_check,
+        # `RedshiftErrors` describes only redshifts, so it may gain any such field.
+        when_blind={
+            LineOfSight: ("uneven_depth", "rows redshifts jackknife_error realisations"),
+            SeparationRows: (
+                "first second r_min r_max pi_min pi_max",
+                "xi pairs random_share shot_variance",
+            ),
+        },
     )
 }

@@ -67,14 +67,14 @@ def merge_sparse_rows(data: DataSet, keep: BoolArray) -> Merging:
     rows, slices = measured.rows, layers(data.tracers)
     labels = np.c_[slices[rows.first], slices[rows.second], rows.r_min, rows.pi_min]
     cell = np.unique(labels, axis=0, return_inverse=True)[1]
-    crowding = 1 + np.maximum(measured.analytic.xi, 0)
-    pairs = crowding / rows.shot_variance
+    one_plus_xi = 1 + np.maximum(measured.analytic.xi, 0)
+    pairs = one_plus_xi / rows.shot_variance
     order = np.lexsort((pairs, cell))
     order = order[keep[order]]
     fewest, most = FEWEST_PAIRS, max(MOST_ROWS, 2 * len(np.unique(cell[order])))
     while len(starts := _starts(cell[order], pairs[order], fewest)) > most:
         fewest *= 2
     bias = measured.analytic.bias
-    weight = (bias[rows.first] * bias[rows.second] / (rows.shot_variance * crowding))[order]
+    weight = (bias[rows.first] * bias[rows.second] / (rows.shot_variance * one_plus_xi))[order]
     sizes = np.diff(starts, append=len(order))
     return Merging(order, starts, weight / np.repeat(np.add.reduceat(weight, starts), sizes))

@@ -22,7 +22,7 @@ from clustercal.parameters import (
 from clustercal.parts import Context, Point, Value, option
 from clustercal.selection.boost import clustered_pairs
 from clustercal.selection.population import Clusters
-from clustercal.statistics.base import Statistic, photoz_scales
+from clustercal.statistics.base import Statistic, deferred, photoz_scales
 from clustercal.statistics.galaxies import GalaxyTerms, Magnification, galaxy_parameters
 from clustercal.statistics.pair_sum import (
     BEYOND_LINEAR,
@@ -148,6 +148,15 @@ class LineOfSightProbe(Statistic):
         UNCLUSTERED,
         PHOTOZ_SCALE,
     )
+
+    check_size = deferred("xi_rp_pi.measurement:check_size")
+    measure = deferred("xi_rp_pi.measurement:measure")
+    add_covariance = deferred("xi_rp_pi.covariance:add_separation_covariance")
+    blind = deferred("xi_rp_pi.measurement:blind")
+    match_chi2 = deferred("xi_rp_pi.measurement:match_chi2")
+    summary = deferred("xi_rp_pi.measurement:summary")
+    figures = deferred("xi_rp_pi.figures:line_of_sight_plot")
+    section = "Along the line of sight"
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)

@@ -5,10 +5,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from clustercal.arrays import FloatArray, IntArray
+from clustercal.arrays import SQUARE_DEGREE, FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.healpix import centre_of, pixel_of
 from clustercal.counting.points import Points, blocks, random_keys, select_rows, unit_vectors
+from clustercal.data import DataSet
+from clustercal.measure.core import Catalogues
 from clustercal.measure.pairing import Paired
 from clustercal.statistics.cells import Cells, cell_width, mean_counts
 
@@ -19,8 +21,22 @@ _N_KINDS = len(COVERAGE_STEPS)
 # Both are in cell widths. No two points of a HEALPix cell are 2.2 widths apart.
 _SEPARATION_EDGES = np.append(0, np.geomspace(0.02, 2.2, 48))
 _NEIGHBOUR_RINGS = np.array([0.5, 1.2, 1.7, 2.5, 3.5])
-_PAIRS_PER_SLICE = 150_000
-_BLOCK = 1 << 21
+_PAIRS_PER_SLICE = 150_000  # Pairs of randoms, for a smooth histogram of separations.
+_BLOCK = 1 << 21  # Points summed at once, to bound the memory.
+
+
+def measure(data: DataSet, catalogues: Catalogues) -> DataSet:
+    """Add the counts in cells, unless ``[cells] nside`` is 0."""
+    nside = catalogues.settings.cells.nside
+    return replace(data, cells=count_cells(catalogues.paired, nside)) if nside else data
+
+
+def summary(data: DataSet) -> list[str]:
+    """Give the number and size of the cells."""
+    if (cells := data.cells) is None:
+        return []
+    size = cells.width**2 / SQUARE_DEGREE
+    return [f"Counts in {len(cells.pixel):,} cells of {size:.3g} square degrees"]
 
 
 def count_cells(paired: Paired, nside: int) -> Cells:

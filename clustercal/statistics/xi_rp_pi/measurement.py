@@ -1,38 +1,66 @@
-"""Measure every auto- and cross-correlation of the samples in bins of R and pi."""
+"""Measure xi(R, pi) for every two samples, correct it for uneven depth, and blind it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import chdtrc
 from tqdm import tqdm
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import FloatArray, IntArray
 from clustercal.counting.cylinders import Located
 from clustercal.counting.points import group_count, select_rows
 from clustercal.counting.samples import MAX_JACKKNIFE_VALUES, MAX_SEPARATION_ROWS
 from clustercal.counting.separations import Layer, SeparationEstimate, build_layer, estimate_xi
 from clustercal.counting.workers import Workers, available_workers
-from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance
+from clustercal.data import DataSet, Sample
+from clustercal.data.dataset import with_notes
+from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance, fiducial_slope
 from clustercal.errors import InputError
-from clustercal.measure.coverage import check_coverage
+from clustercal.measure.blinding import (
+    CLUSTERING_PRIORS,
+    FEW_PAIRS,
+    REFERENCE_RANGES,
+    Blinder,
+    FittedRows,
+    PairRows,
+    Reference,
+    rounded,
+    shifted_pairs,
+    with_matched_chi2,
+)
+from clustercal.measure.core import Catalogues
 from clustercal.measure.diagnostics import weigh_randoms
 from clustercal.measure.galaxies import PairedGalaxies
 from clustercal.measure.inputs import Inputs
-from clustercal.measure.pairing import Paired, pair_up
-from clustercal.measure.radial import RANDOMS_PER_CLUSTER, randoms_in_slice, selection_keys
-from clustercal.measure.redshift_errors import (
+from clustercal.measure.pairing import Paired, check_coverage, pair_up
+from clustercal.measure.selection import sample_labels, select_clusters
+from clustercal.measure.settings import Settings
+from clustercal.model import Model
+from clustercal.parameters import (
+    CENTRE_VELOCITY,
+    DEPTH,
+    PHOTOZ_PULL,
+    PHOTOZ_SCALE,
+    SMALL_SCALE_ERROR,
+    TIDAL,
+    galaxy_bias,
+)
+from clustercal.statistics.xi_rp_pi import DISTANT, LineOfSight, RedshiftErrors, SeparationRows
+from clustercal.statistics.xi_rp_pi.covariance import as_fitted
+from clustercal.statistics.xi_rp_pi.redshifts import (
+    RANDOMS_PER_CLUSTER,
     calibrate_errors,
     is_discordant,
     photoz_offset,
+    randoms_in_slice,
+    selection_keys,
     without_copied_spectra,
     without_offset,
 )
-from clustercal.measure.selection import sample_labels, select_clusters
-from clustercal.measure.settings import Settings
-from clustercal.statistics.xi_rp_pi import LineOfSight, RedshiftErrors, SeparationRows
 
 # RR within groups of this many randoms a cluster adds 0.5% to the variance, and costs as DR does.
 _GROUP_PER_CLUSTER = 5
@@ -41,7 +69,42 @@ _GROUP_PER_GALAXY = 2
 # Mpc/h. The tidal term and the centres' velocities show within the first three of these, once a
 # tenth of the pairs have two spectra. The pairs of photo-zs need one edge to show the errors' size.
 _SPECTRA_EDGES, _PHOTOZ_EDGES, _ENOUGH_SPECTRA = (5, 10, 20), (15,), 0.3
+# For blinding, loose priors as (centre, width).
+_REFERENCE_PRIORS = CLUSTERING_PRIORS | {
+    DEPTH: (180.0, 60.0),
+    TIDAL: (0.0, 0.5),
+    CENTRE_VELOCITY: (300.0, 200.0),
+    SMALL_SCALE_ERROR: (0.0, 0.2),
+    PHOTOZ_PULL: (0.15, 0.2),
+    PHOTOZ_SCALE: (1.0, 0.15),
+}
+_GALAXY_BIAS_PRIOR = (1.8, 1.0)
 _PROGRESS = "Counting along the line of sight: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+
+_UNEVEN_P_VALUE = 1e-4  # The p-value below which the samples' m differ.
+_FEWEST_DISTANT_PAIRS = 20  # Distant pairs, for a Gaussian estimate of m.
+# Differences in m that the longest modes and the selection's wings can make by themselves.
+_NATURAL_M = 0.03
+# A common m beyond this is more than a fit's own mask term allows for.
+_LARGE_M = 0.25
+# Depth changes slowly with redshift, and in more bands than this sample variance exceeds the floor.
+_MOST_BANDS = 3
+
+
+def check_size(catalogues: Catalogues) -> list[str]:
+    """Refuse too many rows before any counting starts, or say that they will be left out."""
+    return within_limits(catalogues.settings, len(catalogues.centres), catalogues.galaxies)[1]
+
+
+def measure(data: DataSet, catalogues: Catalogues) -> DataSet:
+    """Add xi(R, pi), with its jackknife."""
+    centres, galaxies = catalogues.centres, catalogues.galaxies
+    settings, _ = within_limits(catalogues.settings, len(centres), galaxies)
+    measured = measure_line_of_sight(
+        catalogues.inputs, settings, centres, catalogues.paired, catalogues.comm, galaxies
+    )
+    measured, notes = without_uneven_depth(measured, data.samples)
+    return with_notes(replace(data, line_of_sight=measured), notes)
 
 
 def measure_separations(
@@ -297,3 +360,160 @@ def _joined(
     order = np.lexsort((columns["second"], columns["first"]))
     realisations = np.hstack([np.zeros((n_patches, 0)), *(values for _, values in parts)])
     return SeparationRows(**{k: v[order] for k, v in columns.items()}), realisations[:, order]
+
+
+def _pools(samples: Sequence[Sample]) -> IntArray:
+    """Return a label that the samples of one richness bin and one band of redshift share.
+
+    Bands are runs of slices with about equal counts, deep enough to hold distant pairs. So neither
+    the test nor the correction depends on how finely the user slices.
+    """
+    slices = np.array([each.slice_index for each in samples])
+    counts = np.bincount(slices, [each.count for each in samples])
+    depth = np.ptp(fiducial_distance(np.array([each.z_range for each in samples])))
+    n_bands = np.clip(depth // DISTANT, 1, _MOST_BANDS)
+    band = (n_bands * (np.cumsum(counts) - counts / 2) / counts.sum()).astype(int)
+    in_slice = np.arange(len(samples)) - np.searchsorted(slices, slices)
+    return band[slices] * len(samples) + in_slice
+
+
+def _uneven(found: FloatArray, pairs: FloatArray) -> tuple[FloatArray, float] | None:
+    """Return the m that are `found` from so many `pairs`, less their noise, and their scatter.
+
+    Notes
+    -----
+    The scatter is that of DerSimonian & Laird (1986), and noisy values are drawn towards the mean
+    by it. Where one small m would serve all samples, there is nothing to return.
+    """
+    if not (tested := pairs > _FEWEST_DISTANT_PAIRS).any():
+        return None
+    noise = max(1 + np.average(found, weights=pairs), 1) / pairs + _NATURAL_M**2
+    weight = tested / noise
+    mean, total = np.average(found, weights=weight), weight.sum()
+    chi2, dof = weight @ (found - mean) ** 2, tested.sum() - 1
+    if not (mean > max(_LARGE_M, 4 / total**0.5) or (dof and chdtrc(dof, chi2) < _UNEVEN_P_VALUE)):
+        return None
+    excess = (chi2 - dof) / (total - weight @ weight / total) if dof else 0.0
+    variance = max(excess, 1 / total, _NATURAL_M**2)
+    return mean + (found - mean) * variance / (variance + noise), float(np.sqrt(variance))
+
+
+def without_uneven_depth(
+    measured: LineOfSight | None, samples: Sequence[Sample]
+) -> tuple[LineOfSight | None, list[str]]:
+    """Divide each two samples' 1 + xi by 1 + m, if m is large or plainly differs; give a note.
+
+    Notes
+    -----
+    Where a survey is deeper than its randoms know, it has more faint clusters at every redshift.
+    That turns 1 + xi into (1 + m) (1 + xi) at all pi alike, with another m for each two samples.
+    Distant pairs show m alone. Fits marginalise over what is left, so they do not rest on these
+    estimates. Rows with galaxies are left alone.
+    """
+    if measured is None:
+        return None, []
+    rows, own = measured.rows, measured.galaxy_ends == 0
+    blur = np.array([each.mean_sigma_z * fiducial_slope(np.array(each.mean_z)) for each in samples])
+    ends = own * np.array([rows.first, rows.second])
+    reach = np.clip(3 * np.hypot(*blur[ends]), DISTANT / 2, DISTANT)
+    weight = own * (rows.pi_min > reach) / rows.shot_variance
+    pair = np.unique(np.sort(_pools(samples)[ends].T), axis=0, return_inverse=True)[1]
+    pairs = np.bincount(pair, weight).astype(np.float64) + 1e-10
+    if (uneven := _uneven(np.bincount(pair, weight * rows.xi) / pairs, pairs)) is None:
+        return measured, []
+    m, scatter = uneven
+    factor = 1 + own * np.maximum(m, -0.5)[pair]
+    rows = replace(rows, xi=(1 + rows.xi) / factor - 1, shot_variance=rows.shot_variance / factor)
+    realisations = measured.realisations
+    corrected = replace(
+        measured,
+        rows=rows,
+        jackknife_error=measured.jackknife_error / factor,
+        realisations=None if realisations is None else (1 + realisations) / factor - 1,
+        uneven_depth=round(scatter, 2),
+    )
+    note = (
+        f"Distant clusters correlate by {m.min():.2f} to {m.max():.2f}, by sample: the survey's "
+        "depth varies, and the randoms do not follow it. xi(R, pi) is corrected for that, at a "
+        "cost in precision; w(theta) and counts in cells are not. Randoms that do would be better."
+    )
+    return corrected, [note]
+
+
+def _reference(data: DataSet) -> Reference:
+    biases = {galaxy_bias(each.name): _GALAXY_BIAS_PRIOR for each in data.galaxies}
+    predict = partial(Model(data, ranges=REFERENCE_RANGES).predict, statistic="line_of_sight")
+    return Reference(predict, _REFERENCE_PRIORS | biases)
+
+
+def _pair_rows(measured: LineOfSight) -> PairRows:
+    rows, error = measured.rows, measured.jackknife_error
+    annulus = np.unique(np.c_[measured.galaxy_ends, rows.r_min], axis=0, return_inverse=True)[1]
+    return PairRows(rows.first, rows.second, annulus, rows.xi, rounded(rows.random_share, 2), error)
+
+
+def blind(hidden: DataSet, blinder: Blinder) -> DataSet:
+    """Shift the rows, and give them the shot noise and jackknife of the blind counts."""
+    true = blinder.true
+    if (measured := true.line_of_sight) is None:
+        return hidden
+    rows, kind, pairs = measured.rows, measured.galaxy_ends, _pair_rows(measured)
+    xi, scale = shifted_pairs(pairs, _reference(true), hidden, blinder)
+    # The randoms add a little to the shot noise.
+    total = np.bincount(kind, rows.shot_variance * pairs.expected(true))[kind]
+    added = rounded(total / np.bincount(kind)[kind], 3)
+    shot_variance = added / pairs.expected(hidden)
+    moved = replace(
+        rows,
+        xi=xi,
+        pairs=pairs.weighted(hidden, xi),
+        random_share=pairs.share,
+        shot_variance=shot_variance,
+    )
+    # A sparse row's jackknife error tells how many pairs it holds.
+    error = measured.jackknife_error * scale
+    error = np.where(pairs.expected(true) < 4 * FEW_PAIRS, np.sqrt(shot_variance), error)
+    own, redshifts = measured.realisations, measured.redshifts
+    realisations = None if own is None else xi + scale * (own - rows.xi)
+    if hidden.survey.area is not None:
+        # The counts are blind, and any count of the spectra, or an exact share, would give them.
+        redshifts = replace(
+            redshifts,
+            spec_fraction=redshifts.spec_fraction.round(2),
+            spectra=min(redshifts.spectra, 1),
+            scale_error=float(rounded(redshifts.scale_error, 1 if redshifts.spectra else 2)),
+        )
+    shifted = LineOfSight(moved, redshifts, error, None, realisations, measured.uneven_depth)
+    return replace(hidden, line_of_sight=shifted)
+
+
+def match_chi2(hidden: DataSet, true: DataSet) -> DataSet:
+    """Scale the blind residuals."""
+
+    def fitted_rows(data: DataSet) -> FittedRows:
+        merged, covariance, mask = as_fitted(data)
+        xi = data.require("line_of_sight").rows.xi
+        return FittedRows(_reference(data), xi, merged, covariance + mask)
+
+    if (measured := hidden.line_of_sight) is None:
+        return hidden
+    xi = with_matched_chi2(fitted_rows(hidden), fitted_rows(true))
+    rows = replace(measured.rows, xi=xi, pairs=_pair_rows(measured).weighted(hidden, xi))
+    return replace(hidden, line_of_sight=replace(measured, rows=rows))
+
+
+def summary(data: DataSet) -> list[str]:
+    """Describe the rows, and what the spectra say of the photo-z errors."""
+    if (measured := data.line_of_sight) is None:
+        return []
+    errors = measured.redshifts
+    counts = None if data.blind else [each.count for each in data.samples]
+    share = np.average(errors.spec_fraction, weights=counts)
+    lines = [f"{len(measured.rows.xi)} values of xi(R, pi); {share:.0%} of clusters have spectra"]
+    if errors.spectra:
+        number = "the" if data.blind else f"{errors.spectra:,}"
+        lines.append(
+            f"Photo-z errors, from {number} spectra: {errors.scale:.2f} times those "
+            f"stated, with {errors.tail_fraction:.0%} in a tail; mean offset {errors.offset:+.4f}"
+        )
+    return lines

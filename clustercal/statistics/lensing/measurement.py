@@ -1,6 +1,7 @@
-"""A data set of lensing stacks alone, which needs no randoms and counts no pairs."""
+"""Take lensing profiles into a data set, alone or beside other statistics, and blind them."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,17 @@ from clustercal.catalogs.loading import ClusterFile, read_clusters
 from clustercal.config import Config
 from clustercal.data import DataSet, Sample, Survey, make_window
 from clustercal.errors import InputError
+from clustercal.measure.blinding import (
+    RELATION_PRIORS,
+    Blinder,
+    Reference,
+)
+from clustercal.measure.core import Catalogues
 from clustercal.measure.inputs import Inputs
-from clustercal.measure.proxy import describe_proxy
+from clustercal.measure.selection import describe_proxy
 from clustercal.measure.settings import Blinding, Output
+from clustercal.model import Model
+from clustercal.parameters import CONCENTRATION
 
 _SECTIONS: dict[str, type] = {
     "clusters": ClusterFile,
@@ -37,6 +46,29 @@ class StackSettings:
         """Every file that is named."""
         paths = (self.clusters.file, self.lensing.file, self.lensing.covariance)
         return [path for path in paths if path is not None]
+
+
+def measure(data: DataSet, catalogues: Catalogues) -> DataSet:
+    """Add any profiles that [lensing] names, which another code measured."""
+    return replace(data, profiles=catalogues.inputs.profiles)
+
+
+def blind(hidden: DataSet, blinder: Blinder) -> DataSet:
+    """Add the shift's change in the model. Shape noise does not depend on it, so errors stay."""
+    if (profiles := blinder.true.profiles) is None:
+        return hidden
+    predict = partial(Model(blinder.true).predict, statistic="profiles")
+    reference = Reference(predict, RELATION_PRIORS | {CONCENTRATION: (1.0, 0.2)})
+    before, after = blinder.predictions(reference, profiles.delta_sigma, profiles.error)
+    shifted = replace(profiles, delta_sigma=profiles.delta_sigma + after - before)
+    return replace(hidden, profiles=shifted)
+
+
+def summary(data: DataSet) -> list[str]:
+    """Count the rows, and say how their file was read."""
+    if (rows := data.profiles) is None:
+        return []
+    return [f"{len(rows.stack)} values of DeltaSigma in {len(rows.stacks)} stacks", *rows.notes]
 
 
 def stack_settings(config: Config) -> StackSettings | None:

@@ -1,4 +1,4 @@
-"""Figures of the data against the best-fitting models."""
+"""The figures of w(theta): the data against the best fits, and their correlation matrix."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,27 +6,19 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator
 
-from clustercal.arrays import ARCMIN, BoolArray, FloatArray, IntArray
+from clustercal.arrays import ARCMIN, BoolArray
 from clustercal.data import Correlations, DataSet, Sample
-from clustercal.data.samples import FIDUCIAL_H0
-from clustercal.parameters import BOOST
+from clustercal.report.comparison import same_data
 from clustercal.report.figures import BAXTER, GREY, colour, literal, log_x, panels
 from clustercal.report.nulls import BetweenSlices
-from clustercal.report.page import Numbers, Plot
+from clustercal.report.page import Plot
 from clustercal.report.posterior_figures import chain_key
 from clustercal.report.results import Result
 from clustercal.report.tables import interval, richness_bin
-from clustercal.statistics.xi_rp_pi.merging import FittedSeparations, Merging
 
 _PANEL = 1.9, 1.5  # inches
-# By the number of galaxies in a pair: the end of the figure's name, and words for its caption.
-_KINDS_OF_ROW = (
-    ("", "", "the mass"),
-    ("_cross", "of clusters with galaxies ", "the mass"),
-    ("_galaxies", "of galaxies ", "their bias"),
-)
 
 
 def _points(panel: Axes, rows: Correlations, chosen: BoolArray, shade: str = "black") -> None:
@@ -165,38 +157,6 @@ def wtheta_plots(results: Sequence[Result], shown: Sequence[Result]) -> list[Plo
     return plots
 
 
-def line_of_sight_terms(result: Result) -> tuple[FloatArray, FloatArray, FloatArray]:
-    """Return the best fit's core, wings and mask term, in every row of xi(R, pi)."""
-    posterior = result.posterior
-    fitted: FittedSeparations = posterior.fitted_rows("line_of_sight")
-    probe, (point, clusters) = posterior.model.part("line_of_sight"), posterior.at(result.fit.point)
-    model = probe.predict(point, clusters)
-    core = probe.predict(point._replace(values={**point.values, BOOST.key: 0.0}), clusters)
-    # The mask's modes were marginalised over. This is their mean, given the residuals.
-    residual = fitted.merge(posterior.data.require("line_of_sight").rows.xi - model)
-    amplitudes = fitted.merge(fitted.mask_modes.T) @ np.linalg.solve(fitted.covariance, residual)
-    return core, model - core, fitted.mask_modes @ amplitudes
-
-
-def _stacking(data: DataSet, rows_used: IntArray, label: IntArray) -> Merging:
-    """Return the mean of the rows of each label, over all samples, weighted by their pairs."""
-    measured = data.require("line_of_sight")
-    order = np.argsort(label, kind="stable")
-    weight = 1 / measured.rows.shot_variance[rows_used[order]]
-    weight /= np.bincount(label[order], weight)[label[order]]
-    return Merging(rows_used[order], np.unique(label[order], return_index=True)[1], weight)
-
-
-def line_of_sight_plot(result: Result, number: int) -> list[Plot]:
-    """Draw xi(R, pi) of clusters, of clusters with galaxies and of galaxies."""
-    fitted, data = result.posterior.fitted_rows("line_of_sight"), result.posterior.data
-    if not fitted or not (result.chain.converged or result.chain.sampler == "maxlike"):
-        return []
-    used, terms = fitted.merge.order, np.array(line_of_sight_terms(result))
-    kind = data.require("line_of_sight").galaxy_ends[used]
-    return [_profile_plot(result, number, used[kind == k], terms, k) for k in np.unique(kind)]
-
-
 def galaxy_wtheta_plot(result: Result, number: int) -> list[Plot]:
     """Draw the angular rows with galaxies, and the model of a fit that has galaxies."""
     posterior, is_fitted = result.posterior, angular_statistic(result) == "galaxy_wtheta"
@@ -237,66 +197,6 @@ def galaxy_wtheta_plot(result: Result, number: int) -> list[Plot]:
     )
     numbers = {"galaxies": _angle_columns(rows, shown) | {"model": model[shown]}}
     return [Plot("galaxy_wtheta" + f"_{number}" * (number > 1), caption, figure, numbers)]
-
-
-def _profile_plot(
-    result: Result, number: int, used: IntArray, terms: FloatArray, kind: int
-) -> Plot:
-    """Draw xi against pi in up to three ranges of R, with the terms of the best fit."""
-    data, shade = result.posterior.data, colour(number - 1)
-    measured = data.require("line_of_sight")
-    rows = measured.rows
-    radii = np.unique(rows.r_min[used])
-    groups = np.array_split(radii, min(3, len(radii)))
-    figure, axes = panels(len(groups), 3, (3.1, 3.2), sharey=True)
-    numbers: Numbers = {}
-    has_wings = bool(terms[1][used].any())
-    for group, panel in zip(groups, axes, strict=True):
-        own = used[np.isin(rows.r_min[used], group)]
-        stack = _stacking(data, own, np.unique(rows.pi_min[own], return_inverse=True)[1])
-        edges = np.append(np.unique(rows.pi_min[own]), rows.pi_max[own].max()) * FIDUCIAL_H0
-        core, wings, mask = stack(terms)
-        panel.axhline(0, color=GREY, linewidth=0.5)
-        panel.stairs(core, edges, fill=True, color=GREY, alpha=0.3, label="core: halo bias")
-        style: dict[str, Any] = {"fill": True, "color": shade, "alpha": 0.4}
-        if has_wings:
-            panel.stairs(core + wings, edges, baseline=core, label="wings: selection", **style)
-        panel.stairs(mask, edges, baseline=None, color="#b3261e", ls="--", label="mask term")
-        panel.stairs(
-            core + wings + mask, edges, baseline=None, color=shade, lw=1.5, label="best fit"
-        )
-        middles, error = (edges[1:] + edges[:-1]) / 2, np.sqrt(np.diag(stack.covariance(measured)))
-        panel.errorbar(middles, stack(rows.xi), error, fmt="o", ms=3, lw=1, c="black", label="data")
-        low, high = group[0] * FIDUCIAL_H0, rows.r_max[own].max() * FIDUCIAL_H0
-        panel.set_title(f"{low:.3g} ≤ R < {high:.3g} Mpc/h", fontsize="medium")
-        panel.set(xlabel="π [Mpc/h]", xlim=(0, edges[-1]))
-        numbers[f"R = {low:.3g} to {high:.3g} Mpc/h"] = {
-            "pi_min_mpc_h": edges[:-1],
-            "pi_max_mpc_h": edges[1:],
-            "xi": stack(rows.xi),
-            "error": error,
-            "core": core,
-            "wings": wings,
-            "mask": mask,
-        }
-    axes[0].set_yscale("asinh", linear_width=0.1)
-    axes[0].yaxis.set_major_locator(FixedLocator([-1, -0.3, -0.1, 0, 0.1, 0.3, 1, 3, 10, 30]))
-    axes[0].yaxis.set_major_formatter(
-        FuncFormatter(lambda value, _: f"{value:g}".replace("-", "−"))
-    )
-    axes[0].yaxis.set_minor_locator(NullLocator())
-    axes[0].set_ylabel("ξ(R, π)")
-    axes[-1].legend(frameon=False, fontsize="small")
-    suffix, whose, bias_gives = _KINDS_OF_ROW[kind]
-    meaning = (
-        f"The core gives {bias_gives}" + ", and the wings the boost from selection" * has_wings
-    )
-    caption = (
-        f"The correlation {whose}along the line of sight, averaged over all pairs of samples, and "
-        f"the best fit of {result.label}. {meaning}; an error in the mask persists at every π. "
-        "The errors are correlated, and the scale turns logarithmic above 0.1."
-    )
-    return Plot(f"line_of_sight{suffix}" + f"_{number}" * (number > 1), caption, figure, numbers)
 
 
 def correlation_plot(shown: Sequence[Result]) -> Plot:
@@ -354,3 +254,15 @@ def between_slices_plot(between: BetweenSlices, data: DataSet) -> Plot:
     columns = _angle_columns(rows, np.ones(len(rows.w), bool))
     columns["model"] = np.nan if between.model is None else between.model
     return Plot("between_slices", caption, figure, {"slices": columns})
+
+
+def data_figures(results: Sequence[Result], alike: Sequence[Result]) -> dict[str, list[Plot]]:
+    """Draw the angular rows of the first result's data, with the best fits of all `alike`."""
+    first, fitted = results[0], []
+    if any(map(angular_statistic, alike)):
+        fitted += [*wtheta_plots(results, alike), correlation_plot(alike)]
+    for number, each in enumerate(results, 1):
+        fitted += galaxy_wtheta_plot(each, number) if same_data(each, first) else []
+    between = first.between_slices
+    nulls = [between_slices_plot(between, first.posterior.data)] if between else []
+    return {"Data and model": fitted, "Null tests": nulls}

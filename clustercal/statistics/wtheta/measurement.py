@@ -1,26 +1,44 @@
-"""Lay out the rows of the data vector and measure them, a slice or two at a time."""
+"""Measure w(theta), a slice or two at a time; choose its covariance, blind it and describe it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, combinations_with_replacement, product
 from typing import Any
 
 import numpy as np
 
-from clustercal.arrays import BoolArray, FloatArray
+from clustercal.arrays import ARCMIN, BoolArray, FloatArray
 from clustercal.counting.estimator import Estimate, estimate_wtheta
 from clustercal.counting.jackknife import jackknife_covariance
 from clustercal.counting.points import RANDOMS_PER_CLUSTER
 from clustercal.counting.samples import MAX_SAMPLES
-from clustercal.data import Correlations, Patches
+from clustercal.data import Correlations, DataSet, Patches, whole_slices
+from clustercal.data.dataset import with_notes
 from clustercal.errors import InputError
+from clustercal.measure.blinding import (
+    CLUSTERING_PRIORS,
+    FEW_PAIRS,
+    Blinder,
+    FittedRows,
+    PairRows,
+    Reference,
+    rounded,
+    shifted_pairs,
+    with_matched_chi2,
+)
+from clustercal.measure.core import Catalogues
 from clustercal.measure.galaxies import PairedGalaxies
 from clustercal.measure.pairing import Paired
 from clustercal.measure.settings import Settings
+from clustercal.model import Model
+from clustercal.statistics.wtheta import all_rows, describe_angles, with_rows
+from clustercal.statistics.wtheta.covariance import add_analytic_covariance, add_galaxy_covariance
+from clustercal.statistics.wtheta.prediction import validated_rows
 
+# Unasked, slices are correlated with each other up to so many pairs of randoms and so many rows.
 CHEAP_PAIRS = 5e9
 CHEAP_ROWS = 1000
-MAX_ROWS = 10_000
+MAX_ROWS = 10_000  # Their covariance then takes 800 MB.
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +51,39 @@ class Block:
 
 
 Estimates = dict[Block, Estimate]
+
+
+def measure(data: DataSet, catalogues: Catalogues) -> DataSet:
+    """Add the w(theta) of every two samples, and of any galaxies, with the jackknife."""
+    paired, settings, comm = catalogues.paired, catalogues.settings, catalogues.comm
+    assert data.survey.patches is not None
+    blocks = plan_blocks(paired, settings, data.survey.patches)
+    estimates = estimate_blocks(paired, blocks, catalogues.centres, settings, comm)
+    rows, fitted = joined_rows(estimates, settings)
+    if (fewer := catalogues.jackknife_centres) is not None:
+        coarse, _ = joined_rows(estimate_blocks(paired, blocks, fewer, settings, comm), settings)
+        rows = replace(coarse, influence=rows.influence)
+    if galaxies := catalogues.galaxies:
+        joint = measure_galaxy_wtheta(paired, galaxies, estimates, settings, comm)
+        data = replace(data, galaxy_wtheta=joint)
+    return with_rows(data, rows, fitted)
+
+
+def add_covariance(data: DataSet, settings: Settings) -> DataSet:
+    """Give the angular rows the covariance that ``[covariance] method`` asks for."""
+    if settings.covariance.method != "jackknife":
+        data = add_analytic_covariance(data, keep_jackknife=settings.keeps_jackknife)
+        return add_galaxy_covariance(data) if data.galaxy_wtheta else data
+    rows = data.require("wtheta")
+    if (empty := rows.pairs == 0).any():
+        note = (
+            f"Fits leave out {empty.sum()} rows, of {describe_angles(data.samples, rows, empty)}: "
+            "they hold no pairs, so the jackknife cannot see their shot noise."
+        )
+        data = with_notes(replace(data, wtheta=rows.with_rough(empty, 1.0)), [note])
+    if joint := data.galaxy_wtheta:
+        joint = replace(joint.with_rough(joint.pairs == 0, 1.0), influence=None)
+    return replace(data, galaxy_wtheta=joint)
 
 
 def plan_blocks(paired: Paired, settings: Settings, patches: Patches) -> list[Block]:
@@ -175,3 +226,98 @@ def _estimate(
         served=paired.served()[samples].tolist(),
         comm=comm,
     )
+
+
+def _pair_rows(rows: Correlations) -> PairRows:
+    assert rows.random_share is not None
+    share = rounded(rows.random_share, 3)
+    return PairRows(rows.first, rows.second, rows.angle_bin, rows.w, share, rows.error)
+
+
+def blind(hidden: DataSet, blinder: Blinder) -> DataSet:
+    """Shift all rows, those between slices too, and scale their jackknife to the blind counts."""
+    true = blinder.true
+    if true.wtheta is None:
+        return hidden
+    rows = all_rows(true, true.wtheta)
+    pairs = _pair_rows(rows)
+    reference = Reference(Model(replace(true, wtheta=rows)).predict, CLUSTERING_PRIORS)
+    w, scale = shifted_pairs(pairs, reference, hidden, blinder)
+    # The jackknife of a sparse row tells how many pairs it holds.
+    kept = scale * (pairs.expected(true) >= FEW_PAIRS)
+    shot = np.diag((kept == 0) / pairs.expected(hidden))
+    rows = replace(
+        rows,
+        w=w,
+        pairs=pairs.weighted(hidden, w),
+        random_share=pairs.share,
+        covariance=rows.covariance * np.outer(kept, kept) + shot,
+        influence=None if rows.influence is None else rows.influence * kept[:, np.newaxis],
+    )
+    return with_rows(hidden, rows, np.arange(len(w)) < len(true.wtheta.w))
+
+
+def match_chi2(hidden: DataSet, true: DataSet) -> DataSet:
+    """Scale the blind residuals, if a fit could use any rows."""
+
+    def fitted_rows(data: DataSet) -> FittedRows:
+        rows = data.require("wtheta")
+        used = np.flatnonzero(rows.usable & validated_rows(data.samples, rows))
+        reference = Reference(Model(data).predict, CLUSTERING_PRIORS)
+        covariance = rows.covariance[np.ix_(used, used)]
+        return FittedRows(reference, rows.w, lambda w: w.take(used, -1), covariance)
+
+    rows, both = hidden.require("wtheta"), (fitted_rows(hidden), fitted_rows(true))
+    if not all(len(each.covariance) for each in both):
+        return hidden
+    w = with_matched_chi2(*both)
+    return replace(hidden, wtheta=replace(rows, w=w, pairs=_pair_rows(rows).weighted(hidden, w)))
+
+
+def summary(data: DataSet) -> list[str]:
+    """Give the correlations between slices, and say which covariance the rows have."""
+    if (rows := data.wtheta) is None:
+        return []
+    between = _between_slices(data, rows) + _between_slices(data, data.cross_slices)
+    if between and data.blind:  # Their errors follow the shift.
+        between = ["The report shows the correlations between slices."]
+    if not between and data.samples[-1].slice_index:
+        between = ["Correlations between slices were not measured; see [cross_slices] pairs."]
+    source = f", {rows.patches} patches" if rows.patches else " covariance"
+    vector = f"{len(rows.w)} values of w(theta); {rows.covariance_method}{source}"
+    if rows.jackknife:
+        vector += f" for {'all' if rows.usable.all() else rows.usable.sum()} of them"
+        vector += f"; {rows.jackknife.method}, {rows.jackknife.patches} patches"
+    return [*between, vector]
+
+
+def _between_slices(data: DataSet, rows: Correlations | None) -> list[str]:
+    if rows is None:
+        return []
+    merged, _ = whole_slices(data.samples, rows)
+    return [
+        f"Slices {merged.first[k] + 1} x {merged.second[k] + 1}, "
+        f"{merged.theta_min[k] / ARCMIN:.0f}'-{merged.theta_max[k] / ARCMIN:.0f}': "
+        f"w = {merged.w[k]:.3f} +- {merged.error[k]:.3f}"
+        for k in range(len(merged.w))
+    ]
+
+
+def galaxy_summary(data: DataSet) -> list[str]:
+    """Say how many galaxies there are, and in how many rows."""
+    if not data.galaxies:
+        return []
+    counts = ", ".join(f"{each.count:,} in slice {each.slice_index + 1}" for each in data.galaxies)
+    statistics = {
+        "w(theta)": data.galaxy_wtheta,
+        "xi(R, pi)": data.line_of_sight and data.line_of_sight.rows,
+    }
+    values = (
+        f"{np.count_nonzero(data.galaxy_ends(rows))} values of {name}"
+        for name, rows in statistics.items()
+        if rows
+    )
+    return [
+        f"Galaxies: {counts}, over {data.galaxies[0].overlap:.0%} of the clusters' sky; "
+        f"they are in {' and '.join(values)}"
+    ]

@@ -1,4 +1,4 @@
-"""Find the samples that lack many of their bin's clusters, whose counts must not be fitted.
+"""Decide whether the counts can be fitted, given the area and the completeness; and blind them.
 
 The model counts every halo in a bin. A catalogue shows in three ways that it holds fewer: the
 config's cuts drop rows, its clusters crowd a detection threshold, or its numbers fall off towards
@@ -10,14 +10,29 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import bdtr
 
-from clustercal.arrays import BoolArray, FloatArray
+from clustercal.arrays import SQUARE_DEGREE, BoolArray, FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.healpix import pixel_of
 from clustercal.counting.samples import bin_index
-from clustercal.data import DataSet, Sample
+from clustercal.data import DataSet, Sample, Survey
+from clustercal.data.dataset import with_notes
 from clustercal.data.survey import DensityMaps
+from clustercal.errors import InputError
+from clustercal.measure.blinding import (
+    LN_RICHNESS,
+    MASS_SLOPE,
+    MODEL_ERROR,
+    Z_SLOPE,
+    Blinder,
+    Reference,
+    Values,
+)
+from clustercal.measure.core import Catalogues, caution
 from clustercal.measure.inputs import Inputs
+from clustercal.measure.pairing import Paired
 from clustercal.measure.settings import Settings
+from clustercal.model import Model
+from clustercal.statistics.wtheta import paired_areas
 
 # Losing this share of the counts moves ln M by about 0.02.
 _MOST_LOST = 0.05
@@ -35,6 +50,28 @@ _FEWEST_FOR_A_LIMIT = 30
 _STEP_WIDTH, _STEP_HEIGHT = 1.05, 1.2
 # The chance of a false alarm from `_thins_out`. SZ and X-ray samples are seldom complete.
 _CHANCE = {"optical": 0.003, "gas": 0.02}
+
+
+# How well the area is known from a footprint, and from the pairs of randoms.
+_FOOTPRINT_ERROR = 0.01
+_DRAWN_EDGE_ERROR = 0.04  # where the clusters themselves drew its edge
+_PAIRS_ERROR = 0.06
+# For blinding: loose priors as (centre, width), and the step to which noise x count is rounded.
+_REFERENCE_PRIORS = {LN_RICHNESS: (4.2, 1.0), MASS_SLOPE: (0.8, 0.15), Z_SLOPE: (0.0, 1.5)}
+_NOISE_STEP = 0.02
+
+
+def measure(data: DataSet, catalogues: Catalogues) -> DataSet:
+    """Check the area against the pairs of randoms, and mark the samples that are incomplete."""
+    inputs, settings = catalogues.inputs, catalogues.settings
+    covered = paired_areas(data.require("wtheta"))
+    survey, notes = check_area(data.survey, catalogues.paired, inputs, settings, covered)
+    data = with_notes(replace(data, survey=survey), notes)
+    data = with_incompleteness(data, catalogues.as_read, settings)
+    modelled = [data.proxy.describes(each.richness_range[0], None) for each in data.samples]
+    if reason := data.survey.why_incomplete(np.flatnonzero(modelled)):
+        caution([reason], catalogues.comm)
+    return data
 
 
 def with_incompleteness(data: DataSet, inputs: Inputs, settings: Settings) -> DataSet:
@@ -145,3 +182,95 @@ def _thins_out(values: FloatArray, floor: float, chance: float) -> bool:
     lower = values[values < np.median(values)]
     lowest = np.sum(lower <= np.sqrt(floor * np.median(values)))
     return bool(bdtr(lowest, len(lower), 0.5) < chance)
+
+
+def check_area(
+    survey: Survey, paired: Paired, inputs: Inputs, settings: Settings, covered: FloatArray
+) -> tuple[Survey, list[str]]:
+    """Withhold an area that the footprint or the randoms rule out, so that no counts are fitted.
+
+    `covered` is what each sample's randoms show. It includes any holes much smaller than the
+    angles, as an outline does, so a stated area may be less by up to [region] max_holes.
+    """
+    if survey.area is None:
+        return survey, []
+    limits = []
+    if inputs.footprint is not None and (settings.region.area or inputs.area_curve):
+        within = replace(inputs.footprint, region=settings.region)
+        outline, _ = within.areas(paired.bins.redshift, trials=100_000)
+        # A rough outline settles it, unless the area is near either limit or beyond.
+        if not 1.03 - settings.region.max_holes < survey.area / outline < 0.97:
+            outline, _ = within.areas(paired.bins.redshift)
+        error = _DRAWN_EDGE_ERROR if survey.edge_from_clusters else _FOOTPRINT_ERROR
+        limits.append(("the footprint holds", np.array([survey.area / outline]), error))
+    # Randoms that are split too may keep to a part of the sky, and drawn ones fill the footprint.
+    if inputs.randoms is not None and survey.split not in paired.randoms.columns:
+        covered = covered.reshape(paired.bins.shape[0], -1).max(axis=1)
+        limits.append(("the randoms cover", survey.areas(len(covered)) / covered, _PAIRS_ERROR))
+    if not limits:
+        return survey, []
+    # Each is an upper limit, so only the tightest can show the area to be too small.
+    least = 1 - settings.region.max_holes if settings.region.area else 0
+    too_small = max(ratio.max() for _, ratio, _ in limits) < least
+    for what, ratio, error in limits:
+        if too_small or ratio.max() > 1 + error:
+            stated = survey.areas(len(ratio))[ratio.argmax()] if len(ratio) > 1 else survey.area
+            where = f" of slice {ratio.argmax() + 1}" * (len(ratio) > 1 and not too_small)
+            note = (
+                f"The effective area{where} is {stated / SQUARE_DEGREE:,.0f} square degrees, but "
+                f"{what} about {stated / ratio.max() / SQUARE_DEGREE:,.0f}. It is left out, so "
+                "counts cannot be fitted. Set [region] area to what is left after every cut"
+                f"{', or raise [region] max_holes if small holes explain it' * bool(too_small)}."
+            )
+            return replace(survey, area=None, area_error=0.0, slice_areas=()), [note]
+    return survey, []
+
+
+def blind(hidden: DataSet, blinder: Blinder) -> DataSet:
+    """Shift the counts, and withhold all that would show the true ones.
+
+    Counts that no model could fit stay true, and the area goes, so that no fit can use them.
+    """
+    if (counts := _blind_counts(blinder)) is None:
+        no_area = replace(hidden.survey, area=None, area_error=0.0, slice_areas=(), area_curve=None)
+        return replace(hidden, survey=no_area)
+    survey = replace(
+        hidden.survey,
+        dropped=(),
+        abundances=(),
+        delta=None,
+        sz_delta=None,
+        maps=None,  # The noise in the randoms would show their number, and so the clusters'.
+    )
+    true, noise = blinder.true.samples, hidden.shot_noise
+    if noise is not None:
+        # The randoms' small part of the noise would show the ratios of the true counts.
+        excess = np.ceil(np.diag(noise) * [x.count for x in true] / _NOISE_STEP) * _NOISE_STEP
+        noise = np.diag(excess / counts)
+    samples = tuple(replace(each, count=int(n)) for each, n in zip(true, counts, strict=True))
+    return replace(hidden, samples=samples, survey=survey, shot_noise=noise)
+
+
+def _blind_counts(blinder: Blinder) -> IntArray | None:
+    """Return the blind counts, or None where no counts can be fitted."""
+    data, samples = blinder.true, blinder.true.samples
+    if data.survey.area is None:
+        return None
+    try:
+        model = Model(replace(data, profiles=None), "richness_mass")
+        model.part("richness_mass")
+    except InputError:  # The forward model refuses these samples, as it would in any fit.
+        return None
+    areas = data.survey.areas(samples[-1].slice_index + 1)
+    area = np.array([areas[each.slice_index] / each.mean_weight for each in samples])
+    count = np.array([each.count for each in samples])
+
+    def predict(values: Values) -> FloatArray:
+        return np.maximum(area * model.clusters(values).density, 1e-10)
+
+    error = np.hypot(count**0.5, MODEL_ERROR * count)
+    before, after = blinder.predictions(Reference(predict, _REFERENCE_PRIORS), count, error, 0)
+    # The residual in ln(count) is scaled to the Poisson error of the new count.
+    moved = after * (count / before) ** np.sqrt(before / after)
+    # Whole numbers: exact products would let the true ones be found by trial.
+    return np.maximum(np.rint(moved), 2).astype(int)

@@ -1,0 +1,67 @@
+"""The figures of lensing masses and of stacked profiles, against the best fit."""
+
+import numpy as np
+
+from clustercal.report.figures import literal, log_x, log_y
+from clustercal.report.page import Plot
+from clustercal.report.points import bin_centres
+from clustercal.report.results import Result
+from clustercal.report.statistic_figures import (
+    against_richness,
+    draw_rows,
+    fitted_vectors,
+    over_residuals,
+)
+from clustercal.report.tables import interval
+
+
+def masses_plot(result: Result, _number: int) -> list[Plot]:
+    """Draw the mean masses against richness."""
+    table, logs = result.posterior.data.require("lensing_masses"), fitted_vectors(result, "lensing")
+    x, mass = bin_centres(result, table.richness_ranges), 10 ** (logs["data"] - 14)
+    rows = logs | {"data": mass, "model": 10 ** (logs["model"] - 14)}
+    rows["error"] = np.log(10) * logs["error"] * mass
+    figure = against_richness(result, x, table.z_ranges, rows, "⟨M200m⟩  [10¹⁴ M☉/h]")
+    where = {"richness": x, "z_min": table.z_ranges[:, 0], "z_max": table.z_ranges[:, 1]}
+    where |= dict(zip(("richness_min", "richness_max"), table.richness_ranges.T, strict=True))
+    caption = (
+        "Mean masses from weak lensing, and the best fit (dashes), in the cosmology that the "
+        "lensing assumed. The errors are correlated. Each point is at its bin's typical richness."
+    )
+    return [Plot("lensing_masses", caption, figure, {"log10(M200m h / Msun)": where | logs})]
+
+
+def profiles_plot(result: Result, _number: int) -> list[Plot]:
+    """Draw DeltaSigma against radius, a panel for each slice of redshift."""
+    probe, fitted = result.posterior.model.part("profiles"), fitted_vectors(result, "profiles")
+    profiles, proxy = probe.rows, result.posterior.data.proxy
+    radius = np.sqrt(profiles.r_min * profiles.r_max)[probe.kept]
+    stacks = [profiles.stacks[each] for each in profiles.stack[probe.kept]]
+    z_ranges = np.array([each.z_range for each in stacks])
+    bins = np.array([each.richness_range for each in stacks])
+    slices = np.unique(z_ranges, axis=0)
+    figure, upper, lower = over_residuals(fitted, len(slices))
+    key = {}
+    for ends, top, bottom in zip(slices, upper, lower, strict=True):
+        for index, edges in enumerate(np.unique(bins, axis=0)):
+            own = (z_ranges == ends).all(1) & (bins == edges).all(1)
+            label = literal(interval(edges, proxy.symbol))
+            draw_rows(
+                top, bottom, radius * (1 + 0.02 * index), fitted, own, index, label, line=True
+            )
+            key[label] = top.containers[-1]
+        top.set_title(interval(ends, "z"), fontsize="medium")
+        bottom.set_xlabel(f"R [{'comoving' if profiles.comoving else 'physical'} Mpc]")
+    log_x(lower[0], radius.min() / 1.3, radius.max() * 1.3)
+    upper[0].set_ylim(fitted["model"].min() / 3, fitted["model"].max() * 2)
+    log_y(upper[0])
+    upper[0].set_ylabel("ΔΣ  [M☉ / pc²]")
+    figure.legend(
+        key.values(), key, frameon=False, loc="outside upper center", ncols=len(slices) + 1
+    )
+    where = {"r_mpc": radius, "z_min": z_ranges[:, 0], "richness_min": bins[:, 0]}
+    caption = (
+        "The stacked lensing profiles in the fit, as measured, and the best fit (lines), which "
+        "includes their dilution by cluster members. The errors are correlated."
+    )
+    return [Plot("lensing_profiles", caption, figure, {"DeltaSigma, Msun / pc^2": where | fitted})]
