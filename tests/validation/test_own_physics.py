@@ -70,7 +70,7 @@ def test_the_surrogate_follows_an_emulator_and_its_file():
         posterior = load_pipeline(PIPELINE, options | {"clustercal.power": power})
         where = {"omega_m": [0.27, 0.33], "sigma_8": [0.88, 0.74]}
         points = posterior.point({f"cosmological_parameters.{k}": v for k, v in where.items()})
-        assert posterior.is_fast == (power == "surrogate")
+        assert posterior.evaluator.can_batch(True) == (power == "surrogate")
         return posterior.outputs(points, ("data_vector", "counts_theory"))[0]
 
     before = counts("surrogate")
@@ -133,7 +133,7 @@ def test_the_report_and_masses_use_it_and_notice_a_change(tmp_path):
     Table({"richness": [mass["richness"]], "z": [mass["z"]]}).write("clusters.csv")
     done = clustercal("masses", CHAIN, "clusters.csv", "--output", "masses.csv")
     assert not done.returncode, done.stderr
-    found = Table.read("masses.csv")["M200m"][0]
+    found = Table.read("masses.csv")["M200M"][0]
     assert np.log(found) == pytest.approx(mass["ln_m200m"], abs=0.01)
 
     edit("my file.py", "1.0 * tinker", "1.001 * tinker")
