@@ -49,10 +49,8 @@ class Condition:
 def read_condition_map(name: str, condition: Condition) -> SkyMap:
     """Read the map of a condition that has one."""
     assert condition.map is not None
-    c = condition
-    return read_map(
-        MapFile(condition.map, f"condition_{name}", c.field, c.ordering, c.frame, c.nside)
-    )[0]
+    layout = {name: getattr(condition, name) for name in ("field", "ordering", "frame", "nside")}
+    return read_map(MapFile(condition.map, f"condition_{name}", **layout))[0]
 
 
 @dataclass(frozen=True, eq=False)
