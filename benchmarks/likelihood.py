@@ -15,7 +15,7 @@ from cosmosis import Inifile, LikelihoodPipeline
 from clustercal.arrays import FloatArray
 from clustercal.host.pipeline import PipelinePosterior as Posterior
 from clustercal.host.pipeline import load_pipeline
-from clustercal.inference.convergence import diagnose
+from clustercal.inference.ensemble import diagnose
 from clustercal.inference.fitting import sample
 from clustercal.workspace import init
 

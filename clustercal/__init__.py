@@ -2,7 +2,8 @@
 
 From catalogues to figures: `measure_wtheta` gives a `DataSet`, `load_pipeline` a posterior,
 `best_fit` and `sample` fit it, `write_chain` saves the chain, and `write_report` or `plots` show
-it. `Model` predicts without a pipeline. Bad input raises `InputError`.
+it. `Model` predicts without a pipeline, and `Posterior` fits without one. Bad input raises
+`InputError`.
 
 The examples in the docstrings run in a folder made by ``clustercal init``, after
 ``import clustercal``. docs/python.md has more.
@@ -19,6 +20,7 @@ _HOMES = {
     "DataSet": "data:DataSet",
     "Model": "model:Model",
     "OwnParameter": "plugins:OwnParameter",
+    "Posterior": "inference.posterior:Posterior",
     "best_fit": "inference.fitting:best_fit",
     "load_pipeline": "host.pipeline:load_pipeline",
     "load_results": "report.results:load_results",

@@ -23,8 +23,7 @@ from clustercal.files import split_paths
 from clustercal.host.outputs import file_digest
 from clustercal.host.pipeline import keeping_verbosity
 from clustercal.inference.block import Block, read_parameters
-from clustercal.inference.chainfile import metadata_of
-from clustercal.inference.chains import read_chains
+from clustercal.inference.chains import metadata_of, read_chains
 from clustercal.inference.stages import Setup, Stage
 from clustercal.inference.surveys import require_independent
 from clustercal.parameters import COSMOLOGY_SECTION, MNU, Parameter

@@ -19,8 +19,7 @@ from clustercal.files import atomic_path, split_paths
 from clustercal.host import outputs
 from clustercal.host.outputs import file_digest, model_digest
 from clustercal.host.pipeline import Origin, PipelinePosterior, build_posterior, ini_text
-from clustercal.inference.chainfile import FORMAT_KEY, MODEL_KEY, ChainFile
-from clustercal.inference.chains import Chain
+from clustercal.inference.chains import FORMAT_KEY, MODEL_KEY, Chain, ChainFile
 from clustercal.inference.posterior import Settings
 
 log = logging.getLogger("clustercal")

@@ -49,7 +49,7 @@ _WITHOUT_MATTER = ("r_t", "n_t", "a_lens", "alens", "h0rd")
 _HALO_PROBES = {"counts", "cells", "lensing", "profiles"}
 # Codes that solve one cosmology agree to well within these, and so do definitions of growth.
 _SAME_DISTANCE, _SAME_GROWTH = 0.003, 0.02
-_Z_MAX = 3.0  # BAO reach z = 2.3.
+_Z_MAX = 3.0  # the redshift up to which tables are compared; BAO reach z = 2.3
 _CURE = (
     "Put the modules that make distances and P(k) before clustercal's, and set [clustercal] "
     "power = block"

@@ -15,7 +15,7 @@ from cosmosis import Inifile, LikelihoodPipeline, Sampler
 from clustercal.data.dataset import BLIND_NOTICE
 from clustercal.errors import InputError
 from clustercal.host.stage import own_options
-from clustercal.inference.chainfile import (
+from clustercal.inference.chains import (
     CHAIN_FORMAT,
     FORMAT_KEY,
     INPUTS,

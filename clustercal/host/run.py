@@ -30,7 +30,7 @@ from clustercal.host import guards, outputs
 from clustercal.host.pipeline import PipelinePosterior
 from clustercal.host.samplers import EmceeSampler, save_nautilus_atomically, with_batches
 from clustercal.host.values import PipelineError
-from clustercal.inference import accuracy, chainfile
+from clustercal.inference import accuracy, chains
 from clustercal.inference.chains import MARKOV_SAMPLERS, NESTED_SAMPLERS, read_chains
 from clustercal.inference.ensemble import NOTHING_FINITE
 
@@ -120,7 +120,7 @@ def _check_surrogates(sampler: Sampler, output: OutputBase) -> None:
         output.flush()
         [chain] = read_chains([output.clustercal_path])
         error = accuracy.chain_error(PipelinePosterior(sampler.pipeline), chain)
-        output.final(chainfile.SURROGATE_KEY, f"{error:.3g}")
+        output.final(chains.SURROGATE_KEY, f"{error:.3g}")
         print(
             f"At a few points of this chain, the surrogate's chi2 is within {error:.2g} of CAMB's."
         )
@@ -164,7 +164,7 @@ def _open_chain(
 ) -> OutputBase | None:
     """Open a text chain, which alone survives a kill. One in FITS is made from it at the end."""
     rank, files = pool.rank if pool else 0, pool.size if pool and sampler.parallel_output else 1
-    path = chainfile.rank_path(name, rank + 1) if files > 1 else name
+    path = chains.rank_path(name, rank + 1) if files > 1 else name
     overwrite = ini.getboolean("clustercal", "overwrite", fallback=False)
     use_locks = ini.getboolean("output", "lock", fallback=True)
     resume = ini.getboolean("runtime", "resume", fallback=False) or (
@@ -198,7 +198,7 @@ def _open_chain(
         output.metadata(key, item)
     if output.resumed and output.delimiter.strip():
         # CosmoSIS's samplers resume by giving this to genfromtxt, which splits at spaces alone.
-        rows = chainfile.read_chain_file(path).rows.tolist()
+        rows = chains.read_chain_file(path).rows.tolist()
         output._filename = [" ".join(map(str, row)) for row in rows]
     output.clustercal_lock, output.clustercal_path, close = lock, path, output.close
 
@@ -206,8 +206,8 @@ def _open_chain(
         with lock, without_traceback():
             close()
             if kind is FitsOutput:
-                chain = chainfile.read_chain_file(path)
-                chainfile.write_fits_chain(chain, path.with_suffix(".fits"))
+                chain = chains.read_chain_file(path)
+                chains.write_fits_chain(chain, path.with_suffix(".fits"))
 
     output.close = close_and_unlock
     return output

@@ -16,7 +16,7 @@ from cosmosis.samplers.emcee import emcee_sampler
 from clustercal.arrays import FloatArray
 from clustercal.files import atomic_path
 from clustercal.host.pipeline import PipelinePosterior, evaluator_of
-from clustercal.inference.chainfile import read_chain_file
+from clustercal.inference.chains import read_chain_file
 from clustercal.inference.ensemble import EFFECTIVE_SAMPLES, MAX_STEPS, Ensemble, default_walkers
 from clustercal.inference.priors import gaussian_quantiles
 

@@ -21,14 +21,21 @@ from clustercal.inference.posterior import Posterior
 from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.parts import Context
 
-CHECKED_POINTS = 4
-# In chi2 at 95% of the points, for each of the two stages. Together they must stay under 0.1.
-_ALLOWED = 0.05
+CHECKED_POINTS = 4  # of a finished chain; each costs a run of CAMB
+# The error allowed in chi2 at 95% of the points, to each of the emulator of CAMB's spectra and
+# the surrogates that are trained on it. Together they must stay under 0.1.
+_CHI2_TOLERANCE = 0.05
+# Of the trial chain's points, so many test the error, and so many may become training points.
 _TRIAL_POINTS, _CANDIDATES = 60, 4000
+# Caps on the runs of CAMB, the training points and the rounds of refinement, to bound the time.
 _MOST_RUNS, _MOST_POINTS, _ROUNDS = 240, 1800, 5
-_BLOCK, _MOST_BLOCKS = 150, 20  # steps of the trial chain
-_STILL_SPREADING = 1.15
-_WIDER = (1.1, 1.4, 2.0)  # The trial chain is short, and the tails matter too.
+# The trial chain is judged after each block of so many steps, and runs for at most so many blocks.
+_BLOCK, _MOST_BLOCKS = 150, 20
+# It goes on while a block changes its median log posterior by this, or widens it by this factor.
+_STILL_CLIMBING, _STILL_SPREADING = 1.5, 1.15
+# Factors by which training points are spread out: the trial chain is short, and tails matter too.
+_WIDER = (1.1, 1.4, 2.0)
+# A surrogate is rough if its error over the whole prior is this many times its tolerance.
 _FAR_OUTSIDE_TOLERANCE = 3.0
 
 log = logging.getLogger("clustercal")
@@ -92,7 +99,7 @@ def _trial_chain(posterior: Posterior, start: FloatArray, seed: int) -> FloatArr
             last = [slice(-2 * _BLOCK, -_BLOCK), slice(-_BLOCK, None)]
             before, now = (np.median(run.log_posteriors[each]) for each in last)
             narrow, wide = (np.std(run.positions[each], axis=(0, 1)) for each in last)
-            if abs(now - before) < 1.5 and np.all(wide < _STILL_SPREADING * narrow):
+            if abs(now - before) < _STILL_CLIMBING and np.all(wide < _STILL_SPREADING * narrow):
                 break
     return np.array(run.positions[-2 * _BLOCK :])
 
@@ -128,17 +135,20 @@ def _further_runs(
     """Run CAMB at some cosmologies `near` the posterior, until more no longer change its chi2."""
     context, runs = _contexts(posterior)[0], tuple[Cosmology, ...]()
     n_slow, chi2 = context.box().n_slow, _emulated_chi2(posterior, points, runs)
-    while n_slow and (done := len((emulator := _emulator(context, runs)).runs)) < _most(n_slow):
-        count = min(1 + n_slow * done // 12, _most(n_slow) - done)
+    while n_slow and (done := len((emulator := _emulator(context, runs)).runs)) < _most_runs(
+        n_slow
+    ):
+        count = min(1 + n_slow * done // 12, _most_runs(n_slow) - done)
         runs += tuple(emulator.most_telling(near, count))
         before, chi2 = chi2, _emulated_chi2(posterior, points, runs)
-        if (change := _usual_error(before, chi2)) <= 2 * _ALLOWED:
+        if (change := _usual_error(before, chi2)) <= 2 * _CHI2_TOLERANCE:
             break
         log.warning("Surrogate: %d more runs of CAMB changed chi2 by %.2g.", count, change)
     return runs
 
 
-def _most(n_slow: int) -> int:
+def _most_runs(n_slow: int) -> int:
+    """Return the cap on runs of CAMB, for so many parameters that change its transfer function."""
     return min(12 + 8 * n_slow**2, _MOST_RUNS)
 
 
@@ -165,7 +175,9 @@ def _find_focus(posterior: Posterior) -> Arrays:
         tests, near = points[:_TRIAL_POINTS], _cosmologies(posterior, contexts[0], points)
         if trial:
             exact = _emulated_chi2(posterior, tests, focus.runs)
-            if (error := _usual_error(-2 * posterior.log_likelihood(tests), exact)) <= _ALLOWED:
+            if (
+                error := _usual_error(-2 * posterior.log_likelihood(tests), exact)
+            ) <= _CHI2_TOLERANCE:
                 break
             log.warning("Surrogate: chi2 is still off by up to %.2g. Refining it again.", error)
         runs = focus.runs if trial else _further_runs(posterior, tests, near)

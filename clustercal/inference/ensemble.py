@@ -1,26 +1,234 @@
-"""An ensemble of walkers that learns the posterior's shape, run until it has converged."""
+"""Our sampler: an ensemble of walkers that learns the posterior's shape, and its convergence."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtr
 
-from clustercal.arrays import FloatArray, IntArray
+from clustercal.arrays import FloatArray, IntArray, inverse_of
 from clustercal.errors import InputError
-from clustercal.inference.convergence import Diagnosis, diagnose
-from clustercal.inference.moves import Likeness, differential_step
 
-EFFECTIVE_SAMPLES = 1000
-MAX_STEPS = 20_000
+EFFECTIVE_SAMPLES = 1000  # gives each mean to 3% of its error
+MAX_STEPS = 20_000  # for each walker
+# Autocorrelation times that are dropped after every walker has reached the posterior.
+BURN_IN_TIMES = 5
+# The least length of a chain, in those times. A shorter one underestimates the time itself.
+LENGTH_IN_TIMES = 40
+MAX_R_HAT = 1.05  # Gelman and Rubin's statistic, which is 1 where all parts of a chain agree
 NOTHING_FINITE = (
     "None of the points tried has a finite likelihood. Check the ranges in the values file, and "
     "run with -p runtime.sampler=test to see why."
 )
 _SECONDS_BETWEEN_REPORTS = 5.0
-_FIRST_FIT, _BETWEEN_FITS = 100, 50  # steps
-_DIFFERENTIAL_SHARE = 0.25
-_ACCEPTANCE = 0.45  # Bolder strides are faster, but visit a curved posterior's tails too seldom.
+_FIRST_FIT, _BETWEEN_FITS = 100, 50  # steps before the proposal is fitted, and between refits
+_DIFFERENTIAL_SHARE = 0.25  # of the steps; they keep the chain moving where the proposal is poor
+# The acceptance rate to aim for. Longer steps seldom visit a curved posterior's tails.
+_ACCEPTANCE = 0.45
+# Each parameter is made nearly Gaussian by matching its quantiles at these standard deviations.
+_SCORES = np.array([-2.0, -1.0, 0.0, 1.0, 2.0])
+_FREEDOM = 5.0  # of the proposal's Student t: heavy tails, so that the posterior's own are visited
+_LEAST_GAIN = 0.02  # the share of an axis' remaining variance that a shear must explain
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Steps to discard, and per parameter the autocorrelation time in steps and the split R-hat."""
+
+    burn_in: int
+    kept: int
+    walkers: int
+    tau: FloatArray
+    r_hat: FloatArray
+
+    @property
+    def ess(self) -> FloatArray:
+        """The effective sample size of each parameter."""
+        return self.kept * self.walkers / self.tau
+
+    def problem(self, names: Sequence[str], effective_samples: float) -> str:
+        """Return why the chain has not converged, or nothing if it has."""
+        slowest = int(np.argmax(self.tau))
+        if self.kept < LENGTH_IN_TIMES * self.tau[slowest]:
+            return (
+                f"{names[slowest]} has run for {self.kept / self.tau[slowest]:.0f} of the "
+                f"{LENGTH_IN_TIMES} autocorrelation times needed"
+            )
+        if self.ess[slowest] < effective_samples:
+            return (
+                f"{names[slowest]} has {self.ess[slowest]:.0f} of the "
+                f"{effective_samples:.0f} effective samples needed"
+            )
+        if self.r_hat.max() > MAX_R_HAT:
+            return (
+                f"parts of the chain disagree on {names[int(np.argmax(self.r_hat))]} "
+                f"(R-hat {self.r_hat.max():.2f}, above {MAX_R_HAT})"
+            )
+        return ""
+
+
+def autocorrelation_time(chain: FloatArray) -> FloatArray:
+    """Return the integrated time of a chain indexed [step, walker, parameter].
+
+    A walker that never moved gives the chain's whole length.
+    """
+    steps, size = len(chain), 2 ** math.ceil(math.log2(2 * len(chain)))
+    tau = np.empty(chain.shape[2])
+    for index, series in enumerate(chain.T):
+        transform = np.fft.rfft(series - series.mean(axis=1, keepdims=True), size)
+        lagged = np.fft.irfft(np.abs(transform) ** 2)[:, :steps]
+        with np.errstate(invalid="ignore", divide="ignore"):
+            sums = 2 * np.cumsum((lagged / lagged[:, :1]).mean(axis=0)) - 1
+        # Sokal's window, as in emcee: stop at the first lag that is five times the sum.
+        tau[index] = sums[np.argmin(np.arange(steps) < 5 * sums)]
+    stuck = (np.ptp(chain, axis=0) == 0).any(axis=0)
+    return np.where(stuck | ~np.isfinite(tau), len(chain), np.maximum(tau, 1.0))
+
+
+def split_r_hat(chain: FloatArray) -> FloatArray:
+    """Return Gelman and Rubin's statistic, over the two halves of every walker."""
+    half = len(chain) // 2
+    parts = np.concatenate([chain[:half], chain[half : 2 * half]], axis=1)
+    within = parts.var(axis=0).mean(axis=0)
+    return np.sqrt(1 + parts.mean(axis=0).var(axis=0, ddof=1) / np.maximum(within, 1e-300))
+
+
+def diagnose(chain: FloatArray, log_posterior: FloatArray) -> Diagnosis:
+    """Judge a chain indexed [step, walker, parameter].
+
+    Burn-in lasts until every walker has reached the posterior's typical height, and then a few
+    autocorrelation times more. It also outlasts the walkers' spreading out from their start, but
+    never takes more than half of the chain.
+    """
+    steps, walkers, size = chain.shape
+    if steps < 8:
+        return Diagnosis(0, steps, walkers, np.full(size, float(steps)), np.full(size, np.inf))
+    typical = np.quantile(log_posterior[steps // 2 :], 0.25, method="nearest")
+    arrived = np.argmax(log_posterior >= typical, axis=0).max()
+    settling = BURN_IN_TIMES * autocorrelation_time(chain[steps // 2 :]).max()
+    spread = chain.std(axis=1)
+    widened = np.argmax(spread >= np.median(spread[steps // 2 :], axis=0), axis=0).max()
+    burn_in = min(int(max(arrived + settling, 1.5 * widened)), steps // 2)
+    kept = chain[burn_in:]
+    return Diagnosis(burn_in, len(kept), walkers, autocorrelation_time(kept), split_r_hat(kept))
+
+
+def differential_step(
+    walkers: FloatArray, others: FloatArray, random: np.random.Generator
+) -> FloatArray:
+    """Move each walker by a part of the difference between two others.
+
+    Notes
+    -----
+    Differential evolution (ter Braak 2006): x' = x + gamma (x_1 - x_2). For a Gaussian in d
+    dimensions the best gamma is 2.38 / sqrt(2 d). We take 0.8 of that, with 10% of jitter.
+    """
+    count, size = walkers.shape
+    first = random.integers(len(others), size=count)
+    second = (first + random.integers(1, len(others), size=count)) % len(others)
+    gamma = 0.8 * 2.38 / np.sqrt(2 * size) * random.normal(1, 0.1, (count, 1))
+    return walkers + gamma * (others[first] - others[second])
+
+
+def _piecewise_linear(
+    x: FloatArray, knots: FloatArray, values: FloatArray
+) -> tuple[FloatArray, FloatArray]:
+    """Interpolate `values` [knot, parameter] at points `x`, and return ln of the Jacobian too."""
+    piece, axis = (x[:, np.newaxis] > knots[1:-1]).sum(axis=1), np.arange(x.shape[1])
+    slope = (np.diff(values, axis=0) / np.diff(knots, axis=0))[piece, axis]
+    return values[piece, axis] + slope * (x - knots[piece, axis]), np.log(slope).sum(axis=1)
+
+
+class _Shear(NamedTuple):
+    """Takes `slope` times the product of axes `a` and `b` from a third, which keeps volumes."""
+
+    axis: int
+    a: int
+    b: int
+    slope: float
+
+
+def _straighten(x: FloatArray) -> list[_Shear]:
+    """Take the strongest curved degeneracies out of samples, in place, and return how."""
+    a, b = np.triu_indices(x.shape[1])
+    axes = np.arange(x.shape[1])[:, np.newaxis]
+    shears: list[_Shear] = []
+    while len(shears) < x.shape[1]:
+        centred = x - x.mean(axis=0)
+        precision = inverse_of(centred.T @ centred + 1e-9 * np.eye(x.shape[1]))
+        # What the other axes leave unexplained of each.
+        residual = centred @ precision / np.diag(precision)
+        products = x[:, a] * x[:, b]
+        products -= products.mean(axis=0)
+        overlap, norm = residual.T @ products, np.vecdot(products.T, products.T)
+        gain = overlap**2 / norm * np.diag(precision)[:, np.newaxis] * (axes != a) * (axes != b)
+        axis, pair = np.unravel_index(np.argmax(gain), gain.shape)
+        if gain[axis, pair] < _LEAST_GAIN:
+            break
+        shears.append(
+            found := _Shear(int(axis), a[pair], b[pair], float(overlap[axis, pair] / norm[pair]))
+        )
+        x[:, axis] -= found.slope * x[:, found.a] * x[:, found.b]
+    return shears
+
+
+@dataclass(frozen=True, eq=False)
+class Proposal:
+    """A proposal distribution that is fitted to the posterior.
+
+    Two changes of variable bring the samples close to a Student t. Each parameter's `quantiles`
+    are mapped to the `scores` of a unit Gaussian, and then `shears` straighten curved degeneracies.
+    The t distribution has this `mean`, and `root` is the Cholesky factor of its scale matrix.
+    """
+
+    quantiles: FloatArray
+    scores: FloatArray
+    shears: list[_Shear]
+    mean: FloatArray
+    root: FloatArray
+    whitening: FloatArray
+
+    @classmethod
+    def of(cls, samples: FloatArray) -> "Proposal | None":
+        """Fit samples [point, parameter], unless they hardly differ."""
+        quantiles = np.quantile(samples, ndtr(_SCORES), axis=0)
+        if not np.all(np.diff(quantiles, axis=0) > 0):
+            return None
+        scores = np.broadcast_to(_SCORES[:, np.newaxis], quantiles.shape)
+        mapped = np.clip(_piecewise_linear(samples, quantiles, scores)[0], -4, 4)
+        shears = _straighten(mapped)
+        root = np.linalg.cholesky(np.cov(mapped.T) + 1e-12 * np.eye(samples.shape[1])).T.astype(
+            float
+        )
+        return cls(quantiles, scores, shears, mapped.mean(axis=0), root, inverse_of(root))
+
+    def propose(
+        self, walkers: FloatArray, step_size: float, random: np.random.Generator
+    ) -> tuple[FloatArray, FloatArray]:
+        """Return new points, and ln of the Hastings ratio. At `step_size` 1 they are independent.
+
+        Notes
+        -----
+        The t-preconditioned Crank-Nicolson step of Grumitt, Karamanis & Seljak (2024), which
+        leaves this distribution unchanged.
+        """
+        count, size = walkers.shape
+        mapped, ln_slope = _piecewise_linear(walkers, self.quantiles, self.scores)
+        for axis, a, b, slope in self.shears:
+            mapped[:, axis] -= slope * mapped[:, a] * mapped[:, b]
+        old = (mapped - self.mean) @ self.whitening
+        before = _FREEDOM + np.vecdot(old, old)
+        width = step_size * np.sqrt(before / random.chisquare(size + _FREEDOM, count))
+        new = np.sqrt(1 - step_size**2) * old + width[:, np.newaxis] * random.normal(size=old.shape)
+        mapped = self.mean + new @ self.root
+        for axis, a, b, slope in reversed(self.shears):
+            mapped[:, axis] += slope * mapped[:, a] * mapped[:, b]
+        points, ln_back = _piecewise_linear(mapped, self.scores, self.quantiles)
+        fall = (size + _FREEDOM) / 2 * np.log((_FREEDOM + np.vecdot(new, new)) / before)
+        return points, fall + ln_slope + ln_back
 
 
 def default_walkers(size: int) -> int:
@@ -36,16 +244,16 @@ class _Walkers:
     points: FloatArray
     rows: FloatArray
     random: np.random.Generator
-    likeness: Likeness | None = None
-    stride: float = 0.7
+    proposal: Proposal | None = None
+    step_size: float = 0.7
     accepted: list[float] = field(default_factory=list)
 
     def learn(self, steps: Sequence[FloatArray]) -> None:
         """Fit the proposal to past steps. It settles as they grow, so the chain stays true."""
-        self.likeness = Likeness.of(np.concatenate(steps))
+        self.proposal = Proposal.of(np.concatenate(steps))
         if self.accepted:
             change = np.exp(2 * (np.mean(self.accepted) - _ACCEPTANCE))
-            self.stride, self.accepted = float(np.clip(self.stride * change, 0.02, 1)), []
+            self.step_size, self.accepted = float(np.clip(self.step_size * change, 0.02, 1)), []
 
     def _try(self, which: IntArray, points: FloatArray, ln_ratio: FloatArray | float) -> float:
         rows = self.evaluate(points)
@@ -57,9 +265,9 @@ class _Walkers:
     def step(self) -> None:
         """Offer each walker one move. The differential ones assume nothing about the shape."""
         order = self.random.permutation(len(self.points))
-        if self.likeness and self.random.random() > _DIFFERENTIAL_SHARE:
-            proposal = self.likeness.propose(self.points[order], self.stride, self.random)
-            self.accepted.append(self._try(order, *proposal))
+        if self.proposal and self.random.random() > _DIFFERENTIAL_SHARE:
+            move = self.proposal.propose(self.points[order], self.step_size, self.random)
+            self.accepted.append(self._try(order, *move))
             return
         for half, others in ((order[::2], order[1::2]), (order[1::2], order[::2])):
             points = differential_step(self.points[half], self.points[others], self.random)

@@ -13,7 +13,7 @@ from clustercal.inference.fisher import curvature, information_in_mean
 from clustercal.inference.posterior import Posterior
 from clustercal.optimise import OfPoints, minimise, slopes
 
-_CURVATURE_STEP = 0.01  # of each prior's width
+_CURVATURE_STEP = 0.01  # of each prior's width; well above rounding, and below a posterior's width
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def best_fit(posterior: Posterior, start: FloatArray | None = None) -> Fit:
     Parameters
     ----------
     posterior
-        From `load_pipeline`.
+        From `load_pipeline` or `Posterior`.
     start
         A point, of shape (len(posterior.names),); by default, that of the values file.
 
@@ -185,7 +185,7 @@ def sample(
     Parameters
     ----------
     posterior
-        From `load_pipeline`.
+        From `load_pipeline` or `Posterior`.
     effective_samples
         The least number of independent samples wanted, in every parameter.
     seed

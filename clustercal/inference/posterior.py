@@ -182,7 +182,9 @@ class Posterior:
             name: dict[str, str]() for name in ("clustercal", model.relation, *statistics)
         }
         for (section, name), text in texts.items():
-            choose(by_section, section, "The section of an option")[name] = text
+            if section not in by_section:
+                raise InputError(f"Nothing reads {section}.{name}. {suggest(section, by_section)}")
+            by_section[section][name] = text
         for name in by_section["clustercal"].keys() - {"lensing_file"}:
             raise InputError(f"clustercal.{name} is for pipelines. Here the Model says that.")
         sections = {

@@ -377,7 +377,15 @@ class OwnStatisticStage(LikelihoodStage):
         if not (name := texts.pop("statistic", "")):
             raise InputError(f"[{section.name}] names no statistic. Add statistic = my.py:name.")
         if not (isinstance(kind := load(name), type) and issubclass(kind, Statistic)):
-            raise InputError(f"{name} is no statistic. Make it a subclass of clustercal.Statistic.")
+            raise InputError(
+                f"{name} is no statistic. Make it a subclass of Statistic, from "
+                "clustercal.statistics.base."
+            )
+        if setup.model.data.blind:
+            raise InputError(
+                f"The data vector is blind, but the data of {name} are not shifted with it, and a "
+                "fit of both would show the shift. Fit it once you have unblinded."
+            )
         return cls(setup, replace(section, texts=texts).options(kind.Options), kind)
 
     def start_likelihood(self) -> Likelihood:

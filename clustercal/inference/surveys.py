@@ -26,7 +26,8 @@ _BY_LIKELIHOOD = ("likelihoods", "data_vector")
 # A patch's centre that is this near another survey's, in the widths of those, lies in that survey.
 _INSIDE = 0.4
 _MOST_INSIDE = 0.02  # the share of patches that may do so, as along a common border
-_GALAXIES_BEYOND = 0.1  # of the clusters' area
+# Galaxies that cover this much sky beyond the clusters, over the clusters' area, earn a caution.
+_GALAXIES_BEYOND = 0.1
 
 
 @dataclass(frozen=True)

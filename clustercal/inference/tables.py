@@ -11,8 +11,8 @@ from clustercal.halos.bias import HaloBiasModel, bias_from_masses, bias_from_pea
 from clustercal.selection.richness_kernel import Kernel, tabulated_kernel
 from clustercal.statistics.lensing import LensingMasses
 
-MAX_ROWS = 10_000
-MAX_LENSING_ROWS = 200
+# A longer table is some other file, such as a catalogue.
+MAX_ROWS, MAX_LENSING_ROWS = 10_000, 200
 
 
 def read_lensing(path: Path, richness_step: float = 0.0, z_step: float = 0.0) -> LensingMasses:

@@ -13,8 +13,7 @@ from clustercal.config import Config
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError
 from clustercal.host.chains import chain_posterior
-from clustercal.inference.chainfile import ChainFile
-from clustercal.inference.chains import POINT_SAMPLERS, Chain, ChainPaths, read_chains
+from clustercal.inference.chains import POINT_SAMPLERS, Chain, ChainFile, ChainPaths, read_chains
 from clustercal.inference.fitting import Fit, best_fit, fit_at, gaussian_likelihoods
 from clustercal.inference.posterior import Posterior, Settings
 from clustercal.inference.priors import Prior

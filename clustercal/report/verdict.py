@@ -10,7 +10,7 @@ from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data.dataset import BLIND_NOTICE
 from clustercal.data.proxy import pivot_coordinates
 from clustercal.errors import InputError
-from clustercal.inference.chainfile import SAME_POSTERIOR, SURROGATE_KEY
+from clustercal.inference.chains import SAME_POSTERIOR, SURROGATE_KEY
 from clustercal.report.headline import headline, where
 from clustercal.report.page import Finding, Kind
 from clustercal.report.published import published_relations

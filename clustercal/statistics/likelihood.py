@@ -15,7 +15,7 @@ from clustercal.data import DataSet
 from clustercal.errors import InputError, choose
 from clustercal.parameters import Parameter
 from clustercal.parts import Point
-from clustercal.plugins import Checked
+from clustercal.plugins import Checked, read_arguments
 from clustercal.selection.population import Clusters
 from clustercal.statistics.base import statistic_class
 
@@ -244,6 +244,7 @@ class OwnLikelihood(Likelihood):
     """A Gaussian in a user's statistic, which holds its `observed` rows and their `covariance`.
 
     Its `predict` is given one point at a time, with all that the population says of the clusters.
+    Any other argument of `predict` is a parameter, in the section of the statistic's `name`.
     """
 
     def __init__(self, statistic: Any, options: Any) -> None:
@@ -264,8 +265,9 @@ class OwnLikelihood(Likelihood):
             )
         self.gaussian = build_likelihood(observed, covariance)
         self.predict = Checked(statistic.predict, "a value for each observed row")
+        self.inputs, self.own = read_arguments(self.predict, ("point", "clusters"), self.name)
         self.population = statistic.population
-        self.parameters = self.population.parameters if self.population else ()
+        self.parameters = (*self.own.values(), *getattr(self.population, "parameters", ()))
 
     def compare(self, point: Point, clusters: Clusters) -> Term:
         """Compare the prediction at a point, or at each of a batch, with the data."""
@@ -283,7 +285,10 @@ class OwnLikelihood(Likelihood):
 
     def _predict_one(self, point: Point, bias: FloatArray) -> FloatArray:
         clusters = self.population.clusters(point) if self.population else Clusters(bias)
-        return self.predict(self.gaussian.data.shape, point, replace(clusters, bias=bias))
+        offered = {"point": point, "clusters": replace(clusters, bias=bias)}
+        inputs = {name: offered[name] for name in self.inputs}
+        own = {name: point.get(each) for name, each in self.own.items()}
+        return self.predict(self.gaussian.data.shape, **inputs, **own)
 
 
 def likelihood_class(name: str) -> type[Likelihood]:

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from clustercal import load_pipeline
 from clustercal.host import run as host_run
 from clustercal.host.samplers import from_unit_cube
-from clustercal.inference.chainfile import read_chain_file
+from clustercal.inference.chains import read_chain_file
 from tests.pipelines import run
 
 pytestmark = pytest.mark.usefixtures("workspace")

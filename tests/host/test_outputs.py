@@ -14,7 +14,7 @@ from clustercal import read_chains, read_datavector, write_datavector
 from clustercal.errors import InputError
 from clustercal.host.chains import chain_posterior
 from clustercal.host.outputs import lock_chain
-from clustercal.inference.chainfile import read_chain_file
+from clustercal.inference.chains import read_chain_file
 from tests.pipelines import NUISANCE, SHORT, add_module, command, edit, run
 
 pytestmark = pytest.mark.usefixtures("workspace")

@@ -2,8 +2,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 from scipy.signal import lfilter
 
-from clustercal.inference.convergence import diagnose
-from clustercal.inference.ensemble import Ensemble
+from clustercal.inference.ensemble import Ensemble, diagnose
 
 
 def autoregressive(steps, memory=0.9):

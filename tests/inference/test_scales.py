@@ -10,6 +10,7 @@ from clustercal.arrays import ARCMIN
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.host.pipeline import load_pipeline
+from tests.pipelines import RELEASED
 
 
 @pytest.fixture
@@ -49,3 +50,32 @@ def test_inner_scales_are_fitted_when_asked_for_by_name(load, caplog):
 def test_a_fit_with_none_left_is_refused(load):
     with pytest.raises(InputError, match=r"validated only from 5.*Nothing is left"):
         load(theta_max=50)
+
+
+@pytest.mark.usefixtures("workspace")
+def test_both_modules_of_wtheta_take_the_same_cuts():
+    cuts = {"theta_min": "45 35", "cut_pairs": "1,2", "angle_range_3_3": "40 80"}
+    cuts |= {"correction": "sellentin"}
+    old = load_pipeline(
+        "pipelines/free_bias.ini", {f"wtheta_like.{name}": x for name, x in cuts.items()}
+    )
+    cuts |= {"statistic": "wtheta", "scale_dependence": "F"}
+    options = {f"clustering_like.{name}": x for name, x in cuts.items()}
+    options |= {"clustering_like.file": "modules/clustering_like/clustercal_clustering_like.py"}
+    new = load_pipeline(
+        "pipelines/free_bias.ini", options | {"pipeline.modules": "free_bias clustering_like"}
+    )
+    assert 0 < new.kept_rows.sum() == old.kept_rows.sum() < len(old.kept_rows) - 10
+    assert new.log_likelihood(new.start) == pytest.approx(old.log_likelihood(old.start), 1e-12)
+
+
+@pytest.mark.usefixtures("default_workspace")
+def test_what_only_wtheta_would_use_is_refused_in_a_fit_of_separations():
+    with pytest.raises(InputError, match=r"theta_min is for w\(theta\)"):
+        load_pipeline("pipelines/sdss_dr8.ini", {"clustering_like.theta_min": 30})
+    with pytest.raises(InputError, match="would ignore it"):
+        load_pipeline(
+            "pipelines/selection_bias.ini",
+            {"pipeline.values": RELEASED / "values/selection_bias.ini", "pipeline.priors": ""},
+            {"selection_bias.excess": 0.3},
+        )

@@ -11,7 +11,7 @@ from clustercal.config import read_config
 from clustercal.data import write_datavector
 from clustercal.host.chains import chain_posterior
 from clustercal.inference.accuracy import chi2_errors
-from clustercal.inference.chainfile import SURROGATE_KEY
+from clustercal.inference.chains import SURROGATE_KEY
 from clustercal.measure import read_settings
 from tests.pipelines import run
 
