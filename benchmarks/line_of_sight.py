@@ -15,8 +15,8 @@ from counting_peers import GET_CORRFUNC
 
 from clustercal.arrays import FloatArray
 from clustercal.counting.cylinders import Located
+from clustercal.counting.estimator import SeparationEstimate, build_layer, estimate_xi
 from clustercal.counting.patches import patch_centres
-from clustercal.counting.separations import SeparationEstimate, build_layer, estimate_xi
 from clustercal.counting.workers import Workers
 from clustercal.measure.settings import LineOfSight
 

@@ -11,9 +11,8 @@ from scipy.stats import multivariate_t
 import clustercal
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.footprint import Footprint, Region
-from clustercal.catalogs.galaxies import read_galaxies
 from clustercal.catalogs.healpix import SkyMap
-from clustercal.catalogs.loading import read_clusters
+from clustercal.catalogs.loading import read_clusters, read_galaxies
 from clustercal.config import parse_config
 from clustercal.data import write_datavector
 from clustercal.files import shipped_root

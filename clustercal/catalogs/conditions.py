@@ -1,4 +1,7 @@
-"""Cluster density against observing conditions, and the weights that flatten it (section 4.2)."""
+"""Cluster density against observing conditions, and the weights that flatten it.
+
+Baxter et al. (2016), section 4.2. Equation numbers are theirs.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clustercal.arrays import FloatArray, hartlap_factor
-from clustercal.catalogs.healpix import Frame, MapFile, Ordering, SkyMap, read_map
+from clustercal.catalogs.healpix import MapLayout, SkyMap, read_map
 from clustercal.counting.jackknife import jackknife_covariance
 from clustercal.counting.points import blocks
 from clustercal.data import Trend
@@ -17,26 +20,18 @@ from clustercal.errors import InputError
 
 # A map's rarest values, such as dust in a few clouds, would otherwise set the slope.
 CLIPPED_TAIL = 0.001
-MOST_MISSING = 0.1
-_BLOCK = 1 << 20
+MOST_MISSING = 0.1  # of the footprint. More suggests the wrong ordering or frame.
+_BLOCK = 1 << 20  # points at a time, which bounds the memory
 
 
 @dataclass(frozen=True)
-class Condition:
+class Condition(MapLayout):
     """A section [condition_NAME]: a HEALPix map, or a column of both clusters and randoms."""
 
     map: Path | None = None
     """A HEALPix or healsparse map."""
     column: str = ""
     """In place of a map: a column of both the clusters and the random file."""
-    field: str = ""
-    """The map's column, if it has several."""
-    ordering: Ordering | None = None
-    """As in `[randoms]`."""
-    frame: Frame | None = None
-    """As in `[randoms]`."""
-    nside: int | None = None
-    """As in `[randoms]`."""
     missing: float | None = None
     """A value that means no data, besides a map's NaN and UNSEEN. Up to 10% of the footprint may
     lack data."""
@@ -49,8 +44,7 @@ class Condition:
 def read_condition_map(name: str, condition: Condition) -> SkyMap:
     """Read the map of a condition that has one."""
     assert condition.map is not None
-    layout = {name: getattr(condition, name) for name in ("field", "ordering", "frame", "nside")}
-    return read_map(MapFile(condition.map, f"condition_{name}", **layout))[0]
+    return read_map(condition.map_file(condition.map, f"condition_{name}"))[0]
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from clustercal.arrays import BoolArray, FloatArray
-from clustercal.catalogs.galaxies import GalaxySurvey
+from clustercal.catalogs.loading import GalaxySurvey
 from clustercal.counting.patches import patch_centres
 from clustercal.counting.points import Points, random_keys, select_rows, unit_vectors
 from clustercal.counting.samples import Bins, bin_index

@@ -9,10 +9,15 @@ from clustercal.catalogs.footprint import (
     Footprint,
     footprint_for,
 )
-from clustercal.catalogs.galaxies import GalaxySurvey, read_galaxies
 from clustercal.catalogs.healpix import SkyMap
 from clustercal.catalogs.lensing import read_profiles
-from clustercal.catalogs.loading import read_clusters, read_randoms, read_uncut
+from clustercal.catalogs.loading import (
+    GalaxySurvey,
+    read_clusters,
+    read_galaxies,
+    read_randoms,
+    read_uncut,
+)
 from clustercal.catalogs.members import match_sz, member_radius
 from clustercal.catalogs.numbers import read_area_curve, read_completeness
 from clustercal.catalogs.tables import reading

@@ -7,10 +7,9 @@ from typing import Literal
 
 from clustercal.catalogs.conditions import Condition
 from clustercal.catalogs.footprint import Region
-from clustercal.catalogs.galaxies import GalaxyFile
 from clustercal.catalogs.healpix import MapLayout
 from clustercal.catalogs.lensing import LensingFiles
-from clustercal.catalogs.loading import CatalogueFile, ClusterFile
+from clustercal.catalogs.loading import CatalogueFile, ClusterFile, GalaxyFile
 from clustercal.catalogs.members import MemberFile, SzFile
 from clustercal.config import WITHHELD, Config
 from clustercal.counting.estimator import ENGINES

@@ -11,7 +11,7 @@ from astropy.io import fits
 from clustercal.arrays import SQUARE_DEGREE, FloatArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.footprint import depth_randoms
-from clustercal.catalogs.galaxies import GalaxySurvey
+from clustercal.catalogs.loading import GalaxySurvey
 from clustercal.catalogs.tables import has_keyword
 from clustercal.data import DataSet
 from clustercal.data.records import table

@@ -6,8 +6,14 @@ import pytest
 from astropy.table import Table
 from numpy.testing import assert_allclose
 
-from clustercal.catalogs.galaxies import GalaxyFile, read_galaxies
-from clustercal.catalogs.loading import CatalogueFile, ClusterFile, read_clusters, read_randoms
+from clustercal.catalogs.loading import (
+    CatalogueFile,
+    ClusterFile,
+    GalaxyFile,
+    read_clusters,
+    read_galaxies,
+    read_randoms,
+)
 from clustercal.errors import InputError
 
 N = 400

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from clustercal.counting.cylinders import Located, build_deep_tree, count_cylinders
+from clustercal.counting.estimator import build_layer, estimate_xi
 from clustercal.counting.jackknife import dropped_fraction
 from clustercal.counting.points import Points, group_rows
-from clustercal.counting.separations import build_layer, estimate_xi
 from clustercal.counting.workers import Workers
 
 ONE = Workers(1)
@@ -176,7 +176,7 @@ def test_groups_built_one_at_a_time_give_the_same_estimate(brute, monkeypatch):
     data, randoms = ([cone(brute, rng, n, 0.05)] for n in (80, 900))
     centres, found = brute.to_vectors(brute.cap(rng, 4, 0.05)), []
     for most in 1000, 100:
-        monkeypatch.setattr("clustercal.counting.separations.MOST_RANDOMS_HELD", most)
+        monkeypatch.setattr("clustercal.counting.estimator.MOST_RANDOMS_HELD", most)
         layer = build_layer(data, randoms, 3, centres, ONE)
         found.append(estimate_xi(layer, layer, R_EDGES, PI_EDGES, ONE).realisations)
     assert_array_equal(*found)

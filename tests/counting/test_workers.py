@@ -18,7 +18,7 @@ import clustercal
 from clustercal.compiled import compiled
 from clustercal.counting import estimator, workers
 from clustercal.counting.cylinders import Located
-from clustercal.counting.separations import build_layer, estimate_xi
+from clustercal.counting.estimator import build_layer, estimate_xi
 from clustercal.counting.workers import Workers, available_workers
 
 EACH_RANK = """
@@ -31,7 +31,7 @@ jobs = pickle.loads(Path("jobs").read_bytes())
 found = [estimate_wtheta(*job, names="ab", engine=name, comm=comm) for name, job in jobs.items()]
 Path(f"rank{comm.rank}").write_bytes(pickle.dumps(found))
 
-from clustercal.counting.separations import build_layer, estimate_xi
+from clustercal.counting.estimator import build_layer, estimate_xi
 from clustercal.counting.workers import available_workers
 
 samples, edges = pickle.loads(Path("cone").read_bytes())

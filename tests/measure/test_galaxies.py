@@ -12,7 +12,7 @@ from sacc import Sacc
 
 from clustercal import InputError, Model, load_pipeline, read_datavector
 from clustercal.catalogs.footprint import footprint_of
-from clustercal.catalogs.galaxies import GalaxyFile, GalaxySurvey, read_galaxies
+from clustercal.catalogs.loading import GalaxyFile, GalaxySurvey, read_galaxies
 from clustercal.config import read_config
 from clustercal.data import write_datavector
 from clustercal.files import shipped_root

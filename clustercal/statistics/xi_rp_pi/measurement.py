@@ -12,9 +12,9 @@ from tqdm import tqdm
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.counting.cylinders import Located
+from clustercal.counting.estimator import Layer, SeparationEstimate, build_layer, estimate_xi
 from clustercal.counting.points import group_count, select_rows
 from clustercal.counting.samples import MAX_JACKKNIFE_VALUES, MAX_SEPARATION_ROWS
-from clustercal.counting.separations import Layer, SeparationEstimate, build_layer, estimate_xi
 from clustercal.counting.workers import Workers, available_workers
 from clustercal.data import DataSet, Sample
 from clustercal.data.dataset import with_notes
