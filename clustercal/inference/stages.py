@@ -22,9 +22,8 @@ from clustercal.parameters import COSMOLOGY, COSMOLOGY_SECTION, OMEGA_M, SIGMA_8
 from clustercal.parts import NoOptions, Point, Ranges, option
 from clustercal.plugins import Checked, load
 from clustercal.selection.population import Clusters, HaloOptions, StackHalos
-from clustercal.statistics.base import Statistic
+from clustercal.statistics.base import STATISTICS, Statistic
 from clustercal.statistics.likelihood import (
-    LIKELIHOODS,
     Likelihood,
     OwnLikelihood,
     Term,
@@ -315,7 +314,7 @@ class LikelihoodStage(Stage):
         return self.fit(self.statistic)
 
     def fit(self, name: str) -> Likelihood:
-        """Do that for one of the `LIKELIHOODS`, with those of the options that it knows."""
+        """Do that for one of the `STATISTICS`, with those of the options that it knows."""
         kind = likelihood_class(name)
         options = recast(self.options, kind.options_for(self.data))
         return kind(self.model.use(name, kind.physics(options)), options)
@@ -349,7 +348,7 @@ class LikelihoodStage(Stage):
             self.put_term(block, calibrated, calibration.term(point))
         if self.detailed and likelihood.keep is not None:
             block.put_double_array_1d("data_vector", f"{name}_kept", likelihood.keep.astype(float))
-        if self.detailed and likelihood.rows is not None:
+        if self.detailed and likelihood.marginalised is not None:
             block.put_double("data_vector", f"{name}_marginalised", likelihood.marginalised)
 
 
@@ -393,7 +392,7 @@ class OwnStatisticStage(LikelihoodStage):
         statistic = Checked(self.kind, "a statistic").run(self.model.context, self.options)
         statistic.population = self.model.population
         likelihood = OwnLikelihood(statistic, self.options)
-        if (name := likelihood.name) in (*LIKELIHOODS, *self.model.parts):
+        if (name := likelihood.name) in (*STATISTICS, *self.model.parts):
             raise InputError(
                 f"There is already a statistic called {name}. Give yours another name."
             )

@@ -41,6 +41,8 @@ class Statistic(Part):
     a step that a statistic does not define leaves the data as they are.
     """
 
+    # The class that holds its cuts and ln L, as ``module:name`` within this package.
+    likelihood: ClassVar[str]
     # Whether other statistics' blind errors rest on this one's blind values.
     is_blinded_first: ClassVar[bool] = False
     # The section of a report that shows its `figures`.

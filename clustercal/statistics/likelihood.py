@@ -1,9 +1,8 @@
-"""How a statistic is compared with its data: what all likelihoods share, and the table of them."""
+"""How a statistic is compared with its data: what all likelihoods share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -12,23 +11,13 @@ from scipy.linalg.blas import dtrmm
 
 from clustercal.arrays import BoolArray, FloatArray, hartlap_factor, is_positive_definite
 from clustercal.data import DataSet
-from clustercal.errors import InputError, choose
+from clustercal.errors import InputError
 from clustercal.parameters import Parameter
 from clustercal.parts import Point
 from clustercal.plugins import Checked, read_arguments
 from clustercal.selection.population import Clusters
-from clustercal.statistics.base import statistic_class
+from clustercal.statistics.base import imported, statistic_class
 
-# Each statistic's likelihood within this package, which is imported on first use.
-LIKELIHOODS = {
-    "line_of_sight": "xi_rp_pi.likelihood:LineOfSightLikelihood",
-    "wtheta": "wtheta.likelihood:WthetaLikelihood",
-    "galaxy_wtheta": "wtheta.likelihood:GalaxyWthetaLikelihood",
-    "counts": "counts.prediction:CountsLikelihood",
-    "cells": "cells.likelihood:CellsLikelihood",
-    "lensing": "lensing.likelihood:LensingMassLikelihood",
-    "profiles": "lensing.likelihood:ProfileLikelihood",
-}
 # A bin's edge may pass a cut by this factor, since people type edges to two or three figures.
 EDGE_TOLERANCE = 1.01
 
@@ -201,7 +190,7 @@ class Likelihood:
     gaussian: Gaussian
     keep: BoolArray | None = None
     rows: Any = None
-    marginalised = 0.0
+    marginalised: float | None = None
     takes_cosmologies = True
     amplitude_prior: Callable[[FloatArray], FloatArray] | None = None
 
@@ -292,9 +281,8 @@ class OwnLikelihood(Likelihood):
 
 
 def likelihood_class(name: str) -> type[Likelihood]:
-    """Return the class of one of the `LIKELIHOODS`."""
-    module, _, attribute = choose(LIKELIHOODS, name, "The statistic").partition(":")
-    return getattr(import_module(f"clustercal.statistics.{module}"), attribute)
+    """Return the class of the likelihood of one of the `STATISTICS`."""
+    return imported(statistic_class(name).likelihood)
 
 
 def recast(options: Any, kind: type) -> Any:

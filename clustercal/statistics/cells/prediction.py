@@ -134,6 +134,7 @@ class CellOptions:
 class CellProbe(Statistic):
     """Predicts the variance of each sample's density contrast between the survey's cells."""
 
+    likelihood = "cells.likelihood:CellsLikelihood"
     Options = CellOptions
     parameters = (*BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
 

@@ -133,6 +133,7 @@ class CountsOptions:
 class CountsProbe(Statistic):
     """Predicts the catalogue's rows in each of the samples `kept`, and how their means scatter."""
 
+    likelihood = "counts.prediction:CountsLikelihood"
     Options = CountsOptions
 
     measure = deferred("counts.measurement:measure")

@@ -26,6 +26,7 @@ def _amplitude(universe: Universe) -> Arrays:
 class LensingMassProbe(Statistic):
     """Predicts log10(M200m h / Msun), in the cosmology that the table of masses assumed."""
 
+    likelihood = "lensing.likelihood:LensingMassLikelihood"
     figures = deferred("lensing.figures:masses_plot")
 
     def __init__(self, context: Context, options: Any = None) -> None:
@@ -53,6 +54,7 @@ class LensingMassProbe(Statistic):
 class ProfileStatistic(ProfileProbe):
     """The profiles, with their steps before and after a fit."""
 
+    likelihood = "lensing.likelihood:ProfileLikelihood"
     measure = deferred("lensing.measurement:measure")
     blind = deferred("lensing.measurement:blind")
     summary = deferred("lensing.measurement:summary")

@@ -111,6 +111,7 @@ def _plan_at_scales(
 class GalaxyWthetaProbe(Statistic):
     """Predicts `DataSet.galaxy_wtheta`, with the parameters of xi(R, pi) and with magnification."""
 
+    likelihood = "wtheta.likelihood:GalaxyWthetaLikelihood"
     Options = Physics
     parameters: tuple[Parameter, ...] = (*BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
 

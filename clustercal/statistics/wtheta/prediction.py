@@ -115,6 +115,7 @@ def matter_terms(
 class WthetaProbe(Statistic):
     """Applies the samples' biases to the projected correlations of matter."""
 
+    likelihood = "wtheta.likelihood:WthetaLikelihood"
     Options = Physics
     parameters = (*BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
 

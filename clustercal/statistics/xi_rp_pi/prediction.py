@@ -140,6 +140,7 @@ def _fewer_wavenumbers(k: FloatArray) -> tuple[FloatArray, FloatArray]:
 class LineOfSightProbe(Statistic):
     """Predicts xi(R, pi): the halos' core, the wings from selection, and redshift errors."""
 
+    likelihood = "xi_rp_pi.likelihood:LineOfSightLikelihood"
     Options = LineOfSightPhysics
     parameters: tuple[Parameter, ...] = (
         *BEYOND_LINEAR,
