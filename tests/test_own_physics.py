@@ -18,6 +18,7 @@ from clustercal.halos.own import own_mass_function
 from clustercal.halos.profiles import convert_mass, nfw_correlation
 from clustercal.halos.variance import mass_variance
 from clustercal.report.tables import symbol
+from tests.builders import elsewhere
 
 EXAMPLES = shipped_root() / "examples"
 BOCQUET, EMULATOR = (f"{EXAMPLES}/mass_function.py:{name}" for name in ("bocquet16", "emulator"))
@@ -225,3 +226,16 @@ def test_a_relations_parameters_are_guarded_and_labelled(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     point, clusters = posterior.at(posterior.start)
     assert_allclose(posterior.model.with_data(posterior.data).clusters(point).bias, clusters.bias)
+
+
+@pytest.mark.usefixtures("workspace")
+def test_each_catalogue_has_its_own_copy_of_a_relations_parameters():
+    options = use_the_example_relation()
+    options |= {"pipeline.modules": "richness_mass", "clustercal.lensing_file": ""}
+    other = elsewhere(DATA)
+    other = replace(other, survey=replace(other.survey, richest=1.0))
+    posterior = load_pipeline("pipelines/selection_bias.ini", options, data=[DATA, other])
+    point = posterior.point({"richness_model_2.ln_amplitude": 4.3})
+    first, second = (x.outputs(point, ("cluster_mass", "ln_a"))[0] for x in posterior.surveys)
+    assert first - second > 0.3
+    assert symbol("richness_model_2--curvature") == "κ (2)"

@@ -121,14 +121,16 @@ def pipeline_setups(pipeline: LikelihoodPipeline) -> list[Setup]:
     joined = join_surveys(surveys, shared.tie, {each.section for each in pipeline.parameters})
     for names, data in joined[1:]:
         _copy_parameters(pipeline, names, data)
-    setups = []
+    setups: list[Setup] = []
     for file, (names, data) in zip(files, joined, strict=True):
         try:
             setup = _survey_setup(pipeline, shared, file, data, names)
         except InputError as error:
             raise InputError(f"Survey {names.number}, {file}: {error}") from error
         if names.number > 1:
-            setup = replace(setup, cosmology=lambda view, read=setup.cosmology: read(view.block))  # type: ignore[misc]
+            # A reader of its own would take the S_8 that the first survey writes for an input.
+            source = (setup if shared.power == "block" else setups[0]).cosmology
+            setup = replace(setup, cosmology=lambda view, read=source: read(view.block))  # type: ignore[misc]
         setups.append(setup)
     return setups
 

@@ -16,10 +16,10 @@ log = logging.getLogger("clustercal")
 
 MAX_SURVEYS = 6
 # The sections of a relation, which the parts of one catalogue share.
-RELATIONS = ("mass_richness", "richness_mass", "occupation", "bias_richness")
+RELATIONS = ("mass_richness", "richness_mass", "occupation", "richness_model", "bias_richness")
 OPTICAL_SECTIONS = ("selection_bias", "projection", "assembly_bias")
 # Those that belong to one survey, unless the user ties them.
-NUISANCES = (*OPTICAL_SECTIONS, "photoz", "lensing", "galaxies")
+NUISANCES = (*OPTICAL_SECTIONS, "photoz", "lensing", "profile", "galaxies")
 # And those that follow its bins.
 _BINNED = ("cluster_bias", "cluster_counts", "cluster_mass", "cluster_stacks", "matter_w")
 _BY_LIKELIHOOD = ("likelihoods", "data_vector")
