@@ -21,6 +21,7 @@ _HOMES = {
     "Model": "model:Model",
     "OwnParameter": "plugins:OwnParameter",
     "Posterior": "inference.posterior:Posterior",
+    "StackedStatistic": "statistics.stacked:StackedStatistic",
     "best_fit": "inference.fitting:best_fit",
     "load_pipeline": "host.pipeline:load_pipeline",
     "load_results": "report.results:load_results",

@@ -8,7 +8,7 @@ import numpy as np
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.data.proxy import RICHNESS, Proxy
 from clustercal.data.samples import Galaxies, Sample, Tracer
-from clustercal.data.storage import MEASURE_AGAIN
+from clustercal.data.storage import MEASURE_AGAIN, STACKED_STORAGE, Stacked
 from clustercal.data.survey import Survey
 from clustercal.errors import InputError
 from clustercal.statistics import cells, counts, lensing, wtheta, xi_rp_pi
@@ -24,6 +24,7 @@ STORAGE = {
     **lensing.STORAGE,
     **cells.STORAGE,
     **counts.STORAGE,
+    "stacked": STACKED_STORAGE,
 }
 BLIND_NOTICE = (
     "BLIND. The data were shifted by a secret amount, so no mass or cosmology here is the true one."
@@ -67,6 +68,8 @@ class DataSet:
         Further tracers. Rows number them on after the `samples`.
     galaxy_wtheta
         The rows of `wtheta`, then those with galaxies in each slice, with one covariance.
+    stacked
+        Users' own statistics, each with its `name`, and each row's `sample` and `value`.
 
     Examples
     --------
@@ -93,6 +96,7 @@ class DataSet:
     galaxies: tuple[Galaxies, ...] = ()
     galaxy_wtheta: Correlations | None = None
     blind_tag: str = ""
+    stacked: tuple[Stacked, ...] = ()
 
     @property
     def tracers(self) -> tuple[Tracer, ...]:

@@ -21,7 +21,7 @@ from astropy.io import fits
 from clustercal.arrays import SQUARE_DEGREE, IntArray
 from clustercal.data.dataset import STORAGE, DataSet, check_datavector
 from clustercal.data.samples import Sample, binned_sample, nz, nz_edges
-from clustercal.data.storage import Edit, tracer_names
+from clustercal.data.storage import BETWEEN_STATISTICS, Edit, tracer_names
 from clustercal.data.survey import Survey
 from clustercal.data.twopoint import from_hdus, to_hdus
 from clustercal.errors import InputError
@@ -37,7 +37,7 @@ _REST = "clustercal_data_set"
 OUR_METADATA = (_REST, "jackknife_patches")
 # Lists the statistics that are points. Without it, as from version 0.2, only two are.
 _NATIVE, _FIRST_NATIVE = "clustercal_points", "wtheta counts"
-_BIN_TAGS = ("theta_min", "theta_max", "r_min", "r_max", "pi_min", "pi_max")
+_BIN_TAGS = ("theta_min", "theta_max", "r_min", "r_max", "pi_min", "pi_max", "element")
 
 
 def is_sacc(path: str | Path) -> bool:
@@ -153,10 +153,7 @@ def _with_points(data: DataSet, file: "Sacc") -> DataSet:
         data = STORAGE[name].from_sacc(data, Edit(kept[index], value[left], given, patches))
         between[block] = False
     if between.any():
-        raise InputError(
-            "it has been given a covariance between two statistics, which a fit would ignore. "
-            "Set that to 0 again, or remove one of the two."
-        )
+        raise InputError(BETWEEN_STATISTICS)
     return data
 
 

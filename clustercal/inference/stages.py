@@ -20,9 +20,9 @@ from clustercal.inference.surveys import RELATIONS, SurveyNames, survey_block
 from clustercal.model import POPULATIONS, Model
 from clustercal.parameters import COSMOLOGY, COSMOLOGY_SECTION, OMEGA_M, SIGMA_8, Parameter
 from clustercal.parts import NoOptions, Point, Ranges, option
-from clustercal.plugins import Checked, load
+from clustercal.plugins import Checked
 from clustercal.selection.population import Clusters, HaloOptions, StackHalos
-from clustercal.statistics.base import STATISTICS, Statistic
+from clustercal.statistics.base import STATISTICS, own_statistic
 from clustercal.statistics.likelihood import (
     Likelihood,
     OwnLikelihood,
@@ -375,11 +375,7 @@ class OwnStatisticStage(LikelihoodStage):
         texts = dict(section.texts)
         if not (name := texts.pop("statistic", "")):
             raise InputError(f"[{section.name}] names no statistic. Add statistic = my.py:name.")
-        if not (isinstance(kind := load(name), type) and issubclass(kind, Statistic)):
-            raise InputError(
-                f"{name} is no statistic. Make it a subclass of Statistic, from "
-                "clustercal.statistics.base."
-            )
+        kind = own_statistic(name)
         if setup.model.data.blind:
             raise InputError(
                 f"The data vector is blind, but the data of {name} are not shifted with it, and a "

@@ -304,7 +304,7 @@ def rounded(values: ArrayLike, digits: int) -> FloatArray:
 def _without_clues(data: DataSet, phrase: str) -> DataSet:
     """Return `data` marked as blind, and without all that blinding does not shift."""
     maps = data.survey.maps and replace(data.survey.maps, clusters=None)
-    withheld: dict[str, Any] = {name: None for name, x in STORAGE.items() if not x.when_blind}
+    withheld = {name: getattr(DataSet, name) for name, x in STORAGE.items() if not x.when_blind}
     return replace(
         data,
         **withheld,

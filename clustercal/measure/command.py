@@ -57,7 +57,7 @@ def _with_covariances(data: DataSet, settings: Settings, source: str) -> DataSet
     """Give each statistic the covariance that fits will use, and check the whole."""
     # One thread keeps the file the same whatever the number of cores.
     with threadpool_limits(1, "blas"):
-        for statistic in all_statistics():
+        for statistic in all_statistics(settings.own.statistics):
             data = statistic.add_covariance(data, settings)
     check_datavector(data, source)
     return data
@@ -212,4 +212,5 @@ def summary(data: DataSet) -> str:
         lines.append(f"SZ sample: {sz.count} clusters, <Delta> = {sz.mean:.4f} +- {sz.error:.4f}")
     for statistic in all_statistics():
         lines += statistic.summary(data)
+    lines += [f"{len(rows.value)} values of {rows.name}" for rows in data.stacked]
     return "\n".join(lines)

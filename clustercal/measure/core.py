@@ -61,7 +61,7 @@ def measure_statistics(
 ) -> DataSet:
     """Count and estimate, with the jackknife as covariance. Arguments are `measure_catalogue`'s."""
     data, catalogues = _prepare(inputs, settings, centres, comm)
-    statistics = all_statistics()
+    statistics = all_statistics(settings.own.statistics)
     for statistic in statistics:
         data = with_notes(data, statistic.check_size(catalogues))
     caution(data.survey.notes, comm)

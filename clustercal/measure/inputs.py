@@ -24,6 +24,7 @@ from clustercal.catalogs.tables import reading
 from clustercal.data.survey import AreaCurve, Completeness
 from clustercal.errors import InputError
 from clustercal.measure.settings import Settings
+from clustercal.statistics.base import all_statistics
 from clustercal.statistics.lensing import Profiles
 
 
@@ -74,9 +75,11 @@ def read_inputs(settings: Settings) -> Inputs:
             "do not have. Give it as a map, or set [randoms] file."
         )
     split = "" if split.lower() == "delta" else split
+    statistics = all_statistics(settings.own.statistics)
+    signals = {column: "own.statistics" for each in statistics for column in each.columns}
     clusters = read_clusters(
         settings.clusters,
-        shared | ({split: "bins.split"} if split else {}),
+        signals | shared | ({split: "bins.split"} if split else {}),
         identifiers=settings.members.file is not None,
         names=settings.sz.file is not None,
     )

@@ -160,6 +160,15 @@ class CellGrid:
 
 
 @dataclass(frozen=True)
+class Own:
+    """The section [own]."""
+
+    statistics: tuple[str, ...] = ()
+    """[Statistics of your own](python.md#a-statistic-of-your-own) to measure, each as
+    `my.py:name`."""
+
+
+@dataclass(frozen=True)
 class Blinding:
     """The section [blinding]."""
 
@@ -205,6 +214,7 @@ class Settings:
     members: MemberFile = field(default_factory=MemberFile)
     lensing: LensingFiles = field(default_factory=LensingFiles)
     sz: SzFile = field(default_factory=SzFile)
+    own: Own = field(default_factory=Own)
     blinding: Blinding = field(default_factory=Blinding)
     output: Output = field(default_factory=Output)
     conditions: dict[str, Condition] = field(default_factory=dict)
@@ -254,6 +264,7 @@ SECTIONS: dict[str, type] = {
     "members": MemberFile,
     "lensing": LensingFiles,
     "sz": SzFile,
+    "own": Own,
     "blinding": Blinding,
     "output": Output,
 }

@@ -35,6 +35,7 @@ from clustercal.selection.population import (
     Clusters,
     HaloPopulation,
     MassesAt,
+    OfHalos,
     Population,
     StackHalos,
 )
@@ -333,6 +334,16 @@ class MassRichnessPopulation(HaloPopulation):
         if self.data.profiles:
             found.stacks = stack_halos(self.stacks, self.stack_tables(point.cosmology), point)
         return found
+
+    def mean(self, point: Point, function: OfHalos) -> FloatArray:
+        """Return the mean over single halos and, for the fraction f, over blends."""
+        relation, blending = relation_at(point), Blending(*point.each(BLENDING))
+        mass, z = np.exp(_log_masses(self.points, relation)), self.points.z
+        single = function(mass, z)
+        if blending.f:
+            blend = function(mass * np.exp(blended_log_mass_shift(relation.alpha, blending)), z)
+            return (single + blending.f * (blend - single)) @ self.points.weight
+        return single @ self.points.weight
 
     def masses(self, point: Point, richness: FloatArray, z: FloatArray) -> MassesAt:
         """Return Baxter et al. (2016), Eq. 14."""

@@ -1,5 +1,6 @@
 """What every model of the clusters gives, and free biases for the samples that it leaves out."""
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,10 +10,40 @@ from clustercal.arrays import FloatArray
 from clustercal.data import DataSet, Sample
 from clustercal.errors import InputError
 from clustercal.halos.bias import HALO_BIAS_MODELS, HaloBiasModel
+from clustercal.halos.mass_function import Expansion
 from clustercal.halos.own import own_halo_bias
+from clustercal.halos.profiles import (
+    CRITICAL_OVERDENSITIES,
+    OVERDENSITY,
+    duffy08_concentration,
+    nfw_log_mass_ratio,
+)
 from clustercal.parameters import free_bias
-from clustercal.parts import Context, NoOptions, Part, Point, option
+from clustercal.parts import Context, NoOptions, Part, Point, Value, option
 from clustercal.plugins import resolve
+
+OfHalos = Callable[[FloatArray, FloatArray], FloatArray]
+# What a user's function of halos may ask for.
+HALO_INPUTS = ("mass", "z", "h0", "m200c", "m500c", "e_z", "distance")
+
+
+def halo_inputs(
+    mass: FloatArray, z: FloatArray, h0: Value, expansion: Expansion | None, names: Collection[str]
+) -> dict[str, Value]:
+    """Return some of `HALO_INPUTS`. The arguments broadcast, and `mass` is M200m in Msun.
+
+    Other masses are those of an NFW halo with the concentration of Duffy et al. (2008).
+    """
+    inputs = {"mass": mass, "z": z, "h0": h0}
+    if expansion is not None:
+        inputs |= {"e_z": expansion.rate, "distance": z * expansion.distance_over_z}
+        for definition, overdensity in CRITICAL_OVERDENSITIES.items():
+            if definition.lower() in names:
+                concentration = duffy08_concentration(mass * h0, z)
+                density_ratio = overdensity / OVERDENSITY / expansion.omega_m
+                ln_ratio = nfw_log_mass_ratio(concentration, density_ratio)
+                inputs[definition.lower()] = mass * np.exp(ln_ratio)
+    return {name: inputs[name] for name in names}
 
 
 class StackHalos(NamedTuple):
@@ -153,6 +184,14 @@ class HaloPopulation(Population):
         self.halo_bias: HaloBiasModel = halo_bias or resolve(
             HALO_BIAS_MODELS, self.options.halo_bias, "halo_bias", own_halo_bias
         )
+
+    def mean(self, point: Point, function: OfHalos) -> FloatArray:
+        """Return the mean of a function over the halos of each modelled sample: [value, sample].
+
+        The function takes M200m in Msun and z, each indexed [halo], and returns [value, halo].
+        This is for one point, not a batch.
+        """
+        raise NotImplementedError
 
     def masses(self, point: Point, richness: FloatArray, z: FloatArray) -> MassesAt:
         """Return the masses of clusters on a grid of richness and redshift."""

@@ -9,10 +9,11 @@ import scipy  # loads scipy.interpolate, which is slow to import, on first use
 
 from clustercal.arrays import FloatArray
 from clustercal.data import DataSet
-from clustercal.errors import choose
+from clustercal.errors import InputError, choose
 from clustercal.parameters import PHOTOZ_SCALE, Parameter
 from clustercal.parts import Context, Part, Point
-from clustercal.selection.population import Clusters
+from clustercal.plugins import load
+from clustercal.selection.population import Clusters, Population
 
 if TYPE_CHECKING:
     from clustercal.measure.blinding import Blinder
@@ -43,6 +44,10 @@ class Statistic(Part):
 
     # The class that holds its cuts and ln L, as ``module:name`` within this package.
     likelihood: ClassVar[str]
+    # Further columns of the clusters' file that `measure` reads.
+    columns: ClassVar[tuple[str, ...]] = ()
+    # For a user's statistic, the model of the clusters, which a fit sets before it predicts.
+    population: Population | None = None
     # Whether other statistics' blind errors rest on this one's blind values.
     is_blinded_first: ClassVar[bool] = False
     # The section of a report that shows its `figures`.
@@ -113,9 +118,19 @@ def statistic_class(name: str) -> type[Statistic]:
     return imported(choose(STATISTICS, name, "The statistic"))
 
 
-def all_statistics() -> list[type[Statistic]]:
-    """Return the class of each of the `STATISTICS`."""
-    return [statistic_class(name) for name in STATISTICS]
+def own_statistic(text: str) -> type[Statistic]:
+    """Return a user's class, named as ``file.py:name``."""
+    if not (isinstance(kind := load(text), type) and issubclass(kind, Statistic)):
+        raise InputError(
+            f"{text} is no statistic. Make it a subclass of clustercal.StackedStatistic, or of "
+            "clustercal.statistics.base.Statistic."
+        )
+    return kind
+
+
+def all_statistics(own: Sequence[str] = ()) -> list[type[Statistic]]:
+    """Return the class of each of the `STATISTICS`, and then of a user's `own`."""
+    return [*map(statistic_class, STATISTICS), *map(own_statistic, own)]
 
 
 def photoz_scales(
