@@ -8,6 +8,7 @@ import numpy as np
 
 from clustercal.arrays import BoolArray, FloatArray
 
+# The pivots of Baxter et al. (2016), which are central for SDSS redMaPPer.
 PIVOT_RICHNESS = 35.0
 PIVOT_Z = 0.25
 # Below this many galaxies, clusters and halos match poorly.

@@ -12,24 +12,23 @@ from numpy.polynomial import Polynomial, chebyshev, legendre
 from scipy.special import hyp2f1, log_softmax, ndtr
 
 from clustercal.arrays import FloatArray, IntArray, lagrange_basis
+from clustercal.judgements import NZ_HIGHEST_ORDER
 
+# A sample has nodes enough to average powers of richness and of 1 + z that are this steep.
 STEEPEST_RICHNESS_POWER = 1.5
 STEEPEST_REDSHIFT_POWER = 10.0
-N_TOP_HATS = 32
-HIGHEST_ORDER = 10
-CLUSTERS_PER_ORDER = 20
-CLUSTERS_FOR_A_TILT = 300
+N_TOP_HATS = 32  # The bins of observed redshift in a sample's window.
+CLUSTERS_PER_ORDER = 20  # A polynomial in redshift gets one order for so many clusters.
+CLUSTERS_FOR_A_TILT = 300  # With so many, n(z) is always given a slope.
 # Narrower towards the largest errors, which are the most spread out.
 ERROR_QUANTILES = np.array([0.0, 0.25, 0.55, 0.8, 0.95, 1.0])
 
-# Mpc/h. Rows with galaxies are fitted from this transverse separation; see docs/results.md.
-VALIDATED_GALAXY_R = 6.0
 
 # Redshifts become distances in this flat cosmology, of matter and a cosmological constant.
 FIDUCIAL_OMEGA_M = 0.3089
 FIDUCIAL_H0 = 0.6774
 _HUBBLE_DISTANCE = 2997.92458 / FIDUCIAL_H0
-NZ_STEP = 0.001
+NZ_STEP = 0.001  # in z, for the n(z) that files offer to other codes
 
 
 @dataclass(frozen=True)
@@ -240,7 +239,7 @@ def smooth_shares(
     observed = np.histogram(z, edges, weights=weight)[0] / weight.sum()
     log_shape = np.log(np.diff(edges**3) if shape is None else np.maximum(shape, 1e-300))
     n = weight.sum() ** 2 / np.sum(weight**2)
-    highest = min(HIGHEST_ORDER, int(n / CLUSTERS_PER_ORDER), int(np.sum(observed > 0)) // 2)
+    highest = min(NZ_HIGHEST_ORDER, int(n / CLUSTERS_PER_ORDER), int(np.sum(observed > 0)) // 2)
     lowest = min(int(n >= CLUSTERS_FOR_A_TILT), highest)
     fits = {k: _log_shares(observed, log_shape, k) for k in range(lowest, highest + 1)}
     best = min(fits, key=lambda order: order * np.log(n) - 2 * n * observed @ fits[order])

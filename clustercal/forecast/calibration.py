@@ -20,6 +20,7 @@ from clustercal.forecast.fisher import shift_from_wrong_mean
 from clustercal.forecast.model import CountsModel
 from clustercal.forecast.settings import OBSERVED_MASS, Fiducial, PlannedWtheta, Survey
 from clustercal.inference.fisher import derived_errors
+from clustercal.judgements import FEWEST_PAIRS_KEPT
 from clustercal.model import Model
 from clustercal.optimise import minimise, slopes
 from clustercal.parameters import B_SCALING, MASS_RICHNESS
@@ -30,7 +31,6 @@ from clustercal.selection.population import HaloOptions
 from clustercal.selection.richness import log_richness
 from clustercal.statistics.projection import redshift_range
 from clustercal.statistics.wtheta.covariance import (
-    FEWEST_PAIRS_KEPT,
     Sampling,
     blank_rows,
     kept_in_round_survey,

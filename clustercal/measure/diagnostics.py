@@ -20,8 +20,8 @@ from clustercal.measure.pairing import Paired
 from clustercal.measure.selection import require_delta
 from clustercal.measure.settings import Settings
 
-_RICHNESS_BINS_PER_DECADE = 10
-_POINTS_FOR_AREAS = 200_000
+_RICHNESS_BINS_PER_DECADE = 10  # in the report's figure of the abundance
+_POINTS_FOR_AREAS = 200_000  # They give a region's share of the area to about 0.2%.
 
 
 def describe_patches(centres: FloatArray) -> Patches:

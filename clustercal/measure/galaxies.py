@@ -20,8 +20,8 @@ from clustercal.measure.settings import Settings
 
 FEWEST_GALAXIES = 200  # in a slice
 LEAST_OVERLAP = 0.02  # of the smaller of the two skies
-_RANDOMS_FOR_AREA = 40_000
-_NEIGHBOURS = 4
+_RANDOMS_FOR_AREA = 40_000  # They give the overlap of two skies to about 1%.
+_NEIGHBOURS = 4  # The distance to this nearest random sets the resolution of that overlap.
 # The checks of a catalogue's sky are written for clusters. The patterns spare the names of files.
 _WORDS = {
     r"(?<=\s)clusters(?![\w/-]|\.\w)|^clusters(?= )": "galaxies",

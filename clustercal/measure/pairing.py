@@ -20,17 +20,17 @@ from clustercal.measure.inputs import Inputs
 from clustercal.measure.selection import Labels, check_few_outside, sample_labels, select_clusters
 from clustercal.measure.settings import Settings
 
-ENOUGH_RANDOMS = 10
+ENOUGH_RANDOMS = 10  # For each cluster. Fewer add over 10% to the errors, and get a caution.
 
 Pixels = NDArray[np.int32]
 
 _FINEST = 12  # the HEALPix order whose pixels, 0.9' wide, still fit 32 bits
-_FINEST_FOR_CLUSTERS = 8
-_RANDOMS_PER_PIXEL = 6
-_CLUSTERS_PER_PIXEL = 25
-_MOST_MAP_PIXELS = 10_000
-_SURELY_NOT_EMPTY = 15
-_MOST_RANDOMS_SEARCHED = 1_000_000
+_FINEST_FOR_CLUSTERS = 8  # The HEALPix order of maps of clusters: pixels of 14'.
+_RANDOMS_PER_PIXEL = 6  # With this mean, only 0.25% of covered pixels hold none.
+_CLUSTERS_PER_PIXEL = 25  # Pixels are widened until a typical one expects so many.
+_MOST_MAP_PIXELS = 10_000  # It keeps the maps in a data vector small.
+_SURELY_NOT_EMPTY = 15  # A pixel that expects so many clusters is a gap if it has none.
+_MOST_RANDOMS_SEARCHED = 1_000_000  # More would only take longer.
 _LOOSEST = 0.5  # If more of an outline is empty, too few of its randoms lie among the clusters.
 
 

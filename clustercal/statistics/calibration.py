@@ -23,6 +23,7 @@ from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.counting.points import Points, unit_vectors
 from clustercal.data import Patches, Sample
 from clustercal.data.samples import Tracer
+from clustercal.judgements import NOISE_LEVEL_WIDTH
 from clustercal.statistics.projection import redshift_range
 
 OfRows = Callable[[FloatArray], FloatArray]
@@ -33,8 +34,6 @@ LN_BIAS_TREND = np.array([1.1, 0.4, 1.0])
 LN_BIAS_TREND_WIDTH = np.array([0.7, 0.15, 1.5])
 _OWN_WIDTH = 0.05  # in ln(bias): how far one sample may depart from that trend
 GALAXY_LN_BIAS = 0.5  # The centre of the same prior for galaxies, whose bias is near 1.6.
-# The prior width of the level of the noise. Mocks need 2% more, and N-body halos none.
-_LEVEL_WIDTH = 0.05
 
 
 def excess_modes(
@@ -134,7 +133,7 @@ def noise_level(whitened: FloatArray, patches: Patches, reach: float, area: floa
     """
     excess = spatial_variance(whitened, patches, reach) / len(whitened) - 1
     variance = 2 * np.pi * reach**2 / area / len(whitened)
-    return 1 + max(excess, 0) * _LEVEL_WIDTH**2 / (_LEVEL_WIDTH**2 + variance)
+    return 1 + max(excess, 0) * NOISE_LEVEL_WIDTH**2 / (NOISE_LEVEL_WIDTH**2 + variance)
 
 
 def amplitude_scatter(

@@ -55,10 +55,11 @@ from clustercal.statistics.projection import Physics
 
 # The parameters that make clusters more than linear tracers.
 BEYOND_LINEAR = (*SELECTION_BOOST, *SELECTION_TERMS, *LOCAL_SLOPES, SMALL_SCALE_ERROR, PHOTOZ_PULL)
-# Beyond this the correlation of matter along the line of sight is negligible.
-_CORRELATED = 400.0
+# Mpc. Beyond this the correlation of matter along the line of sight is negligible.
+_CORRELATION_REACH = 400.0
 # The finder's kernel passes next to nothing above this wavenumber, for any depth over 60 Mpc.
 SELECTION_K_MAX = 0.12
+# Mpc. Bins of pi for the Fourier transform: fine at the peak, and wide in the tail.
 _PI_EDGES = 1.5 * np.sinh(np.linspace(0, np.arcsinh(1500 / 1.5), 201))
 
 
@@ -114,7 +115,7 @@ def wavenumbers(context: Context, reach: float, k_max: float) -> tuple[FloatArra
     Their period is long enough that neither the correlation nor its wings wrap around.
     """
     deepest = max(context.range_of(DEPTH)[1], 2 * DEPTH.default) / FIDUCIAL_H0
-    step = 2 * np.pi / (reach + 2 * deepest + _CORRELATED)
+    step = 2 * np.pi / (reach + 2 * deepest + _CORRELATION_REACH)
     return np.arange(step / 2, k_max, step), step / np.pi
 
 

@@ -15,8 +15,8 @@ from clustercal.errors import InputError
 from clustercal.parts import option
 
 MAX_WAVENUMBER = 500.0  # 1 / Mpc
-_FINE_CELLS = 256
-_LAG_STEP = 0.04
+_FINE_CELLS = 256  # The cells in redshift over which the windows are summed.
+_LAG_STEP = 0.04  # in arcsinh of z_a - z_b, over a tenth of the smallest transverse separation
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _nearest(samples: Sequence[Tracer], rows: Correlations) -> tuple[float, floa
 def wavenumber_needed(samples: Sequence[Tracer], rows: Correlations) -> float:
     """Return a k_max, in 1 / Mpc, that resolves the smallest angle in any plausible cosmology."""
     z, theta = _nearest(samples, rows)
-    shortest_distance = 2500 * np.log1p(z)
+    shortest_distance = 2500 * np.log1p(z)  # Mpc
     needed = K_MAX_TIMES_SEPARATION / (shortest_distance * theta)
     return float(np.clip(np.ceil(needed), DEFAULT_K_MAX, MAX_WAVENUMBER))
 
@@ -250,7 +250,9 @@ def cluster_wtheta(
 
     Notes
     -----
-    Baxter et al. (2016), Eq. 5, with redshift-space distortions.
+    w = b_a b_b w_dd + b_a w_dv + b_b w_vd + w_vv, where d is the density of matter and v the
+    gradient of its velocity along the line of sight. The first term is Baxter et al. (2016), Eq. 5,
+    and the others are redshift-space distortions (Kaiser 1987).
     """
     w_dd, w_dv, w_vd, w_vv = templates
     return bias_a * (bias_b * w_dd + w_dv) + bias_b * w_vd + w_vv

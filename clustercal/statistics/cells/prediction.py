@@ -21,10 +21,10 @@ from clustercal.statistics.pair_sum import BEYOND_LINEAR, AngularTerms
 from clustercal.statistics.projection import Physics, Projection, cluster_wtheta, plan_projection
 from clustercal.statistics.wtheta.prediction import matter_terms
 
-_LN_STEP = 0.15
-_FINE_POINTS = 128
+_LN_STEP = 0.15  # in ln k, between the nodes at which P(k) is taken
+_FINE_POINTS = 128  # Between two nodes, enough to follow the oscillating window.
 
-_N_ANGLES = 12
+_N_ANGLES = 12  # At which w is projected, to be splined over a cell's separations.
 
 
 def _folded_rule(

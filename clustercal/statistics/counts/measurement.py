@@ -18,6 +18,7 @@ from clustercal.data import DataSet, Sample, Survey
 from clustercal.data.dataset import with_notes
 from clustercal.data.survey import DensityMaps
 from clustercal.errors import InputError
+from clustercal.judgements import COMPLETE_ABOVE_MEDIAN, INCOMPLETE_SHARE
 from clustercal.measure.blinding import (
     LN_RICHNESS,
     MASS_SLOPE,
@@ -34,18 +35,12 @@ from clustercal.measure.settings import Settings
 from clustercal.model import Model
 from clustercal.statistics.wtheta import paired_areas
 
-# Losing this share of the counts moves ln M by about 0.02.
-_MOST_LOST = 0.05
 # A pixel with this share of a typical one's randoms is inside the survey, not on its edge.
 _WELL_COVERED = 0.75
 # Signal scatters by about this factor at a fixed observable. So if this share of a bin lies within
 # it of the threshold, about as many have fallen below.
 _NEAR_THRESHOLD, _MOST_NEAR = 1.25, 0.1
-# Under a soft limit, with a scatter of 0.2 and counts that fall as observable^-3, 90% of clusters
-# are found at this factor above the median of those that are found. An SZ or X-ray survey's
-# depth varies too: ACT DR5 is 90% complete from 1.5 times its median (Hilton et al. 2021).
-_COMPLETE_ABOVE_MEDIAN = {"optical": 1.2, "gas": 1.5}
-_FEWEST_FOR_A_LIMIT = 30
+_FEWEST_FOR_A_LIMIT = 30  # The fewest clusters in which a limit is looked for.
 # Within this factor in the observable, only a sharp cut raises the numbers by this factor.
 _STEP_WIDTH, _STEP_HEIGHT = 1.05, 1.2
 # The chance of a false alarm from `_thins_out`. SZ and X-ray samples are seldom complete.
@@ -88,7 +83,7 @@ def with_incompleteness(data: DataSet, inputs: Inputs, settings: Settings) -> Da
     for sample in data.samples:
         reason = _lost_to_cuts(clusters, rows, sample)
         # Weights above 1 are the catalogue's own correction for what it misses.
-        if sample.mean_weight < 1 + _MOST_LOST:
+        if sample.mean_weight < 1 + INCOMPLETE_SHARE:
             if inputs.uncut:
                 reason = reason or _near_threshold(kept, sample)
             reason = reason or _below_limit(clusters, sample, settings.clusters.selection)
@@ -123,7 +118,7 @@ def _in_bin(rows: Catalogue, sample: Sample) -> FloatArray:
 def _lost_to_cuts(clusters: Catalogue, rows: Catalogue, sample: Sample) -> str:
     weight = clusters["weight"][_in_bin(clusters, sample) == 1]
     found, listed = max(np.count_nonzero(weight), weight.sum()), _in_bin(rows, sample).sum()
-    if found >= (1 - _MOST_LOST) * listed:
+    if found >= (1 - INCOMPLETE_SHARE) * listed:
         return ""
     return (
         f"[clusters] cuts or weights of 0 leave out as many as {1 - found / listed:.0%} of its rows"
@@ -156,7 +151,7 @@ def _below_limit(clusters: Catalogue, sample: Sample, selection: str) -> str:
     cut = _sharp_cut(richness)
     floor = cut or float(np.quantile(richness, 0.01))
     if len(far := far[far >= floor]) and _thins_out(far, floor, _CHANCE[selection]):
-        limit = _COMPLETE_ABOVE_MEDIAN[selection] * float(np.median(far))
+        limit = COMPLETE_ABOVE_MEDIAN[selection] * float(np.median(far))
     else:
         limit = cut if np.any((richness >= edge) & (richness < cut / _STEP_WIDTH)) else 0.0
     if limit <= edge:

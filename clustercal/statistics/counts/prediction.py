@@ -21,8 +21,8 @@ from clustercal.statistics.projection import cluster_wtheta, redshift_range
 
 # Shorter waves add about 1% to the variance of a slice 200 Mpc deep.
 _K_MAX = 0.11  # 1 / Mpc
-_PHASE_STEP = 0.5
-_PAIR_BINS = 8192
+_PHASE_STEP = 0.5  # Radians of k chi. The sums resolve every oscillation of j_l(k chi).
+_PAIR_BINS = 8192  # Bins of the angle between patches, each 1.3' wide.
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +186,7 @@ class CountsProbe(Statistic):
         )
 
     def predict(self, point: Point, clusters: Clusters) -> FloatArray:
-        """Return the mean counts."""
+        """Return the mean counts: each sample's clusters per steradian, times its area."""
         if clusters.density is None:
             raise InputError("Counts need a forward model of richness. Use richness_mass.")
         return self.area * clusters.density[..., self.kept]

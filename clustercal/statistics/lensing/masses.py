@@ -41,7 +41,13 @@ class LensingMassProbe(Statistic):
         )
 
     def predict(self, point: Point, clusters: Clusters) -> FloatArray:
-        """Return the mass in each row of the table."""
+        """Return the mass in each row of the table.
+
+        Notes
+        -----
+        Lensing that assumed Omega_m' and A_s' infers log10 <M> - s (Omega_m - Omega_m') -
+        s_A ln(A_s / A_s'), where the table gives the slopes s and s_A (Costanzi et al. 2019).
+        """
         table, mass = self.table, clusters.lensing_mass
         if mass is None:
             raise InputError("Lensing masses need a forward model of richness. Use richness_mass.")

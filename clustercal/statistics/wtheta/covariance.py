@@ -19,6 +19,12 @@ from clustercal.data import Correlations, DataSet, Patches, Sample
 from clustercal.data.dataset import with_notes
 from clustercal.data.samples import Tracer
 from clustercal.errors import InputError
+from clustercal.judgements import (
+    CORE_SEPARATION,
+    FEWEST_PAIRS_KEPT,
+    HIERARCHICAL_Q,
+    SMALLEST_SEPARATION,
+)
 from clustercal.optimise import least_squares
 from clustercal.statistics.calibration import (
     GALAXY_LN_BIAS,
@@ -45,14 +51,8 @@ from clustercal.statistics.wtheta import (
     paired_areas,
     with_rows,
 )
-from clustercal.statistics.wtheta.prediction import SMALLEST_SEPARATION, validated_rows
+from clustercal.statistics.wtheta.prediction import validated_rows
 
-# Mpc. Closer than this, matter correlates within single halos, and clusters cannot follow it.
-CORE_SEPARATION = 4.0
-# Where the edges of a survey leave a smaller share of its pairs, the covariance does not hold.
-FEWEST_PAIRS_KEPT = 0.5
-# N-body halos' three-point function is about this times the products of their two-point functions.
-HIERARCHICAL_Q = 0.5
 _RING_STEP = 0.08  # in ln(theta)
 _LEAST_ONE_PLUS_W = 0.1  # It keeps the shot noise positive.
 

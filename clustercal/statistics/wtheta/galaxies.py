@@ -33,7 +33,7 @@ from clustercal.statistics.projection import (
 )
 from clustercal.statistics.wtheta.prediction import served_rows
 
-_LENS_PLANES = 400
+_LENS_PLANES = 400  # Even in z, from 0 to the farthest source.
 _SCALES = 6  # of each tracer's photo-z errors; the table has their square
 Some = TypeVar("Some", Sample, Galaxies)
 

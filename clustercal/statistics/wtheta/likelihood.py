@@ -8,9 +8,13 @@ import numpy as np
 
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray, is_positive_definite
 from clustercal.data import Correlations, DataSet
-from clustercal.data.samples import VALIDATED_GALAXY_R
 from clustercal.errors import InputError
-from clustercal.judgements import BOOST_PRIOR, MASK_SHARE_OF_WTHETA
+from clustercal.judgements import (
+    BOOST_PRIOR,
+    CATALOGUE_SCALE_ERROR,
+    MASK_SHARE_OF_WTHETA,
+    VALIDATED_GALAXY_R,
+)
 from clustercal.parameters import BOOST, GALAXY_PHOTOZ_SCALE, PHOTOZ_SCALE
 from clustercal.parts import option
 from clustercal.statistics.likelihood import (
@@ -22,7 +26,7 @@ from clustercal.statistics.likelihood import (
 from clustercal.statistics.projection import Physics
 from clustercal.statistics.wtheta.galaxies import served_joint_rows
 from clustercal.statistics.wtheta.prediction import served_rows
-from clustercal.statistics.xi_rp_pi import CATALOGUE_SCALE_ERROR, DISTANT
+from clustercal.statistics.xi_rp_pi import DISTANT
 from clustercal.statistics.xi_rp_pi.likelihood import refuse_excess, refuse_idle_small_scales
 
 log = logging.getLogger("clustercal")

@@ -10,6 +10,7 @@ from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data import Correlations, DataSet, Sample
 from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance
 from clustercal.errors import InputError
+from clustercal.judgements import SMALLEST_SEPARATION
 from clustercal.parameters import PHOTOZ_SCALE, UNCLUSTERED
 from clustercal.parts import Context, Point
 from clustercal.selection.boost import clustered_pairs
@@ -27,9 +28,7 @@ from clustercal.statistics.wtheta import describe_angles
 
 log = logging.getLogger("clustercal")
 
-# Physical Mpc/h at a slice's near edge (Baxter et al. 2016, section 4.1).
-SMALLEST_SEPARATION = 5.0
-_ROUNDED_EDGE = 0.97
+_ROUNDED_EDGE = 0.97  # A bin may start 3% inside the limit, since angles are rounded.
 
 
 def validated_rows(samples: Sequence[Sample], rows: Correlations) -> BoolArray:

@@ -16,6 +16,7 @@ from clustercal.arrays import (
 from clustercal.data.samples import FIDUCIAL_H0
 from clustercal.data.storage import MEASURE_AGAIN, Edit, Points, Storage, pair_labels
 from clustercal.errors import InputError
+from clustercal.judgements import CATALOGUE_SCALE_ERROR
 
 if TYPE_CHECKING:
     from sacc import Sacc
@@ -23,10 +24,6 @@ if TYPE_CHECKING:
     from clustercal.data import DataSet
 
 
-# Mpc/h. On N-body halos the model fails within this transverse separation.
-VALIDATED_R = 6.0
-# Spectra show SDSS redMaPPer's own photo-z errors to be good to this, in ln.
-CATALOGUE_SCALE_ERROR = 0.1
 # Clusters further apart than this along the line of sight, in Mpc, share only the mask.
 DISTANT = 255 / FIDUCIAL_H0
 
@@ -176,7 +173,18 @@ class LineOfSight:
         return np.sum(ends >= len(self.redshifts.spec_fraction), axis=0)
 
     def covariance_of(self, i: IntArray, j: IntArray) -> FloatArray:
-        """Return the analytic covariance of rows `i` and `j`, which broadcast."""
+        """Return the analytic covariance of rows `i` and `j`, which broadcast.
+
+        Notes
+        -----
+        For rows of the samples (a, b) and (c, d), it is the sum of four terms:
+
+        - sample variance, b_a b_b b_c b_d `four_clusters`, from two pairs with no common cluster;
+        - (1 / N) times the other two biases times `three_clusters`, for each sample of N clusters
+          that the rows share. Both of these terms are raised by (1 + Q xi_i) (1 + Q xi_j);
+        - on the diagonal, the Poisson variance of the pairs, (1 + xi) `shot_variance`;
+        - the products of the `modes`.
+        """
         rows, parts = self.rows, self.analytic
         ends, cell, bias = (rows.first, rows.second), parts.cell, parts.bias
         both = bias[rows.first] * bias[rows.second]

@@ -18,6 +18,7 @@ from clustercal.cosmology.universe import Universe
 from clustercal.counting.jackknife import jackknife_covariance
 from clustercal.data import DataSet
 from clustercal.data.samples import Galaxies, Tracer, fiducial_distance, layers
+from clustercal.judgements import HIERARCHICAL_Q, MASK_ERROR, MASK_SHARE_BY_SLICE, MASK_SMOOTHNESS
 from clustercal.optimise import least_squares
 from clustercal.parameters import BOOST, CENTRE_VELOCITY, DEPTH, galaxy_bias
 from clustercal.parts import Point
@@ -32,7 +33,6 @@ from clustercal.statistics.calibration import (
 )
 from clustercal.statistics.pair_sum import radial_shells
 from clustercal.statistics.wtheta import paired_areas
-from clustercal.statistics.wtheta.covariance import HIERARCHICAL_Q
 from clustercal.statistics.xi_rp_pi import (
     LineOfSight,
     RedshiftErrors,
@@ -42,18 +42,16 @@ from clustercal.statistics.xi_rp_pi import (
 from clustercal.statistics.xi_rp_pi.merging import Merging, merge_sparse_rows
 from clustercal.statistics.xi_rp_pi.prediction import centre_damping, error_transform
 
+# 1 / Mpc, across and along the line of sight. The second grid repeats every 4,200 Mpc.
 _K_ACROSS = np.geomspace(1e-3, 2.0, 14)
 _K_ALONG = np.arange(0.00075, 0.6, 0.0015)
-_CELL = 12.0  # Mpc
-_MOST_CELLS = 48
+_CELL = 12.0  # Mpc: the depth of a radial cell
+_MOST_CELLS = 48  # In a slice. The cost grows as the cube of this.
 # Slices further apart than this, in Mpc, do not correlate.
 _FARTHEST = 250.0
-# Holes in a tenth of the sky give a correlation of this size.
-MASK_ERROR = 0.1
-_MASK_SMOOTHNESS = 1.5  # in ln(theta)
-_SLICE_SHARE = 0.05
 
 # The smooth fit's loose priors: on `LN_BIAS_TREND`, then the selection boost and the mask's m.
+_TREND, _BOOST, _MASK = slice(3), 3, 4
 _CENTRE = np.r_[LN_BIAS_TREND, 0.1, 0.0]
 _WIDTH = np.r_[LN_BIAS_TREND_WIDTH, 0.3, 0.1]
 # Sample variance, as a share of xi, for weighing the rows before their covariance is known.
@@ -194,21 +192,20 @@ def mask_modes(
     Notes
     -----
     Holes that the randoms lack turn 1 + xi into (1 + m) (1 + xi), at every pi alike. m is a
-    Gaussian process in ln(theta). A constant for each two slices, a twentieth as large, stands for
-    errors in depth and for the integral constraint, which is of order 1e-3. Where the depth was
-    found uneven, each two samples also get a loose constant and a tilt of their own.
+    Gaussian process in ln(theta). Each two slices also get a smaller constant of their own. Where
+    the depth was found uneven, each two samples also get a loose constant and a tilt of their own.
     """
     rows = measured.rows
     chi = fiducial_distance(np.array([each.mean_z for each in samples]))
     ln_angle = np.log(rows.r_min * rows.r_max / (chi[rows.first] * chi[rows.second])) / 2
     centres = np.arange(ln_angle.min() - 1.5, ln_angle.max() + 1.9, 0.5)
-    bumps = np.exp(-((np.subtract.outer(ln_angle, centres) / _MASK_SMOOTHNESS) ** 2))
+    bumps = np.exp(-((np.subtract.outer(ln_angle, centres) / MASK_SMOOTHNESS) ** 2))
     bumps /= np.linalg.norm(bumps, axis=1, keepdims=True)
     kinds = measured.galaxy_ends[:, np.newaxis]
     bumps = np.hstack([bumps * (kinds == each) for each in np.unique(kinds)])
     slices = layers(samples)
     group = np.unique(slices[np.c_[rows.first, rows.second]], axis=0, return_inverse=True)[1]
-    modes = error * np.hstack([bumps, _SLICE_SHARE * np.eye(group.max() + 1)[group]])
+    modes = error * np.hstack([bumps, MASK_SHARE_BY_SLICE * np.eye(group.max() + 1)[group]])
     if measured.uneven_depth and error:
         pair = np.unique(np.c_[rows.first, rows.second], axis=0, return_inverse=True)[1]
         own = np.eye(pair.max() + 1)[pair]
@@ -220,8 +217,11 @@ def mask_modes(
 def add_separation_covariance(data: DataSet, _settings: object = None) -> DataSet:
     """Return `data` with the covariance of xi(R, pi), from a smooth fit to those rows.
 
-    The fit has five numbers, so that no row's error follows its own noise. Galaxies add their
-    biases, and a mask term for each of their two kinds of row.
+    Notes
+    -----
+    The fit is 1 + xi = (1 + xi_model) (1 + m), and has few numbers, so that no row's error follows
+    its own noise. In order they are ln(bias) and its slopes with richness and redshift, the boost,
+    and the mask's m. Galaxies add an m for each of their two kinds of row, and then their ln(bias).
     """
     from clustercal.model import Model  # which imports the statistics
 
@@ -235,30 +235,30 @@ def add_separation_covariance(data: DataSet, _settings: object = None) -> DataSe
     area = float(paired_areas(data.require("wtheta")).max())
     keys, n_masks = [galaxy_bias(each.name).key for each in data.galaxies], 2 * bool(data.galaxies)
     centre = np.r_[_CENTRE, np.zeros(n_masks), np.full(len(keys), GALAXY_LN_BIAS)]
-    width = np.r_[_WIDTH, np.full(n_masks, _WIDTH[4]), np.full(len(keys), _WIDTH[0])]
+    width = np.r_[_WIDTH, np.full(n_masks, _WIDTH[_MASK]), np.full(len(keys), _WIDTH[0])]
     of_galaxies = slice(len(centre) - len(keys), None)
 
     def predict(x: FloatArray) -> FloatArray:
         biases = dict(zip(keys, np.exp(x[:, of_galaxies].T[..., np.newaxis]), strict=True))
-        point = Point({BOOST.key: x[:, 3:4], **biases}, universe)
-        return probe.predict(point, Clusters(np.exp(x[:, :3] @ design.T)))
+        point = Point({BOOST.key: x[:, [_BOOST]], **biases}, universe)
+        return probe.predict(point, Clusters(np.exp(x[:, _TREND] @ design.T)))
 
     def fit(whiten: Callable[[FloatArray], FloatArray], start: FloatArray) -> FloatArray:
         def residuals(x: FloatArray) -> FloatArray:
-            misfit = (1 + predict(x)) * (1 + x[:, 4 + measured.galaxy_ends]) - 1 - rows.xi
+            misfit = (1 + predict(x)) * (1 + x[:, _MASK + measured.galaxy_ends]) - 1 - rows.xi
             return np.hstack([whiten(misfit), (x - centre) / width])
 
         return least_squares(residuals, start, _STEP)[0].point
 
     def with_covariance(x: FloatArray) -> DataSet:
-        bias, [xi] = np.exp(np.r_[design @ x[:3], x[of_galaxies]]), predict(x[np.newaxis])
+        bias, [xi] = np.exp(np.r_[design @ x[_TREND], x[of_galaxies]]), predict(x[np.newaxis])
         assert data.shot_noise is not None
         factors = SeparationCovariance(
             xi,
             bias,
             np.r_[np.diag(data.shot_noise), [each.noise for each in data.galaxies]],
             1 + HIERARCHICAL_Q * np.maximum(xi, 0),
-            *geometry_terms(data, universe, area, bias, x[3]),
+            *geometry_terms(data, universe, area, bias, x[_BOOST]),
             modes=np.zeros((len(xi), 1)),
         )
         found = _with_factors(data, factors)

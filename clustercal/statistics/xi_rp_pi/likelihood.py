@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from clustercal.arrays import BoolArray, FloatArray
-from clustercal.data.samples import FIDUCIAL_H0, VALIDATED_GALAXY_R
+from clustercal.data.samples import FIDUCIAL_H0
 from clustercal.errors import InputError
-from clustercal.judgements import MEASURED_SHAPES
+from clustercal.judgements import MASK_ERROR, MEASURED_SHAPES, VALIDATED_GALAXY_R, VALIDATED_R
 from clustercal.parameters import (
     CROSS_SMALL_SCALE,
     EXCESS,
@@ -24,8 +24,8 @@ from clustercal.statistics.likelihood import (
     Likelihood,
     build_likelihood,
 )
-from clustercal.statistics.xi_rp_pi import VALIDATED_R, LineOfSight
-from clustercal.statistics.xi_rp_pi.covariance import MASK_ERROR, mask_modes
+from clustercal.statistics.xi_rp_pi import LineOfSight
+from clustercal.statistics.xi_rp_pi.covariance import mask_modes
 from clustercal.statistics.xi_rp_pi.merging import FittedSeparations, merge_sparse_rows
 from clustercal.statistics.xi_rp_pi.prediction import LineOfSightPhysics, LineOfSightProbe
 

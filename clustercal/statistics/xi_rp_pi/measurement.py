@@ -20,6 +20,7 @@ from clustercal.data import DataSet, Sample
 from clustercal.data.dataset import with_notes
 from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance, fiducial_slope
 from clustercal.errors import InputError
+from clustercal.judgements import NATURAL_DEPTH_SCATTER
 from clustercal.measure.blinding import (
     CLUSTERING_PRIORS,
     FEW_PAIRS,
@@ -83,8 +84,6 @@ _PROGRESS = "Counting along the line of sight: {percentage:3.0f}%|{bar}| {elapse
 
 _UNEVEN_P_VALUE = 1e-4  # The p-value below which the samples' m differ.
 _FEWEST_DISTANT_PAIRS = 20  # Distant pairs, for a Gaussian estimate of m.
-# Differences in m that the longest modes and the selection's wings can make by themselves.
-_NATURAL_M = 0.03
 # A common m beyond this is more than a fit's own mask term allows for.
 _LARGE_M = 0.25
 # Depth changes slowly with redshift, and in more bands than this sample variance exceeds the floor.
@@ -387,14 +386,14 @@ def _uneven(found: FloatArray, pairs: FloatArray) -> tuple[FloatArray, float] | 
     """
     if not (tested := pairs > _FEWEST_DISTANT_PAIRS).any():
         return None
-    noise = max(1 + np.average(found, weights=pairs), 1) / pairs + _NATURAL_M**2
+    noise = max(1 + np.average(found, weights=pairs), 1) / pairs + NATURAL_DEPTH_SCATTER**2
     weight = tested / noise
     mean, total = np.average(found, weights=weight), weight.sum()
     chi2, dof = weight @ (found - mean) ** 2, tested.sum() - 1
     if not (mean > max(_LARGE_M, 4 / total**0.5) or (dof and chdtrc(dof, chi2) < _UNEVEN_P_VALUE)):
         return None
     excess = (chi2 - dof) / (total - weight @ weight / total) if dof else 0.0
-    variance = max(excess, 1 / total, _NATURAL_M**2)
+    variance = max(excess, 1 / total, NATURAL_DEPTH_SCATTER**2)
     return mean + (found - mean) * variance / (variance + noise), float(np.sqrt(variance))
 
 

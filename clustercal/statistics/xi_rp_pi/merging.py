@@ -7,12 +7,12 @@ import numpy as np
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.data import DataSet
 from clustercal.data.samples import layers
+from clustercal.judgements import FEWEST_PAIRS_IN_A_ROW
 from clustercal.statistics.xi_rp_pi import LineOfSight
 
-FEWEST_PAIRS = 20.0
 # More rows than this would make a likelihood slow, and add next to nothing.
 MOST_ROWS = 2000
-_ENTRIES_AT_ONCE = 2_000_000
+_ENTRIES_AT_ONCE = 2_000_000  # of the covariance, to bound the memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ def _starts(cell: IntArray, pairs: FloatArray, fewest: float) -> IntArray:
 
 
 def merge_sparse_rows(data: DataSet, keep: BoolArray) -> Merging:
-    """Merge rows of the same slices, R and pi, until each expects `FEWEST_PAIRS` or has them all.
+    """Merge rows of the same slices, R and pi, until each expects enough pairs or has them all.
 
     The choice and the weights follow the smooth fit behind the covariance, and so no row's noise.
     """
@@ -71,7 +71,7 @@ def merge_sparse_rows(data: DataSet, keep: BoolArray) -> Merging:
     pairs = one_plus_xi / rows.shot_variance
     order = np.lexsort((pairs, cell))
     order = order[keep[order]]
-    fewest, most = FEWEST_PAIRS, max(MOST_ROWS, 2 * len(np.unique(cell[order])))
+    fewest, most = FEWEST_PAIRS_IN_A_ROW, max(MOST_ROWS, 2 * len(np.unique(cell[order])))
     while len(starts := _starts(cell[order], pairs[order], fewest)) > most:
         fewest *= 2
     bias = measured.analytic.bias

@@ -11,6 +11,7 @@ import scipy  # loads scipy.interpolate, which is slow to import, on first use
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import SPEED_OF_LIGHT
 from clustercal.data.samples import fiducial_slope
+from clustercal.judgements import CLOSE_PAIR_DEPTH
 from clustercal.parameters import (
     CENTRE_VELOCITY,
     GALAXY_PHOTOZ_SCALE,
@@ -35,9 +36,8 @@ from clustercal.statistics.pair_sum import (
 )
 from clustercal.statistics.xi_rp_pi import LineOfSight, RedshiftErrors
 
-# Mpc. Pairs correlate within about this, so it is their redshifts whose errors matter.
-_CORRELATED = 70.0
-_LAG_STEP = 2.5  # Mpc
+_LAG_STEP = 2.5  # Mpc, in the mean over a bin of pi
+# At a separation R, the spectrum along the line of sight falls about as exp(-k R).
 _K_MAX_TIMES_RADIUS = 3.5
 _SMOOTH_STEP = 0.05  # in ln k; it resolves the acoustic wiggles for as long as they last
 
@@ -53,7 +53,14 @@ class LineOfSightPhysics:
 
 
 def error_transform(shells: RadialShells, errors: RedshiftErrors, k: FloatArray) -> FloatArray:
-    """Return the Fourier transform of the photo-z errors in each shell, indexed [shell, k]."""
+    """Return the Fourier transform of the photo-z errors in each shell, indexed [shell, k].
+
+    Notes
+    -----
+    The errors are two Gaussians. For a stated error sigma in Mpc, the transform is
+    (1 - t) exp(-(s k sigma)^2 / 2) + t exp(-(s_t k sigma)^2 / 2), with the core's `scale` s, and
+    the tail's fraction t and scale s_t.
+    """
     exponent = -((shells.sigma[..., np.newaxis] * k) ** 2) / 2
     core, tail = (np.exp(exponent * scale**2) for scale in (errors.scale, errors.tail_scale))
     mixed = core + errors.tail_fraction * (tail - core)
@@ -90,7 +97,7 @@ def _pair_damping(
     spec = [errors.spec_share(i, x.z, x.share + 1e-30).clip(0, 1) for i, x in enumerate(shells)]
     damping = []
     for a, b in pairs:
-        near = -((np.subtract.outer(shells[a].chi, shells[b].chi) / _CORRELATED) ** 2) / 2
+        near = -((np.subtract.outer(shells[a].chi, shells[b].chi) / CLOSE_PAIR_DEPTH) ** 2) / 2
         weight = np.outer(*(shells[s].share / shells[s].chi for s in (a, b)))
         weight = (weight + 1e-30) * np.exp(near - near.max())
         weight /= weight.sum()
@@ -214,7 +221,15 @@ class LineOfSightProbe(Statistic):
         return (one * one)[layout.group]
 
     def predict(self, point: Point, clusters: Clusters) -> FloatArray:
-        """Return xi in every row, for a survey whose mask is right."""
+        """Return xi in every row, for a survey whose mask is right.
+
+        Notes
+        -----
+        For samples a and b, xi(R, pi) is the integral over k > 0 of P_ab(R, k) D_ab(k) <cos(k pi)>
+        dk / pi. Here k runs along the line of sight, P_ab is `PairSum`'s spectrum in the annulus,
+        D_ab is the damping by redshift errors and by the velocities of wrong centres, and the mean
+        is over the random pairs in the bin of pi. Galaxies add `Magnification`.
+        """
         bias, small_scale = clusters.bias, None
         factors = [np.atleast_2d(blend(point)) @ table for blend, table in self.dampings]
         if self.galaxies:

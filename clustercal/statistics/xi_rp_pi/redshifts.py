@@ -30,33 +30,31 @@ from clustercal.data.samples import (
     occupied_range,
     smooth_shares,
 )
+from clustercal.judgements import (
+    CATALOGUE_SCALE_ERROR,
+    DISCORDANT_SIGMAS,
+    GUESSED_SCALE_ERROR,
+    LEAST_SCALE_ERROR,
+    USUAL_PHOTOZ_TAIL,
+)
 from clustercal.measure.pairing import Paired
-from clustercal.statistics.xi_rp_pi import CATALOGUE_SCALE_ERROR, RedshiftErrors
+from clustercal.statistics.xi_rp_pi import RedshiftErrors
 
-FEWEST_SPECTRA = 30
-_SPECTRA_PER_ORDER = 300
-_SPECTRA_PER_SHELL = 100
-_MOST_SHELLS = 40
+FEWEST_SPECTRA = 30  # They give the width of the errors to 13%; fewer are not used.
+_SPECTRA_PER_ORDER = 300  # For each order of the offset's polynomial in z.
+_SPECTRA_PER_SHELL = 100  # In each shell of redshift over which a mean is taken.
+_MOST_SHELLS = 40  # More would only follow noise.
 _CLIP = 3.0  # standard deviations
 # A z_spec this close to the photo-z, in units of its error, may be a copy: 1.6% are so by chance.
 _SAME = 0.02
 _COARSEST_ROUNDING = 0.001  # of a column of redshifts
 # An error below this is that of spectra: 600 km/s.
 _SPECTROSCOPIC_ERROR = 0.002
-# Two redshifts disagree beyond this many widths of the errors' core. In SDSS redMaPPer 1% do.
-_DISCORDANT = 4.0
-# Clusters without a spectrum need not be quite like those with one. An error in ln(scale).
-_LEAST_SCALE_ERROR = 0.05
-# The same for errors that are one number from the config, not the catalogue's own.
-_GUESSED_SCALE_ERROR = 0.3
-# With no spectra, the errors' tail is taken to be that of SDSS redMaPPer: its share, and its
-# width in stated errors.
-_USUAL_TAIL = 0.1, 2.0
-_NEIGHBOURS = 8
+_NEIGHBOURS = 8  # The nearest clusters that count as neighbours.
 _CLOSE = 60.0  # Mpc; the pairs that make the core of the correlation
-_FEWEST_PAIRS = 200
+_FEWEST_PAIRS = 200  # Of neighbours. They give a correlation to 0.07.
 _INNER, _OUTER = 20.0, 60.0  # Mpc across the line of sight: neighbours, and their background
-_MOST_TESTED = 2000
+_MOST_TESTED = 2000  # Discordant clusters. More would only take longer.
 
 RANDOMS_PER_CLUSTER = 40  # They add 1 / 40 to the shot noise.
 MIN_RANDOMS = 10_000  # for a sample. They cost nothing, and define the narrow bins of a rare one.
@@ -148,7 +146,7 @@ def is_discordant(clusters: Catalogue) -> BoolArray:
     if len(known := _calibrators(clusters)) < FEWEST_SPECTRA:
         return np.zeros(len(clusters), dtype=bool)
     error = np.maximum(_robust_spread(_deviates(known)) * clusters["z_err"], _SPECTROSCOPIC_ERROR)
-    return (np.abs(clusters["z_spec"] - clusters["z"]) > _DISCORDANT * error) & (
+    return (np.abs(clusters["z_spec"] - clusters["z"]) > DISCORDANT_SIGMAS * error) & (
         clusters["z_err"] > 0
     )
 
@@ -247,13 +245,13 @@ def calibrate_errors(
     errors = _describe_spectra(clusters.select(kept), sample[kept], has_spectrum(clusters)[kept])
     errors = replace(errors, copied=copied, discordant=float(discordant.mean()))
     if len(known) < FEWEST_SPECTRA:
-        share, width = _USUAL_TAIL
-        error = _GUESSED_SCALE_ERROR if guessed else CATALOGUE_SCALE_ERROR
+        share, width = USUAL_PHOTOZ_TAIL
+        error = GUESSED_SCALE_ERROR if guessed else CATALOGUE_SCALE_ERROR
         return replace(errors, scale_error=error, tail_fraction=share, tail_scale=width)
     x = _deviates(without_offset(known, offset))
     if _spectra_are_at_fault(corrected, discordant):
         # As many wrong spectra agree with the photo-z by chance as lie just beyond the limit.
-        size = np.abs(x) / (_DISCORDANT * _robust_spread(x))
+        size = np.abs(x) / (DISCORDANT_SIGMAS * _robust_spread(x))
         unseen = np.sum((size > 1) & (size < 2)) / np.sum(size <= 1)
         errors = replace(errors, spec_fraction=errors.spec_fraction * (1 - min(unseen, 1)))
         known, x = known.select(size <= 1), x[size <= 1]
@@ -267,7 +265,7 @@ def calibrate_errors(
         spectra=len(known),
         offset=float(np.mean(offset(np.clip(known["z"], *offset.domain)))),
         scale=scale,
-        scale_error=float(np.hypot(len(known) ** -0.5, _LEAST_SCALE_ERROR)),
+        scale_error=float(np.hypot(len(known) ** -0.5, LEAST_SCALE_ERROR)),
         tail_fraction=tail_fraction,
         tail_scale=tail_scale,
         correlation=_neighbour_correlation(_positions(known, known["z_spec"]), clipped, _CLOSE),
