@@ -410,7 +410,7 @@ class Posterior:
         --------
         >>> posterior = clustercal.load_pipeline("pipelines/sdss_dr8.ini")
         >>> posterior.likelihoods[0], posterior.predict(posterior.start, "wtheta").shape
-        ('line_of_sight', (48,))
+        ('line_of_sight', (24,))
         """
         pairs = [x for x in ("line_of_sight", "wtheta", "galaxy_wtheta") if x in self.likelihoods]
         name = likelihood or [*pairs, *self.likelihoods][0]

@@ -122,8 +122,8 @@ def own_statistic(text: str) -> type[Statistic]:
     """Return a user's class, named as ``file.py:name``."""
     if not (isinstance(kind := load(text), type) and issubclass(kind, Statistic)):
         raise InputError(
-            f"{text} is no statistic. Make it a subclass of clustercal.StackedStatistic, or of "
-            "clustercal.statistics.base.Statistic."
+            f"{text} is no statistic. Make it a subclass of Statistic, from "
+            "clustercal.statistics.base, or of clustercal.StackedStatistic."
         )
     return kind
 
