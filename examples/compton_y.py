@@ -8,7 +8,6 @@ To measure it from the catalogue's column Y500, in arcmin^2, add to the measurem
 To fit it, add statistic_like to the end of the pipeline's modules, with:
 
     [statistic_like]
-    file = modules/statistic_like/clustercal_statistic_like.py
     statistic = examples/compton_y.py:ComptonY
 
 and put this in the values file. A priors file takes the same names.

@@ -36,9 +36,11 @@ _LAID_OUT = {
 
 def to_hdus(data: DataSet) -> fits.HDUList:
     """Lay out a data set."""
+    statistics = [hdu for each in STORAGE.values() for hdu in each.to_fits(data)]
     hdus = [
-        *(hdu for each in STORAGE.values() for hdu in each.to_fits(data)),
+        *statistics[:2],  # A twopoint file starts with its covariance, its rows and its n(z).
         _nz_table(data.samples),
+        *statistics[2:],
         _samples_table(data.samples),
         *record_tables("NODES", [sample.nodes for sample in data.samples]),
         *record_tables("WINDOWS", [sample.window for sample in data.samples]),
