@@ -53,6 +53,10 @@ DISCORDANT_SIGMAS = 4.0
 """A cluster is left out of xi(R, pi) if its z_spec and photo-z differ by more than this many widths
 of the errors' core. In SDSS redMaPPer 1% do."""
 
+CLIPPED_SIGMAS = 3.0
+"""Differences between z_spec and photo-z count in full up to this many widths of the errors' core,
+when the errors' offset and trends are fitted. Outliers would otherwise set those."""
+
 CLOSE_PAIR_DEPTH = 70.0
 """Comoving Mpc. Clusters correlate within about this along the line of sight, so the redshift
 errors of a pair are averaged over a Gaussian of this width in their separation."""
@@ -82,11 +86,19 @@ FEWEST_PAIRS_KEPT = 0.5
 """Fits leave out the angles at which a survey's edges leave a smaller share of its pairs, since the
 analytic covariance does not hold there."""
 
+PI_EDGES_WITH_SPECTRA = (5, 10, 20)
+"""Comoving Mpc/h: the further edges in pi for an optical catalogue with many spectra. The tidal
+term and the centres' velocities show within these."""
+
 FEWEST_PAIRS_IN_A_ROW = 20.0
 """Rows of xi(R, pi) are merged until each expects so many pairs, so that its Poisson error is
 nearly Gaussian."""
 
 # The covariance
+
+XI_RANDOMS_PER_CLUSTER = 40
+"""The randoms that xi(R, pi) uses for each cluster. They add 1 / 40 to the shot noise. Any change
+to the randoms draws that noise again."""
 
 HIERARCHICAL_Q = 0.5
 """The clusters' three-point function over the sum of products of their two-point functions, as
@@ -111,15 +123,16 @@ NATURAL_DEPTH_SCATTER = 0.03
 """The differences in m between samples that the longest modes and the selection's wings can make by
 themselves. Only larger ones are put down to an uneven depth, and corrected."""
 
-# Halos and lensing
-
-# Priors that the data set, and chains
+# Priors
 
 MEASURED_SHAPES = 4.5
 """The m of the prior g^(m + 2) on the amplitude g of xi(R, pi): the number of parameters that the
 data measure beside it. The slopes with richness and redshift, the boost, and in part its depth
 and trends give about 3.5. One more allows for the covariance, which is fitted to the same data
 and so favours low rows a little. It was set on mocks, each fitted with its noise of both signs."""
+
+WEAK_SIGNAL = 10.0
+"""That prior is an expansion in noise over signal, so it fades out below this (S / N)^2."""
 
 BOOST_PRIOR = (0.25, 0.15)
 """The mean and width of the Gaussian prior on the selection boost in a fit of w(theta) alone,

@@ -17,6 +17,7 @@ from clustercal.data.samples import (
     smooth_shares,
 )
 from clustercal.errors import InputError
+from clustercal.judgements import SMALLEST_SEPARATION
 
 # --------------------------------------------------------------------------------------------------
 # The largest measurement that we accept.
@@ -54,8 +55,8 @@ def check_size(n_patches: int, n_samples: int, n_theta: int) -> None:
 # The bins that divide clusters into samples, and pairs into angles.
 
 MAX_SLICES = 50
-# Baxter et al. (2016, section 4.1) start at 5 physical Mpc/h, and end near three times that.
-_DEFAULT_R_MIN, _ANGULAR_RANGE = 5.0, 3.0
+# The largest angle over the smallest, about as in Baxter et al. (2016), section 4.1.
+_ANGULAR_RANGE = 3.0
 # Nearer than this, 5 Mpc/h spans so many degrees that counting is slow.
 _NEARBY_Z = 0.1
 # Rounding by less than this fraction of a value changes counts by under 1%.
@@ -155,7 +156,7 @@ class Bins:
             if self.r_min is None:  # A slice that starts near z = 0 has hardly any clusters there.
                 near = max(near, min(far / 4, _NEARBY_Z))
             distance = float(fiducial_distance(np.array(near))) * FIDUCIAL_H0 / (1 + near)
-            low = (self.r_min or _DEFAULT_R_MIN) / distance
+            low = (self.r_min or SMALLEST_SEPARATION) / distance
         high = _ANGULAR_RANGE * low
         if self.theta_max:
             high = self.theta_max[slice_index % len(self.theta_max)] * ARCMIN

@@ -8,7 +8,13 @@ import numpy as np
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data.samples import FIDUCIAL_H0
 from clustercal.errors import InputError
-from clustercal.judgements import MASK_ERROR, MEASURED_SHAPES, VALIDATED_GALAXY_R, VALIDATED_R
+from clustercal.judgements import (
+    MASK_ERROR,
+    MEASURED_SHAPES,
+    VALIDATED_GALAXY_R,
+    VALIDATED_R,
+    WEAK_SIGNAL,
+)
 from clustercal.parameters import (
     CROSS_SMALL_SCALE,
     EXCESS,
@@ -30,9 +36,6 @@ from clustercal.statistics.xi_rp_pi.merging import FittedSeparations, merge_spar
 from clustercal.statistics.xi_rp_pi.prediction import LineOfSightPhysics, LineOfSightProbe
 
 log = logging.getLogger("clustercal")
-
-# The amplitude prior is an expansion in noise over signal, so it fades below this (S / N)^2.
-_WEAK_SIGNAL = 10.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +65,7 @@ def amplitude_prior(
     whitened = smooth @ gaussian.whitening
     weights = gaussian.whitening @ whitened / (whitened @ whitened)
     signal = max(float(gaussian.data @ weights), 0.0) ** 2 * float(whitened @ whitened)
-    return AmplitudePrior(weights, (shapes + 2) * signal / (signal + _WEAK_SIGNAL))
+    return AmplitudePrior(weights, (shapes + 2) * signal / (signal + WEAK_SIGNAL))
 
 
 def amplitude_prior_of_rows(

@@ -20,7 +20,11 @@ from clustercal.data import DataSet, Sample
 from clustercal.data.dataset import with_notes
 from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance, fiducial_slope
 from clustercal.errors import InputError
-from clustercal.judgements import NATURAL_DEPTH_SCATTER
+from clustercal.judgements import (
+    NATURAL_DEPTH_SCATTER,
+    PI_EDGES_WITH_SPECTRA,
+    XI_RANDOMS_PER_CLUSTER,
+)
 from clustercal.measure.blinding import (
     CLUSTERING_PRIORS,
     FEW_PAIRS,
@@ -53,7 +57,6 @@ from clustercal.parameters import (
 from clustercal.statistics.xi_rp_pi import DISTANT, LineOfSight, RedshiftErrors, SeparationRows
 from clustercal.statistics.xi_rp_pi.covariance import as_fitted
 from clustercal.statistics.xi_rp_pi.redshifts import (
-    RANDOMS_PER_CLUSTER,
     calibrate_errors,
     is_discordant,
     photoz_offset,
@@ -67,9 +70,8 @@ from clustercal.statistics.xi_rp_pi.redshifts import (
 _GROUP_PER_CLUSTER = 5
 # Galaxies are so many that shot noise is a small part of their errors.
 _GROUP_PER_GALAXY = 2
-# Mpc/h. The tidal term and the centres' velocities show within the first three of these, once a
-# tenth of the pairs have two spectra. The pairs of photo-zs need one edge to show the errors' size.
-_SPECTRA_EDGES, _PHOTOZ_EDGES, _ENOUGH_SPECTRA = (5, 10, 20), (15,), 0.3
+_ENOUGH_SPECTRA = 0.3  # With this share, a tenth of the pairs have two spectra.
+_PHOTOZ_EDGES = (15,)  # Mpc/h. Pairs of photo-zs need one further edge, to show the errors' size.
 # For blinding, loose priors as (centre, width).
 _REFERENCE_PRIORS = CLUSTERING_PRIORS | {
     DEPTH: (180.0, 60.0),
@@ -145,7 +147,7 @@ def measure_separations(
         paired, _ = weigh_randoms(paired, inputs, settings, centres)
     paired, seed = at_best_redshifts(paired, inputs, settings), settings.randoms.seed
     workers = available_workers(comm)
-    slices = _slices(paired, 0, seed, RANDOMS_PER_CLUSTER, _GROUP_PER_CLUSTER)
+    slices = _slices(paired, 0, seed, XI_RANDOMS_PER_CLUSTER, _GROUP_PER_CLUSTER)
     if galaxies:
         multiple = settings.galaxies.multiple
         slices += _slices(galaxies.paired, len(paired.serving), seed, multiple, _GROUP_PER_GALAXY)
@@ -253,7 +255,7 @@ def _with_inner_edges(
     if asked.edges != "auto" or settings.clusters.selection != "optical":
         return settings
     sharp = redshifts.spec_fraction.mean() > _ENOUGH_SPECTRA
-    edges = tuple(sorted(asked.pi_edges + (_SPECTRA_EDGES if sharp else _PHOTOZ_EDGES)))
+    edges = tuple(sorted(asked.pi_edges + (PI_EDGES_WITH_SPECTRA if sharp else _PHOTOZ_EDGES)))
     finer = replace(settings, line_of_sight=replace(asked, edges=edges))
     try:
         plan_separations(finer, n_patches, galaxies)

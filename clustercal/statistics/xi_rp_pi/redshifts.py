@@ -32,10 +32,12 @@ from clustercal.data.samples import (
 )
 from clustercal.judgements import (
     CATALOGUE_SCALE_ERROR,
+    CLIPPED_SIGMAS,
     DISCORDANT_SIGMAS,
     GUESSED_SCALE_ERROR,
     LEAST_SCALE_ERROR,
     USUAL_PHOTOZ_TAIL,
+    XI_RANDOMS_PER_CLUSTER,
 )
 from clustercal.measure.pairing import Paired
 from clustercal.statistics.xi_rp_pi import RedshiftErrors
@@ -44,7 +46,7 @@ FEWEST_SPECTRA = 30  # They give the width of the errors to 13%; fewer are not u
 _SPECTRA_PER_ORDER = 300  # For each order of the offset's polynomial in z.
 _SPECTRA_PER_SHELL = 100  # In each shell of redshift over which a mean is taken.
 _MOST_SHELLS = 40  # More would only follow noise.
-_CLIP = 3.0  # standard deviations
+
 # A z_spec this close to the photo-z, in units of its error, may be a copy: 1.6% are so by chance.
 _SAME = 0.02
 _COARSEST_ROUNDING = 0.001  # of a column of redshifts
@@ -56,7 +58,7 @@ _FEWEST_PAIRS = 200  # Of neighbours. They give a correlation to 0.07.
 _INNER, _OUTER = 20.0, 60.0  # Mpc across the line of sight: neighbours, and their background
 _MOST_TESTED = 2000  # Discordant clusters. More would only take longer.
 
-RANDOMS_PER_CLUSTER = 40  # They add 1 / 40 to the shot noise.
+
 MIN_RANDOMS = 10_000  # for a sample. They cost nothing, and define the narrow bins of a rare one.
 _RANDOMS_FOR_AREA = 500_000  # More would only take longer.
 _PRIOR_PAIRS = 20  # A bin of redshift with fewer pairs of randoms takes mostly the mean area.
@@ -121,7 +123,7 @@ def photoz_offset(clusters: Catalogue) -> Polynomial:
         return Polynomial([0.0])
     x = _deviates(known)
     spread = _robust_spread(x)
-    known = known.select(np.abs(x - np.median(x)) <= _CLIP * spread)
+    known = known.select(np.abs(x - np.median(x)) <= CLIPPED_SIGMAS * spread)
     # Where the spectra end, only errors of one sign are left.
     margin = 2 * spread * known["z_err"]
     inside = (known["z"] - margin > known["z_spec"].min()) & (
@@ -256,7 +258,7 @@ def calibrate_errors(
         errors = replace(errors, spec_fraction=errors.spec_fraction * (1 - min(unseen, 1)))
         known, x = known.select(size <= 1), x[size <= 1]
     scale, tail_fraction, tail_scale = _core_and_tail(x)
-    clipped = np.clip(x / scale, -_CLIP, _CLIP)
+    clipped = np.clip(x / scale, -CLIPPED_SIGMAS, CLIPPED_SIGMAS)
     # Near the ends of the sample's range of photo-z, all errors at one true redshift lean one way.
     shell = np.argsort(np.argsort(known["z_spec"])) // _SPECTRA_PER_SHELL
     clipped -= (np.bincount(shell, clipped) / np.bincount(shell))[shell]
@@ -273,7 +275,11 @@ def calibrate_errors(
 
 
 def randoms_in_slice(
-    paired: Paired, index: int, keys: Keys, centres: FloatArray, multiple: int = RANDOMS_PER_CLUSTER
+    paired: Paired,
+    index: int,
+    keys: Keys,
+    centres: FloatArray,
+    multiple: int = XI_RANDOMS_PER_CLUSTER,
 ) -> list[Located]:
     """Return the randoms of each of a slice's samples, at distances that follow its smooth n(z).
 
