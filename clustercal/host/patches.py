@@ -20,9 +20,9 @@ from cosmosis.runtime.parameter import Parameter
 from clustercal.cosmology.universe import UnphysicalCosmologyError
 from clustercal.errors import abort_job
 from clustercal.files import shipped_root
-from clustercal.host import run, values
+from clustercal.host import run
 from clustercal.host.samplers import EmceeSampler
-from clustercal.host.stage import build_stage
+from clustercal.host.stage import PipelineError, as_run, build_stage, load_parameters
 from clustercal.inference.stages import Stage
 
 _STOCK_CLOSE_POOL = MPIPool.close
@@ -46,7 +46,7 @@ def _put_string(block: DataBlock, section: str, name: str, value: object) -> Non
 def _write_header(output: Any, ini: Any, given: Any, pipeline: Any, values_override: Any) -> None:
     """Record the values as they were run, without an amplitude that -v has replaced."""
     if given is None:
-        given = values.as_run(pipeline.values_filename, values_override or {})
+        given = as_run(pipeline.values_filename, values_override or {})
     _STOCK_WRITE_HEADER(output, ini, given, pipeline)
 
 
@@ -55,7 +55,7 @@ def _patch_cosmosis() -> None:
     cosmosis.main.setup_output = run.setup_output
     cosmosis.main.sampler_main_loop = run.sampler_main_loop
     cosmosis.main.write_header_output = _write_header
-    Parameter.load_parameters = staticmethod(values.load_parameters)
+    Parameter.load_parameters = staticmethod(load_parameters)
     DataBlock.put_string = _put_string
     MPIPool.close = _close_pool
 
@@ -102,7 +102,7 @@ def installed_module(stub: str) -> Callable[[str], Any]:
     path = shipped_root().joinpath("modules", *Path(stub).parts[-2:])
     spec = spec_from_file_location(f"installed_{path.stem}", path)
     if not (path.is_file() and spec and spec.loader):
-        raise values.PipelineError(f"This clustercal has no module {path.parent.name}. Upgrade it.")
+        raise PipelineError(f"This clustercal has no module {path.parent.name}. Upgrade it.")
     module = sys.modules[spec.name] = module_from_spec(spec)
     spec.loader.exec_module(module)
     return vars(module)["__getattr__"]

@@ -22,9 +22,8 @@ from clustercal.data import DataSet, write_datavector
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.host import guards
-from clustercal.host import values as values_file
 from clustercal.host.outputs import file_digest, fingerprint, model_digest
-from clustercal.host.stage import own_options
+from clustercal.host.stage import as_run, own_options
 from clustercal.inference.accuracy import focus_surrogates
 from clustercal.inference.evaluation import Evaluator
 from clustercal.inference.posterior import Posterior, Settings, as_texts
@@ -70,7 +69,7 @@ class Origin:
         """Record a pipeline that has just been set up, with these `changes` to its values."""
         inis = {
             "params": ini_text(pipeline.options),
-            "values": ini_text(values_file.as_run(pipeline.values_file, changes)),
+            "values": ini_text(as_run(pipeline.values_file, changes)),
             "priors": "".join(ini_text(Inifile(each)) for each in pipeline.priors_files),
         }
         files = [Path(each.file).resolve() for each in pipeline.clustercal_setups]

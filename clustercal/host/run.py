@@ -29,7 +29,7 @@ from clustercal.errors import InputError, abort_job, choose
 from clustercal.host import guards, outputs
 from clustercal.host.pipeline import PipelinePosterior
 from clustercal.host.samplers import EmceeSampler, save_nautilus_atomically, with_batches
-from clustercal.host.values import PipelineError
+from clustercal.host.stage import PipelineError
 from clustercal.inference import accuracy, chains
 from clustercal.inference.chains import MARKOV_SAMPLERS, NESTED_SAMPLERS, read_chains
 from clustercal.inference.ensemble import NOTHING_FINITE
