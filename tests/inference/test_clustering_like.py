@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose
 
 from clustercal import InputError, Model, best_fit, load_pipeline, read_datavector
 from clustercal.files import shipped_root
-from clustercal.statistics.xi_rp_pi.merging import FEWEST_PAIRS, merge_sparse_rows
+from clustercal.judgements import FEWEST_PAIRS_IN_A_ROW
+from clustercal.statistics.xi_rp_pi.merging import merge_sparse_rows
 from tests.cones import BOOST, LN_A, default_posterior
 from tests.pipelines import RELEASED, run
 
@@ -69,7 +70,9 @@ def test_merged_rows_hold_enough_pairs_and_have_the_covariance_of_their_means(sd
     assert_allclose(matrix.sum(axis=0), 1)
     assert np.array_equal(matrix.any(axis=1), rows.pi_min < 100)
     assert_allclose(merged(rows.pi_min), rows.pi_min[matrix.argmax(axis=0)], atol=1e-9)
-    assert np.median(rows.pairs @ (matrix > 0)) > FEWEST_PAIRS > np.quantile(rows.pairs, 0.3)
+    assert (
+        np.median(rows.pairs @ (matrix > 0)) > FEWEST_PAIRS_IN_A_ROW > np.quantile(rows.pairs, 0.3)
+    )
     assert_allclose(
         merged.covariance(measured), matrix.T @ measured.covariance @ matrix, 1e-9, 1e-15
     )
