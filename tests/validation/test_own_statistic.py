@@ -46,6 +46,7 @@ def folder(tmp_path_factory):
         mass = np.exp(ln_a) * (richness / 35) ** alpha * ((1 + z) / 1.25) ** beta
         mass *= rng.lognormal(-(sigma**2) / 2, sigma, len(z))
         table["Y500"] = rng.normal(list(map(arnaud_y500, mass, z)), 2e-4)
+        table.meta.clear()  # The truth is no longer that of the mock.
         table.write(file, overwrite=True)
         asked = f"own.statistics={COMPTON_Y}"
         printed = clustercal("measure", "measurement/mock_selection.ini", "-p", asked)
