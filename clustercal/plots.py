@@ -27,10 +27,10 @@ from clustercal.report import (
     survey_figures,
 )
 from clustercal.report.comparison import same_data
-from clustercal.report.footprint import footprint_plot
 from clustercal.report.page import Plot
 from clustercal.report.results import Result, load_results
 from clustercal.report.statistic_figures import fit_figures
+from clustercal.report.survey_figures import footprint_plot
 from clustercal.statistics.wtheta import figures as wtheta_figures
 
 Chains = Result | str | Path | Sequence[Result] | Sequence[str | Path]

@@ -23,11 +23,11 @@ from clustercal.report.comparison import (
     tensions,
 )
 from clustercal.report.figures import Style, styled
-from clustercal.report.footprint import footprint_plot
 from clustercal.report.headline import mass_at_pivot
 from clustercal.report.page import Finding, Item, Plot, Section, page_outputs, write_page
 from clustercal.report.results import AT_EDGE, BY_PRIOR, Result, load_results
 from clustercal.report.statistic_figures import fit_figures
+from clustercal.report.survey_figures import footprint_plot
 from clustercal.report.tables import Table
 from clustercal.report.verdict import failures, findings, prior_pulls, worst_first
 from clustercal.statistics.base import all_statistics

@@ -18,7 +18,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLoca
 from clustercal.data.proxy import Proxy
 from clustercal.errors import InputError
 from clustercal.files import atomic_path
-from clustercal.report.latex import to_mathtext
+from clustercal.report.tables import to_mathtext
 
 # Okabe and Ito's colours, which people with colour blindness can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")

@@ -14,13 +14,14 @@ from clustercal.data.dataset import shown_count
 from clustercal.halos.profiles import CONCENTRATION_ERROR, CRITICAL_OVERDENSITIES
 from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.report.page import Finding, Item, Listing
-from clustercal.report.published import (
+from clustercal.report.relation import (
+    POWER_LAW,
     all_relations,
+    has_power_law,
     is_catalogue,
     published_relations,
     published_results,
 )
-from clustercal.report.relation import POWER_LAW, has_power_law
 from clustercal.report.results import AT_EDGE, BY_PRIOR, CLUSTERING, Result
 from clustercal.report.tables import (
     CODE_NAME,

@@ -18,8 +18,7 @@ from clustercal.inference.fitting import Fit, best_fit, fit_at, gaussian_likelih
 from clustercal.inference.posterior import Posterior, Settings
 from clustercal.inference.priors import Prior
 from clustercal.parameters import COSMOLOGY_SECTION
-from clustercal.report.galaxies import bias_tests
-from clustercal.report.nulls import BetweenSlices, NullTest, between_slices, null_tests
+from clustercal.report.nulls import BetweenSlices, NullTest, between_slices, bias_tests, null_tests
 from clustercal.report.relation import MOST_DRAWS, Relation, chain_relation
 from clustercal.report.response import Assumed, SurveyTest, assumed_cosmology, survey_test
 

@@ -13,7 +13,7 @@ from clustercal.errors import InputError
 from clustercal.inference.chains import SAME_POSTERIOR, SURROGATE_KEY
 from clustercal.report.headline import headline, where
 from clustercal.report.page import Finding, Kind
-from clustercal.report.published import published_relations
+from clustercal.report.relation import published_relations
 from clustercal.report.results import AT_EDGE, BOOST, BY_PRIOR, MAX_CHAINS, Result
 from clustercal.report.tables import probability, signed, symbol, to_precision, with_error
 

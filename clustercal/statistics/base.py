@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 STATISTICS = {
     "wtheta": "wtheta.prediction:WthetaProbe",
     "line_of_sight": "xi_rp_pi.prediction:LineOfSightProbe",
-    "galaxy_wtheta": "wtheta.galaxies:GalaxyWthetaProbe",
+    "galaxy_wtheta": "wtheta.prediction:GalaxyWthetaProbe",
     "profiles": "lensing.masses:ProfileStatistic",
     "lensing": "lensing.masses:LensingMassProbe",
     "cells": "cells.prediction:CellProbe",

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from clustercal import InputError, Model, best_fit, load_pipeline, read_datavector
 from clustercal.files import shipped_root
 from clustercal.judgements import FEWEST_PAIRS_IN_A_ROW
-from clustercal.statistics.xi_rp_pi.merging import merge_sparse_rows
+from clustercal.statistics.xi_rp_pi import merge_sparse_rows
 from tests.cones import BOOST, LN_A, default_posterior
 from tests.pipelines import RELEASED, run
 

@@ -7,7 +7,7 @@ import pytest
 
 from clustercal import InputError, load_pipeline, load_results, plots, read_datavector, write_report
 from clustercal.inference.chains import Chain
-from clustercal.report.points import mass_points, measured_biases
+from clustercal.report.mass_figures import mass_points, measured_biases
 from clustercal.report.results import Result
 from tests.fitted import CHAIN
 from tests.pipelines import SDSS, WITH_COUNTS

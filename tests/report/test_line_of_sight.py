@@ -9,9 +9,8 @@ import pytest
 
 from clustercal import best_fit, load_pipeline, read_datavector, studies
 from clustercal.inference.chains import Chain
-from clustercal.report.latex import to_latex
 from clustercal.report.results import Result
-from clustercal.report.tables import richness_bin
+from clustercal.report.tables import richness_bin, to_latex
 from clustercal.report.verdict import failures, findings
 from clustercal.statistics.xi_rp_pi.figures import line_of_sight_plot, line_of_sight_terms
 from clustercal.studies.study import Study

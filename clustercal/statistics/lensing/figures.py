@@ -3,8 +3,8 @@
 import numpy as np
 
 from clustercal.report.figures import literal, log_x, log_y
+from clustercal.report.mass_figures import bin_centres
 from clustercal.report.page import Plot
-from clustercal.report.points import bin_centres
 from clustercal.report.results import Result
 from clustercal.report.statistic_figures import (
     against_richness,

@@ -24,8 +24,7 @@ from clustercal.statistics.likelihood import (
     build_likelihood,
 )
 from clustercal.statistics.projection import Physics
-from clustercal.statistics.wtheta.galaxies import served_joint_rows
-from clustercal.statistics.wtheta.prediction import served_rows
+from clustercal.statistics.wtheta.prediction import served_joint_rows, served_rows
 from clustercal.statistics.xi_rp_pi import DISTANT
 from clustercal.statistics.xi_rp_pi.likelihood import refuse_excess, refuse_idle_small_scales
 

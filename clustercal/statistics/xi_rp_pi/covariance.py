@@ -35,11 +35,12 @@ from clustercal.statistics.pair_sum import radial_shells
 from clustercal.statistics.wtheta import paired_areas
 from clustercal.statistics.xi_rp_pi import (
     LineOfSight,
+    Merging,
     RedshiftErrors,
     SeparationCovariance,
     SeparationRows,
+    merge_sparse_rows,
 )
-from clustercal.statistics.xi_rp_pi.merging import Merging, merge_sparse_rows
 from clustercal.statistics.xi_rp_pi.prediction import centre_damping, error_transform
 
 # 1 / Mpc, across and along the line of sight. The second grid repeats every 4,200 Mpc.

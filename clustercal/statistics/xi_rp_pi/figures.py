@@ -12,7 +12,7 @@ from clustercal.parameters import BOOST
 from clustercal.report.figures import GREY, colour, panels
 from clustercal.report.page import Numbers, Plot
 from clustercal.report.results import Result
-from clustercal.statistics.xi_rp_pi.merging import FittedSeparations, Merging
+from clustercal.statistics.xi_rp_pi import FittedSeparations, Merging
 
 # By the number of galaxies in a pair: the end of the figure's name, and words for its caption.
 _KINDS_OF_ROW = (

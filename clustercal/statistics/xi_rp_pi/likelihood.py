@@ -30,9 +30,8 @@ from clustercal.statistics.likelihood import (
     Likelihood,
     build_likelihood,
 )
-from clustercal.statistics.xi_rp_pi import LineOfSight
+from clustercal.statistics.xi_rp_pi import FittedSeparations, LineOfSight, merge_sparse_rows
 from clustercal.statistics.xi_rp_pi.covariance import mask_modes
-from clustercal.statistics.xi_rp_pi.merging import FittedSeparations, merge_sparse_rows
 from clustercal.statistics.xi_rp_pi.prediction import LineOfSightPhysics, LineOfSightProbe
 
 log = logging.getLogger("clustercal")
