@@ -110,6 +110,14 @@ def test_the_prediction_is_the_mean_over_the_clusters_and_their_masses(folder, d
     assert posterior.log_likelihood(points)[0] == pytest.approx(-chi2 / 2)
 
 
+def test_the_forward_model_gives_the_mean_mass_that_it_gives_for_counts(data):
+    model = Model(data, "richness_mass")
+    point = model.point({})
+    means = model.population.mean(point, lambda mass, z: np.array([mass, z]))
+    assert_allclose(means[0], model.clusters(point).mass)
+    assert_allclose(means[1], [0.25, 0.25, 0.35, 0.35], atol=0.01)
+
+
 @pytest.mark.parametrize("name", ["y.fits", "y.sacc"])
 def test_files_keep_it(data, tmp_path, name):
     write_datavector(tmp_path / name, data)
