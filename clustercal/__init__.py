@@ -9,7 +9,9 @@ The examples in the docstrings run in a folder made by ``clustercal init``, afte
 ``import clustercal``. docs/python.md has more.
 """
 
+import sys
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from clustercal.errors import InputError
@@ -35,6 +37,21 @@ _HOMES = {
     "write_report": "report.command:write_report",
 }
 __all__ = ["InputError", "__version__", *_HOMES]
+
+
+def _refuse_old_modules() -> None:
+    """Stop a module of version 0.1.0 here, since CosmoSIS gives its failed import a traceback."""
+    # CosmoSIS puts a module's folder first on the path while it imports that module.
+    for file in Path(sys.path[0]).glob("clustercal_*.py") if "cosmosis" in sys.modules else ():
+        if b"from clustercal.inference.host import" in file.read_bytes():
+            raise SystemExit(
+                f"{file} is a module of clustercal 0.1.0, which {__version__} cannot run. Make a "
+                "new folder with `clustercal init NEW --data FILE`, or set [runtime] root in "
+                "pipelines/common.ini to the folder that `clustercal root` prints."
+            )
+
+
+_refuse_old_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -77,6 +77,9 @@ errors. They are those of SDSS redMaPPer.
 
 Moves: at (0.05, 3.0), ln M of SDSS without spectra by +0.009."""
 
+USUAL_PHOTOZ_CORRELATION = 0.09
+"""With no spectra, the correlation of the photo-z errors of neighbours. It is SDSS redMaPPer's."""
+
 DISCORDANT_SIGMAS = 4.0
 """A cluster is left out of xi(R, pi) if its z_spec and photo-z differ by more than this many widths
 of the errors' core. In SDSS redMaPPer 1% do.

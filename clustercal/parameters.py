@@ -146,6 +146,18 @@ RICHNESS_MASS = _declare(
      0.15, (0, 1.5), "0.05  0.2  0.5"),
     required=True, source="To & Krause (2021)",
 )
+RICHNESS_SCATTER = _declare(
+    "richness_mass",
+    ("boost_variance", "richness variance per boost",
+     "Variance that projections add to ln(richness) at fixed mass, per unit of the boost",
+     0.0, (0, 2), "0.0  0.35  0.8"),
+    ("scatter_z_slope", "scatter z slope", "Power of (1 + z) / 1.45 in the scatter",
+     0.0, (-3, 3), "-2.0  0.0  2.0"),
+    ("poisson", "Poisson share", "Factor on the Poisson variance, which is larger in poor halos",
+     1.0, (0, 3), "0.0  0.7  2.0"),
+    ("tail", "projected share", "Share of halos whose richness gains that of another in projection",
+     0.0, (0, 1), "0.0  0.02  0.3"),
+)
 [MASS_FUNCTION_SCALING] = _declare(
     "mass_function",
     ("scaling", "n(M) scaling", "Fractional error of the mass function",
@@ -218,6 +230,19 @@ MASS_FUNCTION_TILT = MASS_FUNCTION_SLOPE, MASS_FUNCTION_PIVOT = _declare(
      13.8124, (10, 16), "13.8124"),
     source="Costanzi et al. (2019)",
 )
+[BARYON_MASS] = _declare(
+    "mass_function",
+    ("log10_baryon_mass", "log₁₀ M(baryons)",
+     "log10 of the mass, in Msun/h, of halos that have lost half their gas; 12 is as good as none",
+     0.0, (0, 15.5), "12.0  13.0  14.4"),
+    source="Mead et al. (2021)",
+)
+[INCOMPLETENESS] = _declare(
+    "selection_bias",
+    ("incompleteness", "incompleteness",
+     "Share of halos of 2e14 Msun/h that the finder merges into others, per unit of the boost",
+     0.0, (-1, 2), "-0.5  0.25  1.1"),
+)
 LENSING = CONCENTRATION, CONCENTRATION_SLOPE, MISCENTRED, OFFSET, MULTIPLICATIVE_BIAS = _declare(
     "lensing",
     ("concentration", "c / c(Duffy)", "Concentration over that of Duffy et al. (2008)",
@@ -237,6 +262,18 @@ LENSING_TRANSITION = _declare(
      1.5, (0, 20), "0.1  1.5  5.0"),
     ("transition_slope", "n(sel)", "Power of radius with which it fades",
      2.0, (1, 6), "1.0  2.0  4.0"),
+    ("two_halo_tilt", "two-halo tilt", "Power of 10 Mpc/h over r in the boost outside that",
+     0.0, (-1, 2), "-0.4  0.8  2.0"),
+)
+OWN_BOOST = _declare(
+    "lensing",
+    ("own_boost", "one-halo share",
+     "Selection's boost of the halo's own profile, over its boost on large scales, at the pivot",
+     0.0, (-1, 2), "0.0  0.55  1.1"),
+    ("own_boost_richness_slope", "one-halo richness slope", "Power of richness in that share",
+     0.0, (-3, 3), "-1.5  0.1  1.7"),
+    ("own_boost_z_slope", "one-halo z slope", "Power of 1 + z in that share",
+     0.0, (-6, 6), "-2.0  1.0  4.0"),
 )
 [PHOTOZ_SCALE] = _declare(
     "photoz",

@@ -30,7 +30,9 @@ from clustercal.parameters import (
     COSMOLOGY,
     COSMOLOGY_SECTION,
     GALAXY_PRIORS,
+    LENSING_TRANSITION,
     LN_A,
+    OWN_BOOST,
     RICHNESS_MASS,
     Parameter,
     free_bias,
@@ -47,7 +49,10 @@ _FOR_RICHNESS = ("baxter2016", "sdss_dr8", "mcclintock2019", "des_y1_joint")
 # These values files hold a paper's ranges, which stay as published.
 _PUBLISHED_RANGES = ("table1", "mcclintock2019")
 # Lines of the values and priors files, by (folder, section, name), for other observables.
-_WITHOUT_POISSON = {("values", "richness_mass", "scatter"): "0.05  0.2  0.8"}
+_WITHOUT_POISSON = {
+    ("values", "richness_mass", "scatter"): "0.05  0.2  0.8",
+    ("priors", "richness_mass", "scatter"): "gaussian 0.25 0.2",
+}
 _FOR_GAS = {
     # Mass goes as a power of 0.5 to 1 of SZ and X-ray observables, and a flux falls with distance.
     ("values", "mass_richness", "ln_a"): "31.0  34.0  36.0",
@@ -62,9 +67,14 @@ _FOR_GAS = {
     ("values", "richness_mass", "mass_slope"): "0.4  1.0  2.0",
     ("values", "richness_mass", "z_slope"): "-10.0  0.0  5.0",
     ("priors", "richness_mass", "z_slope"): "gaussian 0.0 4.0",
+} | {
+    (folder, each.section, each.name): ""
+    for folder, each in product(("values", "priors"), (*LENSING_TRANSITION, *OWN_BOOST))
 }
+_JOINT = Path("pipelines/joint.ini")
+_JOINT_LIKELIHOODS = ("counts_like", "profiles_like", "clustering_like")
 # Without spectra, nothing measures how many photo-zs are far off. Simulated finders have up to 5%.
-_WITHOUT_SPECTRA = {("priors", "selection_bias", "unclustered"): "gaussian 0.0 0.05"}
+_WITHOUT_SPECTRA = {("priors", "selection_bias", "unclustered"): "gaussian 0.0 0.025"}
 _ALL_POOR = "; Every bin starts below 20, where clusters and halos match poorly.\nfree_below = 0"
 # A section with the comments above it.
 _SECTION = re.compile(r"(?m)^(?:;.*\n)*\[(\w+)\]\n(?:(?:;.*\n)*\w.*\n)*\n?")
@@ -260,23 +270,65 @@ def _write(files: Files, folder: Path) -> None:
             scratch.write_bytes(content)
 
 
-def _refusals(files: Files, pipelines: Sequence[Path]) -> dict[Path, str]:
-    """Set up each pipeline in a scratch folder, and return the message of any that refuses."""
-    from clustercal.host.pipeline import set_up  # slow to import
+def _set_up(files: Files, runs: Sequence[tuple[Path, dict[str, str]]]) -> list[set[str] | str]:
+    """Set up pipelines, each with some options, in a scratch folder.
 
-    refusals = {}
+    Return the parameters that each reads, or the message with which it refuses.
+    """
+    from clustercal.host.guards import stages_of  # slow to import
+    from clustercal.host.pipeline import set_up
+
+    outcomes: list[set[str] | str] = []
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         _write(files, Path(scratch))
         stack.enter_context(contextlib.chdir(scratch))
         # The run itself will give any caution.
         stack.callback(logging.disable, logging.NOTSET)
         logging.disable(logging.WARNING)
-        for name in pipelines:
+        for name, options in runs:
             try:
-                set_up(str(name))
+                stages = stages_of(set_up(str(name), options))
+                outcomes.append({each.key for stage in stages for each in stage.parameters})
             except InputError as error:
-                refusals[name] = str(error)
-    return refusals
+                outcomes.append(str(error))
+    return outcomes
+
+
+def _only(read: set[str], text: str) -> str:
+    """Return a values or priors file with no other parameters than the cosmology and these."""
+
+    def section(found: re.Match[str]) -> str:
+        def line(entry: re.Match[str]) -> str:
+            return entry[0] * (found[1] == COSMOLOGY_SECTION or f"{found[1]}.{entry[1]}" in read)
+
+        return re.sub(r"(?m)^(?:;.*\n)*(\w+) = .*\n", line, found[0])
+
+    return _SECTION.sub(section, text)
+
+
+def _suit_joint(files: Files, surveys: Sequence[DataSet]) -> str:
+    """Leave joint.ini the statistics that these data allow, or else return why it has too few."""
+    text = files[_JOINT].decode()
+    if not all(each.proxy.counts_galaxies for each in surveys):
+        text = text.replace("richness_model = projected", "richness_model = lognormal")
+    files[_JOINT] = text.encode()
+    runs = [(_JOINT, {"pipeline.modules": f"richness_mass {x}"}) for x in _JOINT_LIKELIHOODS]
+    outcomes = dict(zip(_JOINT_LIKELIHOODS, _set_up(files, runs), strict=True))
+    kept = {module: read for module, read in outcomes.items() if isinstance(read, set)}
+    refusals = {x: " ".join(why.split()) for x, why in outcomes.items() if isinstance(why, str)}
+    if len(kept) < 2:
+        return f"It needs two of counts, lensing and clustering. {next(iter(refusals.values()))}"
+    for module in refusals:
+        text = _SECTION.sub(lambda found, gone=module: found[0] * (found[1] != gone), text)  # type: ignore[misc]
+    notes = "".join(f"; {module} is left out. {why}\n" for module, why in refusals.items())
+    modules = f"{notes}modules = richness_mass {' '.join(kept)}"
+    files[_JOINT] = re.sub(r"(?m)^modules = .*$", lambda _: modules, text).encode()
+    for name in (Path("values/joint.ini"), Path("priors/joint.ini")):
+        whole = re.sub(
+            r"%include (.*)\n", lambda x: files[Path(x[1])].decode(), files[name].decode()
+        )
+        files[name] = _only(set().union(*kept.values()), whole).encode()
+    return ""
 
 
 def _fit_to_data(files: Files, folder: Path, data_files: Sequence[Path]) -> dict[Path, str]:
@@ -302,7 +354,11 @@ def _fit_to_data(files: Files, folder: Path, data_files: Sequence[Path]) -> dict
     left_out = {x: "It fits data of its own." for x in pipelines if x.stem in _OWN_DATA}
     if not all(each.proxy.counts_galaxies for each in surveys):
         left_out |= {x: "It is for redMaPPer." for x in pipelines if x.stem in _FOR_RICHNESS}
-    left_out |= _refusals(files, [name for name in pipelines if name not in left_out])
+    others = [name for name in pipelines if name not in left_out and name != _JOINT]
+    outcomes = _set_up(files, [(name, {}) for name in others])
+    left_out |= {name: x for name, x in zip(others, outcomes, strict=True) if isinstance(x, str)}
+    if why := _suit_joint(files, surveys):
+        left_out[_JOINT] = why
     for name, other in product(pipelines, list(left_out)):
         if f"%include {other}\n".encode() in files[name]:
             left_out.setdefault(name, left_out[other])

@@ -36,6 +36,8 @@ DATA = {
     "des_y1_joint": lambda: replace(
         read_datavector(NORTH), profiles=read_datavector(STACKS).profiles
     ),
+    "lensing": lambda: read_datavector(STACKS),
+    "joint": lambda: DATA["des_y1_joint"](),
     "sdss_des_y1": lambda: [read_datavector(NORTH), elsewhere(read_datavector(NORTH))],
 }
 

@@ -76,6 +76,24 @@ def nfw_correlation(
     return np.maximum(one_halo, two_halo)
 
 
+def splashback_correlation(
+    *, r: FloatArray, mass: FloatArray, r200m: FloatArray, **inputs: FloatArray
+) -> FloatArray:
+    """Return `nfw_correlation`, less the dip that N-body halos have just outside R200m.
+
+    Notes
+    -----
+    Few orbits reach beyond the splashback radius, so the density there falls below NFW's. The dip
+    is a Gaussian in ln r. It takes some mass from within R200m too, which the NFW profile makes
+    up. The four numbers are fitted to the lensing of halos above 1.3e14 Msun/h, in three
+    cosmologies from z = 0.1 to 0.65, with the concentration free.
+    """
+    depth, radius, width, extra_mass = 0.36, 1.37, 0.25, 0.032  # radius in R200m, width in ln r
+    distance = (np.log(r) - np.log(radius * r200m)) / width
+    dip = 1 - depth * np.exp(-(distance**2) / 2)
+    return nfw_correlation(r=r, mass=(1 + extra_mass) * mass, **inputs) * dip
+
+
 class Profile(NamedTuple):
     """A model of the halo-matter correlation.
 
@@ -88,7 +106,7 @@ class Profile(NamedTuple):
     uses_concentration: bool = True
 
 
-PROFILES = {"nfw": Profile(nfw_correlation)}
+PROFILES = {"nfw": Profile(nfw_correlation), "splashback": Profile(splashback_correlation)}
 
 # An NFW halo's mean density within x scale radii, up to a factor, in order of rising density.
 _X = np.geomspace(300, 0.01, 2000)

@@ -22,7 +22,7 @@ from clustercal.halos.profiles import (
     nfw_log_mass_ratio,
 )
 from clustercal.halos.variance import OVERDENSITY
-from clustercal.parameters import OCCUPATION, RICHNESS_MASS, Parameter
+from clustercal.parameters import BOOST, OCCUPATION, RICHNESS_MASS, RICHNESS_SCATTER, Parameter
 from clustercal.parts import Value
 from clustercal.plugins import Checked, own_values, read_arguments
 from clustercal.selection.occupation import occupation
@@ -31,6 +31,9 @@ from clustercal.selection.richness_kernel import DES_Y1_KERNEL, SDSS_KERNEL
 # The pivots of To & Krause (2021).
 PIVOT_MASS = 5e14  # Msun / h
 FORWARD_PIVOT_Z = 0.45
+# The galaxies that a halo of richness 30 gains from another in projection. Fits to the clusters of
+# seven simulated finders give 14 +- 5, and a power of 0.35 +- 0.2 of the halo's own richness.
+PROJECTED_GAIN = 14.0
 # The step in ln M for a model with no Poisson scatter, and the least scatter that it resolves.
 FINE_LN_MASS_STEP = 0.05
 LEAST_LN_MASS_SCATTER = FINE_LN_MASS_STEP / 2
@@ -97,6 +100,35 @@ class LogNormal:
         return rng.normal(self.mean, np.sqrt(self.variance))
 
 
+@dataclass(frozen=True, eq=False)
+class WithTail:
+    """A mixture of two log-normals, in which `tail` has the weight `share`, indexed [..., 1, 1]."""
+
+    core: LogNormal
+    tail: LogNormal
+    share: FloatArray
+
+    def at(self, nodes: slice) -> "WithTail":
+        """Return the part at some of the redshifts."""
+        return WithTail(self.core.at(nodes), self.tail.at(nodes), self.share)
+
+    def chance(self, ln_edges: FloatArray) -> FloatArray:
+        """Return the chance of each bin."""
+        core = self.core.chance(ln_edges)
+        return core + self.share[..., np.newaxis] * (self.tail.chance(ln_edges) - core)
+
+    def log_density(self, ln_values: FloatArray) -> FloatArray:
+        """Return ln of the probability per unit logarithm."""
+        share = self.share[..., np.newaxis].clip(1e-300, 1 - 1e-16)
+        core, tail = self.core.log_density(ln_values), self.tail.log_density(ln_values)
+        return np.logaddexp(np.log1p(-share) + core, np.log(share) + tail)
+
+    def draw(self, rng: np.random.Generator) -> FloatArray:
+        """Return the logarithm of one random value at each node."""
+        core, tail = self.core.draw(rng), self.tail.draw(rng)
+        return np.where(rng.random(core.shape) < self.share, tail, core)
+
+
 @dataclass(frozen=True)
 class ObservedMassModel:
     """The offset and scatter of ln M_obs at z = 0, and their slopes with ln(1 + z)."""
@@ -131,6 +163,35 @@ def log_richness(table: HaloTable, *parameters: Value, proxy: Proxy = RICHNESS) 
     inverse_richness = np.exp(-np.maximum(mean, 1e-6))
     poisson_variance = inverse_richness * (1 - inverse_richness)
     return LogNormal(mean, scatter**2 + poisson_variance, scatter**2)
+
+
+def projected_richness(table: HaloTable, *parameters: Value) -> Observable:
+    """Return richness as any optical finder counts it, given `RICHNESS_MASS` and so on.
+
+    The parameters go on with `RICHNESS_SCATTER` and the boost.
+
+    Notes
+    -----
+    The mean m and the Poisson variance P are those of `log_richness`. The projections that boost
+    the clustering also scatter the richness, so the variance of ln(richness) is
+
+        (scatter^2 + boost_variance boost) ((1 + z) / 1.45)^(2 scatter_z_slope) + poisson P.
+
+    A share `tail` of halos also gains `PROJECTED_GAIN` (e^m / 30)^0.35 galaxies, with a standard
+    deviation of half that.
+    """
+    plain = log_richness(table, *parameters[: len(RICHNESS_MASS)])
+    boost_variance, z_slope, poisson, tail, boost = _on_nodes(*parameters[len(RICHNESS_MASS) :])
+    growth = ((1 + table.z[:, np.newaxis]) / (1 + FORWARD_PIVOT_Z)) ** (2 * z_slope)
+    intrinsic = (plain.intrinsic + boost_variance * np.maximum(boost, 0)) * growth
+    variance = intrinsic + poisson * (plain.variance - plain.intrinsic)
+    core = LogNormal(np.broadcast_to(plain.mean, variance.shape), variance, plain.intrinsic)
+    if not tail.any():
+        return core
+    gain = PROJECTED_GAIN / 30**0.35 * np.exp((0.35 - 1) * core.mean)  # over the halo's own
+    gained_variance = (variance + (gain / 2) ** 2) / (1 + gain) ** 2
+    gained = LogNormal(core.mean + np.log1p(gain), gained_variance, plain.intrinsic)
+    return WithTail(core, gained, np.atleast_2d(tail))
 
 
 def log_observed_mass(table: HaloTable, model: ObservedMassModel) -> LogNormal:
@@ -173,6 +234,7 @@ class RichnessModel(NamedTuple):
 
 RICHNESS_MODELS = {
     "lognormal": RichnessModel(RICHNESS_MASS, log_richness),
+    "projected": RichnessModel((*RICHNESS_MASS, *RICHNESS_SCATTER, BOOST), projected_richness),
     "occupation": RichnessModel(OCCUPATION, occupation),
     "occupation_sdss": RichnessModel(OCCUPATION, partial(occupation, kernel=SDSS_KERNEL)),
     "occupation_des_y1": RichnessModel(OCCUPATION, partial(occupation, kernel=DES_Y1_KERNEL)),

@@ -25,14 +25,18 @@ from clustercal.parameters import (
     B0,
     B0_MASS_SLOPE,
     B_SCALING,
+    BARYON_MASS,
     BOOST,
     EXCESS,
+    INCOMPLETENESS,
     MASS_FUNCTION_SCALING,
     MASS_FUNCTION_TILT,
     OCCUPATION,
     R0,
     RICHNESS_MASS,
+    RICHNESS_SCATTER,
     SELECTION_FACTOR,
+    UNCLUSTERED,
 )
 from clustercal.parts import Context, Point, option
 from clustercal.plugins import digests, resolve
@@ -61,6 +65,8 @@ from clustercal.selection.richness import (
 )
 from clustercal.selection.richness_kernel import Kernel
 
+# The share of a halo's mass that is gas, before feedback: Omega_b / Omega_m less 3% in stars.
+GAS_FRACTION = 0.13
 # Whether a photo-z error has zero mean at fixed observed redshift.
 UNBIASED_AT = {"observed": True, "true_z": False}
 
@@ -124,11 +130,30 @@ def mass_function_factor(table: HaloTable, point: Point) -> FloatArray:
     Notes
     -----
     Costanzi et al. (2019) have q + s log10(M / M*). Here q is 1 + scaling, and s is the slope.
+    A finder also loses the share incompleteness boost (M / 2e14 Msun/h)^-0.3 of the halos, which
+    it merges into richer ones along the line of sight.
     """
     slope, log10_pivot = point.each(MASS_FUNCTION_TILT)
     log10_mass = (table.ln_mass + np.log(table.h0)) / np.log(10)
     factor = 1 + point.get(MASS_FUNCTION_SCALING) + slope * (log10_mass - log10_pivot)
+    if point.has(INCOMPLETENESS):
+        lost = point.get(INCOMPLETENESS) * point.get(BOOST) * (10**log10_mass / 2e14) ** -0.3
+        factor = factor * (1 - lost)
     return np.maximum(factor, 0)[..., np.newaxis, :]
+
+
+def mass_with_baryons(table: HaloTable, point: Point) -> FloatArray:
+    """Return the mass in Msun that each node's halos have after feedback: [..., 1, mass].
+
+    Notes
+    -----
+    Mead et al. (2021): a halo of gravity-only mass M keeps the share M^2 / (M^2 + M_b^2) of its
+    gas. It keeps its number density and its bias, so the mass function shifts to lower masses, and
+    the lensing profile is that of the lower mass.
+    """
+    mass = np.exp(table.ln_mass)
+    lost = GAS_FRACTION / (1 + (mass * table.h0 / 10 ** point.get(BARYON_MASS)) ** 2)
+    return (mass * (1 - lost))[..., np.newaxis, :]
 
 
 def at_richness(
@@ -148,8 +173,16 @@ class RichnessMass(HaloPopulation):
     """
 
     Options = ForwardOptions
-    shared = (*SELECTION_FACTOR, B_SCALING, MASS_FUNCTION_SCALING, *MASS_FUNCTION_TILT)
-    parameters = (*RICHNESS_MASS, *OCCUPATION, *shared)
+    shared = (
+        *SELECTION_FACTOR,
+        B_SCALING,
+        MASS_FUNCTION_SCALING,
+        *MASS_FUNCTION_TILT,
+        BARYON_MASS,
+        INCOMPLETENESS,
+        UNCLUSTERED,
+    )
+    parameters = (*RICHNESS_MASS, *RICHNESS_SCATTER, *OCCUPATION, *shared)
 
     def __init__(
         self,
@@ -187,6 +220,8 @@ class RichnessMass(HaloPopulation):
         )
         self.richness = self._richness_model(kernel)
         self.parameters = (*self.richness.parameters, *self.free, *self.shared)
+        if INCOMPLETENESS.key in context.ranges and BOOST not in self.parameters:
+            self.parameters = (*self.parameters, BOOST)
         calibrated = choose(UNBIASED_AT, options.photoz_unbiased_at, "photoz_unbiased_at")
         self.bins = {"samples": sample_bins(samples, calibrated, area, found)}
         if lensing := self.data.lensing_masses:
@@ -263,7 +298,7 @@ class RichnessMass(HaloPopulation):
         bias is the mean of (1 + b_scaling) b(M, z) times the selection's factor b0(M).
         """
         halos, distance = self.tables(point.cosmology)
-        table, mass = halos.table, np.exp(halos.table.ln_mass)
+        table, mass = halos.table, mass_with_baryons(halos.table, point)
         number = halos.number * mass_function_factor(table, point)
         richness = self.richness.distribution(table, *point.each(self.richness.parameters))
         selection = selection_boost(table, point.get(B0), point.get(B0_MASS_SLOPE))
@@ -282,9 +317,9 @@ class RichnessMass(HaloPopulation):
         weight = mass_weights(richness.at(pivot), number[..., pivot, :], at_pivot)
         found = Clusters(
             bias=scaling * bias[..., ~self.is_free],
-            density=density,
+            density=density / (1 - point.get(UNCLUSTERED)),
             mass=mean_mass,
-            ln_a=np.log(weight @ mass)[..., 0, 0][()],
+            ln_a=np.log(np.vecdot(weight[..., 0, :], mass))[..., 0][()],
             row_factors=self._row_factors(point, distance) if point.has(EXCESS) else None,
         )
         if "masses" in self.bins:
@@ -310,6 +345,5 @@ class RichnessMass(HaloPopulation):
         number = halo_counts(table, self.multiplicity) * mass_function_factor(table, point)
         weight = mass_weights(observable, number, richness)
         offset = table.ln_mass - (weight @ table.ln_mass)[..., np.newaxis]
-        return MassesAt(
-            np.log(weight @ np.exp(table.ln_mass)), np.sqrt(np.vecdot(weight, offset**2))
-        )
+        mean = np.vecdot(weight, mass_with_baryons(table, point)[..., np.newaxis, :])
+        return MassesAt(np.log(mean), np.sqrt(np.vecdot(weight, offset**2)))

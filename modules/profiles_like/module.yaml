@@ -33,7 +33,7 @@ params:
     type: str
     default: physical
   profile:
-    meaning: 'The matter about a halo: nfw, or my.py:function'
+    meaning: 'The matter about a halo: nfw, splashback, or my.py:function'
     type: str
     default: nfw
 inputs:
@@ -96,7 +96,24 @@ inputs:
     transition_slope:
       meaning: 'Power of radius with which it fades (optional: 2)'
       type: real
+    two_halo_tilt:
+      meaning: 'Power of 10 Mpc/h over r in the boost outside that (optional: 0)'
+      type: real
+    own_boost:
+      meaning: 'Selection''s boost of the halo''s own profile, over its boost on large scales, at the
+        pivot (optional: 0)'
+      type: real
+    own_boost_richness_slope:
+      meaning: 'Power of richness in that share (optional: 0)'
+      type: real
+    own_boost_z_slope:
+      meaning: 'Power of 1 + z in that share (optional: 0)'
+      type: real
   selection_bias:
+    unclustered:
+      meaning: 'Share of entries that do not cluster: false clusters, and photo-z outliers (optional:
+        0)'
+      type: real
     boost:
       meaning: 'Fraction that selection adds to the bias of long modes, at the pivot (optional: 0)'
       type: real

@@ -36,7 +36,8 @@ params:
     type: str
     default: tinker08
   richness_model:
-    meaning: 'P(richness | M): lognormal, occupation, occupation_sdss, occupation_des_y1 or my.py:function'
+    meaning: 'P(richness | M): lognormal, projected, occupation, occupation_sdss, occupation_des_y1 or
+      my.py:function'
     type: str
     default: lognormal
   kernel_file:
@@ -98,6 +99,19 @@ inputs:
     scatter:
       meaning: Intrinsic scatter in ln(richness) at fixed mass
       type: real
+    boost_variance:
+      meaning: 'Variance that projections add to ln(richness) at fixed mass, per unit of the boost (optional:
+        0)'
+      type: real
+    scatter_z_slope:
+      meaning: 'Power of (1 + z) / 1.45 in the scatter (optional: 0)'
+      type: real
+    poisson:
+      meaning: 'Factor on the Poisson variance, which is larger in poor halos (optional: 1)'
+      type: real
+    tail:
+      meaning: 'Share of halos whose richness gains that of another in projection (optional: 0)'
+      type: real
   occupation:
     log10_m1:
       meaning: log10 of the mass with one satellite, in Msun/h
@@ -127,6 +141,14 @@ inputs:
     r0:
       meaning: 'Separation over which the excess falls by e, in comoving Mpc/h (optional: 30)'
       type: real
+    incompleteness:
+      meaning: 'Share of halos of 2e14 Msun/h that the finder merges into others, per unit of the boost
+        (optional: 0)'
+      type: real
+    unclustered:
+      meaning: 'Share of entries that do not cluster: false clusters, and photo-z outliers (optional:
+        0)'
+      type: real
   halo_bias:
     b_scaling:
       meaning: 'Fractional error of b(M) (optional: 0)'
@@ -140,6 +162,10 @@ inputs:
       type: real
     log10_pivot:
       meaning: 'log10 of the mass at which `scaling` holds, in Msun/h (optional: 13.8124)'
+      type: real
+    log10_baryon_mass:
+      meaning: 'log10 of the mass, in Msun/h, of halos that have lost half their gas; 12 is as good as
+        none (optional: 0)'
       type: real
   cluster_bias:
     b_zI_rJ:

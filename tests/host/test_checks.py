@@ -2,6 +2,7 @@ import inspect
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from cosmosis import Sampler
@@ -11,7 +12,7 @@ from clustercal.errors import InputError
 from clustercal.host.guards import OF_ALL_SAMPLERS, SAMPLER_OPTIONS
 from clustercal.host.pipeline import load_pipeline
 from clustercal.host.samplers import EmceeSampler
-from tests.pipelines import SDSS, SHORT, add_module, edit, run
+from tests.pipelines import SDSS, SHORT, add_module, command, edit, run
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -208,3 +209,14 @@ def test_importing_our_code_changes_nothing_in_cosmosis_or_nautilus():
 def test_a_later_pipeline_gets_the_stock_emcee():
     run(SHORT)
     assert Sampler.registry["emcee"].__module__.startswith("cosmosis")
+
+
+def test_a_root_with_the_modules_of_version_0_1_gets_one_message():
+    old = Path("old/modules/matter_w/clustercal_matter_w.py")
+    old.parent.mkdir(parents=True)
+    old.write_text("from clustercal.inference.host import module_functions\n")
+    result = subprocess.run(
+        command({"runtime.root": Path("old").resolve()}), capture_output=True, text=True
+    )
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "clustercal init NEW" in result.stderr

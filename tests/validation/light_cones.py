@@ -1,7 +1,8 @@
 """The N-body light cones with a matched-filter finder, measured and fitted as a user would."""
 
+import runpy
 import tempfile
-from contextlib import chdir
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,14 +73,16 @@ class Cone:
     name: str
     folder: Path
     truth: np.ndarray
+    cosmology: dict
 
     def posterior(self, pipeline="mass_richness", options=None, values=None):
         with chdir(self.folder):
             return clustercal.load_pipeline(f"pipelines/{pipeline}.ini", options, values)
 
 
-def prepare(public_data, folder, name, spectra, *overrides, spoil=None):
-    """Measure a cone in which a share has `spectra`. `spoil`(columns, rng) may change it first."""
+@contextmanager
+def survey(public_data, name, spectra, *overrides):
+    """Yield the inputs and settings of a cone in which a share of the clusters have `spectra`."""
     table, cone, rng = read_cone(public_data, name), name.split("_")[1], np.random.default_rng(1)
     keys = ("RA", "DEC", "Z_LAMBDA", "Z_LAMBDA_ERR", "LAMBDA")
     columns = {key: np.array(table[key], float) for key in keys}
@@ -90,25 +93,29 @@ def prepare(public_data, folder, name, spectra, *overrides, spoil=None):
     ra, dec = np.degrees([np.arctan2(across[0], -cosine), np.arcsin(across[1])])
     if spectra:
         columns["Z_SPEC"] = np.where(rng.random(len(table)) < spectra, table["Z_SPEC"], -1)
-    if spoil:
-        spoil(columns, rng)
     with tempfile.TemporaryDirectory() as scratch:
         Table(columns).write(Path(scratch, "clusters.fits"))
         Table({"RA": ra % 360, "DEC": dec}).write(Path(scratch, "randoms.fits"))
         slices = " ".join(map(str, SLICES[cone]))
         text = CONFIG.format(folder=scratch, area=area, slices=slices, pivot_z=PIVOT_Z[cone])
-        settings = read_settings(parse_config(text, overrides))
-        data = measure_catalogue(read_inputs(settings), settings)
+        # The script that comes with the cones stacks their profiles, and gives their covariance.
+        stacks = runpy.run_path(str(public_data / "lightcones" / "survey.py"))["stacks"]
+        lensing = [f"lensing.{key}={x}" for key, x in stacks(table, Path(scratch)).items()]
+        settings = read_settings(parse_config(text, (*lensing, *overrides)))
+        yield read_inputs(settings), settings
+
+
+def prepare(public_data, folder, name, spectra, *overrides, free=()):
+    """Measure a cone, and write its pipelines at the true cosmology, but for the `free` names."""
+    with survey(public_data, name, spectra, *overrides) as (inputs, settings):
+        data = measure_catalogue(inputs, settings)
     folder.mkdir(parents=True, exist_ok=True)
     write_datavector(folder / "data.fits", data)
-    return initialise(table, folder, name)
-
-
-def initialise(table, folder, name):
-    """Write the pipelines for a folder's data vector, at the cone's true cosmology."""
+    table = read_cone(public_data, name)
     keys = ("omega_m", "sigma_8", "h0", "omega_b", "n_s", "mnu")
-    init(folder, folder / "data.fits", cosmology={key: table.meta[key.upper()] for key in keys})
-    return Cone(name, folder, true_relation(table, name.split("_")[1]))
+    cosmology = {key: table.meta[key.upper()] for key in keys}
+    init(folder, folder / "data.fits", cosmology={k: cosmology[k] for k in keys if k not in free})
+    return Cone(name, folder, true_relation(table, name.split("_")[1]), cosmology)
 
 
 @dataclass(frozen=True)
@@ -122,8 +129,8 @@ class Outcome:
     failures: list
 
 
-def fit(cone, options=None, values=None):
-    posterior = cone.posterior(options=options, values=values)
+def fit(cone, pipeline="mass_richness", values=None):
+    posterior = cone.posterior(pipeline, values=values)
     chain = clustercal.sample(posterior, effective_samples=400, progress=False)
     mean, sd = (dict(zip(chain.names, each, strict=True)) for each in (chain.mean, chain.sd))
     miss, error = (np.array([each[name] for name in RELATION]) for each in (mean, sd))

@@ -33,8 +33,10 @@ from clustercal.parameters import (
     MISCENTRED,
     MULTIPLICATIVE_BIAS,
     OFFSET,
+    OWN_BOOST,
     TIDAL,
     TIDAL_RICHNESS_SLOPE,
+    UNCLUSTERED,
 )
 from clustercal.parts import Context, Point, option
 from clustercal.plugins import resolve
@@ -116,7 +118,7 @@ class ProfileOptions:
         "The radius that scales the offsets: physical, as redMaPPer's is, or comoving, as in the "
         "code of McClintock et al.",
     )
-    profile: str = option("nfw", "The matter about a halo: nfw, or my.py:function")
+    profile: str = option("nfw", "The matter about a halo: nfw, splashback, or my.py:function")
 
 
 class ProfileProbe(Statistic):
@@ -130,6 +132,8 @@ class ProfileProbe(Statistic):
     parameters = (
         *LENSING,
         *LENSING_TRANSITION,
+        *OWN_BOOST,
+        UNCLUSTERED,
         BOOST,
         BOOST_RICHNESS_SLOPE,
         BOOST_Z_SLOPE,
@@ -141,11 +145,11 @@ class ProfileProbe(Statistic):
         super().__init__(context, options)
         self.rows: Profiles = self.data.require("profiles")
         if BOOST.key not in context.ranges and any(
-            x.key in context.ranges for x in LENSING_TRANSITION
+            x.key in context.ranges for x in (*LENSING_TRANSITION, *OWN_BOOST)
         ):
             raise InputError(
-                "[lensing] transition and transition_slope do nothing without [selection_bias] "
-                "boost. Add that, or remove them."
+                "[lensing] transition, own_boost and their slopes do nothing without "
+                "[selection_bias] boost. Add that, or remove them."
             )
         self.profile: Profile = resolve(PROFILES, self.options.profile, "profile", own_profile)
         idle = () if self.profile.uses_concentration else (CONCENTRATION, CONCENTRATION_SLOPE)
@@ -269,21 +273,39 @@ class ProfileProbe(Statistic):
         )
         return (_SHARES / _SHARES.sum()) @ correlation
 
-    def _selection(self, point: Point, bias: FloatArray, tables: _Tables) -> FloatArray:
-        """Return what selection adds to `_correlation`.
+    def _selected(
+        self, correlation: FloatArray, point: Point, bias: FloatArray, tables: _Tables
+    ) -> FloatArray:
+        """Return `_correlation` for the halos that the finder selects.
 
         Notes
         -----
         Projection keeps only k_parallel = 0, where the finder's kernel is 1. So on large scales
-        the clusters' bias gains boost b - tidal / 3, as in w(theta). The fading within
-        `transition` is no prediction: it is a smooth step, to be marginalised over.
+        the profile gains the fraction B = boost - tidal / (3 b), as w(theta)'s bias does.
+
+        The halos that point at us, and the neighbours in front and behind, lens at every radius.
+        So the whole profile gains own_boost B, if that is positive. The rest of B comes from the
+        two-halo term alone, which fades within `transition`. The neighbours are themselves halos,
+        so that part is steeper than matter's correlation, by (10 Mpc/h / r)^two_halo_tilt.
         """
-        added = bias * sample_boost(point, self.trends) - sample_tidal(point, self.trends) / 3
-        amplitude, radius, slope, h0 = (
-            np.asarray(each)[..., np.newaxis, np.newaxis]
-            for each in (added, *point.each(LENSING_TRANSITION), tables.h0)
+        large_scale = sample_boost(point, self.trends) - sample_tidal(point, self.trends) / (
+            3 * bias
         )
-        return amplitude * tables.correlation / (1 + (radius / (h0 * tables.r)) ** slope)
+        share, richness_slope, z_slope = point.each(OWN_BOOST)
+        share = share * np.exp(richness_slope * self.trends[:, 0] + z_slope * self.trends[:, 1])
+        own = share * np.maximum(large_scale, 0)
+        everywhere, outside, radius, slope, tilt, h0 = (
+            np.asarray(each)[..., np.newaxis, np.newaxis]
+            for each in (
+                own,
+                (large_scale - own) * bias,
+                *point.each(LENSING_TRANSITION),
+                tables.h0,
+            )
+        )
+        r = h0 * tables.r  # Mpc/h
+        two_halo = tables.correlation * (10 / r) ** tilt / (1 + (radius / r) ** slope)
+        return (1 + everywhere) * correlation + outside * two_halo
 
     def predict(self, point: Point, clusters: Clusters) -> FloatArray:
         """Return DeltaSigma in every row, in Msun / pc^2."""
@@ -292,10 +314,12 @@ class ProfileProbe(Statistic):
         tables = self.tables(point.cosmology)
         correlation = self._correlation(point, clusters.stacks, tables)
         if point.has(BOOST) or point.has(TIDAL):
-            correlation = correlation + self._selection(point, clusters.stacks.bias, tables)
+            correlation = self._selected(correlation, point, clusters.stacks.bias, tables)
         offsets = miscentring(point.get(MISCENTRED), point.get(OFFSET) * self.richness_radius)
         sigma, delta_sigma = self.project((correlation * tables.weight).sum(axis=-2), offsets)
         # Sources show the reduced shear. The floor is reached only where lensing is strong.
         reduced = delta_sigma / np.maximum(1 - sigma * self.inverse_critical[:, np.newaxis], 0.2)
-        reduced = reduced * (self.calibration + point.get(MULTIPLICATIVE_BIAS))[..., np.newaxis]
+        real = 1 - point.get(UNCLUSTERED)
+        scale = real * (self.calibration + point.get(MULTIPLICATIVE_BIAS))
+        reduced = reduced * scale[..., np.newaxis]
         return np.vecdot(reduced.reshape(*reduced.shape[:-2], -1)[..., self.index], self.average)

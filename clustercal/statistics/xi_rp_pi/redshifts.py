@@ -36,6 +36,7 @@ from clustercal.judgements import (
     DISCORDANT_SIGMAS,
     GUESSED_SCALE_ERROR,
     LEAST_SCALE_ERROR,
+    USUAL_PHOTOZ_CORRELATION,
     USUAL_PHOTOZ_TAIL,
     XI_RANDOMS_PER_CLUSTER,
 )
@@ -249,7 +250,13 @@ def calibrate_errors(
     if len(known) < FEWEST_SPECTRA:
         share, width = USUAL_PHOTOZ_TAIL
         error = GUESSED_SCALE_ERROR if guessed else CATALOGUE_SCALE_ERROR
-        return replace(errors, scale_error=error, tail_fraction=share, tail_scale=width)
+        return replace(
+            errors,
+            scale_error=error,
+            tail_fraction=share,
+            tail_scale=width,
+            correlation=USUAL_PHOTOZ_CORRELATION,
+        )
     x = _deviates(without_offset(known, offset))
     if _spectra_are_at_fault(corrected, discordant):
         # As many wrong spectra agree with the photo-z by chance as lie just beyond the limit.

@@ -1,0 +1,265 @@
+"""joint.ini and lensing.ini on the deep N-body light cones, with photo-zs. See docs/results.md."""
+
+import re
+import shutil
+from contextlib import chdir
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+from scipy.optimize import least_squares
+from scipy.stats import chi2
+
+import clustercal
+from clustercal.counting.patches import nearest_patch, patch_centres
+from clustercal.counting.points import Points
+from clustercal.inference.fitting import derivatives
+from clustercal.measure.core import measure_statistics
+from clustercal.report.results import Result
+from clustercal.report.verdict import failures
+from tests.validation.light_cones import (
+    DEEP,
+    HALOS,
+    PIVOT,
+    PIVOT_Z,
+    RELATION,
+    SLICES,
+    fit,
+    prepare,
+    read_cone,
+    survey,
+)
+
+pytestmark = pytest.mark.validation
+DEEP_HALOS = [name for name in HALOS if "deep" in name]
+LINKS = [
+    "own_boost",
+    "own_boost_richness_slope",
+    "own_boost_z_slope",
+    "two_halo_tilt",
+    "transition",
+]
+
+
+@pytest.fixture(scope="module")
+def cone(public_data, tmp_path_factory):
+    """Return a cone by name, with Omega_m and sigma_8 free in joint.ini unless `fixed`."""
+    if not (public_data / "lightcones").is_dir():
+        pytest.skip("the folder of public data has no light cones")
+
+    @cache
+    def prepared(name, fixed=False):
+        free = () if fixed else ("omega_m", "sigma_8")
+        return prepare(public_data, tmp_path_factory.mktemp("cone"), name, 0.0, free=free)
+
+    return prepared
+
+
+def results(posterior, points):
+    """Return ln M at the pivot, Omega_m and S_8 at each point."""
+    keys = ("cluster_mass", "ln_a"), ("cosmological_parameters", "s_8")
+    ln_a, s_8 = posterior.outputs(points, *keys)
+    return np.column_stack([ln_a, points[:, 0], s_8])
+
+
+def truth(cone):
+    omega_m, sigma_8 = cone.cosmology["omega_m"], cone.cosmology["sigma_8"]
+    return np.array([cone.truth[0], omega_m, sigma_8 * np.sqrt(omega_m / 0.3)])
+
+
+def true_scatter(public_data, cone):
+    """Return the standard deviation of ln M at fixed richness and redshift, near the pivot."""
+    table = read_cone(public_data, cone.name)
+    near = (abs(np.log(table["LAMBDA"] / PIVOT)) < 0.2) & (abs(table["Z_LAMBDA"] - 0.45) < 0.1)
+    table = table[near & (table["M200M"] > 0)]
+    return np.std(np.log(table["M200M"]) - cone.truth[1] * np.log(table["LAMBDA"]))
+
+
+def joint_chain(public_data, cone):
+    posterior = cone.posterior("joint")
+    chain = clustercal.sample(posterior, effective_samples=200, progress=False)
+    with chdir(cone.folder):
+        result = Result(cone.name, chain, posterior)
+        failed, found = failures(result), results(posterior, result.draws)
+    scatter = posterior.model.masses(posterior.at(chain.mean)[0], PIVOT, PIVOT_Z["deep"]).scatter
+    miss, error = found.mean(axis=0) - truth(cone), found.std(axis=0)
+    off = scatter.item() - true_scatter(public_data, cone)
+    print(f"\n{cone.name}: {miss.round(3)} +- {error.round(3)}, scatter {off:+.2f}, {failed}")
+    return miss, error, off, bool(failed)
+
+
+def check_joint(title, miss, error):
+    pulls = np.sqrt(np.mean((miss / error) ** 2, axis=0))
+    print(f"\n{title}: ln M, Omega_m, S_8 miss by {miss.mean(0).round(3)}, ", end="")
+    print(f"errors {error.mean(0).round(3)}, rms pulls {pulls.round(2)}")
+    assert np.all(np.abs(miss.mean(axis=0)) < [0.04, 0.012, 0.012])
+    assert np.all(error.mean(axis=0) <= [0.07, 0.022, 0.025])
+    assert pulls.max() < 1.3
+
+
+def test_the_joint_fit_gives_back_masses_and_cosmology(public_data, cone):
+    found = [joint_chain(public_data, cone(name)) for name in DEEP]
+    miss, error, scatter, failed = map(np.array, zip(*found, strict=True))
+    check_joint("finders", miss, error)
+    assert np.abs(scatter).max() < 0.1
+    assert failed.sum() <= 1
+
+
+def test_the_joint_fit_of_plain_halos_is_right_too(public_data, cone):
+    found = [joint_chain(public_data, cone(name)) for name in DEEP_HALOS]
+    miss, error, scatter, failed = map(np.array, zip(*found, strict=True))
+    assert np.sqrt(np.mean((miss / error) ** 2)) < 1.3
+    assert np.abs(scatter).max() < 0.1
+    assert not failed.any()
+
+
+@pytest.mark.parametrize("names", [DEEP, DEEP_HALOS], ids=["finders", "halos"])
+def test_lensing_alone_gives_back_the_mass(cone, names):
+    found = [fit(cone(name, fixed=True), "lensing") for name in names]
+    miss, error = np.transpose([(each.miss[0], each.error[0]) for each in found])
+    print(f"\nlensing.ini: {miss.round(3)} +- {error.round(3)}, mean {miss.mean():+.3f}")
+    assert abs(miss.mean()) < 0.06
+    assert error.max() <= 0.11
+    assert np.sqrt(np.mean((miss / error) ** 2)) < 1.3
+    assert sum(bool(each.failures) for each in found) <= 1
+
+
+def with_priors(cone, folder, priors):
+    """Return a copy of a cone's folder, with other Gaussian priors (mean, width) on some names."""
+    folder = shutil.copytree(cone.folder, folder)
+    for file in (folder / "priors" / name for name in ("joint.ini", "profiles.ini")):
+        text = file.read_text()
+        for key, (mean, width) in priors.items():
+            text, count = re.subn(rf"(?m)^{key} = .*$", f"{key} = gaussian {mean} {width}", text)
+            assert count == 1
+        file.write_text(text)
+    return replace(cone, folder=folder)
+
+
+def gaussian_results(posterior):
+    """Return the best fit, and the derivatives of its `results`, indexed [parameter, result]."""
+    best = clustercal.best_fit(posterior)
+    return best, derivatives(lambda points: results(posterior, points), posterior, best.point)
+
+
+def test_links_from_two_boxes_serve_the_third(cone, tmp_path):
+    """The links between clustering and lensing are fitted at the true masses, with loose priors."""
+    shipped = cone(DEEP[0], fixed=True).posterior("lensing").priors
+    widths = {key: shipped[f"lensing--{key}"].gaussian for key in LINKS}
+    loose, links = {key: (mean, 3 * width) for key, (mean, width) in widths.items()}, {}
+    for name in DEEP:
+        own = with_priors(cone(name, fixed=True), tmp_path / name, loose)
+        held = dict(zip(RELATION, own.truth, strict=True))
+        best = clustercal.best_fit(own.posterior("lensing", values=held))
+        links[name] = [best.point[best.names.index(f"lensing--{key}")] for key in LINKS]
+    found = []
+    for name in DEEP:
+        means = np.mean([x for other, x in links.items() if other[0] != name[0]], axis=0)
+        priors = {key: (mean, widths[key][1]) for key, mean in zip(LINKS, means, strict=True)}
+        own = with_priors(cone(name), tmp_path / f"{name}_joint", priors)
+        posterior = own.posterior("joint")
+        best, slopes = gaussian_results(posterior)
+        miss = results(posterior, best.point[np.newaxis])[0] - truth(own)
+        found.append((miss, np.sqrt(np.diag(slopes.T @ best.covariance @ slopes))))
+        print(f"\n{name}: links {means.round(2)}, miss {miss.round(3)}")
+    check_joint("held out", *np.swapaxes(found, 0, 1))
+
+
+def test_the_covariance_between_probes_moves_no_error_by_a_tenth(public_data, cone):
+    """Each probe's part in the results is linear in its data, and is jackknifed over the sky."""
+    name, n_patches = "a_deep_1", 100
+    posterior, table = cone(name).posterior("joint"), read_cone(public_data, name)
+    best, slopes = gaussian_results(posterior)
+    points = Points(*np.radians([table["RA"], table["DEC"]]).astype(float), np.ones(len(table)))
+    centres = patch_centres(points, n_patches, 1)
+    with survey(public_data, name, 0.0) as (inputs, settings):
+        pairs = measure_statistics(inputs, settings, centres=centres).line_of_sight.realisations
+    kept = nearest_patch(points, centres) != np.arange(n_patches)[:, np.newaxis]
+    z_bin = np.digitize(table["Z_LAMBDA"], SLICES["deep"]) - 1
+    sample = 4 * z_bin + np.digitize(table["LAMBDA"], [30, 45, 60])
+    members = (sample == np.arange(12)[:, np.newaxis]) * 1.0
+    area = np.bincount(nearest_patch(inputs.randoms.points, centres)) / len(inputs.randoms)
+    profiles = members.T[..., np.newaxis] * np.array(table["DELTA_SIGMA"], float)[:, np.newaxis, 2:]
+    counts = kept @ members.T
+    realisations = {
+        "counts": counts / (1 - area)[:, np.newaxis],
+        "profiles": (np.tensordot(kept, profiles, 1) / counts[..., np.newaxis]).reshape(-1, 96),
+        "line_of_sight": posterior.fitted_rows("line_of_sight").merge(pairs),
+    }
+    parts = []
+    for probe, values in realisations.items():
+        response = derivatives(lambda x, p=probe: posterior.predict(x, p), posterior, best.point)
+        inverse = posterior.at_start("data_vector", f"{probe}_inverse_covariance")
+        parts.append(values @ inverse @ response.T @ best.covariance @ slopes)
+    between = (n_patches - 1) * (np.sum(parts, axis=0).var(axis=0) - np.var(parts, axis=1).sum(0))
+    change = np.sqrt(1 + between / np.diag(slopes.T @ best.covariance @ slopes)) - 1
+    print(f"\nthe errors of ln M, Omega_m and S_8 would change by {change.round(3)}")
+    assert np.abs(change).max() < 0.1
+
+
+def test_the_profiles_of_plain_halos_are_right_to_two_percent(public_data, cone):
+    """At the true masses and with no selection, only the concentration is free."""
+    ratios = []
+    for name in HALOS:
+        own = cone(name, fixed=True)
+        held = dict(zip(RELATION, own.truth, strict=True)) | {"mass_richness.sigma": 0.26}
+        none = ("selection_bias.boost", "selection_bias.tidal", "lensing.f_mis", "lensing.m")
+        held |= dict.fromkeys([*none, "halo_bias.b_scaling"], 0)
+        posterior = own.posterior("lensing", values=held)
+        model, rows = (
+            posterior.predict(clustercal.best_fit(posterior).point),
+            posterior.data.profiles,
+        )
+        weight = model**2 / np.diag(rows.covariance)
+        ratios.append(
+            np.average((rows.delta_sigma / model).reshape(-1, 8), 0, weight.reshape(-1, 8))
+        )
+    print(f"\ndata over model, by radius: {np.mean(ratios, axis=0).round(3)}")
+    # From 19 to 30 Mpc the halos lie 3% below the model, which docs/joint.md gives as a limit.
+    assert np.all(np.abs(np.mean(ratios, axis=0) - 1) < [0.02] * 7 + [0.04])
+
+
+def test_the_selection_of_the_real_redmapper_lies_within_the_priors(public_data, cone):
+    """Fit its stacks in the Buzzard simulation, over those of halos with the same masses."""
+    folder, ratio, error = public_data / "buzzard", [], []
+    for z_0, z_1, low, high in np.loadtxt(folder / "Buzzard_redMaPPer_redshift_information.dat")[
+        :, :4
+    ]:
+        bins = f"z_{z_0:g}_{z_1:g}_lam_{low:g}_{high:g}.dat"
+        (_, found, sd), (_, halos, halos_sd) = (
+            np.loadtxt(folder / f"DeltaSigma_{kind}{bins}")[7:].T
+            for kind in ("", "same_mass_redshift_distribution_")
+        )
+        ratio += list(found / halos)
+        error += list(found / halos * np.hypot(sd / found, halos_sd / halos))
+    # A cone has the same bins, and clusters of nearly the same masses.
+    own = cone("a_deep_1", fixed=True)
+    held = dict(zip(RELATION, own.truth, strict=True)) | {
+        "lensing.m": 0,
+        "lensing.concentration": 1,
+    }
+    posterior = own.posterior("lensing", values=held)
+    plain = [
+        posterior.names.index(x)
+        for x in ("selection_bias--boost", "selection_bias--tidal", "lensing--f_mis")
+    ]
+    centre = np.array([prior.centre for prior in posterior.priors.values()])
+
+    def residuals(point):
+        unselected = point.copy()
+        unselected[plain] = 0
+        selected, halos = posterior.predict(np.array([point, unselected]))
+        return np.r_[(selected / halos - ratio) / error, (point - centre) / posterior.prior_sd]
+
+    found = least_squares(residuals, centre, bounds=(posterior.lower, posterior.upper))
+    misfit, pulls = np.split(found.fun, [len(ratio)])
+    print(f"\nchi2 {misfit @ misfit:.0f} for {len(misfit)} rows;", end=" ")
+    print(
+        {
+            x: (round(v, 2), round(p, 1))
+            for x, v, p in zip(posterior.names, found.x, pulls, strict=True)
+        }
+    )
+    assert chi2.sf(misfit @ misfit, len(misfit)) > 0.01
+    assert np.abs(pulls).max() < 2
