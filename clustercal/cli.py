@@ -30,6 +30,18 @@ def _add_overrides(parser: argparse.ArgumentParser, of: str) -> None:
     )
 
 
+def _add_variables(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-v",
+        "--variables",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="SECTION.NAME=VALUE",
+        help="replace lines of the pipeline's values file",
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="clustercal", description="Weigh galaxy clusters by their clustering."
@@ -126,15 +138,16 @@ def _parser() -> argparse.ArgumentParser:
     forecast.add_argument("--json", dest="as_json", action="store_true", help="print JSON only")
     forecast.add_argument("--output", metavar="DIR", help="also write the tables and figures")
     _add_overrides(forecast, "the survey, cosmology or pipeline")
-    forecast.add_argument(
-        "-v",
-        "--variables",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="SECTION.NAME=VALUE",
-        help="replace lines of the pipeline's values file",
+    _add_variables(forecast)
+
+    simulate = command("simulate", "simulate:run", "write a pipeline's model as a data vector")
+    simulate.add_argument("pipeline", metavar="PIPELINE")
+    simulate.add_argument(
+        "--output", metavar="FILE", nargs="+", required=True, help="one for each of its data files"
     )
+    simulate.add_argument("--seed", type=int, metavar="N", help="add noise, drawn with this seed")
+    _add_overrides(simulate, "the pipeline")
+    _add_variables(simulate)
 
     demo = command("demo", "demo:run", "run the whole job on a mock")
     demo.add_argument("folder", metavar="DIR", nargs="?", default="demo")

@@ -56,6 +56,12 @@ class Config:
     sections: dict[str, dict[str, str]]
 
     @property
+    def settings(self) -> dict[str, str]:
+        """Each text by ``section.key``, the form in which a pipeline takes overrides."""
+        sections = self.sections.items()
+        return {f"{name}.{key}": text for name, keys in sections for key, text in keys.items()}
+
+    @property
     def text(self) -> str:
         """An ini file with these settings, without comments, empty keys or the blinding phrase."""
         sections = dict(self.sections)

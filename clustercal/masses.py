@@ -33,7 +33,7 @@ from clustercal.files import Outputs
 from clustercal.halos.profiles import CRITICAL_OVERDENSITIES
 from clustercal.report.headline import mass_at_pivot
 from clustercal.report.relation import Relation
-from clustercal.report.results import Result, load_results, pipeline_options
+from clustercal.report.results import Result, load_results
 from clustercal.report.verdict import findings, require_quotable, rests_on_prior
 
 # The bits of M200M_FLAG.
@@ -284,7 +284,7 @@ def run(
     wanted = config.section("clusters", Columns)
     config.sections.pop("clusters", None)
     options = _format(output)
-    result, relation = _calibration(chain, pipeline_options(config), survey)
+    result, relation = _calibration(chain, config.settings, survey)
     table, richness, z = _read(catalog, _as_measured(wanted, catalog, result.posterior.data))
     outputs = _outputs(output, table.colnames)
     _require_same_unit(catalog, richness, relation)

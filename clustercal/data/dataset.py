@@ -26,6 +26,8 @@ STORAGE = {
     **counts.STORAGE,
     "stacked": STACKED_STORAGE,
 }
+# How the `origin` of a simulated data set starts.
+SIMULATED, NOISELESS = "SIMULATED", "SIMULATED without noise"
 BLIND_NOTICE = (
     "BLIND. The data were shifted by a secret amount, so no mass or cosmology here is the true one."
 )

@@ -117,14 +117,7 @@ def forecast_pipeline(
     path: str, overrides: Sequence[str] = (), variables: Sequence[str] = ()
 ) -> dict[str, Any]:
     """Return `forecast_posterior` of a pipeline file, given the words after ``-p`` and ``-v``."""
-    options, values = (
-        {
-            f"{section}.{key}": text
-            for section, keys in each.sections.items()
-            for key, text in keys.items()
-        }
-        for each in (parse_config("", overrides), parse_config("", variables))
-    )
+    options, values = (parse_config("", each).settings for each in (overrides, variables))
     # Other people's modules may print, and standard output is kept for the result.
     with redirect_stdout(sys.stderr):
         return {"name": path} | forecast_posterior(load_pipeline(path, options, values))

@@ -50,6 +50,7 @@ SAMPLER_OPTIONS = {
     "emcee": "a effective_samples nsteps random_start samples seed start_points walkers",
     "fisher": "method step_count step_size step_size_max step_size_min use_numdifftools",
     "grid": "allow_large nsample_dimension nstep save",
+    "importance": "add_to_likelihood input nstep",
     "maxlike": "max_posterior maxiter method nsteps output_block output_covmat output_ini "
     "reiterations repeats tolerance",
     "metropolis": "cobaya covmat_sample_start drag exponential_probability nsteps oversampling "

@@ -21,7 +21,7 @@ from clustercal.cosmology.universe import UnphysicalCosmologyError
 from clustercal.errors import abort_job
 from clustercal.files import shipped_root
 from clustercal.host import run
-from clustercal.host.samplers import EmceeSampler
+from clustercal.host.samplers import EmceeSampler, ImportanceSampler
 from clustercal.host.stage import PipelineError, as_run, build_stage, load_parameters
 from clustercal.inference.stages import Stage
 
@@ -78,6 +78,8 @@ def module_functions(stage: type[Stage]) -> Callable[[str], Any]:
             built = build_stage(pipeline, config["pipeline", "current_module"], stage)
         if "emcee" in samplers and ini.has_option("emcee", "effective_samples"):
             Sampler.registry["emcee"] = EmceeSampler  # Until `run.setup_output`.
+        if "importance" in samplers:
+            Sampler.registry["importance"] = ImportanceSampler
         return built
 
     def execute(block: DataBlock, built: Stage) -> int:

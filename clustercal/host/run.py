@@ -4,8 +4,6 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,14 +20,13 @@ from cosmosis import (
     TextColumnOutput,
 )
 from cosmosis.output import OutputBase, output_registry
-from cosmosis.samplers.emcee.emcee_sampler import EmceeSampler as StockEmcee
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError, abort_job, choose
 from clustercal.host import guards, outputs
 from clustercal.host.pipeline import PipelinePosterior
-from clustercal.host.samplers import EmceeSampler, save_nautilus_atomically, with_batches
-from clustercal.host.stage import PipelineError
+from clustercal.host.samplers import STOCK_SAMPLERS, save_nautilus_atomically, with_batches
+from clustercal.host.stage import PipelineError, without_traceback
 from clustercal.inference import accuracy, chains
 from clustercal.inference.chains import MARKOV_SAMPLERS, NESTED_SAMPLERS, read_chains
 from clustercal.inference.ensemble import NOTHING_FINITE
@@ -38,16 +35,7 @@ HOPELESS_AFTER = 5000  # points; a run that has found no finite likelihood by th
 _STOCK_SETUP_OUTPUT = cosmosis.main.setup_output
 _STOCK_MAIN_LOOP = cosmosis.main.sampler_main_loop
 _COMPILED_SAMPLERS = ("multinest", "polychord")
-_POSTERIOR_SAMPLERS = (*MARKOV_SAMPLERS, *NESTED_SAMPLERS)
-
-
-@contextmanager
-def without_traceback() -> Iterator[None]:
-    """Turn any `InputError` into a `PipelineError`."""
-    try:
-        yield
-    except InputError as error:
-        raise PipelineError(str(error)) from None
+_POSTERIOR_SAMPLERS = (*MARKOV_SAMPLERS, *NESTED_SAMPLERS, "importance")
 
 
 def message_of(error: BaseException) -> str:
@@ -219,8 +207,9 @@ def setup_output(*arguments: Any) -> OutputBase | None:
     # CosmoSIS passes on neither the pipeline, nor its file's name, nor which options came from -p.
     caller = inspect.currentframe().f_back.f_locals  # type: ignore[union-attr]
     pipeline, file, overridden = (caller[key] for key in ("pipeline", "ini_original", "override"))
-    if Sampler.registry["emcee"] is EmceeSampler:
-        Sampler.registry["emcee"] = StockEmcee  # This run has chosen; a later one may not be ours.
+    for name, stock in STOCK_SAMPLERS.items():
+        if Sampler.registry[name].__module__.startswith("clustercal"):
+            Sampler.registry[name] = stock  # This run has chosen; a later one may not be ours.
     if not guards.stages_of(pipeline):
         return _STOCK_SETUP_OUTPUT(*arguments)
     with without_traceback():

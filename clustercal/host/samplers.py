@@ -1,4 +1,4 @@
-"""Our ensemble as a CosmoSIS sampler, and whole batches of points for nautilus and zeus."""
+"""Our forms of the samplers emcee and importance, and batches of points for nautilus and zeus."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,11 +12,14 @@ from cosmosis import LikelihoodPipeline, Sampler
 from cosmosis.runtime import logs
 from cosmosis.runtime.prior import TruncatedGaussianPrior
 from cosmosis.samplers.emcee import emcee_sampler
+from cosmosis.samplers.importance import importance_sampler
 
 from clustercal.arrays import FloatArray
+from clustercal.errors import InputError
 from clustercal.files import atomic_path
 from clustercal.host.pipeline import PipelinePosterior, evaluator_of
-from clustercal.inference.chains import read_chain_file
+from clustercal.host.stage import without_traceback
+from clustercal.inference.chains import ROW_WORTH_KEY, even_draws, read_chain_file, read_chains
 from clustercal.inference.ensemble import EFFECTIVE_SAMPLES, MAX_STEPS, Ensemble, default_walkers
 from clustercal.inference.priors import gaussian_quantiles
 
@@ -105,8 +108,44 @@ class EmceeSampler(emcee_sampler.EmceeSampler):
         return self.finished
 
 
+class ImportanceSampler(importance_sampler.ImportanceSampler):
+    """Reweights draws from a converged chain, where CosmoSIS's own would take every row."""
+
+    # Draws for each effective sample of the chain. They keep 4 / 5 of its information.
+    DRAWS = 4
+
+    def load_samples(self, filename: str) -> None:
+        """Take draws of equal weight from after the burn-in."""
+        names = [str(each) for each in self.pipeline.varied_params]
+        with without_traceback():
+            chain = read_chains(filename)[0]
+            if self.add_to_likelihood:
+                raise InputError(
+                    "[importance] add_to_likelihood would count the priors twice. Remove it, and "
+                    "list the old modules with the new."
+                )
+            if not chain.converged:
+                raise InputError(f"{filename} cannot be reweighted: {chain.problem}.")
+            if differing := sorted({*names} ^ {*chain.names}):
+                raise InputError(
+                    f"Only one of {filename} and this pipeline varies {', '.join(differing)}, and "
+                    "weights cannot add or remove a parameter. Vary the same, or run a new chain."
+                )
+        rows = even_draws(chain.weights, round(self.DRAWS * chain.ess.min()))
+        self.samples = chain.samples[np.ix_(rows, [chain.names.index(each) for each in names])]
+        self.original_posteriors, self.original_extras = chain.log_posterior[rows], {}
+        self.number_samples, self.current_index = len(rows), 0
+        for name in ("old_post", "log_weight", "prior", "post"):
+            self.output.add_column(name, float)
+        self.output.metadata(ROW_WORTH_KEY, 1 / (1 + self.DRAWS))
+
+
 # Defining a subclass has registered it. Only a pipeline of ours may do that.
-Sampler.registry["emcee"] = emcee_sampler.EmceeSampler
+STOCK_SAMPLERS = {
+    "emcee": emcee_sampler.EmceeSampler,
+    "importance": importance_sampler.ImportanceSampler,
+}
+Sampler.registry.update(STOCK_SAMPLERS)
 
 
 # Gives `PipelinePosterior.chain_columns`.

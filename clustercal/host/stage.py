@@ -1,7 +1,8 @@
 """Read a pipeline's values, priors, options and data, and set up our stages from them."""
 
 import configparser
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -43,6 +44,15 @@ _PEAK_SAMPLERS = {"maxlike", "minuit", "gridmax", "fisher", "star"}
 
 class PipelineError(InputError, CosmosisConfigurationError):
     """Bad input, in the form that the cosmosis command prints with no traceback."""
+
+
+@contextmanager
+def without_traceback() -> Iterator[None]:
+    """Turn any `InputError` into a `PipelineError`."""
+    try:
+        yield
+    except InputError as error:
+        raise PipelineError(str(error)) from None
 
 
 def _read(file: str | Inifile, parse: Callable[[str], object], cure: str) -> Inifile:

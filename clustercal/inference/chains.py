@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import FloatArray, IntArray
 from clustercal.errors import InputError
 from clustercal.files import atomic_path
 from clustercal.inference.ensemble import diagnose
@@ -29,6 +29,8 @@ SAME_POSTERIOR = 0.2
 MODEL_KEY = "clustercal_model"
 SURROGATE_KEY = "surrogate_chi2_error"
 RANK_KEY = "clustercal_rank"
+# Of an importance sample: the effective samples in a row, before any weights.
+ROW_WORTH_KEY = "clustercal_effective_samples_per_row"
 # The key of each input's hash, and what a message calls that input.
 INPUTS = {
     "clustercal_data": "the data vector",
@@ -40,7 +42,7 @@ INPUTS = {
 MIN_EFFECTIVE_SAMPLES = 400  # for a chain to be quoted; they give a mean to 5% of its error
 MARKOV_SAMPLERS = ("emcee", "zeus", "metropolis")
 NESTED_SAMPLERS = ("nautilus", "dynesty", "multinest", "polychord")
-PRIOR_SAMPLERS = ("apriori", "grid")
+REWEIGHTED_SAMPLERS = ("apriori", "grid", "importance")
 POINT_SAMPLERS = ("maxlike", "fisher")
 ChainPaths = str | Path | Sequence[str | Path]
 
@@ -242,6 +244,13 @@ class Chain:
         return dict(zip(self.file.columns, columns, strict=True)), weights / weights.sum()
 
 
+def even_draws(weights: FloatArray, count: int) -> IntArray:
+    """Return the indices of samples of equal weight, spread through a chain."""
+    # Steps of the golden ratio never keep time with the number of walkers.
+    levels, total = np.arange(1, count + 1) * (np.sqrt(5) - 1) / 2 % 1, np.cumsum(weights)
+    return np.searchsorted(total, levels * total[-1])
+
+
 def markov_chain(
     names: list[str],
     sampler: str,
@@ -297,9 +306,11 @@ def _from_weighted(files: Sequence[ChainFile], names: list[str], sampler: str) -
         # Each run counts in proportion to its effective size.
         parts.append(weights * weights.sum() / (weights @ weights))
     weights = np.concatenate(parts)
-    ess = weights.sum()
-    problem = ""
-    if sampler in NESTED_SAMPLERS and not all(map(_finished, files)):
+    total = weights.sum()
+    ess, problem = total * float(files[0].metadata.get(ROW_WORTH_KEY, 1)), ""
+    if sampler == "importance" and ROW_WORTH_KEY not in files[0].metadata:
+        problem = "it reweights every row of its input, burn-in too. Run the sampler again"
+    elif sampler in (*NESTED_SAMPLERS, "importance") and not all(map(_finished, files)):
         problem = "the run did not finish"
     elif any(map(_stopped_at_cap, files)):
         problem = "the run stopped at its cap"
@@ -310,7 +321,7 @@ def _from_weighted(files: Sequence[ChainFile], names: list[str], sampler: str) -
         names,
         sampler,
         np.concatenate([file.rows[:, : len(names)] for file in files])[used],
-        weights[used] / ess,
+        weights[used] / total,
         np.concatenate([file.column("post") for file in files])[used],
         np.full(len(names), ess),
         problem,
@@ -432,12 +443,12 @@ def _join(files: Sequence[ChainFile]) -> Chain:
     elif sampler in NESTED_SAMPLERS:
         files = list(map(_last_samples, files))
         chain = _from_weighted(files, names, sampler)
-    elif sampler in PRIOR_SAMPLERS:
+    elif sampler in REWEIGHTED_SAMPLERS:
         chain = _from_weighted(files, names, sampler)
     elif sampler in POINT_SAMPLERS:
         chain = _from_single_point(first, names, sampler)
     else:
-        known = ", ".join(MARKOV_SAMPLERS + NESTED_SAMPLERS + PRIOR_SAMPLERS + POINT_SAMPLERS)
+        known = ", ".join(MARKOV_SAMPLERS + NESTED_SAMPLERS + REWEIGHTED_SAMPLERS + POINT_SAMPLERS)
         raise InputError(
             f"{first.path} is from the {sampler} sampler, and clustercal reads only {known}. "
             "Use cosmosis-postprocess."

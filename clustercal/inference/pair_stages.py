@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Literal
 
+from clustercal.arrays import FloatArray
 from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.inference.block import Block, read_vector
@@ -10,7 +11,7 @@ from clustercal.inference.stages import LikelihoodStage, Setup, Stage
 from clustercal.judgements import BOOST_PRIOR
 from clustercal.parameters import CENTRE_VELOCITY, GALAXIES, PHOTOZ_SCALE, Parameter
 from clustercal.parts import Point, option
-from clustercal.statistics.likelihood import Likelihood, Term
+from clustercal.statistics.likelihood import Likelihood, Noise, Term
 from clustercal.statistics.pair_sum import BEYOND_LINEAR
 from clustercal.statistics.projection import Physics
 from clustercal.statistics.wtheta.likelihood import (
@@ -111,11 +112,17 @@ class AngularStage(LikelihoodStage):
         """Leave the photo-z errors to the `MatterStage`."""
         return BEYOND_LINEAR
 
-    def compare(self, block: Block, point: Point) -> Term:
-        """Return the term of w(theta)."""
-        likelihood, wtheta = self.likelihood, self.likelihood.statistic
+    def _predict(self, block: Block, point: Point) -> FloatArray:
+        wtheta = self.likelihood.statistic
         terms = read_vector(block, "matter_w", "terms", 4 * len(wtheta.rows.w))
         if wtheta.is_beyond_linear(point):
             point = point._replace(cosmology=self.setup.cosmology(block))
-        theory = wtheta.predict(point, self.needed_clusters(block), terms)
-        return likelihood.gaussian.term(likelihood.fitted(theory))
+        return wtheta.predict(point, self.needed_clusters(block), terms)
+
+    def compare(self, block: Block, point: Point) -> Term:
+        """Return the term of w(theta)."""
+        return self.likelihood.gaussian.term(self.likelihood.fitted(self._predict(block, point)))
+
+    def simulate(self, block: Block, data: DataSet, rng: Noise) -> DataSet:
+        """Return `data` with the w(theta) of a finished block, plus any noise."""
+        return self.likelihood.with_rows(data, self._predict(block, self.point(block)), rng)

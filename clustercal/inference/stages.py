@@ -25,6 +25,7 @@ from clustercal.selection.population import Clusters, HaloOptions, StackHalos
 from clustercal.statistics.base import STATISTICS, own_statistic
 from clustercal.statistics.likelihood import (
     Likelihood,
+    Noise,
     OwnLikelihood,
     Term,
     likelihood_class,
@@ -116,7 +117,11 @@ def start_model(shared: SharedOptions, data: DataSet, ranges: Ranges) -> Model:
     """Return one survey's model, with no parts: each stage adds its own."""
     if data.blind:
         logging.getLogger("clustercal").warning(BLIND_NOTICE)
-    if shared.lensing_file:
+    if shared.lensing_file and data.lensing_masses and data.truth:
+        logging.getLogger("clustercal").warning(
+            "The data vector's simulated lensing masses take the place of %s.", shared.lensing_file
+        )
+    elif shared.lensing_file:
         if data.blind:
             raise InputError(
                 f"{shared.data_file} is blind, but {shared.lensing_file} is not shifted with it, "
@@ -336,6 +341,10 @@ class LikelihoodStage(Stage):
     def compare(self, block: Block, point: Point) -> Term:
         """Return the statistic's own term of ln L."""
         return self.likelihood.compare(point, self.needed_clusters(block))
+
+    def simulate(self, block: Block, data: DataSet, rng: Noise) -> DataSet:
+        """Return `data` with the statistic as a finished block predicts it, plus any noise."""
+        return self.likelihood.simulate(data, self.point(block), self.needed_clusters(block), rng)
 
     def run(self, block: Block) -> None:
         """Write the likelihood of the statistic, and those of its calibrations."""

@@ -16,7 +16,6 @@ def run(
     # Imported here, so that those who only save a figure do not load CosmoSIS.
     from clustercal.config import parse_config
     from clustercal.report.command import write_report
-    from clustercal.report.results import pipeline_options
 
-    options = pipeline_options(parse_config("", overrides))
+    options = parse_config("", overrides).settings
     write_report(chains, output, options, labels=labels, parameters=parameters, style=style)

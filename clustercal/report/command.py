@@ -1,9 +1,12 @@
 """Put the report together, in the order in which it is read."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from clustercal.errors import InputError
 from clustercal.files import Outputs
@@ -28,7 +31,7 @@ from clustercal.report.page import Finding, Item, Plot, Section, page_outputs, w
 from clustercal.report.results import AT_EDGE, BY_PRIOR, Result, load_results
 from clustercal.report.statistic_figures import fit_figures
 from clustercal.report.survey_figures import footprint_plot
-from clustercal.report.tables import Table
+from clustercal.report.tables import Table, as_formula, symbol
 from clustercal.report.verdict import failures, findings, prior_pulls, worst_first
 from clustercal.statistics.base import all_statistics
 
@@ -92,6 +95,29 @@ def chain_summary(result: Result) -> dict[str, Any]:
     }
     surveys = [_survey_summary(each) for each in result.surveys]
     return summary | surveys[0] | {"surveys": surveys}
+
+
+def getdist_files(result: Result, root: str) -> dict[str, str]:
+    """Return the text of a chain's files in GetDist's format, without burn-in, by name."""
+    chain = result.chain
+    columns, weights = result.columns
+    if len(weights) < len(chain.weights):  # Only the first of several files gives derived columns.
+        columns = dict(zip(chain.names, chain.samples.T, strict=True))
+    # A walker that stays put repeats its row, which GetDist writes once with a greater weight.
+    _, first, row = np.unique(chain.samples, axis=0, return_index=True, return_inverse=True)
+    table = np.column_stack([-chain.log_posterior, *columns.values()])[first]
+    table = np.c_[np.bincount(row, chain.weights / chain.weights.max()), table][np.argsort(first)]
+    notes = ["BLIND."] * result.posterior.data.blind + ["Not to be quoted."] * bool(
+        failures(result)
+    )
+    np.savetxt(text := io.StringIO(), table, "%.9g", header=" ".join(notes))
+    labels = (f"{x}{'*' * (x not in chain.names)}\t{as_formula(symbol(x))}\n" for x in columns)
+    ranges = zip(chain.names, result.posterior.lower, result.posterior.upper, strict=True)
+    return {
+        f"{root}.txt": text.getvalue(),
+        f"{root}.paramnames": "".join(labels),
+        f"{root}.ranges": "".join(f"{name} {low} {high}\n" for name, low, high in ranges),
+    }
 
 
 def verdict(results: Sequence[Result]) -> list[Finding]:
@@ -188,7 +214,7 @@ def write_report(
     chains, options, labels
         As for `load_results`.
     output
-        The folder for index.html, summary.json, figures/ and tables/.
+        The folder for index.html, summary.json, figures/, tables/ and getdist/.
     parameters
         Those of the corner plot, as ``section.name`` or ``name``. They may be derived ones.
     style
@@ -211,7 +237,7 @@ def write_report(
             )
         _write(results, outputs, posterior_figures.chosen_parameters(results, parameters))
     print(
-        f"\nWrote {Path(output, 'index.html')}, with summary.json, figures/ and tables/ beside it."
+        f"\nWrote {Path(output, 'index.html')}, with summary.json, figures/, tables/ and getdist/."
     )
 
 
@@ -229,4 +255,9 @@ def _write(results: Sequence[Result], outputs: Outputs, chosen: Sequence[str]) -
     }
     title = f"Cluster calibration: {', '.join(result.label for result in results)}"
     sections = [Section("Verdict", verdict(results)), *_details(results, chosen)]
-    write_page(outputs, title, sections, summary, blind=any(each["blind"] for each in chains))
+    texts: dict[str, str] = {}
+    for number, result in enumerate(results, 1):
+        # GetDist would take chain_2.txt for more samples of the first chain.
+        if not result.is_point:
+            texts |= getdist_files(result, f"getdist/chain{number if number > 1 else ''}")
+    write_page(outputs, title, sections, summary, texts, blind=any(x["blind"] for x in chains))

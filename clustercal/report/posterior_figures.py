@@ -15,11 +15,11 @@ from matplotlib.ticker import MaxNLocator
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError, suggest
-from clustercal.inference.chains import MARKOV_SAMPLERS
+from clustercal.inference.chains import MARKOV_SAMPLERS, even_draws
 from clustercal.report.figures import BAXTER, GREY, TRUTH, colour, literal, panels
 from clustercal.report.page import Numbers, Plot
 from clustercal.report.relation import POWER_LAW
-from clustercal.report.results import BOOST, BY_PRIOR, Result, even_draws
+from clustercal.report.results import BOOST, BY_PRIOR, Result
 from clustercal.report.tables import symbol, with_unit
 from clustercal.report.verdict import unquotable_label
 

@@ -3,17 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy.special import chdtrc, ndtr, ndtri
 
-from clustercal.arrays import FloatArray, IntArray
-from clustercal.config import Config
+from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError
 from clustercal.host.chains import chain_posterior
-from clustercal.inference.chains import POINT_SAMPLERS, Chain, ChainFile, ChainPaths, read_chains
+from clustercal.inference.chains import (
+    POINT_SAMPLERS,
+    Chain,
+    ChainFile,
+    ChainPaths,
+    even_draws,
+    read_chains,
+)
 from clustercal.inference.fitting import Fit, best_fit, fit_at, gaussian_likelihoods
 from clustercal.inference.posterior import Posterior, Settings
 from clustercal.inference.priors import Prior
@@ -61,13 +66,6 @@ def narrowed(prior: Prior, mean: float, sd: float) -> Prior:
     levels = (np.arange(len(prior.quantiles)) + 0.5) / len(prior.quantiles)
     quantiles = mean + sd * ndtri(low + (high - low) * levels)
     return Prior(prior.low, prior.high, quantiles, f"{mean:.4g} ± {sd:.2g}", (mean, sd))
-
-
-def even_draws(weights: FloatArray, count: int) -> IntArray:
-    """Return the indices of samples of equal weight, spread through a chain."""
-    # Steps of the golden ratio never keep time with the number of walkers.
-    levels, total = np.arange(1, count + 1) * (np.sqrt(5) - 1) / 2 % 1, np.cumsum(weights)
-    return np.searchsorted(total, levels * total[-1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -356,12 +354,6 @@ class Result:
         keys = [key for key in keys if self.posterior.writes(*key)]
         found = zip(keys, self.posterior.outputs(self.centre, *keys), strict=True)
         return Cosmology.of({name: float(value) for (_, name), value in found})
-
-
-def pipeline_options(config: Config) -> dict[str, Any]:
-    """Return overrides in the form that a pipeline takes."""
-    sections = config.sections.items()
-    return {f"{section}.{key}": text for section, keys in sections for key, text in keys.items()}
 
 
 def load_results(

@@ -169,6 +169,16 @@ def to_latex(text: str) -> str:
     return _typeset(text, lambda words: words.translate(_ESCAPES))
 
 
+def as_formula(text: str) -> str:
+    """Return text as one LaTeX formula with no dollars, which is how GetDist takes a label."""
+
+    def upright(words: str) -> str:
+        words = re.sub(r"[^\w (),./+-]", "", words).replace("_", r"\_").replace(" ", r"\ ")
+        return rf"\mathrm{{{words}}}" if words else ""
+
+    return _typeset(text, upright).replace("$", "")
+
+
 def to_mathtext(text: str) -> str:
     """Do the same for a figure, whose font may have no Greek. Text with dollars is left alone."""
     return text if "$" in text else _typeset(text, str)

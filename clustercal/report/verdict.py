@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import erfcx
 
 from clustercal.arrays import BoolArray, FloatArray
-from clustercal.data.dataset import BLIND_NOTICE
+from clustercal.data.dataset import BLIND_NOTICE, NOISELESS
 from clustercal.data.proxy import pivot_coordinates
 from clustercal.errors import InputError
 from clustercal.inference.chains import SAME_POSTERIOR, SURROGATE_KEY
@@ -289,6 +289,8 @@ def _goodness(result: Result, acceptable: bool) -> Finding:
     counted = result.posterior.likelihoods_with("chi2")
     if others := [name for name in result.posterior.likelihoods if name not in counted]:
         text += f", without the likelihood {' or '.join(others)}"
+    if p >= DOUBTFUL_P and result.posterior.data.origin.startswith(NOISELESS):
+        return Finding(f"These data have no noise, so χ² = {fit.chi2:.2f} is the model's misfit.")
     if p < DOUBTFUL_P:
         text = f"Poor fit: {text}. Check the model and the covariance."
         return Finding(text, _by_probability(p))

@@ -11,6 +11,7 @@ from scipy.linalg.blas import dtrmm
 
 from clustercal.arrays import BoolArray, FloatArray, hartlap_factor, is_positive_definite
 from clustercal.data import DataSet
+from clustercal.data.storage import Stacked
 from clustercal.errors import InputError
 from clustercal.parameters import Parameter
 from clustercal.parts import Point
@@ -20,6 +21,8 @@ from clustercal.statistics.base import imported, statistic_class
 
 # A bin's edge may pass a cut by this factor, since people type edges to two or three figures.
 EDGE_TOLERANCE = 1.01
+# The source of a simulation's noise; None gives none.
+Noise = np.random.Generator | None
 
 
 class Term(NamedTuple):
@@ -114,6 +117,16 @@ def build_likelihood(
     return Gaussian(
         data, whitening * np.sqrt(factor), exponents.get(correction, 0.0), factor * (patches - 1)
     )
+
+
+def with_noise(mean: FloatArray, covariance: FloatArray, rng: Noise) -> FloatArray:
+    """Return a draw from a Gaussian or, with no generator, its mean."""
+    if rng is None:
+        return mean
+    # Rows may differ in size by many powers of ten, so the draw is of unit variances.
+    error = np.sqrt(np.diag(covariance))
+    correlation = covariance / np.outer(error, error)
+    return mean + error * rng.multivariate_normal(0 * mean, correlation, method="eigh")
 
 
 def with_heavy_tails(residual: FloatArray, width: float) -> FloatArray:
@@ -228,6 +241,14 @@ class Likelihood:
         """Compare the prediction at a point with the data."""
         return self.gaussian.term(self.fitted(self.statistic.predict(point, clusters)))
 
+    def simulate(self, data: DataSet, point: Point, clusters: Clusters, rng: Noise) -> DataSet:
+        """Return `data` with this statistic as the model predicts it, plus any noise."""
+        return self.with_rows(data, self.statistic.predict(point, clusters), rng)
+
+    def with_rows(self, data: DataSet, mean: FloatArray, rng: Noise) -> DataSet:
+        """Return `data` with this statistic's record, whose rows are `mean` plus any noise."""
+        raise NotImplementedError
+
 
 class OwnLikelihood(Likelihood):
     """A Gaussian in a user's statistic, which holds its `observed` rows and their `covariance`.
@@ -271,6 +292,17 @@ class OwnLikelihood(Likelihood):
             for i, bias in enumerate(np.broadcast_to(clusters.bias, (size, self.needs["bias"])))
         ]
         return self.gaussian.term(np.array(theory))
+
+    def simulate(self, data: DataSet, point: Point, clusters: Clusters, rng: Noise) -> DataSet:
+        """Return `data` with a stacked statistic as the model predicts it, plus any noise."""
+        if not isinstance(rows := getattr(self.statistic, "rows", None), Stacked):
+            raise InputError(
+                f"{self.name} keeps its own data, which a data vector cannot replace. Take it out "
+                "of [pipeline] modules to simulate the rest."
+            )
+        mean = self._predict_one(point, clusters.bias)
+        value = with_noise(mean, self.statistic.covariance, rng)
+        return replace(data, stacked=(*data.stacked, replace(rows, value=value)))
 
     def _predict_one(self, point: Point, bias: FloatArray) -> FloatArray:
         clusters = self.population.clusters(point) if self.population else Clusters(bias)

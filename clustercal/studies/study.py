@@ -21,7 +21,7 @@ from clustercal.inference.fitting import best_fit, sample
 from clustercal.inference.posterior import Posterior
 from clustercal.parameters import COSMOLOGY_SECTION as COSMOLOGY
 from clustercal.report.page import Finding, Item, Listing, Section, page_outputs, plain, write_page
-from clustercal.report.results import CLUSTERING, Result, pipeline_options
+from clustercal.report.results import CLUSTERING, Result
 from clustercal.report.tables import Table
 from clustercal.report.verdict import checks, worst_first
 from clustercal.version import VERSION
@@ -183,7 +183,7 @@ def _take(config: Config, prefix: str) -> Json:
         raise InputError(f"-p {prefix}.NAME lacks a section. Write {prefix}.SECTION.KEY=VALUE.")
     names = [name for name in config.sections if name.startswith(f"{prefix}.")]
     taken = {name.partition(".")[2]: config.sections.pop(name) for name in names}
-    return pipeline_options(Config(config.name, taken))
+    return Config(config.name, taken).settings
 
 
 def open_study(
@@ -201,4 +201,4 @@ def open_study(
         raise InputError(
             f"The {name} study measures nothing. Remove -p measure.{next(iter(measure))}."
         )
-    return Study(name, pipeline, outputs, settings, pipeline_options(config), values, measure)
+    return Study(name, pipeline, outputs, settings, config.settings, values, measure)

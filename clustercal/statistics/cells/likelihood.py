@@ -2,21 +2,21 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import HUBBLE_DISTANCE
-from clustercal.data import Sample
+from clustercal.data import DataSet, Sample
 from clustercal.errors import InputError
 from clustercal.parameters import SKEWNESS
 from clustercal.parts import Point
 from clustercal.selection.population import Clusters
 from clustercal.statistics.cells import Cells, mean_counts
 from clustercal.statistics.cells.prediction import CellOptions, CellProbe
-from clustercal.statistics.likelihood import Likelihood, Term, build_likelihood
+from clustercal.statistics.likelihood import Likelihood, Noise, Term, build_likelihood
 from clustercal.statistics.wtheta.likelihood import require_sound_mask
 
 log = logging.getLogger("clustercal")
@@ -220,3 +220,20 @@ class CellsLikelihood(Likelihood):
         pairs = zip(self.of_slices, by_slice, strict=True)
         ln_like = np.sum([likelihood(each, skewness) for likelihood, each in pairs], axis=0)
         return self.gaussian.term(self.summary.predict(by_slice))._replace(ln_like=ln_like)
+
+    def simulate(self, data: DataSet, point: Point, clusters: Clusters, rng: Noise) -> DataSet:
+        """Return `data` with each cell's density, clusters and randoms drawn independently."""
+        if rng is None:
+            raise InputError(
+                "Counts in cells are fitted by their scatter, so they have no noiseless form. "
+                "Give --seed N."
+            )
+        variance, cells = self.statistic.predict(point, clusters), self.statistic.cells
+        counts, share = np.zeros(cells.counts.shape), cells.share.copy()
+        for part, kind in zip(self.slices, cells.kind.T, strict=True):
+            a, q, c = log_density(part.kind @ variance[:, part.samples], point.get(SKEWNESS))
+            g, used = rng.normal(size=(len(part.mean), 1)), np.ix_(kind >= 0, part.samples)
+            counts[used] = rng.poisson(part.mean * np.exp(a * g - q * g**2 / 2 - c))
+            randoms = part.mean.sum(axis=1) / np.maximum(part.kind @ part.noise, 1e-12)
+            share[used] *= (np.maximum(rng.poisson(randoms), 1) / randoms)[:, np.newaxis]
+        return replace(data, cells=replace(cells, counts=counts, share=share))

@@ -1,7 +1,7 @@
 """The number of clusters in each sample, and its sample variance over a whole footprint."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,13 @@ from scipy.special import kl_div, spherical_jn
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.cosmology.universe import GROWTH_WAVENUMBER, HUBBLE_DISTANCE, Universe
-from clustercal.data import Patches, Sample
+from clustercal.data import DataSet, Patches, Sample
 from clustercal.errors import InputError
 from clustercal.parts import Context, Point, option
 from clustercal.selection.binning import require_filled
 from clustercal.selection.population import Clusters
 from clustercal.statistics.base import Statistic, deferred
-from clustercal.statistics.likelihood import Likelihood, Term
+from clustercal.statistics.likelihood import Likelihood, Noise, Term, with_noise
 from clustercal.statistics.projection import cluster_wtheta, redshift_range
 
 # Shorter waves add about 1% to the variance of a slice 200 Mpc deep.
@@ -237,3 +237,19 @@ class CountsLikelihood(Likelihood):
             return np.linalg.inv(np.diag(observed) + np.outer(observed, observed) * relative)
 
         return Term(ln_like, chi2, expected, observed, inverse_covariance)
+
+    def simulate(self, data: DataSet, point: Point, clusters: Clusters, rng: Noise) -> DataSet:
+        """Return `data` with the mean counts or Poisson draws about means that scatter."""
+        counts, kept = self.statistic.predict(point, clusters), self.statistic.kept.tolist()
+        if rng is not None:
+            relative = self.statistic.relative_covariance(point, clusters)
+            counts = rng.poisson(counts * np.maximum(with_noise(0 * counts + 1, relative, rng), 0))
+        found = dict(zip(kept, counts.tolist(), strict=True))
+        samples = [replace(x, count=found.get(k, x.count)) for k, x in enumerate(data.samples)]
+        left = [
+            "" if k in found else f"The count of {each.name} was cut, and so not simulated."
+            for k, each in enumerate(samples)
+        ]
+        incomplete = tuple(left) if any(left) else ()
+        survey = replace(data.survey, area=self.data.survey.area, incomplete=incomplete)
+        return replace(data, samples=tuple(samples), survey=survey)

@@ -1,15 +1,17 @@
 """The likelihoods of weak lensing: of a table of mean masses, and of stacked profiles."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from clustercal.arrays import FloatArray
+from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.parts import option
 from clustercal.statistics.lensing.masses import LensingMassProbe
 from clustercal.statistics.lensing.profiles import ProfileOptions, ProfileProbe
-from clustercal.statistics.likelihood import Likelihood, build_likelihood
+from clustercal.statistics.likelihood import Likelihood, Noise, build_likelihood, with_noise
 
 log = logging.getLogger("clustercal")
 
@@ -56,6 +58,12 @@ class LensingMassLikelihood(Likelihood):
         self.needs = {"lensing_mass": len(table.log10_mass)}
         self.gaussian = build_likelihood(table.log10_mass, table.covariance)
 
+    def with_rows(self, data: DataSet, mean: FloatArray, rng: Noise) -> DataSet:
+        """Return `data` with these masses, which then take the place of a pipeline's table."""
+        table = self.statistic.table
+        masses = replace(table, log10_mass=with_noise(mean, table.covariance, rng))
+        return replace(data, lensing_masses=masses)
+
 
 class ProfileLikelihood(Likelihood):
     """A Gaussian in DeltaSigma, within the cuts."""
@@ -77,3 +85,8 @@ class ProfileLikelihood(Likelihood):
         self.gaussian = build_likelihood(
             statistic.rows.delta_sigma[keep], statistic.covariance[np.ix_(keep, keep)]
         )
+
+    def with_rows(self, data: DataSet, mean: FloatArray, rng: Noise) -> DataSet:
+        """Return `data` with these profiles."""
+        delta_sigma = with_noise(mean, self.statistic.covariance, rng)
+        return replace(data, profiles=replace(self.statistic.rows, delta_sigma=delta_sigma))

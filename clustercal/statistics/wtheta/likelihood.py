@@ -1,7 +1,7 @@
 """The cuts and likelihood of w(theta): Baxter et al. (2016), section 5.4."""
 
 import logging
-from dataclasses import dataclass, field, make_dataclass
+from dataclasses import dataclass, field, make_dataclass, replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -21,7 +21,9 @@ from clustercal.statistics.likelihood import (
     EDGE_TOLERANCE,
     Calibration,
     Likelihood,
+    Noise,
     build_likelihood,
+    with_noise,
 )
 from clustercal.statistics.projection import Physics
 from clustercal.statistics.wtheta.prediction import served_joint_rows, served_rows
@@ -192,6 +194,7 @@ class AngularLikelihood(Likelihood):
         super().__init__(statistic, options)
         require_sound_mask(self.data, "w(theta)")
         rows = _with_chosen_covariance(options, self.data.require(self.name), self.section)
+        self.all_rows = rows
         self.keep = self.usable_rows(rows, *_within_cuts(options, self.data, rows, self.section))
         self.rows = rows = rows.select(self.keep)
         if self.name == "wtheta":
@@ -214,6 +217,14 @@ class AngularLikelihood(Likelihood):
     def usable_rows(self, rows: Correlations, wanted: BoolArray, asked: BoolArray) -> BoolArray:
         """Return those of the `wanted` rows for which the model and the covariance hold."""
         return served_rows(self.data.samples, rows, wanted, asked)
+
+    def with_rows(self, data: DataSet, mean: FloatArray, rng: Noise) -> DataSet:
+        """Return `data` with this w(theta). The clusters' own rows come before any of galaxies."""
+        w, own = with_noise(mean, self.all_rows.covariance, rng), self.data.require("wtheta")
+        data = replace(data, wtheta=replace(own, w=w[: len(own.w)], influence=None))
+        if self.name == "wtheta":
+            return data
+        return replace(data, galaxy_wtheta=replace(self.data.require(self.name), w=w))
 
 
 class WthetaLikelihood(AngularLikelihood):

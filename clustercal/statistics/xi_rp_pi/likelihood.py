@@ -1,11 +1,12 @@
 """The cuts and likelihood of xi(R, pi), and the prior on its amplitude."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from clustercal.arrays import BoolArray, FloatArray
+from clustercal.data import DataSet
 from clustercal.data.samples import FIDUCIAL_H0
 from clustercal.errors import InputError
 from clustercal.judgements import (
@@ -28,7 +29,9 @@ from clustercal.statistics.likelihood import (
     Calibration,
     Gaussian,
     Likelihood,
+    Noise,
     build_likelihood,
+    with_noise,
 )
 from clustercal.statistics.xi_rp_pi import FittedSeparations, LineOfSight, merge_sparse_rows
 from clustercal.statistics.xi_rp_pi.covariance import mask_modes
@@ -188,3 +191,9 @@ class LineOfSightLikelihood(Likelihood):
     def fitted(self, values: FloatArray) -> FloatArray:
         """Cut and merge the rows on the last axis."""
         return self.rows.merge(values)
+
+    def with_rows(self, data: DataSet, mean: FloatArray, rng: Noise) -> DataSet:
+        """Return `data` with this xi(R, pi), as measured through a mask that is right."""
+        measured: LineOfSight = self.data.require(self.name)
+        rows = replace(measured.rows, xi=with_noise(mean, measured.covariance, rng))
+        return replace(data, line_of_sight=replace(measured, rows=rows))

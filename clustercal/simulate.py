@@ -1,0 +1,87 @@
+"""Simulated data vectors: a pipeline's model in the place of its data."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from clustercal.config import parse_config
+from clustercal.data import DataSet, read_datavector
+from clustercal.data.dataset import NOISELESS, SIMULATED, STORAGE
+from clustercal.data.files import is_ours, replace_datavector
+from clustercal.errors import InputError
+from clustercal.host.pipeline import load_pipeline, set_up
+from clustercal.inference.posterior import Posterior
+from clustercal.inference.stages import LikelihoodStage
+from clustercal.inference.surveys import survey_block
+
+
+def _without_measurements(data: DataSet) -> DataSet:
+    """Keep the samples, and nothing that a fit or a null test could take for simulated."""
+    records = {name: getattr(DataSet, name) for name in STORAGE if name in vars(data)}
+    # With no area, the real counts cannot be fitted.
+    survey = replace(data.survey, area=None, trends=(), abundances=(), edge_from_clusters=False)
+    return replace(data, **records, cross_covariance=None, survey=survey)
+
+
+def _at_start(posterior: Posterior, seed: int | None) -> list[DataSet]:
+    """Return each survey's fitted statistics at the start of the values file."""
+    block, simulated = posterior.evaluator.run(posterior.start), []
+    for number, survey in enumerate(posterior.surveys):
+        data = _without_measurements(survey.data)
+        for place, stage in enumerate(survey.stages):
+            if isinstance(stage, LikelihoodStage) and (stage.per_survey or number == 0):
+                rng = None if seed is None else np.random.default_rng([seed, number, place])
+                data = stage.simulate(survey_block(block, survey.naming), data, rng)
+        truth = survey.fixed | dict(zip(survey.names, survey.start.tolist(), strict=True))
+        simulated.append(replace(data, truth=truth))
+    return simulated
+
+
+def _check_outputs(paths: Sequence[Path], surveys: int) -> None:
+    if not len(paths) == len({each.resolve() for each in paths}) == surveys:
+        raise InputError(f"The pipeline fits {surveys} data file(s). Give --output one for each.")
+    for path in filter(Path.exists, paths):
+        if not (is_ours(path) and SIMULATED in read_datavector(path).origin):
+            raise InputError(
+                f"{path} exists and is not a simulated data vector, so it will not be overwritten. "
+                "Choose another --output."
+            )
+
+
+def run(
+    pipeline: str,
+    output: Sequence[str],
+    seed: int | None = None,
+    overrides: Sequence[str] = (),
+    variables: Sequence[str] = (),
+) -> None:
+    """Write the statistics that a pipeline fits, at the start of its values; with a seed, noisy."""
+    if seed is not None and seed < 0:
+        raise InputError(f"--seed {seed} is negative. Give a whole number from 0.")
+    options, values = (parse_config("", each).settings for each in (overrides, variables))
+    setups = getattr(set_up(pipeline, options, values), "clustercal_setups", ())
+    if any(each.shared.power == "surrogate" for each in setups):
+        # One point needs no training, and a fit of the result then tests the surrogate too.
+        options["clustercal.power"] = "camb"
+    posterior = load_pipeline(pipeline, options, values)
+    _check_outputs(paths := list(map(Path, output)), len(posterior.surveys))
+    # The other statistics' models weigh the samples by their counts, so they must follow the
+    # simulated counts, as a fit's will.
+    first = _at_start(posterior, seed)
+    sources = [
+        replace(survey.data, samples=each.samples)
+        for survey, each in zip(posterior.surveys, first, strict=True)
+    ]
+    recounted = load_pipeline(pipeline, options, values, sources)
+    made = NOISELESS if seed is None else f"{SIMULATED} with the noise of seed {seed}"
+    fitted = [x.likelihood.name for x in posterior.stages if isinstance(x, LikelihoodStage)]
+    for path, data in zip(paths, _at_start(recounted, seed), strict=True):
+        origin = f"{made}, by {Path(pipeline).name}, on the bins of: {data.origin}"
+        kept = replace_datavector(path, replace(data, origin=origin))
+        print(f"Wrote {path}: {', '.join(fitted)}, {made}.")
+        if kept:
+            print(f"The data vector that it replaced is kept as {kept}")
+    if posterior.evaluator.run_others:
+        print("The data of other people's modules are not simulated.")

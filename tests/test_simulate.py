@@ -1,0 +1,120 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from clustercal import load_pipeline, read_datavector, write_datavector
+from clustercal.cli import main
+from clustercal.inference.stages import LikelihoodStage
+from clustercal.statistics.cells.likelihood import ExcessVariance, slice_cells
+from tests.pipelines import SDSS, run
+from tests.test_frozen_likelihoods import NORTH, STACKS
+
+pytestmark = pytest.mark.usefixtures("default_workspace")
+JOINT = "pipelines/des_y1_joint.ini"
+
+
+def simulate(pipeline, options, *more, output="data/simulated.fits"):
+    """Run the command, and return the same pipeline with the result as its data."""
+    words = [f"{key}={value}" for key, value in options.items()]
+    assert (
+        main(["simulate", pipeline, "--output", output, *more, *["-p"] * bool(words), *words]) == 0
+    )
+    changed = {"clustercal.data_file": output, "clustercal.power": "camb"}
+    return load_pipeline(pipeline, options | changed)
+
+
+@pytest.fixture
+def every_statistic(default_workspace):
+    data = replace(read_datavector(NORTH), profiles=read_datavector(STACKS).profiles)
+    write_datavector("data/all.fits", data)
+    return {"clustercal.data_file": "data/all.fits"}
+
+
+def chi2_by_statistic(posterior):
+    names = [x.likelihood.name for x in posterior.stages if isinstance(x, LikelihoodStage)]
+    return {name: posterior.at_start("data_vector", f"{name}_chi2") for name in names}
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "options", "names"),
+    [
+        (JOINT, {"clustercal.data_file": "data/all.fits"}, {"counts", "profiles", "line_of_sight"}),
+        ("pipelines/des_y1.ini", {}, {"counts", "lensing"}),
+        ("pipelines/baxter2016.ini", {}, {"wtheta"}),
+    ],
+)
+def test_a_noiseless_vector_has_no_chi2_at_its_truth(pipeline, options, names, every_statistic):
+    posterior = simulate(pipeline, options)
+    assert chi2_by_statistic(posterior) == pytest.approx(dict.fromkeys(names, 0), abs=1e-9)
+    assert [posterior.data.truth[name] for name in posterior.names] == posterior.start.tolist()
+
+
+def test_what_is_not_simulated_cannot_be_fitted():
+    data = simulate(SDSS, {"clustercal.data_file": NORTH}, output="simulated.sacc").data
+    assert (data.wtheta, data.cells, data.cross_slices, data.survey.area) == (None,) * 4
+    assert data.line_of_sight
+
+
+def test_the_noise_is_that_of_the_likelihood(every_statistic):
+    posterior = simulate(JOINT, every_statistic)
+    block, rng = posterior.evaluator.run(posterior.start), np.random.default_rng(3)
+    _, counts, profiles, _ = posterior.stages
+    readers = {
+        counts: lambda data: np.array([each.count for each in data.samples]),
+        profiles: lambda data: data.profiles.delta_sigma,
+    }
+    for stage, read in readers.items():
+        draws = np.array([read(stage.simulate(block, posterior.data, rng)) for _ in range(200)])
+        mean, inverse = (
+            block["data_vector", f"{stage.likelihood.name}_{entry}"]
+            for entry in ("theory", "inverse_covariance")
+        )
+        residual = stage.likelihood.fitted(draws) - mean
+        chi2 = np.einsum("ni,ij,nj->n", residual, inverse, residual)
+        assert chi2.mean() == pytest.approx(len(mean), abs=4 * np.sqrt(2 * len(mean) / 200))
+
+
+def test_a_seed_gives_the_same_noise_and_a_chi2_near_the_number_of_rows():
+    first, again = (simulate(SDSS, {}, "--seed", "5") for _ in range(2))
+    assert_array_equal(first.data.line_of_sight.rows.xi, again.data.line_of_sight.rows.xi)
+    rows = len(first.predict(first.start))
+    assert chi2_by_statistic(first)["line_of_sight"] == pytest.approx(
+        rows, abs=4 * (2 * rows) ** 0.5
+    )
+
+
+def test_cells_are_drawn_with_the_predicted_variance_and_only_with_a_seed(capsys):
+    pipeline = "pipelines/counts_in_cells.ini"
+    assert main(["simulate", pipeline, "--output", "cells.fits"]) == 1
+    assert "Give --seed" in capsys.readouterr().err
+    posterior = simulate(pipeline, {}, "--seed", "1")
+    stage, rng = posterior.stages[-1], np.random.default_rng(1)
+    block, found = posterior.evaluator.run(posterior.start), []
+    for _ in range(200):
+        cells = stage.simulate(block, posterior.data, rng).cells
+        found.append(ExcessVariance(slice_cells(posterior.data.samples, cells)).likelihood.data)
+    pulls = (np.mean(found, 0) - posterior.predict(posterior.start)) / np.std(found, 0) * 200**0.5
+    assert_allclose(pulls, 0, atol=4)
+
+
+def test_a_measured_vector_is_never_overwritten(capsys):
+    before = Path(NORTH).read_bytes()
+    assert main(["simulate", SDSS, "--output", NORTH]) == 1
+    assert "not a simulated data vector" in capsys.readouterr().err
+    assert Path(NORTH).read_bytes() == before
+
+
+@pytest.mark.validation
+def test_the_report_marks_the_truth_and_the_fit_finds_it():
+    simulate(SDSS, {}, "-v", "mass_richness.ln_a=33.7")
+    run({"clustercal.data_file": "data/simulated.fits", "emcee.effective_samples": 400})
+    assert main(["report", "output/sdss_dr8_emcee.txt", "--output", "report"]) == 0
+    summary = json.loads(Path("report/summary.json").read_text())
+    ln_a = summary["parameters"]["mass_richness--ln_a"]
+    assert ln_a["truth"] == 33.7
+    assert ln_a["mean"] == pytest.approx(33.7, abs=0.5 * ln_a["sd"])
+    assert not any("Too good" in each for each in summary["cautions"])
