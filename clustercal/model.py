@@ -22,41 +22,23 @@ from clustercal.parameters import (
 )
 from clustercal.parts import Context, Part, Point, Ranges
 from clustercal.plugins import with_full_paths
-from clustercal.selection.binning import bin_means
 from clustercal.selection.mass_richness import BiasRichness, MassRichnessPopulation
 from clustercal.selection.population import (
     Clusters,
     FreeBias,
     HaloPopulation,
     MassesAt,
-    OfHalos,
     Population,
 )
-from clustercal.selection.richness_mass import RichnessMass, mass_function_factor
+from clustercal.selection.richness_mass import RichnessMass
 from clustercal.statistics.base import statistic_class
 from clustercal.statistics.galaxies import galaxy_parameters
 from clustercal.statistics.projection import redshift_range, wavenumber_needed
 from clustercal.statistics.wtheta.prediction import clustering_tolerance
 
-
-class ForwardPopulation(RichnessMass):
-    """The forward model, with the mean of any function over its halos."""
-
-    def mean(self, point: Point, function: OfHalos) -> FloatArray:
-        """Return the mean over the halos that `modelled_clusters` counts in each sample."""
-        halos, nodes = self.tables(point.cosmology)[0], self.nodes["samples"]
-        table = halos.table
-        number = (halos.number * mass_function_factor(table, point))[nodes]
-        richness = self.richness.distribution(table, *point.each(self.richness.parameters))
-        mass, z = np.broadcast_arrays(np.exp(table.ln_mass), table.z[nodes, np.newaxis])
-        values = function(mass.ravel(), z.ravel()).reshape(-1, *mass.shape)
-        _, *means = bin_means(self.bins["samples"], richness.at(nodes), number, *values)
-        return np.array(means)[:, ~self.is_free]
-
-
 POPULATIONS: dict[str, type[Population]] = {
     "mass_richness": MassRichnessPopulation,
-    "richness_mass": ForwardPopulation,
+    "richness_mass": RichnessMass,
     "bias_richness": BiasRichness,
     "free_bias": FreeBias,
 }

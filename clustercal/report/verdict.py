@@ -32,6 +32,7 @@ _WITHOUT_SLOPE = np.array([0.25 / 0.5, 0.25 / 3])
 # Finders' boosts differ by 0.15. A prior a third as wide, or narrower, as good as fixes it.
 _NARROWEST_BOOST = 0.05
 _DES_FACTOR, _TIDAL = "selection_bias--b0", "selection_bias--tidal"
+_OWN_BOOST = "lensing--own_boost"
 
 
 def _by_probability(p: float) -> Kind:
@@ -196,6 +197,20 @@ def _tides(result: Result) -> list[Finding]:
     sharp = data.require("line_of_sight").redshifts.spectra > 0
     return [Finding(text, "failure" if sharp else "caution")] * (
         _TIDAL not in result.priors and not _is_true(result, _TIDAL)
+    )
+
+
+def _own_boost(result: Result) -> list[Finding]:
+    """Find a fit of the profiles of optical clusters in which only the two-halo term is boosted."""
+    posterior = result.posterior
+    if not ("profiles" in posterior.likelihoods and BOOST in result.priors) or result.reproduces:
+        return []
+    text = (
+        "This fit does not let selection boost the halos' own profiles. Without that, N-body "
+        "clusters come out 0.15 high in ln M. The pipelines of a new `clustercal init` do."
+    )
+    return [Finding(text, "failure")] * (
+        _OWN_BOOST not in result.priors and not _is_true(result, _OWN_BOOST)
     )
 
 
@@ -421,6 +436,7 @@ def checks(result: Result) -> list[Finding]:
         *others,
         *_of_surveys(result, _selection),
         *_of_surveys(result, _tides),
+        *_of_surveys(result, _own_boost),
         *_truth(result),
     ]
     quotable = all(each.kind != "failure" for each in found)

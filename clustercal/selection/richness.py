@@ -15,17 +15,12 @@ from scipy.special import ndtr
 from clustercal.arrays import FloatArray
 from clustercal.data.proxy import RICHNESS, Proxy
 from clustercal.errors import InputError
-from clustercal.halos.mass_function import HaloTable
-from clustercal.halos.profiles import (
-    CRITICAL_OVERDENSITIES,
-    duffy08_concentration,
-    nfw_log_mass_ratio,
-)
-from clustercal.halos.variance import OVERDENSITY
+from clustercal.halos.mass_function import Expansion, HaloTable
 from clustercal.parameters import BOOST, OCCUPATION, RICHNESS_MASS, RICHNESS_SCATTER, Parameter
 from clustercal.parts import Value
 from clustercal.plugins import Checked, own_values, read_arguments
 from clustercal.selection.occupation import occupation
+from clustercal.selection.population import HALO_INPUTS, halo_inputs
 from clustercal.selection.richness_kernel import DES_Y1_KERNEL, SDSS_KERNEL
 
 # The pivots of To & Krause (2021).
@@ -38,9 +33,8 @@ PROJECTED_GAIN = 14.0
 FINE_LN_MASS_STEP = 0.05
 LEAST_LN_MASS_SCATTER = FINE_LN_MASS_STEP / 2
 
-# For a user's relation: what it may ask for, its section in the values file, and the parameters
-# by which reports know its amplitude and its slopes with mass and redshift.
-RELATION_INPUTS = ("mass", "z", "h0", "m200c", "m500c", "e_z", "distance")
+# For a user's relation: its section in the values file, and the parameters by which reports know
+# its amplitude and its slopes with mass and redshift.
 RELATION_SECTION = "richness_model"
 RELATION_ROLES = ("ln_amplitude", "mass_slope", "z_slope")
 
@@ -242,18 +236,10 @@ RICHNESS_MODELS = {
 
 
 def _relation_inputs(table: HaloTable, names: Collection[str]) -> dict[str, Value]:
-    """Return some of `RELATION_INPUTS`, in shapes that broadcast to [..., z, mass]."""
+    """Return some of `HALO_INPUTS`, in shapes that broadcast to [..., z, mass]."""
     mass, z, [h0] = np.exp(table.ln_mass), table.z[:, np.newaxis], _on_nodes(table.h0)
-    inputs = {"mass": mass, "z": z, "h0": h0}
-    if table.expansion is not None:
-        rate, distance_over_z, omega_m = _on_nodes(*table.expansion)
-        inputs |= {"e_z": rate, "distance": z * distance_over_z}
-        for definition, overdensity in CRITICAL_OVERDENSITIES.items():
-            if definition.lower() in names:
-                concentration = duffy08_concentration(mass * h0, z)
-                ln_ratio = nfw_log_mass_ratio(concentration, overdensity / OVERDENSITY / omega_m)
-                inputs[definition.lower()] = mass * np.exp(ln_ratio)
-    return {name: inputs[name] for name in names}
+    expansion = None if table.expansion is None else Expansion(*_on_nodes(*table.expansion))
+    return halo_inputs(mass, z, h0, expansion, names)
 
 
 def own_richness_model(
@@ -266,7 +252,7 @@ def own_richness_model(
     """
     mean_of = Checked(function, "the mean of ln(observable)")
     scatter_of = Checked(function, "the scatter of ln(observable)", "non-negative")
-    inputs, own = read_arguments(mean_of, RELATION_INPUTS, RELATION_SECTION)
+    inputs, own = read_arguments(mean_of, HALO_INPUTS, RELATION_SECTION)
     if not {"mass", "m200c", "m500c"} & set(inputs):
         raise InputError(f"{mean_of.label} must take mass, m200c or m500c as an argument.")
     if lacking := [name for name in RELATION_ROLES if name not in own]:

@@ -55,6 +55,7 @@ from clustercal.selection.population import (
     HaloOptions,
     HaloPopulation,
     MassesAt,
+    OfHalos,
     StackHalos,
 )
 from clustercal.selection.richness import (
@@ -329,6 +330,17 @@ class RichnessMass(HaloPopulation):
             _, mean_mass, root_mass, bias = means("stacks", mass, np.sqrt(mass), stacked)
             found.stacks = StackHalos.of(mean_mass, root_mass, scaling * bias)
         return found
+
+    def mean(self, point: Point, function: OfHalos) -> FloatArray:
+        """Return the mean over the halos that `modelled_clusters` counts in each sample."""
+        halos, nodes = self.tables(point.cosmology)[0], self.nodes["samples"]
+        table = halos.table
+        number = (halos.number * mass_function_factor(table, point))[nodes]
+        richness = self.richness.distribution(table, *point.each(self.richness.parameters))
+        mass, z = np.broadcast_arrays(mass_with_baryons(table, point), table.z[nodes, np.newaxis])
+        values = function(mass.ravel(), z.ravel()).reshape(-1, *mass.shape)
+        _, *means = bin_means(self.bins["samples"], richness.at(nodes), number, *values)
+        return np.array(means)[:, ~self.is_free]
 
     def _row_factors(self, point: Point, distance: FloatArray) -> FloatArray:
         """Return `Clusters.row_factors`, given each sample's comoving distance in Mpc/h."""

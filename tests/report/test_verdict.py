@@ -25,6 +25,7 @@ from clustercal.report.verdict import failures, findings
 from clustercal.workspace import init
 from tests.builders import elsewhere, in_unit
 from tests.pipelines import edit
+from tests.test_frozen_likelihoods import STACKS
 
 pytestmark = pytest.mark.usefixtures("default_workspace")
 NORTH, PIPELINE = "data/sdss_dr8_ngc.fits", "pipelines/mass_richness.ini"
@@ -78,17 +79,32 @@ def test_a_mass_that_the_user_has_decided_is_not_quotable(values, options, reaso
     assert reason in " ".join(failures(result_of(small(values, options()))))
 
 
+def test_a_fit_of_spectra_that_holds_the_tidal_term_fails():
+    worst = findings(result_of(small()))[0]
+    assert (worst.kind, "holds the tidal term" in worst.text) == ("failure", True)
+
+
+@pytest.mark.parametrize("own_boost", [0.55, (0.0, 0.55, 1.1)])
+def test_a_fit_of_profiles_that_holds_their_own_boost_fails(own_boost):
+    options = {"pipeline.values": "values/small.ini", "pipeline.priors": ""}
+    Path("values/small.ini").write_text("%include values/planck2015.ini\n")
+    values = FREE | HELD | {"lensing.own_boost": own_boost}
+    posterior = load_pipeline("pipelines/lensing.ini", options, values, read_datavector(STACKS))
+    failed = [each.text for each in findings(result_of(posterior)) if each.kind == "failure"]
+    assert any("own profiles" in each for each in failed) == (own_boost == 0.55)
+
+
 def test_the_slopes_are_those_of_real_refits_and_the_headline_gives_them():
-    result = result_of(small())
+    tidal = {"selection_bias.tidal": (-2, -0.4, 1)}
+    result = result_of(small(tidal))
     found = mass_at_pivot(result)
     assert found["cosmology"]["sigma_8"] == pytest.approx(0.8159, abs=0.001)  # Planck 2015
-    assert "holds the tidal term" in findings(result)[0].text
     assert found["scatter"] == pytest.approx(0.4)
     [text] = (each.text for each in findings(result) if each.kind == "headline")
     assert f"σ₈ = 0.816, h = 0.677. Slopes of ln M: +{found['slopes']['omega_m']:.1f}" in text
     edit("values/planck2015.ini", "a_s = 2.141e-9", "sigma_8 = 0.816")
     for name, usual in (("omega_m", 0.3089), ("sigma_8", 0.816)):
-        moved = best_fit(small({f"cosmological_parameters.{name}": usual * np.exp(-0.04)}))
+        moved = best_fit(small(tidal | {f"cosmological_parameters.{name}": usual * np.exp(-0.04)}))
         slope = (result.fit.point[0] - moved.point[0]) / 0.04
         assert found["slopes"][name] == pytest.approx(slope, abs=0.15)
 
