@@ -517,4 +517,9 @@ def summary(data: DataSet) -> list[str]:
             f"Photo-z errors, from {number} spectra: {errors.scale:.2f} times those "
             f"stated, with {errors.tail_fraction:.0%} in a tail; mean offset {errors.offset:+.4f}"
         )
+    if errors.copied:
+        lines.append(f"For {errors.copied:.0%} of clusters z_spec repeats z, so it is no spectrum")
+    if errors.discordant:
+        share = f"{errors.discordant:.1%}"
+        lines.append(f"xi(R, pi) leaves out the {share} of clusters whose two redshifts disagree")
     return lines
