@@ -30,9 +30,13 @@ def _at_start(posterior: Posterior, seed: int | None) -> list[DataSet]:
     block, simulated = posterior.evaluator.run(posterior.start), []
     for number, survey in enumerate(posterior.surveys):
         data = _without_measurements(survey.data)
-        for place, stage in enumerate(survey.stages):
+        given, drawn = survey.setup.covariance, {}
+        if given and seed is not None:
+            drawn = given.noise(np.random.default_rng(seed))
+        for place, stage in enumerate(survey.stages, 1):
             if isinstance(stage, LikelihoodStage) and (stage.per_survey or number == 0):
-                rng = None if seed is None else np.random.default_rng([seed, number, place])
+                own = None if seed is None else np.random.default_rng([seed, number, place])
+                rng = drawn.get(stage.likelihood.name, own)
                 data = stage.simulate(survey_block(block, survey.naming), data, rng)
         truth = survey.fixed | dict(zip(survey.names, survey.start.tolist(), strict=True))
         simulated.append(replace(data, truth=truth))

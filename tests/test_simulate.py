@@ -118,3 +118,11 @@ def test_the_report_marks_the_truth_and_the_fit_finds_it():
     assert ln_a["truth"] == 33.7
     assert ln_a["mean"] == pytest.approx(33.7, abs=0.5 * ln_a["sd"])
     assert not any("Too good" in each for each in summary["cautions"])
+
+
+def test_noise_follows_a_users_covariance():
+    np.save("tight.npy", 1e-8 * np.eye(len(read_datavector(NORTH).line_of_sight.rows.xi)))
+    options = {"clustercal.data_file": NORTH, "clustercal.covariance_file": "tight.npy"}
+    mean, noisy = (simulate(SDSS, options, *seed).data for seed in ([], ["--seed", "1"]))
+    noise = noisy.line_of_sight.rows.xi - mean.line_of_sight.rows.xi
+    assert noise.std() == pytest.approx(1e-4, rel=0.1)

@@ -225,6 +225,8 @@ def pipeline_setups(pipeline: LikelihoodPipeline) -> list[Setup]:
             "[clustercal] lensing_file holds for one catalogue, and data_file lists several. "
             "Remove it, and give each measurement its own [lensing] profiles."
         )
+    if shared.covariance_file:
+        raise InputError("[clustercal] covariance_file is for one data_file. Fit each alone.")
     require_independent(surveys, files)
     joined = join_surveys(surveys, shared.tie, {each.section for each in pipeline.parameters})
     for names, data in joined[1:]:

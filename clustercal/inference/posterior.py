@@ -140,7 +140,7 @@ class Posterior:
         The mean and standard deviation of each prior that is Gaussian. The others are flat.
     options
         Those of the relation and of each statistic, such as ``"line_of_sight.r_min"``; and
-        ``"clustercal.lensing_file"``.
+        ``"clustercal.lensing_file"``, ``covariance_file`` and ``covariance_of``.
 
     Examples
     --------
@@ -185,7 +185,11 @@ class Posterior:
             if section not in by_section:
                 raise InputError(f"Nothing reads {section}.{name}. {suggest(section, by_section)}")
             by_section[section][name] = text
-        for name in by_section["clustercal"].keys() - {"lensing_file"}:
+        for name in by_section["clustercal"].keys() - {
+            "lensing_file",
+            "covariance_file",
+            "covariance_of",
+        }:
             raise InputError(f"clustercal.{name} is for pipelines. Here the Model says that.")
         sections = {
             name: Section(name, each, preset=model.chosen_options(name))
@@ -414,8 +418,10 @@ class Posterior:
         """
         pairs = [x for x in ("line_of_sight", "wtheta", "galaxy_wtheta") if x in self.likelihoods]
         name = likelihood or [*pairs, *self.likelihoods][0]
-        if self.writes("data_vector", f"{name}_theory"):
-            return self.outputs(points, ("data_vector", f"{name}_theory"))[0]
+        # With a user's covariance, the theory depends on other statistics' data, unlike the model.
+        for entry in (f"{name}_model", f"{name}_theory"):
+            if self.writes("data_vector", entry):
+                return self.outputs(points, ("data_vector", entry))[0]
         choose(
             dict.fromkeys([*self.likelihoods_with("theory"), *STATISTICS]), name, "The statistic"
         )

@@ -24,6 +24,7 @@ from clustercal.plugins import Checked
 from clustercal.selection.population import Clusters, HaloOptions, StackHalos
 from clustercal.statistics.base import STATISTICS, own_statistic
 from clustercal.statistics.likelihood import (
+    GivenCovariance,
     Likelihood,
     Noise,
     OwnLikelihood,
@@ -61,6 +62,12 @@ class SharedOptions:
         "cdm_baryon", "What halos trace: cdm_baryon or total"
     )
     lensing_file: str = option("", "A table of lensing masses")
+    covariance_file: str = option(
+        "", "Your own covariance, as .npy or text: of all rows of covariance_of, before any cuts"
+    )
+    covariance_of: tuple[str, ...] = option(
+        (), "Its statistics, such as counts profiles, in the modules' order; unset, all are"
+    )
     reproduces: str = option(
         "", "The paper that the pipeline repeats. Its report compares with it, and quotes no mass"
     )
@@ -111,6 +118,26 @@ class Setup:
     integrates: bool = True
     file: str = ""
     names: SurveyNames = field(default_factory=SurveyNames)
+    likelihoods: dict[str, Likelihood] = field(default_factory=dict)
+
+    @cached_property
+    def covariance(self) -> GivenCovariance | None:
+        """The user's own, if there is one. It is read once all the `likelihoods` are set up."""
+        file, names = self.shared.covariance_file, self.shared.covariance_of
+        if not (file or names):
+            return None
+        able = [name for name, each in self.likelihoods.items() if each.keep is not None]
+        names = names or tuple(self.likelihoods)
+        if not (file and names and list(names) == [name for name in able if name in names]):
+            raise InputError(
+                "[clustercal] covariance_of goes with covariance_file, and takes any of these, in "
+                f"this order: {' '.join(able) or 'none'}."
+            )
+        from clustercal.catalogs.numbers import read_matrix  # slow to import
+
+        likelihoods = [self.likelihoods[name] for name in names]
+        size = sum(np.size(each.keep) for each in likelihoods)
+        return GivenCovariance(read_matrix(Path(file), (size, size)), likelihoods)
 
 
 def start_model(shared: SharedOptions, data: DataSet, ranges: Ranges) -> Model:
@@ -298,6 +325,7 @@ class LikelihoodStage(Stage):
         super().__init__(setup, options)
         self.likelihood = likelihood = self.start_likelihood()
         self.parameters = self.reads(likelihood)
+        setup.likelihoods[likelihood.name] = likelihood
         # The amplitude prior mends a mean, and would bias a peak. It is on the relation, so
         # surveys that share one take it once.
         names, relation = setup.names, self.model.relation or "cluster_bias"
@@ -342,6 +370,16 @@ class LikelihoodStage(Stage):
         """Return the statistic's own term of ln L."""
         return self.likelihood.compare(point, self.needed_clusters(block))
 
+    def _given_term(self, block: Block, term: Term, given: Any) -> Term:
+        """Return the term with the user's covariance, which ties it to earlier statistics."""
+        name = self.likelihood.name
+        block.put_double_array_1d("data_vector", f"{name}_model", term.theory)
+        block.put_double_array_1d("data_vector", f"{name}_residual", term.theory - term.data)
+        block.put_double_array_1d("data_vector", f"{name}_error", given.error[given.places[name]])
+        so_far = given.names[: given.names.index(name) + 1]
+        residuals = [block.get_double_array_1d("data_vector", f"{x}_residual") for x in so_far]
+        return given.term(name, term.data, residuals)
+
     def simulate(self, block: Block, data: DataSet, rng: Noise) -> DataSet:
         """Return `data` with the statistic as a finished block predicts it, plus any noise."""
         return self.likelihood.simulate(data, self.point(block), self.needed_clusters(block), rng)
@@ -349,7 +387,9 @@ class LikelihoodStage(Stage):
     def run(self, block: Block) -> None:
         """Write the likelihood of the statistic, and those of its calibrations."""
         likelihood, name, point = self.likelihood, self.likelihood.name, self.point(block)
-        self.put_term(block, name, term := self.compare(block, point))
+        term, given = self.compare(block, point), self.setup.covariance
+        is_given = given is not None and name in given.names
+        self.put_term(block, name, self._given_term(block, term, given) if is_given else term)
         if self.amplitude_prior:
             ln_prior = self.amplitude_prior(term.theory)
             block.put_double("likelihoods", f"{AMPLITUDE_PRIOR}_like", ln_prior)

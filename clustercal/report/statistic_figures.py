@@ -26,6 +26,9 @@ def fitted_vectors(result: Result, name: str) -> dict[str, FloatArray]:
     keys = [("data_vector", f"{name}_{entry}") for entry in _ENTRIES]
     data, theory, inverse = result.posterior.outputs(result.fit.point, *keys)
     error = np.sqrt(np.diag(np.linalg.inv(np.atleast_2d(inverse))))
+    if result.posterior.writes("data_vector", f"{name}_model"):  # The covariance is the user's.
+        theory = result.posterior.predict(result.fit.point, name)
+        error = result.posterior.at_start("data_vector", f"{name}_error")
     return {"data": data, "error": error, "model": theory, "residual": (data - theory) / error}
 
 

@@ -1,11 +1,12 @@
 """How a statistic is compared with its data: what all likelihoods share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.linalg import cholesky, solve_triangular
 from scipy.linalg.blas import dtrmm
 
@@ -21,8 +22,8 @@ from clustercal.statistics.base import imported, statistic_class
 
 # A bin's edge may pass a cut by this factor, since people type edges to two or three figures.
 EDGE_TOLERANCE = 1.01
-# The source of a simulation's noise; None gives none.
-Noise = np.random.Generator | None
+# A simulation's noise: its source, the noise in each row if that is drawn already, or None.
+Noise = np.random.Generator | FloatArray | None
 
 
 class Term(NamedTuple):
@@ -120,13 +121,20 @@ def build_likelihood(
 
 
 def with_noise(mean: FloatArray, covariance: FloatArray, rng: Noise) -> FloatArray:
-    """Return a draw from a Gaussian or, with no generator, its mean."""
-    if rng is None:
-        return mean
+    """Return a draw from a Gaussian, or else its mean plus any given noise."""
+    if not isinstance(rng, np.random.Generator):
+        return mean if rng is None else mean + rng
     # Rows may differ in size by many powers of ten, so the draw is of unit variances.
     error = np.sqrt(np.diag(covariance))
     correlation = covariance / np.outer(error, error)
     return mean + error * rng.multivariate_normal(0 * mean, correlation, method="eigh")
+
+
+def cut_for_each(values: ArrayLike, count: int, name: str, of: str) -> FloatArray:
+    """Return a cut, which the user gives once or for each of `count` bins, for each."""
+    if np.size(values) not in (1, count):
+        raise InputError(f"{name} takes one number, or one for each of the {count} {of}.")
+    return np.broadcast_to(np.asarray(values, dtype=float), count)
 
 
 def with_heavy_tails(residual: FloatArray, width: float) -> FloatArray:
@@ -187,6 +195,8 @@ class Likelihood:
         Which of the data's rows pass the cuts, if there are any.
     rows
         The fitted rows with their covariance, for reports on a statistic of pairs.
+    added_covariance
+        What the fit adds to the measurement's covariance, in the fitted rows.
     marginalised
         How many degrees of freedom the covariance itself marginalises over.
     takes_cosmologies
@@ -203,6 +213,7 @@ class Likelihood:
     gaussian: Gaussian
     keep: BoolArray | None = None
     rows: Any = None
+    added_covariance: FloatArray | float = 0.0
     marginalised: float | None = None
     takes_cosmologies = True
     amplitude_prior: Callable[[FloatArray], FloatArray] | None = None
@@ -236,6 +247,11 @@ class Likelihood:
     def fitted(self, values: FloatArray) -> FloatArray:
         """Turn all of the statistic's rows, on the last axis, into those that are fitted."""
         return values if self.keep is None else values.compress(self.keep, -1)
+
+    def show_covariance(self, covariance: FloatArray) -> None:
+        """Have reports show the fitted rows with a user's covariance."""
+        if self.rows is not None:
+            self.rows = replace(self.rows, covariance=covariance)
 
     def compare(self, point: Point, clusters: Clusters) -> Term:
         """Compare the prediction at a point with the data."""
@@ -310,6 +326,58 @@ class OwnLikelihood(Likelihood):
         inputs = {name: offered[name] for name in self.inputs}
         own = {name: point.get(each) for name, each in self.own.items()}
         return self.predict(self.gaussian.data.shape, **inputs, **own)
+
+
+class GivenCovariance:
+    """A user's covariance of several statistics, with all of their rows, end to end.
+
+    Notes
+    -----
+    Each statistic keeps its own term of ln L, by p(a, b) = p(a) p(b | a). With C = L L^T for the
+    fitted rows, the residuals r become unit normals z = L^-1 r. L is triangular, so a statistic's
+    part of z needs only its own residuals and those of earlier statistics.
+    """
+
+    def __init__(self, matrix: FloatArray, likelihoods: Sequence[Likelihood]) -> None:
+        self.matrix, self.names = matrix, [each.name for each in likelihoods]
+        self.ends = np.cumsum([np.size(each.keep) for each in likelihoods])[:-1]
+
+        def fitted(values: FloatArray) -> list[FloatArray]:
+            parts = zip(likelihoods, np.split(values, self.ends, axis=-1), strict=True)
+            return [each.fitted(part) for each, part in parts]
+
+        parts = fitted(np.hstack(fitted(matrix)).T)
+        edges = np.cumsum([0, *(each.shape[1] for each in parts)]).tolist()
+        self.places = dict(zip(self.names, map(slice, edges, edges[1:]), strict=True))
+        covariance = np.hstack(parts)
+        for each, own in zip(likelihoods, self.places.values(), strict=True):
+            covariance[own, own] += each.added_covariance
+            each.show_covariance(covariance[own, own])
+        if not is_positive_definite(covariance):
+            raise InputError(
+                "[clustercal] covariance_file is not symmetric and positive definite in the "
+                f"fitted rows. Mend it: its rows are those of {', then '.join(self.names)}."
+            )
+        self.error, self.root = np.sqrt(np.diag(covariance)), cholesky(covariance, lower=True)
+        self.whitening = solve_triangular(self.root, np.eye(len(covariance)), lower=True)
+
+    def term(self, name: str, data: FloatArray, residuals: Sequence[FloatArray]) -> Term:
+        """Return a statistic's term, given model less data for it and for all before it.
+
+        Its theory is the mean of its rows, given the data of those others.
+        """
+        own, places = self.places[name], self.places.values()
+        normal = sum(
+            x @ self.whitening[own, at].T for x, at in zip(residuals, places, strict=False)
+        )
+        chi2, whitening = np.vecdot(normal, normal), self.whitening[own, own]
+        theory = data + normal @ self.root[own, own].T
+        return Term(-chi2 / 2, chi2, theory, data, lambda: whitening.T @ whitening)
+
+    def noise(self, rng: np.random.Generator) -> dict[str, FloatArray]:
+        """Draw the noise in all rows of each statistic."""
+        drawn = with_noise(np.zeros(len(self.matrix)), self.matrix, rng)
+        return dict(zip(self.names, np.split(drawn, self.ends), strict=True))
 
 
 def likelihood_class(name: str) -> type[Likelihood]:

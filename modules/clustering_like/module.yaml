@@ -25,21 +25,25 @@ params:
     type: bool
     default: true
   r_min:
-    meaning: Smallest transverse separation, in comoving Mpc/h
-    type: real
-    default: 6.0
+    meaning: 'Smallest transverse separation, in comoving Mpc/h: one, or one for each sample. A pair of
+      samples takes the stricter cut, so inf leaves a sample out'
+    type: real 1d
+    default:
+    - 6.0
   galaxy_r_min:
     meaning: The same for rows with galaxies, if larger
     type: real
     default: 6.0
   r_max:
-    meaning: Largest transverse separation
-    type: real
-    default: .inf
+    meaning: Largest transverse separation, likewise
+    type: real 1d
+    default:
+    - .inf
   pi_max:
-    meaning: Largest separation along the line of sight
-    type: real
-    default: .inf
+    meaning: Largest along the line of sight, likewise
+    type: real 1d
+    default:
+    - .inf
   mask_error:
     meaning: Prior width of the correlation that a wrong mask adds; 0 trusts the mask
     type: real

@@ -19,6 +19,10 @@ params:
     meaning: Bins that start below this are left out; unset, 20 for a count of galaxies
     type: str
     default: null
+  cut_samples:
+    meaning: Samples to leave out, such as z1_r1 z3_r4
+    type: real 1d
+    default: []
   correction:
     meaning: 'Factor that corrects the counts, as for miscentring: one, or one for each sample'
     type: real 1d

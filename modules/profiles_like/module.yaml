@@ -16,13 +16,16 @@ explanation: Compares DeltaSigma with the data vector's stacks, allowing for mis
   reduced shear, selection and the cosmology that the measurement assumed.
 params:
   r_min:
-    meaning: Bins that start below this are left out; physical Mpc
-    type: real
-    default: 0.2
+    meaning: 'Bins that start below this are left out, in physical Mpc: one, or one for each stack. inf
+      leaves a stack out'
+    type: real 1d
+    default:
+    - 0.2
   r_max:
-    meaning: Bins that end beyond this are left out; physical Mpc
-    type: real
-    default: 30.0
+    meaning: Bins that end beyond this are left out, likewise
+    type: real 1d
+    default:
+    - 30.0
   richness_min:
     meaning: Stacks that start below this are left out; unset, 20 for a count of galaxies
     type: str

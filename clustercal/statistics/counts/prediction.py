@@ -125,6 +125,7 @@ class CountsOptions:
     richness_min: float | None = option(
         None, "Bins that start below this are left out; unset, 20 for a count of galaxies"
     )
+    cut_samples: tuple[str, ...] = option((), "Samples to leave out, such as z1_r1 z3_r4")
     correction: tuple[float, ...] = option(
         (1.0,), "Factor that corrects the counts, as for miscentring: one, or one for each sample"
     )
@@ -145,10 +146,14 @@ class CountsProbe(Statistic):
         super().__init__(context, options)
         samples, survey, proxy = self.data.samples, self.data.survey, self.data.proxy
         lowest = proxy.lowest(self.options.richness_min)
-        self.kept = np.flatnonzero([proxy.describes(x.richness_range[0], lowest) for x in samples])
+        names, cut = [each.name for each in samples], self.options.cut_samples
+        for name in sorted(set(cut) - set(names)):
+            raise InputError(f"cut_samples has {name}, which is none of {', '.join(names)}.")
+        rich = [proxy.describes(each.richness_range[0], lowest) for each in samples]
+        self.kept = np.flatnonzero(rich & ~np.isin(names, cut))
         if not len(self.kept):
             raise InputError(
-                f"Every richness bin starts below richness_min = "
+                f"Every richness bin {'is cut or ' * bool(cut)}starts below richness_min = "
                 f"{lowest:g}, so no counts are left. Lower richness_min."
             )
         kept = [samples[index] for index in self.kept]
@@ -226,6 +231,7 @@ class CountsLikelihood(Likelihood):
     def __init__(self, statistic: CountsProbe, options: CountsOptions) -> None:
         super().__init__(statistic, options)
         self.needs = {"density": len(self.data.samples), **self.needs}
+        self.keep = np.isin(range(len(self.data.samples)), statistic.kept)
 
     def compare(self, point: Point, clusters: Clusters) -> Term:
         """Compare the expected counts with the observed ones."""
@@ -241,7 +247,9 @@ class CountsLikelihood(Likelihood):
     def simulate(self, data: DataSet, point: Point, clusters: Clusters, rng: Noise) -> DataSet:
         """Return `data` with the mean counts or Poisson draws about means that scatter."""
         counts, kept = self.statistic.predict(point, clusters), self.statistic.kept.tolist()
-        if rng is not None:
+        if isinstance(rng, np.ndarray):
+            counts = np.maximum(counts + self.fitted(rng), 0)
+        elif rng is not None:
             relative = self.statistic.relative_covariance(point, clusters)
             counts = rng.poisson(counts * np.maximum(with_noise(0 * counts + 1, relative, rng), 0))
         found = dict(zip(kept, counts.tolist(), strict=True))

@@ -11,7 +11,14 @@ from clustercal.errors import InputError
 from clustercal.parts import option
 from clustercal.statistics.lensing.masses import LensingMassProbe
 from clustercal.statistics.lensing.profiles import ProfileOptions, ProfileProbe
-from clustercal.statistics.likelihood import Likelihood, Noise, build_likelihood, with_noise
+from clustercal.statistics.likelihood import (
+    EDGE_TOLERANCE,
+    Likelihood,
+    Noise,
+    build_likelihood,
+    cut_for_each,
+    with_noise,
+)
 
 log = logging.getLogger("clustercal")
 
@@ -55,6 +62,7 @@ class LensingMassLikelihood(Likelihood):
                 "lensing_file to a table for your own catalogue, and [lensing_like] catalogue to "
                 "a word of its name or to nothing."
             )
+        self.keep = np.ones(len(table.log10_mass), bool)
         self.needs = {"lensing_mass": len(table.log10_mass)}
         self.gaussian = build_likelihood(table.log10_mass, table.covariance)
 
@@ -65,26 +73,59 @@ class LensingMassLikelihood(Likelihood):
         return replace(data, lensing_masses=masses)
 
 
+@dataclass(frozen=True)
+class ProfileCuts(ProfileOptions):
+    """The section [profiles_like], whose radii may differ between stacks."""
+
+    r_min: tuple[float, ...] = option(  # type: ignore[assignment]
+        (ProfileOptions.r_min,),
+        "Bins that start below this are left out, in physical Mpc: one, or one for each stack. "
+        "inf leaves a stack out",
+    )
+    r_max: tuple[float, ...] = option(  # type: ignore[assignment]
+        (ProfileOptions.r_max,), "Bins that end beyond this are left out, likewise"
+    )
+
+
 class ProfileLikelihood(Likelihood):
     """A Gaussian in DeltaSigma, within the cuts."""
 
     name = "profiles"
-    Options = ProfileOptions
+    Options = ProfileCuts
 
-    def __init__(self, statistic: ProfileProbe, options: ProfileOptions) -> None:
+    def __init__(self, statistic: ProfileProbe, options: ProfileCuts) -> None:
         super().__init__(statistic, options)
-        if options.r_min < ProfileOptions.r_min or options.r_max > ProfileOptions.r_max:
+        least, most = ProfileOptions.r_min, ProfileOptions.r_max
+        if np.min(options.r_min) < least or np.max(options.r_max) > most:
             log.warning(
                 "Caution: [profiles_like] asks for radii beyond %g to %g physical Mpc, where the "
                 "model is not validated.",
-                ProfileOptions.r_min,
-                ProfileOptions.r_max,
+                least,
+                most,
             )
+        rows, name = statistic.rows, "[profiles_like] r_min, like r_max,"
+        to_data_units = (1 + statistic.z.mean(axis=1)) ** rows.comoving
+        low, high = (
+            (cut_for_each(each, len(rows.stacks), name, "stacks") * to_data_units)[rows.stack]
+            for each in (options.r_min, options.r_max)
+        )
+        statistic.kept *= (EDGE_TOLERANCE * rows.r_min >= low) & (
+            rows.r_max <= EDGE_TOLERANCE * high
+        )
+        if not statistic.kept.any():
+            raise InputError(f"{name} leaves no lensing bin in any stack. Widen the cuts.")
         self.needs = {"stacks": len(statistic.rows.stacks)}
         self.keep = keep = statistic.kept.astype(bool)
+        self.added_covariance = (statistic.covariance - statistic.rows.covariance)[keep][:, keep]
         self.gaussian = build_likelihood(
             statistic.rows.delta_sigma[keep], statistic.covariance[np.ix_(keep, keep)]
         )
+
+    @classmethod
+    def physics(cls, options: ProfileCuts) -> ProfileOptions:
+        """Return the model's options, with the widest of the stacks' cuts."""
+        own = super().physics(options)
+        return replace(own, r_min=np.min(options.r_min), r_max=np.max(options.r_max))
 
     def with_rows(self, data: DataSet, mean: FloatArray, rng: Noise) -> DataSet:
         """Return `data` with these profiles."""

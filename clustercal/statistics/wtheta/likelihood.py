@@ -23,6 +23,7 @@ from clustercal.statistics.likelihood import (
     Likelihood,
     Noise,
     build_likelihood,
+    cut_for_each,
     with_noise,
 )
 from clustercal.statistics.projection import Physics
@@ -124,15 +125,10 @@ def _within_cuts(
 ) -> tuple[BoolArray, BoolArray]:
     """Return the rows within the user's cuts, and those whose smallest angle the user has set."""
     slices = np.array([sample.slice_index for sample in data.tracers])
-    n_slices = slices.max() + 1
-    if not {len(options.theta_min), len(options.theta_max)} <= {0, 1, n_slices}:
-        raise InputError(
-            f"[{section}] theta_min and theta_max take one number, or one for each of the "
-            f"{n_slices} slices."
-        )
+    name = f"[{section}] theta_min, like theta_max,"
     low, high = (
-        np.resize(each, n_slices)[slices[rows.first]]
-        for each in (options.theta_min or (0.0,), options.theta_max)
+        cut_for_each(each, slices.max() + 1, name, "slices")[slices[rows.first]]
+        for each in (options.theta_min or 0.0, options.theta_max)
     )
     keep = within_angles(rows, low * ARCMIN, high * ARCMIN)
     asked = np.full(len(keep), bool(options.theta_min))
@@ -217,6 +213,10 @@ class AngularLikelihood(Likelihood):
     def usable_rows(self, rows: Correlations, wanted: BoolArray, asked: BoolArray) -> BoolArray:
         """Return those of the `wanted` rows for which the model and the covariance hold."""
         return served_rows(self.data.samples, rows, wanted, asked)
+
+    def show_covariance(self, covariance: FloatArray) -> None:
+        """Have reports show the fitted rows with a user's covariance, which is taken as exact."""
+        self.rows = replace(self.rows, covariance=covariance, covariance_method="given", patches=0)
 
     def with_rows(self, data: DataSet, mean: FloatArray, rng: Noise) -> DataSet:
         """Return `data` with this w(theta). The clusters' own rows come before any of galaxies."""

@@ -31,6 +31,7 @@ from clustercal.statistics.likelihood import (
     Likelihood,
     Noise,
     build_likelihood,
+    cut_for_each,
     with_noise,
 )
 from clustercal.statistics.xi_rp_pi import FittedSeparations, LineOfSight, merge_sparse_rows
@@ -90,10 +91,14 @@ def amplitude_prior_of_rows(
 class LineOfSightOptions(LineOfSightPhysics):
     """The model and the cuts of a fit of xi(R, pi)."""
 
-    r_min: float = option(VALIDATED_R, "Smallest transverse separation, in comoving Mpc/h")
+    r_min: tuple[float, ...] = option(
+        (VALIDATED_R,),
+        "Smallest transverse separation, in comoving Mpc/h: one, or one for each sample. A pair "
+        "of samples takes the stricter cut, so inf leaves a sample out",
+    )
     galaxy_r_min: float = option(VALIDATED_GALAXY_R, "The same for rows with galaxies, if larger")
-    r_max: float = option(np.inf, "Largest transverse separation")
-    pi_max: float = option(np.inf, "Largest separation along the line of sight")
+    r_max: tuple[float, ...] = option((np.inf,), "Largest transverse separation, likewise")
+    pi_max: tuple[float, ...] = option((np.inf,), "Largest along the line of sight, likewise")
     mask_error: float = option(
         MASK_ERROR, "Prior width of the correlation that a wrong mask adds; 0 trusts the mask"
     )
@@ -130,15 +135,25 @@ def kept_rows(measured: LineOfSight, cuts: LineOfSightOptions) -> BoolArray:
     def starts_beyond(radius: float | FloatArray) -> BoolArray:
         return EDGE_TOLERANCE * r_min >= radius
 
-    keep = starts_beyond(cuts.r_min) & starts_beyond(np.where(has_galaxies, cuts.galaxy_r_min, 0.0))
-    keep &= (r_max <= EDGE_TOLERANCE * cuts.r_max) & (pi_max <= EDGE_TOLERANCE * cuts.pi_max)
+    def of_both_samples(name: str, for_galaxies: float) -> FloatArray:
+        count, given = len(measured.redshifts.spec_fraction), getattr(cuts, name)
+        cut = cut_for_each(given, count, f"[clustering_like] {name}", "samples")
+        # Galaxies are numbered after the samples, and take the loosest of their cuts.
+        return np.append(cut, for_galaxies)[np.minimum([rows.first, rows.second], count)]
+
+    least = of_both_samples("r_min", np.min(cuts.r_min)).max(axis=0)
+    most = of_both_samples("r_max", np.max(cuts.r_max)).min(axis=0)
+    deepest = of_both_samples("pi_max", np.max(cuts.pi_max)).min(axis=0)
+    keep = starts_beyond(least) & starts_beyond(np.where(has_galaxies, cuts.galaxy_r_min, 0.0))
+    keep &= (r_max <= EDGE_TOLERANCE * most) & (pi_max <= EDGE_TOLERANCE * deepest)
     if not keep.any():
         raise InputError(
             "The cuts in [clustering_like] leave no data. A bin is kept only if it lies wholly "
             f"within them, and R spans {r_min.min():g} to {r_max.max():g} Mpc/h."
         )
-    if (close := ~starts_beyond(cuts.r_min)).any():
-        log.warning("Left out: %d rows within R = %g Mpc/h (r_min).", close.sum(), cuts.r_min)
+    if (close := ~starts_beyond(least)).any():
+        radii = " or ".join(f"{each:g}" for each in np.unique(least))
+        log.warning("Left out: %d rows within R = %s Mpc/h (r_min).", close.sum(), radii)
     validated = np.where(has_galaxies, VALIDATED_GALAXY_R, VALIDATED_R)
     if (inner := keep & ~starts_beyond(validated)).any():
         log.warning(
@@ -171,7 +186,8 @@ class LineOfSightLikelihood(Likelihood):
         merge = merge_sparse_rows(self.data, self.keep)
         unmerged_modes = mask_modes(self.data.tracers, measured, options.mask_error)
         modes = merge(unmerged_modes.T)
-        covariance = merge.covariance(measured) + modes.T @ modes
+        self.added_covariance = modes.T @ modes
+        covariance = merge.covariance(measured) + self.added_covariance
         self.rows = FittedSeparations(merge, unmerged_modes, covariance)
         self.gaussian = build_likelihood(merge(measured.rows.xi), covariance)
         self.marginalised = float(np.sum((modes @ self.gaussian.whitening) ** 2))
