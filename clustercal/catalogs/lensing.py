@@ -1,18 +1,22 @@
 """Read stacked lensing profiles: DES Y1's folder, a plain table, or SACC as DESC writes it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise, product
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
+import scipy  # loads scipy.spatial, which is slow to import, on first use
 from scipy.linalg import block_diag
 
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.columns import plain, row_list, sentinels
 from clustercal.catalogs.numbers import NumberTable, read_matrix
+from clustercal.catalogs.sources import ShearFiles
 from clustercal.catalogs.tables import file_format, reading
+from clustercal.counting.points import Points, random_keys, unit_vectors
 from clustercal.counting.samples import bin_index, unrounded_edges
 from clustercal.data import make_nodes
 from clustercal.data.sacc_file import OUR_METADATA, is_sacc, open_sacc
@@ -22,6 +26,7 @@ from clustercal.statistics.lensing import (
     DELTA_SIGMA,
     LEAST_RADIUS,
     BoostFactors,
+    Noise,
     Profiles,
     Stack,
     check_profiles,
@@ -42,6 +47,10 @@ _CORRECTIONS = (
 )
 # TXPipe's steps in ln R between mean radii differ by a few percent, from the sources' noise.
 _EVEN_STEPS = 0.2
+# The density of clusters is measured between these angles, in radians, where they hardly cluster.
+_NEIGHBOURHOOD = np.radians([1.0, 2.0])
+_MOST_NEIGHBOURS = 20_000
+MAX_ANNULI = 50
 
 # McClintock et al. (2019). Their richness bins count from 0, and l3 is the first above 20.
 _DES_Z = (0.2, 0.35, 0.5, 0.65)
@@ -53,10 +62,10 @@ _DES_PREFIX = "full-unblind-v2-mcal-zmix_y1"
 
 @dataclass(frozen=True)
 class LensingFiles:
-    """The section [lensing]: stacked profiles of the same clusters.
+    """The section [lensing]: the annuli in which to stack [shear], or profiles that are stacked.
 
-    A config with only [clusters], [lensing] and [output] needs no randoms, and its stacks become
-    the samples.
+    For stacked profiles, a config with only [clusters], [lensing] and [output] needs no randoms,
+    and its stacks become the samples.
     """
 
     folder: Path | None = None
@@ -64,14 +73,15 @@ class LensingFiles:
     file: Path | None = None
     """A table, or a SACC file as TXPipe or Firecrown writes it."""
     covariance: Path | None = None
-    """With a table: a text or .npy matrix in its units, in place of the column `error`."""
+    """With a table: a text or .npy matrix in its units, in place of the column `error`. Without
+    one, the correlations between rows are analytic."""
     omega_m: float | None = None
-    """With a file: the matter density that its distances assume."""
+    """The matter density that the distances assume. With [shear] it may be unset, for 0.3."""
     h0: float | None = None
-    """The same for h."""
+    """The same for h, with 0.7."""
     source_z: tuple[float, ...] = ()
     """With a file: the redshift of a plane of sources with the stacks' mean 1 / Sigma_crit. One, or
-    one for each slice."""
+    one for each slice. With [shear]: one redshift for all sources, if they have no other."""
     sacc_radii: Literal["physical_mpc"] | None = None
     """With SACC, which does not save their unit: `physical_mpc`, the only one taken."""
     sacc_annuli: Literal["center", "edges"] = "center"
@@ -80,11 +90,12 @@ class LensingFiles:
     ignore: tuple[str, ...] = ()
     """With a table: columns that look like corrections but are not to be used, such as a boost
     factor that has been applied already."""
+    r_edges: tuple[float, ...] = ()
+    """With [shear]: the edges of the annuli in physical Mpc. Unset, DES's 11 from 0.2 to 30."""
 
     def __post_init__(self) -> None:
-        assumed = (self.omega_m, self.h0, self.source_z or None)
-        if not self.file and any(each is not None for each in (self.covariance, *assumed)):
-            raise InputError("[lensing] covariance, omega_m, h0 and source_z go only with a file.")
+        if self.covariance and not self.file:
+            raise InputError("[lensing] covariance goes only with a file.")
         if self.file and self.folder:
             raise InputError("[lensing] has both a folder and a file. Keep one.")
         if self.file and not (
@@ -94,6 +105,50 @@ class LensingFiles:
                 "[lensing] file needs the omega_m and h0 (such as 0.3 and 0.7) that its distances "
                 "assume, and source_z, the effective redshift of its sources. Set all three."
             )
+
+    def check_for(self, shear: ShearFiles | None = None) -> None:
+        """Refuse keys that would do nothing, or that do not suit the section [shear]."""
+        if not (shear and shear.file):
+            if shear not in (None, ShearFiles()):
+                raise InputError("[shear] file is missing. Set it.")
+            if self.r_edges:
+                raise InputError("[lensing] r_edges goes only with [shear] file, and with [bins].")
+            if not self.file and (self.source_z or (self.omega_m, self.h0) != (None, None)):
+                raise InputError("[lensing] omega_m, h0 and source_z go only with a file.")
+            return
+        edges, (omega_m, h0) = self.annuli, self.assumed
+        rules = {
+            "[lensing] has stacked profiles, and [shear] would measure others. Keep one.": not (
+                self.file or self.folder
+            ),
+            f"[lensing] r_edges must be 2 to {MAX_ANNULI + 1} rising edges, from {LEAST_RADIUS} to "
+            "200 physical Mpc, each at most 3 times the one before.": (
+                1 < len(edges) <= MAX_ANNULI + 1
+                and all(LEAST_RADIUS <= a < b <= min(3 * a, 200) for a, b in pairwise(edges))
+            ),
+            "[lensing] omega_m must be from 0.05 to 1, and h0 from 0.2 to 1.5.": (
+                0.05 <= omega_m <= 1 and 0.2 <= h0 <= 1.5
+            ),
+            "With [shear], [lensing] source_z is one redshift of at most 10, in place of [shear] z "
+            "or nz.": not self.source_z
+            or (
+                len(self.source_z) == 1 and 0 < self.source_z[0] <= 10 and not (shear.z or shear.nz)
+            ),
+        }
+        for message, holds in rules.items():
+            if not holds:
+                raise InputError(message)
+
+    @property
+    def annuli(self) -> FloatArray:
+        """The edges in which to stack shears."""
+        return np.array(self.r_edges, float) if self.r_edges else _DES_RADII[4:]
+
+    @property
+    def assumed(self) -> tuple[float, float]:
+        """The Omega_m and h of the distances."""
+        omega_m, h0 = _DES_COSMOLOGY
+        return omega_m if self.omega_m is None else self.omega_m, h0 if self.h0 is None else self.h0
 
 
 class _Rows(NamedTuple):
@@ -121,6 +176,8 @@ def read_profiles(source: LensingFiles, clusters: Catalogue) -> Profiles | None:
             sacc = file_format(source.file) in ("fits", "hdf5") and is_sacc(source.file)
         rows = _sacc_rows(source.file, source) if sacc else _table_rows(source.file, source)
         profiles = _stacked(rows, source, clusters)
+        if not (sacc or source.covariance):
+            profiles = replace(profiles, noise=_noise_of_table(profiles, clusters))
     else:
         return None
     check_profiles(profiles, str(source.folder or source.file))
@@ -136,6 +193,30 @@ def in_bin(clusters: Catalogue, z: tuple[float, float], richness: tuple[float, f
             f"and richness {richness[0]:g} to {richness[1]:g}. Give the catalogue that was stacked."
         )
     return clusters.select(inside)
+
+
+def effective_number(points: Catalogue) -> float:
+    """Return the number of equal weights that would have the same shot noise."""
+    weight = points["weight"].astype(float)
+    return float(weight.sum() ** 2 / (weight @ weight))
+
+
+def sky_area(catalogues: Sequence[Catalogue]) -> float:
+    """Return the steradians over which clusters are spread, from their number of neighbours.
+
+    A survey's edges raise it, just as they lessen the overlap of the clusters' annuli.
+    """
+    ra, dec = (np.concatenate([each[name] for each in catalogues]) for name in ("ra", "dec"))
+    points = Points(ra, dec, np.ones(len(ra)))
+    some = np.argsort(random_keys(points, 0), kind="stable")[:_MOST_NEIGHBOURS]
+    tree = scipy.spatial.KDTree(unit_vectors(points).T[some])
+    # In a field too small for those angles, any neighbour will do.
+    for inner, outer in (_NEIGHBOURHOOD, (0, _NEIGHBOURHOOD[0] / 4)):
+        pairs = np.diff(tree.count_neighbors(tree, [inner, outer]))[0]
+        if pairs > len(some):
+            break
+    area = np.pi * (outer**2 - inner**2) * len(some) * (len(some) - 1) / max(pairs, 1)
+    return float(min(area or np.inf, 4 * np.pi))
 
 
 def _stack(
@@ -243,10 +324,20 @@ def _stacked(rows: _Rows, source: LensingFiles, clusters: Catalogue) -> Profiles
         boost = _boost_factors(radius[number == index], rows.boost[number == index], source.file)
         ranges = (z_min, z_max), (poorest, richest)
         stacks.append(_stack(clusters, *ranges, source_z[index], 1.0, boost))
-    assert source.omega_m is not None
-    assert source.h0 is not None
-    assumed = source.omega_m, source.h0, rows.comoving
+    assumed = *source.assumed, rows.comoving
     return Profiles(number, *rows[1:5], *assumed, tuple(stacks), tuple(rows.notes))
+
+
+def _noise_of_table(rows: Profiles, clusters: Catalogue) -> Noise:
+    """Return the most shape noise that a table's errors allow, whatever else they include.
+
+    Its variance goes inversely as the area of an annulus.
+    """
+    area, level = rows.r_max**2 - rows.r_min**2, np.full(len(rows.stacks), np.inf)
+    np.minimum.at(level, rows.stack, rows.error**2 * area)
+    stacked = [in_bin(clusters, each.z_range, each.richness_range) for each in rows.stacks]
+    numbers = np.array([effective_number(each) for each in stacked])
+    return Noise(level[rows.stack] / area, numbers, sky_area(stacked))
 
 
 def _stated_unit(table: NumberTable, name: str, no_h: str, with_h: str) -> tuple[str, bool, bool]:

@@ -122,11 +122,21 @@ class Blinder:
         model_error: float = MODEL_ERROR,
     ) -> tuple[FloatArray, FloatArray]:
         """Return the model at a rough fit to `measured`, and at that fit once it is shifted."""
-        predict, priors = reference
-        usual = predict({each.key: centre for each, (centre, _) in priors.items()})
-        error = np.hypot(error, model_error * usual)
-        best = _best_fit(lambda values: (predict(values) - measured) / error, priors)
-        return predict(best), predict(self.shift.applied(best))
+        best = rough_fit(reference, measured, error, model_error)
+        return reference.predict(best), reference.predict(self.shift.applied(best))
+
+
+def rough_fit(
+    reference: "Reference",
+    measured: FloatArray,
+    error: FloatArray,
+    model_error: float = MODEL_ERROR,
+) -> Values:
+    """Return the reference's best parameters, with independent rows that it may miss a little."""
+    predict, priors = reference
+    usual = predict({each.key: centre for each, (centre, _) in priors.items()})
+    error = np.hypot(error, model_error * usual)
+    return _best_fit(lambda values: (predict(values) - measured) / error, priors)
 
 
 def phrase_tag(phrase: str) -> str:

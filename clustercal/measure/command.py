@@ -21,7 +21,12 @@ from clustercal.measure.core import caution, measure_statistics
 from clustercal.measure.inputs import Inputs, read_inputs
 from clustercal.measure.settings import Settings, read_settings
 from clustercal.statistics.base import all_statistics
-from clustercal.statistics.lensing.measurement import StackSettings, gather_stacks, stack_settings
+from clustercal.statistics.lensing.measurement import (
+    StackSettings,
+    add_covariance,
+    gather_stacks,
+    stack_settings,
+)
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
@@ -95,7 +100,7 @@ def _settings(config_path: str | Path, overrides: Sequence[str]) -> Settings | S
 def _measure(settings: Settings | StackSettings, comm: Any = None) -> DataSet:
     if isinstance(settings, StackSettings):
         stacks, phrase = gather_stacks(settings), settings.blinding.phrase
-        return blind(stacks, phrase) if phrase else stacks
+        return add_covariance(blind(stacks, phrase) if phrase else stacks)
     return measure_catalogue(read_inputs(settings), settings, comm=comm)
 
 

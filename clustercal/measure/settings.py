@@ -11,6 +11,7 @@ from clustercal.catalogs.healpix import MapLayout
 from clustercal.catalogs.lensing import LensingFiles
 from clustercal.catalogs.loading import CatalogueFile, ClusterFile, GalaxyFile
 from clustercal.catalogs.members import MemberFile, SzFile
+from clustercal.catalogs.sources import ShearFiles
 from clustercal.config import WITHHELD, Config
 from clustercal.counting.estimator import ENGINES
 from clustercal.counting.jackknife import METHODS
@@ -212,6 +213,7 @@ class Settings:
     cells: CellGrid = field(default_factory=CellGrid)
     galaxies: GalaxyFile = field(default_factory=GalaxyFile)
     members: MemberFile = field(default_factory=MemberFile)
+    shear: ShearFiles = field(default_factory=ShearFiles)
     lensing: LensingFiles = field(default_factory=LensingFiles)
     sz: SzFile = field(default_factory=SzFile)
     own: Own = field(default_factory=Own)
@@ -246,6 +248,7 @@ class Settings:
         paths += [self.members.file, self.sz.file, *(c.map for c in self.conditions.values())]
         paths += [self.region.area_file, self.region.completeness_file]
         paths += [self.lensing.file, self.lensing.covariance, *self.galaxies.files]
+        paths += [*self.shear.files, self.shear.nz]
         return [path for path in paths if path is not None]
 
 
@@ -262,6 +265,7 @@ SECTIONS: dict[str, type] = {
     "cells": CellGrid,
     "galaxies": GalaxyFile,
     "members": MemberFile,
+    "shear": ShearFiles,
     "lensing": LensingFiles,
     "sz": SzFile,
     "own": Own,
@@ -284,6 +288,7 @@ def read_settings(config: Config) -> Settings:
 def _check_values(settings: Settings) -> None:
     randoms, region, jackknife = settings.randoms, settings.region, settings.jackknife
     region.check("region")
+    settings.lensing.check_for(settings.shear)
     for name, subregion in settings.subregions.items():
         subregion.check(f"subregion_{name}")
     for key, value, known in (

@@ -10,6 +10,7 @@ from clustercal.arrays import FloatArray
 from clustercal.data import Abundance, Correlations, DataSet, whole_slices
 from clustercal.inference.fitting import Fit, derivatives
 from clustercal.inference.posterior import Posterior
+from clustercal.statistics.lensing import ShearChecks
 from clustercal.statistics.likelihood import build_likelihood
 from clustercal.statistics.wtheta.likelihood import distant_correlation
 from clustercal.statistics.wtheta.prediction import validated_rows
@@ -111,6 +112,22 @@ def abundance_test(a: Abundance, b: Abundance) -> NullTest:
     return NullTest(name, float(chi2), int(used.sum()), decisive=False)
 
 
+def _shear_tests(checks: ShearChecks) -> list[NullTest]:
+    """Test the cross component. The signal about randoms is subtracted, so it only informs."""
+    cross, randoms = (
+        float(np.sum((value / error) ** 2))
+        for value, error in (
+            (checks.cross, checks.cross_error),
+            (checks.about_randoms, checks.about_randoms_error),
+        )
+    )
+    rows, cure = len(checks.cross), "Check the shapes for a rotation, or for the PSF's residuals."
+    return [
+        NullTest("The lensing stacks' cross component", cross, rows, cure=cure, of_mask=False),
+        NullTest("ΔΣ about random points, which is subtracted", randoms, rows, decisive=False),
+    ]
+
+
 def null_tests(data: DataSet, between: BetweenSlices | None) -> list[NullTest]:
     """Return every test that the data vector allows."""
     survey, tests = data.survey, _slice_tests(data, between) if between else []
@@ -127,6 +144,8 @@ def null_tests(data: DataSet, between: BetweenSlices | None) -> list[NullTest]:
     ]
     pairs = combinations(survey.abundances, 2)
     tests += [abundance_test(a, b) for a, b in pairs if a.slice_index == b.slice_index]
+    if checks := data.profiles and data.profiles.checks:
+        tests += _shear_tests(checks)
     return [test for test in tests if test.dof > 0]
 
 

@@ -79,12 +79,53 @@ class Stack:
 
 
 @dataclass(frozen=True, eq=False)
+class ShearChecks:
+    """Two signals that should be zero in each row of the profiles, with their errors.
+
+    `cross` is DeltaSigma from shapes turned by 45 degrees, which lensing does not give.
+    `about_randoms` is DeltaSigma about random points, which has been subtracted.
+    """
+
+    cross: FloatArray
+    cross_error: FloatArray
+    about_randoms: FloatArray
+    about_randoms_error: FloatArray
+
+
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """What the analytic covariance needs to know of a survey.
+
+    Attributes
+    ----------
+    shape_variance
+        Each row's variance from the sources' own shapes, were no source shared by two clusters.
+    clusters, randoms
+        The effective numbers in each stack. With no randoms, their noise is left out.
+    area
+        The steradians over which the clusters lie.
+    calibration
+        The fraction by which one standard deviation of each source bin's shear bias or redshift
+        shift changes each stack, indexed [stack, parameter].
+    """
+
+    shape_variance: FloatArray
+    clusters: FloatArray
+    area: float
+    randoms: FloatArray | None = None
+    calibration: FloatArray | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Profiles:
     """Rows of DeltaSigma in Msun / pc^2, each for one of `stacks` and one annulus in Mpc.
 
     Both are without h, and physical unless `comoving`. They assume a flat cosmology of matter and
     a cosmological constant, with `omega_m` and `h0`. Boost factors have not been applied.
     `notes` say how the user's file was read.
+
+    Profiles that we measured have `checks`, and a `jackknife` covariance to compare with. Those
+    that have `noise` are still waiting for their analytic covariance.
     """
 
     stack: IntArray
@@ -97,6 +138,9 @@ class Profiles:
     comoving: bool
     stacks: tuple[Stack, ...] = ()
     notes: tuple[str, ...] = ()
+    checks: ShearChecks | None = None
+    jackknife: FloatArray | None = None
+    noise: Noise | None = None
 
     @property
     def error(self) -> FloatArray:
@@ -118,6 +162,9 @@ class Profiles:
             delta_sigma=self.delta_sigma[keep],
             covariance=self.covariance[np.ix_(keep, keep)],
             stacks=tuple(self.stacks[each] for each in stacks),
+            checks=self.checks and ShearChecks(*(x[keep] for x in vars(self.checks).values())),
+            jackknife=None if self.jackknife is None else self.jackknife[np.ix_(keep, keep)],
+            noise=None,
         )
 
 
@@ -209,14 +256,14 @@ def _masses_from_sacc(data: "DataSet", edit: Edit) -> "DataSet":
 STORAGE = {
     "profiles": Storage(
         "lensing profiles",
-        "Measure again with a [lensing] folder or file",
+        "Measure again with a [shear] file, or a [lensing] folder or file",
         _profiles_to_sacc,
         _profiles_from_sacc,
         check=_check,
         when_blind={
             Profiles: (
-                "stack r_min r_max covariance omega_m h0 comoving stacks notes",
-                "delta_sigma",
+                "stack r_min r_max covariance omega_m h0 comoving stacks notes checks noise",
+                "delta_sigma jackknife",
             ),
             Stack: ("z_range richness_range nodes source_z calibration boost", ""),
         },

@@ -62,6 +62,7 @@ class ProfileStatistic(ProfileProbe):
 
     likelihood = "lensing.likelihood:ProfileLikelihood"
     measure = deferred("lensing.measurement:measure")
+    add_covariance = deferred("lensing.measurement:add_covariance")
     blind = deferred("lensing.measurement:blind")
     summary = deferred("lensing.measurement:summary")
     figures = deferred("lensing.figures:profiles_plot")

@@ -1,28 +1,44 @@
-"""Take lensing profiles into a data set, alone or beside other statistics, and blind them."""
+"""Measure lensing profiles, or take those of another code; give them a covariance; blind them."""
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
+from clustercal.arrays import FloatArray
 from clustercal.catalogs.lensing import LensingFiles, in_bin, read_profiles
 from clustercal.catalogs.loading import ClusterFile, read_clusters
 from clustercal.config import Config
+from clustercal.cosmology.camb import stored_universe
+from clustercal.cosmology.universe import Cosmology, Universe
+from clustercal.counting.workers import available_workers
 from clustercal.data import DataSet, Sample, Survey, make_window
+from clustercal.data.dataset import with_notes
 from clustercal.errors import InputError
 from clustercal.measure.blinding import (
     RELATION_PRIORS,
     Blinder,
     Reference,
+    rough_fit,
 )
 from clustercal.measure.core import Catalogues
 from clustercal.measure.inputs import Inputs
+from clustercal.measure.pairing import Paired
 from clustercal.measure.selection import describe_proxy
-from clustercal.measure.settings import Blinding, Output
+from clustercal.measure.settings import Blinding, Output, Settings
 from clustercal.model import Model
 from clustercal.parameters import CONCENTRATION
+from clustercal.selection.population import StackHalos
+from clustercal.statistics.lensing import check_profiles
+from clustercal.statistics.lensing.covariance import covariance_terms
+from clustercal.statistics.lensing.profiles import ProfileOptions
+from clustercal.statistics.lensing.stacking import Lensed, matched_randoms, stack_shears
 
+# Beyond this radius in Mpc, large-scale structure rivals shape noise. A table's errors lack it if
+# the analytic ones are larger there by this factor, which is more than they can be off.
+_OUTER_RADIUS, _LACKING = 8.0, 1.15
 _SECTIONS: dict[str, type] = {
     "clusters": ClusterFile,
     "lensing": LensingFiles,
@@ -49,18 +65,90 @@ class StackSettings:
 
 
 def measure(data: DataSet, catalogues: Catalogues) -> DataSet:
-    """Add any profiles that [lensing] names, which another code measured."""
-    return replace(data, profiles=catalogues.inputs.profiles)
+    """Stack the sources of [shear], or add any profiles that [lensing] names."""
+    settings = catalogues.settings
+    if not settings.shear.file:
+        return replace(data, profiles=catalogues.inputs.profiles)
+    profiles, cautions = stack_shears(
+        _lensed(catalogues.paired, settings.shear.randoms),
+        settings.shear,
+        settings.lensing,
+        catalogues.centres,
+        available_workers(catalogues.comm),
+    )
+    check_profiles(profiles, str(settings.shear.files[0]))
+    return with_notes(replace(data, profiles=profiles), cautions)
+
+
+def _lensed(paired: Paired, randoms_each: int) -> list[Lensed]:
+    """Return a stack for each slice and bin of richness, which joins the samples of any split."""
+    samples, stacks = np.arange(len(paired.serving)).reshape(paired.bins.shape), []
+    for i, z_range in enumerate(pairwise(paired.bins.redshift)):
+        for j, richness_range in enumerate(pairwise(paired.bins.richness)):
+            own = samples[i, :, j]
+            clusters = paired.clusters.select(np.isin(paired.sample, own))
+            randoms = paired.randoms.select(np.isin(paired.group, paired.serving[own]))
+            # Stacks may share their randoms, so each draws its own from them.
+            matched = matched_randoms(clusters, randoms, randoms_each, seed=len(stacks))
+            stacks.append(Lensed(z_range, richness_range, clusters, matched))
+    return stacks
+
+
+def _reference(data: DataSet) -> tuple[Model, Reference]:
+    """Return a model that is free enough to follow the profiles, in all their rows."""
+    model = Model(data)
+    model.use("profiles", ProfileOptions(r_min=0.0, r_max=np.inf, richness_min=0.0))
+    predict = partial(model.predict, statistic="profiles")
+    return model, Reference(predict, RELATION_PRIORS | {CONCENTRATION: (1.0, 0.2)})
+
+
+def smooth_profiles(data: DataSet) -> tuple[FloatArray, StackHalos, Universe]:
+    """Return one relation's fit to all the stacks, their halos, and a universe to the sources."""
+    rows, (model, reference) = data.require("profiles"), _reference(data)
+    best = rough_fit(reference, rows.delta_sigma, rows.error)
+    halos = model.clusters(best).stacks
+    assert halos is not None
+    z_max = np.ceil(max(each.source_z for each in rows.stacks))
+    return reference.predict(best), halos, stored_universe(Cosmology(), z_max)
+
+
+def add_covariance(data: DataSet, _: Settings | None = None) -> DataSet:
+    """Give the analytic covariance to profiles that have only errors so far.
+
+    A table keeps its own errors and gains only correlations, unless those errors are seen to lack
+    the large-scale structure. No error falls.
+
+    Notes
+    -----
+    The profiles are linear in each source bin's shear bias and redshift shift, whose priors are
+    Gaussian. Marginalising over one therefore adds the outer product of the change that its width
+    makes. That is taken from a smooth fit, since noisy data would bias the masses low.
+    """
+    if (rows := data.profiles) is None or (noise := rows.noise) is None:
+        return data
+    smooth, halos, universe = smooth_profiles(data)
+    covariance = np.sum(covariance_terms(rows, noise, halos, universe), axis=0)
+    covariance += np.diag(np.maximum(rows.error**2 - np.diag(covariance), 0))
+    excess, outer = np.sqrt(np.diag(covariance)) / rows.error, rows.r_min >= _OUTER_RADIUS
+    note = "Added: the covariance from large-scale structure and the halos' scatter"
+    if noise.calibration is not None:
+        changes = smooth[:, np.newaxis] * noise.calibration[rows.stack]
+        covariance += changes @ changes.T
+    elif not outer.any() or np.median(excess[outer]) < _LACKING:
+        covariance /= np.outer(excess, excess)
+        note = "Added: analytic correlations between the rows, whose errors are the table's"
+    notes = (*rows.notes, note)
+    rows = replace(rows, covariance=(covariance + covariance.T) / 2, noise=None, notes=notes)
+    return replace(data, profiles=rows)
 
 
 def blind(hidden: DataSet, blinder: Blinder) -> DataSet:
-    """Add the shift's change in the model. Shape noise does not depend on it, so errors stay."""
+    """Add the shift's change in the model. Withhold the jackknife, which shows the true masses."""
     if (profiles := blinder.true.profiles) is None:
         return hidden
-    predict = partial(Model(blinder.true).predict, statistic="profiles")
-    reference = Reference(predict, RELATION_PRIORS | {CONCENTRATION: (1.0, 0.2)})
+    _, reference = _reference(blinder.true)
     before, after = blinder.predictions(reference, profiles.delta_sigma, profiles.error)
-    shifted = replace(profiles, delta_sigma=profiles.delta_sigma + after - before)
+    shifted = replace(profiles, delta_sigma=profiles.delta_sigma + after - before, jackknife=None)
     return replace(hidden, profiles=shifted)
 
 
@@ -83,6 +171,7 @@ def stack_settings(config: Config) -> StackSettings | None:
 def gather_stacks(settings: StackSettings) -> DataSet:
     """Return the profiles, with their stacks as the samples."""
     # A fit of the stacks alone does not use redshift errors, so a catalogue need not have them.
+    settings.lensing.check_for()
     source = settings.clusters
     clusters = read_clusters(replace(source, z_err="none", sigma_z=source.sigma_z or 0.0))
     if (profiles := read_profiles(settings.lensing, clusters)) is None:

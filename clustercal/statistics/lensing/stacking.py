@@ -1,0 +1,457 @@
+"""From a shear catalogue to stacks of DeltaSigma, with their boost factors and null tests."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs.lensing import LensingFiles, effective_number, sky_area
+from clustercal.catalogs.sources import (
+    MAX_SOURCE_Z,
+    Distributions,
+    ShearFiles,
+    SourceReader,
+    read_distributions,
+)
+from clustercal.catalogs.tables import Columns
+from clustercal.counting.jackknife import jackknife_covariance
+from clustercal.counting.patches import nearest_centres
+from clustercal.counting.points import Points, random_keys, unit_vectors
+from clustercal.counting.shears import (
+    CROSS,
+    FROM_E1,
+    FROM_E2,
+    N_SUMS,
+    RESPONSE,
+    VARIANCE,
+    Lenses,
+    Shapes,
+    sum_shears,
+)
+from clustercal.counting.workers import Workers
+from clustercal.data import make_nodes
+from clustercal.data.samples import fiducial_distance
+from clustercal.errors import InputError
+from clustercal.statistics.lensing import (
+    BoostFactors,
+    Noise,
+    Profiles,
+    ShearChecks,
+    Stack,
+    inverse_critical_density,
+    mean_radius,
+)
+
+# Distances are interpolated on this grid, to a part in 1e7. It also bins the sources' redshifts.
+_Z_STEP = 0.0005
+_Z = np.arange(0, 20 + _Z_STEP, _Z_STEP)
+# The redshift distributions are kept at so many points at most, for the means over a stack.
+_COARSE_STEP = 20
+# The sums that all patches, stacks and annuli may have together: 400 MB.
+_MOST_SUMS = 50_000_000
+# A signal counts as found, or as negative, beyond so many standard deviations.
+_SIGNIFICANT = 3.0
+# The boost factors' jackknife is shrunk by this share towards its diagonal, to stay invertible.
+_SHRINKAGE = 0.05
+_PROGRESS = "Stacking the shears: {n:,.0f} sources in {elapsed}"
+
+
+class Lensed(NamedTuple):
+    """One stack's ranges, its clusters, and random points with the same redshifts."""
+
+    z_range: tuple[float, float]
+    richness_range: tuple[float, float]
+    clusters: Catalogue
+    randoms: Catalogue
+
+
+def matched_randoms(clusters: Catalogue, randoms: Catalogue, most: int, seed: int) -> Catalogue:
+    """Return as many randoms for each cluster, with its redshift and with its weight among them.
+
+    The weight of a pair changes steeply with redshift, so the boost factor needs the same
+    redshifts on both sides. Randoms that have their own keep their rank in redshift.
+    """
+    each = max(min(most, len(randoms) // len(clusters)), 1)
+    rows = np.argsort(random_keys(randoms.points, seed), kind="stable")
+    rows = np.resize(rows, each * len(clusters))
+    if randoms.z is not None:
+        rows = rows[np.argsort(randoms.z[rows], kind="stable")]
+    owner = np.repeat(np.lexsort((clusters.dec, clusters["z"])), each)
+    weight = randoms["weight"][rows].astype(float) * clusters["weight"][owner]
+    weight *= clusters["weight"].sum(dtype=float) / weight.sum()
+    return Catalogue(randoms.ra[rows], randoms.dec[rows], weight, clusters["z"][owner])
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Distances to `_Z` in the assumed cosmology, and the sources' redshifts if they are in bins.
+
+    `gap` is the least redshift between a lens and a source, or a bin's mean.
+    """
+
+    chi: FloatArray
+    bins: Distributions | None
+    gap: float
+
+    def distance(self, z: FloatArray) -> FloatArray:
+        """Return comoving distances in Mpc, which are never quite 0."""
+        steps = np.maximum(np.asarray(z, float), 1e-6) / _Z_STEP
+        below = np.minimum(steps.astype(int), len(_Z) - 2)
+        return self.chi[below] + (steps - below) * np.diff(self.chi)[below]
+
+    def inverse_critical(self, z_lens: FloatArray, z_source: FloatArray) -> FloatArray:
+        """Return 1 / Sigma_crit in physical pc^2 / Msun, indexed [lens, source]."""
+        z = z_lens[:, np.newaxis]
+        return np.maximum(inverse_critical_density(z, self.distance(z), self.distance(z_source)), 0)
+
+    def of_bins(self, z_lens: FloatArray, shift: float = 0.0, power: int = 1) -> FloatArray:
+        """Return each bin's mean of a power of 1 / Sigma_crit, indexed [lens, bin].
+
+        It is 0 where the bin lies too near to be used.
+        """
+        assert self.bins is not None
+        z, share = self.bins
+        means = [
+            self.inverse_critical(part, z + shift) ** power @ share.T
+            for part in np.array_split(z_lens, 1 + len(z_lens) * len(z) // 1_000_000)
+        ]
+        return np.vstack(means) * (share @ z > z_lens[:, np.newaxis] + self.gap)
+
+
+def source_geometry(shear: ShearFiles, lensing: LensingFiles) -> Geometry:
+    """Read any n(z). One plane of sources is a bin with one redshift."""
+    bins = None
+    if shear.nz:
+        bins = read_distributions(shear.nz, shear.nz_table)
+    elif lensing.source_z:
+        bins = Distributions(np.array(lensing.source_z), np.ones((1, 1)))
+    return Geometry(fiducial_distance(_Z, *lensing.assumed), bins, shear.z_gap)
+
+
+class Sums(NamedTuple):
+    """What a pass over the sources gives.
+
+    `pairs` is indexed [patch, catalogue of lenses, annulus, sum], and `responses` holds the
+    sources' total weight times response in each bin, or at each of `_Z`.
+    """
+
+    pairs: FloatArray
+    responses: FloatArray
+    n_sources: int
+    notes: tuple[str, ...] = ()
+
+
+def sum_pairs(
+    catalogues: Sequence[Catalogue],
+    shear: ShearFiles,
+    geometry: Geometry,
+    r_edges: FloatArray,
+    centres: FloatArray,
+    workers: Workers,
+) -> Sums:
+    """Read the sources, and sum their shears about each catalogue of lenses.
+
+    Every rank reads all the pieces and sums its share of them. They are added in their own order,
+    so the result does not depend on the number of ranks.
+    """
+    shape = (len(centres), len(catalogues), len(r_edges) - 1, N_SUMS)
+    if np.prod(shape) > _MOST_SUMS:
+        raise InputError(
+            f"{shape[0]:,} patches, {shape[1] // 2} stacks and {shape[2]} annuli are too many "
+            "together. Lower [jackknife] patches, or use fewer [bins] or [lensing] r_edges."
+        )
+    lenses = _lenses(catalogues, geometry, centres, workers)
+    bias = 1 + shear.for_each_bin("m", len(lenses))
+    reader = SourceReader(shear, len(lenses) if geometry.bins else 0)
+    size = workers.comm.size if workers.comm else 1
+    total, own = Sums(np.zeros(shape), np.zeros(len(lenses) if geometry.bins else len(_Z)), 0), None
+
+    def with_round(total: Sums, own: Sums | None) -> Sums:
+        for part in filter(None, workers.comm.allgather(own) if workers.comm else [own]):
+            total = Sums(*(a + b for a, b in zip(total, part, strict=True)))  # type: ignore[operator]
+        return total
+
+    def sum_piece(piece: Columns, advance: Callable[[float], Any]) -> Sums:
+        label = piece.get("bin")
+        piece["response"] *= bias[0 if label is None else label]
+        pairs = np.zeros(shape)
+        for number, those in enumerate(lenses):
+            rows = slice(None) if label is None or len(lenses) == 1 else label == number
+            ra, dec, weight, *shapes = (
+                piece[key][rows] for key in ("ra", "dec", "weight", "e1", "e2", "response")
+            )
+            nearness = 1 / geometry.distance(piece["z"]) if label is None else np.zeros(len(ra))
+            if len(ra) and those.strength.any():
+                sources = Shapes(Points(ra, dec, weight), *shapes, nearness)  # type: ignore[call-arg]
+                done = partial(lambda n, share: advance(n * share), len(ra))
+                pairs += sum_shears(those, sources, r_edges, centres, workers, done)
+        place = np.rint(piece["z"] / _Z_STEP).astype(int) if label is None else label
+        responses = np.bincount(place, piece["weight"] * piece["response"], len(total.responses))
+        return Sums(pairs, responses, len(place))
+
+    with tqdm(bar_format=_PROGRESS, delay=2, mininterval=1, disable=workers.rank > 0) as bar:
+        for number, piece in enumerate(reader.pieces()):
+            if number % size == workers.rank:
+                own = sum_piece(piece, bar.update)
+            piece.clear()
+            if number % size == size - 1:
+                total, own = with_round(total, own), None
+                bar.update(total.n_sources - bar.n)
+        total = with_round(total, own)
+    _check_responses(total, shear, geometry)
+    lost: Counter[str] = Counter()
+    for each in reader.dropped:
+        lost[each.reason.replace("shear", "sources", 1)] += each.count
+    dropped = (f"Dropped: {count:,} {reason}" for reason, count in lost.items() if count)
+    return total._replace(notes=(*reader.notes, *dropped, f"{total.n_sources:,} sources"))
+
+
+def _lenses(
+    catalogues: Sequence[Catalogue], geometry: Geometry, centres: FloatArray, workers: Workers
+) -> list[Lenses]:
+    """Return the lenses as each tomographic bin sees them."""
+    ra, dec, weight, z = (
+        np.concatenate([each[name] for each in catalogues], dtype=np.float64)
+        for name in ("ra", "dec", "weight", "z")
+    )
+    group = np.repeat(np.arange(len(catalogues)), list(map(len, catalogues)))
+    patch = nearest_centres(Points(ra, dec, weight), centres, workers)
+    order = np.lexsort((dec, group, patch))
+    points, z = Points(ra[order], dec[order], weight[order]), z[order]
+    xyz, chi = np.ascontiguousarray(unit_vectors(points).T), geometry.distance(z)
+    common = (xyz, patch[order].astype(np.int64), group[order], points.weight, (1 + z) / chi, chi)
+    if geometry.bins is None:
+        distant = inverse_critical_density(z, chi, np.array(np.inf))
+        return [Lenses(*common, distant, 1 / geometry.distance(z + geometry.gap))]
+    distinct, index = np.unique(z, return_inverse=True)
+    return [Lenses(*common, each[index], np.ones(len(z))) for each in geometry.of_bins(distinct).T]
+
+
+def _check_responses(total: Sums, shear: ShearFiles, geometry: Geometry) -> None:
+    if not total.responses.sum() > 0:
+        raise InputError(
+            f"{shear.files[0]}: the sources have no weight, or a negative mean response. Check "
+            "[shear] weight and response."
+        )
+    if geometry.bins and not (total.responses[-1] or shear.first_bin):
+        raise InputError(
+            f"{shear.files[0]}: no source lies in the last bin of {shear.nz}, so its bins may "
+            "count from 0. Set [shear] first_bin to 0 or 1."
+        )
+
+
+class Estimate(NamedTuple):
+    """Values indexed [..., stack, annulus], with a first axis of patches left out in `without`."""
+
+    value: FloatArray
+    without: FloatArray
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.value - other.value, self.without - other.without)
+
+    def covariance(self, rows: BoolArray) -> FloatArray:
+        """Return the jackknife covariance of some values."""
+        return jackknife_covariance(self.without[:, rows])
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _ratio(top: FloatArray, bottom: FloatArray) -> Estimate:
+    """Divide two sums over patches. It is 0 with no pairs, and stays if one patch has them all."""
+    whole_top, whole = top.sum(axis=0), bottom.sum(axis=0)
+    value = np.where(whole > 0, whole_top / whole, 0)
+    rest = whole - bottom
+    return Estimate(value, np.where(rest > 1e-9 * abs(whole), (whole_top - top) / rest, value))
+
+
+def stack_shears(
+    stacks: Sequence[Lensed],
+    shear: ShearFiles,
+    lensing: LensingFiles,
+    centres: FloatArray,
+    workers: Workers,
+) -> tuple[Profiles, list[str]]:
+    """Return the profiles, with shape noise alone as their covariance, and any cautions.
+
+    Notes
+    -----
+    DeltaSigma = sum(w e_t / Sigma_crit) / sum(w R / Sigma_crit^2), for the pairs' weight w and the
+    sources' response R, less the same about random points (Singh et al. 2017). The boost factor is
+    that denominator per cluster, over the same per random point. The jackknife leaves out the
+    lenses of one patch at a time.
+    """
+    geometry, edges = source_geometry(shear, lensing), lensing.annuli
+    catalogues = [each.clusters for each in stacks] + [each.randoms for each in stacks]
+    sums = sum_pairs(catalogues, shear, geometry, edges, centres, workers)
+    clusters, randoms = np.split(np.moveaxis(sums.pairs, -1, 0), 2, axis=2)
+
+    def about(pairs: FloatArray, *kinds: int) -> Estimate:
+        return _ratio(pairs[list(kinds)].sum(axis=0), pairs[RESPONSE])
+
+    def signal(*kinds: int) -> Estimate:
+        return about(clusters, *kinds) - about(randoms, *kinds)
+
+    planes, trends = zip(
+        *(_sources_behind(x.clusters, geometry, sums) for x in stacks), strict=True
+    )
+    is_behind = np.array([x.z_range[1] < z for x, z in zip(stacks, planes, strict=True)])
+    response, variance = (
+        np.array([clusters[k], randoms[k]]).sum(axis=1) for k in (RESPONSE, VARIANCE)
+    )
+    rows = (response[0] > 0) & (variance[0] > 0) & is_behind[:, np.newaxis]
+    if not rows.any():
+        raise InputError(
+            f"{shear.files[0]}: no source lies behind a slice of clusters and within {edges[-1]:g} "
+            "Mpc of one. Check the sources' positions and redshifts, and [bins] redshift."
+        )
+    own_noise, random_noise = (variance / np.where(response > 0, response, np.inf) ** 2)[:, rows]
+    noise, tangential = own_noise + random_noise, signal(FROM_E1, FROM_E2)
+    number, annulus = np.nonzero(rows)
+    radius = mean_radius(edges[:-1], edges[1:])
+
+    def error(estimate: Estimate, least: FloatArray) -> FloatArray:
+        """Few clusters give a noisy jackknife, which cannot truly lie below the shape noise."""
+        return np.sqrt(np.maximum(np.diag(estimate.covariance(rows)), least))
+
+    parts = [signal(kind).value[rows] for kind in (FROM_E1, FROM_E2)]
+    cautions = _check_signs(parts, radius[annulus], error(signal(CROSS), noise), shear)
+    cautions += [
+        f"The stack at z = {x.z_range[0]:g} to {x.z_range[1]:g} and richness from "
+        f"{x.richness_range[0]:g} is left out: it has no sources near it that lie behind the slice."
+        for x, used in zip(stacks, rows, strict=True)
+        if not used.any()
+    ]
+    boost = _boost_factors(catalogues, sums.pairs[..., RESPONSE], centres, workers)
+    about_randoms = about(randoms, FROM_E1, FROM_E2)
+    checks = ShearChecks(
+        signal(CROSS).value[rows],
+        error(signal(CROSS), noise),
+        about_randoms.value[rows],
+        error(about_randoms, random_noise),
+    )
+    kept = np.flatnonzero(rows.any(axis=1))
+    n_bins = len(trends[0][0])
+    widths = [shear.for_each_bin(key, n_bins) for key in ("m_error", "z_error")]
+    profiles = Profiles(
+        np.searchsorted(kept, number),
+        edges[annulus],
+        edges[annulus + 1],
+        tangential.value[rows],
+        np.diag(noise),
+        *lensing.assumed,
+        comoving=False,
+        stacks=tuple(_stack(stacks[k], planes[k], boost, k, radius, rows[k]) for k in kept),
+        notes=sums.notes,
+        checks=checks,
+        jackknife=tangential.covariance(rows),
+        noise=Noise(
+            noise,
+            np.array([effective_number(stacks[k].clusters) for k in kept]),
+            sky_area([stacks[k].clusters for k in kept]),
+            np.array([effective_number(stacks[k].randoms) for k in kept]),
+            np.array([(trends[k] * widths).ravel() for k in kept]),
+        ),
+    )
+    return profiles, cautions
+
+
+def _sources_behind(
+    clusters: Catalogue, geometry: Geometry, sums: Sums
+) -> tuple[float, FloatArray]:
+    """Return the redshift of the plane that stands for a stack's sources, and the stack's trends.
+
+    The trends are d ln DeltaSigma / dm and d ln DeltaSigma / dz, indexed [m or z, bin].
+
+    Notes
+    -----
+    For the assumed k = 1 / Sigma_crit and the true k', the estimator gives <k k'> / <k^2> times
+    DeltaSigma. The reduced shear adds Sigma <k k'^2> / <k^2>, which defines the plane.
+    """
+    z = np.quantile(clusters["z"].astype(float), (np.arange(16) + 0.5) / 16)
+    step = 0.005
+    if geometry.bins:
+        number = sums.responses
+        k, square = geometry.of_bins(z), geometry.of_bins(z, power=2)
+        change = geometry.of_bins(z, step) - geometry.of_bins(z, -step)
+    else:
+        number = np.add.reduceat(sums.responses, range(0, len(_Z), _COARSE_STEP))
+        at = _Z[::_COARSE_STEP] + _Z_STEP * (_COARSE_STEP - 1) / 2
+        k = geometry.inverse_critical(z, at) * (at > z[:, np.newaxis] + geometry.gap)
+        square = k**2
+        change = geometry.inverse_critical(z, at + step) - geometry.inverse_critical(z, at - step)
+    # A nearer cluster has more sources in each annulus.
+    pairs = k * number * ((1 + z) / geometry.distance(z))[:, np.newaxis] ** 2
+    if not (total := np.sum(pairs * k)) > 0:
+        return 0.0, np.zeros((2, len(number) if geometry.bins else 1))
+    trends = np.array([pairs * k, pairs * change / (2 * step)]).sum(axis=1) / total
+    mean_z = np.array([np.sum(pairs * k, axis=1) @ z / total])
+    planes = np.geomspace(mean_z[0], MAX_SOURCE_Z, 1000)
+    plane = np.interp(
+        np.sum(pairs * square) / total, geometry.inverse_critical(mean_z, planes)[0], planes
+    )
+    return float(plane), trends if geometry.bins else trends.sum(axis=1, keepdims=True)
+
+
+def _check_signs(
+    parts: list[FloatArray], radius: FloatArray, error: FloatArray, shear: ShearFiles
+) -> list[str]:
+    """Refuse a component of the shapes that gives a negative signal. Caution if there is none.
+
+    Each component gives half of the signal, with half of the variance. So one wrong sign cancels
+    the signal, and two reverse it. The filter is an isothermal profile, 1 / R.
+    """
+    weight = 1 / (radius * error**2)
+    sigmas = np.array(parts) @ weight / np.sqrt(weight @ (1 / radius) / 2)
+    if wrong := [f"e{k}" for k, each in enumerate(sigmas, 1) if each < -_SIGNIFICANT]:
+        given = {"e1": shear.flip_e1, "e2": shear.flip_e2}
+        cures = (
+            f"flip_{e} = "
+            + {True: "F", False: "T", None: "T (or F, if it is flipped unasked)"}[given[e]]
+            for e in wrong
+        )
+        raise InputError(
+            f"{shear.files[0]}: the clusters' lensing signal is negative in {' and '.join(wrong)}, "
+            f"so the shapes have another sign convention. Set [shear] {' and '.join(cures)}."
+        )
+    if sigmas.sum() / np.sqrt(2) > _SIGNIFICANT:
+        return []
+    return [
+        "The stacks show no lensing signal at 3 sigma. If one is expected, check that e1 and e2 "
+        "are not swapped, and that they refer to RA and Dec."
+    ]
+
+
+def _boost_factors(
+    catalogues: Sequence[Catalogue], responses: FloatArray, centres: FloatArray, workers: Workers
+) -> Estimate:
+    """Return the weighted pairs per cluster, over those per random point."""
+    patches: list[IntArray] = [
+        nearest_centres(x.points, centres, workers).astype(int) for x in catalogues
+    ]
+    weights = [
+        np.bincount(p, x["weight"], len(centres)) for p, x in zip(patches, catalogues, strict=True)
+    ]
+    per_lens = _ratio(responses, np.transpose(weights)[..., np.newaxis])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return Estimate(*(np.divide(*np.split(each, 2, axis=-2)) for each in per_lens))
+
+
+def _stack(
+    stack: Lensed, plane: float, boost: Estimate, number: int, radius: FloatArray, used: BoolArray
+) -> Stack:
+    own = Estimate(boost.value[number], boost.without[:, number])
+    used = used & np.isfinite(own.without).all(axis=0)
+    used[used] = np.ptp(own.without[:, used], axis=0) > 0
+    factors = None
+    if used.any():
+        covariance = own.covariance(used)
+        covariance += _SHRINKAGE * (np.diag(np.diag(covariance)) - covariance)
+        factors = BoostFactors(radius[used], own.value[used], covariance)
+    clusters = stack.clusters
+    nodes = make_nodes(clusters["richness"], clusters["z"], stack.z_range, clusters.weight)
+    return Stack(stack.z_range, stack.richness_range, nodes, plane, 1.0, factors)
