@@ -82,7 +82,8 @@ def measure(data: DataSet, catalogues: Catalogues) -> DataSet:
 
 def _lensed(paired: Paired, randoms_each: int) -> list[Lensed]:
     """Return a stack for each slice and bin of richness, which joins the samples of any split."""
-    samples, stacks = np.arange(len(paired.serving)).reshape(paired.bins.shape), []
+    samples = np.arange(len(paired.serving)).reshape(paired.bins.shape)
+    stacks: list[Lensed] = []
     for i, z_range in enumerate(pairwise(paired.bins.redshift)):
         for j, richness_range in enumerate(pairwise(paired.bins.richness)):
             own = samples[i, :, j]

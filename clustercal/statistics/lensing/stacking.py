@@ -334,7 +334,7 @@ def stack_shears(
         about_randoms.value[rows],
         error(about_randoms, random_noise),
     )
-    kept = np.flatnonzero(rows.any(axis=1))
+    kept = np.flatnonzero(rows.any(axis=1)).tolist()
     n_bins = len(trends[0][0])
     widths = [shear.for_each_bin(key, n_bins) for key in ("m_error", "z_error")]
     profiles = Profiles(
@@ -436,7 +436,7 @@ def _boost_factors(
     weights = [
         np.bincount(p, x["weight"], len(centres)) for p, x in zip(patches, catalogues, strict=True)
     ]
-    per_lens = _ratio(responses, np.transpose(weights)[..., np.newaxis])
+    per_lens = _ratio(responses, np.array(weights, float).T[..., np.newaxis])
     with np.errstate(divide="ignore", invalid="ignore"):
         return Estimate(*(np.divide(*np.split(each, 2, axis=-2)) for each in per_lens))
 
