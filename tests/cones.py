@@ -22,6 +22,19 @@ from clustercal.workspace import init
 LN_A, BOOST = "mass_richness--ln_a", "selection_bias--boost"
 # From the clusters' own masses, at richness 35 and z = 0.25.
 TRUE_LN_A = {"LAMBDA": 33.48, "LAMBDA_MEMBERS": 33.82}
+# A mock's true sigma is its whole scatter. `tidal` stays free, since it also takes up the weakness
+# of a mock's infall on small scales.
+NOT_IN_MOCKS = {
+    "halo_bias.b_scaling": 0,
+    "halo_bias.small_scale": 0,
+    "photoz.pull": 0,
+    "mass_richness.boost_variance": 0,
+    "mass_richness.skewness": 0,
+    "selection_bias.unclustered": 0,
+    "selection_bias.local_richness_slope": 0,
+    "selection_bias.local_z_slope": 0,
+    "selection_bias.centre_velocity": 0,
+}
 CONE = Region(ra=(110, 260), dec=(0, 54))
 CONFIG = """
 [clusters]

@@ -13,7 +13,15 @@ from clustercal.config import read_config
 from clustercal.counting.points import unit_vectors
 from clustercal.files import shipped_root
 from clustercal.measure import read_settings
-from tests.cones import BOOST, LN_A, TRUE_LN_A, default_posterior, measure_cone, summarise
+from tests.cones import (
+    BOOST,
+    LN_A,
+    NOT_IN_MOCKS,
+    TRUE_LN_A,
+    default_posterior,
+    measure_cone,
+    summarise,
+)
 from tests.validation.box_cones import KERNELS, counted_cones
 
 pytestmark = pytest.mark.validation
@@ -76,7 +84,7 @@ def test_holes_that_the_randoms_lack_leave_the_mass_alone(public_data, radius):
 
 
 def mock_fits(count, *overrides):
-    """Yield each mock's data and its posterior, with the errors of the halo model held at zero.
+    """Yield each mock's data and its posterior, with what mocks leave out held at zero.
 
     Both have linear bias. A mock could only share the fit's scale dependence, which the cones test.
     """
@@ -89,9 +97,7 @@ def mock_fits(count, *overrides):
     settings, centres = read_settings(config), None
     for seed in range(101, 101 + count):  # The first hundred served to design the priors.
         data = mocks.measure_mock(plan, mocks.draw_clusters(plan, seed), settings, seed, centres)
-        held = {"halo_bias.b_scaling": 0, "halo_bias.small_scale": 0, "projection.f": 0}
-        held["photoz.pull"] = 0
-        held["mass_richness.sigma"] = data.truth["mass_richness--sigma"]
+        held = NOT_IN_MOCKS | {"mass_richness.sigma": data.truth["mass_richness--sigma"]}
         yield data, summarise(default_posterior(data, LINEAR, held))
 
 
