@@ -88,7 +88,8 @@ def files(plan, tmp_path_factory):
 def posterior_of(path, values):
     with contextlib.chdir(shipped_root()):
         options = {"clustercal.data_file": path}
-        values = {"selection_bias.boost": 0} | values  # These mocks have no selection.
+        # These mocks have no selection.
+        values = {"selection_bias.boost": 0, "selection_bias.tidal": 0} | values
         return clustercal.load_pipeline("pipelines/counts_in_cells.ini", options, values)
 
 

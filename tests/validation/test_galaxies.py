@@ -22,6 +22,7 @@ from clustercal.report.nulls import own_over_cross_bias
 from tests.cones import (
     BOOST,
     LN_A,
+    NOT_IN_MOCKS,
     TRUE_LN_A,
     default_posterior,
     initialised_posterior,
@@ -33,7 +34,8 @@ pytestmark = pytest.mark.validation
 # Neither the cones nor the mocks are lensed.
 UNLENSED = {"galaxies.magnification": 0, "galaxies.cluster_magnification": 0}
 # The cones' own scatter, and no error of the halo model's large-scale bias.
-STATISTICAL = {"mass_richness.sigma": 0.375, "projection.f": 0, "halo_bias.b_scaling": 0}
+STATISTICAL = {"mass_richness.sigma": 0.56, "mass_richness.boost_variance": 0}
+STATISTICAL |= {"selection_bias.unclustered": 0, "halo_bias.b_scaling": 0}
 CONFIGS = shipped_root() / "measurement"
 
 
@@ -155,8 +157,7 @@ def test_small_mocks_are_covered_and_fit(posterior_of):
     cheaper += ("cells.nside=0", "covariance.method=jackknife", "bins.n_theta=1")
     cheaper += ("bins.theta_max=45", "galaxies.file=unused.fits", "galaxies.multiple=5")
     settings = read_settings(read_config(CONFIGS / "mock_selection.ini", cheaper))
-    exact = "halo_bias.small_scale galaxies.small_scale galaxies.cross_small_scale"
-    held = STATISTICAL | dict.fromkeys(exact.split(), 0)
+    held = NOT_IN_MOCKS | {"galaxies.small_scale": 0, "galaxies.cross_small_scale": 0}
     held["mass_richness.sigma"] = plan.truth["mass_richness--sigma"]
     offsets, errors, chi2, dof = [], [], [], []
     for seed in range(1, 51):

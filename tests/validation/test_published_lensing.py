@@ -46,9 +46,10 @@ def test_the_des_y1_stacks_give_the_relation_of_mcclintock_et_al(public_data):
     folder = public_data / "des_y1"
     files = [f"clusters.file={folder / 'desY1a1.csv.gz'}", f"lensing.folder={folder / 'lensing'}"]
     run("measurement/des_y1_lensing.ini", files)
-    chain = sample(load_pipeline("pipelines/mcclintock2019.ini"), progress=False)
+    posterior = load_pipeline("pipelines/mcclintock2019.ini")
+    chain, proxy = sample(posterior, progress=False), posterior.data.proxy
     ln_a, alpha, beta = columns(chain, "mass_richness", "ln_a", "alpha", "beta")
-    mass = np.exp(ln_a) * (40 / 35) ** alpha * (1.35 / 1.25) ** beta
+    mass = np.exp(ln_a) * (40 / proxy.pivot) ** alpha * (1.35 / (1 + proxy.pivot_z)) ** beta
     print(*(f"{each.mean():.4g} +- {each.std():.3g}" for each in (mass, alpha, beta)), sep="\n")
     assert mass.mean() == pytest.approx(3.081e14, 0.05)
     assert alpha.mean() == pytest.approx(1.356, abs=0.07)
