@@ -92,7 +92,9 @@ def sum_shears(
     tree = build_tree(Points(points.ra, points.dec, numbers), centres, workers)
     shapes = aligned_zeros(len(tree.points))
     columns = (np.ascontiguousarray(each, np.float64) for each in (points.weight, *sources[1:]))
-    _fill_shapes(tree.points, *columns, shapes)
+    table = aligned_zeros(len(numbers) // 4 + 1).reshape(-1, 4)
+    _weigh(tuple(columns), table[1 : len(numbers) + 1])
+    _fill_leaves(tree.points, table, shapes)
 
     n_annuli = len(r_edges) - 1
     sums = np.zeros((len(centres), lenses.group.max() + 1, n_annuli, N_SUMS))
@@ -115,24 +117,22 @@ def sum_shears(
 
 
 @compiled
-def _fill_shapes(
-    points: FloatArray,
-    weight: FloatArray,
-    e1: FloatArray,
-    e2: FloatArray,
-    response: FloatArray,
-    nearness: FloatArray,
-    shapes: FloatArray,
-) -> None:
-    """Put each source's weighted shape in its leaf and lane."""
+def _weigh(sources: tuple[FloatArray, ...], table: FloatArray) -> None:
+    """Write each source's weighted shape as one row, which one read from memory then fetches."""
+    weight, e1, e2, response, nearness = sources
+    for i in range(len(table)):
+        table[i, _E1], table[i, _E2] = weight[i] * e1[i], weight[i] * e2[i]
+        table[i, _RESPONSE], table[i, _NEARNESS] = weight[i] * response[i], nearness[i]
+
+
+@compiled
+def _fill_leaves(points: FloatArray, table: FloatArray, shapes: FloatArray) -> None:
+    """Put each row of `table` in its source's leaf and lane."""
     for row in range(0, len(points), 4):
         for lane in range(WIDTH):
-            i = int(points[row + WEIGHT, lane]) - 1
-            if i >= 0:
-                shapes[row + _E1, lane] = weight[i] * e1[i]
-                shapes[row + _E2, lane] = weight[i] * e2[i]
-                shapes[row + _RESPONSE, lane] = weight[i] * response[i]
-                shapes[row + _NEARNESS, lane] = nearness[i]
+            number = np.uint64(points[row + WEIGHT, lane])
+            for column in range(4):
+                shapes[row + column, lane] = table[number, column]
 
 
 @compiled

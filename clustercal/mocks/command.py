@@ -21,6 +21,7 @@ from clustercal.measure import Inputs, Settings, measure_catalogue
 from clustercal.mocks.halos import clusters_from_halos, realised_relation
 from clustercal.mocks.lightcone import MockPlan, draw_clusters, draw_galaxies, plan_mock
 from clustercal.mocks.settings import MockSettings, read_mock_settings
+from clustercal.mocks.sources import draw_sources
 from clustercal.mocks.survey import Sky, mock_sky
 from clustercal.version import VERSION
 
@@ -119,6 +120,7 @@ def output_paths(settings: MockSettings) -> dict[str, Path]:
     """Return the files to write, and refuse to replace any that is not a mock's."""
     names = ["clusters", "members", "randoms", *["condition"] * bool(settings.conditions.gradient)]
     names += ["galaxies", "galaxy_randoms"] * bool(settings.galaxies.density)
+    names += ["sources"] * bool(settings.shear.density)
     paths = {name: settings.output.folder / f"{name}.fits" for name in names}
     inputs = [settings.halos.file, settings.footprint.file, *settings.footprint.veto]
     for path in paths.values():
@@ -140,6 +142,7 @@ def write_mock(
         "members": lambda: _members(clusters, rng),
         "randoms": lambda: _randoms(clusters, sky, settings.output.randoms, rng),
         "condition": lambda: _condition(sky),
+        "sources": lambda: _sources(draw_sources(clusters, settings, sky)),
     }
     if galaxies is not None:
         columns = {"Z": galaxies.z, "Z_ERR": galaxies.z_err}
@@ -219,6 +222,11 @@ def _galaxy_randoms(galaxies: Catalogue, sky: Sky, rng: np.random.Generator) -> 
     bare = replace(galaxies, richness=np.ones(len(galaxies)))
     randoms = depth_randoms(sky.footprint, bare, _RANDOMS_PER_GALAXY, rng)
     return _points("RANDOMS", randoms, {"Z": randoms.z, "WEIGHT": randoms.weight})
+
+
+def _sources(sources: Catalogue) -> fits.BinTableHDU:
+    columns = {"E1": sources.columns["e1"], "E2": sources.columns["e2"], "Z": sources["z"]}
+    return _points("SOURCES", sources, {key: x.astype(np.float32) for key, x in columns.items()})
 
 
 def _condition(sky: Sky) -> fits.BinTableHDU:

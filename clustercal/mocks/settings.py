@@ -187,6 +187,18 @@ class GalaxyModel:
 
 
 @dataclass(frozen=True)
+class SourceModel:
+    """The section [shear]: sources that the clusters lens."""
+
+    density: Annotated[float, Between(0, 100)] = 0.0
+    """Sources per square arcminute; DES has 6. They go to `sources.fits`."""
+    shape_noise: Annotated[float, Between(0.001, 0.4)] = 0.26
+    """The rms of each component of their shapes."""
+    mean_z: Annotated[float, Between(0.2, 2)] = 0.7
+    """Their mean redshift."""
+
+
+@dataclass(frozen=True)
 class Members:
     """The section [members]."""
 
@@ -241,6 +253,7 @@ class MockSettings:
     centres: Centres = field(default_factory=Centres)
     counting: Counting = field(default_factory=Counting)
     galaxies: GalaxyModel = field(default_factory=GalaxyModel)
+    shear: SourceModel = field(default_factory=SourceModel)
     members: Members = field(default_factory=Members)
     conditions: Conditions = field(default_factory=Conditions)
     halos: HaloFile = field(default_factory=HaloFile)
@@ -324,6 +337,8 @@ def _check_combinations(settings: MockSettings) -> None:
         "[galaxies] needs a density above 0, and cannot go with [halos].": (
             settings.galaxies == GalaxyModel() or (settings.galaxies.density and not halos.file)
         ),
+        "[shear] needs a density above 0.": settings.shear.density
+        or settings.shear == SourceModel(),
         "[footprint] veto and min_coverage need a file too. Set [footprint] file.": (
             mask.file or not (mask.veto or mask.min_coverage)
         ),
