@@ -117,7 +117,8 @@ def make_lenses(job: Job) -> tuple[Catalogue, FloatArray]:
     """Return the lenses, and the centres of 100 patches."""
     rng = np.random.default_rng(1)
     ra, dec = np.radians(scattered(rng, job.lenses, job.side))
-    randoms = Points(*np.radians(scattered(rng, 30_000, job.side)), np.ones(30_000))
+    x, y = np.radians(scattered(rng, 30_000, job.side))
+    randoms = Points(x, y, np.ones(len(x)))
     return Catalogue(ra, dec, z=rng.uniform(0.2, 0.5, job.lenses)), patch_centres(randoms, 100, 1)
 
 
@@ -140,7 +141,7 @@ def compare(job: Job, path: Path, exact_treecorr: bool) -> None:
         print(f"  {pairs:.2g} pairs: {pairs / seconds:.2g} a second, against {pairs / theirs:.2g}")
     lenses = Catalogue(lenses.ra, lenses.dec, z=np.full(job.lenses, PLANES[0]))
     seconds, (value, error) = timed(ours, lenses, path, centres, LensingFiles(source_z=PLANES[1:]))
-    peers = {"default": {}} | (
+    peers: dict[str, dict[str, float]] = {"default": {}} | (
         {"exact": {"bin_slop": 0, "angle_slop": 0}} if exact_treecorr else {}
     )
     for name, settings in peers.items():

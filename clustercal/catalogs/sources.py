@@ -1,7 +1,7 @@
 """Read a shear catalogue in pieces, with the columns and responses of the surveys."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from glob import glob
 from pathlib import Path
@@ -156,8 +156,8 @@ class ShearFiles:
         """Every file of sources, with patterns expanded. One that matches nothing stays."""
         found = [
             Path(name)
-            for path in self.file
-            for name in ([path] if path.exists() else sorted(glob(str(path))) or [path])  # noqa: PTH207
+            for text in map(str, self.file)
+            for name in ([text] if Path(text).exists() else sorted(glob(text)) or [text])  # noqa: PTH207
         ]
         if len({path.resolve() for path in found}) < len(found):
             raise InputError("[shear] file names a file twice. Name each once.")
@@ -222,14 +222,15 @@ class SourceReader:
         Where the pieces end depends on the files alone.
         """
         waiting: list[Columns] = []
-        for chunk in (each for path in self.source.files for each in self._chunks(path)):
+        for chunk in (each for path in self.source.files for each in self.chunks(path)):
             waiting.append(chunk)
             if sum(len(each["ra"]) for each in waiting) >= PIECE_SIZE:
                 yield _joined(waiting)
         if waiting:
             yield _joined(waiting)
 
-    def _chunks(self, path: Path) -> Iterator[Columns]:
+    def chunks(self, path: Path) -> Generator[Columns, None, None]:
+        """Yield the same for consecutive runs of one file's rows."""
         source = self.source
         with open_table(path, "shear", source.table, source.select) as table:
             convention = _convention(table, source)

@@ -102,7 +102,7 @@ def sum_shears(
     cells = np.column_stack([tree.patches[axis] for axis in "xyz"])
 
     def count(patch: int) -> None:
-        own = Lenses(*(column[starts[patch] : starts[patch + 1]] for column in lenses))
+        own = Lenses._make(column[starts[patch] : starts[patch + 1]] for column in lenses)
         angles = np.minimum(np.outer(own.radians_per_mpc, r_edges), np.pi)
         chords = 2 * np.sin(angles / 2)
         reach = np.max(np.linalg.norm(own.xyz - centres[patch], axis=1) + chords[:, -1])

@@ -26,6 +26,7 @@ from clustercal.errors import InputError
 from clustercal.measure.settings import Settings
 from clustercal.statistics.base import all_statistics
 from clustercal.statistics.lensing import Profiles
+from clustercal.statistics.lensing.stacking import check_sources
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,9 @@ def read_inputs(settings: Settings) -> Inputs:
     for path in settings.input_files:
         with reading(path):
             pass
+    if settings.shear.file:
+        n_slices, _, n_richness = settings.bins.shape
+        check_sources(settings.shear, settings.lensing, n_slices * n_richness)
     conditions = settings.conditions.items()
     shared = {c.column: f"condition_{name}.column" for name, c in conditions if c.column}
     if shared and source.file is None:

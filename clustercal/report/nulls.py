@@ -10,7 +10,6 @@ from clustercal.arrays import FloatArray
 from clustercal.data import Abundance, Correlations, DataSet, whole_slices
 from clustercal.inference.fitting import Fit, derivatives
 from clustercal.inference.posterior import Posterior
-from clustercal.statistics.lensing import ShearChecks
 from clustercal.statistics.likelihood import build_likelihood
 from clustercal.statistics.wtheta.likelihood import distant_correlation
 from clustercal.statistics.wtheta.prediction import validated_rows
@@ -112,8 +111,10 @@ def abundance_test(a: Abundance, b: Abundance) -> NullTest:
     return NullTest(name, float(chi2), int(used.sum()), decisive=False)
 
 
-def _shear_tests(checks: ShearChecks) -> list[NullTest]:
+def shear_tests(data: DataSet, *, is_fitted: bool) -> list[NullTest]:
     """Test the cross component. The signal about randoms is subtracted, so it only informs."""
+    if not (checks := data.profiles and data.profiles.checks):
+        return []
     cross, randoms = (
         float(np.sum((value / error) ** 2))
         for value, error in (
@@ -123,7 +124,9 @@ def _shear_tests(checks: ShearChecks) -> list[NullTest]:
     )
     rows, cure = len(checks.cross), "Check the shapes for a rotation, or for the PSF's residuals."
     return [
-        NullTest("The lensing stacks' cross component", cross, rows, cure=cure, of_mask=False),
+        NullTest(
+            "The lensing stacks' cross component", cross, rows, is_fitted, cure, of_mask=False
+        ),
         NullTest("ΔΣ about random points, which is subtracted", randoms, rows, decisive=False),
     ]
 
@@ -144,8 +147,6 @@ def null_tests(data: DataSet, between: BetweenSlices | None) -> list[NullTest]:
     ]
     pairs = combinations(survey.abundances, 2)
     tests += [abundance_test(a, b) for a, b in pairs if a.slice_index == b.slice_index]
-    if checks := data.profiles and data.profiles.checks:
-        tests += _shear_tests(checks)
     return [test for test in tests if test.dof > 0]
 
 

@@ -23,7 +23,14 @@ from clustercal.inference.fitting import Fit, best_fit, fit_at, gaussian_likelih
 from clustercal.inference.posterior import Posterior, Settings
 from clustercal.inference.priors import Prior
 from clustercal.parameters import COSMOLOGY_SECTION
-from clustercal.report.nulls import BetweenSlices, NullTest, between_slices, bias_tests, null_tests
+from clustercal.report.nulls import (
+    BetweenSlices,
+    NullTest,
+    between_slices,
+    bias_tests,
+    null_tests,
+    shear_tests,
+)
 from clustercal.report.relation import MOST_DRAWS, Relation, chain_relation
 from clustercal.report.response import Assumed, SurveyTest, assumed_cosmology, survey_test
 
@@ -292,6 +299,8 @@ class Result:
     def null_tests(self) -> list[NullTest]:
         """Every null test that the data allow."""
         tests = null_tests(self.posterior.data, self.between_slices)
+        is_fitted = "profiles_like" in self.posterior.modules
+        tests += shear_tests(self.posterior.data, is_fitted=is_fitted)
         if self.posterior.data.galaxies and (self.chain.converged or self.is_point):
             tests += bias_tests(self.posterior, self.fit)
         return tests

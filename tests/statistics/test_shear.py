@@ -1,6 +1,7 @@
 """From a shear catalogue to stacks, against brute force with astropy's geometry."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from threading import Barrier
 from types import SimpleNamespace
 
@@ -20,7 +21,7 @@ from clustercal.counting.workers import Workers
 from clustercal.data import read_datavector
 from clustercal.errors import InputError
 from clustercal.measure.command import measure, run, summary
-from clustercal.report.nulls import null_tests
+from clustercal.report.nulls import shear_tests
 from clustercal.statistics.lensing.stacking import Lensed, matched_randoms, stack_shears
 
 ASSUMED = FlatLambdaCDM(70, 0.3)
@@ -145,6 +146,22 @@ def test_calibration_priors_match_a_changed_calibration(tmp_path):
     nearer[1:].write(tmp_path / "nz.csv", overwrite=True)
     change = made.stacked(**keys).delta_sigma / before.delta_sigma - 1
     assert 2 * change.mean() == pytest.approx(by_z.sum(), rel=0.1)
+
+
+def test_clusters_without_sources_do_not_average_the_errors_down(tmp_path):
+    made = field(tmp_path)
+    near = made.stack.clusters
+    both = Catalogue(
+        np.r_[near.ra, near.ra + 1],
+        *(np.tile(near[x], 2) for x in ("dec", "weight", "z", "richness")),
+    )
+    far = replace(made.stack.randoms, ra=made.stack.randoms.ra + 1)
+    centres = np.vstack([made.centres, unit_vectors(far.points).T[:3]])
+    shear = ShearFiles((tmp_path / "sources.fits",), response="r")
+    stacks = [made.stack._replace(clusters=both)]
+    found, _ = stack_shears(stacks, shear, LensingFiles(r_edges=EDGES), centres, Workers(1))
+    assert found.noise.clusters == pytest.approx(made.stacked().noise.clusters)
+    assert 6 < found.noise.clusters[0] < len(near)
 
 
 def test_pieces_files_threads_and_ranks_change_nothing(tmp_path, monkeypatch):
@@ -309,7 +326,7 @@ def test_measure_recovers_the_lenses(survey, name):
     assert np.all(np.diag(rows.jackknife) < (0.25 * rows.delta_sigma) ** 2)
     assert rows.noise is None
     assert rows.covariance[0, 3] > 0  # the stacks share their calibration
-    [cross] = (each for each in null_tests(data, None) if "cross component" in each.name)
+    cross, _ = shear_tests(data, is_fitted=True)
     assert cross.dof == 6
     assert cross.p_value > 0.01
 
@@ -326,6 +343,8 @@ def test_blinding_shifts_the_stacks_and_prints_nothing_of_it(survey):
     ("setting", "message"),
     [
         ("lensing.r_edges=0.1 1", "at most 3 times"),
+        ("shear.m=0 0", "one for each of 1 bins"),
+        ("shear.e1=g1", "no column g1"),
         ("lensing.folder=x", "Keep one"),
         ("shear.file=", r"\[shear\] file is missing"),
         ("shear.file=none*.fits", "no such file"),

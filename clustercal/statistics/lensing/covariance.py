@@ -156,7 +156,7 @@ def _line_of_sight_power(universe: Universe, z: float, source_z: float, depth: f
     square of that matter's lensing efficiency over the clusters'.
     """
     lens, source = universe.distance(z), universe.distance(source_z)
-    near, far = max(lens - depth, 0), min(lens + depth, source)
+    near, far = np.maximum(lens - depth, 0), np.minimum(lens + depth, source)
     nodes, weights = leggauss(24)
     chi = near + (far - near) * (nodes + 1) / 2
     at = np.interp(chi, universe.chi, universe.z)

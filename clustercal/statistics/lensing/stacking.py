@@ -2,16 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.catalogs.lensing import LensingFiles, effective_number, sky_area
+from clustercal.catalogs.lensing import MAX_PROFILE_ROWS, LensingFiles, effective_number, sky_area
 from clustercal.catalogs.sources import (
     MAX_SOURCE_Z,
     Distributions,
@@ -21,7 +22,7 @@ from clustercal.catalogs.sources import (
 )
 from clustercal.catalogs.tables import Columns
 from clustercal.counting.jackknife import jackknife_covariance
-from clustercal.counting.patches import nearest_centres
+from clustercal.counting.patches import PatchArray, nearest_centres
 from clustercal.counting.points import Points, random_keys, unit_vectors
 from clustercal.counting.shears import (
     CROSS,
@@ -134,6 +135,21 @@ def source_geometry(shear: ShearFiles, lensing: LensingFiles) -> Geometry:
     return Geometry(fiducial_distance(_Z, *lensing.assumed), bins, shear.z_gap)
 
 
+def check_sources(shear: ShearFiles, lensing: LensingFiles, n_stacks: int) -> None:
+    """Refuse what would otherwise stop a measurement only after all its other statistics."""
+    if n_stacks * (n_annuli := len(lensing.annuli) - 1) > MAX_PROFILE_ROWS:
+        raise InputError(
+            f"{n_stacks} stacks of {n_annuli} annuli make over {MAX_PROFILE_ROWS:,} rows. Use "
+            "fewer [bins] or [lensing] r_edges."
+        )
+    bins = source_geometry(shear, lensing).bins
+    n_bins = len(bins.share) if bins else 0
+    for key in ("m", "m_error", "z_error"):
+        shear.for_each_bin(key, max(n_bins, 1))
+    with closing(SourceReader(shear, n_bins).chunks(shear.files[0])) as chunks:
+        next(chunks, None)
+
+
 class Sums(NamedTuple):
     """What a pass over the sources gives.
 
@@ -174,7 +190,8 @@ def sum_pairs(
 
     def with_round(total: Sums, own: Sums | None) -> Sums:
         for part in filter(None, workers.comm.allgather(own) if workers.comm else [own]):
-            total = Sums(*(a + b for a, b in zip(total, part, strict=True)))  # type: ignore[operator]
+            pairs, responses = total.pairs + part.pairs, total.responses + part.responses
+            total = Sums(pairs, responses, total.n_sources + part.n_sources)
         return total
 
     def sum_piece(piece: Columns, advance: Callable[[float], Any]) -> Sums:
@@ -193,7 +210,7 @@ def sum_pairs(
                 pairs += sum_shears(those, sources, r_edges, centres, workers, done)
         place = np.rint(piece["z"] / _Z_STEP).astype(int) if label is None else label
         responses = np.bincount(place, piece["weight"] * piece["response"], len(total.responses))
-        return Sums(pairs, responses, len(place))
+        return Sums(pairs, responses.astype(float), len(place))
 
     with tqdm(bar_format=_PROGRESS, delay=2, mininterval=1, disable=workers.rank > 0) as bar:
         for number, piece in enumerate(reader.pieces()):
@@ -326,7 +343,14 @@ def stack_shears(
         for x, used in zip(stacks, rows, strict=True)
         if not used.any()
     ]
-    boost = _boost_factors(catalogues, sums.pairs[..., RESPONSE], centres, workers)
+    patches = [nearest_centres(each.points, centres, workers) for each in catalogues]
+    weights = np.zeros(sums.pairs.shape[:2])
+    for k, each in enumerate(catalogues):
+        weights[:, k] = np.bincount(patches[k], each["weight"], len(centres))
+    boost = _boost_factors(sums.pairs[..., RESPONSE], weights)
+    # The sources may cover only a part of the clusters' sky, and only that part averages down.
+    per_lens = sums.pairs[..., RESPONSE].sum(axis=-1) / np.where(weights > 0, weights, np.inf)
+    weighed = list(map(_as_weighed, catalogues, patches, per_lens.T))
     about_randoms = about(randoms, FROM_E1, FROM_E2)
     checks = ShearChecks(
         signal(CROSS).value[rows],
@@ -351,9 +375,11 @@ def stack_shears(
         jackknife=tangential.covariance(rows),
         noise=Noise(
             noise,
-            np.array([effective_number(stacks[k].clusters) for k in kept]),
-            sky_area([stacks[k].clusters for k in kept]),
-            np.array([effective_number(stacks[k].randoms) for k in kept]),
+            np.array([effective_number(weighed[k]) for k in kept]),
+            sky_area([weighed[k] for k in kept]),
+            np.array(
+                [effective_number(weighed[len(stacks) + k] or stacks[k].randoms) for k in kept]
+            ),
             np.array([(trends[k] * widths).ravel() for k in kept]),
         ),
     )
@@ -426,17 +452,15 @@ def _check_signs(
     ]
 
 
-def _boost_factors(
-    catalogues: Sequence[Catalogue], responses: FloatArray, centres: FloatArray, workers: Workers
-) -> Estimate:
+def _as_weighed(lenses: Catalogue, patch: PatchArray, per_lens: FloatArray) -> Catalogue:
+    """Return the lenses that have sources, weighted by the pairs that their patch's lenses have."""
+    weight = lenses["weight"] * per_lens[patch]
+    return replace(lenses, weight=weight).select(weight > 0)
+
+
+def _boost_factors(responses: FloatArray, weights: FloatArray) -> Estimate:
     """Return the weighted pairs per cluster, over those per random point."""
-    patches: list[IntArray] = [
-        nearest_centres(x.points, centres, workers).astype(int) for x in catalogues
-    ]
-    weights = [
-        np.bincount(p, x["weight"], len(centres)) for p, x in zip(patches, catalogues, strict=True)
-    ]
-    per_lens = _ratio(responses, np.array(weights, float).T[..., np.newaxis])
+    per_lens = _ratio(responses, weights[..., np.newaxis])
     with np.errstate(divide="ignore", invalid="ignore"):
         return Estimate(*(np.divide(*np.split(each, 2, axis=-2)) for each in per_lens))
 
