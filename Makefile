@@ -38,5 +38,6 @@ benchmark: env
 	"$(BIN)/python" benchmarks/commands.py
 	"$(BIN)/python" benchmarks/likelihood.py
 	"$(BIN)/python" benchmarks/pair_counts.py --quick
+	"$(BIN)/python" benchmarks/shear.py small
 	"$(BIN)/python" benchmarks/surrogate.py
 	"$(BIN)/python" benchmarks/forecast.py

@@ -298,6 +298,7 @@ class SourceReader:
     ) -> Columns:
         first = 1 if first_bin is None else int(first_bin)
         last = first + self.n_bins - 1
+        other_count = f"(if they count from {1 - first}, set [shear] first_bin = {1 - first})"
         shape = (-_LARGEST_SHAPE, _LARGEST_SHAPE, f"a shape within +-{_LARGEST_SHAPE:g}")
         limits = {
             "e1": shape,
@@ -305,7 +306,7 @@ class SourceReader:
             "weight": (0, np.inf, "a weight"),
             "response": (-1e3, 1e3, "a response"),
             "z": (0, MAX_SOURCE_Z, f"a redshift from 0 to {MAX_SOURCE_Z:g}"),
-            "bin": (first, last, f"a bin from {first} to {last} (see [shear] first_bin)"),
+            "bin": (first, last, f"a bin from {first} to {last} {other_count}"),
         }
         size = len(rows.numbers)
         found = {"weight": np.ones(size), "response": np.full(size, response or 1.0)}
