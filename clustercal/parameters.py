@@ -70,14 +70,16 @@ OMEGA_M, H0, OMEGA_B, N_S, A_S, SIGMA_8 = _declare(
     ("sigma_8", "σ₈", "Amplitude of all matter today; or give a_s", 0.816, (0.1, 3), "0.816"),
     required=True,
 )
-OPTIONAL_COSMOLOGY = MNU, W, WA, NNU, TAU, OMEGA_K = _declare(
+OPTIONAL_COSMOLOGY = MNU, W, WA, NNU, TAU, OMEGA_K, MASSIVE_NEUTRINOS = _declare(
     COSMOLOGY_SECTION,
-    ("mnu", "neutrino mass", "Mass of the one massive neutrino, in eV", 0.06, (0, 5), "0.06"),
+    ("mnu", "neutrino mass", "Sum of the neutrinos' masses, in eV", 0.06, (0, 5), "0.06"),
     ("w", "w", "Dark energy's equation of state today", -1.0, _ANY, "-1.0"),
     ("wa", "wₐ", "Its slope with 1 - a", 0.0, _ANY, "0.0"),
     ("nnu", "N(eff)", "Effective number of neutrinos", 3.044, (1, 10), "3.044"),
     ("tau", "τ", "Optical depth, which has no effect here", 0.066, _ANY, "0.066"),
     ("omega_k", "Ωₖ", "Curvature, which must be 0", 0.0, (0, 0), "0.0"),
+    ("num_massive_neutrinos", "massive neutrinos", "How many share mnu equally: 1, 2 or 3",
+     1.0, (0, 3), "1"),
 )
 COSMOLOGY = tuple(PARAMETERS.values())
 

@@ -72,6 +72,8 @@ _FOR_GAS = {
     for folder, each in product(("values", "priors"), (*LENSING_TRANSITION, *OWN_BOOST))
 }
 _JOINT = Path("pipelines/joint.ini")
+# These add modules of the standard library to it, which init cannot set up and need not.
+_WITH_LIBRARY = (Path("pipelines/joint_bao_sn.ini"), Path("pipelines/joint_planck.ini"))
 _JOINT_LIKELIHOODS = ("counts_like", "profiles_like", "clustering_like")
 # Without spectra, nothing measures how many photo-zs are far off. Simulated finders have up to 5%.
 _WITHOUT_SPECTRA = {("priors", "selection_bias", "unclustered"): "gaussian 0.0 0.025"}
@@ -323,6 +325,9 @@ def _suit_joint(files: Files, surveys: Sequence[DataSet]) -> str:
     notes = "".join(f"; {module} is left out. {why}\n" for module, why in refusals.items())
     modules = f"{notes}modules = richness_mass {' '.join(kept)}"
     files[_JOINT] = re.sub(r"(?m)^modules = .*$", lambda _: modules, text).encode()
+    for name in _WITH_LIBRARY:
+        every = " ".join(_JOINT_LIKELIHOODS).encode()
+        files[name] = files[name].replace(every, " ".join(kept).encode())
     for name in (Path("values/joint.ini"), Path("priors/joint.ini")):
         whole = re.sub(
             r"%include (.*)\n", lambda x: files[Path(x[1])].decode(), files[name].decode()
@@ -354,7 +359,9 @@ def _fit_to_data(files: Files, folder: Path, data_files: Sequence[Path]) -> dict
     left_out = {x: "It fits data of its own." for x in pipelines if x.stem in _OWN_DATA}
     if not all(each.proxy.counts_galaxies for each in surveys):
         left_out |= {x: "It is for redMaPPer." for x in pipelines if x.stem in _FOR_RICHNESS}
-    others = [name for name in pipelines if name not in left_out and name != _JOINT]
+    others = [
+        name for name in pipelines if name not in left_out and name not in (_JOINT, *_WITH_LIBRARY)
+    ]
     outcomes = _set_up(files, [(name, {}) for name in others])
     left_out |= {name: x for name, x in zip(others, outcomes, strict=True) if isinstance(x, str)}
     if why := _suit_joint(files, surveys):

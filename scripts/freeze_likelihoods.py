@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help="those to freeze; by default all")
     parser.add_argument("--new-points", action="store_true", help="from today's values files")
     arguments = parser.parse_args()
-    shipped = {path.stem for path in Path("pipelines").glob("*.ini")} - {"common"}
+    shipped = {path.stem for path in Path("pipelines").glob("*.ini")} - frozen.NOT_FROZEN
     names = sorted(shipped | frozen.VARIANTS.keys())
     cases = {name: each for name, each in frozen.cases().items() if name in names}
     for case in arguments.cases or names:

@@ -30,6 +30,8 @@ VARIANTS = {
         "wtheta_like.correction": "percival",
     },
 }
+# The last two are joint.ini, plus likelihoods of the standard library, which is not ours to ship.
+NOT_FROZEN = {"common", "joint_bao_sn", "joint_planck"}
 # Stand-ins for the data vectors that users must measure for themselves.
 DATA = {
     "mcclintock2019": lambda: read_datavector(STACKS),
@@ -91,5 +93,5 @@ def test_each_likelihood_has_its_frozen_value(case, tmp_path, monkeypatch):
 
 
 def test_every_shipped_pipeline_is_frozen():
-    shipped = {path.stem for path in shipped_root().glob("pipelines/*.ini")} - {"common"}
+    shipped = {path.stem for path in shipped_root().glob("pipelines/*.ini")} - NOT_FROZEN
     assert shipped <= cases().keys()

@@ -22,6 +22,7 @@ from clustercal.data import make_nodes
 from clustercal.data.sacc_file import OUR_METADATA, is_sacc, open_sacc
 from clustercal.data.samples import fiducial_distance
 from clustercal.errors import InputError
+from clustercal.statistics.counts import COUNTS
 from clustercal.statistics.lensing import (
     DELTA_SIGMA,
     LEAST_RADIUS,
@@ -65,7 +66,7 @@ class LensingFiles:
     """The section [lensing]: the annuli in which to stack [shear], or profiles that are stacked.
 
     For stacked profiles, a config with only [clusters], [lensing] and [output] needs no randoms,
-    and its stacks become the samples.
+    and its stacks become the samples. A SACC file that has counts needs no [clusters] either.
     """
 
     folder: Path | None = None
@@ -87,6 +88,8 @@ class LensingFiles:
     sacc_annuli: Literal["center", "edges"] = "center"
     """With SACC: `center` takes each bin's center as the mean radius of its sources, as DESC's
     codes do. Choose `edges` only for another code's file, whose edges are the annuli stacked."""
+    sacc_values: Literal["delta_sigma", "reduced_shear"] = "delta_sigma"
+    """With SACC: what its profiles are. For `reduced_shear`, source_z sets the masses' scale."""
     ignore: tuple[str, ...] = ()
     """With a table: columns that look like corrections but are not to be used, such as a boost
     factor that has been applied already."""
@@ -176,12 +179,24 @@ def read_profiles(source: LensingFiles, clusters: Catalogue) -> Profiles | None:
             sacc = file_format(source.file) in ("fits", "hdf5") and is_sacc(source.file)
         rows = _sacc_rows(source.file, source) if sacc else _table_rows(source.file, source)
         profiles = _stacked(rows, source, clusters)
+        if sacc and source.sacc_values == "reduced_shear":
+            profiles = _times_critical_density(profiles)
         if not (sacc or source.covariance):
             profiles = replace(profiles, noise=_noise_of_table(profiles, clusters))
     else:
         return None
     check_profiles(profiles, str(source.folder or source.file))
     return profiles
+
+
+def _times_critical_density(rows: Profiles) -> Profiles:
+    """Turn reduced shear into the DeltaSigma / (1 - kappa) that other stacks hold."""
+    z = np.array([each.nodes.weight @ each.nodes.z for each in rows.stacks])
+    source = rows.distance(np.array([each.source_z for each in rows.stacks]))
+    scale = 1 / inverse_critical_density(z, rows.distance(z), source)[rows.stack]
+    covariance = rows.covariance * np.outer(scale, scale)
+    notes = (*rows.notes, "Converted: reduced shear, by the Sigma_crit of source_z")
+    return replace(rows, delta_sigma=rows.delta_sigma * scale, covariance=covariance, notes=notes)
 
 
 def in_bin(clusters: Catalogue, z: tuple[float, float], richness: tuple[float, float]) -> Catalogue:
@@ -438,7 +453,17 @@ def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
     if source.sacc_annuli == "center":
         every = [x.center for x in file.tracers.values() if x.type_name == "bin_radius"]
         radii = _annuli(np.array([t["bin_radius"].center for t in tracers]), radii, np.array(every))
-    value, covariance = _in_our_unit(file.mean[index], file.covariance.get_block(index), path)
+    value, covariance = file.mean[index], file.covariance.get_block(index)
+    counts = file.mean[file.indices(COUNTS, warn_empty=False)]
+    if len(counts) > 3 and np.isin(counts, np.diag(covariance)).mean() > 0.5:
+        raise InputError(
+            f"{path}: its profiles have the counts' Poisson variances as their own, so its "
+            "covariance is in another order than its points. Write it again, in their order."
+        )
+    if source.sacc_values == "delta_sigma":
+        value, covariance = _in_our_unit(value, covariance, path)
+    elif np.any(abs(value) >= 1):
+        raise InputError(f"{path}: no reduced shear reaches 1. Remove [lensing] sacc_values.")
     bins = np.strings.mod("%.10g", np.hstack([z, 10**richness])).astype(float)
     notes = [_NO_BOOST, f"Used: {kind}, in annuli from each bin_radius's {source.sacc_annuli}"]
     boost = np.full((len(z), 2), np.nan)
@@ -469,8 +494,8 @@ def _in_our_unit(
     if np.all(abs(given) < 1e9):
         if not np.all((given > 10) & (given < 16)):
             raise InputError(
-                f"{path}: its profiles are not in Msun / Mpc^2, as SACC's must be. In TXPipe, "
-                "stack DeltaSigma rather than the reduced shear."
+                f"{path}: its profiles are not in Msun / Mpc^2, as SACC's must be. If they are "
+                "the reduced shear, set [lensing] sacc_values = reduced_shear."
             )
         # No stack is a hundred times uncertain, yet lies within the range above.
         if np.any(np.diag(covariance) > 2**2):

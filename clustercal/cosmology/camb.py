@@ -11,6 +11,7 @@ from clustercal.arrays import Arrays, FloatArray
 from clustercal.cache import cached_arrays
 from clustercal.cosmology.approximate import halofit, on_fine_grid, rms_contrast
 from clustercal.cosmology.universe import DEFAULT_K_MAX, Cosmology, Universe, without_neutrinos
+from clustercal.errors import InputError
 
 if TYPE_CHECKING:
     import camb
@@ -22,18 +23,36 @@ def table_redshifts(z_max: float) -> tuple[FloatArray, FloatArray]:
     return np.expm1(np.linspace(0, top, 64)), np.expm1(np.linspace(0, top, 6 + int(10 * top)))
 
 
-def _run(cosmology: Cosmology, z: FloatArray, k_max: float) -> "camb.CAMBdata":
+def _settings(cosmology: Cosmology) -> "camb.CAMBparams":
     import camb
 
     cosmology.require_physical()
     c, h2 = cosmology, cosmology.h0**2
     settings = camb.CAMBparams(WantCls=False, Want_CMB=False, DoLensing=False)
-    settings.set_cosmology(H0=100 * c.h0, ombh2=c.omega_b * h2, mnu=c.mnu, nnu=c.nnu)
+    if c.mnu and c.num_massive_neutrinos not in (1, 2, 3):
+        raise InputError("With a neutrino mass, fix num_massive_neutrinos at 1, 2 or 3.")
+    neutrinos = {"mnu": c.mnu, "nnu": c.nnu, "num_massive_neutrinos": int(c.num_massive_neutrinos)}
+    settings.set_cosmology(H0=100 * c.h0, ombh2=c.omega_b * h2, **neutrinos)
     settings.omch2 = max((c.omega_m - c.omega_b) * h2 - settings.omnuh2, 1e-8)
     settings.set_dark_energy(c.w, wa=c.wa, dark_energy_model="ppf" if c.wa else "fluid")
+    return settings
+
+
+def camb_background(cosmology: Cosmology, z: FloatArray) -> tuple[FloatArray, float]:
+    """Return H / c in 1 / Mpc, and the sound horizon at the drag epoch in Mpc."""
+    import camb
+
+    results = camb.get_background(_settings(cosmology))
+    return results.h_of_z(z), results.get_derived_params()["rdrag"]
+
+
+def _run(cosmology: Cosmology, z: FloatArray, k_max: float) -> "camb.CAMBdata":
+    import camb
+
+    settings = _settings(cosmology)
     settings.set_matter_power(z[::-1], kmax=k_max, nonlinear=False, silent=True)
     settings.NonLinearModel.set_params(halofit_version="takahashi")
-    settings.InitPower.set_params(As=c.a_s, ns=c.n_s)
+    settings.InitPower.set_params(As=cosmology.a_s, ns=cosmology.n_s)
     return camb.get_results(settings)
 
 

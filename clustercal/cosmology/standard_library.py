@@ -10,7 +10,7 @@ from clustercal.arrays import FloatArray
 from clustercal.cosmology.approximate import hubble_rate, on_fine_grid, rms_contrast
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.errors import InputError
-from clustercal.parameters import COSMOLOGY_SECTION
+from clustercal.parameters import COSMOLOGY_SECTION, NNU
 
 # --------------------------------------------------------------------------------------------------
 # The CosmoSIS standard library's other cosmological parameters, and the values that ours imply.
@@ -31,6 +31,11 @@ OTHER_PHYSICS = {
 
 def _omega_c(c: Cosmology) -> float:
     return c.omega_m - c.omega_b - c.omega_nu
+
+
+def _massless_neutrinos(c: Cosmology) -> float:
+    """Return what is left of nnu, of which CAMB gives each massive one a third of the usual."""
+    return max(c.nnu - bool(c.mnu) * c.num_massive_neutrinos * min(c.nnu, NNU.default) / 3, 0)
 
 
 # Each gives the implied value, or None if ours imply none, and the difference allowed from it.
@@ -56,12 +61,8 @@ _SYNONYMS |= dict.fromkeys(("sigma8", "sigma8_input", "sigma_8_input"), "sigma_8
 # What our CAMB takes for granted.
 _ASSUMED: dict[str, _Implied] = {
     **dict.fromkeys(("nrun", "nrunrun", "n_run", "k", "delta_neff"), (lambda _: 0.0, 0.0)),
-    **dict.fromkeys(
-        ("num_massive_neutrinos", "num_nu_massive", "massive_nu"), (lambda _: 1.0, 0.0)
-    ),
-    **dict.fromkeys(
-        ("massless_nu", "num_nu_massless"), (lambda c: c.nnu * (2 / 3 if c.mnu else 1), 0.02)
-    ),
+    **dict.fromkeys(("num_nu_massive", "massive_nu"), (lambda c: c.num_massive_neutrinos, 0.0)),
+    **dict.fromkeys(("massless_nu", "num_nu_massless"), (_massless_neutrinos, 0.02)),
     "standard_neutrino_neff": (lambda _: 3.044, 0.005),
     "tcmb": (lambda _: 2.7255, 1e-3),
     "yhe": (lambda _: 0.245, 0.006),
@@ -71,6 +72,13 @@ _ASSUMED: dict[str, _Implied] = {
     "sigma_12": (lambda _: None, 0.0),
 }
 OTHER_NAMES = {*_DERIVED, *_SYNONYMS, *_ASSUMED}
+
+
+def derived_parameters(cosmology: Cosmology) -> dict[str, float]:
+    """Return the densities and the Hubble constant in the forms that `consistency` adds."""
+    return {
+        name: x(cosmology) or 0.0 for name, (x, _) in _DERIVED.items() if name not in AMPLITUDES
+    }
 
 
 def cure_for(name: str) -> str:

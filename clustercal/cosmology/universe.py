@@ -11,7 +11,19 @@ from numpy.typing import ArrayLike
 
 from clustercal.arrays import Arrays, FloatArray
 from clustercal.errors import InputError
-from clustercal.parameters import A_S, COSMOLOGY_SECTION, H0, MNU, N_S, NNU, OMEGA_B, OMEGA_M, WA, W
+from clustercal.parameters import (
+    A_S,
+    COSMOLOGY_SECTION,
+    H0,
+    MASSIVE_NEUTRINOS,
+    MNU,
+    N_S,
+    NNU,
+    OMEGA_B,
+    OMEGA_M,
+    WA,
+    W,
+)
 
 CRITICAL_DENSITY = 2.77536627e11  # Msun / Mpc^3, for h = 1
 HUBBLE_DISTANCE = 2997.92458  # Mpc, for h = 1
@@ -25,8 +37,8 @@ PRIMORDIAL = ("a_s", "sigma_8", "n_s")
 class Cosmology:
     """A flat cosmology; by default that of Baxter et al. (2016), section 8.
 
-    `omega_m` includes the one massive neutrino of `mnu` eV. `sigma_8`, of total matter, replaces
-    `a_s` where it is given.
+    `omega_m` includes the massive neutrinos, which share `mnu` eV equally. `sigma_8`, of total
+    matter, replaces `a_s` where it is given.
     """
 
     omega_m: float = OMEGA_M.default
@@ -39,6 +51,7 @@ class Cosmology:
     w: float = W.default
     wa: float = WA.default
     nnu: float = NNU.default
+    num_massive_neutrinos: float = MASSIVE_NEUTRINOS.default
 
     @classmethod
     def of(cls, values: Mapping[str, float]) -> "Cosmology":
@@ -52,7 +65,7 @@ class Cosmology:
 
     @property
     def omega_nu(self) -> float:
-        """The massive neutrino's share of the critical density."""
+        """The massive neutrinos' share of the critical density."""
         return self.mnu * (self.nnu / 3) ** 0.75 / 94.0641 / self.h0**2
 
     @property
@@ -100,7 +113,7 @@ class Universe:
     `hubble` is H / c in 1 / Mpc, on the grid `z`. The spectra are indexed [z_power, k]. `omega_m`
     is that of all matter, `omega_traced` that of the matter in the spectra. `cosmology` holds the
     parameters that made the tables, unless they came from someone else's module. `a_s` and
-    `sigma_8`, of all matter, are then unknown; otherwise both are known, whichever was given.
+    `sigma_8`, of all matter, are then NaN unless it states them; otherwise both are known.
     """
 
     h0: float

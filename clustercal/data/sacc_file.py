@@ -11,6 +11,7 @@ import logging
 import warnings
 import zlib
 from contextlib import redirect_stdout
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -120,7 +121,14 @@ def load_sacc(path: str | Path) -> DataSet:
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
     else:
-        data = _counts_alone(file, path)
+        data = counts_alone(file, path)
+        if unread := ", ".join(sorted(set(file.get_data_types()) - {COUNTS})):
+            note = (
+                f"Only the counts of {Path(path).name} are read, not its {unread}. To fit profiles "
+                "too, give it to `clustercal measure` as [lensing] file."
+            )
+            data = replace(data, survey=replace(data.survey, notes=(note, *data.survey.notes)))
+        log.warning("Caution: %s", " ".join(data.survey.notes))
     check_datavector(data, str(path))
     return data
 
@@ -178,7 +186,7 @@ def _same_tracer(a: "BaseTracer", b: "BaseTracer") -> bool:
     return all(np.allclose(getattr(a, key), getattr(b, key), 1e-6, 1e-6) for key in keys)
 
 
-def _counts_alone(file: "Sacc", path: str | Path) -> DataSet:
+def counts_alone(file: "Sacc", path: str | Path) -> DataSet:
     """Return counts in DESC's convention: by survey, bin of z and bin of log10(richness)."""
     found, areas = {}, set()
     for point in (points := file.get_data_points(COUNTS, warn_empty=False)):
@@ -201,12 +209,7 @@ def _counts_alone(file: "Sacc", path: str | Path) -> DataSet:
         binned_sample(i, j, z, richness, found[z, richness])
         for (i, z), (j, richness) in product(enumerate(slices), enumerate(bins))
     )
-    unread = ", ".join(sorted(set(file.get_data_types()) - {COUNTS}))
-    note = (
-        f"Only the counts of {Path(path).name} are read{f', not its {unread}' * bool(unread)}. "
-        "Their covariance comes from the model, and redshifts and the area are taken as exact."
-    )
-    log.warning("Caution: %s", note)
+    note = "The counts' covariance comes from the model. Redshifts and the area are taken as exact."
     survey = Survey(area=areas.pop() * SQUARE_DEGREE, notes=(note,))
     return DataSet(samples, origin=f"Counts from {Path(path).name}", survey=survey)
 

@@ -32,7 +32,7 @@ from clustercal.cosmology.universe import (
 from clustercal.errors import InputError
 from clustercal.inference.block import Key, cosmological, read_parameters
 from clustercal.inference.stages import Stage
-from clustercal.parameters import COSMOLOGY, H0, OMEGA_M, PARAMETERS, SIGMA_8, WA, W
+from clustercal.parameters import A_S, COSMOLOGY, H0, OMEGA_M, PARAMETERS, SIGMA_8, WA, W
 from clustercal.parameters import COSMOLOGY_SECTION as SECTION
 
 _TABLES = {"distances", "growth_parameters", "matter_power_lin"}
@@ -83,7 +83,7 @@ class TableSource:
                 )
         stated = [OMEGA_M, H0, *[cosmological("omega_nu", "0.0014")] * (len(sections) == 3)]
         # A table of w(z) takes the place of w and wa.
-        optional = [SIGMA_8] if block.has_section("de_equation_of_state") else [SIGMA_8, W, WA]
+        optional = [A_S, SIGMA_8, *[W, WA] * (not block.has_section("de_equation_of_state"))]
         stated += [each for each in optional if block.has_value(SECTION, each.name)]
         if block.has_value(SECTION, "omega_k"):
             require_flat(block[SECTION, "omega_k"])
@@ -135,6 +135,8 @@ def _block_universe(
         k_h * h0,
         linear,
         nonlinear,
+        stated.get("a_s", np.nan),
+        stated.get("sigma_8", np.nan),
     )
     require_consistent(total, cdm_baryon[0] if cdm_baryon else None, stated)
     return without_neutrinos(total, cdm_baryon[0], stated["omega_nu"]) if cdm_baryon else total
@@ -180,12 +182,14 @@ def run_modules(pipeline: LikelihoodPipeline, point: FloatArray) -> Run | None:
     """Run the modules and check that they agree, or return None if one rules the point out."""
     run = Run(block := pipeline.build_starting_block(point))
     taken: dict[Key, float] = {}
+    ours: set[Key] = set()
     for module in pipeline.modules:
         since = block.get_log_count()
         if module.execute(block) != 0:
             return None
         if isinstance(stage := module.data, Stage):
             taken |= _taken_by(stage, block)
+            ours |= logged(block, ["WRITE-OK"], since)
             if run.cosmology is None and stage.of_survey(0).uses_cosmology:
                 total = TableSource(True, stage.model.context.z_max)
                 from_tables = stage.setup.shared.power == "block"
@@ -193,6 +197,11 @@ def run_modules(pipeline: LikelihoodPipeline, point: FloatArray) -> Run | None:
             continue
         read = logged(block, ("READ-OK", "READ-DEFAULT"), since)
         written = logged(block, ("WRITE-OK", "REPLACE-OK"), since)
+        if (SECTION, "s_8") in read & ours and (SECTION, "sigma_8") in written - taken.keys():
+            raise InputError(
+                f"The module {module.name} would make the amplitude from the S_8 that clustercal "
+                "writes, in place of a_s. Put it first in [pipeline] modules."
+            )
         run.read |= read
         run.read_first |= {section for section, _ in read if run.cosmology is None}
         run.causes |= read if any(section in _UNIVERSE for section, _ in written) else set()
@@ -249,11 +258,14 @@ def _ratios(block: DataBlock, universe: Universe) -> Iterator[tuple[Key, FloatAr
         ("growth_parameters", "f_z"): universe.growth_rate,
         ("growth_parameters", "d_z"): growth,
     }
+    # Codes take growth on different scales, and with or without the neutrinos' share of matter.
+    omega_nu = block[SECTION, "omega_nu"] if block.has_value(SECTION, "omega_nu") else 0.0
+    same_growth = _SAME_GROWTH + 1.5 * omega_nu / universe.omega_m
     for (section, name), function in ours.items():
         if block.has_value(section, name) and (rows := reached(z := block[section, "z"])).any():
             ratio = block[section, name][rows] / function(z[rows])
             ratio /= ratio[0] if name == "d_z" else 1  # Codes normalise it in several ways.
-            yield (section, name), ratio, _SAME_DISTANCE if section == "distances" else _SAME_GROWTH
+            yield (section, name), ratio, _SAME_DISTANCE if section == "distances" else same_growth
     if block.has_value("matter_power_lin", "p_k"):
         z, k_h, power = block.get_grid("matter_power_lin", "z", "k_h", "p_k")
         # Halos form from these scales.

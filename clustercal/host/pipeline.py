@@ -31,7 +31,7 @@ from clustercal.inference.priors import LEVELS, Prior
 from clustercal.inference.stages import Stage
 
 
-def _prior(parameter: Parameter) -> Prior:
+def prior_of(parameter: Parameter) -> Prior:
     """Return our form of one of CosmoSIS's priors, which it has cut to the parameter's range."""
     prior = parameter.prior
     if isinstance(prior, UniformPrior):
@@ -101,7 +101,7 @@ class PipelinePosterior(Posterior):
             for name in own_options(pipeline.options, section)
         }
         varied = pipeline.varied_params
-        self._begin(evaluator_of(pipeline), [*map(guards.span, varied)], [*map(_prior, varied)])
+        self._begin(evaluator_of(pipeline), [*map(guards.span, varied)], [*map(prior_of, varied)])
 
     def _run_start(self) -> tuple[Any, list[str]]:
         """Let CosmoSIS run it, since ``[pipeline] likelihoods`` may choose among the terms."""

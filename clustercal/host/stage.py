@@ -178,7 +178,7 @@ def _survey_setup(
     source = (
         TableSource(model.context.total_matter, model.context.z_max)
         if shared.power == "block"
-        else ParameterSource(shared.power == "camb", as_shipped)
+        else ParameterSource(shared.power is not None, as_shipped, ranges)
     )
     samplers = set(pipeline.options.get("runtime", "sampler", fallback="test").split())
     detailed, integrates = bool({"fisher", "test"} & samplers), bool(samplers - _PEAK_SAMPLERS)

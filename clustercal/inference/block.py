@@ -31,8 +31,10 @@ from clustercal.parameters import (
     values_lines,
 )
 from clustercal.parameters import COSMOLOGY_SECTION as SECTION
+from clustercal.parts import Ranges
 
 Key = tuple[str, str]  # section, name
+_WRITTEN_BACK = 1e-5  # relative; the most by which CAMB rounds a parameter that it was given
 
 
 class Block(dict[Key, Any]):
@@ -57,6 +59,15 @@ class Block(dict[Key, Any]):
     def has_section(self, section: str) -> bool:
         """Say whether a section has any entry."""
         return any(section == each for each, _ in self)
+
+    def put_grid(self, section: str, *names_and_arrays: Any) -> None:
+        """Store two axes and a table, each after its name."""
+        for name, array in zip(names_and_arrays[::2], names_and_arrays[1::2], strict=True):
+            self[section, name] = array
+
+    def get_grid(self, section: str, *names: str) -> list[FloatArray]:
+        """Return two axes and a table."""
+        return [self[section, name] for name in names]
 
     get_double_array_1d = get_double
     put_double_array_1d = put_double_array_nd = put_double
@@ -110,13 +121,14 @@ def cosmological(name: str, usual: str = "") -> Parameter:
 
 
 class ParameterSource:
-    """Reads the cosmological parameters. `camb_chosen` says that the user asked for our own CAMB.
+    """Reads the cosmological parameters. `camb_chosen` says that the user chose our spectra.
 
     `is_steady` says that no module changes them, so that each block need be read only once.
+    `ranges` are those of the values file, by ``section.name``.
     """
 
-    def __init__(self, camb_chosen: bool, is_steady: bool) -> None:
-        self.camb_chosen, self.is_steady = camb_chosen, is_steady
+    def __init__(self, camb_chosen: bool, is_steady: bool, ranges: Ranges) -> None:
+        self.camb_chosen, self.is_steady, self.ranges = camb_chosen, is_steady, ranges
         self.parameters: list[Parameter] = []
         self.cosmology = lru_cache(maxsize=8)(self._cosmology)
         # All stages of a block that has columns must get the same `Cosmologies`.
@@ -127,7 +139,7 @@ class ParameterSource:
         if after_boltzmann and not self.camb_chosen:
             raise InputError(
                 "An earlier module wrote a power spectrum, which clustercal would not use. Set "
-                "[clustercal] power = block to use it, or power = camb to run CAMB regardless."
+                "[clustercal] power = block to use it, or camb or surrogate for our own."
             )
         # The standard library's camb writes its defaults to [recfast].
         for section in filter(
@@ -141,7 +153,8 @@ class ParameterSource:
         others = {name for name in OTHER_NAMES if block.has_value(SECTION, name)}
         if after_boltzmann:
             # It has written every form of the amplitude, of which sigma_8 is the outcome.
-            amplitudes, others = amplitudes[:1], others - {"log1e10as", "a_s_1e9", "sigma_12"}
+            amplitudes = [A_S] if A_S.key in self.ranges else amplitudes[:1]
+            others -= {"log1e10as", "a_s_1e9", "sigma_12", "s_8"}
         if block.has_value(SECTION, "consistency_module_was_used"):
             others -= {"cosmomc_theta"}  # It has become h0.
         given = [each for each in OPTIONAL_COSMOLOGY if block.has_value(SECTION, each.name)]
@@ -156,6 +169,11 @@ class ParameterSource:
 
     def _cosmology(self, *values: float) -> Cosmology:
         named = {each.name: x for each, x in zip(self.parameters, values, strict=True)}
+        for name, value in named.items():
+            # A Boltzmann module writes back what it was given, to its own precision.
+            low, high = self.ranges.get(f"{SECTION}.{name}", (value, value))
+            nearest = min(max(value, low), high)
+            named[name] = nearest if abs(nearest - value) <= _WRITTEN_BACK * abs(value) else value
         others = {name: named.pop(name) for name in sorted(OTHER_NAMES & named.keys())}
         require_agreement(cosmology := Cosmology.of(named), others)
         return cosmology

@@ -202,7 +202,7 @@ class Posterior:
             matter="total" if model.context.total_matter else "cdm_baryon",
         )
         ranges = {".".join(key): (low, high) for key, (low, _, high) in given.items()}
-        cosmology = ParameterSource(camb_chosen=True, is_steady=True)
+        cosmology = ParameterSource(camb_chosen=True, is_steady=True, ranges=ranges)
         setup = Setup(shared, start_model(shared, model.data, ranges), cosmology)
         stages = _build_stages(setup, model.relation, statistics, sections)
         check_ranges(stages, given)

@@ -126,7 +126,7 @@ class Setup:
         file, names = self.shared.covariance_file, self.shared.covariance_of
         if not (file or names):
             return None
-        able = [name for name, each in self.likelihoods.items() if each.keep is not None]
+        able = [name for name, each in self.likelihoods.items() if each.size]
         names = names or tuple(self.likelihoods)
         if not (file and names and list(names) == [name for name in able if name in names]):
             raise InputError(
@@ -136,7 +136,7 @@ class Setup:
         from clustercal.catalogs.numbers import read_matrix  # slow to import
 
         likelihoods = [self.likelihoods[name] for name in names]
-        size = sum(np.size(each.keep) for each in likelihoods)
+        size = sum(each.size for each in likelihoods)
         return GivenCovariance(read_matrix(Path(file), (size, size)), likelihoods)
 
 

@@ -357,6 +357,17 @@ def _data(result: Result) -> list[Finding]:
     return found + [Finding(note, "caution") for note in result.posterior.data.survey.notes]
 
 
+def _same_sky(result: Result) -> list[Finding]:
+    """Find another module's fit of shears or galaxies, by the spectra that it has projected."""
+    sections = ("shear_cl", "galaxy_shear_cl", "galaxy_cl", "cmbkappa_cl", "galaxy_cmbkappa_cl")
+    text = (
+        "Another module fits lensing or galaxy clustering, and is multiplied in as if independent "
+        "of the clusters. If it is of the same sky, they share its structure and any shears, and "
+        "the errors here may be too small."
+    )
+    return [Finding(text, "caution")] * any(result.posterior.writes(x, "ell") for x in sections)
+
+
 def _truth(result: Result) -> list[Finding]:
     chain = result.chain
     pulls = {
@@ -437,6 +448,7 @@ def checks(result: Result) -> list[Finding]:
         *_of_surveys(result, _selection),
         *_of_surveys(result, _tides),
         *_of_surveys(result, _own_boost),
+        *_same_sky(result),
         *_truth(result),
     ]
     quotable = all(each.kind != "failure" for each in found)

@@ -244,6 +244,11 @@ class Likelihood:
         if high > low:
             self.calibrations[name] = calibration
 
+    @property
+    def size(self) -> int:
+        """The number of rows before any cuts; 0 if they cannot take a user's covariance."""
+        return 0 if self.keep is None else len(self.keep)
+
     def fitted(self, values: FloatArray) -> FloatArray:
         """Turn all of the statistic's rows, on the last axis, into those that are fitted."""
         return values if self.keep is None else values.compress(self.keep, -1)
@@ -340,7 +345,7 @@ class GivenCovariance:
 
     def __init__(self, matrix: FloatArray, likelihoods: Sequence[Likelihood]) -> None:
         self.matrix, self.names = matrix, [each.name for each in likelihoods]
-        self.ends = np.cumsum([np.size(each.keep) for each in likelihoods])[:-1]
+        self.ends = np.cumsum([each.size for each in likelihoods])[:-1]
 
         def fitted(values: FloatArray) -> list[FloatArray]:
             parts = zip(likelihoods, np.split(values, self.ends, axis=-1), strict=True)

@@ -105,7 +105,7 @@ inputs:
       meaning: Amplitude of all matter today; or give a_s
       type: real
     mnu:
-      meaning: 'Mass of the one massive neutrino, in eV (optional: 0.06)'
+      meaning: 'Sum of the neutrinos'' masses, in eV (optional: 0.06)'
       type: real
     w:
       meaning: 'Dark energy''s equation of state today (optional: -1)'
@@ -121,6 +121,9 @@ inputs:
       type: real
     omega_k:
       meaning: 'Curvature, which must be 0 (optional: 0)'
+      type: real
+    num_massive_neutrinos:
+      meaning: 'How many share mnu equally: 1, 2 or 3 (optional: 1)'
       type: real
   selection_bias:
     boost:

@@ -40,7 +40,7 @@ inputs:
       meaning: Amplitude of all matter today; or give a_s
       type: real
     mnu:
-      meaning: 'Mass of the one massive neutrino, in eV (optional: 0.06)'
+      meaning: 'Sum of the neutrinos'' masses, in eV (optional: 0.06)'
       type: real
     w:
       meaning: 'Dark energy''s equation of state today (optional: -1)'
@@ -56,6 +56,9 @@ inputs:
       type: real
     omega_k:
       meaning: 'Curvature, which must be 0 (optional: 0)'
+      type: real
+    num_massive_neutrinos:
+      meaning: 'How many share mnu equally: 1, 2 or 3 (optional: 1)'
       type: real
   cluster_mass:
     lensing:
@@ -79,3 +82,6 @@ outputs:
     lensing_inverse_covariance:
       meaning: Test and fisher samplers only
       type: real 2d
+    lensing_kept:
+      meaning: 1 for each row that is fitted, and otherwise 0
+      type: real 1d

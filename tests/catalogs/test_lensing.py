@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from astropy import constants
+from astropy.cosmology import FlatLambdaCDM
 from astropy.table import Table
 from numpy.testing import assert_allclose
 from sacc import Sacc
@@ -12,6 +14,7 @@ from scipy.integrate import quad
 from clustercal import Model, load_pipeline
 from clustercal.catalogs.numbers import read_area_curve
 from clustercal.data import read_datavector
+from clustercal.data.sacc_file import open_sacc
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.measure.command import measure, run, summary
@@ -231,7 +234,7 @@ def test_an_empty_annulus_in_sacc_is_left_out():
         (lambda: ["lensing.h0=70"], "Set all three"),
         (lambda: ["lensing.covariance=stacks.csv"], "cannot be read"),
         (lambda: write_sacc()[:1], "does not save the unit"),
-        (lambda: write_sacc("cluster_shear", ROWS[:, 6] / 4e3), "rather than the reduced shear"),
+        (lambda: write_sacc("cluster_shear", ROWS[:, 6] / 4e3), "sacc_values = reduced_shear"),
         (lambda: write_sacc(values=ROWS[:, 6]), "not in Msun / Mpc"),
         (lambda: write_sacc(values=[13.7, 13.3, 14], errors=ROWS[:, 7]), "errors of over 2"),
         (lambda: write_table(rows=ROWS * [1, 1, 1, 1, 1, 1, 1, 0]), "every row has no value"),
@@ -295,3 +298,49 @@ def test_a_stated_unit_must_be_that_of_the_columns_name(column, unit):
     write(units)
     with pytest.raises(InputError, match="is marked as"):
         measure("stacks.ini")
+
+
+NO_CATALOGUE = ["clusters.file=", "lensing.sacc_radii=physical_mpc"]
+
+
+def test_reduced_shear_is_multiplied_by_the_critical_density():
+    given = write_sacc("cluster_shear", ROWS[:, 6] / 4e3, ROWS[:, 7] / 4e3)
+    rows = measure("stacks.ini", [*given, "lensing.sacc_values=reduced_shear"]).profiles
+    universe, z = FlatLambdaCDM(70, 0.3), rows.stacks[0].nodes.weight @ rows.stacks[0].nodes.z
+    lens, source = universe.angular_diameter_distance([z, 0.9])
+    between = source - lens * (1 + z) / 1.9
+    critical = (constants.c**2 / (4 * np.pi * constants.G) * source / (lens * between)).to(
+        "Msun/pc2"
+    )
+    assert rows.delta_sigma[0] == pytest.approx(50 / 4e3 * critical.value, 1e-3)
+    assert rows.error[0] == pytest.approx(rows.delta_sigma[0] / 10)
+
+
+def test_a_sacc_file_needs_no_catalogue_for_its_counts_and_profiles():
+    data = measure("stacks.ini", [*write_sacc(), *NO_CATALOGUE])
+    assert [each.count for each in data.samples] == [30, 30]
+    assert holds_the_rows(data)
+
+
+def test_cosmodc2_is_refused_as_released_and_is_whole_once_its_covariance_is_in_order(public_data):
+    path = public_data / "formats/cosmodc2_counts_and_shear_sacc.fits"
+    settings = [*NO_CATALOGUE, "lensing.source_z=1.4"]
+    with pytest.raises(InputError, match="another order than its points"):
+        measure("stacks.ini", [*settings, f"lensing.file={path}"])
+    # Its points were added as a count, its 12 radii, the next count and so on, but its variances
+    # as all counts and then all radii. The sacc package then sorted both alike.
+    file = open_sacc(path)
+    z, richness, radius = np.transpose(
+        [
+            [int(x.rpartition("_")[2]) for x in (*point.tracers[1:], "_-1")][:3]
+            for point in file.data
+        ]
+    )
+    stack = 4 * z + richness
+    as_added = np.diag(file.covariance.dense)[np.argsort(13 * stack + 1 + radius)]
+    variance = as_added[np.where(radius < 0, stack, 28 + 12 * stack + radius)]
+    assert variance[:28].tolist() == file.mean[:28].tolist()
+    file.add_covariance(np.diag(variance), overwrite=True)
+    file.save_fits("mended.sacc")
+    data = measure("stacks.ini", [*settings, "lensing.file=mended.sacc"])
+    assert len(data.samples) + len(data.profiles.delta_sigma) == 364

@@ -82,7 +82,8 @@ def test_init_gives_each_survey_the_sections_and_pipelines_that_suit_it(tmp_path
     write_datavector("optical.fits", SOUTH)
     init(".", "sz clusters.fits", "optical.fits")
     kept = {path.stem for path in Path("pipelines").glob("*.ini")}
-    assert kept == {"common", "mass_richness", "bias_richness", "free_bias", "counts_in_cells"}
+    clustering = {"mass_richness", "bias_richness", "free_bias", "counts_in_cells"}
+    assert kept == {"common", "joint", "joint_bao_sn", "joint_planck", *clustering}
     priors = load_pipeline(PIPELINE).priors
     assert {"selection_bias_2--boost", "selection_bias--boost"} & set(priors) == {
         "selection_bias_2--boost"

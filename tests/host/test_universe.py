@@ -87,7 +87,7 @@ def cosmology(**values):
         "omega_k=0.01",
         "nrun=0.01",
         "w0=-0.9",
-        "num_massive_neutrinos=3",
+        "num_nu_massive=3",
         "yhe=0.3",
         "tcmb=2.8",
         "cosmomc_theta=1.04",

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from cosmosis import CosmosisConfigurationError
@@ -5,12 +7,13 @@ from getdist import loadMCSamples
 from matplotlib.mathtext import MathTextParser
 from numpy.testing import assert_allclose
 
-from clustercal import load_results, read_chains
+from clustercal import load_pipeline, load_results, read_chains
 from clustercal.parameters import PARAMETERS
 from clustercal.report.command import chain_summary, getdist_files
 from clustercal.report.tables import as_formula
+from clustercal.report.verdict import checks
 from tests.fitted import CHAIN
-from tests.pipelines import run
+from tests.pipelines import SDSS, add_module, run
 
 pytestmark = pytest.mark.usefixtures("fitted")
 LN_A = "mass_richness--ln_a"
@@ -59,3 +62,11 @@ def test_importance_sampling_multiplies_the_posterior_by_the_new_prior(tmp_path)
 def test_importance_sampling_cannot_fix_a_parameter(tmp_path):
     with pytest.raises(CosmosisConfigurationError, match="varies mass_richness--beta"):
         reweight(tmp_path, values={"mass_richness.beta": 0})
+
+
+def test_the_verdict_says_when_lensing_is_multiplied_in():
+    [result] = load_results(CHAIN)
+    shear = add_module("cosmic_shear", "block['shear_cl', 'ell'] = np.arange(2.0, 9.0)")
+    with_shear = replace(result, posterior=load_pipeline(SDSS, shear))
+    found = [any("as if independent" in x.text for x in checks(y)) for y in (result, with_shear)]
+    assert found == [False, True]

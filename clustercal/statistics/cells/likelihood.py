@@ -223,7 +223,7 @@ class CellsLikelihood(Likelihood):
 
     def simulate(self, data: DataSet, point: Point, clusters: Clusters, rng: Noise) -> DataSet:
         """Return `data` with each cell's density, clusters and randoms drawn independently."""
-        if rng is None:
+        if not isinstance(rng, np.random.Generator):
             raise InputError(
                 "Counts in cells are fitted by their scatter, so they have no noiseless form. "
                 "Give --seed N."

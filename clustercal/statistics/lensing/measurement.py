@@ -8,14 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from clustercal.arrays import FloatArray
+from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.lensing import LensingFiles, in_bin, read_profiles
 from clustercal.catalogs.loading import ClusterFile, read_clusters
+from clustercal.catalogs.tables import file_format, reading
 from clustercal.config import Config
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.counting.workers import available_workers
 from clustercal.data import DataSet, Sample, Survey, make_window
 from clustercal.data.dataset import with_notes
+from clustercal.data.sacc_file import counts_alone, is_sacc, open_sacc
+from clustercal.data.samples import make_nodes
 from clustercal.errors import InputError
 from clustercal.measure.blinding import (
     RELATION_PRIORS,
@@ -39,6 +43,7 @@ from clustercal.statistics.lensing.stacking import Lensed, matched_randoms, stac
 # Beyond this radius in Mpc, large-scale structure rivals shape noise. A table's errors lack it if
 # the analytic ones are larger there by this factor, which is more than they can be off.
 _OUTER_RADIUS, _LACKING = 8.0, 1.15
+_USUAL_SLOPE = -2.5  # d ln(dN / d ln richness) / d ln richness, where a single bin cannot show it
 _SECTIONS: dict[str, type] = {
     "clusters": ClusterFile,
     "lensing": LensingFiles,
@@ -169,11 +174,50 @@ def stack_settings(config: Config) -> StackSettings | None:
     )
 
 
+def _spread_through_bins(counts: DataSet) -> Catalogue:
+    """Return points that stand for the clusters of counts, since SACC holds no catalogue.
+
+    They fill each bin evenly in z, and by the power of richness that the counts follow.
+    """
+    ln_edges = np.log([each.richness_range for each in counts.samples])
+    bins, number = np.unique(ln_edges, axis=0, return_inverse=True)
+    total = np.bincount(number, [each.count for each in counts.samples])
+    closed = np.isfinite(bins).all(axis=1) & (total > 0)
+    slope = _USUAL_SLOPE
+    if closed.sum() > 1:
+        density = total[closed] / np.diff(bins[closed]).ravel()
+        slope = np.polyfit(bins[closed].mean(axis=1), np.log(density), 1, w=total[closed] ** 0.5)[0]
+    along_z, along_richness = (np.indices((8, 40)).reshape(2, -1) + 0.5) / [[8], [40]]
+    z = np.concatenate([np.interp(along_z, [0, 1], each.z_range) for each in counts.samples])
+    width = np.minimum(np.diff(ln_edges), np.log(10))
+    richness = np.exp(ln_edges[:, :1] + width * along_richness).ravel()
+    return Catalogue(0 * z, 0 * z, richness**slope, z, richness, source="The SACC file's counts")
+
+
+def _whole_sacc(settings: StackSettings, path: Path) -> DataSet:
+    """Return the counts and profiles of a file of DESC's, which comes with no catalogue."""
+    counts = counts_alone(open_sacc(path), path)
+    clusters, samples = _spread_through_bins(counts), []
+    for each in counts.samples:
+        own = in_bin(clusters, each.z_range, each.richness_range)
+        nodes = make_nodes(own["richness"], own["z"], each.z_range, own.weight)
+        samples.append(replace(each, nodes=nodes))
+    origin = settings.output.origin or f"Counts and lensing stacks of {path.name}"
+    profiles = read_profiles(settings.lensing, clusters)
+    return replace(
+        counts, samples=tuple(samples), profiles=profiles, config=settings.text, origin=origin
+    )
+
+
 def gather_stacks(settings: StackSettings) -> DataSet:
     """Return the profiles, with their stacks as the samples."""
     # A fit of the stacks alone does not use redshift errors, so a catalogue need not have them.
     settings.lensing.check_for()
-    source = settings.clusters
+    source, file = settings.clusters, settings.lensing.file
+    if source.file is None and file and file.is_file() and file_format(file) in ("fits", "hdf5"):
+        with reading(file):
+            if is_sacc(file):
+                return _whole_sacc(settings, file)
     clusters = read_clusters(replace(source, z_err="none", sigma_z=source.sigma_z or 0.0))
     if (profiles := read_profiles(settings.lensing, clusters)) is None:
         raise InputError("[lensing] needs a folder or a file. Set one.")

@@ -1,0 +1,202 @@
+"""Beside the standard library and Cobaya. Tests of either skip unless it is there."""
+
+import os
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import camb
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from clustercal import best_fit, load_pipeline
+from clustercal.errors import InputError
+from clustercal.host.pipeline import set_up
+from clustercal.workspace import init
+from tests.test_frozen_likelihoods import NORTH
+
+pytestmark = pytest.mark.usefixtures("default_workspace")
+COUNTS = "richness_mass counts_like lensing_like"
+FAST_CAMB = {"fast_camb.file": "modules/fast_camb/clustercal_fast_camb.py"}
+LIBRARY = "cosmosis-standard-library"
+CAMB = {
+    "consistency.file": f"{LIBRARY}/utility/consistency/consistency_interface.py",
+    "camb.file": f"{LIBRARY}/boltzmann/camb/camb_interface.py",
+    "camb.mode": "power",
+    "camb.nonlinear": "pk",
+    "camb.halofit_version": "takahashi",
+    "camb.power_spectra": "delta_tot delta_nonu",
+    "camb.kmax": 15.0,
+    "camb.nz": 40,
+}
+FIXED = {"omega_m": 0.28, "h0": 0.7, "omega_b": 0.046, "n_s": 0.96, "a_s": 2.2e-9, "mnu": 0.3}
+
+
+def counts(modules=COUNTS, options=(), **cosmology):
+    """DES Y1's counts and masses, with three massive neutrinos."""
+    values = FIXED | {"num_massive_neutrinos": 3, "omega_k": 0.0, "tau": 0.06} | cosmology
+    values = {f"cosmological_parameters.{name}": x for name, x in values.items()}
+    options = {"pipeline.modules": modules, "pipeline.priors": "", **dict(options)}
+    return load_pipeline("pipelines/des_y1.ini", options, values)
+
+
+@cache
+def near_peak():
+    """A point that fits well, and is on no prior's edge."""
+    return 0.999 * best_fit(posterior := counts()).point + 0.001 * posterior.start
+
+
+def by_camb(omega_m, z):
+    settings = camb.set_params(
+        H0=70, ombh2=0.046 * 0.49, mnu=0.3, num_massive_neutrinos=3, As=2.2e-9, ns=0.96, tau=0.06
+    )
+    settings.omch2 = (omega_m - 0.046) * 0.49 - settings.omnuh2
+    settings.WantCls = False
+    settings.set_matter_power(z[::-1], kmax=10, silent=True)
+    return camb.get_results(settings)
+
+
+def check_tables(block, omega_m):
+    z = block["growth_parameters", "z"]
+    exact, near = by_camb(omega_m, z), block["distances", "z"][1:]
+    assert block["distances", "rs_zdrag"] == pytest.approx(
+        exact.get_derived_params()["rdrag"], 5e-5
+    )
+    assert_allclose(block["distances", "d_l"][1:], exact.luminosity_distance(near), 5e-5)
+    assert_allclose(block["distances", "h"][1:], exact.h_of_z(near), 5e-5)
+    assert_allclose(block["distances", "rs_dv"][1:], exact.get_BAO(near, exact.Params)[:, 0], 1e-4)
+    assert_allclose(block["growth_parameters", "sigma_8"], exact.get_sigma8()[::-1], 2e-3)
+    assert_allclose(block["growth_parameters", "fsigma_8"], exact.get_fsigma8()[::-1], 5e-3)
+    for section, variable in (
+        ("matter_power_lin", "delta_tot"),
+        ("cdm_baryon_power_lin", "delta_nonu"),
+    ):
+        _, k_h, power = block.get_grid(section, "z", "k_h", "p_k")
+        spline = exact.get_matter_power_interpolator(False, variable, variable)
+        assert_allclose(power[:, k_h > 1e-3], spline.P(z, k_h[k_h > 1e-3]), 5e-3)
+
+
+def test_fast_camb_writes_cambs_tables_with_three_massive_neutrinos():
+    posterior = counts(f"fast_camb {COUNTS}", FAST_CAMB)
+    check_tables(posterior.pipeline.run_parameters(posterior.start), 0.28)
+
+
+@pytest.mark.validation
+def test_so_does_its_surrogate():
+    posterior = counts(f"fast_camb {COUNTS}", FAST_CAMB, omega_m=(0.2, 0.28, 0.4))
+    point = posterior.point({"cosmological_parameters.omega_m": 0.337})
+    check_tables(posterior.pipeline.run_parameters(point), 0.337)
+    assert posterior.log_likelihood(point) == pytest.approx(
+        counts(omega_m=0.337).log_likelihood(point[1:]), 1e-3
+    )
+
+
+def test_a_share_of_a_neutrino_is_refused():
+    with pytest.raises(InputError, match="1, 2 or 3"):
+        counts(num_massive_neutrinos=1.5)
+
+
+@pytest.fixture
+def survey(tmp_path, monkeypatch, default_workspace):
+    """A working folder whose joint.ini fits counts and xi(R, pi)."""
+    init(tmp_path / "survey", NORTH)
+    monkeypatch.chdir(tmp_path / "survey")
+
+
+def test_init_suits_the_pipelines_with_other_probes_without_the_library(survey):
+    for name in ("joint_bao_sn", "joint_planck"):
+        assert (
+            " richness_mass counts_like clustering_like\n"
+            in Path(f"pipelines/{name}.ini").read_text()
+        )
+
+
+def link_library():
+    if not Path(folder := os.environ.get("CLUSTERCAL_TEST_LIBRARY", "none")).is_dir():
+        pytest.skip("set CLUSTERCAL_TEST_LIBRARY to the CosmoSIS standard library")
+    if not version("camb").startswith("1."):
+        pytest.skip("the library's camb module needs CAMB 1.6")
+    Path(LIBRARY).symlink_to(folder)
+
+
+@pytest.mark.validation
+@pytest.mark.parametrize(
+    ("modules", "power"),
+    [
+        (f"consistency camb {COUNTS}", "block"),
+        (f"consistency camb {COUNTS}", "camb"),
+        (f"consistency camb {COUNTS}", "surrogate"),
+        (f"consistency {COUNTS} camb", "camb"),
+        (f"consistency {COUNTS} camb", "surrogate"),
+    ],
+)
+def test_either_order_with_the_librarys_camb_gives_our_own_likelihood(modules, power, monkeypatch):
+    link_library()
+    varied = {"omega_m": (0.25, 0.28, 0.32)}
+    posterior = counts(modules, CAMB | {"clustercal.power": power}, **varied)
+    alone = counts(options={"clustercal.power": "camb"}, **varied)
+    point = np.r_[0.28, near_peak()]
+    assert posterior.log_likelihood(point) == pytest.approx(alone.log_likelihood(point), abs=0.05)
+    # Counts integrate over the survey once for each cosmology.
+    monkeypatch.setattr("clustercal.statistics.counts.prediction.survey_variance", None)
+    assert np.isfinite(posterior.log_likelihood(posterior.start))
+
+
+@pytest.mark.validation
+def test_consistency_may_not_turn_our_s_8_into_the_amplitude():
+    link_library()
+    with pytest.raises(InputError, match="Put it first"):
+        counts(f"{COUNTS} consistency camb", CAMB)
+
+
+@pytest.mark.validation
+def test_bao_and_supernovae_get_the_likelihood_of_the_librarys_camb(survey):
+    link_library()
+    ours = load_pipeline("pipelines/joint_bao_sn.ini")
+    options = CAMB | {"camb.mode": "background", "camb.nonlinear": "none", "camb.nz": 3000}
+    options["pipeline.modules"] = "consistency camb desi pantheon"
+    theirs = set_up(
+        "pipelines/joint_bao_sn.ini",
+        options | {"camb.mode": "thermal", "pipeline.extra_output": ""},
+        {"cosmological_parameters.omega_k": 0.0, "cosmological_parameters.tau": 0.06},
+    )
+    for omega_m, h0 in ((0.3, 0.685), (0.285, 0.67)):
+        point = ours.point(
+            {"cosmological_parameters.omega_m": omega_m, "cosmological_parameters.h0": h0}
+        )
+        found, exact = (each.run_parameters(point) for each in (ours.pipeline, theirs))
+        for name in ("desi_bao_theory", "pantheon_theory"):
+            assert_allclose(found["data_vector", name], exact["data_vector", name], 5e-5)
+
+
+@pytest.mark.validation
+def test_the_pipeline_with_planck_starts_at_a_good_fit_of_it(survey):
+    link_library()
+    posterior = load_pipeline("pipelines/joint_planck.ini")
+    rows = len(posterior.predict(posterior.start, "planck"))
+    assert posterior.at_start("data_vector", "planck_chi2") < rows + 3 * np.sqrt(2 * rows)
+    assert {"counts", "line_of_sight"} < set(posterior.likelihoods)
+
+
+def test_cobaya_gets_our_likelihood_and_priors():
+    get_model = pytest.importorskip("cobaya.model").get_model
+    posterior = counts()
+    ombh2, omnuh2 = 0.046 * 0.49, by_camb(0.28, np.zeros(1)).Params.omnuh2
+    extra = {"halofit_version": "takahashi", "num_massive_neutrinos": 3}
+    model = get_model(
+        {
+            "likelihood": {"clustercal.host.cobaya.Clusters": {"pipeline": "pipelines/des_y1.ini"}},
+            "theory": {"camb": {"extra_args": extra}},
+            "params": {"H0": 70, "ombh2": ombh2, "omch2": 0.28 * 0.49 - ombh2 - omnuh2}
+            | {"As": 2.2e-9, "ns": 0.96, "mnu": 0.3, "tau": 0.06},
+        }
+    )
+    point = near_peak()
+    found = model.logposterior(
+        {x.replace("--", "__"): y for x, y in zip(posterior.names, point, strict=True)}
+    )
+    assert found.loglike == pytest.approx(posterior.log_likelihood(point), abs=0.02)
+    fixed = {f"cosmological_parameters.{name}": x for name, x in FIXED.items()}
+    with_priors = load_pipeline("pipelines/des_y1.ini", values=fixed)
+    assert found.logprior == pytest.approx(with_priors.log_parameter_priors(point))
