@@ -21,6 +21,7 @@ from clustercal.host.pipeline import PipelinePosterior, evaluator_of
 from clustercal.host.stage import without_traceback
 from clustercal.inference.chains import ROW_WORTH_KEY, even_draws, read_chain_file, read_chains
 from clustercal.inference.ensemble import EFFECTIVE_SAMPLES, MAX_STEPS, Ensemble, default_walkers
+from clustercal.inference.fitting import guide_fitter, near_peak
 from clustercal.inference.priors import gaussian_quantiles
 
 
@@ -35,8 +36,11 @@ class EmceeSampler(emcee_sampler.EmceeSampler):
 
     def config(self) -> None:
         """Read the options, and let CosmoSIS place the walkers."""
-        defaults = {"walkers": default_walkers(self.pipeline.nvaried), "samples": MAX_STEPS}
-        for name, default in defaults.items():
+        can_batch = self.is_master() and evaluator_of(self.pipeline).can_batch(cosmologies=True)
+        self.posterior = PipelinePosterior(self.pipeline) if can_batch else None
+        fit_guide = guide_fitter(self.posterior) if self.posterior else None
+        walkers = default_walkers(self.pipeline.nvaried, bool(fit_guide))
+        for name, default in {"walkers": walkers, "samples": MAX_STEPS}.items():
             self.ini.set("emcee", name, self.ini.get("emcee", name, fallback=str(default)))
         seed = self.read_ini("seed", int, 1)
         np.random.seed(seed)  # noqa: NPY002  (CosmoSIS draws the start from the global generator)
@@ -49,23 +53,33 @@ class EmceeSampler(emcee_sampler.EmceeSampler):
                 self.read_ini("effective_samples", int, EFFECTIVE_SAMPLES),
                 self.samples,
                 logs.overview,
+                fit_guide,
             )
         self.steps: Iterator[tuple[FloatArray, FloatArray]] | None = None
         self.finished = False
 
     def _evaluator(self) -> Callable[[FloatArray], FloatArray]:
         """Return the fastest way to get `evaluate_point` of many points."""
-        if not evaluator_of(self.pipeline).can_batch(cosmologies=True):
+        if not self.posterior:
             mapper: Any = self.pool.map if self.pool else map
             return lambda points: np.array(list(mapper(evaluate_point, points)))
         if self.pool:
             logs.overview("This pipeline is fastest on one process, so the others will wait.")
-        return PipelinePosterior(self.pipeline).chain_columns
+        return self.posterior.chain_columns
+
+    def _start(self) -> FloatArray:
+        """Return CosmoSIS's start or, for a new guided chain whose start is unset, the best fit."""
+        is_set = self.read_ini("random_start", bool, False) or self.distribution_hints.has_cov()
+        is_set |= any(self.read_ini(x, str, "") for x in ("start_points", "covmat", "start_method"))
+        if is_set or self.run.positions or not (self.posterior and self.run.fit_guide):
+            return np.array(self.p0)
+        return near_peak(self.posterior, np.array(self.p0), np.random.default_rng(self.run.seed))
 
     def resume(self) -> None:
         """Take up the steps that the chain file holds."""
         if self.output.resumed:
             chain = read_chain_file(Path(self.output.filename_base + ".txt"))
+            self.nwalkers = int(chain.metadata.get("walkers", self.nwalkers))
             steps = chain.rows.reshape(-1, self.nwalkers, len(chain.columns))
             self.run.positions += list(steps[..., : self.ndim])
             self.run.log_posteriors += list(steps[..., -1])
@@ -74,7 +88,7 @@ class EmceeSampler(emcee_sampler.EmceeSampler):
 
     def execute(self) -> None:
         """Take one step; CosmoSIS flushes the file after each."""
-        self.steps = self.steps or self.run.steps(np.array(self.p0))
+        self.steps = self.steps or self.run.steps(self._start())
         if (step := next(self.steps, None)) is None:
             self._finish()
             return

@@ -16,7 +16,7 @@ from clustercal.cosmology.surrogate import Emulator, Focus, train_emulator
 from clustercal.cosmology.universe import Cosmologies, Cosmology, Universe
 from clustercal.inference.chains import Chain
 from clustercal.inference.ensemble import Ensemble
-from clustercal.inference.fitting import starting_ball
+from clustercal.inference.fitting import guide_fitter, near_peak, starting_ball
 from clustercal.inference.posterior import Posterior
 from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.parts import Context
@@ -93,6 +93,7 @@ def _trial_chain(posterior: Posterior, start: FloatArray, seed: int) -> FloatArr
         seed,
         max_steps=_BLOCK * _MOST_BLOCKS,
         report=lambda text: log.warning("Surrogate: trial chain. %s", text.partition(":")[0]),
+        fit_guide=guide_fitter(posterior),
     )
     for step, _ in enumerate(run.steps(start), 1):
         if step % _BLOCK == 0 and step > 2 * _BLOCK:
@@ -165,8 +166,11 @@ def _further_points(
 def _find_focus(posterior: Posterior) -> Arrays:
     """Refit the surrogates about a trial chain, until they give the emulator's chi2 along it."""
     contexts, focus, random = _contexts(posterior), Focus(), np.random.default_rng(1)
-    size, walkers = len(contexts[0].box().varied), starting_ball(posterior, random)
+    size, guided = len(contexts[0].box().varied), bool(guide_fitter(posterior))
+    walkers = starting_ball(posterior, random, guided)
     log.warning("Surrogate: finding the posterior, to refine it there. This is done once.")
+    if guided:
+        walkers = near_peak(posterior, walkers, random)
     for trial in range(_ROUNDS):
         steps = _trial_chain(posterior, walkers, trial)
         walkers, points = steps[-1], np.unique(steps.reshape(-1, walkers.shape[1]), axis=0)

@@ -11,6 +11,7 @@ from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray, IntArray, inverse_of
 from clustercal.errors import InputError
+from clustercal.inference.guide import Guide
 
 EFFECTIVE_SAMPLES = 1000  # gives each mean to 3% of its error
 MAX_STEPS = 20_000  # for each walker
@@ -32,6 +33,14 @@ _ACCEPTANCE = 0.45
 _SCORES = np.array([-2.0, -1.0, 0.0, 1.0, 2.0])
 _FREEDOM = 5.0  # of the proposal's Student t: heavy tails, so that the posterior's own are visited
 _LEAST_GAIN = 0.02  # the share of an axis' remaining variance that a shear must explain
+# Steps before a guide is first fitted, and the factor by which the chain grows between fits.
+_FIRST_GUIDE, _GUIDE_GROWTH = 20, 2
+# The least and the most of the steps that follow a guide. Between them, the share is three times
+# its acceptance rate, so a poor guide gives way to the other moves.
+_GUIDED_SHARE = (0.1, 0.9)
+
+# Takes samples [point, parameter], and fits a guide near them.
+GuideFitter = Callable[[FloatArray, np.random.Generator], Guide | None]
 
 
 @dataclass(frozen=True)
@@ -231,9 +240,9 @@ class Proposal:
         return points, fall + ln_slope + ln_back
 
 
-def default_walkers(size: int) -> int:
-    """Return enough walkers for `size` parameters."""
-    return max(32, 2 * size + 8)
+def default_walkers(size: int, guided: bool = False) -> int:
+    """Return enough walkers for `size` parameters. With a guide they need only span them all."""
+    return max(32, size + 12 if guided else 2 * size + 8)
 
 
 @dataclass
@@ -247,6 +256,8 @@ class _Walkers:
     proposal: Proposal | None = None
     step_size: float = 0.7
     accepted: list[float] = field(default_factory=list)
+    guide: Guide | None = None
+    guided: list[float] = field(default_factory=list)  # the acceptance rates with this guide
 
     def learn(self, steps: Sequence[FloatArray]) -> None:
         """Fit the proposal to past steps. It settles as they grow, so the chain stays true."""
@@ -265,6 +276,10 @@ class _Walkers:
     def step(self) -> None:
         """Offer each walker one move. The differential ones assume nothing about the shape."""
         order = self.random.permutation(len(self.points))
+        if self.guide and self.random.random() < np.clip(3 * np.mean(self.guided), *_GUIDED_SHARE):
+            move = self.guide.propose(self.points[order], self.random)
+            self.guided.append(self._try(order, *move))
+            return
         if self.proposal and self.random.random() > _DIFFERENTIAL_SHARE:
             move = self.proposal.propose(self.points[order], self.step_size, self.random)
             self.accepted.append(self._try(order, *move))
@@ -279,7 +294,7 @@ class Ensemble:
     """A run of the sampler. To resume, fill `positions` and `log_posteriors` with past steps.
 
     `evaluate` takes points indexed [point, parameter] and returns rows that start with the log
-    posterior; any further columns are carried along.
+    posterior; any further columns are carried along. With `fit_guide`, most moves follow a `Guide`.
     """
 
     evaluate: Callable[[FloatArray], FloatArray]
@@ -288,6 +303,7 @@ class Ensemble:
     effective_samples: int = EFFECTIVE_SAMPLES
     max_steps: int = MAX_STEPS
     report: Callable[[str], None] = print
+    fit_guide: GuideFitter | None = None
     positions: list[FloatArray] = field(default_factory=list)
     log_posteriors: list[FloatArray] = field(default_factory=list)
 
@@ -304,7 +320,7 @@ class Ensemble:
     def steps(self, start: FloatArray) -> Iterator[tuple[FloatArray, FloatArray]]:
         """Yield the walkers' positions and their rows from `evaluate`, until done or capped."""
         walkers, size = start.shape
-        if walkers < 2 * size + 2:
+        if walkers < (size if self.fit_guide else 2 * size) + 2:
             raise InputError(
                 f"{walkers} walkers are too few for {size} parameters. Use {default_walkers(size)}."
             )
@@ -312,11 +328,16 @@ class Ensemble:
         random = np.random.default_rng([self.seed, len(self.positions)])
         moving = _Walkers(self.evaluate, start.copy(), self.evaluate(start), random)
         reported, status = time.monotonic(), ""
+        next_guide, between_checks = _FIRST_GUIDE, 50 if self.fit_guide else 100
         while len(self.positions) < self.max_steps and (status := self.problem()):
             done = len(self.positions)
-            for step in range(done, min(done + max(100, done // 10), self.max_steps)):
+            for step in range(done, min(done + max(between_checks, done // 10), self.max_steps)):
                 if step >= _FIRST_FIT and (step == done or step % _BETWEEN_FITS == 0):
                     moving.learn(self.positions[step // 2 :: 1 + step // 200])
+                if self.fit_guide and step >= next_guide:
+                    recent = np.concatenate(self.positions[step // 2 :: 1 + step // 200])
+                    moving.guide, moving.guided = self.fit_guide(recent, random), [1.0]
+                    next_guide = _GUIDE_GROWTH * step
                 moving.step()
                 self.positions.append(moving.points.copy())
                 self.log_posteriors.append(moving.rows[:, 0].copy())

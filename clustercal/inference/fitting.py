@@ -1,19 +1,32 @@
 """The best fit of a posterior, its Gaussian errors, and samples from it."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
 from clustercal.inference.chains import Chain, Run, markov_chain
-from clustercal.inference.ensemble import EFFECTIVE_SAMPLES, MAX_STEPS, Ensemble, default_walkers
+from clustercal.inference.ensemble import (
+    EFFECTIVE_SAMPLES,
+    MAX_STEPS,
+    Ensemble,
+    GuideFitter,
+    default_walkers,
+)
 from clustercal.inference.fisher import curvature, information_in_mean
+from clustercal.inference.guide import Guide
 from clustercal.inference.posterior import Posterior
 from clustercal.optimise import OfPoints, minimise, slopes
 
 _CURVATURE_STEP = 0.01  # of each prior's width; well above rounding, and below a posterior's width
+# The numbers of parameters for which a guide pays. With fewer, a fit takes seconds without one.
+# With more, the guide's own cost, which grows as the sixth power, is too high.
+GUIDED_SIZES = range(25, 65)
+_START_SPREAD = 0.3  # of walkers about the best fit, in its errors
 
 
 @dataclass(frozen=True)
@@ -165,12 +178,60 @@ def best_fit(posterior: Posterior, start: FloatArray | None = None) -> Fit:
     return fit_at(posterior, _peak(posterior.log_profile, posterior, start, guess))
 
 
-def starting_ball(posterior: Posterior, random: np.random.Generator) -> FloatArray:
+def starting_ball(
+    posterior: Posterior, random: np.random.Generator, guided: bool = False
+) -> FloatArray:
     """Return a point for each walker, close to the start."""
     size = len(posterior.names)
     # A mix of the start and a draw from the whole range is always inside that range.
-    anywhere = random.uniform(posterior.lower, posterior.upper, (default_walkers(size), size))
+    anywhere = random.uniform(
+        posterior.lower, posterior.upper, (default_walkers(size, guided), size)
+    )
     return posterior.start + 0.01 * (anywhere - posterior.start)
+
+
+def with_covariances(posterior: Posterior) -> Posterior:
+    """Return a copy whose start has the covariances, which stages leave out under a sampler."""
+    brief = {x for survey in posterior.surveys for x in survey.stages if not x.detailed}
+    for stage in brief:
+        stage.detailed = True
+    whole = copy.copy(posterior)
+    whole._first = posterior.evaluator.run(posterior.start)
+    for stage in brief:
+        stage.detailed = False
+    return whole
+
+
+def guide_fitter(posterior: Posterior) -> GuideFitter | None:
+    """Return what fits the sampler's guide, if that pays: it needs thousands of quick points."""
+    is_quick = posterior.evaluator.can_batch(cosmologies=True)
+    if not (is_quick and len(posterior.names) in GUIDED_SIZES):
+        return None
+    posterior = with_covariances(posterior)
+    if not (names := gaussian_likelihoods(posterior)):
+        return None
+    terms = [("likelihoods", f"{x}_like") for x in posterior.likelihoods + posterior.named_priors]
+    theories = [("data_vector", f"{name}_theory") for name in names]
+
+    def predict(points: FloatArray) -> list[FloatArray]:
+        found = posterior.outputs(points, *terms, *theories)
+        ln_p = posterior.log_parameter_priors(points) + sum(found[: len(terms)])
+        return [ln_p, *found[len(terms) :]]
+
+    inverses = [posterior.at_start("data_vector", f"{name}_inverse_covariance") for name in names]
+    return partial(Guide.fit, predict, inverses, (posterior.lower, posterior.upper))
+
+
+def near_peak(posterior: Posterior, walkers: FloatArray, random: np.random.Generator) -> FloatArray:
+    """Move walkers to about the best fit, if there is one. A guide is slow to climb to it."""
+    try:
+        fit = best_fit(with_covariances(posterior))
+    except InputError:
+        return walkers
+    offsets = random.normal(size=walkers.shape) @ np.linalg.cholesky(fit.covariance).T
+    points, lower, upper = fit.point + _START_SPREAD * offsets, posterior.lower, posterior.upper
+    points = upper - abs(upper - lower - abs(points - lower))  # mirrored into the ranges
+    return np.where(np.isfinite(posterior.log_posterior(points))[:, np.newaxis], points, walkers)
 
 
 def sample(
@@ -207,7 +268,10 @@ def sample(
     >>> chain.converged, chain.samples.shape[1] == len(posterior.names)
     (False, True)
     """
-    start = starting_ball(posterior, np.random.default_rng(seed))
+    random, fit_guide = np.random.default_rng(seed), guide_fitter(posterior)
+    start = starting_ball(posterior, random, bool(fit_guide))
+    if fit_guide:
+        start = near_peak(posterior, start, random)
     run = Ensemble(
         posterior.chain_columns,
         posterior.names,
@@ -215,6 +279,7 @@ def sample(
         effective_samples,
         max_steps,
         print if progress else lambda _: None,
+        fit_guide,
     )
     rows = np.array([rows for _, rows in run.steps(start)])
     positions, log_posteriors = np.array(run.positions), np.array(run.log_posteriors)

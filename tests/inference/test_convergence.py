@@ -1,8 +1,16 @@
+from pathlib import Path
+
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from scipy.signal import lfilter
 
+from clustercal import load_pipeline, sample
+from clustercal.inference import fitting
+from clustercal.inference.chains import read_chain_file
 from clustercal.inference.ensemble import Ensemble, diagnose
+from clustercal.inference.guide import Guide
+from tests.pipelines import run
 
 
 def autoregressive(steps, memory=0.9):
@@ -65,3 +73,59 @@ def test_burn_in_covers_the_spreading_out_from_a_start_at_the_peak():
     chain = autoregressive(1000, memory=0.3)
     chain[:200] *= np.geomspace(0.01, 1, 200)[:, np.newaxis, np.newaxis]
     assert 200 < judge(chain).burn_in < 400
+
+
+def banana(x):
+    """A curved ridge, and an exponential that is cut at zero. Its theory is no polynomial."""
+    theory = np.column_stack([x[:, 0], (x[:, 1] - np.cosh(x[:, 0] / 2) * 4) / 0.1])
+    return -np.vecdot(theory, theory) / 2 - x[:, 2], theory
+
+
+@pytest.mark.parametrize("error", [1.0, 1.3])
+def test_guided_moves_are_exact_even_if_the_guide_is_wrong(error):
+    bounds = np.array([-9.0, -9, 0]), np.array([9.0, 99, 30])
+
+    def predict(x):
+        ln_p, theory = banana(x)
+        return ln_p * error, theory
+
+    def evaluate(x):
+        inside = np.all((x >= bounds[0]) & (x <= bounds[1]), axis=1)
+        return np.where(inside, banana(x)[0], -np.inf)[:, np.newaxis]
+
+    # Exact draws must stay exact, and no other move is there to hide a fault.
+    random = np.random.default_rng(0)
+    x, across = random.normal(size=(2, 4000))
+    points = np.column_stack([x, 4 * np.cosh(x / 2) + 0.1 * across, random.exponential(size=4000)])
+    guide = Guide.fit(predict, [np.eye(2)], bounds, points, random)
+    for _ in range(6):
+        new, ln_ratio = guide.propose(points, random)
+        gain = evaluate(new)[:, 0] - evaluate(points)[:, 0] + ln_ratio
+        points = np.where((gain > -random.exponential(size=4000))[:, np.newaxis], new, points)
+    assert np.mean(points[:, 0] != x) > 0.8
+    unit = np.column_stack([banana(points)[1], points[:, 2] - 1])
+    assert_allclose(unit.mean(axis=0), 0, atol=0.055)  # 3.5 standard errors
+    assert_allclose(unit.std(axis=0), 1, atol=0.06)
+
+
+def test_a_guided_chain_is_seeded_and_agrees_with_an_unguided_one(default_workspace, monkeypatch):
+    posterior = load_pipeline("pipelines/baxter2016.ini")
+    plain = sample(posterior, progress=False)
+    monkeypatch.setattr(fitting, "GUIDED_SIZES", range(99))
+    guided, again = (sample(posterior, max_steps=n, progress=False) for n in (2000, 30))
+    assert guided.converged
+    assert len(guided.run.positions) < len(plain.run.positions)
+    assert np.array_equal(again.run.positions, guided.run.positions[:30])
+    assert_allclose((guided.mean - plain.mean) / plain.sd, 0, atol=0.15)
+    assert_allclose(guided.sd, plain.sd, 0.1)
+
+
+def test_cosmosis_guides_a_chain_and_resumes_it(default_workspace, monkeypatch):
+    fits, fit = [], Guide.fit
+    monkeypatch.setattr(fitting, "GUIDED_SIZES", range(99))
+    monkeypatch.setattr(Guide, "fit", lambda *given: fits.append(fit(*given)) or fits[-1])
+    for more in ({"emcee.samples": 25}, {"emcee.samples": 30, "runtime.resume": "T"}):
+        run({"output.filename": "guided.txt", **more}, pipeline="pipelines/baxter2016.ini")
+    assert [type(each) for each in fits] == [Guide, Guide]
+    chain = read_chain_file(Path("guided.txt"))
+    assert len(chain.rows) == 30 * int(chain.metadata["walkers"])
