@@ -79,7 +79,7 @@ class EmceeSampler(emcee_sampler.EmceeSampler):
         """Take up the steps that the chain file holds."""
         if self.output.resumed:
             chain = read_chain_file(Path(self.output.filename_base + ".txt"))
-            self.nwalkers = int(chain.metadata.get("walkers", self.nwalkers))
+            self.nwalkers = int(chain.metadata["walkers"])
             steps = chain.rows.reshape(-1, self.nwalkers, len(chain.columns))
             self.run.positions += list(steps[..., : self.ndim])
             self.run.log_posteriors += list(steps[..., -1])
