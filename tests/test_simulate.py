@@ -10,6 +10,8 @@ from clustercal import load_pipeline, read_datavector, write_datavector
 from clustercal.cli import main
 from clustercal.inference.stages import LikelihoodStage
 from clustercal.statistics.cells.likelihood import ExcessVariance, slice_cells
+from clustercal.workspace import init
+from tests.builders import elsewhere
 from tests.pipelines import SDSS, run
 from tests.test_frozen_likelihoods import NORTH, STACKS
 
@@ -126,3 +128,14 @@ def test_noise_follows_a_users_covariance():
     mean, noisy = (simulate(SDSS, options, *seed).data for seed in ([], ["--seed", "1"]))
     noise = noisy.line_of_sight.rows.xi - mean.line_of_sight.rows.xi
     assert noise.std() == pytest.approx(1e-4, rel=0.1)
+
+
+def test_each_survey_gets_a_file_with_its_own_truth(tmp_path, monkeypatch):
+    write_datavector("south.fits", elsewhere(read_datavector(NORTH)))
+    init(tmp_path / "both", NORTH, "south.fits")
+    monkeypatch.chdir(tmp_path / "both")
+    pipeline, changed = "pipelines/mass_richness.ini", "selection_bias_2.boost"
+    assert main(["simulate", pipeline, "--output", "a.fits", "b.fits", "-v", f"{changed}=0.6"]) == 0
+    posterior = load_pipeline(pipeline, {"clustercal.data_file": "a.fits b.fits"})
+    assert posterior.chi2(posterior.point({changed: 0.6})) == pytest.approx(0, abs=1e-9)
+    assert [x.data.truth["selection_bias--boost"] for x in posterior.surveys] == [0.2, 0.6]

@@ -10,11 +10,10 @@ from astropy.table import Table
 from numpy.testing import assert_allclose
 from sacc import Sacc
 
-from clustercal import InputError, Model, load_pipeline, read_datavector
+from clustercal import InputError, Model, load_pipeline, read_datavector, simulate, write_datavector
 from clustercal.catalogs.footprint import footprint_of
 from clustercal.catalogs.loading import GalaxyFile, GalaxySurvey, read_galaxies
 from clustercal.config import read_config
-from clustercal.data import write_datavector
 from clustercal.files import shipped_root
 from clustercal.measure import read_settings
 from clustercal.measure.blinding import Shift, blind
@@ -27,6 +26,7 @@ from clustercal.statistics.wtheta.covariance import (
     wtheta_covariance,
 )
 from clustercal.statistics.xi_rp_pi.covariance import geometry_terms, mask_modes
+from clustercal.workspace import init
 from tests.cones import initialised_posterior
 
 ROWS = ("line_of_sight.edges=0 40 150", "line_of_sight.r_edges=6 12 24", "bins.richness=20 inf")
@@ -258,3 +258,17 @@ def test_the_lowz_config_combines_the_weights_of_a_stand_in(tmp_path, monkeypatc
     ):
         with pytest.raises(InputError, match=message):
             read_galaxies(GalaxyFile(source.file, sigma_z=0, weight=weight))
+
+
+@pytest.mark.parametrize(
+    ("fixture", "name"), [("partial", "line_of_sight"), ("angular", "galaxy_wtheta")]
+)
+def test_rows_with_galaxies_are_simulated(fixture, name, request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_datavector("measured.fits", request.getfixturevalue(fixture))
+    init(".", "measured.fits")
+    simulate.run("pipelines/mass_richness.ini", ["simulated.fits"])
+    posterior = load_pipeline(
+        "pipelines/mass_richness.ini", {"clustercal.data_file": "simulated.fits"}
+    )
+    assert posterior.at_start("data_vector", f"{name}_chi2") == pytest.approx(0, abs=1e-9)

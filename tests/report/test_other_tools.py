@@ -70,3 +70,13 @@ def test_the_verdict_says_when_lensing_is_multiplied_in():
     with_shear = replace(result, posterior=load_pipeline(SDSS, shear))
     found = [any("as if independent" in x.text for x in checks(y)) for y in (result, with_shear)]
     assert found == [False, True]
+
+
+def test_getdist_gets_the_derived_parameters(tmp_path):
+    name = "cluster_bias--bias_0"
+    [result] = load_results(reweight(tmp_path, {"pipeline.extra_output": "cluster_bias/bias#6"}))
+    for file, text in getdist_files(result, "chain").items():
+        (tmp_path / file).write_text(text)
+    samples = loadMCSamples(str(tmp_path / "chain"), no_cache=True)
+    assert samples.paramNames.parWithName(name).isDerived
+    assert samples.mean(name) == pytest.approx(result.derived[name][0])

@@ -187,3 +187,11 @@ def test_it_needs_masses(data):
     biases = {f"cluster_bias.b_{each.name}": 3 for each in data.samples}
     with pytest.raises(InputError, match="needs the clusters' masses"):
         posterior_of(data, relation="free_bias", values=biases)
+
+
+def test_it_is_simulated(data):
+    posterior = posterior_of(data)
+    block = posterior.evaluator.run(posterior.start)
+    simulated = posterior.stages[-1].simulate(block, replace(data, stacked=()), None)
+    assert posterior.chi2(posterior.start) > 1
+    assert posterior_of(simulated).chi2(posterior.start) == 0
