@@ -146,8 +146,8 @@ class ImportanceSampler(importance_sampler.ImportanceSampler):
                     "weights cannot add or remove a parameter. Vary the same, or run a new chain."
                 )
         rows = even_draws(chain.weights, round(self.DRAWS * chain.ess.min()))
-        self.samples = chain.samples[np.ix_(rows, [chain.names.index(each) for each in names])]
-        self.original_posteriors, self.original_extras = chain.log_posterior[rows], {}
+        self.samples = chain.samples[rows][:, [chain.names.index(each) for each in names]]
+        self.original_posteriors, self.original_extras = chain.log_posterior[rows], dict[str, Any]()
         self.number_samples, self.current_index = len(rows), 0
         for name in ("old_post", "log_weight", "prior", "post"):
             self.output.add_column(name, float)
