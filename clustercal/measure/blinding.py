@@ -282,9 +282,11 @@ def shifted_pairs(
     scale = from_shot * new / old + (1 - from_shot) * growth
     pull = (rows.value - before) / old
     # A row with no pair would lie at -1, and so show how far it was moved. Rotating the residuals
-    # of sparse rows among themselves hides that, and keeps their chi2.
-    if n_sparse := np.sum(expected < FEW_PAIRS):
-        sparse = rng.permutation(np.argsort(expected)[: max(n_sparse, 8)])
+    # of sparse rows among themselves hides that, and keeps their chi2. It also draws their noise
+    # anew, which moves a fit, so the rows that clustering fills with pairs are left out of it.
+    clustered = expected * (1 + np.maximum(before, 0))
+    if n_sparse := np.sum(clustered < FEW_PAIRS):
+        sparse = rng.permutation(np.argsort(clustered)[: max(n_sparse, 8)])
         for part in np.array_split(sparse, 1 + len(sparse) // _MIXED_AT_ONCE):
             pull[part] = np.linalg.qr(rng.normal(size=(len(part), len(part))))[0] @ pull[part]
     return after + scale * old * pull, scale
