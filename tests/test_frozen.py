@@ -58,6 +58,19 @@ def test_a_version_2_sacc_file_opens_whole(tmp_path):
     assert_written_again(FROZEN / "wtheta_v2.fits", tmp_path, {}, data)
 
 
+@pytest.mark.parametrize("name", ["survey_v3.fits", "survey_v3.sacc"])
+def test_a_version_3_data_vector_loses_nothing_in_being_read(name, tmp_path):
+    """A mock with spectra, galaxies, stacked shears and a statistic of a user's own."""
+    data = read_datavector(FROZEN / name)
+    assert [tracer.count for tracer in data.tracers] == [161, 103, 194, 105, 1205, 1635]
+    assert (len(data.line_of_sight.rows.xi), data.line_of_sight.redshifts.spectra) == (126, 455)
+    assert (len(data.profiles.delta_sigma), len(data.profiles.stacks)) == (8, 4)
+    assert [each.name for each in data.stacked] == ["compton_y"]
+    assert "z_spec = Z_SPEC" in data.survey.columns[0]
+    assert fits.getval(FROZEN / "survey_v3.fits", "CLCALFMT") == 3
+    assert_written_again(FROZEN / "survey_v3.fits", tmp_path, {}, data)
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_chain_opens_and_rebuilds_its_posterior(version, tmp_path):
     [chain] = read_chains([path := FROZEN / f"chain_v{version}.txt"])
