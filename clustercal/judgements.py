@@ -55,10 +55,13 @@ Moves: at 5, ln M of SDSS by under 0.001."""
 # Redshift errors
 
 CATALOGUE_SCALE_ERROR = 0.1
-"""The uncertainty, in ln, of a catalogue's own photo-z errors where it has no spectra. Spectra show
-those of SDSS redMaPPer to be that good.
+"""The uncertainty, in ln, of a catalogue's own photo-z errors in a fit of w(theta). Spectra show
+those of SDSS redMaPPer to be that good."""
 
-Moves: at 0.2, ln M of SDSS without spectra by -0.034, and its error by +5%."""
+UNCHECKED_SCALE_ERROR = 0.2
+"""The same in a fit of xi(R, pi) with no spectra, whose pairs must be free to overrule them.
+
+Moves: at 0.1, ln M of SDSS without spectra by +0.034, and its error by -5%."""
 
 GUESSED_SCALE_ERROR = 0.3
 """The same where the errors are one number from the config.

@@ -39,7 +39,7 @@ TRIALS: dict[str, tuple[str, Any]] = {
     "DISC_GAP_RARITY": ("ACT", 6.0),
     "STRIP_GAP_RARITY": ("ACT", 14.0),
     "NZ_HIGHEST_ORDER": ("SDSS", 5),
-    "CATALOGUE_SCALE_ERROR": ("SDSS without spectra", 0.2),
+    "UNCHECKED_SCALE_ERROR": ("SDSS without spectra", 0.1),
     "GUESSED_SCALE_ERROR": ("SDSS with sigma_z", 0.15),
     "LEAST_SCALE_ERROR": ("SDSS", 0.1),
     "USUAL_PHOTOZ_TAIL": ("SDSS without spectra", (0.05, 3.0)),

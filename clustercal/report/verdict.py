@@ -11,6 +11,7 @@ from clustercal.data.dataset import BLIND_NOTICE, NOISELESS
 from clustercal.data.proxy import pivot_coordinates
 from clustercal.errors import InputError
 from clustercal.inference.chains import SAME_POSTERIOR, SURROGATE_KEY
+from clustercal.inference.posterior import Prior
 from clustercal.report.headline import headline, where
 from clustercal.report.page import Finding, Kind
 from clustercal.report.relation import published_relations
@@ -176,6 +177,12 @@ def _selection(result: Result) -> list[Finding]:
         return [Finding(f"{text}, measured along the line of sight, is {boost}.", "fine")]
     if fitted >= {"clustering", "lensing"}:
         return [Finding(f"{text}, measured with lensing, is {boost}.", "fine")]
+    if "cells" in posterior.likelihoods and not posterior.data.truth:
+        text = (
+            "Counts in cells do not give the masses of optical clusters: on N-body cones ln M is "
+            "0.05 to 0.11 high, up to three times its error. Fit joint.ini or mass_richness.ini."
+        )
+        return [Finding(text, "failure")]
     statistic = "The variance in cells" if "cells" in posterior.likelihoods else "w(θ)"
     text = (
         f"{'Lensing' if 'lensing' in fitted else statistic} alone cannot tell selection from mass, "
@@ -233,6 +240,14 @@ def beyond_edge(distance: float) -> float:
     return float(np.interp(distance, np.sqrt(2 / np.pi) / erfcx(peak / 2**0.5) - peak, peak))
 
 
+def _peaks_at_edge(prior: Prior) -> bool:
+    """Say whether a prior is half a Gaussian, as for a share that is probably zero.
+
+    A posterior at that edge is what the prior expects, and `prior_pulls` judges the rest.
+    """
+    return bool(prior.gaussian and abs(prior.gaussian[0] - prior.low) < 1e-3 * prior.gaussian[1])
+
+
 def _edge(result: Result, index: int) -> Finding:
     """Estimate what a parameter, and the masses with it, would do if its edge were not there.
 
@@ -288,7 +303,11 @@ def _priors(result: Result) -> list[Finding]:
         for name, pull in prior_pulls(result).items()
         if abs(pull) > DOUBTFUL_PULL
     ]
-    found += [_edge(result, i) for i, role in enumerate(result.roles.values()) if role == AT_EDGE]
+    found += [
+        _edge(result, i)
+        for i, role in enumerate(result.roles.values())
+        if role == AT_EDGE and not _peaks_at_edge(result.posterior.priors[result.chain.names[i]])
+    ]
     found = found or [Finding("No parameter strains against its prior.", "fine")]
     if loose := [symbol(name) for name, role in result.roles.items() if role == BY_PRIOR]:
         found.append(Finding(f"Set by their priors, not by the data: {', '.join(loose)}.", "fine"))

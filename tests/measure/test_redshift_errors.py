@@ -51,7 +51,7 @@ def test_patchy_spectra_and_shared_errors_show_between_neighbours():
     assert found.correlation == pytest.approx(0.25, abs=0.05)
 
 
-@pytest.mark.parametrize(("guessed", "width"), [(False, 0.1), (True, 0.3)])
+@pytest.mark.parametrize(("guessed", "width"), [(False, 0.2), (True, 0.3)])
 def test_a_handful_of_spectra_leaves_the_errors_as_stated_with_a_prior(guessed, width):
     found = calibrate(catalogue(lambda ra, z, rng: 3.0, lambda ra, rng: np.arange(N) < 10), guessed)
     assert (found.spectra, found.offset, found.scale, found.scale_error) == (0, 0, 1, width)

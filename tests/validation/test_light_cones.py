@@ -5,6 +5,7 @@ Three boxes have seven finders between them. See docs/results.md.
 
 import re
 import shutil
+from contextlib import chdir
 from dataclasses import replace
 from functools import cache
 
@@ -13,6 +14,8 @@ import pytest
 
 import clustercal
 from clustercal.parameters import INFALL, WING_COUPLING
+from clustercal.report.results import Result
+from clustercal.report.verdict import failures
 from tests.validation.light_cones import DEEP, HALOS, NEAR, fit, prepare
 
 pytestmark = pytest.mark.validation
@@ -150,7 +153,7 @@ def test_constants_and_priors_from_two_boxes_serve_the_third(cone, calibrations,
 
 
 @pytest.mark.parametrize("finder", [1, 2])
-def test_counts_in_cells_give_back_the_mass(public_data, cone, tmp_path, finder):
+def test_counts_in_cells_come_out_high_and_are_not_quoted(public_data, cone, tmp_path, finder):
     """Wu, Rozo & Wechsler (2008), with a prior on selection and the true cosmology."""
     found = []
     for box in "abc":
@@ -158,7 +161,9 @@ def test_counts_in_cells_give_back_the_mass(public_data, cone, tmp_path, finder)
         posterior = own.posterior("counts_in_cells")
         chain = clustercal.sample(posterior, effective_samples=300, progress=False)
         [ln_a] = posterior.outputs(chain.samples[::20], ("cluster_mass", "ln_a"))
+        with chdir(own.folder):
+            assert any("Counts in cells" in x for x in failures(Result(box, chain, posterior)))
         found.append((ln_a.mean() - own.truth[0], ln_a.std()))
     miss, error = np.transpose(found)
     print(f"\nfinder {finder}, counts in cells: miss {miss.round(2)}, error {error.round(2)}")
-    assert np.sqrt(np.mean((miss / error) ** 2)) < 1.5
+    assert np.all((miss > 0.02) & (miss < 0.15))  # as the verdict says

@@ -6,9 +6,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-import clustercal
 from clustercal.catalogs.catalogue import Catalogue
-from tests.cones import LN_A, default_posterior, measure_cone
+from tests.cones import LN_A, default_posterior, measure_cone, summarise
 
 pytestmark = pytest.mark.validation
 
@@ -51,14 +50,14 @@ def false_clusters(clusters: Catalogue, rng):
 
 @cache
 def ln_a(folder, spectra, spoil=None, unclustered=None):
-    """Return the mean over three cones of the best ln A, and of its error."""
+    """Return the mean over three cones of ln A, and of its error."""
     found, rng = [], np.random.default_rng(7)
     for number in (1, 2, 3):
         change = {"change": lambda clusters: spoil(clusters, rng)} if spoil else {}
         data = measure_cone(folder, number, "LAMBDA", spectra, **change)
         values = {"selection_bias.unclustered": unclustered} if unclustered else None
-        fit = clustercal.best_fit(default_posterior(data, values=values))
-        found.append((fit.point[index := fit.names.index(LN_A)], fit.error[index]))
+        fit = summarise(default_posterior(data, values=values))
+        found.append((fit.mean(LN_A), fit.sd(LN_A)))
     return np.mean(found, axis=0)
 
 

@@ -520,6 +520,6 @@ def summary(data: DataSet) -> list[str]:
     if errors.copied:
         lines.append(f"For {errors.copied:.0%} of clusters z_spec repeats z, so it is no spectrum")
     if errors.discordant:
-        share = f"{errors.discordant:.1%}"
-        lines.append(f"xi(R, pi) leaves out the {share} of clusters whose two redshifts disagree")
+        lost = f"{errors.discordant:.1%}"
+        lines.append(f"xi(R, pi) leaves out the {lost} of clusters whose two redshifts disagree")
     return lines

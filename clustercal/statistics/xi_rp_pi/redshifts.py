@@ -31,11 +31,11 @@ from clustercal.data.samples import (
     smooth_shares,
 )
 from clustercal.judgements import (
-    CATALOGUE_SCALE_ERROR,
     CLIPPED_SIGMAS,
     DISCORDANT_SIGMAS,
     GUESSED_SCALE_ERROR,
     LEAST_SCALE_ERROR,
+    UNCHECKED_SCALE_ERROR,
     USUAL_PHOTOZ_CORRELATION,
     USUAL_PHOTOZ_TAIL,
     XI_RANDOMS_PER_CLUSTER,
@@ -249,7 +249,7 @@ def calibrate_errors(
     errors = replace(errors, copied=copied, discordant=float(discordant.mean()))
     if len(known) < FEWEST_SPECTRA:
         share, width = USUAL_PHOTOZ_TAIL
-        error = GUESSED_SCALE_ERROR if guessed else CATALOGUE_SCALE_ERROR
+        error = GUESSED_SCALE_ERROR if guessed else UNCHECKED_SCALE_ERROR
         return replace(
             errors,
             scale_error=error,
