@@ -181,7 +181,7 @@ def test_the_known_options_are_those_that_each_sampler_reads(name):
 
 
 UNCHANGED = """
-import importlib, pathlib, pkgutil, runpy, sys
+import importlib.util, pathlib, pkgutil, runpy, sys
 import cosmosis, cosmosis.main, nautilus
 from cosmosis.output import output_registry
 from cosmosis.runtime.parameter import Parameter
@@ -194,7 +194,8 @@ def state():
 before = state()
 import clustercal.host
 for found in pkgutil.iter_modules(clustercal.host.__path__, "clustercal.host."):
-    importlib.import_module(found.name)
+    if not found.name.endswith("cobaya") or importlib.util.find_spec("cobaya"):  # It is optional.
+        importlib.import_module(found.name)
 modules = [runpy.run_path(str(path)) for path in pathlib.Path("modules").glob("*/*.py")]
 assert modules and state() == before
 cosmosis.Module("matter_w", "modules/matter_w/clustercal_matter_w.py")
