@@ -516,5 +516,6 @@ def _like_logarithms(values: FloatArray, called_richness: bool) -> bool:
     # Logarithms of richness span a factor of 2, and those of mass or luminosity 1.2. A file with
     # one bin of a true richness may be narrower than the first.
     span = positive.max() / positive.min()
-    narrow = 1 < span < (1.2 if called_richness and positive.max() > 17 else 2.2)
+    beyond_ln_richness = called_richness and positive.max() > 7  # no cluster has richness e^7
+    narrow = 1 < span < (1.2 if beyond_ln_richness else 2.2)
     return bool(narrow and (1 - span**-_STEEPEST_COUNTS) ** len(positive) < _CHANCE)

@@ -92,7 +92,12 @@ def test_a_logarithm_is_refused_with_the_formula_that_undoes_it(
 
 @pytest.mark.parametrize(
     ("name", "values"),
-    [("M14", MASS / 1e14), ("Lgal", RICHNESS), ("lambda", RNG.uniform(45, 60, N))],
+    [
+        ("M14", MASS / 1e14),
+        ("Lgal", RICHNESS),
+        ("lambda", RNG.uniform(45, 60, N)),
+        ("lambda", np.linspace(5.04, 9.96, N)),
+    ],
 )
 def test_a_small_or_narrow_observable_is_no_logarithm(name, values, written):
     assert_allclose(READERS["clusters"](written({name: values}), richness=name).richness, values)
