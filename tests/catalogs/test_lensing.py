@@ -99,6 +99,14 @@ def test_the_names_of_the_columns_give_the_units(save, file):
     assert data.profiles.comoving
 
 
+def test_stacks_too_poor_for_a_default_fit_are_measured():
+    columns = np.random.default_rng(2).uniform([0, 0, 0.2, 5], [40, 40, 0.4, 10], (60, 4))
+    Table(columns, names=["ra", "dec", "z", "lambda"]).write("clusters.csv", overwrite=True)
+    write_table(rows=[[0.2, 0.4, 5, 10, 0.5, 1.0, 20, 2], [0.2, 0.4, 5, 10, 1.0, 2.0, 8, 1]])
+    rows = measure("stacks.ini").profiles
+    assert_allclose(np.c_[rows.delta_sigma, np.sqrt(np.diag(rows.covariance))], [[20, 2], [8, 1]])
+
+
 def test_radii_beyond_the_validated_ones_are_fitted_with_a_caution(monkeypatch, caplog):
     data = measure("stacks.ini")
     monkeypatch.chdir(shipped_root())
