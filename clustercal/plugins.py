@@ -208,6 +208,8 @@ class OwnParameter(NamedTuple):
         Its label in figures and tables, as plain text.
     limits
         The range in which it has a meaning. A values file that goes beyond it is refused.
+    default
+        A likely value, which blinding assumes. A values file must still give the parameter.
 
     Examples
     --------
@@ -217,6 +219,7 @@ class OwnParameter(NamedTuple):
 
     symbol: str
     limits: tuple[float, float] = (-math.inf, math.inf)
+    default: float = math.nan
 
 
 def read_arguments(
@@ -246,10 +249,10 @@ def read_arguments(
                 f"{function.label} has two parameters called {name.lower()}, for a values file "
                 "ignores letter case. Rename one."
             )
-        meaning, limits = f"A parameter of {function.label}", declared.limits
-        usual = "MINIMUM  START  MAXIMUM"
+        meaning, usual = f"A parameter of {function.label}", "MINIMUM  START  MAXIMUM"
+        symbol, limits, default = declared
         own[name] = Parameter(
-            section, name.lower(), declared.symbol, meaning, math.nan, limits, usual, required=True
+            section, name.lower(), symbol, meaning, default, limits, usual, required=True
         )
     OWN_PARAMETERS.update({each.key: each for each in own.values()})
     return inputs, own

@@ -38,8 +38,8 @@ class ComptonY(StackedStatistic):
         e_z,
         distance,
         h0,
-        mass_bias=OwnParameter("1 − b", limits=(0.1, 3)),
-        slope=OwnParameter("α(Y)", limits=(1, 2.5)),
+        mass_bias=OwnParameter("1 − b", limits=(0.1, 3), default=0.8),
+        slope=OwnParameter("α(Y)", limits=(1, 2.5), default=1.78),
     ):
         """Return the mean Y500 of halos of mass M500c in Msun, in arcmin^2.
 

@@ -425,7 +425,8 @@ class OwnStatisticStage(LikelihoodStage):
         if not (name := texts.pop("statistic", "")):
             raise InputError(f"[{section.name}] names no statistic. Add statistic = my.py:name.")
         kind = own_statistic(name)
-        if setup.model.data.blind:
+        is_shifted = any(x.name == getattr(kind, "name", "") for x in setup.model.data.stacked)
+        if setup.model.data.blind and not is_shifted:
             raise InputError(
                 f"The data vector is blind, but the data of {name} are not shifted with it, and a "
                 "fit of both would show the shift. Fit it once you have unblinded."

@@ -5,7 +5,7 @@ then depends on the shift follows from the shifted statistics alone.
 """
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from clustercal.data import DataSet, Survey
 from clustercal.data.dataset import STORAGE
 from clustercal.data.samples import Galaxies
 from clustercal.errors import InputError
+from clustercal.model import POPULATIONS, Model
 from clustercal.optimise import least_squares
 from clustercal.parameters import (
     ALPHA,
@@ -31,6 +32,7 @@ from clustercal.parameters import (
     SIGMA_8,
     Parameter,
 )
+from clustercal.parts import Ranges
 from clustercal.statistics.base import all_statistics
 
 # The least and greatest size of the shift in ln(mass), and the greatest in ln(S_8) and ln(Omega_m).
@@ -151,8 +153,10 @@ def _digest(phrase: str) -> bytes:
     return hashlib.sha256(" ".join(phrase.split()).encode(errors="surrogatepass")).digest()
 
 
-def blind(data: DataSet, phrase: str) -> DataSet:
+def blind(data: DataSet, phrase: str, own: Sequence[str] = ()) -> DataSet:
     """Return a measurement with every statistic shifted, and all else that could tell withheld.
+
+    `own` names a user's statistics, as ``file.py:name``.
 
     Notes
     -----
@@ -164,7 +168,7 @@ def blind(data: DataSet, phrase: str) -> DataSet:
     blinder = Blinder(data, shift, np.random.default_rng(shift.seed))
     hidden = _without_clues(data, phrase)
     with threadpool_limits(1, "blas"):
-        for statistic in sorted(all_statistics(), key=lambda each: not each.is_blinded_first):
+        for statistic in sorted(all_statistics(own), key=lambda each: not each.is_blinded_first):
             hidden = statistic.blind(hidden, blinder)
     return hidden
 
@@ -182,6 +186,18 @@ class Reference(NamedTuple):
 
     predict: Predict
     priors: Priors
+
+
+def reference_model(
+    data: DataSet, relation: str = "mass_richness", ranges: Ranges | None = None
+) -> Model:
+    """Return a model in which every sample has a mass, however poor its clusters.
+
+    A fit may give those a free bias. Here that would leave them unshifted beside the others.
+    """
+    model = Model(data, relation, ranges)
+    model.use(relation, POPULATIONS[relation].Options(free_below=0))
+    return model
 
 
 class FittedRows(NamedTuple):

@@ -52,7 +52,8 @@ def measure_catalogue(
     caution(data.survey.notes[len(counted.survey.notes) :], comm)
     if not (phrase := settings.blinding.phrase):
         return data
-    hidden = _with_covariances(blind(counted, phrase), settings, inputs.clusters.source)
+    hidden = blind(counted, phrase, settings.own.statistics)
+    hidden = _with_covariances(hidden, settings, inputs.clusters.source)
     # Cautions about the blind values would differ with the shift.
     hidden = replace(hidden, survey=replace(hidden.survey, notes=data.survey.notes))
     return with_true_chi2(hidden, data)

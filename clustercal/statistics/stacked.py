@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from types import MethodType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from clustercal.data import DataSet
 from clustercal.data.storage import Stacked
 from clustercal.errors import InputError
 from clustercal.halos.mass_function import Expansion
+from clustercal.parameters import LN_A
 from clustercal.parts import Context, Point, option
 from clustercal.plugins import Checked, own_values, read_arguments
 from clustercal.selection.population import HALO_INPUTS, Clusters, HaloPopulation, halo_inputs
@@ -23,6 +25,7 @@ from clustercal.statistics.base import Statistic
 
 if TYPE_CHECKING:
     from clustercal.catalogs.catalogue import Catalogue
+    from clustercal.measure.blinding import Blinder
     from clustercal.measure.core import Catalogues
     from clustercal.report.page import Plot
     from clustercal.report.results import Result
@@ -95,12 +98,14 @@ class StackedStatistic(Statistic):
 
     @classmethod
     def check_size(cls, catalogues: "Catalogues") -> list[str]:
-        """Refuse a blind measurement."""
-        if catalogues.settings.blinding.phrase:
-            raise InputError(
-                f"{cls.name} cannot be blinded, and would give the shift away. Measure without "
-                "[own] statistics, or without [blinding]."
-            )
+        """Refuse a blind measurement that lacks the parameters to work out the shift with."""
+        of_halo = Checked(MethodType(cls.of_halo, cls), cls.name)
+        for name, parameter in read_arguments(of_halo, HALO_INPUTS, cls.name)[1].items():
+            if catalogues.settings.blinding.phrase and np.isnan(parameter.default):
+                raise InputError(
+                    f"To blind {cls.name}, each parameter of of_halo needs a likely value. Write "
+                    f'{name}=clustercal.OwnParameter("{name}", default=VALUE).'
+                )
         return []
 
     @classmethod
@@ -135,6 +140,33 @@ class StackedStatistic(Statistic):
             cls.name, sample, element, means.ravel(), covariance, int(patches.min()), means.shape[1]
         )
         return replace(data, stacked=(*data.stacked, record))
+
+    @classmethod
+    def blind(cls, hidden: DataSet, blinder: "Blinder") -> DataSet:
+        """Add the means of the shifted universe, for the `default` of each parameter.
+
+        A positive signal is multiplied by the model's change, and so are its errors: that is exact
+        for a power of mass, whatever its amplitude. To any other, the change is added.
+        """
+        from clustercal.measure.blinding import RELATION_PRIORS, Reference, reference_model
+
+        model = reference_model(blinder.true)
+        statistic = cls(model.context)
+        statistic.population = model.population
+
+        def predict(values: dict[str, Any]) -> FloatArray:
+            if np.ndim(values[LN_A.key]):  # A batch, whose points go one at a time.
+                points = np.transpose(list(values.values()))
+                return np.array([predict(dict(zip(values, x, strict=True))) for x in points])
+            return statistic.predict(point := model.point(values), model.clusters(point))
+
+        rows = statistic.rows
+        reference = Reference(predict, RELATION_PRIORS)
+        before, after = blinder.predictions(reference, rows.value, np.diag(rows.covariance) ** 0.5)
+        factor = after / before if min(before.min(), after.min()) > 0 else np.ones(len(before))
+        value = after + factor * (rows.value - before)
+        rows = replace(rows, value=value, covariance=rows.covariance * np.outer(factor, factor))
+        return replace(hidden, stacked=(*hidden.stacked, rows))
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)

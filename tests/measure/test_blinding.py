@@ -46,6 +46,24 @@ def test_the_phrase_alone_sets_a_shift_of_either_sign():
     assert np.mean(masses > 0) == pytest.approx(0.5, abs=0.08)
 
 
+@pytest.mark.parametrize("factor", [1 / 2, 1 / 8], ids=["some bins", "every bin"])
+def test_samples_below_richness_20_are_shifted_like_the_others(true, factor):
+    """The same clusters, with a richness that counts fewer of their galaxies."""
+    samples = tuple(
+        replace(
+            each,
+            richness_range=tuple(factor * np.array(each.richness_range)),
+            nodes=replace(each.nodes, richness=factor * each.nodes.richness),
+        )
+        for each in true.samples
+    )
+    true = replace(true, survey=replace(true.survey, area=None))
+    poor = replace(true, samples=samples, proxy=replace(true.proxy, pivot=35 * factor))
+    found, expected = blind(poor, PHRASE), blind(true, PHRASE)
+    assert found.wtheta.w == pytest.approx(expected.wtheta.w, abs=1e-3)
+    assert found.line_of_sight.rows.xi == pytest.approx(expected.line_of_sight.rows.xi, abs=0.01)
+
+
 def test_data_without_noise_move_onto_the_shifted_model(true):
     model, values = Model(true), {"mass_richness.ln_a": 33.4, "selection_bias.boost": 0.2}
     values |= {"mass_richness.alpha": 1.2, "mass_richness.beta": 0.5}

@@ -21,6 +21,7 @@ from clustercal import (
     write_datavector,
 )
 from clustercal.files import shipped_root
+from clustercal.measure.blinding import Shift
 from tests.measure.conftest import Toy
 
 EXAMPLE = shipped_root() / "examples" / "compton_y.py"
@@ -171,16 +172,27 @@ def test_a_profile_has_a_row_for_each_column(folder, monkeypatch):
     assert_allclose(posterior.predict(posterior.start), data.stacked[0].value, rtol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
-        ("blinding.phrase=herons", "compton_y cannot be blinded"),
-        ("bins.richness=20 300 inf", "too few for the covariance"),
-    ],
-)
-def test_what_cannot_be_measured_is_refused(folder, override, message):
-    with chdir(folder), pytest.raises(InputError, match=message):
-        measure_wtheta("toy.ini", [*ASKED, override])
+def test_a_sample_in_too_few_patches_is_refused(folder):
+    with chdir(folder), pytest.raises(InputError, match="too few for the covariance"):
+        measure_wtheta("toy.ini", [*ASKED, "bins.richness=20 300 inf"])
+
+
+def test_blinding_moves_it_as_it_moves_the_masses(folder, data):
+    with chdir(folder):
+        hidden = measure_wtheta("toy.ini", [*ASKED, "blinding.phrase=herons"])
+    [true], [rows], shift = data.stacked, hidden.stacked, Shift.of("herons")
+    factor = rows.value / true.value
+    # The shift in cosmology, and the concentration's slope with mass, change that a little.
+    assert_allclose(np.log(factor), 1.78 * shift.ln_mass, atol=0.1)
+    assert_allclose(rows.covariance, true.covariance * np.outer(factor, factor))
+    assert np.isfinite(posterior_of(hidden).chi2([0.8]))
+
+
+def test_blinding_needs_its_parameters_defaults(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    Path("bare.py").write_text(EXAMPLE.read_text().replace(", default=1.78", ""))
+    with pytest.raises(InputError, match=r"Write slope=clustercal\.OwnParameter"):
+        measure_wtheta("toy.ini", [*ASKED, "own.statistics=bare.py:ComptonY", "blinding.phrase=a"])
 
 
 def test_it_needs_masses(data):

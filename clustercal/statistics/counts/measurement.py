@@ -27,12 +27,12 @@ from clustercal.measure.blinding import (
     Blinder,
     Reference,
     Values,
+    reference_model,
 )
 from clustercal.measure.core import Catalogues, caution
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.pairing import Paired
 from clustercal.measure.settings import Settings
-from clustercal.model import Model
 from clustercal.statistics.wtheta import paired_areas
 
 # A pixel with this share of a typical one's randoms is inside the survey, not on its edge.
@@ -252,8 +252,7 @@ def _blind_counts(blinder: Blinder) -> IntArray | None:
     if data.survey.area is None:
         return None
     try:
-        model = Model(replace(data, profiles=None), "richness_mass")
-        model.part("richness_mass")
+        model = reference_model(replace(data, profiles=None), "richness_mass")
     except InputError:  # The forward model refuses these samples, as it would in any fit.
         return None
     areas = data.survey.areas(samples[-1].slice_index + 1)

@@ -25,6 +25,7 @@ from clustercal.measure.blinding import (
     RELATION_PRIORS,
     Blinder,
     Reference,
+    reference_model,
     rough_fit,
 )
 from clustercal.measure.core import Catalogues
@@ -34,7 +35,7 @@ from clustercal.measure.selection import describe_proxy
 from clustercal.measure.settings import Blinding, Output, Settings
 from clustercal.model import Model
 from clustercal.parameters import CONCENTRATION
-from clustercal.selection.population import HaloOptions, StackHalos
+from clustercal.selection.population import StackHalos
 from clustercal.statistics.lensing import check_profiles
 from clustercal.statistics.lensing.covariance import covariance_terms
 from clustercal.statistics.lensing.profiles import ProfileOptions
@@ -102,8 +103,7 @@ def _lensed(paired: Paired, randoms_each: int) -> list[Lensed]:
 
 def _reference(data: DataSet) -> tuple[Model, Reference]:
     """Return a model that is free enough to follow the profiles, in all their rows."""
-    model = Model(data)
-    model.use("mass_richness", HaloOptions(free_below=0))
+    model = reference_model(data)
     model.use("profiles", ProfileOptions(r_min=0.0, r_max=np.inf, richness_min=0.0))
     predict = partial(model.predict, statistic="profiles")
     return model, Reference(predict, RELATION_PRIORS | {CONCENTRATION: (1.0, 0.2)})

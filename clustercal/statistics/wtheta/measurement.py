@@ -22,6 +22,7 @@ from clustercal.measure.blinding import (
     FittedRows,
     PairRows,
     Reference,
+    reference_model,
     rounded,
     shifted_pairs,
     with_matched_chi2,
@@ -30,7 +31,6 @@ from clustercal.measure.core import Catalogues
 from clustercal.measure.galaxies import PairedGalaxies
 from clustercal.measure.pairing import Paired
 from clustercal.measure.settings import Settings
-from clustercal.model import Model
 from clustercal.statistics.wtheta import all_rows, describe_angles, with_rows
 from clustercal.statistics.wtheta.covariance import add_analytic_covariance, add_galaxy_covariance
 from clustercal.statistics.wtheta.prediction import validated_rows
@@ -241,7 +241,7 @@ def blind(hidden: DataSet, blinder: Blinder) -> DataSet:
         return hidden
     rows = all_rows(true, true.wtheta)
     pairs = _pair_rows(rows)
-    reference = Reference(Model(replace(true, wtheta=rows)).predict, CLUSTERING_PRIORS)
+    reference = Reference(reference_model(replace(true, wtheta=rows)).predict, CLUSTERING_PRIORS)
     w, scale = shifted_pairs(pairs, reference, hidden, blinder)
     # The jackknife of a sparse row tells how many pairs it holds.
     kept = scale * (pairs.expected(true) >= FEW_PAIRS)
@@ -263,7 +263,7 @@ def match_chi2(hidden: DataSet, true: DataSet) -> DataSet:
     def fitted_rows(data: DataSet) -> FittedRows:
         rows = data.require("wtheta")
         used = np.flatnonzero(rows.usable & validated_rows(data.samples, rows))
-        reference = Reference(Model(data).predict, CLUSTERING_PRIORS)
+        reference = Reference(reference_model(data).predict, CLUSTERING_PRIORS)
         covariance = rows.covariance[np.ix_(used, used)]
         return FittedRows(reference, rows.w, lambda w: w.take(used, -1), covariance)
 

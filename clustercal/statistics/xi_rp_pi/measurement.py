@@ -33,6 +33,7 @@ from clustercal.measure.blinding import (
     FittedRows,
     PairRows,
     Reference,
+    reference_model,
     rounded,
     shifted_pairs,
     with_matched_chi2,
@@ -44,7 +45,6 @@ from clustercal.measure.inputs import Inputs
 from clustercal.measure.pairing import Paired, check_coverage, pair_up
 from clustercal.measure.selection import sample_labels, select_clusters
 from clustercal.measure.settings import Settings
-from clustercal.model import Model
 from clustercal.parameters import (
     CENTRE_VELOCITY,
     DEPTH,
@@ -443,8 +443,8 @@ def without_uneven_depth(
 
 def _reference(data: DataSet) -> Reference:
     biases = {galaxy_bias(each.name): _GALAXY_BIAS_PRIOR for each in data.galaxies}
-    predict = partial(Model(data, ranges=REFERENCE_RANGES).predict, statistic="line_of_sight")
-    return Reference(predict, _REFERENCE_PRIORS | biases)
+    model = reference_model(data, ranges=REFERENCE_RANGES)
+    return Reference(partial(model.predict, statistic="line_of_sight"), _REFERENCE_PRIORS | biases)
 
 
 def _pair_rows(measured: LineOfSight) -> PairRows:
