@@ -31,7 +31,7 @@ from clustercal.report.page import Plot
 from clustercal.report.results import Result, load_results
 from clustercal.report.statistic_figures import fit_figures
 from clustercal.report.survey_figures import footprint_plot
-from clustercal.statistics.wtheta import figures as wtheta_figures
+from clustercal.statistics.wtheta import report as wtheta_figures
 
 Chains = Result | str | Path | Sequence[Result] | Sequence[str | Path]
 
@@ -150,7 +150,7 @@ def correlation_matrix(chains: Chains) -> Plot:
 def between_slices(chains: Chains) -> Plot:
     """Draw w(theta) between redshift slices, and what the fit predicts for it."""
     results = _surveys(chains)[:1]
-    rows, data = results[0].between_slices, results[0].posterior.data
+    rows, data = wtheta_figures.between_slices(results[0]), results[0].posterior.data
     plots = [wtheta_figures.between_slices_plot(rows, data)] if rows else []
     return _pick(results, plots, "between_slices", "two redshift slices")
 

@@ -32,14 +32,14 @@ from clustercal.report.results import AT_EDGE, BY_PRIOR, Result, load_results
 from clustercal.report.statistic_figures import fit_figures
 from clustercal.report.survey_figures import footprint_plot
 from clustercal.report.tables import Table, as_formula, symbol
-from clustercal.report.verdict import failures, findings, prior_pulls, worst_first
+from clustercal.report.verdict import failures, findings, null_tests, prior_pulls, worst_first
 from clustercal.statistics.base import all_statistics
 
 
 def _survey_summary(result: Result) -> dict[str, Any]:
     summary: dict[str, Any] = {
         "data_file": result.posterior.data_file,
-        "null_tests": [asdict(test) | {"p_value": test.p_value} for test in result.null_tests],
+        "null_tests": [asdict(test) | {"p_value": test.p_value} for test in null_tests(result)],
         "mass_at_pivot": None,
         "ln_mass_at_pivot": {},
         "against_shared_relation": (test := result.against_shared) and test._asdict(),

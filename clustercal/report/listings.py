@@ -33,7 +33,8 @@ from clustercal.report.tables import (
     with_error,
     with_unit,
 )
-from clustercal.report.verdict import unquotable_label
+from clustercal.report.verdict import null_tests, unquotable_label
+from clustercal.statistics.base import STATISTICS, statistic_class
 
 _SAMPLERS = {
     "emcee": "emcee: Foreman-Mackey et al. (2013)",
@@ -43,13 +44,7 @@ _SAMPLERS = {
     "multinest": "MultiNest: Feroz, Hobson & Bridges (2009)",
     "polychord": "PolyChord: Handley, Hobson & Lasenby (2015)",
 }
-_LIKELIHOODS = {
-    "line_of_sight": "ξ(R, π)",
-    "wtheta": "w(θ)",
-    "galaxy_wtheta": "w(θ) of clusters and galaxies",
-    "cells": "counts in cells",
-    "lensing": "lensing masses",
-    "profiles": "lensing profiles",
+_CALIBRATIONS = {
     "photoz": "photo-z calibration",
     "galaxy_photoz": "the galaxies' photo-z calibration",
     "boost_prior": "prior on the boost",
@@ -212,7 +207,8 @@ def chi2_table(results: Sequence[Result]) -> list[Table]:
             known = name in posterior.likelihoods_with("theory")
             size = str(len(posterior.predict(point, name))) if known else ""
             check = probability(result.predictive_p[name]) if known else ""
-            rows.append([result.label, _LIKELIHOODS.get(name, name), size, f"{chi2:.1f}", check])
+            title = statistic_class(name).title if name in STATISTICS else _CALIBRATIONS.get(name)
+            rows.append([result.label, title or name, size, f"{chi2:.1f}", check])
     header = ["Chain", "Likelihood", "Data points", "χ²", "Posterior predictive"]
     caption = "χ² at each best fit, and the chance that data drawn from the posterior fit worse."
     return [Table("chi2", caption, header, rows)] if rows else []
@@ -221,7 +217,7 @@ def chi2_table(results: Sequence[Result]) -> list[Table]:
 def null_table(result: Result, suffix: str) -> list[Table]:
     """Return a chain's null tests with their probabilities."""
     rows = [
-        [t.name, f"{t.chi2:.1f}", str(t.dof), probability(t.p_value)] for t in result.null_tests
+        [t.name, f"{t.chi2:.1f}", str(t.dof), probability(t.p_value)] for t in null_tests(result)
     ]
     header = ["Test", "χ²", "Degrees of freedom", "Probability to exceed"]
     caption = f"Null tests of {result.label}. Those with Poisson errors do not enter the verdict."

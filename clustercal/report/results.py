@@ -23,16 +23,9 @@ from clustercal.inference.fitting import Fit, best_fit, fit_at, gaussian_likelih
 from clustercal.inference.posterior import Posterior, Settings
 from clustercal.inference.priors import Prior
 from clustercal.parameters import COSMOLOGY_SECTION
-from clustercal.report.nulls import (
-    BetweenSlices,
-    NullTest,
-    between_slices,
-    bias_tests,
-    null_tests,
-    shear_tests,
-)
 from clustercal.report.relation import MOST_DRAWS, Relation, chain_relation
 from clustercal.report.response import Assumed, SurveyTest, assumed_cosmology, survey_test
+from clustercal.statistics.base import STATISTICS, Statistic, statistic_class
 
 MAX_CHAINS = 6
 BOOST = "selection_bias--boost"
@@ -256,12 +249,23 @@ class Result:
         found = self.posterior.evaluate(draws, lambda at, _: model.masses(at, richness, z).ln_mass)
         return found.reshape(len(draws), -1)
 
+    @cached_property
+    def statistics(self) -> list[type[Statistic]]:
+        """The class of each statistic that is fitted: ours, and then any of the user's own."""
+        ours = [statistic_class(x) for x in self.posterior.likelihoods if x in STATISTICS]
+        others = (type(each.statistic) for each in self.posterior.setup.likelihoods.values())
+        return list(dict.fromkeys([*ours, *others]))
+
     @property
     def fitted_statistics(self) -> set[str]:
         """The likelihoods' names, with one name for all that measure the same thing."""
-        names = {x for x in self.posterior.likelihoods if not x.endswith(CALIBRATIONS)}
-        same = dict.fromkeys((*CLUSTERING, "cells"), "clustering") | {"profiles": "lensing"}
-        return {same.get(name, name) for name in names}
+        names = (x for x in self.posterior.likelihoods if not x.endswith(CALIBRATIONS))
+        return {statistic_class(x).measures if x in STATISTICS else x for x in names}
+
+    def holds_fixed(self, name: str) -> bool:
+        """Say whether a parameter is fixed, and not at a mock's true value. One left out is 0."""
+        truth, held = self.posterior.data.truth, self.posterior.fixed.get(name, 0.0)
+        return name not in self.priors and not (truth and truth.get(name, 0.0) == held)
 
     @cached_property
     def predictive_p(self) -> dict[str, float]:
@@ -289,21 +293,6 @@ class Result:
                 names, posterior.outputs(self.draws[:MOST_DRAWS], *keys), strict=True
             )
         }
-
-    @cached_property
-    def between_slices(self) -> BetweenSlices | None:
-        """The correlations between slices that were left out of the fit, if they were measured."""
-        return between_slices(self.posterior, self.fit.point if self.chain.converged else None)
-
-    @cached_property
-    def null_tests(self) -> list[NullTest]:
-        """Every null test that the data allow."""
-        tests = null_tests(self.posterior.data, self.between_slices)
-        is_fitted = "profiles_like" in self.posterior.modules
-        tests += shear_tests(self.posterior.data, is_fitted=is_fitted)
-        if self.posterior.data.galaxies and (self.chain.converged or self.is_point):
-            tests += bias_tests(self.posterior, self.fit)
-        return tests
 
     @cached_property
     def priors(self) -> dict[str, Prior]:

@@ -1,12 +1,15 @@
 """Whether a fit can be quoted: the one judgement that reports, masses and studies share."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import combinations
 
 import numpy as np
-from scipy.special import erfcx
+from scipy.special import chdtrc, erfcx
 
 from clustercal.arrays import BoolArray, FloatArray
+from clustercal.data import Abundance
 from clustercal.data.dataset import BLIND_NOTICE, NOISELESS
 from clustercal.data.proxy import pivot_coordinates
 from clustercal.errors import InputError
@@ -17,6 +20,7 @@ from clustercal.report.page import Finding, Kind
 from clustercal.report.relation import published_relations
 from clustercal.report.results import AT_EDGE, BOOST, BY_PRIOR, MAX_CHAINS, Result
 from clustercal.report.tables import probability, signed, symbol, to_precision, with_error
+from clustercal.statistics.base import all_statistics
 
 DOUBTFUL_P, FAILING_P = 0.01, 0.001
 SURROGATE_DOUBT, SURROGATE_FAILURE = 0.1, 1.0  # in chi2
@@ -32,8 +36,55 @@ _FELT, _OUTWEIGHS = 0.2, 0.5
 _WITHOUT_SLOPE = np.array([0.25 / 0.5, 0.25 / 3])
 # Finders' boosts differ by 0.15. A prior a third as wide, or narrower, as good as fixes it.
 _NARROWEST_BOOST = 0.05
-_DES_FACTOR, _TIDAL = "selection_bias--b0", "selection_bias--tidal"
-_OWN_BOOST = "lensing--own_boost"
+_DES_FACTOR = "selection_bias--b0"
+_FEWEST_EXPECTED = 5  # clusters in a bin, for its Poisson chi2 to hold
+
+
+@dataclass(frozen=True)
+class NullTest:
+    """A chi-squared that is near `dof` if all is well. One that is not `decisive` only informs.
+
+    One `of_mask` shows a fault that a fit's mask term would allow for.
+    """
+
+    name: str
+    chi2: float
+    dof: int
+    decisive: bool = True
+    cure: str = ""
+    of_mask: bool = True
+
+    @property
+    def p_value(self) -> float:
+        """The probability to exceed it."""
+        return float(chdtrc(self.dof, self.chi2))
+
+
+def abundance_test(a: Abundance, b: Abundance) -> NullTest:
+    """Compare two regions' counts with their areas, in the bins where each expects a few.
+
+    Given the sum of two Poisson counts, either is binomial.
+    """
+    share, total = a.relative_area / (a.relative_area + b.relative_area), a.counts + b.counts
+    used = total * min(share, 1 - share) >= _FEWEST_EXPECTED
+    chi2 = np.sum((a.counts - share * total)[used] ** 2 / (total[used] * share * (1 - share)))
+    name = f"Counts in {a.region} against {b.region}, slice {a.slice_index + 1} (Poisson errors)"
+    return NullTest(name, float(chi2), int(used.sum()), decisive=False)
+
+
+@lru_cache(maxsize=MAX_CHAINS)
+def null_tests(result: Result) -> list[NullTest]:
+    """Return every test of what the data say that the fit did not use."""
+    survey = result.posterior.data.survey
+    kinds = dict.fromkeys([*all_statistics(), *result.statistics])
+    tests = [test for kind in kinds for test in kind.null_tests(result)]
+    for trend in survey.trends:
+        name = f"Cluster density against {trend.name}" + ", after weighting" * trend.weighted
+        cure = f"Mask the worst of that condition{'' if trend.weighted else ', or weight by it'}."
+        tests.append(NullTest(name, trend.chi2_after, trend.dof, cure=cure))
+    pairs = combinations(survey.abundances, 2)
+    tests += [abundance_test(a, b) for a, b in pairs if a.slice_index == b.slice_index]
+    return [test for test in tests if test.dof > 0]
 
 
 def _by_probability(p: float) -> Kind:
@@ -145,15 +196,9 @@ def _against_other_surveys(result: Result) -> list[Finding]:
     return [Finding(text, "failure" if kind == "failure" else "caution")]
 
 
-def _is_true(result: Result, name: str) -> bool:
-    """Say whether a term of selection is held at a mock's true value. One that is absent is 0."""
-    truth, held = result.posterior.data.truth, result.posterior.fixed.get(name, 0.0)
-    return bool(truth) and name not in result.priors and truth.get(name, 0.0) == held
-
-
 def _selection(result: Result) -> list[Finding]:
     """Give the boost from selection and say where it comes from, or else fail the fit."""
-    posterior, fitted = result.posterior, result.fitted_statistics
+    posterior, fitted = result.posterior, {each.measures for each in result.statistics}
     if not (
         result.relation and fitted & {"clustering", "lensing"} and posterior.data.proxy.is_optical
     ):
@@ -169,56 +214,28 @@ def _selection(result: Result) -> list[Finding]:
             "clusters have one, and their masses then come out up to twice too high. The pipelines "
             "of a new `clustercal init DIR --data FILE` fit it."
         )
-        return [] if _is_true(result, BOOST) or result.reproduces else [Finding(text, "failure")]
+        is_excused = result.reproduces or not (BOOST in result.priors or result.holds_fixed(BOOST))
+        return [] if is_excused else [Finding(text, "failure")]
     index = result.chain.names.index(free[0])
     boost = with_error(result.chain.mean[index], result.chain.sd[index])
     text = f"The {symbol(free[0])} from selection"
-    if "line_of_sight" in posterior.likelihoods:
+    if any(each.measures_boost for each in result.statistics):
         return [Finding(f"{text}, measured along the line of sight, is {boost}.", "fine")]
     if fitted >= {"clustering", "lensing"}:
         return [Finding(f"{text}, measured with lensing, is {boost}.", "fine")]
-    if "cells" in posterior.likelihoods and not posterior.data.truth:
-        text = (
-            "Counts in cells do not give the masses of optical clusters: on N-body cones ln M is "
-            "0.05 to 0.11 high, up to three times its error. Fit joint.ini or mass_richness.ini."
-        )
-        return [Finding(text, "failure")]
-    statistic = "The variance in cells" if "cells" in posterior.likelihoods else "w(θ)"
+    alone = next(x for x in result.statistics if x.measures in ("clustering", "lensing"))
+    if alone.fails_for_optical and not posterior.data.truth:
+        return [Finding(alone.fails_for_optical, "failure")]
     text = (
-        f"{'Lensing' if 'lensing' in fitted else statistic} alone cannot tell selection from mass, "
-        f"so this fit only marginalises over a prior on the {symbol(free[0])}, and leaves it at "
-        f"{boost}. A fit of ξ(R, π) measures it."
+        f"A fit of {alone.title} alone cannot tell selection from mass, so it only marginalises "
+        f"over a prior on the {symbol(free[0])}, and leaves it at {boost}. A fit of ξ(R, π) "
+        "measures it."
     )
     return [Finding(text, "caution")]
 
 
-def _tides(result: Result) -> list[Finding]:
-    """Find a fit of xi(R, pi) of optical clusters that holds the tidal term fixed."""
-    posterior, data = result.posterior, result.posterior.data
-    if not (result.relation and data.proxy.is_optical and "line_of_sight" in posterior.likelihoods):
-        return []
-    text = (
-        "This fit holds the tidal term of selection fixed. Without it, N-body clusters with "
-        "spectra come out 0.2 low in ln M. The pipelines of a new `clustercal init` fit it."
-    )
-    sharp = data.require("line_of_sight").redshifts.spectra > 0
-    return [Finding(text, "failure" if sharp else "caution")] * (
-        _TIDAL not in result.priors and not _is_true(result, _TIDAL)
-    )
-
-
-def _own_boost(result: Result) -> list[Finding]:
-    """Find a fit of the profiles of optical clusters in which only the two-halo term is boosted."""
-    posterior = result.posterior
-    if not ("profiles" in posterior.likelihoods and BOOST in result.priors) or result.reproduces:
-        return []
-    text = (
-        "This fit does not let selection boost the halos' own profiles. Without that, N-body "
-        "clusters come out 0.15 high in ln M. The pipelines of a new `clustercal init` do."
-    )
-    return [Finding(text, "failure")] * (
-        _OWN_BOOST not in result.priors and not _is_true(result, _OWN_BOOST)
-    )
+def _of_statistics(result: Result) -> list[Finding]:
+    return [found for each in result.statistics for found in each.findings(result)]
 
 
 def _reproduction(result: Result) -> list[Finding]:
@@ -350,10 +367,9 @@ def _each_likelihood(result: Result) -> list[Finding]:
 
 def _data(result: Result) -> list[Finding]:
     """Return the null tests that fail, allowing for their number, and the data's own cautions."""
-    decisive = [test for test in result.null_tests if test.decisive]
+    decisive = [test for test in null_tests(result) if test.decisive]
     # Most tests look for faults in the mask, which a fit with a mask term has allowed for.
-    fitted = result.posterior.fitted_rows("line_of_sight")
-    absorbed = bool(fitted and fitted.mask_modes.any())
+    absorbed = any(each.has_mask_term for each in result.posterior.setup.likelihoods.values())
     found = [
         Finding(
             f"A null test fails. {test.name}: χ² = {test.chi2:.1f} for {test.dof} degrees of "
@@ -365,13 +381,6 @@ def _data(result: Result) -> list[Finding]:
         for test in sorted(decisive, key=lambda test: test.p_value)
         if (kind := _by_probability(test.p_value * len(decisive))) != "fine"
     ]
-    if (rows := result.posterior.fitted_rows()) and rows.patches:
-        text = (
-            "w(θ) is weighted by its own jackknife, which gives larger errors to rows that are "
-            "high by chance. For sparse samples the biases and masses then come out low. The "
-            "default, [wtheta_like] covariance = analytic, avoids that."
-        )
-        found.append(Finding(text, "caution"))
     found += [Finding(BLIND_NOTICE, "caution")] * result.posterior.data.blind
     return found + [Finding(note, "caution") for note in result.posterior.data.survey.notes]
 
@@ -465,8 +474,7 @@ def checks(result: Result) -> list[Finding]:
         _goodness(result, all(each.kind != "failure" for each in sampling + others)),
         *others,
         *_of_surveys(result, _selection),
-        *_of_surveys(result, _tides),
-        *_of_surveys(result, _own_boost),
+        *_of_surveys(result, _of_statistics),
         *_same_sky(result),
         *_truth(result),
     ]

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from clustercal.measure.blinding import Blinder
     from clustercal.measure.core import Catalogues
     from clustercal.measure.settings import Settings
-    from clustercal.report.page import Plot
+    from clustercal.report.page import Finding, Plot
     from clustercal.report.results import Result
+    from clustercal.report.verdict import NullTest
 
 # Each statistic's name and class, in the order in which they are measured.
 STATISTICS = {
@@ -50,6 +51,13 @@ class Statistic(Part):
     population: Population | None = None
     # Whether other statistics' blind errors rest on this one's blind values.
     is_blinded_first: ClassVar[bool] = False
+    # What a report calls it, and what it measures: clustering, counts or lensing.
+    title: ClassVar[str] = ""
+    measures: ClassVar[str] = ""
+    # Whether it can tell the boost of optical selection from mass by itself.
+    measures_boost: ClassVar[bool] = False
+    # Why a fit of it alone gives no masses of real optical clusters, if it does not.
+    fails_for_optical: ClassVar[str] = ""
     # The section of a report that shows its `figures`.
     section: ClassVar[str] = "Data and model"
 
@@ -67,6 +75,16 @@ class Statistic(Part):
     ) -> "dict[str, list[Plot]]":
         """Draw the first result's data against all fits of them, `alike`, by section."""
         return {}
+
+    @classmethod
+    def null_tests(cls, result: "Result") -> "list[NullTest]":
+        """Test what its record says that a fit did not use, whether or not it is fitted."""
+        return []
+
+    @classmethod
+    def findings(cls, result: "Result") -> "list[Finding]":
+        """Return what the verdict must say of a converged fit that has this statistic."""
+        return []
 
     @classmethod
     def check_size(cls, catalogues: "Catalogues") -> list[str]:

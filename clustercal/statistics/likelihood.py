@@ -199,6 +199,8 @@ class Likelihood:
         What the fit adds to the measurement's covariance, in the fitted rows.
     marginalised
         How many degrees of freedom the covariance itself marginalises over.
+    has_mask_term
+        Whether it allows for the correlation that a wrong mask adds.
     takes_cosmologies
         Whether the points of a batch may differ in their cosmology.
     calibrations
@@ -215,6 +217,7 @@ class Likelihood:
     rows: Any = None
     added_covariance: FloatArray | float = 0.0
     marginalised: float | None = None
+    has_mask_term = False
     takes_cosmologies = True
     amplitude_prior: Callable[[FloatArray], FloatArray] | None = None
 

@@ -12,12 +12,11 @@ from clustercal.files import shipped_root
 from clustercal.inference.priors import Prior
 from clustercal.inference.tables import read_lensing
 from clustercal.parameters import PARAMETERS
-from clustercal.report.nulls import abundance_test
 from clustercal.report.relation import is_catalogue, power_law, published_relations
 from clustercal.report.response import Assumed
 from clustercal.report.results import AT_EDGE, BY_PRIOR, prior_role
 from clustercal.report.tables import Table, to_latex, to_mathtext, with_error
-from clustercal.report.verdict import beyond_edge
+from clustercal.report.verdict import abundance_test, beyond_edge
 
 LEVELS = (np.arange(200) + 0.5) / 200
 

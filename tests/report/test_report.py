@@ -15,6 +15,7 @@ from clustercal.report.command import chain_summary
 from clustercal.report.results import load_results
 from clustercal.report.tables import with_error
 from clustercal.report.verdict import failures, findings
+from clustercal.statistics.wtheta.report import between_slices
 from tests.fitted import CHAIN
 from tests.pipelines import NUISANCE, SHORT, add_module, run
 
@@ -109,7 +110,7 @@ def test_the_best_fit_predicts_the_correlation_between_slices():
 
     [result] = load_results([CHAIN], {})
     # From a separate implementation.
-    assert result.between_slices.model == pytest.approx([0.06, 0.03], abs=0.005)
+    assert between_slices(result).model == pytest.approx([0.06, 0.03], abs=0.005)
 
 
 def test_a_mass_that_a_prior_cuts_is_called_no_measurement(tmp_path):

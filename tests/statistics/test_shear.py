@@ -21,7 +21,7 @@ from clustercal.counting.workers import Workers
 from clustercal.data import read_datavector
 from clustercal.errors import InputError
 from clustercal.measure.command import measure, run, summary
-from clustercal.report.nulls import shear_tests
+from clustercal.statistics.lensing.report import shear_tests
 from clustercal.statistics.lensing.stacking import Lensed, matched_randoms, stack_shears
 
 ASSUMED = FlatLambdaCDM(70, 0.3)
@@ -326,7 +326,9 @@ def test_measure_recovers_the_lenses(survey, name):
     assert np.all(np.diag(rows.jackknife) < (0.25 * rows.delta_sigma) ** 2)
     assert rows.noise is None
     assert rows.covariance[0, 3] > 0  # the stacks share their calibration
-    cross, _ = shear_tests(data, is_fitted=True)
+    cross, _ = shear_tests(
+        SimpleNamespace(posterior=SimpleNamespace(data=data, likelihoods=["profiles"]))
+    )
     assert cross.dof == 6
     assert cross.p_value > 0.01
 

@@ -18,7 +18,7 @@ from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance
 from clustercal.files import shipped_root
 from clustercal.forecast.pipeline import forecast_posterior
 from clustercal.measure import read_settings
-from clustercal.report.nulls import own_over_cross_bias
+from clustercal.statistics.wtheta.report import own_over_cross_bias
 from tests.cones import (
     BOOST,
     LN_A,

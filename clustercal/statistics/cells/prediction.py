@@ -134,6 +134,11 @@ class CellOptions:
 class CellProbe(Statistic):
     """Predicts the variance of each sample's density contrast between the survey's cells."""
 
+    title, measures = "counts in cells", "clustering"
+    fails_for_optical = (
+        "Counts in cells do not give the masses of optical clusters: on N-body cones ln M is "
+        "0.05 to 0.11 high, up to three times its error. Fit joint.ini or mass_richness.ini."
+    )
     likelihood = "cells.likelihood:CellsLikelihood"
     Options = CellOptions
     parameters = (*BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)

@@ -134,13 +134,14 @@ class CountsOptions:
 class CountsProbe(Statistic):
     """Predicts the catalogue's rows in each of the samples `kept`, and how their means scatter."""
 
+    title, measures = "counts", "counts"
     likelihood = "counts.prediction:CountsLikelihood"
     Options = CountsOptions
 
     measure = deferred("counts.measurement:measure")
     blind = deferred("counts.measurement:blind")
     is_blinded_first = True
-    figures = deferred("counts.figures:counts_plot")
+    figures = deferred("counts.report:counts_plot")
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)

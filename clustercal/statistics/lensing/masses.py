@@ -26,8 +26,9 @@ def _amplitude(universe: Universe) -> Arrays:
 class LensingMassProbe(Statistic):
     """Predicts log10(M200m h / Msun), in the cosmology that the table of masses assumed."""
 
+    title, measures = "lensing masses", "lensing"
     likelihood = "lensing.likelihood:LensingMassLikelihood"
-    figures = deferred("lensing.figures:masses_plot")
+    figures = deferred("lensing.report:masses_plot")
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
@@ -60,9 +61,12 @@ class LensingMassProbe(Statistic):
 class ProfileStatistic(ProfileProbe):
     """The profiles, with their steps before and after a fit."""
 
+    title, measures = "lensing profiles", "lensing"
     likelihood = "lensing.likelihood:ProfileLikelihood"
     measure = deferred("lensing.measurement:measure")
     add_covariance = deferred("lensing.measurement:add_covariance")
     blind = deferred("lensing.measurement:blind")
     summary = deferred("lensing.measurement:summary")
-    figures = deferred("lensing.figures:profiles_plot")
+    figures = deferred("lensing.report:profiles_plot")
+    null_tests = deferred("lensing.report:shear_tests")
+    findings = deferred("lensing.report:profile_findings")

@@ -131,6 +131,7 @@ def matter_terms(
 class WthetaProbe(Statistic):
     """Applies the samples' biases to the projected correlations of matter."""
 
+    title, measures = "w(θ)", "clustering"
     likelihood = "wtheta.likelihood:WthetaLikelihood"
     Options = Physics
     parameters = (*BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
@@ -140,7 +141,9 @@ class WthetaProbe(Statistic):
     blind = deferred("wtheta.measurement:blind")
     match_chi2 = deferred("wtheta.measurement:match_chi2")
     summary = deferred("wtheta.measurement:summary")
-    data_figures = deferred("wtheta.figures:data_figures")
+    data_figures = deferred("wtheta.report:data_figures")
+    null_tests = deferred("wtheta.report:slice_tests")
+    findings = deferred("wtheta.report:findings")
 
     @cached_property
     def rows(self) -> Correlations:
@@ -250,12 +253,14 @@ def _plan_at_scales(
 class GalaxyWthetaProbe(Statistic):
     """Predicts `DataSet.galaxy_wtheta`, with the parameters of xi(R, pi) and with magnification."""
 
+    title, measures = "w(θ) of clusters and galaxies", "clustering"
     likelihood = "wtheta.likelihood:GalaxyWthetaLikelihood"
     Options = Physics
     parameters: tuple[Parameter, ...] = (*BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
 
     # It is measured with the clusters' w(theta), since one jackknife must cover both.
     summary = deferred("wtheta.measurement:galaxy_summary")
+    null_tests = deferred("wtheta.report:bias_tests")
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options or Physics(scale_dependence=True))

@@ -186,7 +186,7 @@ class LineOfSightLikelihood(Likelihood):
         merge = merge_sparse_rows(self.data, self.keep)
         unmerged_modes = mask_modes(self.data.tracers, measured, options.mask_error)
         modes = merge(unmerged_modes.T)
-        self.added_covariance = modes.T @ modes
+        self.added_covariance, self.has_mask_term = modes.T @ modes, bool(modes.any())
         covariance = merge.covariance(measured) + self.added_covariance
         self.rows = FittedSeparations(merge, unmerged_modes, covariance)
         self.gaussian = build_likelihood(merge(measured.rows.xi), covariance)

@@ -147,6 +147,8 @@ def _fewer_wavenumbers(k: FloatArray) -> tuple[FloatArray, FloatArray]:
 class LineOfSightProbe(Statistic):
     """Predicts xi(R, pi): the halos' core, the wings from selection, and redshift errors."""
 
+    title, measures = "ξ(R, π)", "clustering"
+    measures_boost = True
     likelihood = "xi_rp_pi.likelihood:LineOfSightLikelihood"
     Options = LineOfSightPhysics
     parameters: tuple[Parameter, ...] = (
@@ -163,7 +165,8 @@ class LineOfSightProbe(Statistic):
     blind = deferred("xi_rp_pi.measurement:blind")
     match_chi2 = deferred("xi_rp_pi.measurement:match_chi2")
     summary = deferred("xi_rp_pi.measurement:summary")
-    figures = deferred("xi_rp_pi.figures:line_of_sight_plot")
+    figures = deferred("xi_rp_pi.report:line_of_sight_plot")
+    findings = deferred("xi_rp_pi.report:findings")
     section = "Along the line of sight"
 
     def __init__(self, context: Context, options: Any = None) -> None:

@@ -1,11 +1,11 @@
-"""The figures of lensing masses and of stacked profiles, against the best fit."""
+"""What a report shows and checks of lensing masses and of stacked profiles."""
 
 import numpy as np
 
 from clustercal.report.figures import literal, log_x, log_y
 from clustercal.report.mass_figures import bin_centres
-from clustercal.report.page import Plot
-from clustercal.report.results import Result
+from clustercal.report.page import Finding, Plot
+from clustercal.report.results import BOOST, Result
 from clustercal.report.statistic_figures import (
     against_richness,
     draw_rows,
@@ -13,6 +13,9 @@ from clustercal.report.statistic_figures import (
     over_residuals,
 )
 from clustercal.report.tables import interval
+from clustercal.report.verdict import NullTest
+
+_OWN_BOOST = "lensing--own_boost"
 
 
 def masses_plot(result: Result, _number: int) -> list[Plot]:
@@ -65,3 +68,35 @@ def profiles_plot(result: Result, _number: int) -> list[Plot]:
         "includes their dilution by cluster members. The errors are correlated."
     )
     return [Plot("lensing_profiles", caption, figure, {"DeltaSigma, Msun / pc^2": where | fitted})]
+
+
+def shear_tests(result: Result) -> list[NullTest]:
+    """Test the cross component. The signal about randoms is subtracted, so it only informs."""
+    data, is_fitted = result.posterior.data, "profiles" in result.posterior.likelihoods
+    if not (checks := data.profiles and data.profiles.checks):
+        return []
+    cross, randoms = (
+        float(np.sum((value / error) ** 2))
+        for value, error in (
+            (checks.cross, checks.cross_error),
+            (checks.about_randoms, checks.about_randoms_error),
+        )
+    )
+    rows, cure = len(checks.cross), "Check the shapes for a rotation, or for the PSF's residuals."
+    return [
+        NullTest(
+            "The lensing stacks' cross component", cross, rows, is_fitted, cure, of_mask=False
+        ),
+        NullTest("ΔΣ about random points, which is subtracted", randoms, rows, decisive=False),
+    ]
+
+
+def profile_findings(result: Result) -> list[Finding]:
+    """Fail a fit of optical clusters in which only the two-halo term is boosted."""
+    if BOOST in result.priors and not result.reproduces and result.holds_fixed(_OWN_BOOST):
+        text = (
+            "This fit does not let selection boost the halos' own profiles. Without that, N-body "
+            "clusters come out 0.15 high in ln M. The pipelines of a new `clustercal init` do."
+        )
+        return [Finding(text, "failure")]
+    return []

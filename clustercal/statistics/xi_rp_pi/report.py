@@ -1,4 +1,4 @@
-"""The figure of xi(R, pi): the data against the core, wings and mask term of the best fit."""
+"""What a report shows and checks of xi(R, pi): the core, wings and mask term of the best fit."""
 
 from typing import Any
 
@@ -10,10 +10,11 @@ from clustercal.data import DataSet
 from clustercal.data.samples import FIDUCIAL_H0
 from clustercal.parameters import BOOST
 from clustercal.report.figures import GREY, colour, panels
-from clustercal.report.page import Numbers, Plot
+from clustercal.report.page import Finding, Numbers, Plot
 from clustercal.report.results import Result
 from clustercal.statistics.xi_rp_pi import FittedSeparations, Merging
 
+_TIDAL = "selection_bias--tidal"
 # By the number of galaxies in a pair: the end of the figure's name, and words for its caption.
 _KINDS_OF_ROW = (
     ("", "", "the mass"),
@@ -112,3 +113,16 @@ def _profile_plot(
         "The errors are correlated, and the scale turns logarithmic above 0.1."
     )
     return Plot(f"line_of_sight{suffix}", caption, figure, numbers)
+
+
+def findings(result: Result) -> list[Finding]:
+    """Find a fit of optical clusters that holds the tidal term fixed."""
+    data = result.posterior.data
+    if not (result.relation and data.proxy.is_optical and result.holds_fixed(_TIDAL)):
+        return []
+    text = (
+        "This fit holds the tidal term of selection fixed. Without it, N-body clusters with "
+        "spectra come out 0.2 low in ln M. The pipelines of a new `clustercal init` fit it."
+    )
+    has_spectra = data.require("line_of_sight").redshifts.spectra > 0
+    return [Finding(text, "failure" if has_spectra else "caution")]

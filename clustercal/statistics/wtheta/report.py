@@ -1,6 +1,8 @@
-"""The figures of w(theta): the data against the best fits, and their correlation matrix."""
+"""What a report shows and checks of w(theta): its figures, and the null tests between slices."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,17 +10,141 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from clustercal.arrays import ARCMIN, BoolArray
-from clustercal.data import Correlations, DataSet, Sample
+from clustercal.arrays import ARCMIN, BoolArray, FloatArray
+from clustercal.data import Correlations, DataSet, Sample, whole_slices
+from clustercal.inference.fitting import Fit, derivatives
+from clustercal.inference.posterior import Posterior
 from clustercal.report.comparison import same_data
 from clustercal.report.figures import BAXTER, GREY, colour, literal, log_x, panels
-from clustercal.report.nulls import BetweenSlices
-from clustercal.report.page import Plot
+from clustercal.report.page import Finding, Plot
 from clustercal.report.posterior_figures import chain_key
-from clustercal.report.results import Result
+from clustercal.report.results import MAX_CHAINS, Result
 from clustercal.report.tables import interval, richness_bin
+from clustercal.report.verdict import NullTest
+from clustercal.statistics.likelihood import build_likelihood
+from clustercal.statistics.wtheta.likelihood import distant_correlation
+from clustercal.statistics.wtheta.prediction import validated_rows
 
 _PANEL = 1.9, 1.5  # inches
+
+
+@dataclass(frozen=True)
+class BetweenSlices:
+    """Correlations of whole slices that were not fitted, and what the best fit predicts."""
+
+    rows: Correlations
+    model: FloatArray | None
+
+
+def predict_wtheta(posterior: Posterior, point: FloatArray, rows: Correlations) -> FloatArray:
+    """Return w(theta) in other rows than the fitted ones, with the pipeline's own biases."""
+    rows = replace(rows, covariance=np.eye(len(rows.w)), patches=0)
+    values, clusters = posterior.at(point)
+    model = posterior.model.with_data(replace(posterior.data, wtheta=rows), values)
+    if model.population:
+        clusters = replace(model.clusters(values), bias=clusters.bias)
+    return model.part("wtheta").predict(values, clusters)
+
+
+@lru_cache(maxsize=MAX_CHAINS)
+def between_slices(result: Result) -> BetweenSlices | None:
+    """Return the correlations between slices, if they were measured and left out of the fit."""
+    posterior, data = result.posterior, result.posterior.data
+    if (cross := data.cross_slices) is None:
+        return None
+    if not (served := cross.usable & validated_rows(data.samples, cross)).any():
+        return None
+    rows, matrix = whole_slices(data.samples, cross := cross.select(served))
+    own_projection = "wtheta_like" in posterior.modules and "matter_w" not in posterior.modules
+    if own_projection or not (result.chain.converged and posterior.writes("cluster_bias", "bias")):
+        return BetweenSlices(rows, None)
+    return BetweenSlices(rows, matrix @ predict_wtheta(posterior, result.fit.point, cross))
+
+
+def _is_of_mask(data: DataSet, excess: float) -> bool:
+    """Say whether the distant pairs of xi(R, pi), which set the mask term, show an excess of w too.
+
+    A mask adds alike at every pi. An excess that they lack is from wrong redshifts or the model.
+    Half of it will do, since the two have different angles.
+    """
+    if data.line_of_sight and data.line_of_sight.uneven_depth:
+        return True
+    mask, error = distant_correlation(data) or (0.0, 0.0)
+    return bool(np.sign(excess) * mask + 2 * error > abs(excess) / 2)
+
+
+def slice_tests(result: Result) -> list[NullTest]:
+    """Test the correlation of each two slices against the best fit or, lacking that, zero."""
+    if (between := between_slices(result)) is None:
+        return []
+    data, tests = result.posterior.data, []
+    for near, far in sorted(set(zip(between.rows.first, between.rows.second, strict=True))):
+        chosen = (between.rows.first == near) & (between.rows.second == far)
+        rows = between.rows.select(chosen)
+        model = np.zeros(len(rows.w)) if between.model is None else between.model[chosen]
+        chi2 = build_likelihood(rows.w, rows.covariance, rows.patches).chi2(model)
+        against = "zero" if between.model is None else "the best fit"
+        name = f"w(θ) between slices {near + 1} and {far + 1}, against {against}"
+        # Neighbours do correlate, so zero is no null for them.
+        decisive = bool(between.model is not None or far > near + 1)
+        cure = "Check the mask" + (" and the photo-z errors." if far == near + 1 else ".")
+        of_mask = _is_of_mask(data, float(np.average(rows.w - model, weights=rows.error**-2)))
+        tests.append(NullTest(name, float(chi2), len(rows.w), decisive, cure, of_mask))
+    return tests
+
+
+def own_over_cross_bias(posterior: Posterior, fit: Fit) -> tuple[float, float] | None:
+    """Return the clusters' bias from their own pairs over that from galaxies, and its error.
+
+    Notes
+    -----
+    The rows of two clusters get a free amplitude, the square of that ratio. It is fitted to first
+    order about the best fit, along with every parameter.
+    """
+    name = next(filter(posterior.fitted_rows, ("line_of_sight", "galaxy_wtheta")), None)
+    if not (name and posterior.data.galaxies):
+        return None
+    data, fitted = posterior.data, posterior.fitted_rows(name)
+    if name == "line_of_sight":
+        kind = np.rint(fitted.merge(data.require(name).galaxy_ends))
+    else:
+        kind = data.galaxy_ends(fitted)
+    if not ((kind == 1).any() and (kind == 2).any()):
+        return None
+    theory = posterior.predict(fit.point, name)
+    slopes = derivatives(lambda x: posterior.predict(x, name), posterior, fit.point)
+    measured, inverse = (
+        posterior.at_start("data_vector", f"{name}_{x}") for x in ("data", "inverse_covariance")
+    )
+    own = theory * (kind == 0)
+    weights = inverse @ own
+    shared = slopes @ weights
+    precision = weights @ own - shared @ fit.covariance @ shared
+    excess = weights @ (measured - theory) / precision
+    return float(1 + excess / 2), float(precision**-0.5 / 2)
+
+
+def bias_tests(result: Result) -> list[NullTest]:
+    """Return the test that `own_over_cross_bias` is 1, where the fit has galaxies."""
+    if not (result.chain.converged or result.is_point):
+        return []
+    if (found := own_over_cross_bias(result.posterior, result.fit)) is None:
+        return []
+    ratio, error = found
+    name = f"Clusters' bias from their own pairs over that from galaxies, {ratio:.2f} ± {error:.2f}"
+    cure = "Raise [clustering_like] galaxy_r_min, and check the redshifts of both catalogues."
+    return [NullTest(name, ((ratio - 1) / error) ** 2, 1, cure=cure, of_mask=False)]
+
+
+def findings(result: Result) -> list[Finding]:
+    """Caution against a fit that is weighted by the jackknife."""
+    text = (
+        "w(θ) is weighted by its own jackknife, which gives larger errors to rows that are "
+        "high by chance. For sparse samples the biases and masses then come out low. The "
+        "default, [wtheta_like] covariance = analytic, avoids that."
+    )
+    rows = result.posterior.fitted_rows()
+    return [Finding(text, "caution")] if rows and rows.patches else []
 
 
 def _points(panel: Axes, rows: Correlations, chosen: BoolArray, shade: str = "black") -> None:
@@ -263,6 +389,6 @@ def data_figures(results: Sequence[Result], alike: Sequence[Result]) -> dict[str
         fitted += [*wtheta_plots(results, alike), correlation_plot(alike)]
     for number, each in enumerate(results, 1):
         fitted += galaxy_wtheta_plot(each, number) if same_data(each, first) else []
-    between = first.between_slices
+    between = between_slices(first)
     nulls = [between_slices_plot(between, first.posterior.data)] if between else []
     return {"Data and model": fitted, "Null tests": nulls}
