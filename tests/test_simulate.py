@@ -9,14 +9,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from clustercal import load_pipeline, read_datavector, write_datavector
 from clustercal.cli import main
 from clustercal.inference.stages import LikelihoodStage
-from clustercal.statistics.cells.likelihood import ExcessVariance, slice_cells
+from clustercal.statistics.cells.likelihood import CellLikelihood, ExcessVariance, slice_cells
 from clustercal.workspace import init
 from tests.builders import elsewhere
 from tests.pipelines import SDSS, run
 from tests.test_frozen_likelihoods import NORTH, STACKS
 
 pytestmark = pytest.mark.usefixtures("default_workspace")
-JOINT = "pipelines/des_y1_joint.ini"
+JOINT, CELLS = "pipelines/des_y1_joint.ini", "pipelines/counts_in_cells.ini"
 
 
 def simulate(pipeline, options, *more, output="data/simulated.fits"):
@@ -47,6 +47,7 @@ def chi2_by_statistic(posterior):
         (JOINT, {"clustercal.data_file": "data/all.fits"}, {"counts", "profiles", "line_of_sight"}),
         ("pipelines/des_y1.ini", {}, {"counts", "lensing"}),
         ("pipelines/baxter2016.ini", {}, {"wtheta"}),
+        (CELLS, {}, {"counts", "cells"}),
     ],
 )
 def test_a_noiseless_vector_has_no_chi2_at_its_truth(pipeline, options, names, every_statistic):
@@ -89,11 +90,30 @@ def test_a_seed_gives_the_same_noise_and_a_chi2_near_the_number_of_rows():
     )
 
 
-def test_cells_are_drawn_with_the_predicted_variance_and_only_with_a_seed(capsys):
-    pipeline = "pipelines/counts_in_cells.ini"
-    assert main(["simulate", pipeline, "--output", "cells.fits"]) == 1
-    assert "Give --seed" in capsys.readouterr().err
-    posterior = simulate(pipeline, {}, "--seed", "1")
+@pytest.mark.validation
+def test_noiseless_cells_give_the_mean_likelihood_of_noisy_ones():
+    posterior = simulate(CELLS, {}, output="cells.sacc")
+    stage, rng = posterior.stages[-1], np.random.default_rng(2)
+    truth, skewness = posterior.data.cells.variance, posterior.data.cells.skewness
+    factors = np.array([0.8, 0.99, 1, 1.01, 1.25])[:, np.newaxis, np.newaxis]
+
+    def ln_like(of_slices):
+        total = sum(x(factors * truth[:, x.part.samples], skewness) for x in of_slices)
+        return total - total[2]
+
+    block, noisy = posterior.evaluator.run(posterior.start), []
+    for _ in range(150):
+        cells = stage.simulate(block, posterior.data, rng).cells
+        noisy.append(ln_like(map(CellLikelihood, slice_cells(posterior.data.samples, cells))))
+    found = ln_like(stage.likelihood.of_slices)
+    assert found[1] == pytest.approx(found[3], rel=0.05)
+    assert found.argmax() == 2
+    # The sum of the two sides is free of most of the noise, which tilts ln L.
+    assert found[0] + found[4] == pytest.approx(np.mean(noisy, 0)[[0, 4]].sum(), rel=0.15)
+
+
+def test_cells_are_drawn_with_the_predicted_variance():
+    posterior = simulate(CELLS, {}, "--seed", "1")
     stage, rng = posterior.stages[-1], np.random.default_rng(1)
     block, found = posterior.evaluator.run(posterior.start), []
     for _ in range(200):

@@ -45,6 +45,9 @@ class Cells:
         [slice, kind]. Clusters per random: the variance of a cell's mean count, over that count.
     redundancy
         [slice]. 1 plus the sum of the squared correlations of a cell's count with its neighbours'.
+    variance, skewness
+        Only of a simulation without noise, whose `counts` are their means: the true variance of
+        the density [kind, sample], and its skewness.
     """
 
     nside: int
@@ -56,6 +59,8 @@ class Cells:
     separations: FloatArray
     noise: FloatArray
     redundancy: FloatArray
+    variance: FloatArray | None = None
+    skewness: float = 0.0
 
     @property
     def width(self) -> float:
@@ -92,6 +97,8 @@ def _check(data: "DataSet", where: str) -> None:
 
 
 def _to_fits(data: "DataSet") -> list[Any]:
+    from astropy.io.fits import Header, ImageHDU
+
     from clustercal.data.records import table
 
     if (cells := data.cells) is None:
@@ -116,7 +123,10 @@ def _to_fits(data: "DataSet") -> list[Any]:
         },
     )
     geometry.columns["THETA_EDGES"].unit = "arcmin"
-    return [counts, geometry]
+    if cells.variance is None:
+        return [counts, geometry]
+    header = Header({"SKEWNESS": cells.skewness})
+    return [counts, geometry, ImageHDU(cells.variance, header, "CELL_VARIANCE")]
 
 
 def _from_fits(hdus: "HDUList") -> dict[str, Any]:
@@ -139,6 +149,9 @@ def _from_fits(hdus: "HDUList") -> dict[str, Any]:
         noise=floats(geometry["NOISE"]),
         redundancy=floats(geometry["REDUNDANCY"]),
     )
+    if "CELL_VARIANCE" in hdus:
+        truth = hdus["CELL_VARIANCE"]
+        cells = replace(cells, variance=floats(truth.data), skewness=truth.header["SKEWNESS"])
     return {"cells": cells}
 
 
@@ -150,6 +163,9 @@ def _to_sacc(_: "Sacc", data: "DataSet") -> Points | None:
     used = cells.kind[:, slices] >= 0
     counts, n_cells = cells.counts * used, np.maximum(used.sum(axis=0), 1)
     variance = np.sum((counts - mean_counts(counts, cells.share * used)) ** 2, axis=0) / n_cells
+    if cells.variance is not None:
+        relative = cells.variance[cells.kind[:, slices], range(len(slices))]
+        variance = np.sum(counts + counts**2 * relative, axis=0) / n_cells
     covariance = np.diag(2 * variance**2 * cells.redundancy[slices] / n_cells)
     tracers: list[tuple[str, ...]] = [(each.name,) for each in data.samples]
     return Points(["cluster_counts_cellVariance"] * len(tracers), tracers, variance, covariance, {})

@@ -27,6 +27,8 @@ NARROWEST_CELL = 15.0  # Mpc/h; the variance of a narrower one comes mostly from
 VALIDATED_CELL = 30.0  # Mpc/h; the narrowest that was tested on mocks
 # The extent and the least step of the sum over a cell's density, in standard deviations.
 _REACH, _FINEST_STEP = 6.5, 0.02
+# Cells that are drawn in each slice to average ln L over the noise. They give errors to about 5%.
+_DRAWN_CELLS = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +97,18 @@ def log_density(variance: FloatArray, skewness: float | FloatArray) -> list[Floa
     return [np.sqrt(a_squared), q, (a_squared / (1 + q) - np.log1p(q)) / 2]
 
 
+def draw_cells(
+    part: SliceCells, variance: FloatArray, skewness: float, rng: np.random.Generator
+) -> SliceCells:
+    """Draw each cell's density, clusters and randoms. `variance` is [kind, sample]."""
+    a, q, c = log_density(part.kind @ variance, skewness)
+    g = rng.normal(size=(len(part.mean), 1))
+    counts = rng.poisson(part.mean * np.exp(a * g - q * g**2 / 2 - c)).astype(float)
+    randoms = part.mean.sum(axis=1) / np.maximum(part.kind @ part.noise, 1e-12)
+    coverage = np.maximum(rng.poisson(randoms), 1) / randoms
+    return replace(part, counts=counts, mean=part.mean * coverage[:, np.newaxis])
+
+
 class CellLikelihood:
     """ln L of one slice's counts, given the variance of each sample in each kind of cell.
 
@@ -130,6 +144,12 @@ class CellLikelihood:
 
         `skewness` is a number, or a column with a row for each point.
         """
+        cells = np.sum(self.of_each_cell(variance, skewness), axis=-1) - self.unclustered
+        totals = -np.log1p(np.sum(variance * self.leverage, axis=(-2, -1))) / 2
+        return (cells - totals) / self.part.redundancy
+
+    def of_each_cell(self, variance: FloatArray, skewness: float | FloatArray) -> FloatArray:
+        """Return the cells' own terms, on the last axis."""
         a, q, c = log_density(variance, np.asarray(skewness)[..., np.newaxis])
         # Equal steps near the width of the narrowest peak in g sum it to 1e-5, and others exactly.
         curvature = np.sum((a + np.abs(q)) ** 2 * self.fullest, axis=-1).max()
@@ -149,9 +169,30 @@ class CellLikelihood:
         # The floor spares exp its slow path for results that underflow.
         np.exp(np.maximum(terms, -60, out=terms), out=terms)
         sums = terms.sum(axis=-2) * (step / np.sqrt(2 * np.pi))
-        cells = np.sum(np.log(sums) + peak[..., 0, :], axis=-1) - self.unclustered
-        totals = -np.log1p(np.sum(variance * self.leverage, axis=(-2, -1))) / 2
-        return (cells - totals) / self.part.redundancy
+        return np.log(sums) + peak[..., 0, :]
+
+
+class NoiselessLikelihood(CellLikelihood):
+    """The mean of ln L over all the noise that a true variance could give, less that at the truth.
+
+    Notes
+    -----
+    Cells are fitted by their scatter, so no one set of counts is without noise. The mean is taken
+    over cells drawn from the truth. With r each one's likelihood over that at the truth, the terms
+    are ln r - (r - 1). The bracket has a mean of 0, and makes each term peak exactly at the truth.
+    """
+
+    def __init__(self, part: SliceCells, variance: FloatArray, skewness: float) -> None:
+        copies = -(-_DRAWN_CELLS // len(part.mean))
+        mean, kind = (np.tile(each, (copies, 1)) for each in (part.mean, part.kind))
+        many = replace(part, mean=mean, kind=kind, redundancy=part.redundancy * copies)
+        super().__init__(draw_cells(many, variance, skewness, np.random.default_rng(part.samples)))
+        self.at_truth = self.of_each_cell(variance, skewness)
+
+    def __call__(self, variance: FloatArray, skewness: float | FloatArray) -> FloatArray:
+        """Return that mean. The arguments are as for a measurement."""
+        ln_ratio = self.of_each_cell(variance, skewness) - self.at_truth
+        return np.sum(ln_ratio - np.expm1(ln_ratio), axis=-1) / self.part.redundancy
 
 
 def _pair_weights(part: SliceCells) -> FloatArray:
@@ -208,10 +249,19 @@ class CellsLikelihood(Likelihood):
     def __init__(self, statistic: CellProbe, options: CellOptions) -> None:
         super().__init__(statistic, options)
         require_sound_mask(self.data, "counts in cells")
-        self.slices = slice_cells(self.data.samples, statistic.cells)
-        self.of_slices = [CellLikelihood(each) for each in self.slices]
-        self.summary = ExcessVariance(self.slices)
+        cells = statistic.cells
+        self.slices = slice_cells(self.data.samples, cells)
+        self.of_slices = [
+            CellLikelihood(each)
+            if cells.variance is None
+            else NoiselessLikelihood(each, cells.variance[:, each.samples], cells.skewness)
+            for each in self.slices
+        ]
+        self.summary = ExcessVariance([each.part for each in self.of_slices])
         self.gaussian = self.summary.likelihood
+        if cells.variance is not None:
+            mean = self.summary.predict([cells.variance[:, each.samples] for each in self.slices])
+            self.gaussian = replace(self.gaussian, data=mean)
 
     def compare(self, point: Point, clusters: Clusters) -> Term:
         """Return ln L of the cells, with the chi-squared and rows of their `ExcessVariance`."""
@@ -222,18 +272,16 @@ class CellsLikelihood(Likelihood):
         return self.gaussian.term(self.summary.predict(by_slice))._replace(ln_like=ln_like)
 
     def simulate(self, data: DataSet, point: Point, clusters: Clusters, rng: Noise) -> DataSet:
-        """Return `data` with each cell's density, clusters and randoms drawn independently."""
-        if not isinstance(rng, np.random.Generator):
-            raise InputError(
-                "Counts in cells are fitted by their scatter, so they have no noiseless form. "
-                "Give --seed N."
-            )
-        variance, cells = self.statistic.predict(point, clusters), self.statistic.cells
+        """Return `data` with cells that are drawn independently, or else with their moments."""
+        cells, skewness = self.statistic.cells, float(point.get(SKEWNESS))
+        variance = self.statistic.predict(point, clusters)
         counts, share = np.zeros(cells.counts.shape), cells.share.copy()
         for part, kind in zip(self.slices, cells.kind.T, strict=True):
-            a, q, c = log_density(part.kind @ variance[:, part.samples], point.get(SKEWNESS))
-            g, used = rng.normal(size=(len(part.mean), 1)), np.ix_(kind >= 0, part.samples)
-            counts[used] = rng.poisson(part.mean * np.exp(a * g - q * g**2 / 2 - c))
-            randoms = part.mean.sum(axis=1) / np.maximum(part.kind @ part.noise, 1e-12)
-            share[used] *= (np.maximum(rng.poisson(randoms), 1) / randoms)[:, np.newaxis]
-        return replace(data, cells=replace(cells, counts=counts, share=share))
+            used = np.ix_(kind >= 0, part.samples)
+            counts[used] = part.mean
+            if isinstance(rng, np.random.Generator):
+                drawn = draw_cells(part, variance[:, part.samples], skewness, rng)
+                counts[used] = drawn.counts
+                share[used] = drawn.mean * share[used].sum(axis=0) / part.mean.sum(axis=0)
+        truth = {"variance": variance if rng is None else None, "skewness": skewness}
+        return replace(data, cells=replace(cells, counts=counts, share=share, **truth))
