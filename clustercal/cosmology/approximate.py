@@ -98,8 +98,8 @@ def _growth_series(cosmology: Cosmology, first_ln_a: int) -> FloatArray:
     return np.linalg.solve(equations, np.eye(len(at))[0])
 
 
-def sound_horizon(cosmology: Cosmology) -> float:
-    """Return the sound horizon at the drag epoch, in Mpc.
+def sound_horizon(cosmology: Cosmology) -> FloatArray:
+    """Return the sound horizon at the drag epoch in Mpc, on a last axis of length 1.
 
     Notes
     -----
@@ -112,7 +112,7 @@ def sound_horizon(cosmology: Cosmology) -> float:
     density = c.omega_m / a**3 + _RADIATION / h2 / a**4
     path = 1 / (a**2 * np.sqrt(density * (1 + 3.04e4 * baryons * a)))
     shorter = (1 + dark_energy_density(c, 1 / a - 1) / density) ** -0.5
-    return usual * float(path @ shorter / path.sum())
+    return usual * np.sum(path * shorter, -1, keepdims=True) / path.sum(-1, keepdims=True)
 
 
 def primordial_power(cosmology: Cosmology, k: FloatArray) -> FloatArray:

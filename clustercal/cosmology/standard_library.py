@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
@@ -74,11 +75,9 @@ _ASSUMED: dict[str, _Implied] = {
 OTHER_NAMES = {*_DERIVED, *_SYNONYMS, *_ASSUMED}
 
 
-def derived_parameters(cosmology: Cosmology) -> dict[str, float]:
+def derived_parameters(cosmology: Cosmology) -> dict[str, Any]:
     """Return the densities and the Hubble constant in the forms that `consistency` adds."""
-    return {
-        name: x(cosmology) or 0.0 for name, (x, _) in _DERIVED.items() if name not in AMPLITUDES
-    }
+    return {name: x(cosmology) for name, (x, _) in _DERIVED.items() if name not in AMPLITUDES}
 
 
 def cure_for(name: str) -> str:

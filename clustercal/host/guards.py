@@ -172,7 +172,7 @@ def _run_once(pipeline: LikelihoodPipeline) -> DataBlock | None:
         )
     if (run := run_modules(pipeline, pipeline.start_vector())) is None:
         return None
-    block = run.block
+    block, pipeline.clustercal_start = run.block, run
     unused = {x: stated[x] for x in stated if x in OTHER_NAMES and (SECTION, x) not in run.read}
     for name, each in unused.items():
         if each.is_varied():

@@ -148,12 +148,13 @@ class Run:
 
     `read` has all that they read, `read_first` the sections that they read before the clusters
     took their `cosmology`, and `causes` what was read by those that describe the universe.
-    `writers` names the last to write each entry.
+    `writers` names the last to write each entry. `read_by_us` is what our own modules read.
     """
 
     block: DataBlock
     cosmology: Cosmology | Universe | None = None
     read: set[Key] = field(default_factory=set)
+    read_by_us: set[Key] = field(default_factory=set)
     read_first: set[str] = field(default_factory=set)
     causes: set[Key] = field(default_factory=set)
     writers: dict[Key, str] = field(default_factory=dict)
@@ -188,6 +189,7 @@ def run_modules(pipeline: LikelihoodPipeline, point: FloatArray) -> Run | None:
         if module.execute(block) != 0:
             return None
         if isinstance(stage := module.data, Stage):
+            run.read_by_us |= logged(block, ["READ-OK"], since)
             taken |= _taken_by(stage, block)
             ours |= logged(block, ["WRITE-OK"], since)
             if run.cosmology is None and stage.of_survey(0).uses_cosmology:

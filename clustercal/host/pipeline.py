@@ -2,15 +2,16 @@
 
 import configparser
 import contextlib
+import copy
 import io
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cosmosis import Inifile, LikelihoodPipeline
+from cosmosis import DataBlock, Inifile, LikelihoodPipeline
 from cosmosis.runtime import logs
 from cosmosis.runtime.module import SetupError
 from cosmosis.runtime.parameter import Parameter
@@ -22,10 +23,13 @@ from clustercal.data import DataSet, write_datavector
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.host import guards
+from clustercal.host.one_universe import Run
 from clustercal.host.outputs import file_digest, fingerprint, model_digest
 from clustercal.host.stage import as_run, own_options
 from clustercal.inference.accuracy import focus_surrogates
+from clustercal.inference.block import Block, Key, ParameterSource
 from clustercal.inference.evaluation import Evaluator
+from clustercal.inference.fast_camb import FastCambStage
 from clustercal.inference.posterior import Posterior, Settings, as_texts
 from clustercal.inference.priors import LEVELS, Prior
 from clustercal.inference.stages import Stage
@@ -43,16 +47,76 @@ def prior_of(parameter: Parameter) -> Prior:
     return Prior(low, high, values[1:-1], str(prior), log_density=prior)
 
 
+class OtherModules:
+    """Runs other people's modules on each point of a batch that our stages have done together.
+
+    Each point's datablock holds only what they read at the `start`, since filling it takes longer
+    than they do. A point at which they do anything else than they did there is not trusted.
+    """
+
+    def __init__(self, pipeline: LikelihoodPipeline, start: Run) -> None:
+        self.modules = [each for each in pipeline.modules if not isinstance(each.data, Stage)]
+        self.written = start.writers.keys()
+        given = (key for key in start.read - self.written if start.block.has_value(*key))
+        self.inputs = {key: np.asarray(start.block[key]) for key in sorted(given)}
+        block = self._run([start.block[key] for key in self.inputs])
+        terms = [key for key in self.written if key[0] == "likelihoods"]
+        is_same = block and all(block.has_value(*x) and block[x] == start.block[x] for x in terms)
+        # The length of the datablock's log tells whether they have read and written the same.
+        self.usual_log = self.log if is_same else None
+
+    def _run(self, inputs: Sequence[Any]) -> DataBlock | None:
+        block = DataBlock()
+        for (key, usual), value in zip(self.inputs.items(), inputs, strict=True):
+            if usual.ndim:
+                (block.put_double_array_1d if usual.ndim == 1 else block.put)(*key, value)
+            elif usual.dtype == float or value != usual:
+                block.put_double(*key, value)
+            else:  # The values file has an integer, which its reader may insist on.
+                block.put(*key, usual.item())
+        try:
+            is_done = all(each.execute(block) == 0 for each in self.modules)
+        except Exception:  # If it is a true fault, the whole pipeline will raise it again.
+            is_done = False
+        self.log = block.get_log_count()
+        return block if is_done else None
+
+    def __call__(self, batch: Block, size: int, wanted: Sequence[Key]) -> bool:
+        """Do what `Evaluator.finish_batch` describes."""
+        if not self.inputs.keys() <= batch.keys():
+            return False
+        columns = [
+            np.broadcast_to(np.reshape(batch[key], (-1, *usual.shape)), (size, *usual.shape))
+            for key, usual in self.inputs.items()
+        ]
+        found: dict[Key, list[Any]] = {key: [] for key in wanted if key in self.written}
+        for row in range(size):
+            block = self._run([each[row] for each in columns])
+            if block is None or self.log != self.usual_log:
+                return False
+            for key, values in found.items():
+                values.append(block[key])
+        batch.update(found)
+        return True
+
+
 def evaluator_of(pipeline: LikelihoodPipeline) -> Evaluator:
     """Return what runs a pipeline's points: without CosmoSIS, if every module is ours."""
     stages = guards.stages_of(pipeline)
-    return Evaluator(
+    evaluator = Evaluator(
         pipeline.clustercal_setups,
         stages,
         {(each.section, each.name): float(each.start) for each in pipeline.fixed_params},
         [(each.section, each.name) for each in pipeline.varied_params],
-        pipeline.run_parameters if len(stages) < len(pipeline.modules) else None,
     )
+    if len(stages) < len(pipeline.modules):
+        start = getattr(pipeline, "clustercal_start", None)
+        is_apart = start and not start.writers.keys() & start.read_by_us
+        if is_apart and evaluator.can_batch(cosmologies=True):
+            others = OtherModules(pipeline, start)
+            evaluator.finish_batch = others if others.usual_log else None
+        evaluator.run_others = pipeline.run_parameters
+    return evaluator
 
 
 @dataclass(frozen=True)
@@ -128,6 +192,30 @@ class PipelinePosterior(Posterior):
         finally:
             parameter.start = start
 
+    def focus(self, *, if_rough: bool = False) -> None:
+        """Refine the surrogates where the posterior is.
+
+        That takes a trial chain on one process. Modules that need spectra are too slow for it, so
+        it then samples the clusters alone, whose posterior is wider.
+        """
+        source, trial = self.evaluator.setups[0].cosmology, self
+        if not (self.model.context.is_emulated and self._first.has_section("matter_power_lin")):
+            return focus_surrogates(self, if_rough=if_rough)
+        assert isinstance(source, ParameterSource)
+        alone = copy.copy(self)
+        stages = [each for each in self.evaluator.stages if not isinstance(each, FastCambStage)]
+        alone.evaluator = replace(self.evaluator, stages=stages, run_others=None, finish_batch=None)
+        source.forget()
+        with contextlib.suppress(InputError):  # Ours may need what another module writes.
+            alone._first, terms = Posterior._run_start(alone)
+            alone._terms = [each for each in terms if each in self._terms]
+            alone._name_for(0)
+            trial = alone
+        if trial is self:
+            source.forget()
+        focus_surrogates(trial, if_rough=if_rough)
+        return source.forget()
+
     def chain_columns(self, points: FloatArray) -> FloatArray:
         """Return the same, and add the points to CosmoSIS's count of its runs."""
         rows = super().chain_columns(points)
@@ -196,7 +284,7 @@ def build_posterior(
     posterior = PipelinePosterior(pipeline)
     posterior.origin = origin
     # A chain's own run has always tested its surrogates, and this must be the same posterior.
-    focus_surrogates(posterior, if_rough=not files)
+    posterior.focus(if_rough=not files)
     return posterior
 
 

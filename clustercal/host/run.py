@@ -127,7 +127,7 @@ def _begin_run(
     if methods[0] == "fisher":
         guards.check_fisher_start(pipeline)
     if _is_emulated(pipeline) and set(methods) & set(_POSTERIOR_SAMPLERS):
-        accuracy.focus_surrogates(PipelinePosterior(pipeline))
+        PipelinePosterior(pipeline).focus()
     pipeline.likelihood = _Watch(pipeline, pool)
     if "nautilus" in methods:
         save_nautilus_atomically()

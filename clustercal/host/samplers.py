@@ -60,7 +60,7 @@ class EmceeSampler(emcee_sampler.EmceeSampler):
 
     def _evaluator(self) -> Callable[[FloatArray], FloatArray]:
         """Return the fastest way to get `evaluate_point` of many points."""
-        if not self.posterior:
+        if not self.posterior or (self.pool and self.posterior.evaluator.run_others):
             mapper: Any = self.pool.map if self.pool else map
             return lambda points: np.array(list(mapper(evaluate_point, points)))
         if self.pool:
@@ -209,6 +209,8 @@ def with_batches(sampler: Sampler, record: Callable[[FloatArray], None]) -> Iter
     pipeline = sampler.pipeline
     is_stock = type(sampler).__module__.startswith("cosmosis")
     wanted = is_stock and sampler.name in ("nautilus", "zeus") and sampler.is_master()
+    # Under MPI, the ranks share the work of other people's modules.
+    wanted = wanted and not (sampler.pool and evaluator_of(pipeline).run_others)
     if not (wanted and evaluator_of(pipeline).can_batch(cosmologies=True)):
         yield
         return

@@ -134,6 +134,11 @@ class ParameterSource:
         # All stages of a block that has columns must get the same `Cosmologies`.
         self.last: tuple[object, Cosmology] = None, Cosmology()
 
+    def forget(self) -> None:
+        """Look again for the parameters that are given, since other modules are about to run."""
+        self.parameters = []
+        self.cosmology.cache_clear()
+
     def _find_parameters(self, block: Block) -> list[Parameter]:
         after_boltzmann = block.has_section("matter_power_lin")
         if after_boltzmann and not self.camb_chosen:

@@ -32,6 +32,10 @@ class Evaluator:
     run_others
         Runs one point through a pipeline that has other people's modules beside our `stages`. It
         returns the block, or None if the point is ruled out.
+    finish_batch
+        Is given if our stages take nothing from those modules. It runs them on each of so many
+        points of our stages' block, and adds the entries that are wanted. It returns False if the
+        points must go through `run_others` instead.
     """
 
     setups: Sequence[Setup]
@@ -39,6 +43,7 @@ class Evaluator:
     fixed: dict[Key, float]
     varied: Sequence[Key]
     run_others: Callable[[FloatArray], Any] | None = None
+    finish_batch: Callable[[Block, int, Sequence[Key]], bool] | None = None
 
     @cached_property
     def _unbatched(self) -> set[Key]:
@@ -54,12 +59,13 @@ class Evaluator:
         ) and all(each.takes_cosmologies or not each.uses_cosmology for each in self.stages)
 
     def can_batch(self, cosmologies: bool = False) -> bool:
-        """Say whether every module is ours, and takes columns of the varied parameters.
+        """Say whether our stages take columns of the varied parameters, and other modules let them.
 
         With `cosmologies`, the caller too can take a batch in which the cosmology differs.
         """
-        allowed = _COSMOLOGY if cosmologies and self._takes_cosmologies() else set()
-        return self.run_others is None and self._unbatched <= allowed
+        if cosmologies and self._takes_cosmologies():
+            return self._unbatched <= _COSMOLOGY and bool(self.finish_batch or not self.run_others)
+        return not (self._unbatched or self.run_others)
 
     def _possible(self, points: FloatArray) -> IntArray:
         """Return which points describe a universe, since one that does not would spoil a batch."""
@@ -68,8 +74,8 @@ class Evaluator:
         return np.flatnonzero(np.broadcast_to(cosmologies.is_physical, len(points)))
 
     def run(self, points: FloatArray) -> Any:
-        """Return the finished block of a point or a batch, or None if it is ruled out."""
-        if self.run_others:
+        """Return a point's finished block, or our stages' for a batch; None if it is ruled out."""
+        if self.run_others and points.ndim == 1:
             return self.run_others(points)
         columns = points.T[..., np.newaxis] if points.ndim == 2 else points.tolist()
         block = Block(self.fixed)
@@ -86,22 +92,30 @@ class Evaluator:
         points: FloatArray,
         read: Callable[[Any], list[FloatArray]],
         blank: list[FloatArray],
-        cosmologies: bool = False,
+        keys: Sequence[Key] = (),
     ) -> list[FloatArray]:
         """Return what `read` takes from each point's block, or `blank` where it is ruled out.
 
-        `cosmologies` is as for `can_batch`.
+        If it only looks up some `keys`, a batch may hold several cosmologies.
         """
-        batched = self.can_batch(cosmologies)
+        batched = self.can_batch(cosmologies=bool(keys))
         varies = batched and self.setups[0].model.context.is_emulated
         rows = self._possible(points) if varies else np.arange(len(points))
         results = [np.full((len(points), *each.shape), each) for each in blank]
-        step = _CHUNK if batched else 1
-        for start in range(0, len(rows), step):
-            chunk = rows[start : start + step]
-            if (block := self.run(points[chunk if batched else chunk[0]])) is not None:
-                for result, found in zip(results, read(block), strict=True):
-                    result[chunk] = np.reshape(found, (-1, *result.shape[1:]))
+
+        def store(block: Any, chunk: IntArray) -> None:
+            for result, found in zip(results, read(block), strict=True):
+                result[chunk] = np.reshape(found, (-1, *result.shape[1:]))
+
+        for start in range(0, len(rows), _CHUNK):
+            chunk = rows[start : start + _CHUNK]
+            block = self.run(points[chunk]) if batched else None
+            if block and (not self.finish_batch or self.finish_batch(block, len(chunk), keys)):
+                store(block, chunk)
+                continue
+            for row in chunk:
+                if (block := self.run(points[row])) is not None:
+                    store(block, np.array([row]))
         return results
 
 

@@ -15,7 +15,7 @@ from clustercal.errors import InputError
 from clustercal.inference.block import Block
 from clustercal.inference.stages import Setup, Stage
 from clustercal.parameters import COSMOLOGY_SECTION
-from clustercal.parts import option
+from clustercal.parts import Value, option
 
 # Relative errors allowed to the surrogate. DESI measures the distances over the horizon to 2e-3.
 _TOLERANCE = {"hubble": 3e-5, "horizon": 3e-5, "amplitudes": 1e-3}
@@ -47,13 +47,14 @@ class FastCambStage(Stage):
             raise InputError(
                 "fast_camb needs a zmax from 0.5 to 5, and [clustercal] power = surrogate or camb."
             )
+        self.takes_cosmologies = not options.spectra
         ln_nodes = np.linspace(0, np.log1p(options.zmax), _NODES)
         self.nodes = np.expm1(ln_nodes)
         # Densest near z = 0, where supernovae interpolate the logarithm of the distance.
         self.z = options.zmax * np.linspace(0, 1, _DISTANCES) ** 2
         spline = scipy.interpolate.CubicSpline(ln_nodes, np.eye(_NODES))
-        self.interpolate = spline(np.log1p(self.z))
-        self.integrate = spline.antiderivative()(np.log1p(self.z)) * (1 + self.nodes)
+        self.interpolate = spline(np.log1p(self.z)).T
+        self.integrate = (spline.antiderivative()(np.log1p(self.z)) * (1 + self.nodes)).T
         self.ratios = self.model.context.per_cosmology(
             "fast_camb", self._ratios, dict, tolerance=_TOLERANCE, batched=True
         )
@@ -63,7 +64,7 @@ class FastCambStage(Stage):
         hubble, horizon = camb_background(universe.cosmology, self.nodes)
         return {
             "hubble": hubble / hubble_rate(universe.cosmology, self.nodes),
-            "horizon": np.array([horizon / sound_horizon(universe.cosmology)]),
+            "horizon": horizon / sound_horizon(universe.cosmology),
             "amplitudes": np.array([universe.a_s, universe.sigma_8]),
         }
 
@@ -72,21 +73,21 @@ class FastCambStage(Stage):
         cosmology = self.setup.cosmology(block)
         assert isinstance(cosmology, Cosmology)
         ratios = self.ratios(cosmology)
-        a_s, sigma_8 = ratios["amplitudes"].tolist()
-        sigma_8 = cosmology.sigma_8 or sigma_8
+        a_s, sigma_8 = (_scalar(ratios["amplitudes"][..., [k]]) for k in (0, 1))
+        sigma_8 = sigma_8 if cosmology.sigma_8 is None else cosmology.sigma_8
         values = vars(cosmology) | derived_parameters(cosmology) | {"omega_k": 0.0, "a_s": a_s}
         values |= {"sigma_8": sigma_8, "s_8": sigma_8 * (cosmology.omega_m / 0.3) ** 0.5}
         for name, value in values.items():
             if not block.has_value(COSMOLOGY_SECTION, name):
                 block.put_double(COSMOLOGY_SECTION, name, value)
-        horizon = ratios["horizon"].item() * sound_horizon(cosmology)
+        horizon = _scalar(ratios["horizon"] * sound_horizon(cosmology))
         self._put_distances(block, ratios["hubble"] * hubble_rate(cosmology, self.nodes), horizon)
         if self.options.spectra:
             self._put_spectra(block, cosmology)
 
-    def _put_distances(self, block: Block, at_nodes: FloatArray, horizon: float) -> None:
+    def _put_distances(self, block: Block, at_nodes: FloatArray, horizon: Value) -> None:
         """Write them in Mpc, for flat space, given H / c at the nodes."""
-        z, hubble, d_m = self.z, self.interpolate @ at_nodes, self.integrate @ (1 / at_nodes)
+        z, hubble, d_m = self.z, at_nodes @ self.interpolate, (1 / at_nodes) @ self.integrate
         d_l, d_v = d_m * (1 + z), np.cbrt(z * d_m**2 / hubble)
         with np.errstate(divide="ignore"):  # at z = 0
             tables = {"mu": 5 * np.log10(d_l) + 25, "rs_dv": horizon / d_v, "f_ap": d_m * hubble}
@@ -121,6 +122,11 @@ class FastCambStage(Stage):
         tables |= {"d_z": np.sqrt(large / large[0]), "f_z": f_sigma_8 / sigma_8}
         for name, table in tables.items():
             block.put_double_array_1d("growth_parameters", name, table)
+
+
+def _scalar(values: FloatArray) -> Value:
+    """Return one point's value as a float, and a batch's as the column that it is."""
+    return values if values.ndim > 1 else values.item()
 
 
 def _sigma_8(universe: Universe) -> "scipy.interpolate.CubicSpline":

@@ -337,10 +337,7 @@ class Posterior:
             ]
         blank, kept = self._blanks[keys], [self.naming.key(*key) for key in keys]
         results = self.evaluator.collect(
-            np.atleast_2d(points),
-            lambda block: [block[key] for key in kept],
-            blank,
-            cosmologies=True,
+            np.atleast_2d(points), lambda block: [block[key] for key in kept], blank, kept
         )
         return [each[0] for each in results] if points.ndim == 1 else results
 

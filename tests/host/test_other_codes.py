@@ -14,6 +14,7 @@ from clustercal import best_fit, load_pipeline
 from clustercal.errors import InputError
 from clustercal.host.pipeline import set_up
 from clustercal.workspace import init
+from tests.pipelines import add_module
 from tests.test_frozen_likelihoods import NORTH
 
 pytestmark = pytest.mark.usefixtures("default_workspace")
@@ -200,3 +201,32 @@ def test_cobaya_gets_our_likelihood_and_priors():
     fixed = {f"cosmological_parameters.{name}": x for name, x in FIXED.items()}
     with_priors = load_pipeline("pipelines/des_y1.ini", values=fixed)
     assert found.logprior == pytest.approx(with_priors.log_parameter_priors(point))
+
+
+BAO = """
+z, d_m = block["distances", "z"], block["distances", "d_m"]
+ratio = np.interp(0.5, z, d_m) / block["distances", "rs_zdrag"]
+{}
+block["likelihoods", "bao_like"] = -((ratio - 13.4) / 0.2) ** 2 / 2
+"""
+ABOVE = 'if block["cosmological_parameters", "a_s"] > 2.5e-9: '
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("steady", 'ratio += block["cosmological_parameters", "sigma_8"]'),
+        ("rules_out", ABOVE + "return 1"),
+        ("reads_more", ABOVE + 'ratio += block.get_double("distances", "rdrag", default=0.0)'),
+        ("feeds_ours", 'block["occupation", "alpha"] += ratio / 1000'),
+    ],
+)
+def test_beside_other_modules_a_batch_gives_what_cosmosis_does(name, line):
+    options = add_module(name, BAO.format(line), modules=f"fast_camb {{}} {COUNTS}")
+    options |= FAST_CAMB | {"fast_camb.spectra": False}
+    posterior = counts(options=options, a_s=(1.5e-9, 2.2e-9, 3e-9))
+    assert posterior.evaluator.can_batch(cosmologies=True) == (name != "feeds_ours")
+    for a_s in ([1.8e-9, 2.1e-9], [2.1e-9, 2.8e-9]):
+        points = posterior.point({"cosmological_parameters.a_s": a_s})
+        one_by_one = [posterior.pipeline.likelihood(each)[0] for each in points]
+        assert posterior.log_likelihood(points) == pytest.approx(one_by_one, rel=1e-8)
