@@ -5,7 +5,7 @@ A parameter is a float, or a column of shape (points, 1) to evaluate many points
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -64,14 +64,14 @@ def projection_variance(boost_variance: Value, boost: Value) -> Value:
 
     They also make the boost, and in simulated finders the two are in proportion.
     """
-    return boost_variance * np.maximum(boost, 0)
+    return boost_variance * boost * (boost > 0)
 
 
 def relation_at(point: Point) -> MassRichness:
     """Return a point's relation, with all of its scatter."""
     ln_a, alpha, beta, sigma = point.each(MASS_RICHNESS)
     variance = sigma**2 + projection_variance(point.get(BOOST_VARIANCE), point.get(BOOST))
-    return MassRichness(ln_a, alpha, beta, np.sqrt(variance), point.get(MASS_SKEWNESS))
+    return MassRichness(ln_a, alpha, beta, variance**0.5, point.get(MASS_SKEWNESS))
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,12 @@ class ClusterSum:
     weight: FloatArray
     delta: FloatArray
     proxy: Proxy = RICHNESS
+
+    @cached_property
+    def logs(self) -> tuple[FloatArray, FloatArray]:
+        """ln(richness / pivot) and ln((1 + z) / (1 + pivot_z)), which no parameter changes."""
+        pivot, pivot_z = self.proxy.pivot, self.proxy.pivot_z
+        return np.log(self.richness / pivot), np.log((1 + self.z) / (1 + pivot_z))
 
 
 def cluster_sum(
@@ -169,14 +175,15 @@ def _log_masses(points: ClusterSum, relation: MassRichness) -> FloatArray:
     -----
     For a unit Gaussian x, the deviate a x + c (x^2 - 1) has the variance a^2 + 2 c^2 and, to first
     order, the skewness 6 c / a (Cornish & Fisher). The mean of its exponential is
-    exp(a^2 / (2 - 4 c) - c) / sqrt(1 - 2 c), where a Gaussian has exp(sigma^2 / 2).
+    exp(a^2 / (2 - 4 c) - c) / sqrt(1 - 2 c), where a Gaussian has the exp(sigma^2 / 2) of
+    `mean_log_mass`.
     """
-    x, sigma = points.scatter, relation.sigma
+    x, sigma, (ln_richness, ln_z) = points.scatter, relation.sigma, points.logs
     c = sigma * relation.skewness / 6
-    a = np.sqrt(sigma**2 - 2 * c**2)
-    ln_mean_excess = a**2 / (2 - 4 * c) - c - np.log1p(-2 * c) / 2 - sigma**2 / 2
-    mean = mean_log_mass(points.richness, points.z, relation, points.proxy)
-    return mean + (a * x + c * (x**2 - 1) - ln_mean_excess)
+    a = (sigma**2 - 2 * c**2) ** 0.5
+    # At the pivot and x = 0. The - c of the deviate cancels that of its mean.
+    ln_median = relation.ln_a - a**2 / (2 - 4 * c) + np.log1p(-2 * c) / 2
+    return ln_median + relation.alpha * ln_richness + relation.beta * ln_z + (a + c * x) * x
 
 
 def power_law_bias(points: ClusterSum, a: Value, alpha: Value, beta: Value) -> FloatArray:
@@ -197,15 +204,8 @@ def halo_bias_grid(
     return bias(_LN_MASS, np.unique(z)[:, np.newaxis])
 
 
-def tabulate_halo_bias(
-    bias: Callable[[FloatArray, FloatArray], FloatArray], z: FloatArray
-) -> HaloBias:
-    """Turn b(ln M, z) into a fast function of ln M, whose last axis goes with the redshifts `z`."""
-    return interpolate_halo_bias(halo_bias_grid(bias, z), z)
-
-
 def interpolate_halo_bias(grid: FloatArray, z: FloatArray) -> HaloBias:
-    """Return `tabulate_halo_bias` from the values that `halo_bias_grid` gave."""
+    """Turn a `halo_bias_grid` into a fast function of ln M, whose last axis goes with `z`."""
     row = np.searchsorted(np.unique(z), z)
     table = np.log(grid).ravel()
     rise = np.diff(table)

@@ -18,9 +18,10 @@ from clustercal.selection.mass_richness import (
     MassRichness,
     blended_log_mass_shift,
     cluster_sum,
+    halo_bias_grid,
+    interpolate_halo_bias,
     mass_richness_bias,
     power_law_bias,
-    tabulate_halo_bias,
 )
 
 # ln_a, alpha, beta, sigma, f, q, g, mean_delta, c1, b_scaling: Baxter et al. (2016), Table 1.
@@ -33,6 +34,10 @@ RICHNESS = np.minimum(41 * (1 + random.pareto(2.5, 300)), 300)
 Z = random.uniform(0.26, 0.33, 300)
 DELTA = random.normal(0.02, 0.1, 300)
 POINTS = cluster_sum([make_nodes(RICHNESS, Z, (0.26, 0.33), delta=DELTA)])
+
+
+def tabulate_halo_bias(bias, z):
+    return interpolate_halo_bias(halo_bias_grid(bias, z), z)
 
 
 def within(box):

@@ -45,6 +45,7 @@ _ROUNDED_EDGE = 0.97  # A bin may start 3% inside the limit, since angles are ro
 
 _LENS_PLANES = 400  # Even in z, from 0 to the farthest source.
 _SCALES = 6  # of each tracer's photo-z errors; the table has their square
+_BEYOND_LINEAR = {each.key for each in BEYOND_LINEAR}
 Some = TypeVar("Some", Sample, Galaxies)
 
 
@@ -163,7 +164,7 @@ class WthetaProbe(Statistic):
 
     def is_beyond_linear(self, point: Point) -> bool:
         """Say whether w needs more of the cosmology than the four matter terms."""
-        return any(map(point.has, BEYOND_LINEAR)) or self.options.scale_dependence
+        return self.options.scale_dependence or not _BEYOND_LINEAR.isdisjoint(point.values)
 
     def predict(
         self, point: Point, clusters: Clusters, terms: FloatArray | None = None
