@@ -1,7 +1,7 @@
 """Array types, the angular units used at the package's edges, and polynomial interpolation."""
 
 import numpy as np
-import scipy  # loads scipy.linalg, which is slow to import, on first use
+import scipy  # loads scipy.special on first use
 from numpy.polynomial.chebyshev import chebvander
 from numpy.typing import NDArray
 
@@ -41,3 +41,9 @@ def is_positive_definite(covariance: FloatArray) -> bool:
 def hartlap_factor(patches: int, size: int) -> float:
     """Return the factor that unbiases an inverse covariance: Baxter et al. (2016), Eq. 37."""
     return (patches - size - 2) / (patches - 1)
+
+
+def smoothed_ramp(offset: FloatArray, sigma: FloatArray) -> FloatArray:
+    """Return max(offset, 0) smoothed by a Gaussian: the integral of Phi(offset / sigma)."""
+    x = offset / sigma
+    return sigma * (x * scipy.special.ndtr(x) + np.exp(-(x**2) / 2) / np.sqrt(2 * np.pi))

@@ -20,7 +20,8 @@ class Catalogue:
     holds each point's row in it, from 0. `dropped` counts the rows left out so far.
     `z_spec` is NaN for a cluster without a spectrum, and None if the file has no such column.
     Delta is taken from `member_radius` where that is given. `truth` holds a mock's parameters.
-    `read_as` says which of the file's columns were used for what.
+    `patch` names a patch of the selection function. `read_as` says which of the file's columns
+    were used for what.
     """
 
     ra: FloatArray
@@ -34,6 +35,7 @@ class Catalogue:
     member_radius: FloatArray | None = None
     identifier: NDArray[Any] | None = None
     name: NDArray[np.str_] | None = None
+    patch: NDArray[np.str_] | None = None
     row: IntArray | None = None
     columns: dict[str, FloatArray] = field(default_factory=dict)
     source: str = "catalogue"

@@ -135,8 +135,12 @@ def read_clusters(
     *,
     identifiers: bool = False,
     names: bool = False,
+    patch: str = "none",
 ) -> Catalogue:
-    """Read clusters. `further` maps the names of more columns to the ``section.key`` that asks."""
+    """Read clusters. `further` maps the names of more columns to the ``section.key`` that asks.
+
+    `patch` is the column that names a patch of the selection function, if the file has it.
+    """
     section = "clusters"
     with _open(source, section) as table:
         found = redshift_columns(table, source, section)
@@ -145,6 +149,7 @@ def read_clusters(
             "richness": richness,
             "delta": find_column(table, section, "delta", source.delta, [["delta"]]),
         }
+        found["patch"] = _patch_column(table, patch)
         if found["delta"] and found["delta"].lower() == source.dec.lower():
             found["delta"] = None
         if identifiers:
@@ -167,6 +172,23 @@ def read_clusters(
         _check_unnamed_delta(clusters, found["delta"])
     _check_duplicates(clusters)
     return clusters
+
+
+def _patch_column(table: Table, given: str) -> str | None:
+    names = [[plain(given)]] if given else [["patch"], ["field"]]
+    return None if given.lower() == "none" else find_column(table, "selection", "patch", "", names)
+
+
+def split_by_redshift(source: ClusterFile) -> tuple[ClusterFile, Catalogue]:
+    """Return the section with a cut that keeps the clusters with a redshift, and the others."""
+    section = "clusters"
+    with _open(source, section) as table:
+        z = redshift_columns(table, source, section)["z"]
+        richness = need_column(table, section, "richness", source.richness, usual.RICHNESS)
+        every = read_points(table, section, source, {"richness": richness, "z_spec": z}, {})
+    lacking = every.select(np.isnan(every["z_spec"]))
+    cuts = f"{source.cuts}, {z} > 0" if len(lacking) else source.cuts
+    return replace(source, cuts=cuts), lacking
 
 
 def read_uncut(source: ClusterFile) -> Catalogue | None:
@@ -208,15 +230,20 @@ def read_uncut(source: ClusterFile) -> Catalogue | None:
 
 
 def read_randoms(
-    source: CatalogueFile, further: Mapping[str, str] = {}, *, if_present: str = ""
+    source: CatalogueFile,
+    further: Mapping[str, str] = {},
+    *,
+    if_present: str = "",
+    patch: str = "none",
 ) -> Catalogue:
-    """Read randoms, with `further` as for clusters and the column `if_present` if they have it."""
+    """Read randoms as `read_clusters` would, with the column `if_present` if they have it."""
     section = "randoms"
     richness: Names = [["avg_lambdaout"], *usual.RICHNESS]
     with _open(source, section) as table:
         found = {
             "z": find_column(table, section, "z", source.z, usual.RANDOMS_REDSHIFT),
             "richness": find_column(table, section, "richness", source.richness, richness),
+            "patch": _patch_column(table, patch),
         }
         more = _further(table, further)
         if if_present and (name := find_column(table, "bins", "split", "", [[if_present.lower()]])):
@@ -362,10 +389,10 @@ def _quantities(rows: Rows, names: Mapping[str, str]) -> Columns:
         richness = values["richness"].astype(float)
         absurd = (richness == 0) | (richness > 1e6 * (np.median(richness) or np.inf))
         rows.refuse(names["richness"], absurd | sentinels(richness), "a measured richness")
-        rows.refuse(names["z"], values["z"] == 0, "a measured redshift")
-        labels = {q: as_text(rows.columns[n]) for q, n in names.items() if q not in values}
-        values |= labels | {"row": rows.numbers}
-    return values
+        if "z" in names:
+            rows.refuse(names["z"], values["z"] == 0, "a measured redshift")
+        values["row"] = rows.numbers
+    return values | {q: as_text(rows.columns[n]) for q, n in names.items() if q not in values}
 
 
 def _any_number(rows: Rows, name: str) -> FloatArray:

@@ -10,7 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE, BoolArray, FloatArray
-from clustercal.catalogs.columns import as_numbers, plain, refuse_unused_corrections, row_list
+from clustercal.catalogs.columns import (
+    as_numbers,
+    as_text,
+    plain,
+    refuse_unused_corrections,
+    row_list,
+)
 from clustercal.catalogs.tables import file_format, open_bytes, open_table, reading
 from clustercal.catalogs.text import contradicts
 from clustercal.data.survey import AreaCurve, Completeness
@@ -72,6 +78,11 @@ class NumberTable:
         garbled = [failed and any(map(str.isdigit, str(cell))) for cell, failed in cells]
         self.refuse(np.array(garbled), f"{name} is not a number", "Write it as in -1.25e3.")
         return values
+
+    def text(self, name: str) -> list[str]:
+        """Return a column of names."""
+        self.used.add(name)
+        return [cell for each in self._cells[name] for cell in as_text(each).tolist()]
 
     def get(
         self, name: str, low: float, high: float, what: str, rows: BoolArray | bool = True

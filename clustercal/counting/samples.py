@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clustercal.arrays import ARCMIN, FloatArray
+from clustercal.arrays import ARCMIN, BoolArray, FloatArray, IntArray
 from clustercal.data import Sample, make_nodes, make_window
 from clustercal.data.samples import (
     FIDUCIAL_H0,
     before_rounding,
     fiducial_distance,
+    first_guesses,
     occupied_range,
-    smooth_shares,
 )
+from clustercal.data.survey import Limit
 from clustercal.errors import InputError
 from clustercal.judgements import SMALLEST_SEPARATION
 
@@ -133,14 +134,18 @@ class Bins:
         n_splits = len(self.split_edges) - 1 if self.split_edges else self.split_quantiles
         return len(self.redshift) - 1, 1 if n_splits is None else n_splits, len(self.richness) - 1
 
+    @property
+    def places(self) -> IntArray:
+        """Each sample's slice, split bin and richness bin, indexed [sample, axis]."""
+        return np.argwhere(np.ones(self.shape))
+
     def in_slice(self, index: int) -> range:
         """Return the numbers of a slice's samples."""
-        size = self.shape[1] * self.shape[2]
-        return range(index * size, (index + 1) * size)
+        return range(*np.searchsorted(self.places[:, 0], [index, index + 1]).tolist())
 
     def describe(self, sample: int) -> str:
         """Return a sample's name and bins, for messages."""
-        i, k, j = np.unravel_index(sample, self.shape)
+        i, k, j = self.places[sample]
         name = f"z{i + 1}_r{j + 1}" + f"_s{k + 1}" * bool(self.split)
         return (
             f"{name} (z {self.redshift[i]:g} to {self.redshift[i + 1]:g}, richness "
@@ -167,6 +172,27 @@ class Bins:
                 f"change theta_max or {'theta_min' if self.theta_min else 'r_min'}."
             )
         return np.geomspace(low, high, (n_theta or self.n_theta) + 1)
+
+
+@dataclass(frozen=True)
+class FilledBins(Bins):
+    """Bins of which only some are samples, since a selection function empties the rest."""
+
+    filled: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def places(self) -> IntArray:
+        """Each sample's slice, split bin and richness bin."""
+        return np.array(self.filled)
+
+    @classmethod
+    def of(cls, bins: Bins, filled: BoolArray) -> "FilledBins":
+        """Keep the bins that are `filled`[slice, split, richness], and no empty outer slice."""
+        first, last = np.flatnonzero(filled.any(axis=(1, 2)))[[0, -1]].tolist()
+        slices, keys = slice(first, last + 1), vars(bins).copy()
+        keys["redshift"] = bins.redshift[first : last + 2]
+        keys |= {x: keys[x][slices] for x in ("theta_min", "theta_max") if len(keys[x]) > 1}
+        return cls(**keys, filled=tuple(map(tuple, np.argwhere(filled[slices]).tolist())))
 
 
 def bin_index(values: NDArray[Any], edges: tuple[float, ...]) -> NDArray[np.int16]:
@@ -223,6 +249,7 @@ def make_samples(
     z_err: FloatArray,
     weight: FloatArray,
     delta: FloatArray,
+    limit: Limit | None = None,
 ) -> tuple[Sample, ...]:
     """Describe each sample for theory. `label` is the number of each cluster's sample."""
     richness, z, z_err, weight = (np.array(a, dtype=float) for a in (richness, z, z_err, weight))
@@ -233,10 +260,11 @@ def make_samples(
         in_slice = np.flatnonzero(np.isin(label, bins.in_slice(i)))
         z[in_slice] = np.clip(z[in_slice], *z_range)  # single precision can fall short of an edge
         reach = occupied_range(z[in_slice], z_range)
-        shape = smooth_shares(z[in_slice], reach, weight[in_slice])
+        shape_of = first_guesses(richness[in_slice], z[in_slice], reach, weight[in_slice], limit)
         for number in bins.in_slice(i):
-            _, k, j = map(int, np.unravel_index(number, bins.shape))
-            rows = in_slice[label[in_slice] == number]
+            _, k, j = bins.places[number].tolist()
+            own = label[in_slice] == number
+            rows, shape = in_slice[own], shape_of(own)
             samples.append(
                 Sample(
                     slice_index=i,

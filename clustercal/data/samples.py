@@ -4,14 +4,15 @@ A sample of clusters is some nodes in (richness, z), and a window in redshift.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.polynomial import Polynomial, chebyshev, legendre
-from scipy.special import hyp2f1, log_softmax, ndtr
+from scipy.special import hyp2f1, log_softmax
 
-from clustercal.arrays import FloatArray, IntArray, lagrange_basis
+from clustercal.arrays import BoolArray, FloatArray, IntArray, lagrange_basis, smoothed_ramp
+from clustercal.data.survey import Limit
 from clustercal.judgements import NZ_HIGHEST_ORDER
 
 # A sample has nodes enough to average powers of richness and of 1 + z that are this steep.
@@ -66,13 +67,8 @@ class Window:
         `scatter_scale` multiplies the photo-z errors; 0 takes observed redshifts as true.
         """
         sigma = np.maximum(scatter_scale * self.sigma, 1e-9)
-
-        def smoothed_ramp(offset: FloatArray) -> FloatArray:
-            x = offset / sigma
-            return sigma * (x * ndtr(x) + np.exp(-(x**2) / 2) / np.sqrt(2 * np.pi))
-
         z = np.append(0.0, z)[:, np.newaxis]
-        ramps = smoothed_ramp(z - self.z_low) - smoothed_ramp(z - self.z_high)
+        ramps = smoothed_ramp(z - self.z_low, sigma) - smoothed_ramp(z - self.z_high, sigma)
         below = ramps @ (self.weight / (self.z_high - self.z_low))
         return (below[1:] - below[0]) / (self.weight.sum() - below[0])
 
@@ -244,6 +240,38 @@ def smooth_shares(
     fits = {k: _log_shares(observed, log_shape, k) for k in range(lowest, highest + 1)}
     best = min(fits, key=lambda order: order * np.log(n) - 2 * n * observed @ fits[order])
     return np.exp(fits[best])
+
+
+def first_guesses(
+    richness: FloatArray,
+    z: FloatArray,
+    z_range: tuple[float, float],
+    weight: FloatArray,
+    limit: Limit | None,
+    shape: FloatArray | None = None,
+) -> Callable[[BoolArray], FloatArray]:
+    """Return a function that gives the `shape` for `smooth_shares` of some of a slice's clusters.
+
+    Notes
+    -----
+    Without a limit it is that of the whole slice. A limit puts kinks and zeros in n(z), which no
+    polynomial follows. So each cluster is spread over the redshifts at which it would be found
+    (Schmidt 1968), with the evolution that the whole slice shows.
+    """
+    if limit is None:
+        shares = smooth_shares(z, z_range, weight, shape)
+        return lambda _: shares
+    edges = np.linspace(*z_range, N_TOP_HATS + 1)
+    chance = limit.at(richness, edges) + 1e-9
+    chance = chance[:, 1:] + chance[:, :-1]
+
+    def spread(rows: BoolArray | slice, unselected: FloatArray) -> FloatArray:
+        return weight[rows] / (chance[rows] @ unselected) @ chance[rows] * unselected
+
+    volume = np.diff(edges**3) if shape is None else shape
+    guess = spread(slice(None), volume)
+    evolved = volume * smooth_shares(z, z_range, weight, guess) / guess
+    return lambda rows: spread(rows, evolved)
 
 
 def _log_shares(observed: FloatArray, log_shape: FloatArray, order: int) -> FloatArray:

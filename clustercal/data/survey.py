@@ -1,11 +1,13 @@
 """What a measurement learned about the survey besides w(theta). The field names are file format."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import ndtr
 
-from clustercal.arrays import FloatArray, IntArray
+from clustercal.arrays import FloatArray, IntArray, smoothed_ramp
 from clustercal.errors import InputError
 
 
@@ -123,6 +125,80 @@ class Completeness:
         rows = [np.interp(np.log(richness), np.log(self.richness), row) for row in self.chance]
         return np.array([np.interp(z, self.z, column) for column in np.transpose(rows)])
 
+    def in_cells(self, ln_edges: FloatArray, z: FloatArray) -> FloatArray:
+        """Return the chance in narrow cells of ln(richness), which are a new first axis."""
+        return self.at(np.exp((ln_edges[1:] + ln_edges[:-1]) / 2), z)
+
+
+@dataclass(frozen=True, eq=False)
+class PatchTable:
+    """A `value`[patch, grid] in patches of sky, linear along a rising `grid` and held beyond it.
+
+    The patches' `names` are sorted. Their `area` is in steradians; a lone patch needs none.
+    """
+
+    names: tuple[str, ...]
+    grid: FloatArray
+    value: FloatArray
+    area: FloatArray | None = field(default=None, kw_only=True)
+
+    @property
+    def shares(self) -> FloatArray:
+        """Each patch's share of the survey."""
+        return np.ones(1) if self.area is None else self.area / self.area.sum()
+
+
+@dataclass(frozen=True, eq=False)
+class Limit(PatchTable):
+    """The least observable that is found, on a `grid` in redshift.
+
+    A cluster is found with the chance Phi(ln(observable / limit) / width), where Phi is the normal
+    distribution function. The edge is sharp where `width`[patch, grid] is 0.
+    """
+
+    width: FloatArray
+
+    def edge(self, patch: int, z: FloatArray) -> tuple[FloatArray, FloatArray]:
+        """Return ln(limit) and the width, neither of which is quite that of 0."""
+        limit, width = (np.interp(z, self.grid, each[patch]) for each in (self.value, self.width))
+        # A cluster that lies on a sharp limit, to single precision, is above it.
+        return np.log(np.maximum(limit, 1e-80)) - 1e-6, np.maximum(width, 1e-8)
+
+    def chances(self, richness: ArrayLike, z: FloatArray, of: Sequence[int] = ()) -> FloatArray:
+        """Return the chance of being found in each patch, or in some, on a new first axis."""
+        edges = (self.edge(patch, z) for patch in of or range(len(self.names)))
+        return np.array([ndtr((np.log(richness, dtype=float) - at) / width) for at, width in edges])
+
+    def at(self, richness: FloatArray, z: FloatArray) -> FloatArray:
+        """Return the mean chance over the sky, indexed [richness, z]."""
+        return sum(
+            share * self.chances(richness[:, np.newaxis], z, [patch])[0]
+            for patch, share in enumerate(self.shares)
+        )
+
+    @property
+    def richness(self) -> FloatArray:
+        """The range within which the chance varies. A flux limit's starts from nearly 0."""
+        reach = 1.01 * np.exp(4 * self.width)
+        high = (self.value * reach).max()
+        return np.maximum([(self.value / reach).min(), high], max(1e-5 * high, 1e-80))
+
+    def in_cells(self, ln_edges: FloatArray, z: FloatArray) -> FloatArray:
+        """Return the mean chance over the sky and over each cell, on a new first axis."""
+        edges = np.expand_dims(ln_edges.clip(-300, 300), tuple(range(1, z.ndim + 1)))
+        ramps = np.zeros(())
+        for patch, share in enumerate(self.shares):
+            ln_limit, width = self.edge(patch, z)
+            ramps = ramps + share * smoothed_ramp(edges - ln_limit, width)
+        return np.diff(ramps, axis=0) / np.diff(edges, axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class NoiseMap(PatchTable):
+    """The noise in the signal of a `relation`, on a `grid` of theta_500 in arcmin."""
+
+    relation: str
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -161,6 +237,18 @@ class Survey:
     z_step: float = 0.0
     columns: tuple[str, ...] = ()
     incomplete: tuple[str, ...] = ()
+    limit: Limit | None = None
+    noise: NoiseMap | None = None
+
+    @property
+    def found(self) -> Completeness | Limit | None:
+        """The chance that a cluster with some observable and redshift is in the catalogue."""
+        return self.completeness or self.limit
+
+    @property
+    def has_selection(self) -> bool:
+        """Whether a selection function says which clusters the catalogue lacks."""
+        return bool(self.found or self.noise)
 
     def why_incomplete(self, samples: Iterable[int]) -> str:
         """Say why the counts of these samples, numbered from 0, cannot be fitted; or return ""."""
@@ -170,7 +258,8 @@ class Survey:
         return (
             f"Counts need complete samples or a selection function. {reasons[0]}"
             + f" {len(reasons) - 1} more of the samples are incomplete too." * (len(reasons) > 1)
-            + " Measure again with [region] completeness_file, or with [bins] that are complete."
+            + " Measure again with the right [selection] limit or [region] completeness_file, or "
+            "with [bins] that are complete."
         )
 
     def areas(self, n_slices: int) -> FloatArray:

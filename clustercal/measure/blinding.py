@@ -68,7 +68,7 @@ FIELDS: dict[type, tuple[str, str]] = {
     ),
     Survey: (
         "split patches notes trends richest edge_from_clusters completeness richness_step z_step "
-        "columns incomplete",
+        "columns incomplete limit noise",
         "area area_error slice_areas area_curve dropped abundances delta sz_delta maps",
     ),
     **{kind: names for each in STORAGE.values() for kind, names in each.when_blind.items()},

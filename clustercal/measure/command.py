@@ -207,6 +207,12 @@ def summary(data: DataSet) -> str:
         lines.append(f"Effective area: {area:,.1f} +- {error:.1f} square degrees")
     if survey.completeness:
         lines.append("The model of counts is corrected by [region] completeness_file")
+    if table := survey.limit or survey.noise:
+        what, patches = "limit" if survey.limit else "noise", len(table.names)
+        lines.append(
+            f"The model follows [selection] {what}, in {patches} patch{'es' * (patches > 1)}. "
+            "Any bin with under two clusters is left out"
+        )
     lines += [
         f"Condition {t.name}: slope {t.slope:.3g} +- {t.slope_error:.2g}; chi2 {t.chi2_before:.1f} "
         f"before and {t.chi2_after:.1f} after weighting, for {t.dof} degrees of freedom"

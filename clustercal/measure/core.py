@@ -10,20 +10,26 @@ from typing import Any
 import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE, FloatArray
+from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.footprint import Footprint
+from clustercal.catalogs.selection import is_unplaced
 from clustercal.counting.patches import patch_centres
-from clustercal.counting.samples import make_samples, rounding_step
+from clustercal.counting.samples import bin_index, make_samples, rounding_step
 from clustercal.data import DataSet, Patches, Survey
 from clustercal.data.dataset import with_notes
+from clustercal.errors import InputError
 from clustercal.measure import diagnostics
 from clustercal.measure.galaxies import PairedGalaxies, pair_galaxies
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.pairing import Paired, density_maps, pair_on_one_sky
-from clustercal.measure.selection import describe_proxy, proxy_notes, truth_at_pivot
+from clustercal.measure.selection import describe_proxy, filled_bins, proxy_notes, truth_at_pivot
 from clustercal.measure.settings import FEWEST_PATCHES, Settings
 from clustercal.statistics.base import all_statistics
 
 log = logging.getLogger("clustercal")
+
+# Patches that differ from the survey by more than this share of its area describe another sky.
+_SAME_AREA = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +82,15 @@ def _prepare(
     as_read: Inputs, settings: Settings, centres: FloatArray | None, comm: Any
 ) -> tuple[DataSet, Catalogues]:
     """Return a data set that has its samples and no statistic, and their catalogues."""
-    inputs, paired, notes = pair_on_one_sky(as_read, settings)
+    inputs, table = with_lacking_redshifts(as_read, settings), as_read.limit or as_read.noise
+    if table or settings.selection.unbinned:
+        settings = replace(settings, bins=filled_bins(inputs.clusters, inputs.footprint, settings))
+    inputs, paired, notes = pair_on_one_sky(inputs, settings)
+    if table and is_unplaced(table, inputs.clusters, inputs.randoms):
+        notes.append(
+            "The selection varies over the sky, but no clusters or randoms name their patch, so "
+            "the randoms cannot follow it. xi(R, pi) allows for that; w(theta) and cells do not."
+        )
     bins = settings.bins
     proxy = describe_proxy(
         paired.clusters, settings.clusters, bins.pivot, bins.pivot_z, bins.richness
@@ -94,7 +108,7 @@ def _prepare(
     delta = np.zeros(len(clusters)) if clusters.delta is None else clusters.delta
     quantities = (clusters[name] for name in ("richness", "z", "z_err", "weight"))
     data = DataSet(
-        samples=make_samples(paired.bins, paired.sample, *quantities, delta),  # type: ignore[call-arg]
+        samples=make_samples(paired.bins, paired.sample, *quantities, delta, inputs.limit),  # type: ignore[call-arg]
         config=settings.text,
         origin=settings.output.origin or f"Measured from {Path(clusters.source).name}",
         truth=truth_at_pivot(clusters.truth, proxy),
@@ -108,6 +122,29 @@ def _prepare(
     return data, Catalogues(
         as_read, inputs, settings, paired, galaxies, centres, jackknife_centres, comm
     )
+
+
+def on_measured_sky(points: Catalogue, inputs: Inputs, settings: Settings) -> Catalogue:
+    """Return the points within the region and the footprint."""
+    inside = settings.region.contains(points.ra, points.dec)
+    if inputs.footprint:
+        inside &= inputs.footprint.allows(points.ra, points.dec, None)
+    return points.select(inside)
+
+
+def with_lacking_redshifts(inputs: Inputs, settings: Settings) -> Inputs:
+    """Weight the clusters to stand for those of their bin of richness that lack a redshift."""
+    if inputs.without_z is None:
+        return inputs
+    clusters, edges = inputs.clusters, settings.bins.richness
+    known, lacking = (
+        np.bincount(bin_index(x["richness"], edges) + 1, minlength=len(edges))
+        for x in (on_measured_sky(each, inputs, settings) for each in (clusters, inputs.without_z))
+    )
+    # Rounded, since an exact ratio would give the counts of blind data.
+    factor = np.round(1 + lacking / np.maximum(known, 1), 3)
+    weight = clusters["weight"] * factor[bin_index(clusters["richness"], edges) + 1]
+    return replace(inputs, clusters=replace(clusters, weight=weight))
 
 
 def _patch_centres(
@@ -138,6 +175,14 @@ def _survey(paired: Paired, inputs: Inputs, settings: Settings, patches: Patches
     if curve := inputs.area_curve:
         slice_areas = tuple(curve.slice_means(np.array(paired.bins.redshift)).tolist())
         area = max(slice_areas)
+    if (table := inputs.limit or inputs.noise) and table.area is not None:
+        area = area or float(table.area.sum())
+        if abs(table.area.sum() / area - 1) > _SAME_AREA:
+            raise InputError(
+                f"The patches of {settings.selection.file} cover "
+                f"{table.area.sum() / SQUARE_DEGREE:,.0f} square degrees, and the measured sky "
+                f"{area / SQUARE_DEGREE:,.0f}. Give each patch's area after every cut."
+            )
     delta, sz_delta = diagnostics.delta_summaries(paired.clusters, inputs, settings)
     return Survey(
         area=area,
@@ -151,6 +196,8 @@ def _survey(paired: Paired, inputs: Inputs, settings: Settings, patches: Patches
         sz_delta=sz_delta,
         area_curve=curve,
         completeness=inputs.completeness,
+        limit=inputs.limit,
+        noise=inputs.noise,
         richest=float(inputs.clusters["richness"].max()),
         edge_from_clusters=bool(inputs.footprint and inputs.footprint.follows_clusters),
         maps=density_maps(paired),

@@ -17,11 +17,13 @@ from clustercal.catalogs.loading import (
     read_galaxies,
     read_randoms,
     read_uncut,
+    split_by_redshift,
 )
 from clustercal.catalogs.members import match_sz, member_radius
 from clustercal.catalogs.numbers import read_area_curve, read_completeness
+from clustercal.catalogs.selection import above_limit, read_selection
 from clustercal.catalogs.tables import reading
-from clustercal.data.survey import AreaCurve, Completeness
+from clustercal.data.survey import AreaCurve, Completeness, Limit, NoiseMap
 from clustercal.errors import InputError
 from clustercal.measure.settings import Settings
 from clustercal.statistics.base import all_statistics
@@ -34,7 +36,8 @@ class Inputs:
     """A survey in memory, before any cut by region or bins.
 
     It needs `randoms`, a `footprint` or both. `maps` has the map of each condition, by name, and
-    `in_sz` says which clusters an SZ catalogue holds. `uncut` has the file's rows before any cuts.
+    `in_sz` says which clusters an SZ catalogue holds. `uncut` has the file's rows before any cuts,
+    and `without_z` the clusters that lack a redshift.
     """
 
     clusters: Catalogue
@@ -47,6 +50,9 @@ class Inputs:
     completeness: Completeness | None = None
     galaxies: GalaxySurvey | None = None
     uncut: Catalogue | None = None
+    limit: Limit | None = None
+    noise: NoiseMap | None = None
+    without_z: Catalogue | None = None
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -81,11 +87,17 @@ def read_inputs(settings: Settings) -> Inputs:
     split = "" if split.lower() == "delta" else split
     statistics = all_statistics(settings.own.statistics)
     signals = {column: "own.statistics" for each in statistics for column in each.columns}
+    table = read_selection(settings.selection, settings.bins.redshift)
+    patch = settings.selection.patch if table and len(table.names) > 1 else "none"
+    with_z, without_z = settings.clusters, None
+    if table or settings.selection.unbinned:
+        with_z, without_z = split_by_redshift(settings.clusters)
     clusters = read_clusters(
-        settings.clusters,
+        with_z,
         signals | shared | ({split: "bins.split"} if split else {}),
         identifiers=settings.members.file is not None,
         names=settings.sz.file is not None,
+        patch=patch,
     )
     if settings.members.file:
         radius, dropped = member_radius(settings.members, clusters)
@@ -94,6 +106,12 @@ def read_inputs(settings: Settings) -> Inputs:
     if source.footprint:
         mask = source.map_file(source.footprint, "randoms")
         footprint = footprint_for(clusters, mask, source.veto, source.min_coverage)
+    randoms = read_randoms(source, shared, if_present=split, patch=patch) if source.file else None
+    is_placed = any(each and each.patch is not None for each in (clusters, randoms))
+    if patch.lower() not in ("", "none") and not is_placed:
+        raise InputError(f"No clusters or randoms have a column {patch}. Change [selection] patch.")
+    if isinstance(table, Limit):
+        clusters = above_limit(clusters, table)
     area_file, found = settings.region.area_file, settings.region.completeness_file
     slices = settings.bins.redshift
     has_area = settings.region.area or area_file or (footprint and footprint.measures_area)
@@ -106,6 +124,9 @@ def read_inputs(settings: Settings) -> Inputs:
         in_sz=match_sz(settings.sz, clusters) if settings.sz.file else None,
         footprint=footprint,
         maps={name: read_condition_map(name, c) for name, c in conditions if c.map},
-        randoms=read_randoms(source, shared, if_present=split) if source.file else None,
+        randoms=randoms,
+        limit=table if isinstance(table, Limit) else None,
+        noise=table if isinstance(table, NoiseMap) else None,
+        without_z=without_z or None,
         galaxies=read_galaxies(settings.galaxies),
     )

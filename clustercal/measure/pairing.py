@@ -11,10 +11,11 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.footprint import Footprint, depth_randoms, gaps_around, uniform_randoms
 from clustercal.catalogs.gaps import FEWEST_CLUSTERS, RANDOMS_PER_CLUSTER, Gaps, find_gaps
 from clustercal.catalogs.healpix import centre_of, pixel_of
+from clustercal.catalogs.selection import following_randoms
 from clustercal.counting.points import Points, blocks, random_keys, select_rows
 from clustercal.counting.samples import Bins
 from clustercal.data import Dropped
-from clustercal.data.survey import DensityMaps
+from clustercal.data.survey import DensityMaps, Limit
 from clustercal.errors import InputError
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.selection import Labels, check_few_outside, sample_labels, select_clusters
@@ -47,6 +48,7 @@ class Paired:
     randoms: Catalogue
     group: Labels
     serving: Labels
+    limit: Limit | None = None
 
     def points(self, samples: Iterable[int]) -> tuple[list[Points], list[Points]]:
         """Return the clusters and randoms of some samples. Shared randoms are one object."""
@@ -103,29 +105,35 @@ def pair_up(inputs: Inputs, settings: Settings) -> Paired:
     """Select the clusters, and read off or draw their randoms."""
     clusters, bins = select_clusters(inputs.clusters, inputs.footprint, settings)
     sample, _ = sample_labels(clusters, bins)
-    counts = np.bincount(sample, minlength=np.prod(bins.shape))
+    counts = np.bincount(sample, minlength=len(bins.places))
     if np.any(counts < 2):
         raise InputError(
             f"{clusters.source}: sample {bins.describe(int(counts.argmin()))} has "
             f"{'only one cluster' if counts.min() else 'no clusters'}. Widen or remove that bin "
             "in [bins]."
         )
-    if inputs.randoms is not None:
-        randoms = inputs.randoms
-        group, serving = sample_labels(randoms, bins)
-        randoms = _exclude_unused(randoms, group, inputs.footprint, settings)
-    elif inputs.footprint is not None:
+    table, randoms = inputs.limit or inputs.noise, inputs.randoms
+    # Randoms from a file that have redshifts follow the selection already.
+    is_placed = inputs.clusters.patch is not None or bool(randoms and randoms.patch is not None)
+    must_follow = is_placed and (randoms is None or randoms.z is None)
+    if randoms is None:
+        if inputs.footprint is None:
+            raise InputError("A measurement needs randoms, or a footprint to draw them in.")
         footprint = replace(inputs.footprint, region=settings.region)
         rng, multiple = np.random.default_rng(settings.randoms.seed), settings.randoms.multiple
         if footprint.depth is None:
-            fullest = counts.reshape(bins.shape[0], -1).sum(axis=1).max()
-            randoms = uniform_randoms(footprint, int(multiple * fullest), rng)
+            # All slices share the randoms, unless a limit gives them redshifts and rejects some.
+            fullest = np.bincount(bins.places[:, 0], counts).max()
+            served = 2 * len(clusters) if must_follow and inputs.limit else fullest
+            randoms = uniform_randoms(footprint, int(multiple * served), rng)
         else:
             randoms = depth_randoms(footprint, clusters, multiple, rng)
-        group, serving = sample_labels(randoms, bins)
-    else:
-        raise InputError("A measurement needs randoms, or a footprint to draw them in.")
-    return Paired(bins, clusters, sample, randoms, group, serving)
+    if table and must_follow:
+        randoms = following_randoms(randoms, table, clusters, inputs.clusters)
+    group, serving = sample_labels(randoms, bins)
+    if inputs.randoms is not None:
+        randoms = _exclude_unused(randoms, group, inputs.footprint, settings)
+    return Paired(bins, clusters, sample, randoms, group, serving, inputs.limit)
 
 
 def _exclude_unused(
@@ -263,10 +271,11 @@ def check_coverage(paired: Paired, settings: Settings, *, drawn: bool) -> Paired
     for rows in blocks(len(randoms)):
         theirs[rows] = pixel_of(2**_FINEST, randoms.ra[rows], randoms.dec[rows])
     # Depth may differ between slices, and a split column may vary over the sky.
-    parts = np.arange(len(paired.serving)).reshape(-1, bins.shape[2])
+    part = np.unique(bins.places[:, :2], axis=0, return_inverse=True)[1].ravel()
+    parts = [np.flatnonzero(part == each) for each in range(part.max() + 1)]
     outside = np.zeros(len(clusters), dtype=bool)
     if not drawn:
-        for groups in np.unique(paired.serving[parts], axis=0):
+        for groups in {tuple(paired.serving[samples]) for samples in parts}:
             served = np.isin(paired.serving[paired.sample], groups)
             outside[served] = _far_from(ours[served], theirs[np.isin(paired.group, groups)])
         check_few_outside(clusters, outside, f"the randoms of {randoms.source}", settings)
@@ -328,7 +337,7 @@ def _check_no_gap(
     gaps = expected * ((found == 0) & (expected >= _SURELY_NOT_EMPTY))
     if gaps.sum() > most * found.sum():
         ra, dec = np.degrees(centre_of(2**order, gaps.argmax(keepdims=True)))[:, 0]
-        i, k, _ = np.unravel_index(samples[0], paired.bins.shape)
+        i, k, _ = paired.bins.places[samples[0]]
         split = f", bin {k + 1} of {paired.bins.split}" * bool(paired.bins.split)
         raise InputError(
             f"{paired.randoms.source}: at least {gaps.sum() / found.sum():.0%} of the randoms lie "

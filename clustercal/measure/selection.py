@@ -13,7 +13,7 @@ from clustercal.catalogs.columns import plain, row_list
 from clustercal.catalogs.footprint import Footprint
 from clustercal.catalogs.loading import ClusterFile
 from clustercal.catalogs.members import concentration
-from clustercal.counting.samples import Bins, bin_index, for_rounded_values
+from clustercal.counting.samples import Bins, FilledBins, bin_index, for_rounded_values
 from clustercal.data.proxy import (
     PIVOT_RICHNESS,
     PIVOT_Z,
@@ -55,7 +55,22 @@ def select_clusters(
     bins = for_rounded_values(bins, clusters["richness"], clusters["z"])
     if clusters.member_radius is not None:
         clusters = _with_delta(clusters, settings)
-    return _with_split(clusters, bins) if bins.split else (clusters, bins)
+    if bins.split:
+        clusters, bins = _with_split(clusters, bins)
+    alone = sample_labels(clusters, bins)[0] < 0
+    return clusters.without(alone, "clusters are alone in a bin that is left out"), bins
+
+
+def filled_bins(clusters: Catalogue, footprint: Footprint | None, settings: Settings) -> Bins:
+    """Return the config's bins, less those that hold under two clusters."""
+    clusters, bins = select_clusters(clusters, footprint, settings)
+    counts = np.bincount(sample_labels(clusters, bins)[0], minlength=len(bins.places))
+    filled = counts.reshape(bins.shape) > 1
+    slices = np.flatnonzero(filled.any(axis=(1, 2)))
+    # Slices must adjoin, so an empty one between two others is refused later, as without a limit.
+    if filled.all() or not len(slices) or np.ptp(slices) >= len(slices):
+        return settings.bins
+    return FilledBins.of(settings.bins, filled)
 
 
 def _in_footprint(clusters: Catalogue, footprint: Footprint, settings: Settings) -> Catalogue:
@@ -136,13 +151,18 @@ def sample_labels(points: Catalogue, bins: Bins) -> tuple[Labels, Labels]:
         (points.columns.get(bins.split), bins.split_edges),
         (points.richness, bins.richness),
     )
-    label, serving = np.zeros(len(points), dtype=np.int16), np.zeros(bins.shape, dtype=np.int16)
-    for (values, edges), position in zip(axes, np.indices(bins.shape, dtype=np.int16), strict=True):
+    label, serving = np.zeros(len(points), dtype=np.int16), np.zeros(len(bins.places), dtype=int)
+    for (values, edges), position in zip(axes, bins.places.T, strict=True):
         if values is not None:
             index = bin_index(values, edges)
             label = np.where((label < 0) | (index < 0), -1, label * (len(edges) - 1) + index)
             serving = serving * (len(edges) - 1) + position
-    return label, serving.ravel()
+    used, serving = np.unique(serving, return_inverse=True)
+    if isinstance(bins, FilledBins):
+        numbers = np.full(np.prod(bins.shape) + 1, -1, dtype=np.int16)
+        numbers[used] = range(len(used))
+        label = numbers[label]
+    return label, serving.astype(np.int16)
 
 
 def _typical(values: FloatArray) -> float:

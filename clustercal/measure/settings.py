@@ -11,6 +11,7 @@ from clustercal.catalogs.healpix import MapLayout
 from clustercal.catalogs.lensing import LensingFiles
 from clustercal.catalogs.loading import CatalogueFile, ClusterFile, GalaxyFile
 from clustercal.catalogs.members import MemberFile, SzFile
+from clustercal.catalogs.selection import SelectionFiles
 from clustercal.catalogs.sources import ShearFiles
 from clustercal.config import WITHHELD, Config
 from clustercal.counting.estimator import ENGINES
@@ -205,6 +206,7 @@ class Settings:
     clusters: ClusterFile = field(default_factory=ClusterFile)
     randoms: Randoms = field(default_factory=Randoms)
     region: SurveyRegion = field(default_factory=SurveyRegion)
+    selection: SelectionFiles = field(default_factory=SelectionFiles)
     jackknife: Jackknife = field(default_factory=Jackknife)
     covariance: Covariance = field(default_factory=Covariance)
     counting: Counting = field(default_factory=Counting)
@@ -246,7 +248,7 @@ class Settings:
         mask = None if self.randoms.is_auto else self.randoms.footprint
         paths = [self.clusters.file, self.randoms.file, mask, *self.randoms.veto]
         paths += [self.members.file, self.sz.file, *(c.map for c in self.conditions.values())]
-        paths += [self.region.area_file, self.region.completeness_file]
+        paths += [self.region.area_file, self.region.completeness_file, self.selection.file]
         paths += [self.lensing.file, self.lensing.covariance, *self.galaxies.files]
         paths += [*self.shear.files, self.shear.nz]
         return [path for path in paths if path is not None]
@@ -256,6 +258,7 @@ SECTIONS: dict[str, type] = {
     "clusters": ClusterFile,
     "randoms": Randoms,
     "region": SurveyRegion,
+    "selection": SelectionFiles,
     "bins": Bins,
     "jackknife": Jackknife,
     "covariance": Covariance,
@@ -310,6 +313,12 @@ def _check_values(settings: Settings) -> None:
             region.area is None or 0 < region.area <= WHOLE_SKY
         ),
         "[region] has both area and area_file. Keep one.": not (region.area and region.area_file),
+        "[selection] and [region] completeness_file are both given. Keep one.": not (
+            settings.selection.file and region.completeness_file
+        ),
+        "[selection] noise is for SZ clusters. Set [clusters] selection = gas.": (
+            settings.clusters.selection == "gas" or not settings.selection.noise
+        ),
         "[region] area_error must be in square degrees, from 0 to half of the area.": (
             0 <= region.area_error <= (region.area or WHOLE_SKY) / 2
         ),

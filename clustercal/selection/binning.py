@@ -13,7 +13,7 @@ from scipy.special import ndtr
 from clustercal.arrays import FloatArray, lagrange_basis
 from clustercal.data import Sample, richness_limits
 from clustercal.data.proxy import RICHNESS, Proxy
-from clustercal.data.survey import AreaCurve, Completeness
+from clustercal.data.survey import AreaCurve, Completeness, Limit
 from clustercal.errors import InputError
 from clustercal.halos.mass_function import HaloTable, mass_nodes
 from clustercal.selection.richness import FINE_LN_MASS_STEP, LEAST_LN_MASS_SCATTER, Observable
@@ -26,6 +26,8 @@ _PHOTOZ_REACH = 4.0
 _FINE_NODES = 48
 # A slice this wide in z takes seven nodes in place of four.
 _WIDE_SLICE = 0.21
+# The counts above a flux or a signal-to-noise ratio are smooth in ln(z + this).
+NEARBY_Z = 0.02
 
 # The least scatter in ln(observable) that the grid in mass resolves, at the steepest slope of 2.
 LEAST_SCATTER = 2 * LEAST_LN_MASS_SCATTER
@@ -156,7 +158,7 @@ class HaloBins:
 
 
 def _cells_within(
-    ranges: FloatArray, completeness: Completeness | None = None
+    ranges: FloatArray, completeness: Completeness | Limit | None = None
 ) -> tuple[FloatArray, FloatArray]:
     """Return the distinct edges of some ranges, and which cells each holds: [cell, range].
 
@@ -165,8 +167,9 @@ def _cells_within(
     edges = np.unique(ranges)
     if completeness:
         low, high = np.log(np.clip(completeness.richness[[0, -1]], edges[0], edges[-1]))
-        step = max(_COMPLETENESS_STEP, (high - low) / _MOST_CELLS)
-        edges = np.union1d(edges, np.exp(np.arange(low, high, step)[1:]))
+        cells = min(int((high - low) / _COMPLETENESS_STEP) + 1, _MOST_CELLS)
+        more = np.unique(np.exp(np.linspace(low, high, cells + 1)))
+        edges = np.union1d(edges, more[~np.isclose(more[:, np.newaxis], edges, 1e-3, 0).any(1)])
     within = (edges[:-1, np.newaxis] >= ranges[:, 0]) & (edges[1:, np.newaxis] <= ranges[:, 1])
     return edges, within.astype(float)
 
@@ -177,15 +180,20 @@ def make_bins(
     sigma_z: float | Callable[[FloatArray], FloatArray] = 0.0,
     calibrated: bool = False,
     area: AreaCurve | None = None,
-    completeness: Completeness | None = None,
+    completeness: Completeness | Limit | None = None,
+    is_steep: bool = False,
 ) -> HaloBins:
-    """Return the bins for ranges indexed [range, end]. The rest is as for `redshift_rule`."""
+    """Return the bins for ranges indexed [range, end]. The rest is as for `redshift_rule`.
+
+    Counts that go as a high power of distance, `is_steep`, get more nodes in redshift.
+    """
     z_edges, in_z = _cells_within(z_ranges)
     edges, in_richness = _cells_within(richness_ranges, completeness)
     points = 4 if np.diff(z_edges).max() < _WIDE_SLICE else 7
+    if is_steep:
+        points = max(points, int(5 + 4 * np.diff(np.log(z_edges + NEARBY_Z)).max()))
     ln_edges = np.log(np.maximum(edges, 1e-100))
-    middles = np.exp((ln_edges[1:] + ln_edges[:-1]) / 2)
-    found = partial(completeness.at, middles) if completeness else None
+    found = partial(completeness.in_cells, ln_edges) if completeness else None
     rule = redshift_rule(z_edges, sigma_z, points, calibrated, area, found)
     member = (in_z[:, np.newaxis] * in_richness).reshape(-1, len(z_ranges))
     same = np.array_equal(member, np.eye(len(z_ranges)))
@@ -228,7 +236,7 @@ def require_filled(samples: Sequence[Sample], proxy: Proxy = RICHNESS) -> None:
         raise InputError(
             f"The clusters of {sample.name} {found}, but the model of counts fills the whole bin. "
             f"Measure again with the edges of [bins] {key} within the catalogue's own limits, "
-            "or with [region] completeness_file."
+            "or with [selection] limit or [region] completeness_file."
         )
 
 
@@ -236,7 +244,8 @@ def sample_bins(
     samples: Sequence[Sample],
     calibrated: bool = True,
     area: AreaCurve | None = None,
-    completeness: Completeness | None = None,
+    completeness: Completeness | Limit | None = None,
+    is_steep: bool = False,
 ) -> HaloBins:
     """Return the samples' bins, with each richness bin's photo-z errors."""
     richness = np.array([sample.richness_range for sample in samples])
@@ -254,6 +263,7 @@ def sample_bins(
         calibrated,
         area,
         completeness,
+        is_steep,
     )
 
 

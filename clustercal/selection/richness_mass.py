@@ -208,8 +208,8 @@ class RichnessMass(HaloPopulation):
                 "[selection_bias] boost describes the same effect as b0, mass_slope, excess and "
                 "r0, so together they would count it twice. Keep boost, or those."
             )
-        area, found = self.data.survey.area_curve, self.data.survey.completeness
-        require_filled([] if found else self.modelled, proxy)
+        survey, found = self.data.survey, self.data.survey.found
+        require_filled([] if survey.has_selection else self.modelled, proxy)
         if str(options.mass_function).lower() == "jenkins01":
             raise InputError(
                 "mass_function = jenkins01 counts friends-of-friends masses, but the halo bias, "
@@ -224,7 +224,8 @@ class RichnessMass(HaloPopulation):
         if INCOMPLETENESS.key in context.ranges and BOOST not in self.parameters:
             self.parameters = (*self.parameters, BOOST)
         calibrated = choose(UNBIASED_AT, options.photoz_unbiased_at, "photoz_unbiased_at")
-        self.bins = {"samples": sample_bins(samples, calibrated, area, found)}
+        area, is_steep = survey.area_curve, bool(survey.limit or survey.noise)
+        self.bins = {"samples": sample_bins(samples, calibrated, area, found, is_steep)}
         if lensing := self.data.lensing_masses:
             self.bins["masses"] = make_bins(
                 lensing.z_ranges, lensing.richness_ranges, completeness=found

@@ -16,7 +16,7 @@ from clustercal.catalogs.healpix import pixel_of
 from clustercal.counting.samples import bin_index
 from clustercal.data import DataSet, Sample, Survey
 from clustercal.data.dataset import with_notes
-from clustercal.data.survey import DensityMaps
+from clustercal.data.survey import DensityMaps, Limit
 from clustercal.errors import InputError
 from clustercal.judgements import COMPLETE_ABOVE_MEDIAN, INCOMPLETE_SHARE
 from clustercal.measure.blinding import (
@@ -71,8 +71,10 @@ def measure(data: DataSet, catalogues: Catalogues) -> DataSet:
 
 def with_incompleteness(data: DataSet, inputs: Inputs, settings: Settings) -> DataSet:
     """Record which samples are incomplete, where counts could otherwise be fitted as they are."""
-    if data.survey.area is None or inputs.completeness:
+    if data.survey.area is None or inputs.completeness or inputs.noise:
         return data
+    if inputs.limit:
+        return _checked_against_limit(data, inputs.clusters, inputs.limit)
     maps = data.survey.maps
     clusters, rows = (
         each.select(_on_sky(each, inputs, settings, maps))
@@ -91,6 +93,19 @@ def with_incompleteness(data: DataSet, inputs: Inputs, settings: Settings) -> Da
     if not any(reasons):
         return data
     return replace(data, survey=replace(data.survey, incomplete=tuple(reasons)))
+
+
+def _checked_against_limit(data: DataSet, clusters: Catalogue, limit: Limit) -> DataSet:
+    """Mark all samples as incomplete if the numbers fall towards a limit, which is too low."""
+    z, edge = clusters["z"], min(each.richness_range[0] for each in data.samples)
+    edges = (limit.edge(patch, z) for patch in range(len(limit.names)))
+    complete = np.max([np.exp(ln_limit + 2 * width) for ln_limit, width in edges], axis=0)
+    excess = clusters["richness"] / np.maximum(complete, edge)
+    excess = excess[(excess >= 1) & (z >= limit.grid[0]) & (z < limit.grid[-1])]
+    if len(excess) < _FEWEST_FOR_A_LIMIT or not _thins_out(excess, 1.0, _CHANCE["optical"]):
+        return data
+    reason = "The catalogue thins out above [selection] limit, which is too low or in another unit."
+    return replace(data, survey=replace(data.survey, incomplete=(reason,) * len(data.samples)))
 
 
 def _on_sky(
@@ -190,7 +205,8 @@ def check_area(
     if survey.area is None:
         return survey, []
     limits = []
-    if inputs.footprint is not None and (settings.region.area or inputs.area_curve):
+    is_stated = settings.region.area or inputs.area_curve
+    if inputs.footprint is not None and (is_stated or not inputs.footprint.measures_area):
         within = replace(inputs.footprint, region=settings.region)
         outline, _ = within.areas(paired.bins.redshift, trials=100_000)
         # A rough outline settles it, unless the area is near either limit or beyond.
@@ -199,8 +215,13 @@ def check_area(
         error = _DRAWN_EDGE_ERROR if survey.edge_from_clusters else _FOOTPRINT_ERROR
         limits.append(("the footprint holds", np.array([survey.area / outline]), error))
     # Randoms that are split too may keep to a part of the sky, and drawn ones fill the footprint.
-    if inputs.randoms is not None and survey.split not in paired.randoms.columns:
-        covered = covered.reshape(paired.bins.shape[0], -1).max(axis=1)
+    # Those that follow a selection function keep to its deeper parts.
+    is_whole = survey.split not in paired.randoms.columns and not (
+        (table := inputs.limit or inputs.noise) and len(table.names) > 1
+    )
+    if inputs.randoms is not None and is_whole:
+        slices = map(paired.bins.in_slice, range(paired.bins.shape[0]))
+        covered = np.array([covered[samples].max() for samples in slices])
         limits.append(("the randoms cover", survey.areas(len(covered)) / covered, _PAIRS_ERROR))
     if not limits:
         return survey, []

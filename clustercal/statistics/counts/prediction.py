@@ -160,7 +160,7 @@ class CountsProbe(Statistic):
         kept = [samples[index] for index in self.kept]
         if reason := survey.why_incomplete(self.kept):
             raise InputError(reason)
-        require_filled([] if survey.completeness else kept, proxy)
+        require_filled([] if survey.has_selection else kept, proxy)
         slices = np.array([each.slice_index for each in kept])
         weight = np.array([each.mean_weight for each in kept])
         if not 0.5 < weight.min() <= weight.max() < 2:

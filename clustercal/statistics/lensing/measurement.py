@@ -88,11 +88,12 @@ def measure(data: DataSet, catalogues: Catalogues) -> DataSet:
 
 def _lensed(paired: Paired, randoms_each: int) -> list[Lensed]:
     """Return a stack for each slice and bin of richness, which joins the samples of any split."""
-    samples = np.arange(len(paired.serving)).reshape(paired.bins.shape)
+    slices, _, richness_bins = paired.bins.places.T
     stacks: list[Lensed] = []
     for i, z_range in enumerate(pairwise(paired.bins.redshift)):
         for j, richness_range in enumerate(pairwise(paired.bins.richness)):
-            own = samples[i, :, j]
+            if not len(own := np.flatnonzero((slices == i) & (richness_bins == j))):
+                continue
             clusters = paired.clusters.select(np.isin(paired.sample, own))
             randoms = paired.randoms.select(np.isin(paired.group, paired.serving[own]))
             # Stacks may share their randoms, so each draws its own from them.

@@ -123,7 +123,7 @@ def _slice_pairs(paired: Paired, settings: Settings, patches: Patches) -> list[t
         sum({paired.serving[s]: in_group[s] for s in bins.in_slice(i)}.values())
         for i in range(bins.shape[0])
     ]
-    area, n = len(patches.ra) * patches.size**2, len(bins.in_slice(0))
+    area, n = len(patches.ra) * patches.size**2, np.bincount(bins.places[:, 0]).max()
     for pairs in (every, choices["adjacent"]):
         work = sum(
             float(counted[i]) * counted[j] * np.pi * bins.angular_edges(j)[-1] ** 2 / area

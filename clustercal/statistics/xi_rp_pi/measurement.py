@@ -186,8 +186,8 @@ class _Slice(NamedTuple):
 def _slices(paired: Paired, first: int, seed: int, multiple: int, per_group: int) -> list[_Slice]:
     """Prepare to count each slice with at most `multiple` randoms a point."""
     bins, clusters = paired.bins, paired.clusters
-    keys, n = selection_keys(paired.randoms, seed), len(bins.in_slice(0))
-    sizes = np.bincount(paired.sample // n, minlength=bins.shape[0]).tolist()
+    keys = selection_keys(paired.randoms, seed)
+    sizes = np.bincount(bins.places[paired.sample, 0], minlength=bins.shape[0]).tolist()
     used = np.minimum(paired.counts()[1], multiple * paired.counts()[0])
     n_groups = group_count(int(used.sum()) // len(sizes), len(clusters) // len(sizes), per_group)
 
@@ -208,8 +208,8 @@ def _slices(paired: Paired, first: int, seed: int, multiple: int, per_group: int
         return build_layer(data, randoms, n_groups, centres, workers)
 
     return [
-        _Slice(range(first + i * n, first + (i + 1) * n), size, partial(layer, i))
-        for i, size in enumerate(sizes)
+        _Slice(range(first + own.start, first + own.stop), sizes[i], partial(layer, i))
+        for i, own in enumerate(map(bins.in_slice, range(len(sizes))))
     ]
 
 
@@ -293,7 +293,7 @@ def plan_separations(
         *range(bins.shape[0]),
         *(x.slice_index for x in (galaxies.samples if galaxies else ())),
     ]
-    sizes = [len(bins.in_slice(0)) if i < bins.shape[0] else 1 for i in range(len(place))]
+    sizes = [len(bins.in_slice(i)) if i < bins.shape[0] else 1 for i in range(len(place))]
     both = combinations_with_replacement(range(len(place)), 2)
     blocks, n_rows = {}, 0
     for i, j in sorted(both, key=lambda pair: min(place[k] for k in pair)):
@@ -374,7 +374,8 @@ def _pools(samples: Sequence[Sample]) -> IntArray:
     depth = np.ptp(fiducial_distance(np.array([each.z_range for each in samples])))
     n_bands = np.clip(depth // DISTANT, 1, _MOST_BANDS)
     band = (n_bands * (np.cumsum(counts) - counts / 2) / counts.sum()).astype(int)
-    in_slice = np.arange(len(samples)) - np.searchsorted(slices, slices)
+    kinds = [(each.split_index or 0, each.richness_index) for each in samples]
+    in_slice = np.unique(kinds, axis=0, return_inverse=True)[1].ravel()
     return band[slices] * len(samples) + in_slice
 
 

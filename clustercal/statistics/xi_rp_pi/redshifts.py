@@ -27,6 +27,7 @@ from clustercal.data.samples import (
     N_TOP_HATS,
     fiducial_distance,
     fiducial_slope,
+    first_guesses,
     occupied_range,
     smooth_shares,
 )
@@ -299,7 +300,9 @@ def randoms_in_slice(
     """
     samples, randoms = paired.bins.in_slice(index), paired.randoms
     in_slice = np.isin(paired.sample, samples)
-    z, weight = (paired.clusters[name][in_slice].astype(float) for name in ("z", "weight"))
+    richness, z, weight = (
+        paired.clusters[name][in_slice].astype(float) for name in ("richness", "z", "weight")
+    )
     sample = paired.sample[in_slice]
     reach = occupied_range(z, (paired.bins.redshift[index], paired.bins.redshift[index + 1]))
     edges = np.linspace(*reach, N_TOP_HATS + 1)
@@ -312,10 +315,11 @@ def randoms_in_slice(
         x: np.flatnonzero(usable & (paired.group == x)).astype(short) for x in sorted({*groups})
     }
     shape = np.diff(edges**3)
-    if randoms.z is not None:
+    # The patches of a limit give the area at each redshift themselves.
+    if randoms.z is not None and not (paired.limit and len(paired.limit.names) > 1):
         shape *= _relative_area(randoms, np.concatenate([*pools.values()]), keys, edges, centres)
     if len(z):
-        shape = smooth_shares(z, reach, weight, shape)
+        shape_of = first_guesses(richness, z, reach, weight, paired.limit, shape)
 
     located, start = [], 0.618 * index  # samples that share a pool take different parts of it
     for number, group in zip(samples, groups, strict=True):
@@ -326,6 +330,7 @@ def randoms_in_slice(
         if not len(rows):
             located.append(Located(select_rows(randoms.points, rows), np.zeros(0)))
             continue
+        shape = shape_of(own)
         shares = smooth_shares(z[own], reach, weight[own], shape)
         quantile = np.empty(len(rows))
         for part in blocks(len(rows)):
