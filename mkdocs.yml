@@ -13,6 +13,7 @@ nav:
   - Tutorial: index.md
   - Tasks:
       - your_survey.md
+      - gas.md
       - probes.md
       - running.md
       - report.md
