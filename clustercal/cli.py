@@ -10,36 +10,26 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.version import VERSION
 
 
+def _add_list(parser: argparse.ArgumentParser, *flags: str, **keywords: Any) -> None:
+    """Add an option that takes several words, and may be given again."""
+    parser.add_argument(*flags, nargs="+", action="extend", default=[], **keywords)
+
+
 def _add_overrides(parser: argparse.ArgumentParser, of: str) -> None:
-    parser.add_argument(
-        "-p",
-        "--params",
-        dest="overrides",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="SECTION.KEY=VALUE",
-        help=f"replace settings of {of}",
-    )
+    purpose = f"replace settings of {of}"
+    _add_list(parser, "-p", "--params", dest="overrides", metavar="SECTION.KEY=VALUE", help=purpose)
 
 
-def _add_variables(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-v",
-        "--variables",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="SECTION.NAME=VALUE",
-        help="replace lines of the pipeline's values file",
-    )
+def _add_variables(parser: argparse.ArgumentParser, **keywords: Any) -> None:
+    purpose = "replace lines of the pipeline's values file"
+    _add_list(parser, "-v", "--variables", metavar="SECTION.NAME=VALUE", help=purpose, **keywords)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,22 +47,9 @@ def _parser() -> argparse.ArgumentParser:
 
     init = command("init", "cli:init", "copy the ini files and data into a folder")
     init.add_argument("folder", metavar="DIR")
-    init.add_argument(
-        "--data",
-        metavar="FILE",
-        nargs="+",
-        action="extend",
-        default=[],
-        help="fit this data vector, or several surveys'",
-    )
-    init.add_argument(
-        "--cosmology",
-        metavar="NAME=VALUE",
-        nargs="+",
-        action="extend",
-        default=[],
-        help="fix these parameters in every pipeline, such as h0=0.7 sigma_8=0.8",
-    )
+    _add_list(init, "--data", metavar="FILE", help="fit this data vector, or several surveys'")
+    purpose = "fix these parameters in every pipeline, such as h0=0.7 sigma_8=0.8"
+    _add_list(init, "--cosmology", metavar="NAME=VALUE", help=purpose)
 
     command("root", "cli:root", "print the folder that holds the installed modules/")
 
@@ -109,16 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     study.add_argument("pipeline", metavar="PIPELINE")
     study.add_argument("--output", metavar="DIR", required=True)
     _add_overrides(study, "the pipeline or the study")
-    study.add_argument(
-        "-v",
-        "--variables",
-        dest="overrides",
-        nargs="+",
-        action="extend",
-        type="values.{}".format,
-        metavar="SECTION.NAME=VALUE",
-        help="replace lines of the values file",
-    )
+    _add_variables(study, dest="overrides", type="values.{}".format)
 
     forecast = command("forecast", "forecast:run", "forecast a survey's calibration of mass")
     subject = forecast.add_mutually_exclusive_group(required=True)

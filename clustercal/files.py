@@ -65,8 +65,8 @@ class Outputs:
     cure
         How the user writes somewhere else.
     recognise
-        Says whether a file that the manifest does not list is ours all the same: it was copied
-        without the manifest, or version 0.1.0 wrote it.
+        Says whether a file that the manifest does not list is ours all the same: it may have
+        been copied without that hidden file.
     label
         Tells apart runs of one command that may share a folder.
     """

@@ -26,9 +26,8 @@ from clustercal.report import (
     posterior_figures,
     survey_figures,
 )
-from clustercal.report.comparison import same_data
 from clustercal.report.page import Plot
-from clustercal.report.results import Result, load_results
+from clustercal.report.results import Result, load_results, same_data
 from clustercal.report.statistic_figures import fit_figures
 from clustercal.report.survey_figures import footprint_plot
 from clustercal.statistics.wtheta import report as wtheta_figures

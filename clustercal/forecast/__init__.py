@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.files import Outputs, write_text
 from clustercal.forecast.analysis import Forecast, forecast, format_table, summarise
@@ -56,8 +57,9 @@ def run(
     if wtheta:
         from clustercal.forecast import calibration
 
-        summary = calibration.summarise(calibration.forecast_calibration(*settings))
-        _deliver(summary, calibration.format_table(summary), as_json, output)
+        planned = calibration.forecast_calibration(*settings)
+        summary = calibration.summarise(planned)
+        _deliver(summary, calibration.format_table(summary), as_json, output, data=planned.data)
         return
 
     result = forecast(CountsModel(*settings))
@@ -71,6 +73,7 @@ def _deliver(
     as_json: bool,
     output: str | None,
     drawn: Forecast | None = None,
+    data: DataSet | None = None,
 ) -> None:
     text = json.dumps({"version": VERSION} | summary, indent=2, allow_nan=False) + "\n"
     if output is not None:
@@ -78,6 +81,10 @@ def _deliver(
         with Outputs(Path(output), "forecast", label=probe).writing() as new:
             write_text(new / f"{probe}.json", text)
             write_text(new / f"{probe}.txt", table)
+            if data:
+                from clustercal.data import write_datavector
+
+                write_datavector(new / f"{probe}.fits", data)
             if drawn:
                 from clustercal.forecast.paper import save_survey_figure
 

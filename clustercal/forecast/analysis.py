@@ -12,8 +12,7 @@ from clustercal.arrays import SQUARE_DEGREE, BoolArray, FloatArray, inverse_of
 from clustercal.errors import InputError
 from clustercal.forecast.fisher import shift_from_wrong_covariance
 from clustercal.forecast.model import Cells, CountsModel
-from clustercal.inference.fisher import fisher_matrix, marginal_errors
-from clustercal.optimise import minimise
+from clustercal.optimise import fisher_matrix, marginal_errors, minimise
 from clustercal.statistics.cells.prediction import shot_noise
 
 # --------------------------------------------------------------------------------------------------

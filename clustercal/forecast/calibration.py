@@ -1,4 +1,7 @@
-"""The forecast for w(theta) in a planned survey: `clustercal forecast --wtheta`."""
+"""The w(theta) of a planned survey, and what assembly bias does to its masses: `--wtheta`.
+
+It makes a data vector without noise, so that any pipeline can forecast other fits of it.
+"""
 
 from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement, pairwise
@@ -13,16 +16,15 @@ from clustercal.cosmology.prior_box import progress
 from clustercal.cosmology.universe import DEFAULT_K_MAX, Universe
 from clustercal.counting.samples import Bins
 from clustercal.data import Correlations, DataSet, Sample, Window, make_nodes
+from clustercal.data.dataset import NOISELESS
 from clustercal.data.proxy import PIVOT_RICHNESS, PIVOT_Z
 from clustercal.errors import InputError
 from clustercal.forecast.analysis import disagrees, page, table_lines
-from clustercal.forecast.fisher import shift_from_wrong_mean
 from clustercal.forecast.model import CountsModel
 from clustercal.forecast.settings import OBSERVED_MASS, Fiducial, PlannedWtheta, Survey
-from clustercal.inference.fisher import derived_errors
 from clustercal.judgements import FEWEST_PAIRS_KEPT
 from clustercal.model import Model
-from clustercal.optimise import minimise, slopes
+from clustercal.optimise import derived_errors, minimise, slopes
 from clustercal.parameters import B_SCALING, MASS_RICHNESS
 from clustercal.parts import Point, Value
 from clustercal.selection.binning import mass_weights
@@ -198,6 +200,12 @@ class Calibration:
     direct: FloatArray | None
     signal_to_noise: float
 
+    @property
+    def data(self) -> DataSet:
+        """The survey's samples and their w(theta), with assembly bias and without noise."""
+        origin = f"{NOISELESS}, for the planned survey {self.survey.name}"
+        return DataSet(self.clusters.samples, self.rows, origin=origin)
+
 
 def forecast_calibration(survey: Survey, fiducial: Fiducial) -> Calibration:
     """Forecast the fit of the mass-richness relation to a survey's w(theta).
@@ -259,9 +267,7 @@ def forecast_calibration(survey: Survey, fiducial: Fiducial) -> Calibration:
 
     direct, converged = minimise(cost, zero[0, :-1], statistical, 1e-5, (-reach, reach))
     next(steps, None)
-    # Whitened rows are independent, so each is a block of its own with unit variance.
-    excess, unit = whitened(data - wtheta(zero)[0])[:, np.newaxis], np.ones((len(data), 1, 1))
-    shift = shift_from_wrong_mean(fisher[:-1, :-1], unit, d_mean[:-1, :, np.newaxis], excess)
+    shift = statistical @ d_mean[:-1] @ whitened(data - wtheta(zero)[0])
     means = [s.nodes.weight @ power_law_terms(s.nodes.richness, s.nodes.z) for s in samples]
     mean_terms = np.average(means, axis=0, weights=clusters.counts)
     report = np.column_stack([np.eye(len(reach)), mean_terms[is_free]])

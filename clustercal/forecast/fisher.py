@@ -3,7 +3,7 @@
 import numpy as np
 
 from clustercal.arrays import FloatArray, inverse_of
-from clustercal.inference.fisher import contract, fisher_matrix
+from clustercal.optimise import contract, fisher_matrix
 
 __all__ = ["fisher_matrix", "shift_from_wrong_covariance", "shift_from_wrong_mean"]
 

@@ -22,7 +22,7 @@ from clustercal.forecast.model import LN_MASS, CountsModel, camb_spectra
 from clustercal.forecast.settings import read_forecast
 from clustercal.halos.bias import sheth01_bias
 from clustercal.halos.variance import log_collapse_mass
-from clustercal.inference.fisher import marginal_errors
+from clustercal.optimise import marginal_errors
 from clustercal.report.figures import save_figure
 from clustercal.selection.assembly_bias import wechsler06_secondary_bias
 

@@ -16,10 +16,9 @@ from clustercal.errors import InputError
 from clustercal.forecast.analysis import page, table_lines
 from clustercal.halos.variance import sigma_8
 from clustercal.host.pipeline import load_pipeline
-from clustercal.inference.fisher import derived_errors
 from clustercal.inference.fitting import derivatives, fit_at, gaussian_likelihoods
 from clustercal.inference.posterior import Posterior
-from clustercal.optimise import OfPoints
+from clustercal.optimise import OfPoints, derived_errors
 from clustercal.parts import Point
 from clustercal.selection.population import Clusters
 

@@ -17,10 +17,9 @@ from clustercal.inference.ensemble import (
     GuideFitter,
     default_walkers,
 )
-from clustercal.inference.fisher import curvature, information_in_mean
 from clustercal.inference.guide import Guide
 from clustercal.inference.posterior import Posterior
-from clustercal.optimise import OfPoints, minimise, slopes
+from clustercal.optimise import OfPoints, curvature, information_in_mean, minimise, slopes
 
 _CURVATURE_STEP = 0.01  # of each prior's width; well above rounding, and below a posterior's width
 # The numbers of parameters for which a guide pays. With fewer, a fit takes seconds without one.

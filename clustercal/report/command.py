@@ -18,17 +18,10 @@ from clustercal.report import (
     posterior_figures,
     survey_figures,
 )
-from clustercal.report.comparison import (
-    comparison_items,
-    evidence_ratios,
-    log_evidence,
-    same_data,
-    tensions,
-)
 from clustercal.report.figures import Style, styled
 from clustercal.report.headline import mass_at_pivot
 from clustercal.report.page import Finding, Item, Plot, Section, page_outputs, write_page
-from clustercal.report.results import AT_EDGE, BY_PRIOR, Result, load_results
+from clustercal.report.results import AT_EDGE, BY_PRIOR, Result, load_results, same_data
 from clustercal.report.statistic_figures import fit_figures
 from clustercal.report.survey_figures import footprint_plot
 from clustercal.report.tables import Table, as_formula, symbol
@@ -61,7 +54,7 @@ def _survey_summary(result: Result) -> dict[str, Any]:
 def chain_summary(result: Result) -> dict[str, Any]:
     """Return the entry of one chain in summary.json."""
     chain, fit = result.chain, result.fit
-    pulls, evidence = prior_pulls(result) if chain.converged else {}, log_evidence(result)
+    pulls, evidence = prior_pulls(result) if chain.converged else {}, listings.log_evidence(result)
     summary: dict[str, Any] = {
         "chain": str(result.file.path),
         "sampler": chain.sampler,
@@ -107,10 +100,8 @@ def getdist_files(result: Result, root: str) -> dict[str, str]:
     _, first, row = np.unique(chain.samples, axis=0, return_index=True, return_inverse=True)
     table = np.column_stack([-chain.log_posterior, *columns.values()])[first]
     table = np.c_[np.bincount(row, chain.weights / chain.weights.max()), table][np.argsort(first)]
-    notes = ["BLIND."] * result.posterior.data.blind + ["Not to be quoted."] * bool(
-        failures(result)
-    )
-    np.savetxt(text := io.StringIO(), table, "%.9g", header=" ".join(notes))
+    note = "BLIND. " * result.posterior.data.blind + "Not to be quoted." * bool(failures(result))
+    np.savetxt(text := io.StringIO(), table, "%.9g", header=note.strip())
     labels = (f"{x}{'*' * (x not in chain.names)}\t{as_formula(symbol(x))}\n" for x in columns)
     ranges = zip(chain.names, result.posterior.lower, result.posterior.upper, strict=True)
     return {
@@ -164,7 +155,6 @@ def _numbered(item: Item, number: int) -> Item:
 
 def _details(results: Sequence[Result], chosen: Sequence[str]) -> list[Section]:
     surveys = [survey for each in results for survey in each.surveys]
-    numbered = list(enumerate(surveys, 1))
     sections: dict[str, list[Item]] = {
         "Mass and richness": [
             *listings.mass_table(surveys),
@@ -179,12 +169,10 @@ def _details(results: Sequence[Result], chosen: Sequence[str]) -> list[Section]:
             *posterior_figures.marginals_plot(results),
             *(x for n, r in enumerate(results, 1) for x in posterior_figures.trace_plot(r, n)),
         ],
-        "Evidence and tension": comparison_items(results),
+        "Evidence and tension": listings.comparison_items(results),
         "Biases": [*listings.bias_tables(surveys)],
         "Data and model": [*listings.chi2_table(results)],
-        "Null tests": [
-            table for n, each in numbered for table in listings.null_table(each, f"_{n}" * (n > 1))
-        ],
+        "Null tests": [x for n, r in enumerate(surveys, 1) for x in listings.null_table(r, n)],
         "Survey": [],
         "Settings and versions": listings.settings_items(results),
         "What to cite": listings.citations(results),
@@ -249,8 +237,8 @@ def _write(results: Sequence[Result], outputs: Outputs, chosen: Sequence[str]) -
         print(f"\n{table.caption}\n{table.text}", flush=True)
     chains = [chain_summary(result) for result in results]
     summary = chains[0] | {
-        "evidence_ratios": evidence_ratios(results),
-        "tensions": tensions(results),
+        "evidence_ratios": listings.evidence_ratios(results),
+        "tensions": listings.tensions(results),
         "chains": chains,
     }
     title = f"Cluster calibration: {', '.join(result.label for result in results)}"

@@ -41,7 +41,7 @@ from clustercal.report.relation import (
     published_relations,
 )
 from clustercal.report.results import CLUSTERING, Result
-from clustercal.report.tables import interval
+from clustercal.report.tables import interval, numbered
 
 _UNIT = 1e14  # Msun
 _MOST_IN_LEGEND = 4  # redshift slices
@@ -304,7 +304,7 @@ def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
     log_y(axes)
     axes.set(xlabel=axis_label(data.proxy), ylabel=f"⟨{definition}⟩ at z = {z:g}  [10¹⁴ M☉]")
     axes.legend(frameon=False, fontsize="small")
-    plot = Plot("mass_richness" + f"_{number}" * (number > 1), caption, figure, numbers)
+    plot = Plot(numbered("mass_richness", number), caption, figure, numbers)
     return [plot, *relation_plot([results[k] for k in others], number + 1)]
 
 

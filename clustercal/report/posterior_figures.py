@@ -20,7 +20,7 @@ from clustercal.report.figures import BAXTER, GREY, TRUTH, colour, literal, pane
 from clustercal.report.page import Numbers, Plot
 from clustercal.report.relation import POWER_LAW
 from clustercal.report.results import BOOST, BY_PRIOR, Result
-from clustercal.report.tables import symbol, with_unit
+from clustercal.report.tables import numbered, symbol, with_unit
 from clustercal.report.verdict import unquotable_label
 
 MAX_IN_CORNER = 6
@@ -111,7 +111,7 @@ def corner_plots(results: Sequence[Result], chosen: Sequence[str] = ()) -> list[
         known = {name for each in group for name in _quantities(each)}
         names = [name for name in chosen or main_parameters(group) if name in known]
         group = [each for each in group if _quantities(each).keys() & set(names)]
-        figure, name = _corner(results, group, names), "corner" + f"_{number}" * (number > 1)
+        figure, name = _corner(results, group, names), numbered("corner", number)
         plots.append(Plot(name, caption, figure, _draws(group, names)))
     return plots
 

@@ -124,6 +124,11 @@ class Result:
         """Whether the sampler gave one point, and no samples."""
         return self.chain.sampler in POINT_SAMPLERS
 
+    @property
+    def has_best_fit(self) -> bool:
+        """Whether the sampler has found the peak, so that a figure may show the model there."""
+        return self.chain.converged or self.chain.sampler == "maxlike"
+
     @cached_property
     def fit(self) -> Fit:
         """The peak of the posterior or, for a slow model, the best sample."""
@@ -352,6 +357,11 @@ class Result:
         keys = [key for key in keys if self.posterior.writes(*key)]
         found = zip(keys, self.posterior.outputs(self.centre, *keys), strict=True)
         return Cosmology.of({name: float(value) for (_, name), value in found})
+
+
+def same_data(a: Result, b: Result) -> bool:
+    """Say whether two chains read the same data vector."""
+    return a.file.metadata["clustercal_data"] == b.file.metadata["clustercal_data"]
 
 
 def load_results(

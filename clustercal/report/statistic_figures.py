@@ -15,7 +15,7 @@ from clustercal.arrays import BoolArray, FloatArray
 from clustercal.report.figures import GREY, axis_label, colour, literal, log_x, log_y
 from clustercal.report.page import Plot
 from clustercal.report.results import CALIBRATIONS, CLUSTERING, Result
-from clustercal.report.tables import interval
+from clustercal.report.tables import interval, numbered
 from clustercal.statistics.base import STATISTICS, Statistic
 
 _ENTRIES = ("data", "theory", "inverse_covariance")
@@ -105,12 +105,12 @@ def fit_figures(results: Sequence[Result]) -> dict[str, list[Plot]]:
     sections: dict[str, list[Plot]] = defaultdict(list)
     surveys, others = [survey for each in results for survey in each.surveys], count(1)
     for number, result in enumerate(surveys, 1):
-        if not (result.chain.converged or result.chain.sampler == "maxlike"):
+        if not result.has_best_fit:
             continue
         for name in result.posterior.likelihoods:
             statistic = result.posterior.model.parts.get(name)
             if (plots := statistic and statistic.figures(result, number)) is not None:
-                plots = [replace(x, name=x.name + f"_{number}" * (number > 1)) for x in plots]
+                plots = [replace(x, name=numbered(x.name, number)) for x in plots]
             else:
                 plots = [_own_plot(result, name, next(others))] if _is_drawn(result, name) else []
             whose = f"{result.label}. " * (len(surveys) > 1)

@@ -80,6 +80,11 @@ class Table:
         return "\n".join(lines) + "\n"
 
 
+def numbered(name: str, number: int) -> str:
+    """Return the name of the figure or table of a chain or survey. The first has no number."""
+    return f"{name}_{number}" if number > 1 else name
+
+
 def symbol(name: str) -> str:
     """Return a short label for a parameter called ``section--name``."""
     if own := re.fullmatch(r"(\w+)_(\d)--(\w+)", name):

@@ -34,8 +34,7 @@ from clustercal.selection.population import Clusters
 from clustercal.statistics.likelihood import build_likelihood
 from clustercal.statistics.wtheta.likelihood import within_angles
 from clustercal.statistics.wtheta.prediction import served_rows
-from clustercal.studies import fits
-from clustercal.studies.study import Json, MeasuringSettings, Outcome, Study
+from clustercal.studies import Json, MeasuringSettings, Outcome, Study, fits
 
 # --------------------------------------------------------------------------------------------------
 # The biases of clusters split by member concentration: measured, and in three models.

@@ -11,8 +11,7 @@ from clustercal.parameters import COSMOLOGY_SECTION as SECTION
 from clustercal.report.figures import GREY, colour, literal, panels
 from clustercal.report.page import Finding, Item, Plot
 from clustercal.report.tables import Table, signed, symbol, to_precision
-from clustercal.studies import fits
-from clustercal.studies.study import Outcome, Study
+from clustercal.studies import Outcome, Study, fits
 
 # The middles of a cube's twelve edges. No quadratic term can leak into the slopes.
 DESIGN = np.array([point for point in product((-1, 0, 1), repeat=3) if point.count(0) == 1])

@@ -13,8 +13,7 @@ from clustercal.report.page import Finding, Item, Plot
 from clustercal.report.relation import has_power_law
 from clustercal.report.results import BOOST
 from clustercal.report.tables import Table, signed, to_precision
-from clustercal.studies import fits
-from clustercal.studies.study import Json, Outcome, Study
+from clustercal.studies import Json, Outcome, Study, fits
 
 # The sections of nuisance parameters that always have a row.
 GROUPS = ("halo_bias", "assembly_bias", "projection")
@@ -92,12 +91,10 @@ def variance_share(run: Json, less: Json | None, total: Json, name: str) -> tupl
 
     A variance from n effective samples has a relative error of sqrt(2 / n).
     """
-    runs = [run, less] if less else [run]
-    share = (run["variance"][name] - (less["variance"][name] if less else 0)) / total["variance"][
-        name
-    ]
+    runs, whole = [run, less] if less else [run], total["variance"][name]
+    share = (run["variance"][name] - (less["variance"][name] if less else 0)) / whole
     noise = sum(2 * each["variance"][name] ** 2 / each["ess"] for each in runs)
-    noise = noise / total["variance"][name] ** 2 + 2 * share**2 / total["ess"]
+    noise = noise / whole**2 + 2 * share**2 / total["ess"]
     return share, float(np.sqrt(noise))
 
 

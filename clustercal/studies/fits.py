@@ -15,7 +15,7 @@ from clustercal.inference.posterior import Posterior
 from clustercal.report.figures import GREY, colour, literal, panels
 from clustercal.report.page import Finding, Plot
 from clustercal.report.tables import signed, symbol, to_precision
-from clustercal.studies.study import Json, Study
+from clustercal.studies import Json, Study
 
 # --------------------------------------------------------------------------------------------------
 # Best fits with the nuisance parameters held, and the shifts between them.

@@ -7,8 +7,7 @@ import numpy as np
 from clustercal.errors import InputError
 from clustercal.report.page import Item
 from clustercal.report.tables import Table, signed
-from clustercal.studies import fits
-from clustercal.studies.study import Json, MeasuringSettings, Outcome, Study
+from clustercal.studies import Json, MeasuringSettings, Outcome, Study, fits
 
 Settings = MeasuringSettings
 

@@ -18,8 +18,7 @@ from clustercal.measure.diagnostics import halves
 from clustercal.report.page import Finding, Item
 from clustercal.report.results import CALIBRATIONS, CLUSTERING
 from clustercal.report.tables import Table, signed, with_error
-from clustercal.studies import fits
-from clustercal.studies.study import Json, MeasuringSettings, Outcome, Study
+from clustercal.studies import Json, MeasuringSettings, Outcome, Study, fits
 
 Settings = MeasuringSettings
 
@@ -202,13 +201,17 @@ def _measure_again(study: Study, given: Json) -> tuple[Json, Json, Json, Json]:
     return baseline, others, found, tensions
 
 
+def _chi2(fit: Json) -> str:
+    return f"{fit['chi2']:.1f} / {fit['dof']}"
+
+
 def _region_items(study: Study, regions: Json, tensions: Json) -> list[Item]:
     labels = fits.labels(study.base)
     rows = [
         [
             f"{name} ({fit['clusters']:,} clusters)",
             *map(with_error, fit["best"].values(), fit["error"].values()),
-            f"{fit['chi2']:.1f} / {fit['dof']}",
+            _chi2(fit),
         ]
         for name, fit in regions.items()
     ]
@@ -238,7 +241,7 @@ def run(study: Study) -> Outcome:
     """Fit with other scale cuts and, where the catalogues are at hand, other measurements."""
     cuts = _scale_cuts(study)
     if fits.is_asked_for(study):
-        fits.measurement(study)
+        fits.measurement(study)  # Its refusal is then an error, and not a part to skip.
     with study.optional("other maps, patches and regions"):
         fits.measurement(study)
     can_measure = not study.skipped
@@ -263,14 +266,7 @@ def run(study: Study) -> Outcome:
     changes |= others
     if not changes:
         raise InputError(f"Nothing can be varied. {' '.join(study.skipped.values())}")
-    rows = [
-        [
-            name,
-            *fits.shift_cells(change, given),
-            f"{change['fit']['chi2']:.1f} / {change['fit']['dof']}",
-        ]
-        for name, change in changes.items()
-    ]
+    rows = [[name, *fits.shift_cells(x, given), _chi2(x["fit"])] for name, x in changes.items()]
     first = ["as it is", *map(with_error, given["best"].values(), given["total_error"].values())]
     drawn = changes | {
         f"region {name}": fits.shift(baseline, fit, given) | {"error": fit["error"]}
@@ -286,14 +282,10 @@ def run(study: Study) -> Outcome:
             "The best fit, and its shift under other choices. For a scale cut, σ is the shift "
             "that chance gives; for the others, the total error.",
             ["Measurement", *fits.labels(study.base).values(), "χ² / dof"],
-            [[*first, f"{given['chi2']:.1f} / {given['dof']}"], *rows],
+            [[*first, _chi2(given)], *rows],
         ),
         *_region_items(study, regions, tensions),
         fits.shifts_plot(study, drawn, given, caption),
     ]
-    return {
-        "baseline": given,
-        "variations": changes,
-        "regions": regions,
-        "tensions": tensions,
-    }, items
+    summary = {"baseline": given, "variations": changes, "regions": regions, "tensions": tensions}
+    return summary, items

@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from clustercal import Model, Posterior, read_datavector
 from clustercal.cli import main
 from clustercal.errors import InputError
 from clustercal.forecast import CountsModel, read_forecast, run
 from clustercal.forecast.calibration import forecast_calibration, format_table, summarise
+from clustercal.forecast.pipeline import forecast_posterior
 
 
 @cache
@@ -49,6 +51,25 @@ def test_no_correlation_gives_no_shift_and_one_bin_no_slope(capsys, tmp_path):
     assert found["shift"] == found["direct_shift"] == {"ln_a": 0, "beta": 0, "mean_ln_m": 0}
     assert (tmp_path / "wtheta.txt").read_text() == format_table(found)
     assert_allclose(found["errors_statistical"]["mean_ln_m"], sdss().statistical[-1], 0.1)
+
+
+def test_a_pipeline_forecasts_the_same_errors_from_the_data_vector(tmp_path):
+    run("sdss_richness", r=0.0, output=str(tmp_path), wtheta=True)
+    planned, cosmology = sdss(0.0), read_forecast("sdss_richness")[1].cosmology()
+    values = {
+        f"cosmological_parameters.{k}": x for k, x in vars(cosmology).items() if x is not None
+    }
+    for name, true in zip(planned.free, planned.truth, strict=False):
+        values[f"mass_richness.{name}"] = (true - 3, true, true + 3)
+    values |= {
+        "mass_richness.beta": planned.truth[2],
+        "mass_richness.sigma": planned.clusters.relation[3],
+    }
+    model = Model(read_datavector(tmp_path / "wtheta.fits"))
+    posterior = Posterior(model, ["wtheta"], values, options={"wtheta.scale_dependence": False})
+    assert posterior.chi2(posterior.start) < 0.01
+    found = forecast_posterior(posterior)["errors"]["mass_richness--alpha"]
+    assert_allclose(found, planned.statistical[1], 0.05)
 
 
 def test_errors_fall_as_the_root_of_the_area():

@@ -12,7 +12,7 @@ from clustercal.forecast.analysis import (
     standard_analysis,
 )
 from clustercal.forecast.model import Cells
-from clustercal.inference.fisher import marginal_errors
+from clustercal.optimise import marginal_errors
 
 
 def probabilities(cells, most):

@@ -10,8 +10,8 @@ import clustercal
 from clustercal.inference.fitting import fit_at
 from clustercal.parts import NoOptions
 from clustercal.report.results import load_results
+from clustercal.studies import open_study
 from clustercal.studies.fits import estimate
-from clustercal.studies.study import open_study
 from tests.pipelines import NUISANCE, SDSS, add_module, run
 
 pytestmark = pytest.mark.usefixtures("workspace")

@@ -13,7 +13,7 @@ from clustercal.report.results import Result
 from clustercal.report.tables import richness_bin, to_latex
 from clustercal.report.verdict import failures, findings
 from clustercal.statistics.xi_rp_pi.report import line_of_sight_plot, line_of_sight_terms
-from clustercal.studies.study import Study
+from clustercal.studies import Study
 from tests.pipelines import SDSS
 
 pytestmark = pytest.mark.usefixtures("default_workspace")

@@ -10,7 +10,7 @@ from scipy.stats import chi2
 
 from clustercal import cli, masses, plots, read_datavector, report, write_datavector
 from clustercal.errors import InputError
-from clustercal.report import command, comparison, listings
+from clustercal.report import command, listings
 from clustercal.report.command import chain_summary
 from clustercal.report.results import load_results
 from clustercal.report.tables import with_error
@@ -178,11 +178,11 @@ def test_a_second_chains_failed_null_test_is_said_first_and_their_tension_is_giv
     assert "Check the mask" in first.text
     assert len(failures(good)) == 1
 
-    [tension] = comparison.tensions([good, bad])
+    [tension] = listings.tensions([good, bad])
     expected = (good.chain.mean - bad.chain.mean) / np.hypot(good.chain.sd, bad.chain.sd)
     assert tension["sigma"] == pytest.approx(expected[0], rel=0.01)
-    assert not comparison.tensions([good, replace(good, label="same data")])
-    assert np.isnan(comparison.log_evidence(good)).all()
+    assert not listings.tensions([good, replace(good, label="same data")])
+    assert np.isnan(listings.log_evidence(good)).all()
 
 
 def test_the_predictive_check_is_the_share_of_drawn_data_that_fit_worse():

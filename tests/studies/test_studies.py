@@ -6,9 +6,8 @@ import pytest
 
 from clustercal import load_pipeline, studies
 from clustercal.errors import InputError
-from clustercal.studies import fits, physics
+from clustercal.studies import Study, fits, open_study, physics
 from clustercal.studies.error_budget import posterior_moments
-from clustercal.studies.study import Study, open_study
 from tests.pipelines import NUISANCE, SDSS
 
 pytestmark = pytest.mark.usefixtures("workspace")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from clustercal import report
-from clustercal.report import comparison
+from clustercal.report import listings
 from clustercal.report.results import load_results
 from tests.pipelines import NUISANCE, run
 
@@ -73,7 +73,7 @@ def test_evidences_equal_the_integral_and_are_divided_only_on_the_same_rows(tmp_
     for result in results:
         grid = np.linspace(result.posterior.lower, result.posterior.upper, 2000)
         exact = np.log(np.exp(result.posterior.log_likelihood(grid)).mean())
-        found, error = comparison.log_evidence(result)
+        found, error = listings.log_evidence(result)
         assert found == pytest.approx(exact, abs=3 * error)
         assert error < 0.2
-    assert [each["chains"] for each in comparison.evidence_ratios(results)] == [["wide", "narrow"]]
+    assert [each["chains"] for each in listings.evidence_ratios(results)] == [["wide", "narrow"]]

@@ -10,7 +10,7 @@ import pytest
 from astropy.table import Table
 
 from clustercal import measure, read_datavector, studies
-from clustercal.studies.study import Study
+from clustercal.studies import Study
 from tests.delta_mock import make_dense_mock, study_of_mock
 from tests.pipelines import PAPER_PHYSICS, SDSS
 

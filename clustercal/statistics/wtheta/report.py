@@ -14,12 +14,11 @@ from clustercal.arrays import ARCMIN, BoolArray, FloatArray
 from clustercal.data import Correlations, DataSet, Sample, whole_slices
 from clustercal.inference.fitting import Fit, derivatives
 from clustercal.inference.posterior import Posterior
-from clustercal.report.comparison import same_data
 from clustercal.report.figures import BAXTER, GREY, colour, literal, log_x, panels
 from clustercal.report.page import Finding, Plot
 from clustercal.report.posterior_figures import chain_key
-from clustercal.report.results import MAX_CHAINS, Result
-from clustercal.report.tables import interval, richness_bin
+from clustercal.report.results import MAX_CHAINS, Result, same_data
+from clustercal.report.tables import interval, numbered, richness_bin
 from clustercal.report.verdict import NullTest
 from clustercal.statistics.likelihood import build_likelihood
 from clustercal.statistics.wtheta.likelihood import distant_correlation
@@ -236,7 +235,7 @@ def wtheta_plots(results: Sequence[Result], shown: Sequence[Result]) -> list[Plo
     data = shown[0].posterior.data
     rows, slices = data.require("wtheta"), np.array([sample.slice_index for sample in data.samples])
     fitting, (used, kept) = list(filter(angular_statistic, shown)), _used_rows(shown)
-    fitting = [each for each in fitting if each.chain.converged or each.chain.sampler == "maxlike"]
+    fitting = [each for each in fitting if each.has_best_fit]
     key, models = chain_key(results, fitting), np.full((len(fitting), len(rows.w)), np.nan)
     for model, result in zip(models, fitting, strict=True):
         own = result.posterior.kept(str(angular_statistic(result)))[: len(model)]
@@ -286,9 +285,8 @@ def wtheta_plots(results: Sequence[Result], shown: Sequence[Result]) -> list[Plo
 def galaxy_wtheta_plot(result: Result, number: int) -> list[Plot]:
     """Draw the angular rows with galaxies, and the model of a fit that has galaxies."""
     posterior, is_fitted = result.posterior, angular_statistic(result) == "galaxy_wtheta"
-    data, is_usable = posterior.data, result.chain.converged or result.chain.sampler == "maxlike"
-    rows = data.galaxy_wtheta
-    if not (rows and is_usable and (is_fitted or posterior.fitted_rows("line_of_sight"))):
+    data, rows = posterior.data, posterior.data.galaxy_wtheta
+    if not (rows and result.has_best_fit and (is_fitted or posterior.fitted_rows("line_of_sight"))):
         return []
     shown = data.galaxy_ends(rows) > 0
     kept = posterior.kept("galaxy_wtheta") if is_fitted else shown
@@ -322,7 +320,7 @@ def galaxy_wtheta_plot(result: Result, number: int) -> list[Plot]:
         + " Grey points are cut from the fit." * bool((shown & ~kept).any())
     )
     numbers = {"galaxies": _angle_columns(rows, shown) | {"model": model[shown]}}
-    return [Plot("galaxy_wtheta" + f"_{number}" * (number > 1), caption, figure, numbers)]
+    return [Plot(numbered("galaxy_wtheta", number), caption, figure, numbers)]
 
 
 def correlation_plot(shown: Sequence[Result]) -> Plot:

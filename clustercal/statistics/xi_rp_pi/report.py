@@ -48,7 +48,7 @@ def _stacking(data: DataSet, rows_used: IntArray, label: IntArray) -> Merging:
 def line_of_sight_plot(result: Result, number: int) -> list[Plot]:
     """Draw xi(R, pi) of clusters, of clusters with galaxies and of galaxies."""
     fitted, data = result.posterior.fitted_rows("line_of_sight"), result.posterior.data
-    if not fitted or not (result.chain.converged or result.chain.sampler == "maxlike"):
+    if not fitted:
         return []
     used, terms = fitted.merge.order, np.array(line_of_sight_terms(result))
     kind = data.require("line_of_sight").galaxy_ends[used]
