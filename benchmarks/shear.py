@@ -25,7 +25,7 @@ from clustercal.catalogs.lensing import LensingFiles
 from clustercal.catalogs.sources import ShearFiles
 from clustercal.counting.patches import patch_centres
 from clustercal.counting.points import Points
-from clustercal.counting.shears import FROM_E1, FROM_E2, RESPONSE, VARIANCE
+from clustercal.counting.shears import RESPONSE, TANGENTIAL, VARIANCE
 from clustercal.counting.workers import Workers
 from clustercal.statistics.lensing.stacking import source_geometry, sum_pairs
 
@@ -69,7 +69,7 @@ def ours(
     shear = ShearFiles((path,))
     geometry = source_geometry(shear, lensing)
     sums = sum_pairs([lenses], shear, geometry, EDGES, centres, Workers(1)).pairs.sum(axis=(0, 1)).T
-    return (sums[FROM_E1] + sums[FROM_E2]) / sums[RESPONSE], sums[VARIANCE] ** 0.5 / sums[RESPONSE]
+    return TANGENTIAL @ sums / sums[RESPONSE], sums[VARIANCE] ** 0.5 / sums[RESPONSE]
 
 
 def with_dsigma(lenses: Catalogue, path: Path) -> tuple[FloatArray, int]:

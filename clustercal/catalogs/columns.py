@@ -283,7 +283,9 @@ class Rows:
     def checked(self, name: str, low: float, high: float, what: str) -> NDArray[Any]:
         """Return a column of numbers, refusing any outside [low, high]."""
         values = as_numbers(self.columns[name])
-        self.refuse(name, ~((values >= low) & (values <= high) & np.isfinite(values)), what)
+        ends = (values.min(), values.max()) if len(values) else (low, high)
+        if not (low <= ends[0] and ends[1] <= high and np.isfinite(ends).all()):
+            self.refuse(name, ~((values >= low) & (values <= high) & np.isfinite(values)), what)
         return values
 
     def refuse(self, name: str, bad: BoolArray, what: str) -> None:
@@ -454,7 +456,7 @@ def to_radians(table: Table, section: str, angles: Columns, angle_unit: str | No
         raise InputError(f"{table.path}: {names} are in radians. Remove [{section}] angle_unit.")
     for (name, values), size, fits in zip(angles.items(), sizes, small, strict=True):
         if (degrees_in(angle_unit or "") or size or max(s or 0 for s in sizes)) != RADIAN:
-            np.radians(values, out=values)
+            values *= np.pi / 180  # as np.radians, which is slower
         elif not fits:
             raise InputError(
                 f"{table.path}: {name} reaches {np.abs(values).max():.4g}, too much for radians. "

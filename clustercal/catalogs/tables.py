@@ -35,6 +35,8 @@ Columns = dict[str, NDArray[Any]]
 # Read at a time, to bound the memory: bytes of a FITS table, and rows of any other.
 CHUNK_BYTES = 1 << 25
 CHUNK_ROWS = 1 << 20
+CACHED_ROWS = 1 << 15  # The columns of so many rows stay in the processor's cache.
+_FITS_NUMBERS = [count + kind for count in ("", "1") for kind in "BIJKED"]
 _BAD_ARCHIVE = zlib.error, lzma.LZMAError, zipfile.BadZipFile
 _BAD_FILE = OSError, EOFError, ValueError, TypeError, fits.VerifyError, *_BAD_ARCHIVE
 # How each format starts. astropy itself goes by the file's name, or guesses.
@@ -58,7 +60,9 @@ _DES_Y3 = {
     "clusters": ("catalog/cluster", "index/redmapper/lgt20/select"),
     "randoms": ("randoms", "index/redmapper/lgt20/random_select"),
     "members": ("catalog/cluster_members", "none"),
+    "shear": ("catalog/metacal/unsheared", "index/select"),
 }
+_DES_Y3_SOURCE_BINS = "catalog/sompz/unsheared/bhat"
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ class Table:
 
     What the file marks as missing is NaN, blank or None.
     `selected` lists the rows to use, counted from 0, if the file itself says so in `selection`.
+    `group` is its place in an HDF5 file.
     """
 
     path: Path
@@ -76,6 +81,7 @@ class Table:
     header: Any = field(default_factory=dict)
     selected: NDArray[np.int64] | None = None
     selection: str = ""
+    group: str = ""
 
     @property
     def stored_names(self) -> list[str]:
@@ -232,9 +238,18 @@ def _fits_table(path: Path, keys: str, wanted: str) -> Table:
         # A null is the stored value, but for unsigned integers astropy writes the scaled one.
         return _filled(found, (stored == null) | ((found == null) & (found.dtype.kind == "u")))
 
+    def is_as_stored(name: str) -> bool:
+        """Say whether a column is of numbers that need no decoding, for which astropy is slow."""
+        column = columns[name]
+        coding = {column.bscale, column.bzero, column.null, column.dim} - {None, ""}
+        return layout.itemsize == width and column.format in _FITS_NUMBERS and not coding
+
+    layout = columns.dtype.newbyteorder(">") if isinstance(hdu, fits.BinTableHDU) else np.dtype([])
+
     # A memory map would keep every column resident, and cannot see inside gzip.
     def read(names: Sequence[str]) -> Iterator[Columns]:
-        step = max(CHUNK_BYTES // max(width, 1), 1)
+        as_stored = all(map(is_as_stored, names))
+        step = min(max(CHUNK_BYTES // max(width, 1), 1), CACHED_ROWS if as_stored else n_rows + 1)
         with open_bytes(path) as file:
             file.seek(offset)
             for start in range(0, n_rows, step):
@@ -242,6 +257,10 @@ def _fits_table(path: Path, keys: str, wanted: str) -> Table:
                 body = file.read(count * width)
                 if len(body) < count * width:
                     raise EOFError(f"it ends in row {start + len(body) // width + 1} of {n_rows}")
+                if as_stored:
+                    rows: Any = np.frombuffer(body, layout)
+                    yield {name: _native(rows[name]) for name in names}
+                    continue
                 header.update(NAXIS2=count, PCOUNT=0)
                 rows = type(hdu).fromstring(header.tostring().encode() + body, uint=True).data
                 yield {name: values(rows, name) for name in names}
@@ -288,12 +307,14 @@ def _hdf5_table(
         arrays = {key: group.fields(key) for key in group.dtype.names}
     else:
         arrays = {key: item for key, item in group.items() if getattr(item, "shape", ())}
+        if name == _DES_Y3["shear"][0] and _DES_Y3_SOURCE_BINS in file:
+            arrays["bhat"] = file[_DES_Y3_SOURCE_BINS]
         for key, item in arrays.items():
             stated = (v for k, v in item.attrs.items() if k.lower() in ("unit", "units"))
             units[key] = np.ravel(next(stated, ""))[0]
     header |= dict(group.attrs)
     return _array_table(
-        path, arrays, units=units, header=header, selected=selected, selection=select
+        path, arrays, units=units, header=header, selected=selected, selection=select, group=name
     )
 
 

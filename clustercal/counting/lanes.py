@@ -80,6 +80,20 @@ def store_indices(typer: Any, array: Any, row: Any, values: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typer: Any, array: Any) -> Any:
+    """Start to bring the first cache line of an array from memory, without waiting for it."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data, number = context.make_array(array)(context, builder, args[0]).data, ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [data.type, number, number, number])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [data, number(0), number(2), number(1)])  # read, to L2, as data
+        return context.get_dummy_value()
+
+    return types.none(array), build
+
+
+@intrinsic
 def spread(typer: Any, value: Any) -> Any:
     """Copy one number into every lane."""
 

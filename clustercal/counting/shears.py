@@ -1,14 +1,17 @@
 """Exact sums of the sources' shears in annuli about lenses, on the pair counter's tree.
 
-Each lens has annuli of its own on the sky, so it meets the sources' leaves alone. Shapes are in
-TreeCorr's convention: e1 > 0 is stretched east-west, and e2 > 0 from south-east to north-west.
+Each lens has annuli of its own on the sky, so it meets the sources' leaves alone. Only lenses have
+jackknife patches. So the sources are sorted once, along a curve that fills the sky, and each run
+of them becomes a small tree that stays in the processor's cache while all its lenses visit it.
+
+Shapes are in TreeCorr's convention: e1 > 0 is stretched east-west, and e2 > 0 from south-east to
+north-west.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.compiled import compiled, inlined
@@ -18,222 +21,244 @@ from clustercal.counting.lanes import (
     bits_below,
     first_lane,
     load,
+    prefetch,
     spread,
     sqrt,
     squared_distances,
     store,
-    store_indices,
     where_below,
 )
-from clustercal.counting.points import Points
-from clustercal.counting.tree import RADIUS, TWIG_SIZE, WEIGHT, Tree, X, Y, Z, build_tree, groups_of
+from clustercal.counting.points import Points, blocks, unit_vectors
+from clustercal.counting.tree import RADIUS, Tree, X, Y, Z, empty_tree, fill_patch, groups_of
 from clustercal.counting.workers import Workers
 
-# The sums over pairs, for k = 1 / Sigma_crit and the product w of the two weights:
-#   FROM_E1, FROM_E2   w k e_t, in the parts that e1 and e2 give. They are equal on average.
-#   CROSS              w k e_x
+# The sums over pairs, for k = 1 / Sigma_crit, the product w of the two weights, and the direction
+# phi of the lens from the source:
+#   E1_COS ... E2_COS  w k e1 cos(2 phi) and so on. They give the signal in any sign convention.
 #   RESPONSE           w k^2 R
-#   VARIANCE           (w k)^2 (e1^2 + e2^2) / 2, the shape noise of either sum of shears
-FROM_E1, FROM_E2, CROSS, RESPONSE, VARIANCE = range(N_SUMS := 5)
-# The rows that each leaf of sources has besides its positions.
+#   VARIANCE           (w k)^2 (e1^2 + e2^2) / 2, the shape noise of a sum of e_t or of e_x
+E1_COS, E2_SIN, E1_SIN, E2_COS, RESPONSE, VARIANCE = range(N_SUMS := 6)
+# The factors on those sums that give the sums of w k e_t and of w k e_x.
+TANGENTIAL, CROSS = np.array([[-1, -1, 0, 0, 0, 0], [0, 0, 1, -1, 0, 0]], float)
+
+# A source's row is one cache line: x, y, z, a 0 for the tree's weight, and then these four.
+_SHAPE = 4
 _E1, _E2, _RESPONSE, _NEARNESS = range(4)
+# A source's key holds its bin, its hemisphere, its place along the curve and its row.
+_AXIS_BITS, _ROW_BITS = 16, 24
+_BIN_SHIFT = 1 + 2 * _AXIS_BITS + _ROW_BITS
+_TREE_SIZE = 1 << 14  # sources, which take a megabyte
+_TREES_AT_ONCE = 8  # for each thread. Their sums wait in memory, to be added in order.
+_AHEAD = 64  # rows that are on their way from memory while one is used
 _TINY = 1e-300  # keeps the direction finite for a source on top of a lens, which is in no annulus
 
 
-class Shapes(NamedTuple):
-    """Sources. Their `response` is d<e> / d(shear), and `nearness` is 1 / comoving distance."""
-
-    points: Points
-    e1: FloatArray
-    e2: FloatArray
-    response: FloatArray
-    nearness: FloatArray
-
-
 class Lenses(NamedTuple):
-    """Lenses in order of their patch. The pairs of each are added to one `group` of its patch.
+    """Lenses in order of their patch, and within it of their `group`, whose pairs are summed.
 
     A pair has 1 / Sigma_crit = `strength` (1 - `distance` x the source's nearness), and counts
-    only if that nearness is below `nearness_limit`. `xyz` holds unit vectors, with shape (n, 3).
+    only if that nearness is below `nearness_limit`. `xyz` holds unit vectors, and `chords` the
+    edges of each lens's annuli on the unit sphere. `strength` is indexed [source bin, lens].
     """
 
     xyz: FloatArray
     patch: IntArray
     group: IntArray
     weight: FloatArray
-    radians_per_mpc: FloatArray
+    chords: FloatArray
     distance: FloatArray
     strength: FloatArray
     nearness_limit: FloatArray
 
 
-class _Tally(NamedTuple):
-    """Working space: sums by lane, in rows [annulus, sum]; each leaf's first and last annulus."""
+class Sources:
+    """Room for one piece of a shear catalogue, of up to 2^24 sources."""
 
-    histogram: FloatArray
-    spans: NDArray[np.uint32]
+    def __init__(self, capacity: int) -> None:
+        self.rows = aligned_zeros(capacity // 2 + 1).reshape(-1, 8)
+        self.keys, self.size = np.empty(capacity, np.int64), 0
+
+    def add(self, points: Points, source_bin: IntArray, *shapes: FloatArray) -> None:
+        """Append sources with `shapes` e1, e2, d<e> / d(shear) and 1 / comoving distance."""
+        xyz, own = unit_vectors(points), slice(self.size, self.size + len(points.ra))
+        _write_keys(xyz, source_bin, self.size, self.keys[own])
+        _write_rows(xyz, points.weight, shapes, self.rows[own])
+        self.size = own.stop
+
+
+@compiled
+def _write_keys(xyz: FloatArray, source_bin: IntArray, first_row: int, keys: IntArray) -> None:
+    """Place the sources along Hilbert's curve, in each hemisphere's stereographic projection.
+
+    That projection keeps shapes, so any run of sources is compact. Any order gives the right sums.
+    """
+    half = (1 << _AXIS_BITS - 1) - 1
+    for i in range(len(keys)):
+        scale = half / (1 + abs(xyz[Z, i]))
+        u, v = int(xyz[X, i] * scale + half), int(xyz[Y, i] * scale + half)
+        key = 2 * source_bin[i] + (xyz[Z, i] > 0)
+        for step in range(_AXIS_BITS):
+            bit = _AXIS_BITS - 1 - step
+            right, upper = u >> bit & 1, v >> bit & 1
+            key = 4 * key + (3 * right ^ upper)
+            # In the two lower quadrants the curve is mirrored, in one diagonal or the other.
+            mirror = (u ^ v ^ -right) & (upper - 1)
+            u, v = u ^ mirror, v ^ mirror
+        keys[i] = key << _ROW_BITS | first_row + i
+
+
+@compiled
+def _write_rows(
+    xyz: FloatArray, weight: FloatArray, shapes: tuple[FloatArray, ...], rows: FloatArray
+) -> None:
+    e1, e2, response, nearness = shapes
+    for i in range(len(rows)):
+        rows[i, X], rows[i, Y], rows[i, Z] = xyz[X, i], xyz[Y, i], xyz[Z, i]
+        rows[i, _SHAPE + _E1], rows[i, _SHAPE + _E2] = weight[i] * e1[i], weight[i] * e2[i]
+        rows[i, _SHAPE + _RESPONSE] = weight[i] * response[i]
+        rows[i, _SHAPE + _NEARNESS] = nearness[i]
+
+
+class _Patches(NamedTuple):
+    """Where each patch's lenses start, and the chord from its first lens that their annuli span."""
+
+    starts: IntArray
+    reach: FloatArray
 
 
 def sum_shears(
     lenses: Lenses,
-    sources: Shapes,
-    r_edges: FloatArray,
-    centres: FloatArray,
+    sources: Sources,
+    sums: FloatArray,
     workers: Workers,
-    advance: Callable[[float], Any] = lambda _: None,
-) -> FloatArray:
-    """Return the sums in annuli [low, high), indexed [patch, group, annulus, sum].
+    advance: Callable[[int], Any],
+) -> None:
+    """Add the pairs in annuli [low, high) to `sums` [patch, group, annulus, sum].
 
-    Each patch of lenses is one task, so any number of threads gives the same bits.
+    The order of summation depends on the data alone, so any number of threads gives the same bits.
+    `advance` is told the numbers of sources that are done.
     """
-    # Each source takes its number through the tree in place of its weight. Spare lanes get 0.
-    points = sources.points
-    numbers = np.arange(1.0, len(points.ra) + 1)
-    tree = build_tree(Points(points.ra, points.dec, numbers), centres, workers)
-    shapes = aligned_zeros(len(tree.points))
-    columns = (np.ascontiguousarray(each, np.float64) for each in (points.weight, *sources[1:]))
-    table = aligned_zeros(len(numbers) // 4 + 1).reshape(-1, 4)
-    _weigh(tuple(columns), table[1 : len(numbers) + 1])
-    _fill_leaves(tree.points, table, shapes)
+    _, starts, patch = np.unique(lenses.patch, return_index=True, return_inverse=True)
+    reach = np.linalg.norm(lenses.xyz - lenses.xyz[starts[patch]], axis=1) + lenses.chords[:, -1]
+    patches = _Patches(np.append(starts, len(patch)), np.maximum.reduceat(reach, starts))
+    keys = sources.keys[: sources.size]
+    keys.sort()
+    bins = np.split(keys, np.searchsorted(keys, np.arange(1, len(lenses.strength)) << _BIN_SHIFT))
+    runs = [own[rows] for own in bins for rows in blocks(len(own), _TREE_SIZE)]
 
-    n_annuli = len(r_edges) - 1
-    sums = np.zeros((len(centres), lenses.group.max() + 1, n_annuli, N_SUMS))
-    starts = np.searchsorted(lenses.patch, np.arange(len(centres) + 1))
-    cells = np.column_stack([tree.patches[axis] for axis in "xyz"])
+    def count(run: IntArray) -> tuple[IntArray, FloatArray]:
+        tree = empty_tree(np.array([len(run)]))
+        shapes, tally = aligned_zeros(len(tree.points)), aligned_zeros(sums[0, 0].size)
+        _fill_tree(tree, shapes, sources.rows, run & (1 << _ROW_BITS) - 1)
+        last, found = np.empty(len(patch), np.int64), np.empty_like(sums.reshape(-1, len(tally)))
+        size = _sum_tree(lenses, patches, run[0] >> _BIN_SHIFT, tree, shapes, tally, last, found)
+        return last[:size].copy(), found[:size].reshape(-1, *sums.shape[2:]).copy()
 
-    def count(patch: int) -> None:
-        own = Lenses._make(column[starts[patch] : starts[patch + 1]] for column in lenses)
-        angles = np.minimum(np.outer(own.radians_per_mpc, r_edges), np.pi)
-        chords = 2 * np.sin(angles / 2)
-        reach = np.max(np.linalg.norm(own.xyz - centres[patch], axis=1) + chords[:, -1])
-        gaps = np.linalg.norm(cells - centres[patch], axis=1) - tree.patches["radius"]
-        near = np.flatnonzero((gaps <= reach) & (tree.patches["n_points"] > 0))
-        tally = _Tally(aligned_zeros(n_annuli * N_SUMS), np.zeros((2, WIDTH), np.uint32))
-        _sum_patches(own, chords, tree, shapes, near, tally, sums[patch])
-        advance(len(own.xyz) / len(lenses.xyz))
-
-    workers.map_here(count, np.flatnonzero(np.diff(starts)).tolist())
-    return sums
+    for some in blocks(len(runs), _TREES_AT_ONCE * workers.threads):
+        for last, found in workers.map_here(count, runs[some]):
+            sums[lenses.patch[last], lenses.group[last]] += found
+        advance(sum(map(len, runs[some])))
 
 
 @compiled
-def _weigh(sources: tuple[FloatArray, ...], table: FloatArray) -> None:
-    """Write each source's weighted shape as one row, which one read from memory then fetches."""
-    weight, e1, e2, response, nearness = sources
-    for i in range(len(table)):
-        table[i, _E1], table[i, _E2] = weight[i] * e1[i], weight[i] * e2[i]
-        table[i, _RESPONSE], table[i, _NEARNESS] = weight[i] * response[i], nearness[i]
+def _fill_tree(tree: Tree, shapes: FloatArray, rows: FloatArray, order: IntArray) -> None:
+    """Put the sources in a tree of one patch, and their weighted shapes in the same lanes."""
+    for i in range(len(order)):
+        prefetch(rows[order[min(i + _AHEAD, len(order) - 1)]])
+        for column in range(4):
+            shapes[i // WIDTH * 4 + column, i % WIDTH] = rows[order[i], _SHAPE + column]
+    fill_patch(tree, tree.patches[0], rows, order)
 
 
 @compiled
-def _fill_leaves(points: FloatArray, table: FloatArray, shapes: FloatArray) -> None:
-    """Put each row of `table` in its source's leaf and lane."""
-    for row in range(0, len(points), 4):
-        for lane in range(WIDTH):
-            number = np.uint64(points[row + WEIGHT, lane])
-            for column in range(4):
-                shapes[row + column, lane] = table[number, column]
-
-
-@compiled
-def _sum_patches(
+def _sum_tree(
     lenses: Lenses,
-    chords: FloatArray,
+    patches: _Patches,
+    source_bin: int,
     tree: Tree,
     shapes: FloatArray,
-    near: IntArray,
-    tally: _Tally,
-    sums: FloatArray,
-) -> None:
-    """Take the patches of sources in turn, so that each stays in the cache for all the lenses."""
-    for q in near:
-        patch = tree.patches[q]
-        for i in range(len(chords)):
-            edges = chords[i]
-            first, last = _annuli_of(patch, lenses.xyz[i], edges)
-            if first > last or lenses.strength[i] == 0:
-                continue
-            for t in range(groups_of(TWIG_SIZE, patch.n_points)):
-                _sum_twig(lenses, i, edges, tree, tree.twigs[patch.first_twig + t], shapes, tally)
-            _empty(tally.histogram, first, last, lenses.weight[i], sums[lenses.group[i]])
+    tally: FloatArray,
+    last: IntArray,
+    found: FloatArray,
+) -> int:
+    """Fill a row of `found` for each patch's group that reaches the tree, and return their number.
+
+    `last` gets one lens of each. `tally` is working space for the sums, by lane.
+    """
+    whole, size = tree.patches[0], 0
+    for p in range(len(patches.reach)):
+        start, stop, is_reached = patches.starts[p], patches.starts[p + 1], False
+        if _distance(whole, lenses.xyz[start]) > patches.reach[p] + whole.radius:
+            continue
+        for i in range(start, stop):
+            strength, reach = lenses.strength[source_bin, i], lenses.chords[i, -1]
+            if strength != 0 and _distance(whole, lenses.xyz[i]) < reach + whole.radius:
+                is_reached = True
+                for t in range(len(tree.twigs)):
+                    _sum_twig(lenses, i, strength, tree, tree.twigs[t], shapes, tally)
+            if is_reached and (i + 1 == stop or lenses.group[i + 1] != lenses.group[i]):
+                for row in range(len(tally)):
+                    found[size, row] = tally[row].sum()
+                    store(tally, row, spread(0.0))
+                last[size], size, is_reached = i, size + 1, False
+    return size
 
 
 @inlined
-def _annuli_of(cell: np.record, lens: FloatArray, edges: FloatArray) -> tuple[int, int]:
-    """Return the first and last annulus that a cell may reach into. With none, last < first."""
-    distance = np.sqrt((cell.x - lens[X]) ** 2 + (cell.y - lens[Y]) ** 2 + (cell.z - lens[Z]) ** 2)
-    first = last = len(edges) - 1
-    while first > 0 and edges[first] > distance - cell.radius:
-        first -= 1
-    last -= 1
-    while last >= first and edges[last] > distance + cell.radius:
-        last -= 1
-    return first, last
-
-
-@inlined
-def _empty(histogram: FloatArray, first: int, last: int, weight: float, sums: FloatArray) -> None:
-    """Move one lens's sums out of the lanes, and give them its weight."""
-    for annulus in range(first, last + 1):
-        for kind in range(N_SUMS):
-            row, total = annulus * N_SUMS + kind, 0.0
-            for lane in range(WIDTH):
-                total += histogram[row, lane]
-            store(histogram, row, spread(0.0))
-            sums[annulus, kind] += total * (weight * weight / 2 if kind == VARIANCE else weight)
+def _distance(cell: np.record, lens: FloatArray) -> float:
+    return np.sqrt((cell.x - lens[X]) ** 2 + (cell.y - lens[Y]) ** 2 + (cell.z - lens[Z]) ** 2)
 
 
 @inlined
 def _sum_twig(
     lenses: Lenses,
     i: int,
-    edges: FloatArray,
+    strength: float,
     tree: Tree,
     twig: np.record,
     shapes: FloatArray,
-    tally: _Tally,
+    tally: FloatArray,
 ) -> None:
-    """Add the pairs of one lens with the leaves of a twig that it reaches."""
-    histogram, spans = tally
-    lens = lenses.xyz[i]
-    first, last = _annuli_of(twig, lens, edges)
-    if first > last:
+    """Add the pairs of one lens with a twig, from the outermost annulus inwards."""
+    edges, (x, y, z), zero = lenses.chords[i], lenses.xyz[i], spread(0.0)
+    to_twig, top = _distance(twig, lenses.xyz[i]), 5 * twig.first_twig
+    if to_twig > edges[-1] + twig.radius:
         return
-    top = 5 * twig.first_twig
-    distance = sqrt(squared_distances(tree.leaves, top, lens[X], lens[Y], lens[Z]))
-    radius = load(tree.leaves, top + RADIUS)
-    nearest, farthest = distance - radius, distance + radius
-    zero, one = spread(0.0), spread(1.0)
-    inner = outer = spread(first)
-    for k in range(first + 1, last + 1):
-        inner = where_below(nearest, spread(edges[k]), inner, inner + one)
-        outer = where_below(farthest, spread(edges[k]), outer, outer + one)
-    store_indices(spans, 0, inner)
-    store_indices(spans, 1, outer)
-
-    chosen = bits_below(nearest, spread(edges[-1])) & (1 << groups_of(WIDTH, twig.n_points)) - 1
-    strength, limit = spread(lenses.strength[i]), spread(lenses.nearness_limit[i])
-    lens_distance, x, y, z = spread(lenses.distance[i]), lens[X], lens[Y], lens[Z]
-    while chosen:
-        leaf = first_lane(chosen)
-        chosen &= chosen - 1
-        row = 4 * (twig.first_leaf + leaf)
-        square = squared_distances(tree.points, row, x, y, z)
-        cos_2phi, sin_2phi = _twice_the_angle(tree.points, row, x, y, z, square)
-        nearness = load(shapes, row + _NEARNESS)
-        inverse = where_below(nearness, limit, strength * (one - lens_distance * nearness), zero)
-        e1, e2 = inverse * load(shapes, row + _E1), inverse * load(shapes, row + _E2)
-        response = inverse * inverse * load(shapes, row + _RESPONSE)
-        from_e1, from_e2 = zero - e1 * cos_2phi, zero - e2 * sin_2phi
-        cross, variance = e1 * sin_2phi - e2 * cos_2phi, e1 * e1 + e2 * e2
-        for k in range(np.int64(spans[0, leaf]), np.int64(spans[1, leaf]) + 1):
-            low, high = spread(edges[k] * edges[k]), spread(edges[k + 1] * edges[k + 1])
-            inside = where_below(square, low, zero, where_below(square, high, one, zero))
-            _add(histogram, k * N_SUMS + FROM_E1, inside * from_e1)
-            _add(histogram, k * N_SUMS + FROM_E2, inside * from_e2)
-            _add(histogram, k * N_SUMS + CROSS, inside * cross)
-            _add(histogram, k * N_SUMS + RESPONSE, inside * response)
-            _add(histogram, k * N_SUMS + VARIANCE, inside * variance)
+    to_leaf = sqrt(squared_distances(tree.leaves, top, x, y, z))
+    radius, in_use = load(tree.leaves, top + RADIUS), (1 << groups_of(WIDTH, twig.n_points)) - 1
+    slope, limit = spread(strength * lenses.distance[i]), spread(lenses.nearness_limit[i])
+    for annulus in range(len(edges) - 2, -1, -1):
+        low, high = spread(edges[annulus]), spread(edges[annulus + 1])
+        within = in_use & bits_below(to_leaf - radius, high)
+        if within == 0:
+            return
+        chosen = within & bits_below(low, to_leaf + radius)
+        if chosen == 0:
+            continue
+        e1_cos = e2_sin = e1_sin = e2_cos = response = variance = zero
+        while chosen:
+            row = 4 * (twig.first_leaf + first_lane(chosen))
+            chosen &= chosen - 1
+            square, nearness = (
+                squared_distances(tree.points, row, x, y, z),
+                load(shapes, row + _NEARNESS),
+            )
+            cos_2phi, sin_2phi = _twice_the_angle(tree.points, row, x, y, z, square)
+            inverse = where_below(nearness, limit, spread(strength) - slope * nearness, zero)
+            inverse = where_below(square, high * high, inverse, zero)
+            inverse = where_below(square, low * low, zero, inverse)
+            e1, e2 = inverse * load(shapes, row + _E1), inverse * load(shapes, row + _E2)
+            e1_cos, e2_sin = e1_cos + e1 * cos_2phi, e2_sin + e2 * sin_2phi
+            e1_sin, e2_cos = e1_sin + e1 * sin_2phi, e2_cos + e2 * cos_2phi
+            response = response + inverse * inverse * load(shapes, row + _RESPONSE)
+            variance = variance + (e1 * e1 + e2 * e2)
+        weight, first = spread(lenses.weight[i]), annulus * N_SUMS
+        _add(tally, first + E1_COS, weight * e1_cos)
+        _add(tally, first + E2_SIN, weight * e2_sin)
+        _add(tally, first + E1_SIN, weight * e1_sin)
+        _add(tally, first + E2_COS, weight * e2_cos)
+        _add(tally, first + RESPONSE, weight * response)
+        _add(tally, first + VARIANCE, weight * weight * spread(0.5) * variance)
 
 
 @inlined
@@ -250,10 +275,10 @@ def _twice_the_angle(
     west = spread(x) * load(points, row + Y) - spread(y) * load(points, row + X)
     source_z = load(points, row + Z)
     north = spread(z) - source_z + spread(0.5) * source_z * squared_chord
-    norm = spread(1.0) / (west * west + north * north + spread(_TINY))
-    return (west * west - north * north) * norm, (west + west) * north * norm
+    ratio = (west + west) / (west * west + (north * north + spread(_TINY)))
+    return ratio * west - spread(1.0), ratio * north
 
 
 @inlined
-def _add(histogram: FloatArray, row: int, values: Any) -> None:
-    store(histogram, row, load(histogram, row) + values)
+def _add(tally: FloatArray, row: int, values: Any) -> None:
+    store(tally, row, load(tally, row) + values)

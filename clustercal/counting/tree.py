@@ -172,6 +172,22 @@ class Tree(NamedTuple):
         return self.patches["squared_weight"]
 
 
+def empty_tree(n_points: IntArray) -> Tree:
+    """Return a tree with room for so many points in each patch."""
+    patches = np.zeros(len(n_points), _SPHERE)
+    patches["n_points"] = n_points
+    n_leaves, n_twigs = -(-n_points // WIDTH), -(-n_points // TWIG_SIZE)
+    patches["first_leaf"] = np.cumsum(n_leaves) - n_leaves
+    patches["first_twig"] = np.cumsum(n_twigs) - n_twigs
+    return Tree(
+        patches,
+        np.zeros(n_twigs.sum(), _SPHERE),
+        aligned_zeros(5 * n_twigs.sum()),
+        aligned_zeros(4 * n_leaves.sum()),
+        aligned_zeros(4 * -(-len(patches) // WIDTH)),
+    )
+
+
 def build_tree(points: Points, centres: FloatArray, workers: Workers, height: float = 0.0) -> Tree:
     """Divide points among the patches, and each patch into twigs and leaves.
 
@@ -182,18 +198,8 @@ def build_tree(points: Points, centres: FloatArray, workers: Workers, height: fl
     sizes = np.array([np.bincount(patch[rows], minlength=n_patches) for rows in pieces], np.int64)
     sizes = sizes.reshape(len(pieces), n_patches)
 
-    patches = np.zeros(n_patches, _SPHERE)
-    patches["n_points"] = n_points = sizes.sum(axis=0)
-    n_leaves, n_twigs = -(-n_points // WIDTH), -(-n_points // TWIG_SIZE)
-    patches["first_leaf"] = np.cumsum(n_leaves) - n_leaves
-    patches["first_twig"] = np.cumsum(n_twigs) - n_twigs
-    tree = Tree(
-        patches,
-        np.zeros(n_twigs.sum(), _SPHERE),
-        aligned_zeros(5 * n_twigs.sum()),
-        aligned_zeros(4 * n_leaves.sum()),
-        aligned_zeros(4 * -(-n_patches // WIDTH)),
-    )
+    tree = empty_tree(n_points := sizes.sum(axis=0))
+    patches = tree.patches
     # Until its patch is arranged, each point is a row (x, y, z, weight) in the same memory.
     table = tree.points.reshape(-1, 4)
     places = np.cumsum(sizes, axis=0) - sizes + WIDTH * patches["first_leaf"]
@@ -279,15 +285,20 @@ def _arrange(
                 copy[i, column] = table[WIDTH * patch.first_leaf + i, column]
             patch.squared_weight += copy[i, WEIGHT] * copy[i, WEIGHT]
         order_into_cells(copy, n_points, axes[p], height, order, stack)
-        n_twigs = groups_of(TWIG_SIZE, n_points)
-        for t in range(n_twigs):
-            twig = tree.twigs[patch.first_twig + t]
-            twig.first_twig, twig.first_leaf = patch.first_twig + t, patch.first_leaf + WIDTH * t
-            twig.n_points = min(n_points - TWIG_SIZE * t, TWIG_SIZE)
-            for lane in range(groups_of(WIDTH, twig.n_points)):
-                _fill_leaf(tree, twig, lane, copy, order, TWIG_SIZE * t + WIDTH * lane)
-            _bound(twig, tree.leaves)
-        _bound(patch, tree.leaves)
+        fill_patch(tree, patch, copy, order)
+
+
+@inlined
+def fill_patch(tree: Tree, patch: np.record, table: FloatArray, order: IntArray) -> None:
+    """Put rows of `table`, which start with x, y, z and weight, into a patch in this `order`."""
+    for t in range(groups_of(TWIG_SIZE, patch.n_points)):
+        twig = tree.twigs[patch.first_twig + t]
+        twig.first_twig, twig.first_leaf = patch.first_twig + t, patch.first_leaf + WIDTH * t
+        twig.n_points = min(patch.n_points - TWIG_SIZE * t, TWIG_SIZE)
+        for lane in range(groups_of(WIDTH, twig.n_points)):
+            _fill_leaf(tree, twig, lane, table, order, TWIG_SIZE * t + WIDTH * lane)
+        _bound(twig, tree.leaves)
+    _bound(patch, tree.leaves)
 
 
 @inlined
