@@ -342,6 +342,19 @@ def galaxy_bias(slice_name: str) -> Parameter:
     return Parameter("galaxies", name, symbol, meaning, 1.8, _ANY, "0.3  1.8  6.0", True)
 
 
+def source_bin(number: int | str) -> tuple[Parameter, Parameter]:
+    """Return the shear bias and the redshift shift of one bin of sources, counted from 1."""
+    rows = (
+        ("m", "m", "Shear bias of source bin I, from 1, beyond the measurement's [shear] m"),
+        ("dz", "Δz", "True redshifts of source bin I, less those that the measurement took"),
+    )
+    bias, shift = (
+        Parameter("lensing", f"{name}_{number}", f"{symbol}({number})", meaning, 0, (-1, 1), "0.0")
+        for name, symbol, meaning in rows
+    )
+    return bias, shift
+
+
 def values_lines(parameters: Iterable[Parameter]) -> str:
     """Return the text that adds these parameters to a values file."""
     return "\n".join(

@@ -40,6 +40,7 @@ from clustercal.parameters import (
 )
 from clustercal.selection.population import free_samples
 from clustercal.statistics.galaxies import galaxy_parameters
+from clustercal.statistics.lensing import SourceBins
 
 _FOLDERS = ("pipelines", "values", "priors", "measurement", "data", "examples")
 # These pipelines are for certain published data.
@@ -114,6 +115,21 @@ def _galaxy_section(file: Path, data: DataSet) -> str:
     return values_lines(parameters)
 
 
+def _source_lines(file: Path, bins: SourceBins) -> str:
+    """Return the priors or values of the source bins, which replace the one error of `m`."""
+    is_priors = file.parts[0] == "priors"
+    lines = ["; Each source bin's shear bias and redshift shift, from [shear] m_error and z_error."]
+    for each, error, trend in zip(bins.parameters, bins.errors, bins.trends.T, strict=True):
+        if error and trend.any():
+            # Five widths each way hold all of the Gaussian.
+            ends = np.clip([-5 * error, 0, 5 * error], *each.limits)
+            text = f"gaussian 0.0 {error:g}" if is_priors else "  ".join(f"{x:g}" for x in ends)
+            lines.append(f"{each.name} = {text}")
+    if not is_priors:
+        lines += ["; To add an error that all bins share, give this a range and prior.", "m = 0.0"]
+    return "".join(f"{line}\n" for line in lines) * (len(lines) > 1)
+
+
 def _free_below(surveys: Iterable[DataSet]) -> float | None:
     """Return 0 if the usual limit would leave a survey no bin to model."""
     return 0 if any(len(free_samples(each)) == len(each.samples) for each in surveys) else None
@@ -177,6 +193,8 @@ def _fitted_section(
         return _galaxy_section(file, data)
     if section in OPTICAL_SECTIONS and not data.proxy.is_optical:
         return ""
+    if section == "lensing" and (bins := data.profiles and data.profiles.sources):
+        text = re.sub(r"(?m)^(;.*\n)*m = .*\n", _source_lines(file, bins), text)
     lines = {} if data.proxy.counts_galaxies else _WITHOUT_POISSON
     if not (data.line_of_sight and data.line_of_sight.redshifts.spectra):
         lines = lines | _WITHOUT_SPECTRA

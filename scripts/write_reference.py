@@ -15,7 +15,16 @@ import yaml
 from reference_pages import page, pages, shown, table
 
 from clustercal.inference.stages import PopulationStage, SharedOptions, Stage
-from clustercal.parameters import COSMOLOGY, GALAXIES, PARAMETERS, Parameter, free_bias, galaxy_bias
+from clustercal.parameters import (
+    COSMOLOGY,
+    GALAXIES,
+    LENSING,
+    PARAMETERS,
+    Parameter,
+    free_bias,
+    galaxy_bias,
+    source_bin,
+)
 from clustercal.version import VERSION
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -23,6 +32,7 @@ FREE_BIAS = free_bias("zI_rJ")
 GALAXY_BIAS = galaxy_bias("zI")
 DECLARED = [
     *(each for each in PARAMETERS.values() if each not in GALAXIES),
+    *source_bin("I"),
     FREE_BIAS,
     GALAXY_BIAS,
     *GALAXIES,
@@ -72,6 +82,7 @@ def module_description(folder: Path) -> dict[str, Any]:
     parameters = [*(COSMOLOGY * stage.uses_cosmology), *stage.parameters]
     parameters += [FREE_BIAS] * issubclass(stage, PopulationStage)
     parameters += [GALAXY_BIAS] * (GALAXIES[0] in parameters)
+    parameters += source_bin("I") * (LENSING[0] in parameters)
     inputs: dict[str, dict[str, Any]] = {}
     for each in parameters:
         optional = "" if each.required else f" (optional: {each.default:g})"

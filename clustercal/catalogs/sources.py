@@ -4,12 +4,14 @@ import re
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from glob import glob
+from itertools import chain, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs import columns as usual
 from clustercal.catalogs.columns import (
     Names,
@@ -24,12 +26,13 @@ from clustercal.catalogs.columns import (
     to_radians,
 )
 from clustercal.catalogs.loading import weight_column
-from clustercal.catalogs.tables import Columns, Table, open_table
+from clustercal.catalogs.tables import CACHED_ROWS, Columns, Table, open_table
 from clustercal.config import Between
+from clustercal.counting.points import blocks
 from clustercal.data import Dropped
 from clustercal.errors import InputError
 
-# Sources in memory at once. With their tree they take about 1 GB.
+# Sources in memory at once. They take 300 MB.
 PIECE_SIZE = 1 << 22
 MAX_SOURCE_Z = 10.0
 MAX_SOURCE_BINS = 20
@@ -48,7 +51,9 @@ _CALIBRATION = re.compile(r"r_?(11|22)|m|m_sel|e_?rms|rms_e|.*(respons|shear_bia
 class Convention(NamedTuple):
     """What a survey's columns mean. A file is the survey's if it has all the columns in `marks`.
 
-    With no `response`, the file has none. `lacks` is what the user must give as `m`.
+    With no `response`, the file has none. `lacks` is what the user must give as `m`. The `weight`
+    and each of the `cuts` are used if the file has their column. The bin before `first_bin` holds
+    the sources that the survey does not use.
     """
 
     survey: str
@@ -58,17 +63,25 @@ class Convention(NamedTuple):
     weight: str = ""
     flip_e2: bool = False
     first_bin: int | None = None
+    cuts: tuple[str, ...] = ()
 
 
-_METACAL_LACKS = "the bias from image simulations, plus the selection response over the mean R"
+_SIMULATED = "the bias from image simulations"
+_METACAL_LACKS = f"{_SIMULATED}, plus the selection response over the mean R"
 # From the sources of dsigma 1.2 and TXPipe. The first that matches is taken.
 CONVENTIONS = (
     Convention("DES metacalibration", "r11 r22", "(r11 + r22) / 2", _METACAL_LACKS, first_bin=0),
-    Convention(
-        "TXPipe metacalibration",
-        "mcal_g1_1p mcal_g2_2p",
-        "(mcal_g1_1p - mcal_g1_1m + mcal_g2_2p - mcal_g2_2m) / 0.04",  # sheared by +-0.01
-        _METACAL_LACKS,
+    *(
+        Convention(
+            "TXPipe metacalibration",
+            f"{g}1_1p {g}2_2p",
+            f"({g}1_1p - {g}1_1m + {g}2_2p - {g}2_2m) / 0.04",  # sheared by +-0.01
+            _METACAL_LACKS,
+            "weight",
+            first_bin=0,
+            cuts=("flags == 0", "mcal_flags == 0"),
+        )
+        for g in ("g", "mcal_g")
     ),
     Convention(
         "HSC",
@@ -78,11 +91,29 @@ CONVENTIONS = (
         f"{_HSC}_derived_weight",
         flip_e2=True,
         first_bin=1,
+        cuts=("b_mode_mask == T",),
     ),
-    Convention("KiDS", "e1 e2 tomobin", "1", "the bias from image simulations", first_bin=1),
-    Convention("KiDS", "e1 e2 z_b", "1", "the bias from image simulations"),
-    Convention("Rubin object table", f"{_HSC}_e1", flip_e2=True),
-    Convention("Rubin metadetection", "gauss_g1"),
+    Convention("KiDS", "e1 e2 tomobin", "1", _SIMULATED, first_bin=1),
+    Convention("KiDS", "e1 e2 z_b", "1", _SIMULATED),
+    Convention(
+        "Rubin object table",
+        f"{_HSC}_e1",
+        flip_e2=True,
+        cuts=("refextendedness == 1", f"{_HSC}_flag == F"),
+    ),
+    # It lists each galaxy five times, of which four are sheared on purpose.
+    Convention(
+        "Rubin metadetection",
+        "gauss_g1",
+        cuts=("metastep == ns", "is_primary == T", "gauss_flags == 0"),
+    ),
+    *(
+        Convention("dsigma", f"e_1 w m {marks}", f"{response} * (1 + m)", first_bin=0)
+        for marks, response in (
+            ("r_11 r_22", "(r_11 + r_22) / 2"),
+            ("e_rms m_sel", "2 * (1 - e_rms**2) * (1 + m_sel)"),
+        )
+    ),
 )
 _PLAIN_SHEARS = Convention("", "", "1")
 
@@ -101,7 +132,7 @@ class ShearFiles:
     select: str = ""
     """An HDF5 dataset that lists the rows to use."""
     cuts: str = ""
-    """Comparisons that a row must pass, as for clusters."""
+    """Comparisons that a row must pass, as for clusters. A survey's usual flags are added."""
     angle_unit: Literal["degree", "radian"] | None = None
     """`degree` or `radian`, for a file that states no unit."""
     ra: str = ""
@@ -124,7 +155,7 @@ class ShearFiles:
     m: Annotated[tuple[float, ...], Between(-0.5, 0.5)] = ()
     """The multiplicative bias that the response lacks: one value, or one for each bin."""
     m_error: Annotated[tuple[float, ...], Between(0, 0.5)] = (0.01,)
-    """The width of its Gaussian prior. Each bin's is independent, and is marginalised over."""
+    """The width of its Gaussian prior, which `init --data` gives to each bin's `[lensing] m_I`."""
     z: str = ""
     """Column of each source's redshift, which is taken as true. For photo-zs, prefer `nz`."""
     nz: Path | None = None
@@ -137,8 +168,7 @@ class ShearFiles:
     first_bin: Literal["0", "1"] | None = None
     """The number by which that column calls the first bin. Unset, it is the survey's, or else 1."""
     z_error: Annotated[tuple[float, ...], Between(0, 0.2)] = (0.015,)
-    """The width of the Gaussian prior on a shift of all the redshifts, or of each bin's, which is
-    marginalised over."""
+    """The same for `[lensing] dz_I`, a shift of all the redshifts or of each bin's."""
     z_gap: Annotated[float, Between(0, 2)] = 0.1
     """A source, or a bin's mean, must lie this far in redshift behind a cluster."""
     randoms: Annotated[int, Between(1, 1000)] = 20
@@ -208,67 +238,85 @@ def read_distributions(path: Path, table_name: str) -> Distributions:
 class SourceReader:
     """Reads the files in turn. With no `n_bins`, each source has its own redshift.
 
-    `notes` and `dropped` say how they were read, once `pieces` has ended.
+    Once `pieces` has ended, `note` and `dropped` say how they were read, and `shapes` holds the
+    column of e1 and of e2, each with whether it was flipped.
     """
 
     source: ShearFiles
     n_bins: int = 0
-    notes: list[str] = field(default_factory=list)
+    note: str = ""
+    shapes: tuple[tuple[str, bool], ...] = ()
     dropped: list[Dropped] = field(default_factory=list)
 
-    def pieces(self) -> Iterator[Columns]:
-        """Yield ra, dec, e1, e2, weight, response, and z or bin, which counts from 0.
+    def pieces(self) -> Iterator[Iterator[Columns]]:
+        """Yield the chunks of each piece, which has under `PIECE_SIZE` + `CACHED_ROWS` sources.
 
         Where the pieces end depends on the files alone.
         """
-        waiting: list[Columns] = []
-        for chunk in (each for path in self.source.files for each in self.chunks(path)):
-            waiting.append(chunk)
-            if sum(len(each["ra"]) for each in waiting) >= PIECE_SIZE:
-                yield _joined(waiting)
-        if waiting:
-            yield _joined(waiting)
+
+        def numbered() -> Iterator[tuple[int, Columns]]:
+            before = 0
+            for chunk in chain.from_iterable(map(self.chunks, self.source.files)):
+                for rows in blocks(len(chunk["ra"]), CACHED_ROWS):
+                    part = {key: column[rows] for key, column in chunk.items()}
+                    yield before // PIECE_SIZE, part
+                    before += len(part["ra"])
+
+        return ((chunk for _, chunk in own) for _, own in groupby(numbered(), itemgetter(0)))
 
     def chunks(self, path: Path) -> Generator[Columns, None, None]:
-        """Yield the same for consecutive runs of one file's rows."""
+        """Yield runs of one file's ra, dec, e1, e2, weight, response, bin (from 0) and any z."""
         source = self.source
         with open_table(path, "shear", source.table, source.select) as table:
             convention = _convention(table, source)
-            names = self._columns(table, convention)
+            names, unit = self._columns(table, convention), source.angle_unit
             response = _constant(source.response or convention.response)
-            flip_e2 = convention.flip_e2 if source.flip_e2 is None else source.flip_e2
-            first_bin = source.first_bin or convention.first_bin
-            used = {"response": response} | names
-            used |= {
-                key: f"-({names[key]})" for key, x in (("e1", source.flip_e1), ("e2", flip_e2)) if x
-            }
-            note = ", ".join(f"{key} = {name}" for key, name in used.items())
-            note = f"Sources{f' ({convention.survey})' * bool(convention.survey)}: {note}"
-            if self.notes and note not in self.notes:
-                raise InputError(
-                    f"{path}: would be read otherwise than {source.files[0]}. {note}. Name the "
-                    "columns in [shear], or give files that are alike."
-                )
-            self.notes, unit = [note], source.angle_unit
-            for rows in passing_rows(table, "shear", [*names.values()], source.cuts, self.dropped):
-                if "weight" in names:
-                    # Surveys keep their failed fits, with no weight and with sentinels for shapes.
-                    keep = rows.checked(names["weight"], 0, 1e20, "a weight of 0 or more") > 0
-                    self.dropped.append(Dropped(int(np.sum(~keep)), "shear have no weight"))
-                    if not keep.any():
-                        continue
-                    if not keep.all():
-                        kept = {name: values[keep] for name, values in rows.columns.items()}
-                        rows = Rows(table, "shear", rows.numbers[keep], kept)
+            self._describe(path, convention, {"response": str(response)} | names)
+            first_bin = convention.first_bin if source.first_bin is None else int(source.first_bin)
+            cuts = _cuts(table, source.cuts, convention)
+            for rows in passing_rows(table, "shear", [*names.values()], cuts, self.dropped):
+                # Surveys keep their failed fits, with no weight and with sentinels for shapes.
+                if weight := names.get("weight"):
+                    keep = rows.checked(weight, 0, 1e20, "a weight of 0 or more") > 0
+                    rows = self._kept(rows, keep, "have no weight")
+                if "bin" in names and first_bin is not None and first_bin == convention.first_bin:
+                    keep = as_numbers(rows.columns[names["bin"]]) != first_bin - 1
+                    rows = self._kept(rows, keep, "are in no bin")
+                if not len(rows.numbers):
+                    continue
                 chunk = positions(rows, names["ra"], names["dec"], source.angle_unit)
                 # A later run of a sorted file may lie in a corner, and so look like radians.
-                in_degrees = np.abs(chunk["ra"]).max() > 7 or np.abs(chunk["dec"]).max() > 2
+                in_degrees = not unit and (
+                    abs(chunk["ra"]).max() > 7 or abs(chunk["dec"]).max() > 2
+                )
                 to_radians(table, "shear", {names[key]: chunk[key] for key in chunk}, unit)
                 unit = "degree" if in_degrees else unit
                 chunk |= self._quantities(rows, names, response, first_bin)
-                chunk["e1"] *= -1 if source.flip_e1 else 1
-                chunk["e2"] *= -1 if flip_e2 else 1
+                for key, (_, is_flipped) in zip(("e1", "e2"), self.shapes, strict=True):
+                    chunk[key] = -chunk[key] if is_flipped else chunk[key]
                 yield chunk
+
+    def _describe(self, path: Path, convention: Convention, used: dict[str, str]) -> None:
+        """Set `shapes` and `note`, which must be the same for every file."""
+        source = self.source
+        flip_e2 = convention.flip_e2 if source.flip_e2 is None else source.flip_e2
+        self.shapes = (used["e1"], source.flip_e1), (used["e2"], flip_e2)
+        used |= {f"e{k}": f"-({name})" for k, (name, flip) in enumerate(self.shapes, 1) if flip}
+        note = ", ".join(f"{key} = {name}" for key, name in used.items())
+        note = f"Sources{f' ({convention.survey})' * bool(convention.survey)}: {note}"
+        if self.note not in ("", note):
+            raise InputError(
+                f"{path}: would be read otherwise than {source.files[0]}. {note}. Name the "
+                "columns in [shear], or give files that are alike."
+            )
+        self.note = note
+
+    def _kept(self, rows: Rows, keep: BoolArray, fault: str) -> Rows:
+        if keep.all():
+            return rows
+        self.dropped.append(Dropped(int(np.sum(~keep)), f"shear {fault}"))
+        kept = {name: values[keep] for name, values in rows.columns.items()}
+        return Rows(rows.table, "shear", rows.numbers[keep], kept)
 
     def _columns(self, table: Table, convention: Convention) -> dict[str, str]:
         source = self.source
@@ -290,13 +338,14 @@ class SourceReader:
         if _constant(response := source.response or convention.response) is None:
             names["response"] = need_column(table, "shear", "response", response)
         taken = {x: find_column(table, "", "", x) for x in formula_columns(response)} | names
-        weight = weight_column(table, "shear", "weight", source.weight or convention.weight, taken)
+        usual_weight = convention.weight * (convention.weight in map(plain, table.names))
+        weight = weight_column(table, "shear", "weight", source.weight or usual_weight, taken)
         return names | ({"weight": weight} if weight else {})
 
     def _quantities(
-        self, rows: Rows, names: dict[str, str], response: float | None, first_bin: str | int | None
+        self, rows: Rows, names: dict[str, str], response: float | None, first_bin: int | None
     ) -> Columns:
-        first = 1 if first_bin is None else int(first_bin)
+        first = 1 if first_bin is None else first_bin
         last = first + self.n_bins - 1
         other_count = f"(if they count from {1 - first}, set [shear] first_bin = {1 - first})"
         shape = (-_LARGEST_SHAPE, _LARGEST_SHAPE, f"a shape within +-{_LARGEST_SHAPE:g}")
@@ -314,16 +363,14 @@ class SourceReader:
             found[key] = rows.checked(names[key], *limits[key]).astype(np.float64)
         if "bin" in found:
             rows.refuse(names["bin"], found["bin"] % 1 != 0, "a whole number")
-        if self.n_bins:
-            found["bin"] = (found.get("bin", np.full(size, first)) - first).astype(np.int8)
+        found["bin"] = (found["bin"] - first).astype(int) if "bin" in found else np.zeros(size, int)
         return found
 
 
-def _joined(chunks: list[Columns]) -> Columns:
-    """Join some chunks, and empty them a column at a time, so that none is held twice."""
-    piece = {key: np.concatenate([each.pop(key) for each in chunks]) for key in list(chunks[0])}
-    chunks.clear()
-    return piece
+def _cuts(table: Table, given: str, convention: Convention) -> str:
+    """Add the survey's cuts to the user's, except on columns that those name."""
+    free = set(map(plain, table.names)) - set(re.findall(r"\w+", given.lower()))
+    return ", ".join([given, *(cut for cut in convention.cuts if cut.split()[0] in free)])
 
 
 def _constant(response: str) -> float | None:
@@ -343,6 +390,11 @@ def _convention(table: Table, source: ShearFiles) -> Convention:
     """Find whose columns these are. Refuse a calibration that would be left out in silence."""
     names = set(map(plain, table.names))
     found = next((x for x in CONVENTIONS if names >= set(x.marks.split())), _PLAIN_SHEARS)
+    if table.group.endswith("unsheared") and table.selected is None and not source.cuts:
+        raise InputError(
+            f"{table.path}: {table.group} holds every detection, and DES calibrates only some. "
+            "Give DESY3_indexcat.h5, which lists those, or set [shear] select or cuts."
+        )
     if source.response:
         return found
     if not found.response:
@@ -356,7 +408,8 @@ def _convention(table: Table, source: ShearFiles) -> Convention:
         raise InputError(
             f"{table.path}: has what may be calibrations, which would be left unused: "
             f"{', '.join(unused)}. Set [shear] response to a formula such as 1 + m or "
-            "(R_11 + R_22) / 2, or to 1 if the shapes are calibrated."
+            "(R_11 + R_22) / 2; for distortions, as HSC's are, 2 * (1 - e_rms**2) * (1 + m); or "
+            "to 1 if the shapes are calibrated."
         )
     if found.lacks and not source.m:
         raise InputError(

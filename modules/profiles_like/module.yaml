@@ -115,6 +115,12 @@ inputs:
     own_boost_z_slope:
       meaning: 'Power of 1 + z in that share (optional: 0)'
       type: real
+    m_I:
+      meaning: 'Shear bias of source bin I, from 1, beyond the measurement''s [shear] m (optional: 0)'
+      type: real
+    dz_I:
+      meaning: 'True redshifts of source bin I, less those that the measurement took (optional: 0)'
+      type: real
   selection_bias:
     unclustered:
       meaning: 'Share of entries that do not cluster: false clusters, and photo-z outliers (optional:

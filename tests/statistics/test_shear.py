@@ -1,10 +1,14 @@
 """From a shear catalogue to stacks, against brute force with astropy's geometry."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
+from pathlib import Path
 from threading import Barrier
 from types import SimpleNamespace
 
+import h5py
 import numpy as np
 import pytest
 from astropy import constants, units
@@ -16,13 +20,19 @@ from clustercal.catalogs import sources as reader
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.lensing import LensingFiles
 from clustercal.catalogs.sources import ShearFiles, SourceReader
+from clustercal.counting import shears
 from clustercal.counting.points import unit_vectors
 from clustercal.counting.workers import Workers
 from clustercal.data import read_datavector
 from clustercal.errors import InputError
+from clustercal.files import shipped_root
+from clustercal.inference.surveys import join_surveys
 from clustercal.measure.command import measure, run, summary
+from clustercal.model import Model
+from clustercal.statistics.lensing import SourceBins
 from clustercal.statistics.lensing.report import shear_tests
 from clustercal.statistics.lensing.stacking import Lensed, matched_randoms, stack_shears
+from clustercal.workspace import _fitted
 
 ASSUMED = FlatLambdaCDM(70, 0.3)
 EDGES = (0.3, 0.8, 2.0, 5.0)
@@ -137,7 +147,7 @@ def test_stacks_equal_brute_force(tmp_path, tomographic, dec):
 def test_calibration_priors_match_a_changed_calibration(tmp_path):
     made, keys = field(tmp_path), {"nz": tmp_path / "nz.csv", "z_error": (0.01,)}
     before = made.stacked(**keys)
-    by_m, by_z = before.noise.calibration.reshape(2, 3)
+    by_m, by_z = (before.sources.trends[0] * before.sources.errors).reshape(3, 2).T
     # Sources that truly lie further, or respond more, than we assume give too high a signal.
     after = made.stacked(**keys, m=(0, 0, -0.01))
     assert np.mean(after.delta_sigma / before.delta_sigma) - 1 == pytest.approx(by_m[2], rel=0.05)
@@ -170,6 +180,7 @@ def test_pieces_files_threads_and_ranks_change_nothing(tmp_path, monkeypatch):
     for k in range(5):
         made.table[k::5].write(tmp_path / f"tile{k}.parquet")
     monkeypatch.setattr(reader, "PIECE_SIZE", 1000)
+    monkeypatch.setattr(shears, "_TREE_SIZE", 300)
     tiles = (tmp_path / "tile*.parquet",)
     serial = made.stacked(file=tiles)
     np.testing.assert_allclose(serial.delta_sigma, whole.delta_sigma, rtol=1e-11)
@@ -194,17 +205,29 @@ def test_pieces_files_threads_and_ranks_change_nothing(tmp_path, monkeypatch):
             np.testing.assert_array_equal(found.jackknife, serial.jackknife)
 
 
-@pytest.mark.parametrize(
-    ("keys", "cure"),
-    [
-        ({"e2": "-e2"}, r"negative in e2, .* flip_e2 = T"),
-        ({"e1": "-e1"}, r"negative in e1, .* flip_e1 = T"),
-        ({"flip_e1": True, "flip_e2": True}, "flip_e1 = F and flip_e2 = F"),
-    ],
-)
-def test_a_wrong_sign_is_refused_with_its_cure(tmp_path, keys, cure):
-    with pytest.raises(InputError, match=cure):
-        field(tmp_path).stacked(**keys)
+def test_each_wrong_convention_is_refused_with_a_cure_that_works(tmp_path):
+    made, refused = field(tmp_path), 0
+    right = made.stacked().delta_sigma
+    for (a, b), *signs in product((("e1", "e2"), ("e2", "e1")), ("-", "1 * "), ("-", "1 * ")):
+        keys = {"e1": signs[0] + a, "e2": signs[1] + b, "flip_e2": True}
+        try:
+            found = made.stacked(**keys)
+        except InputError as error:
+            cures = str(error).partition("Set [shear] ")[2].removesuffix(".").split(" and ")
+            cures = dict(each.split(" = ") for each in cures)
+            keys |= {key: {"T": True, "F": False}.get(x, x) for key, x in cures.items()}
+            found, refused = made.stacked(**keys), refused + 1
+        np.testing.assert_allclose(found.delta_sigma, right)
+    assert refused == 7
+
+
+def test_shapes_that_are_all_noise_are_not_refused(tmp_path):
+    made, rng = field(tmp_path), np.random.default_rng(0)
+    for _ in range(5):
+        made.table["e1"], made.table["e2"] = rng.normal(0.02, 0.3, (2, len(made.table)))
+        made.table.write(tmp_path / "sources.fits", overwrite=True)
+        rows = made.stacked()
+        assert np.abs(rows.delta_sigma / rows.checks.cross_error).max() < 5
 
 
 HSC = "i_hsmshaperegauss_"
@@ -232,17 +255,24 @@ SURVEYS = {
         (0.2, 1, 3, 1),
     ),
     "TXPipe": (
-        {"ra": 30, "dec": 9, "mcal_g1": 0.1, "mcal_g2": 0.2, "source_bin": 2}
+        {"ra": 30, "dec": 9, "mcal_g1": 0.1, "mcal_g2": 0.2, "source_bin": 1}
         | {"mcal_g1_1p": 0.106, "mcal_g1_1m": 0.094, "mcal_g2_2p": 0.208, "mcal_g2_2m": 0.192},
         (0.2, 0.7, 1, 1),
     ),
 }
 
 
-def read(tmp_path, row, n_bins=3, **keys):
-    Table(rows=[row]).write(tmp_path / "row.fits", overwrite=True)
-    [piece] = SourceReader(ShearFiles((tmp_path / "row.fits",), **keys), n_bins).pieces()
-    return [piece[key][0] for key in ("e2", "response", "weight", "bin")]
+def read_file(path, n_bins=3, **keys):
+    [chunk] = SourceReader(ShearFiles((path,), **keys), n_bins).chunks(path)
+    [found] = np.transpose([chunk[key] for key in ("e2", "response", "weight", "bin")])
+    return found
+
+
+def read(tmp_path, row, n_bins=3, others=(), **keys):
+    """Return the one source that is kept of a `row` and some changed copies of it."""
+    rows = [row, *(row | each for each in others)]
+    Table(rows=rows).write(tmp_path / "row.fits", overwrite=True)
+    return read_file(tmp_path / "row.fits", n_bins, **keys)
 
 
 @pytest.mark.parametrize("survey", SURVEYS)
@@ -251,6 +281,49 @@ def test_surveys_columns_and_responses(tmp_path, survey):
     assert read(tmp_path, row, m=(0.0,)) == pytest.approx(expected)
     with pytest.raises(InputError, match=rf"{survey}.* Set \[shear\] m"):
         read(tmp_path, row)
+
+
+@pytest.mark.parametrize(
+    ("row", "others"),
+    [
+        (SURVEYS["DES"][0], [{"bhat": -1}, {"weight": 0, "e_1": -9999.0}]),
+        (SURVEYS["HSC"][0] | {"b_mode_mask": True}, [{"hsc_y3_zbin": 0}, {"b_mode_mask": False}]),
+        (
+            {"ra": 30, "dec": 9, "gauss_g1": 0.1, "gauss_g2": 0.2, "bin": 2}
+            | {"metaStep": "ns", "is_primary": True},
+            [{"metaStep": "1p"}, {"is_primary": False}],
+        ),
+    ],
+)
+def test_rows_that_a_survey_does_not_use_are_left_out(tmp_path, row, others):
+    assert read(tmp_path, row, others=others, response="1")[-1] == 1
+
+
+@pytest.mark.parametrize(
+    ("columns", "response"),
+    [
+        ({"R_11": 0.6, "R_22": 0.8}, 0.7 * 0.9),
+        ({"e_rms": 0.4, "m_sel": 0.02}, 2 * 0.84 * 0.9 * 1.02),
+    ],
+)
+def test_dsigmas_tables_hold_their_whole_response(tmp_path, columns, response):
+    row = {"ra": 30, "dec": 9, "e_1": 0.1, "e_2": 0.2, "w": 3, "m": -0.1, "z_bin": 1} | columns
+    assert read(tmp_path, row) == pytest.approx((0.2, response, 3, 1))
+
+
+def test_des_y3_is_read_with_its_index_and_bins(tmp_path):
+    with h5py.File(path := tmp_path / "indexcat.h5", "w") as file:
+        for name, value in SURVEYS["DES"][0].items():
+            file[f"catalog/{'sompz' if name == 'bhat' else 'metacal'}/unsheared/{name}"] = [
+                2,
+                value,
+            ]
+        file["index/select"] = [1]
+    assert read_file(path, m=(0.0,)) == pytest.approx(SURVEYS["DES"][1])
+    with h5py.File(path, "a") as file:
+        del file["index"]
+    with pytest.raises(InputError, match="holds every detection"):
+        read_file(path, m=(0.0,))
 
 
 def test_rubin_needs_its_response(tmp_path):
@@ -325,12 +398,43 @@ def test_measure_recovers_the_lenses(survey, name):
     assert np.abs(pulls).max() < 3.5
     assert np.all(np.diag(rows.jackknife) < (0.25 * rows.delta_sigma) ** 2)
     assert rows.noise is None
-    assert rows.covariance[0, 3] > 0  # the stacks share their calibration
     cross, _ = shear_tests(
         SimpleNamespace(posterior=SimpleNamespace(data=data, likelihoods=["profiles"]))
     )
     assert cross.dof == 6
     assert cross.p_value > 0.01
+
+
+def test_the_source_bins_errors_are_counted_once(survey):
+    data = read_datavector(survey / "data.fits")
+    keys, widths = ("lensing.m_1", "lensing.dz_1"), np.array([0.01, 0.015])
+    sampled = Model(data, ranges=dict.fromkeys(keys, (-0.1, 0.1)))
+    np.testing.assert_allclose(data.profiles.sources.errors, widths)
+    base, *moved = (
+        sampled.predict({"mass_richness.ln_a": 33.0} | each, "profiles")
+        for each in ({}, {keys[0]: widths[0]}, {keys[1]: widths[1]})
+    )
+    changes = np.array(moved) / base - 1
+    np.testing.assert_allclose(changes[0], 0.01)
+    assert np.all((changes[1] > 0.005) & (changes[1] < 0.03))
+    # A pipeline that lacks the two parameters has the same errors in its covariance.
+    added = Model(data).part("profiles").covariance - sampled.part("profiles").covariance
+    changes *= data.profiles.sources.smooth
+    np.testing.assert_allclose(added, changes.T @ changes, rtol=1e-6)
+
+
+def test_init_gives_each_source_bin_its_priors_in_place_of_the_shared_one(survey):
+    bins = SourceBins(np.array([0.01, 0.02, 0.03, 0]), np.array([[0, 0, 1, 0.8]]), np.ones(1))
+    data = read_datavector(survey / "data.fits")
+    surveys = join_surveys([replace(data, profiles=replace(data.profiles, sources=bins))])
+    values, priors = (
+        _fitted((shipped_root() / name).read_text(), Path(name), surveys).splitlines()
+        for name in ("values/lensing.ini", "priors/profiles.ini")
+    )
+    # The first bin lies in front of the clusters, and the second's redshifts are exact.
+    own = re.compile(r"m =|m_\d|dz_").match
+    assert list(filter(own, values)) == ["m_2 = -0.15  0  0.15", "m = 0.0"]
+    assert list(filter(own, priors)) == ["m_2 = gaussian 0.0 0.03"]
 
 
 def test_blinding_shifts_the_stacks_and_prints_nothing_of_it(survey):

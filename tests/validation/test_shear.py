@@ -18,7 +18,7 @@ from clustercal.config import parse_config
 from clustercal.counting.jackknife import jackknife_covariance
 from clustercal.counting.patches import nearest_patch, patch_centres
 from clustercal.counting.points import Points, unit_vectors
-from clustercal.counting.shears import CROSS, FROM_E1, FROM_E2, RESPONSE, VARIANCE
+from clustercal.counting.shears import CROSS, RESPONSE, TANGENTIAL, VARIANCE
 from clustercal.counting.workers import Workers
 from clustercal.statistics.lensing.covariance import covariance_terms
 from clustercal.statistics.lensing.measurement import (
@@ -147,9 +147,7 @@ def test_abell_2744_is_detected(public_data):
     path, edges = public_data / "shear/abell2744_hst.fits.gz", np.geomspace(0.1, 0.8, 5)
     cuts = "e1 > -1, e1 < 1, e2 > -1, e2 < 1, MAG_AUTO > 24"
     sums, _ = field_sums(path, [3.5863], [-30.4002], edges, 0.308, 1.2, cuts=cuts)
-    tangential, cross = (
-        x / sums[VARIANCE] ** 0.5 for x in (sums[FROM_E1] + sums[FROM_E2], sums[CROSS])
-    )
+    tangential, cross = (x / sums[VARIANCE] ** 0.5 for x in (TANGENTIAL @ sums, CROSS @ sums))
     print(f"Abell 2744: {tangential.sum() / 2:.1f} sigma; cross chi2 {cross @ cross:.1f} for 4")
     assert tangential.min() > 5
     assert cross @ cross < 13.3  # 1% of chance
@@ -178,7 +176,7 @@ def test_shears_give_the_convergence_about_the_peaks_of_a_simulated_field(public
     expected = np.histogram(r, edges, weights=excess)[0] / np.histogram(r, edges)[0]
     keys = {"angle_unit": "degree", "flip_e1": True, "cuts": "z_cgal > 1"}
     sums, inverse_critical = field_sums(path, ra[peaks], dec[peaks], edges, 0.3, 1.0, **keys)
-    shear = (sums[FROM_E1] + sums[FROM_E2]) / sums[RESPONSE] * inverse_critical
+    shear = TANGENTIAL @ sums / sums[RESPONSE] * inverse_critical
     # Both sides sample the field only at the sources.
     error = np.hypot(
         sums[VARIANCE] ** 0.5 / sums[RESPONSE] * inverse_critical,

@@ -18,6 +18,7 @@ from clustercal.arrays import (
 from clustercal.data.samples import Nodes, fiducial_distance
 from clustercal.data.storage import Edit, Points, Storage, add_bins
 from clustercal.errors import InputError
+from clustercal.parameters import Parameter, source_bin
 
 if TYPE_CHECKING:
     from sacc import Sacc
@@ -104,9 +105,6 @@ class Noise:
         The effective numbers in each stack. With no randoms, their noise is left out.
     area
         The steradians over which the clusters lie.
-    calibration
-        The fraction by which one standard deviation of each source bin's shear bias or redshift
-        shift changes each stack, indexed [stack, parameter].
     """
 
     shape_variance: FloatArray
@@ -117,6 +115,30 @@ class Noise:
 
 
 @dataclass(frozen=True, eq=False)
+class SourceBins:
+    """How the profiles depend on each source bin's shear bias m and redshift shift dz.
+
+    Attributes
+    ----------
+    errors
+        The widths of their Gaussian priors, for m and dz of the first bin, then the second.
+    trends
+        d ln DeltaSigma / dm and d ln DeltaSigma / dz, indexed [row, parameter].
+    smooth
+        A smooth fit to the rows, for the covariance of any parameter that a fit leaves out.
+    """
+
+    errors: FloatArray
+    trends: FloatArray
+    smooth: FloatArray
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        """Those of `errors`, in its order."""
+        return [each for k in range(len(self.errors) // 2) for each in source_bin(k + 1)]
+
+
+@dataclass(frozen=True, eq=False)
 class Profiles:
     """Rows of DeltaSigma in Msun / pc^2, each for one of `stacks` and one annulus in Mpc.
 
@@ -124,8 +146,8 @@ class Profiles:
     a cosmological constant, with `omega_m` and `h0`. Boost factors have not been applied.
     `notes` say how the user's file was read.
 
-    Profiles that we measured have `checks`, and a `jackknife` covariance to compare with. Those
-    that have `noise` are still waiting for their analytic covariance.
+    Profiles that we measured have `checks`, `sources`, and a `jackknife` covariance to compare
+    with. Those that have `noise` are still waiting for their analytic covariance.
     """
 
     stack: IntArray
@@ -139,6 +161,7 @@ class Profiles:
     stacks: tuple[Stack, ...] = ()
     notes: tuple[str, ...] = ()
     checks: ShearChecks | None = None
+    sources: SourceBins | None = None
     jackknife: FloatArray | None = None
     noise: Noise | None = None
 
@@ -154,6 +177,7 @@ class Profiles:
     def select(self, keep: BoolArray) -> "Profiles":
         """Return some of the rows, and the stacks that they belong to."""
         stacks, number = np.unique(self.stack[keep], return_inverse=True)
+        bins = self.sources
         return replace(
             self,
             stack=number,
@@ -163,6 +187,7 @@ class Profiles:
             covariance=self.covariance[np.ix_(keep, keep)],
             stacks=tuple(self.stacks[each] for each in stacks),
             checks=self.checks and ShearChecks(*(x[keep] for x in vars(self.checks).values())),
+            sources=bins and SourceBins(bins.errors, bins.trends[keep], bins.smooth[keep]),
             jackknife=None if self.jackknife is None else self.jackknife[np.ix_(keep, keep)],
             noise=None,
         )
@@ -263,7 +288,7 @@ STORAGE = {
         when_blind={
             Profiles: (
                 "stack r_min r_max covariance omega_m h0 comoving stacks notes checks noise",
-                "delta_sigma jackknife",
+                "delta_sigma jackknife sources",
             ),
             Stack: ("z_range richness_range nodes source_z calibration boost", ""),
         },

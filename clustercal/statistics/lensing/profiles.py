@@ -37,6 +37,7 @@ from clustercal.parameters import (
     TIDAL,
     TIDAL_RICHNESS_SLOPE,
     UNCLUSTERED,
+    Parameter,
 )
 from clustercal.parts import Context, Point, option
 from clustercal.plugins import resolve
@@ -125,7 +126,7 @@ class ProfileProbe(Statistic):
     """Predicts DeltaSigma as it was measured: in the data's units, for the cosmology they assume.
 
     `kept` marks the rows within the options' cuts. `covariance` is that of all rows, with the
-    error of the boost factors added.
+    error of the boost factors added, and that of any source bin's parameter that has no range.
     """
 
     Options = ProfileOptions
@@ -174,6 +175,7 @@ class ProfileProbe(Statistic):
         self.inverse_critical = inverse_critical_density(mean_z, *distances) * unit**2
         self.kept = self._within_cuts(unit[self.rows.stack])
         self._plan_annuli()
+        self._plan_source_bins()
         self.tables = context.per_cosmology(
             "profiles",
             self._arrays,
@@ -214,6 +216,23 @@ class ProfileProbe(Statistic):
             self.average[own] /= boost.reshape(len(own), -1)
             slope = rows.delta_sigma[own] / boost[1::3]
             self.covariance[np.ix_(own, own)] += np.outer(slope, slope) * covariance[1::3, 1::3]
+
+    def _plan_source_bins(self) -> None:
+        """Take each source bin's parameters from the values file, or else marginalise over them.
+
+        Notes
+        -----
+        The profiles are linear in these, and their priors are Gaussian. So to marginalise over one
+        is to add the outer product of the change that its width makes. That change is taken from
+        a smooth fit, since noisy data would bias the masses low.
+        """
+        self.source_trends: dict[Parameter, FloatArray] = {}
+        if bins := self.rows.sources:
+            self.source_trends = dict(zip(bins.parameters, bins.trends.T, strict=True))
+            self.parameters = (*self.parameters, *bins.parameters)
+            left_out = [each.key not in self.context.ranges for each in bins.parameters]
+            changes = bins.smooth[:, np.newaxis] * bins.trends * bins.errors * left_out
+            self.covariance += changes @ changes.T
 
     def _arrays(self, universe: Universe) -> Arrays:
         """Return the part of `_Tables` that the surrogate learns."""
@@ -322,4 +341,5 @@ class ProfileProbe(Statistic):
         real = 1 - point.get(UNCLUSTERED)
         scale = real * (self.calibration + point.get(MULTIPLICATIVE_BIAS))
         reduced = reduced * scale[..., np.newaxis]
-        return np.vecdot(reduced.reshape(*reduced.shape[:-2], -1)[..., self.index], self.average)
+        rows = np.vecdot(reduced.reshape(*reduced.shape[:-2], -1)[..., self.index], self.average)
+        return rows * (1 + sum(point.get(x) * trend for x, trend in self.source_trends.items()))

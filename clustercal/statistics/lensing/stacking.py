@@ -1,10 +1,11 @@
 """From a shear catalogue to stacks of DeltaSigma, with their boost factors and null tests."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,24 +16,28 @@ from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.lensing import MAX_PROFILE_ROWS, LensingFiles, effective_number, sky_area
 from clustercal.catalogs.sources import (
     MAX_SOURCE_Z,
+    PIECE_SIZE,
     Distributions,
     ShearFiles,
     SourceReader,
     read_distributions,
 )
-from clustercal.catalogs.tables import Columns
+from clustercal.catalogs.tables import CACHED_ROWS, Columns
 from clustercal.counting.jackknife import jackknife_covariance
 from clustercal.counting.patches import PatchArray, nearest_centres
 from clustercal.counting.points import Points, random_keys, unit_vectors
 from clustercal.counting.shears import (
     CROSS,
-    FROM_E1,
-    FROM_E2,
+    E1_COS,
+    E1_SIN,
+    E2_COS,
+    E2_SIN,
     N_SUMS,
     RESPONSE,
+    TANGENTIAL,
     VARIANCE,
     Lenses,
-    Shapes,
+    Sources,
     sum_shears,
 )
 from clustercal.counting.workers import Workers
@@ -44,6 +49,7 @@ from clustercal.statistics.lensing import (
     Noise,
     Profiles,
     ShearChecks,
+    SourceBins,
     Stack,
     inverse_critical_density,
     mean_radius,
@@ -56,8 +62,10 @@ _Z = np.arange(0, 20 + _Z_STEP, _Z_STEP)
 _COARSE_STEP = 20
 # The sums that all patches, stacks and annuli may have together: 400 MB.
 _MOST_SUMS = 50_000_000
-# A signal counts as found, or as negative, beyond so many standard deviations.
+# A signal counts as found beyond so many standard deviations.
 _SIGNIFICANT = 3.0
+# Another sign convention must fit better by this much in chi2. Pure noise does so once in 500.
+_BETTER_CONVENTION = 12.0
 # The boost factors' jackknife is shrunk by this share towards its diagonal, to stay invertible.
 _SHRINKAGE = 0.05
 _PROGRESS = "Stacking the shears: {n:,.0f} sources in {elapsed}"
@@ -102,9 +110,10 @@ class Geometry:
 
     def distance(self, z: FloatArray) -> FloatArray:
         """Return comoving distances in Mpc, which are never quite 0."""
-        steps = np.maximum(np.asarray(z, float), 1e-6) / _Z_STEP
-        below = np.minimum(steps.astype(int), len(_Z) - 2)
-        return self.chi[below] + (steps - below) * np.diff(self.chi)[below]
+        steps = np.clip(z, 1e-6, _Z[-2], dtype=float) * (1 / _Z_STEP)
+        below = steps.astype(int)
+        nearer = self.chi.take(below)
+        return nearer + (steps - below) * (self.chi[1:].take(below) - nearer)
 
     def inverse_critical(self, z_lens: FloatArray, z_source: FloatArray) -> FloatArray:
         """Return 1 / Sigma_crit in physical pc^2 / Msun, indexed [lens, source]."""
@@ -154,13 +163,14 @@ class Sums(NamedTuple):
     """What a pass over the sources gives.
 
     `pairs` is indexed [patch, catalogue of lenses, annulus, sum], and `responses` holds the
-    sources' total weight times response in each bin, or at each of `_Z`.
+    sources' total weight times response in each bin, or at each of `_Z`. `shapes` is the reader's.
     """
 
     pairs: FloatArray
     responses: FloatArray
     n_sources: int
     notes: tuple[str, ...] = ()
+    shapes: tuple[tuple[str, bool], ...] = ()
 
 
 def sum_pairs(
@@ -182,11 +192,12 @@ def sum_pairs(
             f"{shape[0]:,} patches, {shape[1] // 2} stacks and {shape[2]} annuli are too many "
             "together. Lower [jackknife] patches, or use fewer [bins] or [lensing] r_edges."
         )
-    lenses = _lenses(catalogues, geometry, centres, workers)
-    bias = 1 + shear.for_each_bin("m", len(lenses))
-    reader = SourceReader(shear, len(lenses) if geometry.bins else 0)
+    lenses = _lenses(catalogues, geometry, r_edges, centres, workers)
+    bias = 1 + shear.for_each_bin("m", len(lenses.strength))
+    reader = SourceReader(shear, len(bias) if geometry.bins else 0)
+    sources = Sources(PIECE_SIZE + CACHED_ROWS)
     size = workers.comm.size if workers.comm else 1
-    total, own = Sums(np.zeros(shape), np.zeros(len(lenses) if geometry.bins else len(_Z)), 0), None
+    total, own = Sums(np.zeros(shape), np.zeros(len(bias) if geometry.bins else len(_Z)), 0), None
 
     def with_round(total: Sums, own: Sums | None) -> Sums:
         for part in filter(None, workers.comm.allgather(own) if workers.comm else [own]):
@@ -194,29 +205,24 @@ def sum_pairs(
             total = Sums(pairs, responses, total.n_sources + part.n_sources)
         return total
 
-    def sum_piece(piece: Columns, advance: Callable[[float], Any]) -> Sums:
-        label = piece.get("bin")
-        piece["response"] *= bias[0 if label is None else label]
-        pairs = np.zeros(shape)
-        for number, those in enumerate(lenses):
-            rows = slice(None) if label is None or len(lenses) == 1 else label == number
-            ra, dec, weight, *shapes = (
-                piece[key][rows] for key in ("ra", "dec", "weight", "e1", "e2", "response")
-            )
-            nearness = 1 / geometry.distance(piece["z"]) if label is None else np.zeros(len(ra))
-            if len(ra) and those.strength.any():
-                sources = Shapes(Points(ra, dec, weight), *shapes, nearness)  # type: ignore[call-arg]
-                done = partial(lambda n, share: advance(n * share), len(ra))
-                pairs += sum_shears(those, sources, r_edges, centres, workers, done)
-        place = np.rint(piece["z"] / _Z_STEP).astype(int) if label is None else label
-        responses = np.bincount(place, piece["weight"] * piece["response"], len(total.responses))
-        return Sums(pairs, responses.astype(float), len(place))
+    def sum_piece(piece: Iterator[Columns], advance: Callable[[int], Any]) -> Sums:
+        pairs, responses, sources.size = np.zeros(shape), np.zeros_like(total.responses), 0
+        for chunk in piece:
+            label, weight = chunk["bin"], chunk["weight"]
+            response, nearness = chunk["response"] * bias[label], np.zeros(len(label))
+            place = label if geometry.bins else (chunk["z"] / _Z_STEP).astype(int)
+            if not geometry.bins:
+                nearness = 1 / geometry.distance(chunk["z"])
+            responses += np.bincount(place, weight * response, len(responses))
+            points = Points(chunk["ra"], chunk["dec"], weight)
+            sources.add(points, label, chunk["e1"], chunk["e2"], response, nearness)
+        sum_shears(lenses, sources, pairs, workers, advance)
+        return Sums(pairs, responses, sources.size)
 
     with tqdm(bar_format=_PROGRESS, delay=2, mininterval=1, disable=workers.rank > 0) as bar:
         for number, piece in enumerate(reader.pieces()):
             if number % size == workers.rank:
                 own = sum_piece(piece, bar.update)
-            piece.clear()
             if number % size == size - 1:
                 total, own = with_round(total, own), None
                 bar.update(total.n_sources - bar.n)
@@ -226,13 +232,18 @@ def sum_pairs(
     for each in reader.dropped:
         lost[each.reason.replace("shear", "sources", 1)] += each.count
     dropped = (f"Dropped: {count:,} {reason}" for reason, count in lost.items() if count)
-    return total._replace(notes=(*reader.notes, *dropped, f"{total.n_sources:,} sources"))
+    notes = reader.note, *dropped, f"{total.n_sources:,} sources"
+    return total._replace(notes=notes, shapes=reader.shapes)
 
 
 def _lenses(
-    catalogues: Sequence[Catalogue], geometry: Geometry, centres: FloatArray, workers: Workers
-) -> list[Lenses]:
-    """Return the lenses as each tomographic bin sees them."""
+    catalogues: Sequence[Catalogue],
+    geometry: Geometry,
+    r_edges: FloatArray,
+    centres: FloatArray,
+    workers: Workers,
+) -> Lenses:
+    """Return the lenses, with a group for each catalogue."""
     ra, dec, weight, z = (
         np.concatenate([each[name] for each in catalogues], dtype=np.float64)
         for name in ("ra", "dec", "weight", "z")
@@ -242,12 +253,13 @@ def _lenses(
     order = np.lexsort((dec, group, patch))
     points, z = Points(ra[order], dec[order], weight[order]), z[order]
     xyz, chi = np.ascontiguousarray(unit_vectors(points).T), geometry.distance(z)
-    common = (xyz, patch[order].astype(np.int64), group[order], points.weight, (1 + z) / chi, chi)
+    chords = 2 * np.sin(np.minimum(np.outer((1 + z) / chi, r_edges), np.pi) / 2)
+    common = xyz, patch[order].astype(np.int64), group[order], points.weight, chords, chi
     if geometry.bins is None:
-        distant = inverse_critical_density(z, chi, np.array(np.inf))
-        return [Lenses(*common, distant, 1 / geometry.distance(z + geometry.gap))]
+        distant = inverse_critical_density(z, chi, np.array([[np.inf]]))
+        return Lenses(*common, distant, 1 / geometry.distance(z + geometry.gap))
     distinct, index = np.unique(z, return_inverse=True)
-    return [Lenses(*common, each[index], np.ones(len(z))) for each in geometry.of_bins(distinct).T]
+    return Lenses(*common, geometry.of_bins(distinct)[index].T.copy(), np.ones(len(z)))
 
 
 def _check_responses(total: Sums, shear: ShearFiles, geometry: Geometry) -> None:
@@ -305,21 +317,20 @@ def stack_shears(
     geometry, edges = source_geometry(shear, lensing), lensing.annuli
     catalogues = [each.clusters for each in stacks] + [each.randoms for each in stacks]
     sums = sum_pairs(catalogues, shear, geometry, edges, centres, workers)
-    clusters, randoms = np.split(np.moveaxis(sums.pairs, -1, 0), 2, axis=2)
+    clusters, randoms = np.split(sums.pairs, 2, axis=1)
 
-    def about(pairs: FloatArray, *kinds: int) -> Estimate:
-        return _ratio(pairs[list(kinds)].sum(axis=0), pairs[RESPONSE])
+    def about(pairs: FloatArray, factors: FloatArray) -> Estimate:
+        return _ratio(pairs @ factors, pairs[..., RESPONSE])
 
-    def signal(*kinds: int) -> Estimate:
-        return about(clusters, *kinds) - about(randoms, *kinds)
+    def signal(factors: FloatArray) -> Estimate:
+        return about(clusters, factors) - about(randoms, factors)
 
     planes, trends = zip(
         *(_sources_behind(x.clusters, geometry, sums) for x in stacks), strict=True
     )
     is_behind = np.array([x.z_range[1] < z for x, z in zip(stacks, planes, strict=True)])
-    response, variance = (
-        np.array([clusters[k], randoms[k]]).sum(axis=1) for k in (RESPONSE, VARIANCE)
-    )
+    totals = np.array([clusters.sum(axis=0), randoms.sum(axis=0)])
+    response, variance = totals[..., RESPONSE], totals[..., VARIANCE]
     rows = (response[0] > 0) & (variance[0] > 0) & is_behind[:, np.newaxis]
     if not rows.any():
         raise InputError(
@@ -327,7 +338,7 @@ def stack_shears(
             "Mpc of one. Check the sources' positions and redshifts, and [bins] redshift."
         )
     own_noise, random_noise = (variance / np.where(response > 0, response, np.inf) ** 2)[:, rows]
-    noise, tangential = own_noise + random_noise, signal(FROM_E1, FROM_E2)
+    noise, tangential = own_noise + random_noise, signal(TANGENTIAL)
     number, annulus = np.nonzero(rows)
     radius = mean_radius(edges[:-1], edges[1:])
 
@@ -335,8 +346,12 @@ def stack_shears(
         """Few clusters give a noisy jackknife, which cannot truly lie below the shape noise."""
         return np.sqrt(np.maximum(np.diag(estimate.covariance(rows)), least))
 
-    parts = [signal(kind).value[rows] for kind in (FROM_E1, FROM_E2)]
-    cautions = _check_signs(parts, radius[annulus], error(signal(CROSS), noise), shear)
+    cross_error = error(signal(CROSS), noise)
+    # The best weights for an isothermal profile, 1 / R.
+    matched = 1 / (radius[annulus] * cross_error**2)
+    parts = [signal(each) for each in np.eye(N_SUMS)[:RESPONSE]]
+    filtered = Estimate(*(np.array(x)[..., rows] @ matched for x in zip(*parts, strict=True)))
+    cautions = _check_convention(filtered, matched**2 @ noise, sums.shapes, shear.files[0])
     cautions += [
         f"The stack at z = {x.z_range[0]:g} to {x.z_range[1]:g} and richness from "
         f"{x.richness_range[0]:g} is left out: it has no sources near it that lie behind the slice."
@@ -351,10 +366,10 @@ def stack_shears(
     # The sources may cover only a part of the clusters' sky, and only that part averages down.
     per_lens = sums.pairs[..., RESPONSE].sum(axis=-1) / np.where(weights > 0, weights, np.inf)
     weighed = list(map(_as_weighed, catalogues, patches, per_lens.T))
-    about_randoms = about(randoms, FROM_E1, FROM_E2)
+    about_randoms = about(randoms, TANGENTIAL)
     checks = ShearChecks(
         signal(CROSS).value[rows],
-        error(signal(CROSS), noise),
+        cross_error,
         about_randoms.value[rows],
         error(about_randoms, random_noise),
     )
@@ -372,6 +387,11 @@ def stack_shears(
         stacks=tuple(_stack(stacks[k], planes[k], boost, k, radius, rows[k]) for k in kept),
         notes=sums.notes,
         checks=checks,
+        sources=SourceBins(
+            np.ravel(widths, "F"),
+            np.array([trends[k].ravel("F") for k in number]),
+            np.zeros(len(number)),
+        ),
         jackknife=tangential.covariance(rows),
         noise=Noise(
             noise,
@@ -423,32 +443,43 @@ def _sources_behind(
     return float(plane), trends if geometry.bins else trends.sum(axis=1, keepdims=True)
 
 
-def _check_signs(
-    parts: list[FloatArray], radius: FloatArray, error: FloatArray, shear: ShearFiles
+def _check_convention(
+    parts: Estimate, shape_variance: float, shapes: Sequence[tuple[str, bool]], path: Path
 ) -> list[str]:
-    """Refuse a component of the shapes that gives a negative signal. Caution if there is none.
+    """Refuse shapes that show lensing only once flipped or swapped. Caution if they show none.
 
-    Each component gives half of the signal, with half of the variance. So one wrong sign cancels
-    the signal, and two reverse it. The filter is an isothermal profile, 1 / R.
+    Notes
+    -----
+    The four `parts` are the filtered sums of e1 cos, e2 sin, e1 sin and e2 cos of 2 phi. The signal
+    is minus the first two or, with e1 and e2 swapped, minus the last two. So one wrong sign or a
+    swap leaves no signal, and two wrong signs reverse it. A signal of S standard deviations, which
+    cannot truly be negative, lowers chi2 by S^2.
     """
-    weight = 1 / (radius * error**2)
-    sigmas = np.array(parts) @ weight / np.sqrt(weight @ (1 / radius) / 2)
-    if wrong := [f"e{k}" for k, each in enumerate(sigmas, 1) if each < -_SIGNIFICANT]:
-        given = {"e1": shear.flip_e1, "e2": shear.flip_e2}
-        cures = (
-            f"flip_{e} = "
-            + {True: "F", False: "T", None: "T (or F, if it is flipped unasked)"}[given[e]]
-            for e in wrong
-        )
+    signals, crosses = {}, {}
+    for swap, first, second in product((False, True), (1, -1), (1, -1)):
+        cos_1, sin_2, sin_1, cos_2 = (E2_COS, E1_SIN, E2_SIN, E1_COS) if swap else range(4)
+        key = swap, first < 0, second < 0
+        signals[key] = -first * parts.value[cos_1] - second * parts.value[sin_2]
+        crosses[key] = first * parts.without[sin_1] - second * parts.without[cos_2]
+    swap, *flips = best = max(signals, key=signals.__getitem__)
+    # Only the right convention's cross component is free of the clusters' own scatter.
+    error = max(shape_variance, (len(crosses[best]) - 1) * np.var(crosses[best])) ** 0.5
+    most, given = signals[best] / error, signals[False, False, False] / error
+    if most**2 - max(given, 0) ** 2 > _BETTER_CONVENTION:
+        columns = shapes[::-1] if swap else shapes
+        cures = [f"e{k} = {name}" for k, (name, _) in enumerate(columns, 1) if swap]
+        for k, ((_, was), (_, now), flip) in enumerate(zip(columns, shapes, flips, strict=True), 1):
+            cures += [f"flip_e{k} = {'F' if now else 'T'}"] * ((was != flip) != now)
         raise InputError(
-            f"{shear.files[0]}: the clusters' lensing signal is negative in {' and '.join(wrong)}, "
-            f"so the shapes have another sign convention. Set [shear] {' and '.join(cures)}."
+            f"{path}: the shapes have another sign convention. The clusters' lensing signal is "
+            f"{given:.0f} sigma as they are read, and {most:.0f} sigma in that one. Set [shear] "
+            f"{' and '.join(cures)}."
         )
-    if sigmas.sum() / np.sqrt(2) > _SIGNIFICANT:
+    if given > _SIGNIFICANT:
         return []
     return [
-        "The stacks show no lensing signal at 3 sigma. If one is expected, check that e1 and e2 "
-        "are not swapped, and that they refer to RA and Dec."
+        "The stacks show no lensing signal at 3 sigma, nor a clear one in another sign convention. "
+        "If one is expected, check that e1 and e2 refer to RA and Dec."
     ]
 
 
