@@ -84,6 +84,15 @@ class PriorBox:
         """Whether sigma_8 gives the amplitude."""
         return any(name == "sigma_8" for name, _, _ in self.limits)
 
+    def holds(self, other: "PriorBox") -> bool:
+        """Say whether another box is within our redshifts, and within each limit that we have."""
+        ours = {name: (low, high) for name, low, high in self.limits}
+        return other.z_max <= self.z_max and all(
+            ours[name][0] <= low and high <= ours[name][1]
+            for name, low, high in other.limits
+            if name in ours
+        )
+
     @cached_property
     def _axes(self) -> tuple[BoolArray, FloatArray, FloatArray]:
         """Whether each varied parameter goes by its logarithm, and the two ends of its axis."""

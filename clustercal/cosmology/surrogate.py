@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,20 +17,37 @@ from clustercal.cosmology import approximate
 from clustercal.cosmology.camb import camb_linear, table_redshifts
 from clustercal.cosmology.gaussian_process import GaussianProcess, fit_process
 from clustercal.cosmology.prior_box import PriorBox, progress
-from clustercal.cosmology.universe import Cosmology, Universe, without_neutrinos
+from clustercal.cosmology.universe import DEFAULT_K_MAX, Cosmology, Universe, without_neutrinos
 from clustercal.errors import InputError
 
 # --------------------------------------------------------------------------------------------------
 # Universes in a few milliseconds: the closed forms of `approximate`, times CAMB's ratio to them.
 #
-# The ratio is near 1 and depends on little but the physical densities, so a few dozen runs give it.
+# The ratio is near 1 and depends on little but the physical densities. The package ships it for the
+# usual cosmologies, and a user's own runs of CAMB correct it, or carry it to others.
 
 TOLERANCE = 5e-4  # in P(k); about the noise of CAMB itself
 MOST_RUNS = 78  # of CAMB over the whole box
+SHIPPED_FILE = Path(__file__).with_name("camb_ratio.npz")  # from scripts/write_camb_ratio.py
+# The cosmologies for which it needs no further run, with tables to z = 5 and k = 10 / Mpc.
+SHIPPED_BOX = PriorBox(
+    (
+        ("omega_m", 0.1, 0.6),
+        ("h0", 0.5, 0.92),
+        ("omega_b", 0.03, 0.07),
+        ("mnu", 0.0, 0.6),
+        ("w", -2.0, -0.33),
+        ("wa", -3.0, 3.0),
+        ("nnu", 3.04, 3.05),
+    ),
+    z_max=5.0,
+    k_max=DEFAULT_K_MAX,
+    total_matter=False,
+)
 # Most runs stop at this wavenumber, in 1 / Mpc, which halves their cost. The ratio beyond it
 # changes so little that one run in a few gives it.
 _SHORT_K = 2.0
-_LONG_EVERY = 4
+_LONG_EVERY, _FIRST_LONG = 4, 2
 _OVERSHOOT = 1.05  # CAMB's last wavenumber, over the one that it is asked for
 # The wavenumbers, in 1 / Mpc, at which the ratio is learnt. They are densest over the acoustic
 # peaks.
@@ -45,10 +63,9 @@ _FOLLOWS_SOUND = np.sin(np.pi / 2 * np.minimum(np.log(_SHORT_K / _NODES) / np.lo
 _USUAL_SOUND_HORIZON = 147.0  # Mpc
 _BAND = 16  # Nodes; no statistic resolves the spectrum more finely.
 # Chebyshev nodes in ln(1 + z), scaled to run from -1 to 1.
-_TIMES = -np.cos(np.linspace(0, np.pi, 7))
-_LEAST_TOP = 2.0  # The runs reach this redshift at least, so that most surveys share them.
+TIMES = -np.cos(np.linspace(0, np.pi, 8))
 # The first guess at the kernel's length in each of `_coordinates`.
-_SCALES = np.array([2.0, 2.0, 0.5, 2.0, 6.0, 6.0, 6.0, 15.0, 2.0, 2.0, 2.0])
+_SCALES = np.array([2.0, 2.0, 0.5, 2.0, 2.0, 6.0, 6.0, 6.0, 15.0, 2.0, 2.0, 2.0])
 
 
 def _coordinates(cosmology: Cosmology) -> FloatArray:
@@ -57,7 +74,8 @@ def _coordinates(cosmology: Cosmology) -> FloatArray:
     cold = c.omega_m - c.omega_nu
     densities = [math.log(cold * h2 / 0.14), math.log(c.omega_b / cold / 0.16), c.omega_nu / cold]
     late = [math.log(c.omega_m / 0.3), c.w + 1, c.wa, *approximate.early_dark_energy(c)]
-    return np.array([*densities, math.log1p(c.mnu / 0.1), c.nnu - 3, *late])
+    masses = np.log1p([c.mnu / 0.1, c.mnu / max(c.num_massive_neutrinos, 1) / 0.1])  # all, and each
+    return np.array([*densities, *masses, c.nnu - 3, *late])
 
 
 def _wavenumbers(cosmology: Cosmology) -> FloatArray:
@@ -65,32 +83,56 @@ def _wavenumbers(cosmology: Cosmology) -> FloatArray:
     return _NODES * (_USUAL_SOUND_HORIZON / approximate.sound_horizon(cosmology)) ** _FOLLOWS_SOUND
 
 
+def _tail(k_max: float) -> FloatArray:
+    """Return the nodes beyond `_SHORT_K`."""
+    last = _OVERSHOOT * k_max
+    return np.geomspace(_SHORT_K, last, 2 + int(5 * np.log(last / _SHORT_K)))[1:]
+
+
+@cache
+def _shipped(part: str) -> tuple[GaussianProcess, FloatArray]:
+    """Return the process and the components of the "near" or "tail" part of `Emulator.ratios`."""
+    with np.load(SHIPPED_FILE) as file:
+        arrays = (file[f"{part}_{each.name}"] for each in fields(GaussianProcess))
+        return GaussianProcess(*arrays), file[f"{part}_components"] / file[f"{part}_weight"]
+
+
 @dataclass(frozen=True, eq=False)
 class Emulator:
-    """Gives the universes of a box. With no `runs` of CAMB, it gives the closed forms alone."""
+    """Gives the universes of a box, from the closed forms, the `shipped` ratio and `runs` of CAMB.
+
+    Each of the last two may be left out.
+    """
 
     box: PriorBox
     runs: tuple[Cosmology, ...] = ()
+    shipped: bool = False
 
     @cached_property
     def _z(self) -> FloatArray:
-        return np.expm1(np.log1p(max(_LEAST_TOP, math.ceil(self.box.z_max))) * (_TIMES + 1) / 2)
+        top = max(SHIPPED_BOX.z_max, math.ceil(self.box.z_max))
+        return np.expm1(np.log1p(top) * (TIMES + 1) / 2)
 
     @cached_property
     def _tail(self) -> FloatArray:
-        last = _OVERSHOOT * self.box.k_max
-        return np.geomspace(_SHORT_K, last, 2 + int(5 * np.log(last / _SHORT_K)))[1:]
+        return _tail(self.box.k_max)
+
+    @cached_property
+    def _from_shipped_tail(self) -> FloatArray:
+        """The weights [shipped node, node] of an interpolation in ln k, which is level beyond."""
+        theirs = np.log(_tail(SHIPPED_BOX.k_max))
+        return np.array([np.interp(np.log(self._tail), theirs, row) for row in np.eye(len(theirs))])
 
     def _is_long(self, run: Cosmology) -> bool:
         # Chosen by the run's own digits, so that another box makes the same choice.
         digits = round(1e6 * sum(each or 0 for each in vars(run).values()))
-        return digits % _LONG_EVERY == 0 or run in self.runs[:2]
+        return digits % _LONG_EVERY == 0 or run in self.runs[:_FIRST_LONG]
 
     def _camb(self, run: Cosmology) -> Arrays:
         inputs = (run, self._z, self.box.k_max if self._is_long(run) else _SHORT_K)
         return cached_arrays("camb", inputs, lambda: camb_linear(*inputs))
 
-    def _ratios(self, run: Cosmology) -> tuple[FloatArray, FloatArray]:
+    def ratios(self, run: Cosmology) -> tuple[FloatArray, FloatArray]:
         """Return ln of CAMB's results over the closed forms: up to `_SHORT_K`, and beyond it."""
         found, k = self._camb(run), np.append(_wavenumbers(run), self._tail)
         spectra = [found["total"], found["cold"]] / approximate.smooth_power(
@@ -101,13 +143,28 @@ class Emulator:
         hubble = np.log(found["hubble"] / approximate.hubble_rate(run, self._z))
         return np.append(near, hubble), (tail - near[..., -1:]).ravel()
 
+    def _shipped_ratios(self, cosmology: Cosmology) -> tuple[FloatArray, FloatArray]:
+        """Return what the package knows of the `ratios`."""
+        rows = 2 * len(TIMES)
+        if not self.shipped:
+            return np.zeros(rows * len(_NODES) + len(TIMES)), np.zeros(rows * len(self._tail))
+        x, parts = _coordinates(cosmology), map(_shipped, ("near", "tail"))
+        near, tail = (process(x) @ components for process, components in parts)
+        return near, (tail.reshape(rows, -1) @ self._from_shipped_tail).ravel()
+
     @cached_property
-    def _processes(self) -> tuple[GaussianProcess, GaussianProcess]:
+    def processes(self) -> tuple[GaussianProcess, GaussianProcess]:
+        """Those that give the two `ratios`, less what was shipped."""
         # Each process takes the runs in an order of its own, and finds the others' in the cache.
         # So MPI ranks, or separate jobs, share the work with no messages and no locks.
         order = np.random.default_rng().permutation(len(self.runs)).tolist()
-        found = {each: self._ratios(self.runs[each]) for each in progress(order, "Surrogate: CAMB")}
-        near, tail = map(np.array, zip(*(found[each] for each in sorted(found)), strict=True))
+        found = {each: self.ratios(self.runs[each]) for each in progress(order, "Surrogate: CAMB")}
+        near, tail = (
+            np.array(
+                [found[n][part] - self._shipped_ratios(x)[part] for n, x in enumerate(self.runs)]
+            )
+            for part in (0, 1)
+        )
         x = np.array(list(map(_coordinates, self.runs)))
         long = list(map(self._is_long, self.runs))
         return fit_process(x, near, _SCALES), fit_process(x[long], tail[long], _SCALES)
@@ -115,7 +172,7 @@ class Emulator:
     @property
     def error(self) -> float:
         """The rms error of P(k), in bands of k, that three runs in four have if left out."""
-        left_out = self._processes[0].left_out[:, : -len(_TIMES)]
+        left_out = self.processes[0].left_out[:, : -len(TIMES)]
         errors = left_out.reshape(len(self.runs), -1, len(_NODES))[..., -10 * _BAND :]
         bands = errors.reshape(len(errors), -1, _BAND).mean(axis=-1)
         rms = bands.std(axis=1) if self.box.has_sigma_8 else np.sqrt(np.mean(bands**2, axis=1))
@@ -125,24 +182,26 @@ class Emulator:
         """Return an emulator that has also run CAMB at these points."""
         primordial = {"a_s": Cosmology.a_s, "n_s": Cosmology.n_s, "sigma_8": None}
         added = (replace(each, **primordial) for each in cosmologies)  # type: ignore[arg-type]
-        return Emulator(self.box, tuple(dict.fromkeys((*self.runs, *added))))
+        return replace(self, runs=tuple(dict.fromkeys((*self.runs, *added))))
 
     def most_telling(self, candidates: Sequence[Cosmology], count: int) -> list[Cosmology]:
         """Return some of the `candidates`, at which further runs would teach it much."""
         x = np.array(list(map(_coordinates, candidates)))
-        return [candidates[each] for each in self._processes[0].most_telling(x, count)]
+        process = self.processes[0] if self.runs else _shipped("near")[0]
+        return [candidates[each] for each in process.most_telling(x, count)]
 
     def _between_times(self, z: FloatArray) -> FloatArray:
-        return lagrange_basis(_TIMES, 2 * np.log1p(z) / np.log1p(self._z[-1]) - 1)
+        return lagrange_basis(TIMES, 2 * np.log1p(z) / np.log1p(self._z[-1]) - 1)
 
     def _correction(self, cosmology: Cosmology) -> tuple[FloatArray, FloatArray]:
         """Return ln of the factors on the spectra [species, time, k] and on H."""
-        if not self.runs:
-            return np.zeros((2, len(_TIMES), len(_NODES) + len(self._tail))), 0 * _TIMES
-        vector, tail = (each(_coordinates(cosmology)) for each in self._processes)
-        near = vector[: -len(_TIMES)].reshape(2, len(_TIMES), -1)
-        tail = near[..., -1:] + tail.reshape(2, len(_TIMES), -1)
-        return np.concatenate([near, tail], axis=-1), vector[-len(_TIMES) :]
+        vector, tail = self._shipped_ratios(cosmology)
+        if self.runs:
+            more = [each(_coordinates(cosmology)) for each in self.processes]
+            vector, tail = vector + more[0], tail + more[1]
+        near = vector[: -len(TIMES)].reshape(2, len(TIMES), -1)
+        tail = near[..., -1:] + tail.reshape(2, len(TIMES), -1)
+        return np.concatenate([near, tail], axis=-1), vector[-len(TIMES) :]
 
     def __call__(self, cosmology: Cosmology) -> Universe:
         """Return what `camb_universe` would."""
@@ -181,10 +240,15 @@ class Emulator:
 def train_emulator(box: PriorBox, further: tuple[Cosmology, ...]) -> Emulator:
     """Add runs of CAMB until the spectrum is within the `TOLERANCE`, and then any `further` ones.
 
-    Past `MOST_RUNS` it is cheaper to place them where the posterior is.
+    Past `MOST_RUNS` it is cheaper to place them where the posterior is. A box within the shipped
+    one needs none, unless its tables reach greater wavenumbers.
     """
     if further:
         return train_emulator(box, ()).with_runs(further)
+    two_neutrinos = ("num_massive_neutrinos", 2, 2) in box.limits  # The runs have one or three.
+    if box.n_slow and SHIPPED_BOX.holds(box) and not two_neutrinos:
+        for_the_tail = box.transfer_points(_FIRST_LONG) if box.k_max > SHIPPED_BOX.k_max else ()
+        return Emulator(box, shipped=True).with_runs(for_the_tail)
     most = min(2 ** (box.n_slow + 3), MOST_RUNS)
     count = min(6 + 2 * box.n_slow**2, most) if box.n_slow else 1
     while True:

@@ -139,7 +139,7 @@ def _further_runs(
     while n_slow and (done := len((emulator := _emulator(context, runs)).runs)) < _most_runs(
         n_slow
     ):
-        count = min(1 + n_slow * done // 12, _most_runs(n_slow) - done)
+        count = min(2 + n_slow * done // 12, _most_runs(n_slow) - done)
         runs += tuple(emulator.most_telling(near, count))
         before, chi2 = chi2, _emulated_chi2(posterior, points, runs)
         if (change := _usual_error(before, chi2)) <= 2 * _CHI2_TOLERANCE:

@@ -10,7 +10,7 @@ from scipy.special import hyp2f1, spherical_jn
 from clustercal.cosmology.approximate import growth_factor
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.prior_box import PriorBox
-from clustercal.cosmology.surrogate import Emulator
+from clustercal.cosmology.surrogate import Emulator, train_emulator
 from clustercal.cosmology.universe import Cosmology
 
 UNUSUAL = Cosmology(omega_m=0.24, h0=0.75, n_s=0.93, sigma_8=0.9, mnu=0.3, w=-0.8, wa=-0.6)
@@ -27,6 +27,44 @@ def test_one_run_gives_the_universe_of_any_amplitude_and_tilt():
     assert_allclose(ours.distance(z), exact.distance(z), 1e-5)
     assert_allclose(ours.growth_rate(z), exact.growth_rate(z), 1e-3)
     assert_allclose([ours.a_s, ours.omega_traced], [exact.a_s, exact.omega_traced], 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("cosmology", "tolerance"),
+    [
+        (Cosmology(), 3e-4),
+        (Cosmology(omega_m=0.2, h0=0.8, omega_b=0.04, sigma_8=0.9, mnu=0.0), 6e-4),
+        (Cosmology(omega_m=0.4, h0=0.6, mnu=0.2, num_massive_neutrinos=3), 6e-4),
+        (UNUSUAL, 1e-3),
+    ],
+)
+def test_the_shipped_ratio_needs_no_run_of_camb(cosmology, tolerance):
+    fixed = [(name, x, x) for name, x in vars(cosmology).items() if name != "h0" and x is not None]
+    emulator = train_emulator(PriorBox((("h0", 0.55, 0.85), *fixed), 1.0, 10.0, False), ())
+    assert not emulator.runs
+    ours, exact = emulator(cosmology), stored_universe(cosmology, 1.0)
+    k, z = np.geomspace(1e-2, 9, 80), np.array([0.1, 0.45, 0.9])
+    assert np.sqrt(np.mean(np.log(ours.power(k, z) / exact.power(k, z)) ** 2)) < tolerance
+    assert_allclose(ours.distance(z), exact.distance(z), 2e-5)
+
+
+@pytest.mark.parametrize(
+    "limit", [("omega_m", 0.1, 0.9), ("nnu", 2.0, 4.0), ("num_massive_neutrinos", 2.0, 2.0)]
+)
+def test_other_boxes_are_learnt_from_camb_alone(limit, monkeypatch):
+    monkeypatch.setattr(Emulator, "error", 0.0)  # which spares the runs themselves
+    emulator = train_emulator.__wrapped__(PriorBox((("h0", 0.6, 0.8), limit), 1, 10, False), ())
+    assert len(emulator.runs) >= 8
+    assert not emulator.shipped
+
+
+@pytest.mark.validation
+def test_runs_carry_the_shipped_ratio_to_greater_wavenumbers():
+    cosmology, k, z = Cosmology(), np.geomspace(1, 15, 30), np.array([0.3])
+    emulator = train_emulator(PriorBox((("omega_m", 0.25, 0.35),), 0.5, 16.0, False), ())
+    assert len(emulator.runs) == 2
+    exact = stored_universe(cosmology, 0.5, 16.0)
+    assert_allclose(emulator(cosmology).power(k, z), exact.power(k, z), 1e-3)
 
 
 def test_sigma_8_is_the_converged_integral_of_the_spectrum():

@@ -49,6 +49,7 @@ def runs(tmp_path, monkeypatch):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr("clustercal.cosmology.surrogate.camb_linear", linear)
+    monkeypatch.setattr(PriorBox, "holds", lambda *_: False)  # The shipped ratio is CAMB's.
     yield made
     train_emulator.cache_clear()
 
