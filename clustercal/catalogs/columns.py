@@ -100,12 +100,15 @@ SPECTROSCOPIC: Names = [
     ["z_spec", "zspec", "spec_z", "specz", "z_sp", "zsp"],
     ["z_spec_bcg", "bcg_spec_z", "bcg_z_spec", "cg_spec_z"],
 ]
+# Nearby catalogues give c times the redshift, in km/s.
+_VELOCITY, OVER_C = ["cz", "cz_cmb", "czcmb", "cz_helio"], " / 299792.458"
 REDSHIFT: Names = [
     ["z_lambda", "zlambda"],
     ["zredmagic", "z_redmagic"],
     ["z", "redshift"],
     ["z_phot", "zphot", "z_photo", "photo_z", "photoz", "zph"],
     *SPECTROSCOPIC,
+    _VELOCITY,
 ]
 RANDOMS_REDSHIFT: Names = [["ztrue"], *REDSHIFT]
 RICHNESS: Names = [["lambda", "lambda_chisq", "richness"]]
@@ -138,8 +141,18 @@ _CUT = re.compile(rf"([^&<>=!]+?)\s*(?:&\s*(\d+)\s*)?({'|'.join(_COMPARISONS)})\
 def find_column(table: Table, section: str, key: str, given: str, usual: Names = ()) -> str | None:
     """Return the column that the config names or numbers, or else one with a usual name.
 
-    The config may also give a formula of columns, which `read_columns` reads like one.
+    The config may also give a formula of columns, which `read_columns` reads like one. A redshift
+    that is a velocity becomes such a formula.
     """
+    name = _column(table, section, key, given, usual)
+    if name and key in ("z", "z_spec", "z_err", "randoms_z"):
+        unit = re.sub(r"[ .^]", "", table.units.get(name) or split_unit(name)[1] or "").lower()
+        if plain(name).removeprefix("e_") in _VELOCITY or unit in ("km/s", "kms-1"):
+            return quoted(name) + OVER_C
+    return name
+
+
+def _column(table: Table, section: str, key: str, given: str, usual: Names) -> str | None:
     if given.lower() == "none":
         return None
     if table.names.count(given) == 1 and given:

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.special import rel_entr
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.gaps import (
     FEWEST_CLUSTERS,
+    GALACTIC_POLE,
     RANDOMS_PER_CLUSTER,
     Gaps,
     find_gaps,
@@ -25,7 +27,25 @@ from clustercal.counting.points import Points
 from clustercal.errors import InputError
 
 # --------------------------------------------------------------------------------------------------
-# A range of right ascension and declination.
+# Ranges of right ascension, declination and Galactic latitude.
+
+
+def from_galactic_plane(ra: FloatArray, dec: FloatArray) -> FloatArray:
+    """Return the size of the Galactic latitude. All angles are radians."""
+    pole_ra, pole_dec = GALACTIC_POLE
+    sine = np.sin(dec) * np.sin(pole_dec) + np.cos(dec) * np.cos(pole_dec) * np.cos(ra - pole_ra)
+    return np.arcsin(np.minimum(abs(sine), 1))
+
+
+@dataclass(frozen=True)
+class GalacticPlane:
+    """A veto of the sky within a `latitude` of the plane, in radians."""
+
+    latitude: float
+
+    def at(self, ra: FloatArray, dec: FloatArray) -> FloatArray:
+        """Return 1 at the positions that it vetoes, and 0 elsewhere."""
+        return (from_galactic_plane(ra, dec) < self.latitude).astype(float)
 
 
 @dataclass(frozen=True)
@@ -36,6 +56,8 @@ class Region:
     """Range in degrees, running east: `300 90` wraps through zero."""
     dec: tuple[float, float] = (-90.0, 90.0)
     """Range in degrees."""
+    galactic_latitude: float = 0.0
+    """Leave out the sky within this many degrees of the Galactic plane."""
 
     def check(self, section: str) -> None:
         """Refuse ranges that are empty or off the sphere."""
@@ -43,6 +65,8 @@ class Region:
             raise InputError(f"[{section}] ra must be two different angles, in degrees.")
         if not -90 <= self.dec[0] < self.dec[1] <= 90:
             raise InputError(f"[{section}] dec must be two rising angles from -90 to 90 degrees.")
+        if not 0 <= self.galactic_latitude < 90:
+            raise InputError(f"[{section}] galactic_latitude is the least |b|: 0 to 90 degrees.")
 
     @property
     def _width(self) -> float:
@@ -58,6 +82,8 @@ class Region:
             pad = np.minimum(pad, np.pi)
             east = (ra - np.radians(self.ra[0] % 360) + pad) % (2 * np.pi)
             inside &= east < np.radians(self._width) + 2 * pad
+        if self.galactic_latitude:
+            inside &= from_galactic_plane(ra, dec) >= np.radians(self.galactic_latitude) - margin
         return inside
 
 
@@ -172,6 +198,9 @@ _BATCH = 1 << 20
 # The usual names of a map's coverage fraction, and of its greatest redshift.
 _FRACTION = [["fracgood", "fracdet", "frac_good", "fraction", "coverage"]]
 _DEPTH = [["zmax", "z_max"]]
+# The Galactic plane is cut out to the latitude, in degrees, within which the clusters' density is
+# below this share of that beyond, by this much in ln L. Chance gives under 10.
+_PLANE_LATITUDES, _THINNED, _PLAINLY = np.arange(1, 36), 0.6, 15.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,7 +213,7 @@ class Footprint:
 
     mask: SkyMap | Polygons
     depth: SkyMap | None = None
-    vetoes: tuple[SkyMap | Polygons | Gaps, ...] = ()
+    vetoes: tuple[SkyMap | Polygons | Gaps | GalacticPlane, ...] = ()
     min_coverage: float = 0.0
     region: Region = Region()
     measures_area: bool = False
@@ -294,6 +323,26 @@ def footprint_of(clusters: Catalogue, vetoes: tuple[SkyMap | Polygons, ...] = ()
         )
     loose = Footprint(surroundings(clusters.points), None, vetoes, source="footprint = auto")
     return loose.less(gaps_around(clusters, loose))
+
+
+def without_galactic_plane(footprint: Footprint, clusters: Catalogue) -> Footprint:
+    """Veto the latitudes at which dust and stars thin a catalogue out, if they do.
+
+    A few clusters remain there, so no gap shows. The cut is the likeliest step in their density,
+    and is repeated until the sky that is left has none.
+    """
+    ours = np.degrees(from_galactic_plane(clusters.ra, clusters.dec))
+    theirs = np.degrees(from_galactic_plane(*footprint.draw(20_000, np.random.default_rng(0))))
+    cut = 0
+    while len(ours := ours[ours >= cut]) and len(theirs := theirs[theirs >= cut]):
+        found, share = (np.mean(x[:, np.newaxis] < _PLANE_LATITUDES, 0) for x in (ours, theirs))
+        evidence = len(ours) * (rel_entr(found, share) + rel_entr(1 - found, 1 - share))
+        evidence[(found * (1 - share) >= _THINNED * share * (1 - found)) | (share == 1)] = 0
+        if evidence.max() < _PLAINLY:
+            break
+        cut = _PLANE_LATITUDES[evidence.argmax()]
+    plane = (GalacticPlane(np.radians(cut)),) * bool(cut)
+    return replace(footprint, vetoes=footprint.vetoes + plane)
 
 
 def gaps_around(clusters: Catalogue, loose: Footprint | None = None) -> Gaps:

@@ -17,7 +17,8 @@ from clustercal.judgements import DISC_GAP_RARITY, STRIP_GAP_RARITY
 # Long strips of sky that hold no cluster, and are too narrow to hold an empty disc.
 
 # Missing sky mostly follows a latitude: equatorial, Galactic or ecliptic. RA and Dec of the poles.
-_POLES = np.radians([(0.0, 90.0), (192.8595, 27.1283), (270.0, 66.5607)])
+GALACTIC_POLE = np.radians([192.8595, 27.1283])
+_POLES = np.array([(0.0, np.pi / 2), GALACTIC_POLE, np.radians([270.0, 66.5607])])
 # The strips that discs miss are widest in sparse catalogues, where more directions cost little.
 _DIRECTIONS, _DIRECTIONS_TIMES_CLUSTERS = (6, 36), 60_000
 _LENGTHS = (4, 6, 10, 30)  # in radii of the smallest empty disc

@@ -47,7 +47,7 @@ class SkyMap:
 
     def index(self, ra: FloatArray, dec: FloatArray) -> IntArray:
         """Return the place in `values` for each equatorial position, or -1."""
-        pixel = pixel_of(self.nside, *_rotate(ra, dec, "C", self.frame))
+        pixel = pixel_of(self.nside, *rotated(ra, dec, "C", self.frame))
         if self.pixels is None:
             return pixel
         order = np.argsort(pixel)  # a sorted search stays in the processor's cache
@@ -63,14 +63,14 @@ class SkyMap:
     def centres(self, places: IntArray) -> tuple[FloatArray, FloatArray]:
         """Return the equatorial positions of some of the map's pixels."""
         pixels = places if self.pixels is None else self.pixels[places]
-        return _rotate(*centre_of(self.nside, pixels), self.frame, "C")
+        return rotated(*centre_of(self.nside, pixels), self.frame, "C")
 
     def scatter(self, places: IntArray, rng: np.random.Generator) -> tuple[FloatArray, FloatArray]:
         """Return a uniformly random equatorial position within each of some pixels."""
         pixels = places if self.pixels is None else self.pixels[places]
         children = (_FINEST_NSIDE // self.nside) ** 2
         fine = pixels * children + rng.integers(children, size=len(pixels))
-        return _rotate(*centre_of(_FINEST_NSIDE, fine), self.frame, "C")
+        return rotated(*centre_of(_FINEST_NSIDE, fine), self.frame, "C")
 
 
 def pixel_of(nside: int, ra: FloatArray, dec: FloatArray) -> IntArray:
@@ -89,7 +89,8 @@ def centre_of(nside: int, pixels: IntArray) -> tuple[FloatArray, FloatArray]:
     return longitude, np.pi / 2 - colatitude
 
 
-def _rotate(lon: FloatArray, lat: FloatArray, old: str, new: str) -> tuple[FloatArray, FloatArray]:
+def rotated(lon: FloatArray, lat: FloatArray, old: str, new: str) -> tuple[FloatArray, FloatArray]:
+    """Return longitudes and latitudes in another of HEALPix's frames, C, G and E. Radians."""
     if old == new or not len(lon):
         return lon, lat
     import healpy

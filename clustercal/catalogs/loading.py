@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,7 +35,7 @@ from clustercal.catalogs.footprint import (
     Footprint,
     footprint_for,
 )
-from clustercal.catalogs.healpix import MapLayout
+from clustercal.catalogs.healpix import MapLayout, rotated
 from clustercal.catalogs.tables import Columns, Table, open_table
 from clustercal.counting.points import unit_vectors
 from clustercal.data import Dropped
@@ -60,6 +61,10 @@ _DETECTION = re.compile(
     r"(\w+_)?(snr?|s[/_]n|signal_to_noise|significance|xi|(det|ext)_like|flux|f_?x|rate)[\d_]*"
     r"|(snr?|flux)_(?!e)\w+"
 )
+_GALACTIC: tuple[Names, Names] = (
+    [["glon", "gal_l", "lii", "galactic_longitude"], ["_glon"], ["l"]],
+    [["glat", "gal_b", "bii", "galactic_latitude"], ["_glat"], ["b"]],
+)
 _BOSS_WEIGHTS = {"weight_systot", "weight_cp", "weight_noz"}
 # Two rows are one cluster if they lie within this angle, in radians, and this redshift.
 _SAME_POSITION = np.radians(0.1 / 3600)
@@ -83,11 +88,11 @@ class SkyTable:
     """`degree` or `radian`, for a file that states no unit. Unset, it is degrees, but positions
     that look like radians are refused."""
     ra: str = ""
-    """Column of right ascension."""
+    """Column of right ascension, or of Galactic longitude if it is named `GLON` or `l`."""
     dec: str = ""
-    """Column of declination."""
+    """Column of declination, or `GLAT` or `b`."""
     z: str = ""
-    """Column of redshift."""
+    """Column of redshift. One that is named `cz`, or is in km/s, is divided by c."""
 
 
 @dataclass(frozen=True)
@@ -199,8 +204,7 @@ def read_uncut(source: ClusterFile) -> Catalogue | None:
     """
     section = "clusters"
     with _open(source, section) as table:
-        ra = need_column(table, section, "ra", source.ra, usual.RA)
-        dec = need_column(table, section, "dec", source.dec, usual.DEC)
+        ra, dec = _position_columns(table, section, source)
         z = need_column(table, section, "z", source.z, [*usual.REDSHIFT, [plain(source.z_spec)]])
         richness = need_column(table, section, "richness", source.richness, usual.RICHNESS)
         observable = columns_in(table, richness).values()
@@ -218,9 +222,9 @@ def read_uncut(source: ClusterFile) -> Catalogue | None:
     whole: Columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
     placed = (np.abs(whole["ra"]) <= 360) & (np.abs(whole["dec"]) <= 90)
     whole = {name: values[placed] for name, values in whole.items()}
-    to_radians(table, section, {ra: whole["ra"], dec: whole["dec"]}, source.angle_unit)
+    whole |= _equatorial(table, section, {ra: whole["ra"], dec: whole["dec"]}, source.angle_unit)
     return Catalogue(
-        whole["ra"] % (2 * np.pi),
+        whole["ra"],
         whole["dec"],
         z=np.where(whole[z] <= _LIMITS["z"][1], whole[z], np.nan),
         richness=whole[richness],
@@ -296,7 +300,7 @@ def redshift_columns(table: Table, source: ClusterFile, section: str) -> dict[st
     """Find the redshift, the spectroscopic one, and the error of the first and of no other."""
     named = [[plain(source.z_spec)]] if source.z_spec else []
     z = need_column(table, section, "z", source.z, [*usual.REDSHIFT, *named])
-    spectroscopic = any(plain(z) in group for group in usual.SPECTROSCOPIC)
+    spectroscopic = plain(z) in chain(*usual.SPECTROSCOPIC) or z.endswith(usual.OVER_C)
     others = [name for name in table.names if _OTHER_REDSHIFT.search(plain(name))]
     if spectroscopic and others and not source.z:
         raise InputError(
@@ -343,8 +347,7 @@ def read_points(
     further: Mapping[str, str],
 ) -> Catalogue:
     """Read positions, the quantities `found` in the named columns, and `further` columns."""
-    ra = need_column(table, section, "ra", source.ra, usual.RA)
-    dec = need_column(table, section, "dec", source.dec, usual.DEC)
+    ra, dec = _position_columns(table, section, source)
     names = {quantity: name for quantity, name in found.items() if name}
     dropped: list[Dropped] = []
     wanted = [ra, dec, *names.values(), *further.values()]
@@ -358,8 +361,7 @@ def read_points(
     whole: dict[str, Any] = {
         key: np.concatenate([chunk.pop(key) for chunk in chunks]) for key in list(chunks[0])
     }
-    to_radians(table, section, {ra: whole["ra"], dec: whole["dec"]}, source.angle_unit)
-    whole["ra"] %= 2 * np.pi
+    whole |= _equatorial(table, section, {ra: whole["ra"], dec: whole["dec"]}, source.angle_unit)
     more = {key: whole.pop(f"+{key}") for key in further}
     return Catalogue(
         **whole,
@@ -368,6 +370,30 @@ def read_points(
         dropped=tuple(dropped),
         read_as=_read_as(table, names, further),
     )
+
+
+def _position_columns(table: Table, section: str, source: SkyTable) -> tuple[str, str]:
+    """Find RA and Dec or, in a table that has neither, Galactic longitude and latitude."""
+    names, present = (usual.RA, usual.DEC), set(map(plain, table.names))
+    if not present.intersection(chain(*usual.RA, *usual.DEC)):
+        has_both = all(present.intersection(chain(*each)) for each in _GALACTIC)
+        names = _GALACTIC if has_both else names
+    ra = need_column(table, section, "ra", source.ra, names[0])
+    dec = need_column(table, section, "dec", source.dec, names[1])
+    if (plain(ra) in chain(*_GALACTIC[0])) != (plain(dec) in chain(*_GALACTIC[1])):
+        raise InputError(
+            f"{table.path}: only one of {ra} and {dec} is Galactic. Set [{section}] ra and dec."
+        )
+    return ra, dec
+
+
+def _equatorial(table: Table, section: str, given: Columns, angle_unit: str | None) -> Columns:
+    """Return ``ra`` and ``dec`` in radians, from two whole columns keyed by their names."""
+    to_radians(table, section, given, angle_unit)
+    ra, dec = given.values()
+    if plain(next(iter(given))) in chain(*_GALACTIC[0]):
+        ra, dec = rotated(ra, dec, "G", "C")
+    return {"ra": np.mod(ra, 2 * np.pi, out=ra), "dec": dec}
 
 
 def _read_as(table: Table, names: Mapping[str, str], further: Mapping[str, str]) -> str:

@@ -8,6 +8,7 @@ from clustercal.catalogs.conditions import read_condition_map
 from clustercal.catalogs.footprint import (
     Footprint,
     footprint_for,
+    without_galactic_plane,
 )
 from clustercal.catalogs.healpix import SkyMap
 from clustercal.catalogs.lensing import read_profiles
@@ -106,6 +107,9 @@ def read_inputs(settings: Settings) -> Inputs:
     if source.footprint:
         mask = source.map_file(source.footprint, "randoms")
         footprint = footprint_for(clusters, mask, source.veto, source.min_coverage)
+        # The patches of a selection function describe any thinning themselves.
+        if source.is_auto and not (table and len(table.names) > 1):
+            footprint = without_galactic_plane(footprint, clusters)
     randoms = read_randoms(source, shared, if_present=split, patch=patch) if source.file else None
     is_placed = any(each and each.patch is not None for each in (clusters, randoms))
     if patch.lower() not in ("", "none") and not is_placed:

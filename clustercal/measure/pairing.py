@@ -8,7 +8,13 @@ from numpy.typing import NDArray
 
 from clustercal.arrays import BoolArray
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.catalogs.footprint import Footprint, depth_randoms, gaps_around, uniform_randoms
+from clustercal.catalogs.footprint import (
+    Footprint,
+    GalacticPlane,
+    depth_randoms,
+    gaps_around,
+    uniform_randoms,
+)
 from clustercal.catalogs.gaps import FEWEST_CLUSTERS, RANDOMS_PER_CLUSTER, Gaps, find_gaps
 from clustercal.catalogs.healpix import centre_of, pixel_of
 from clustercal.catalogs.selection import following_randoms
@@ -218,6 +224,13 @@ def pair_on_one_sky(
     """
     paired, drawn = pair_up(inputs, settings), inputs.randoms is None
     notes = check_randoms(paired)
+    for veto in inputs.footprint.vetoes if inputs.footprint else ():
+        latitude = round(np.degrees(veto.latitude)) if isinstance(veto, GalacticPlane) else 0
+        if latitude > settings.region.galactic_latitude:
+            notes.append(
+                f"The catalogue thins out within {latitude} degrees of the Galactic plane. That "
+                "sky and its clusters were left out."
+            )
     searched = inputs.footprint and inputs.footprint.follows_clusters and not borrowed
     if not searched and (gaps := _gaps(paired, inputs, settings)):
         ra, dec = np.degrees(gaps.example)
