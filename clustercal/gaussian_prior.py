@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from clustercal.arrays import FloatArray, is_positive_definite
-from clustercal.catalogs.columns import as_numbers, as_text, plain, row_list
-from clustercal.catalogs.tables import open_table, reading
+from clustercal.catalogs.numbers import NumberTable
+from clustercal.catalogs.tables import reading
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import DataSet, read_datavector
 from clustercal.errors import InputError, suggest
@@ -178,7 +178,6 @@ def read_getdist_chain(path: Path) -> tuple[Columns, FloatArray]:
 
 
 MOST_PARAMETERS = 200  # A longer table is some other file, such as a chain.
-_PRIOR_COLUMNS = ["parameter", "mean", "sd"]
 
 
 class Moments(NamedTuple):
@@ -214,34 +213,19 @@ def _checked(path: Path, found: Moments) -> Moments:
 
 def read_prior_table(path: Path, wanted: Sequence[str] = ()) -> Moments:
     """Read the columns parameter, mean and sd, then any correlations, named like the rows."""
-    with open_table(path, "gaussian_prior") as table:
-        names = [name for name in table.names if name]
-        chunks = list(table.read(names)) if len(names) <= MOST_PARAMETERS + 3 else []
-    names.sort(key=lambda name: [plain(name) != each for each in _PRIOR_COLUMNS])
-    if not chunks or [plain(name) for name in names[:3]] != _PRIOR_COLUMNS:
-        raise InputError(
-            f"{path}: must have the columns parameter, mean and sd, and have a row for each "
-            f"of 1 to {MOST_PARAMETERS} parameters. Mend it."
-        )
-    first, *rest = (np.concatenate([chunk[name] for chunk in chunks]) for name in names)
-    keys = [full_key(each) for each in as_text(first).astype(str)]
-    mean, sd, *columns = (as_numbers(each).astype(float) for each in rest)
-    heads = [full_key(name) for name in names[3:]]
-    if not len(keys) == len(set(keys)) <= MOST_PARAMETERS or sorted(heads) not in (
-        [],
-        sorted(keys),
-    ):
+    table = NumberTable(path, "gaussian_prior", MOST_PARAMETERS)
+    keys = list(map(full_key, table.words("parameter", "the name, as section.name")))
+    mean, sd = table.finite("mean", "the prior's mean"), table.finite("sd", "the prior's width")
+    others = {full_key(head): x for x, head in table.headings.items() if x not in table.used}
+    if len(set(keys)) < len(keys) or (others and others.keys() != set(keys)):
         raise InputError(
             f"{path}: needs one row for each parameter and, after sd, either no columns or one of "
             f"correlations named after each row. It has the rows {', '.join(keys)} and the columns "
-            f"{', '.join(names)}. Mend it."
+            f"{', '.join(table.names)}. Mend it."
         )
-    for name, values in zip(names[1:], (mean, sd, *columns), strict=True):
-        if len(bad := np.flatnonzero(~np.isfinite(values))):
-            raise InputError(f"{path}: column {name} has no number in {row_list(bad)}. Give one.")
-    correlation = np.array(
-        [columns[heads.index(key)] for key in keys] if heads else np.eye(len(sd))
-    )
+    correlation = np.eye(len(keys))
+    if others:
+        correlation = np.array([table.finite(others[key], "a correlation") for key in keys])
     if not (np.allclose(np.diag(correlation), 1) and np.all(sd > 0)):
         raise InputError(f"{path}: each sd must be above 0, and each self-correlation 1. Mend it.")
     for key in set(wanted) - set(keys):

@@ -1,4 +1,4 @@
-"""Small tables and matrices that hold nothing but numbers."""
+"""Small tables and matrices, which are read whole."""
 
 import io
 import re
@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,10 @@ _UNITS = {
 
 
 class NumberTable:
-    """A table's columns as numbers, by names in lower case. `used` holds those that were read."""
+    """A table's columns as numbers, by names in lower case. `used` holds those that were read.
+
+    `headings` has each name as the file spells it.
+    """
 
     def __init__(self, path: Path, section: str, most: int) -> None:
         self.path = path
@@ -61,19 +65,32 @@ class NumberTable:
             raise InputError(f"{path}: has two columns named {min(twice)}. Rename one.")
         if not any(len(each[given[0]]) for each in chunks):
             raise InputError(f"{path}: has no rows. Add them below the column names.")
-        self._cells = {
-            name: [each[key] for each in chunks]
-            for name, key in zip(self.names, given, strict=True)
-        }
+        self.headings = dict(zip(self.names, given, strict=True))
+        self._cells = {name: [x[key] for x in chunks] for name, key in self.headings.items()}
 
-    def column(self, name: str, what: str) -> FloatArray:
-        """Return a column, with NaN wherever it is blank."""
+    def _take(self, name: str, what: str) -> list[Any]:
         if name not in self.names:
             raise InputError(
                 f"{self.path}: no column {name} among {', '.join(self.names)}. Add it: {what}."
             )
         self.used.add(name)
-        values = np.concatenate([as_numbers(each) for each in self._cells[name]]).astype(float)
+        return self._cells[name]
+
+    def words(self, name: str, what: str) -> list[str]:
+        """Return a column of text, and refuse any blank."""
+        words = np.concatenate([as_text(each) for each in self._take(name, what)])
+        self.refuse(words == "", f"{name} is blank", f"It is {what}.")
+        return words.tolist()
+
+    def finite(self, name: str, what: str) -> FloatArray:
+        """Return a column of any numbers, and refuse any blank."""
+        values = self.column(name, what)
+        self.refuse(~np.isfinite(values), f"{name} has no number", f"It is {what}.")
+        return values
+
+    def column(self, name: str, what: str) -> FloatArray:
+        """Return a column, with NaN wherever it is blank."""
+        values = np.concatenate([as_numbers(each) for each in self._take(name, what)]).astype(float)
         cells = zip(chain(*self._cells[name]), np.isnan(values), strict=True)
         garbled = [failed and any(map(str.isdigit, str(cell))) for cell, failed in cells]
         self.refuse(np.array(garbled), f"{name} is not a number", "Write it as in -1.25e3.")

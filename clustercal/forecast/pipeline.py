@@ -62,10 +62,8 @@ def _warnings(posterior: Posterior, errors: FloatArray) -> list[str]:
     warnings = []
     for name in gaussian_likelihoods(posterior):
         if posterior.writes("data_vector", f"{name}_data"):
-            theory, data, inverse = (
-                np.atleast_1d(posterior.at_start("data_vector", f"{name}_{entry}"))
-                for entry in ("theory", "data", "inverse_covariance")
-            )
+            theory = np.atleast_1d(posterior.at_start("data_vector", f"{name}_theory"))
+            data, inverse = posterior.measured(name), posterior.inverse_covariance(name)
             signal = theory @ inverse @ theory
             ratio = theory @ inverse @ data / signal if len(data) > 1 and signal else 1.0
             if not 1 / _LARGEST_RATIO < ratio < _LARGEST_RATIO and (ratio - 1) ** 2 * signal > 9:

@@ -128,7 +128,7 @@ def fit_at(
         ends = np.cumsum([np.size(posterior.at_start(*key)) for key in keys])
         parts = np.split(derivatives(theory, posterior, point), ends[:-1], axis=1)
         for name, d_mean in zip(names, parts, strict=True):
-            inverse = np.atleast_2d(posterior.at_start("data_vector", f"{name}_inverse_covariance"))
+            inverse = posterior.inverse_covariance(name)
             fisher = fisher + (own := information_in_mean(d_mean, inverse))
             if name in posterior.likelihoods_with("chi2"):
                 tested, n_data = tested + own, n_data + len(inverse)
@@ -217,7 +217,7 @@ def guide_fitter(posterior: Posterior) -> GuideFitter | None:
         ln_p = posterior.log_parameter_priors(points) + sum(found[: len(terms)])
         return [ln_p, *found[len(terms) :]]
 
-    inverses = [posterior.at_start("data_vector", f"{name}_inverse_covariance") for name in names]
+    inverses = list(map(posterior.inverse_covariance, names))
     return partial(Guide.fit, predict, inverses, (posterior.lower, posterior.upper))
 
 

@@ -326,6 +326,14 @@ class Posterior:
             raise InputError(f"The pipeline does not write {section}/{name}.")
         return self._first[self.naming.key(section, name)]
 
+    def measured(self, likelihood: str) -> FloatArray:
+        """Return the data that a Gaussian likelihood fits, after any cuts and merging."""
+        return np.atleast_1d(self.at_start("data_vector", f"{likelihood}_data"))
+
+    def inverse_covariance(self, likelihood: str) -> FloatArray:
+        """Return the inverse of their covariance, at the start."""
+        return np.atleast_2d(self.at_start("data_vector", f"{likelihood}_inverse_covariance"))
+
     def outputs(self, points: ArrayLike, *keys: Key) -> list[FloatArray]:
         """Return entries of the datablock, such as ``("cluster_bias", "bias")``, at each point."""
         points = self._as_points(points)

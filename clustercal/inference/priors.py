@@ -65,6 +65,15 @@ class Prior:
         ends, text = values[[0, -1]].tolist(), f"{mean:g} ± {sd:g}"
         return cls(ends[0], ends[1], values[1:-1], text, (mean, sd), log_peak)
 
+    def times_gaussian(self, mean: float, sd: float) -> "Prior":
+        """Return its product with a Gaussian. Any but a Gaussian prior is taken as flat."""
+        if self.gaussian:
+            precisions = np.array([self.gaussian[1], sd]) ** -2.0
+            mean = float(np.average([self.gaussian[0], mean], weights=precisions))
+            sd = float(precisions.sum() ** -0.5)
+        quantiles = gaussian_quantiles(LEVELS[1:-1], mean, sd, self.low, self.high)
+        return Prior(self.low, self.high, quantiles, f"{mean:.4g} ± {sd:.2g}", (mean, sd))
+
     @property
     def centre(self) -> float:
         """The median."""

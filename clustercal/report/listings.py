@@ -348,9 +348,7 @@ def _same_likelihoods(a: Result, b: Result) -> bool:
     for name in a.posterior.likelihoods_with("data"):
         if not b.posterior.writes("data_vector", f"{name}_data"):
             return False
-        if not np.array_equal(
-            *(r.posterior.at_start("data_vector", f"{name}_data") for r in (a, b))
-        ):
+        if not np.array_equal(a.posterior.measured(name), b.posterior.measured(name)):
             return False
         rows, other = a.posterior.fitted_rows(name), b.posterior.fitted_rows(name)
         if rows and other and not np.array_equal(rows.covariance, other.covariance):

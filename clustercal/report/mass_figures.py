@@ -1,6 +1,6 @@
 """Figures of mass and of bias against richness: the data as points, and the model as bands."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, cycle, repeat
 from typing import Any, NamedTuple
@@ -75,23 +75,16 @@ def measured_biases(result: Result) -> tuple[FloatArray, FloatArray] | None:
     """
     posterior = result.posterior
     name = next((each for each in CLUSTERING if posterior.fitted_rows(each)), None)
-    if name not in posterior.model.parts or not result.chain.converged:
+    if name is None or name not in posterior.model.parts or not result.chain.converged:
         return None
     probe, (point, clusters) = posterior.model.part(name), posterior.at(result.centre)
-    keep: Callable[[FloatArray], FloatArray] = (
-        posterior.fitted_rows(name).merge
-        if name == "line_of_sight"
-        else (lambda w: w[..., posterior.kept(name)])
-    )
+    keep = posterior.setup.likelihoods[name].fitted
 
     def theory(biases: FloatArray) -> FloatArray:
         return np.array([keep(probe.predict(point, replace(clusters, bias=b))) for b in biases])
 
     bias = np.array(clusters.bias)
-    data, inverse = (
-        posterior.at_start("data_vector", f"{name}_{each}")
-        for each in ("data", "inverse_covariance")
-    )
+    data, inverse = posterior.measured(name), posterior.inverse_covariance(name)
     # Whatever a user's own modules add to the theory stays as it is.
     data = data - posterior.predict(result.centre, name) + theory(bias[np.newaxis])[0]
     bounds = np.full_like(bias, 0.1), np.full_like(bias, np.inf)
@@ -350,15 +343,11 @@ def bias_plot(results: Sequence[Result], shown: Sequence[Result]) -> list[Plot]:
         log_x(axes[0], x.min() / 1.3, x.max() * 1.3)
     figure.supylabel("halo bias b", fontsize="medium")
     key = key * (len(results) > 1)
-    drawn = {
-        name: np.isfinite([each[name] for each in numbers.values()]).any()
-        for name in ("bias", "model")
-    }
     shade = GREY if key else colour(0)
-    key += [Line2D([], [], color=shade, marker="o", ms=4, ls="", label="measured")] * int(
-        drawn["bias"]
-    )
-    key += [Patch(color=shade, alpha=0.3, label="model, ±1σ")] * int(drawn["model"])
+    if any(np.isfinite(each["bias"]).any() for each in numbers.values()):
+        key.append(Line2D([], [], color=shade, marker="o", ms=4, ls="", label="measured"))
+    if any(np.isfinite(each["model"]).any() for each in numbers.values()):
+        key.append(Patch(color=shade, alpha=0.3, label="model, ±1σ"))
     figure.legend(handles=key, frameon=False, loc="outside upper center", ncols=3)
     caption = (
         f"The bias of each sample (after {BAXTER}, Fig. 4). Boxes are what the model implies. "

@@ -278,11 +278,8 @@ def marginals_plot(results: Sequence[Result]) -> list[Plot]:
     if len(results) > 1:
         figure.legend(handles=key, frameon=False, loc="outside upper center", ncols=3)
     caption = "Each parameter's posterior (line) over its prior (grey)."
-    return [
-        Plot(
-            "marginals", caption + " Dashes mark the truth." * bool(done[0].truth), figure, numbers
-        )
-    ]
+    caption += " Dashes mark the truth." * bool(done[0].truth)
+    return [Plot("marginals", caption, figure, numbers)]
 
 
 def trace_plot(result: Result, number: int) -> list[Plot]:

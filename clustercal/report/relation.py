@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from clustercal.arrays import FloatArray
-from clustercal.catalogs.columns import as_numbers, as_text
-from clustercal.catalogs.tables import open_table
+from clustercal.catalogs.numbers import NumberTable
 from clustercal.config import parse_config
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import DataSet, Sample, richness_limits
@@ -246,26 +245,10 @@ def is_catalogue(data: DataSet, words: str) -> bool:
 
 def _rows(path: Path, words: Sequence[str], numbers: Sequence[str]) -> list[tuple[Any, ...]]:
     """Return some columns of the working folder's table, or else of ours, by row."""
-    path, names = path if path.is_file() else shipped_root() / path, [*words, *numbers]
-    with open_table(path, "relations") as table:
-        if missing := [name for name in names if name not in table.names]:
-            raise InputError(f"{path} has no column {missing[0]}. Restore its line of names.")
-        rows = [
-            row
-            for chunk in table.read(names)
-            for row in zip(
-                *(as_text(chunk[name]).astype(str).tolist() for name in words),
-                *(as_numbers(chunk[name]).astype(float).tolist() for name in numbers),
-                strict=True,
-            )
-        ]
-    for row in rows:
-        if not (all(row[: len(words)]) and np.isfinite(row[len(words) :]).all()):
-            raise InputError(
-                f"{path}: the row of {row[0]} lacks a value. Fill every column, with 0 for a slope "
-                "or an error that is not given."
-            )
-    return rows
+    table = NumberTable(path if path.is_file() else shipped_root() / path, "relations", 10_000)
+    what = "described at the top of the file; write 0 for a slope or an error that is not given"
+    columns = [table.words(x, what) for x in words] + [table.finite(x, what) for x in numbers]
+    return list(zip(*columns, strict=True))
 
 
 def _parameters() -> list[tuple[Any, ...]]:

@@ -75,10 +75,6 @@ def _theory(posterior: Posterior, name: str) -> Callable[[FloatArray], FloatArra
     return lambda points: posterior.predict(points, name).reshape(len(points), -1)
 
 
-def _inverse_covariance(posterior: Posterior, name: str) -> FloatArray:
-    return np.atleast_2d(posterior.at_start("data_vector", f"{name}_inverse_covariance"))
-
-
 def _log_likelihood_slopes(
     posterior: Posterior, names: Sequence[str], point: FloatArray
 ) -> FloatArray:
@@ -97,7 +93,7 @@ def _score(posterior: Posterior, point: FloatArray) -> Callable[[], FloatArray]:
     """
     weights = {
         name: derivatives(_theory(posterior, name), posterior, point)
-        @ _inverse_covariance(posterior, name)
+        @ posterior.inverse_covariance(name)
         for name in gaussian_likelihoods(posterior)
     }
     others = [name for name in posterior.likelihoods if name not in weights]
@@ -197,15 +193,12 @@ def survey_test(
     Rao's score test, about the joint fit and with all its parameters marginalised. The offsets are
     F^-1 s and their chi-squared is s F^-1 s, for the score s and Fisher matrix F that remain.
     """
-    own = [
-        x
-        for x in gaussian_likelihoods(survey)
-        if not x.startswith("survey") and not x.endswith("_prior")
-    ]
+    gaussians = gaussian_likelihoods(survey)
+    own = [x for x in gaussians if not x.startswith("survey") and not x.endswith("_prior")]
     information = np.zeros_like(fit.covariance)
     for name in own:
         slopes = derivatives(_theory(survey, name), survey, fit.point)
-        information += slopes @ _inverse_covariance(survey, name) @ slopes.T
+        information += slopes @ survey.inverse_covariance(name) @ slopes.T
     chosen = [survey.names.index(name) for name in names]
     absorbed = information[chosen] @ fit.covariance
     score = _log_likelihood_slopes(survey, own, fit.point)[chosen]

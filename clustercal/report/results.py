@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import chdtrc, ndtr, ndtri
+from scipy.special import chdtrc
 
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import Cosmology
@@ -22,6 +22,7 @@ from clustercal.inference.chains import (
 from clustercal.inference.fitting import Fit, best_fit, fit_at, gaussian_likelihoods
 from clustercal.inference.posterior import Posterior, Settings
 from clustercal.inference.priors import Prior
+from clustercal.optimise import marginal_errors
 from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.report.relation import MOST_DRAWS, Relation, chain_relation
 from clustercal.report.response import Assumed, SurveyTest, assumed_cosmology, survey_test
@@ -56,18 +57,6 @@ def prior_role(prior: Prior, values: FloatArray, weights: FloatArray) -> str:
     return AT_EDGE if max(shares) > _EDGE_SHARE else ""
 
 
-def narrowed(prior: Prior, mean: float, sd: float) -> Prior:
-    """Return a prior times a Gaussian. Any but a Gaussian prior is taken as flat."""
-    if prior.gaussian:
-        precisions = np.array([prior.gaussian[1], sd]) ** -2.0
-        mean = float(np.average([prior.gaussian[0], mean], weights=precisions))
-        sd = float(precisions.sum() ** -0.5)
-    low, high = ndtr((np.array([prior.low, prior.high]) - mean) / sd)
-    levels = (np.arange(len(prior.quantiles)) + 0.5) / len(prior.quantiles)
-    quantiles = mean + sd * ndtri(low + (high - low) * levels)
-    return Prior(prior.low, prior.high, quantiles, f"{mean:.4g} ± {sd:.2g}", (mean, sd))
-
-
 @dataclass(frozen=True, eq=False)
 class Result:
     """A `chain` with its `posterior`.
@@ -95,7 +84,11 @@ class Result:
     @property
     def centre(self) -> FloatArray:
         """The posterior's mean, as a point."""
-        return np.clip(self.chain.mean, self.posterior.lower, self.posterior.upper)
+        return self._inside(self.chain.mean)
+
+    def _inside(self, points: FloatArray) -> FloatArray:
+        """Return points within the ranges, which a file's rounded numbers may just leave."""
+        return np.clip(points, self.posterior.lower, self.posterior.upper)
 
     @cached_property
     def surveys(self) -> list["Result"]:
@@ -134,7 +127,7 @@ class Result:
         """The peak of the posterior or, for a slow model, the best sample."""
         if self.whole:
             return self.whole.fit
-        best = np.clip(self.chain.best, self.posterior.lower, self.posterior.upper)
+        best = self._inside(self.chain.best)
         if self.is_point or self.posterior.is_slow or not self.chain.converged:
             return fit_at(self.posterior, best)
         try:
@@ -162,24 +155,21 @@ class Result:
         """The chain's highest log posterior, less what the pipeline now gives at that point."""
         if self.is_point:
             return 0.0
-        best = np.clip(self.chain.best, self.posterior.lower, self.posterior.upper)
+        best = self._inside(self.chain.best)
         return float(self.chain.log_posterior.max() - self.posterior.log_posterior(best))
 
     @cached_property
     def draws(self) -> FloatArray:
         """Points of equal weight, spread through the chain, from which to derive quantities."""
         count = 60 if self.posterior.is_slow else 4000 if self.posterior.is_fast else 500
-        points = self.chain.samples[even_draws(self.chain.weights, count)]
-        return np.clip(points, self.posterior.lower, self.posterior.upper)
+        return self._inside(self.chain.samples[even_draws(self.chain.weights, count)])
 
     @cached_property
     def columns(self) -> tuple[dict[str, FloatArray], FloatArray]:
         """The samples of each parameter and each ``extra_output``; and their weights."""
         chain = self.chain
-        extra = (
-            [x for x in chain.file.columns[len(chain.names) :] if "--" in x] if chain.file else []
-        )
-        if not extra:
+        others = chain.file.columns[len(chain.names) :] if chain.file else []
+        if not (extra := [name for name in others if "--" in name]):
             return dict(zip(chain.names, chain.samples.T, strict=True)), chain.weights
         every, weights = chain.every_column()
         varied = dict(zip(chain.names, every.values(), strict=False))
@@ -244,12 +234,8 @@ class Result:
         """Ln M at the pivot and the ends of the calibrated ranges, indexed [draw, place]."""
         relation = self.relation
         assert relation
-        richness, z = (
-            [*ends, middle]
-            for ends, middle in zip(
-                (relation.richness_range, relation.z_range), relation.pivot, strict=True
-            )
-        )
+        richness = [*relation.richness_range, relation.pivot[0]]
+        z = [*relation.z_range, relation.pivot[1]]
         model, draws = self.posterior.model, self.draws[:MOST_DRAWS]
         found = self.posterior.evaluate(draws, lambda at, _: model.masses(at, richness, z).ln_mass)
         return found.reshape(len(draws), -1)
@@ -281,23 +267,18 @@ class Result:
         Gelman, Meng & Stern (1996), with chi-squared as the discrepancy. At each point that of
         new data follows its own distribution, so none need be drawn.
         """
-        posterior = self.posterior
-        names = [
-            n
-            for n in posterior.likelihoods_with("chi2")
-            if posterior.writes("data_vector", f"{n}_theory")
-        ]
+        posterior, with_theory = self.posterior, self.posterior.likelihoods_with("theory")
+        names = [name for name in posterior.likelihoods_with("chi2") if name in with_theory]
         if not (self.chain.converged and names):
             return {}
         keys = [("data_vector", f"{name}_chi2") for name in names]
-        return {
-            name: float(
-                np.mean(chdtrc(len(posterior.at_start("data_vector", f"{name}_theory")), chi2))
-            )
-            for name, chi2 in zip(
-                names, posterior.outputs(self.draws[:MOST_DRAWS], *keys), strict=True
-            )
-        }
+        chances = {}
+        for name, chi2 in zip(
+            names, posterior.outputs(self.draws[:MOST_DRAWS], *keys), strict=True
+        ):
+            size = len(posterior.at_start("data_vector", f"{name}_theory"))
+            chances[name] = float(np.mean(chdtrc(size, chi2)))
+        return chances
 
     @cached_property
     def priors(self) -> dict[str, Prior]:
@@ -307,23 +288,21 @@ class Result:
         for name in (x for x in gaussian_likelihoods(posterior) if x.endswith("_prior")):
             if not posterior.writes("data_vector", f"{name}_data"):
                 continue
-            means = np.atleast_1d(posterior.at_start("data_vector", f"{name}_data"))
-            inverse = posterior.at_start("data_vector", f"{name}_inverse_covariance")
-            widths = np.sqrt(np.diag(np.linalg.inv(np.atleast_2d(inverse))))
+            means = posterior.measured(name)
+            widths = marginal_errors(posterior.inverse_covariance(name))
             # Its theory vector is the parameters themselves, which tells which they are.
             matches = np.equal.outer(np.ravel(posterior.predict(centre, name)), centre)
             for row, column in np.argwhere(matches):
                 key = posterior.names[column]
-                priors[key] = narrowed(priors[key], means[row], widths[row])
+                priors[key] = priors[key].times_gaussian(means[row], widths[row])
         return priors
 
     def prior_share(self, name: str) -> float:
         """Return the share of a parameter's precision that its prior gives: 1 if it is fixed."""
         if name not in self.priors:
             return float(name in self.posterior.fixed)
-        return float(
-            self.chain.sd[self.chain.names.index(name)] ** 2 / self.priors[name].quantiles.var()
-        )
+        sd = self.chain.sd[self.chain.names.index(name)]
+        return float(sd**2 / self.priors[name].quantiles.var())
 
     @cached_property
     def roles(self) -> dict[str, str]:

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from clustercal.arrays import BoolArray, FloatArray
+from clustercal.optimise import marginal_errors
 from clustercal.report.figures import GREY, axis_label, colour, literal, log_x, log_y
 from clustercal.report.page import Plot
 from clustercal.report.results import CALIBRATIONS, CLUSTERING, Result
@@ -25,7 +26,7 @@ def fitted_vectors(result: Result, name: str) -> dict[str, FloatArray]:
     """Return a likelihood's data, error, best-fitting model and residual over that error."""
     keys = [("data_vector", f"{name}_{entry}") for entry in _ENTRIES]
     data, theory, inverse = result.posterior.outputs(result.fit.point, *keys)
-    error = np.sqrt(np.diag(np.linalg.inv(np.atleast_2d(inverse))))
+    error = marginal_errors(np.atleast_2d(inverse))
     if result.posterior.writes("data_vector", f"{name}_model"):  # The covariance is the user's.
         theory = result.posterior.predict(result.fit.point, name)
         error = result.posterior.at_start("data_vector", f"{name}_error")

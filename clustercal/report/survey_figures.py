@@ -131,22 +131,15 @@ def abundance_plot(data: DataSet) -> list[Plot]:
         scale = (each.relative_area * np.diff(np.log(edges)))[used]
         richness = np.sqrt(edges[1:] * edges[:-1])[used] * (1 + 0.02 * index)
         counts = each.counts[used]
-        style: dict[str, Any] = {
-            "fmt": "os^v"[index % 4],
-            "ms": 3.5,
-            "lw": 1,
-            "color": colour(index),
-        }
-        label = f" {literal(each.region)}"
+        style: dict[str, Any] = {"ms": 3.5, "lw": 1, "color": colour(index)}
+        style |= {"fmt": "os^v"[index % 4], "label": f" {literal(each.region)}"}
         numbers[f"{each.region}, slice {each.slice_index + 1}"] = {
             "low": edges[:-1][used],
             "high": edges[1:][used],
             "per_ln_richness": counts / scale,
             "error": np.sqrt(counts) / scale,
         }
-        axes[each.slice_index].errorbar(
-            richness, counts / scale, np.sqrt(counts) / scale, label=label, **style
-        )
+        axes[each.slice_index].errorbar(richness, counts / scale, np.sqrt(counts) / scale, **style)
     for panel, z_range in zip(axes, z_ranges.values(), strict=True):
         panel.set_title(interval(z_range, "z"), fontsize="medium")
         panel.set_xlabel(axis_label(data.proxy))

@@ -112,14 +112,11 @@ def own_over_cross_bias(posterior: Posterior, fit: Fit) -> tuple[float, float] |
         return None
     theory = posterior.predict(fit.point, name)
     slopes = derivatives(lambda x: posterior.predict(x, name), posterior, fit.point)
-    measured, inverse = (
-        posterior.at_start("data_vector", f"{name}_{x}") for x in ("data", "inverse_covariance")
-    )
     own = theory * (kind == 0)
-    weights = inverse @ own
+    weights = posterior.inverse_covariance(name) @ own
     shared = slopes @ weights
     precision = weights @ own - shared @ fit.covariance @ shared
-    excess = weights @ (measured - theory) / precision
+    excess = weights @ (posterior.measured(name) - theory) / precision
     return float(1 + excess / 2), float(precision**-0.5 / 2)
 
 
