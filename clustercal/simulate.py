@@ -20,6 +20,7 @@ from clustercal.inference.surveys import survey_block
 def _without_measurements(data: DataSet) -> DataSet:
     """Keep the samples, and nothing that a fit or a null test could take for simulated."""
     records = {name: getattr(DataSet, name) for name in STORAGE if name in vars(data)}
+    del records["counts_covariance"]  # Like all errors, it stays the survey's.
     # With no area, the real counts cannot be fitted.
     survey = replace(data.survey, area=None, trends=(), abundances=(), edge_from_clusters=False)
     return replace(data, **records, cross_covariance=None, survey=survey)
@@ -32,7 +33,7 @@ def _at_start(posterior: Posterior, seed: int | None) -> list[DataSet]:
         data = _without_measurements(survey.data)
         given, drawn = survey.setup.covariance, {}
         if given and seed is not None:
-            drawn = given.noise(np.random.default_rng(seed))
+            drawn = given.noise(np.random.default_rng([seed, number]))
         for place, stage in enumerate(survey.stages, 1):
             if isinstance(stage, LikelihoodStage) and (stage.per_survey or number == 0):
                 own = None if seed is None else np.random.default_rng([seed, number, place])

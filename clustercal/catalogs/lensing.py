@@ -10,7 +10,7 @@ import numpy as np
 import scipy  # loads scipy.spatial, which is slow to import, on first use
 from scipy.linalg import block_diag
 
-from clustercal.arrays import BoolArray, FloatArray
+from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.columns import plain, row_list, sentinels
 from clustercal.catalogs.numbers import NumberTable, read_matrix
@@ -19,10 +19,9 @@ from clustercal.catalogs.tables import file_format, reading
 from clustercal.counting.points import Points, random_keys, unit_vectors
 from clustercal.counting.samples import bin_index, unrounded_edges
 from clustercal.data import make_nodes
-from clustercal.data.sacc_file import OUR_METADATA, is_sacc, open_sacc
+from clustercal.data.sacc_file import OUR_METADATA, has_scrambled_covariance, is_sacc, open_sacc
 from clustercal.data.samples import fiducial_distance
 from clustercal.errors import InputError
-from clustercal.statistics.counts import COUNTS
 from clustercal.statistics.lensing import (
     DELTA_SIGMA,
     LEAST_RADIUS,
@@ -74,8 +73,8 @@ class LensingFiles:
     file: Path | None = None
     """A table, or a SACC file as TXPipe or Firecrown writes it."""
     covariance: Path | None = None
-    """With a table: a text or .npy matrix in its units, in place of the column `error`. Without
-    one, the correlations between rows are analytic."""
+    """A text or .npy matrix of the file's profiles, in its order and units, in place of its own
+    errors. Without one, the correlations between a table's rows are analytic."""
     omega_m: float | None = None
     """The matter density that the distances assume. With [shear] it may be unset, for 0.3."""
     h0: float | None = None
@@ -158,6 +157,7 @@ class _Rows(NamedTuple):
     """Rows in the units of `Profiles`, with NaN where the file has no number.
 
     `bins` holds the ends of each one's z and richness, and `boost` its factor and that one's error.
+    `place` is each row's index in the file.
     """
 
     bins: FloatArray
@@ -166,6 +166,7 @@ class _Rows(NamedTuple):
     delta_sigma: FloatArray
     covariance: FloatArray
     boost: FloatArray
+    place: IntArray
     notes: list[str]
     comoving: bool = False
 
@@ -307,7 +308,8 @@ def _measured(rows: _Rows, path: Path | None) -> _Rows:
     note = f"Left out, with {fault}: {row_list(np.flatnonzero(~keep))}"
     bins, r_min, r_max, value = (column[keep] for column in rows[:4])
     covariance, notes = rows.covariance[np.ix_(keep, keep)], [*rows.notes, note]
-    return _Rows(bins, r_min, r_max, value, covariance, rows.boost[keep], notes, rows.comoving)
+    boost, place = rows.boost[keep], rows.place[keep]
+    return _Rows(bins, r_min, r_max, value, covariance, boost, place, notes, rows.comoving)
 
 
 def _boost_factors(radius: FloatArray, boost: FloatArray, path: Path | None) -> BoostFactors | None:
@@ -401,7 +403,8 @@ def _table_rows(path: Path, source: LensingFiles) -> _Rows:
         "other correction to DeltaSigma and its error, and list its column in [lensing] ignore.",
     )
     unit = h0**times_h
-    return _Rows(bins, r_min, r_max, value * unit, covariance * unit**2, boost, notes, comoving)
+    value, covariance, place = value * unit, covariance * unit**2, np.arange(len(value))
+    return _Rows(bins, r_min, r_max, value, covariance, boost, place, notes, comoving)
 
 
 def _table_boost(
@@ -421,6 +424,11 @@ def _table_boost(
     return np.column_stack([value, error]), note
 
 
+def profile_points(path: Path, source: LensingFiles) -> list[int]:
+    """Return the index of the point of a SACC file behind each row of its profiles."""
+    return _measured(_sacc_rows(path, source), path).place.tolist()
+
+
 def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
     """Read DESC's convention: physical Mpc and Msun / Mpc^2, and bins of log10(richness)."""
     with reading(path):
@@ -428,7 +436,9 @@ def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
     if file.metadata.keys() & OUR_METADATA:
         raise InputError(f"{path} is a data vector already. Fit it, as [clustercal] data_file.")
     # Firecrown, and TXPipe before 2026, call DeltaSigma cluster_shear.
-    kind = DELTA_SIGMA if DELTA_SIGMA in file.get_data_types() else "cluster_shear"
+    preferred = DELTA_SIGMA if source.sacc_values == "delta_sigma" else "cluster_shear"
+    other = ({DELTA_SIGMA, "cluster_shear"} - {preferred}).pop()
+    kind = preferred if preferred in file.get_data_types() else other
     index = file.indices(kind, warn_empty=False)
     tracers = [
         {file.tracers[name].type_name: file.tracers[name] for name in file.data[each].tracers}
@@ -440,10 +450,19 @@ def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
             f"{path}: needs 1 to {MAX_PROFILE_ROWS:,} points of {DELTA_SIGMA} or cluster_shear, "
             f"each with tracers {', '.join(kinds)}. Give a file that has them."
         )
-    if source.covariance or not file.has_covariance():
+    if source.covariance:
+        covariance = read_matrix(source.covariance, (len(index), len(index)), blanks=True)
+    elif not file.has_covariance():
+        raise InputError(f"{path} has no covariance. Give the profiles' as [lensing] covariance.")
+    elif has_scrambled_covariance(file):
         raise InputError(
-            f"{path}: SACC must hold its own covariance, with no [lensing] covariance."
+            f"{path}: its profiles have the counts' Poisson variances as their own, so its "
+            "covariance is in another order than its points. Write it again, in the order in which "
+            f"the points are added; or give that of its {len(index)} {kind} points, in the file's "
+            "order, as [lensing] covariance."
         )
+    else:
+        covariance = file.covariance.get_block(index)
     if not source.sacc_radii:
         raise InputError(
             f"{path}: SACC does not save the unit of its radii, and TXPipe's may be arcmin. If it "
@@ -453,13 +472,7 @@ def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
     if source.sacc_annuli == "center":
         every = [x.center for x in file.tracers.values() if x.type_name == "bin_radius"]
         radii = _annuli(np.array([t["bin_radius"].center for t in tracers]), radii, np.array(every))
-    value, covariance = file.mean[index], file.covariance.get_block(index)
-    counts = file.mean[file.indices(COUNTS, warn_empty=False)]
-    if len(counts) > 3 and np.isin(counts, np.diag(covariance)).mean() > 0.5:
-        raise InputError(
-            f"{path}: its profiles have the counts' Poisson variances as their own, so its "
-            "covariance is in another order than its points. Write it again, in their order."
-        )
+    value = file.mean[index]
     if source.sacc_values == "delta_sigma":
         value, covariance = _in_our_unit(value, covariance, path)
     elif np.any(abs(value) >= 1):
@@ -467,7 +480,7 @@ def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
     bins = np.strings.mod("%.10g", np.hstack([z, 10**richness])).astype(float)
     notes = [_NO_BOOST, f"Used: {kind}, in annuli from each bin_radius's {source.sacc_annuli}"]
     boost = np.full((len(z), 2), np.nan)
-    return _Rows(bins, radii[:, 0], radii[:, 1], value, covariance, boost, notes)
+    return _Rows(bins, radii[:, 0], radii[:, 1], value, covariance, boost, index, notes)
 
 
 def _annuli(centre: FloatArray, edges: FloatArray, all_centres: FloatArray) -> FloatArray:

@@ -13,6 +13,7 @@ from clustercal.data.survey import Survey
 from clustercal.errors import InputError
 from clustercal.statistics import cells, counts, lensing, wtheta, xi_rp_pi
 from clustercal.statistics.cells import Cells
+from clustercal.statistics.counts import CountsCovariance
 from clustercal.statistics.lensing import LensingMasses, Profiles
 from clustercal.statistics.wtheta import Correlations
 from clustercal.statistics.xi_rp_pi import LineOfSight, SeparationRows
@@ -72,6 +73,8 @@ class DataSet:
         The rows of `wtheta`, then those with galaxies in each slice, with one covariance.
     stacked
         Users' own statistics, each with its `name`, and each row's `sample` and `value`.
+    counts_covariance
+        What a SACC file gave, if that was more than shot noise.
 
     Examples
     --------
@@ -99,6 +102,7 @@ class DataSet:
     galaxy_wtheta: Correlations | None = None
     blind_tag: str = ""
     stacked: tuple[Stacked, ...] = ()
+    counts_covariance: CountsCovariance | None = None
 
     @property
     def tracers(self) -> tuple[Tracer, ...]:

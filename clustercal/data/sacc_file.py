@@ -10,6 +10,7 @@ import io
 import logging
 import warnings
 import zlib
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from itertools import product
@@ -26,7 +27,7 @@ from clustercal.data.storage import BETWEEN_STATISTICS, Edit, tracer_names
 from clustercal.data.survey import Survey
 from clustercal.data.twopoint import from_hdus, to_hdus
 from clustercal.errors import InputError
-from clustercal.statistics.counts import COUNTS
+from clustercal.statistics.counts import COUNTS, with_covariance
 
 if TYPE_CHECKING:
     from sacc import BaseTracer, DataPoint, Sacc
@@ -105,6 +106,12 @@ def _to_sacc(data: DataSet, names: list[str]) -> tuple["Sacc", dict[str, IntArra
     covariance = np.zeros((len(file), len(file)))
     for name, points in found.items():
         covariance[np.ix_(places[name], places[name])] = points.covariance
+    if data.counts_covariance and "counts" in places:
+        matrix = data.counts_covariance.matrix(data)
+        rows = np.r_[places["counts"], places.get("profiles", 0)][: len(matrix)]
+        scale = np.sqrt(np.diag(covariance)[rows] / np.diag(matrix))  # to SACC's unit of DeltaSigma
+        scale[: len(data.samples)] = 1
+        covariance[np.ix_(rows, rows)] = matrix * np.outer(scale, scale)
     if found:
         file.add_covariance(covariance)
     return file, places
@@ -122,12 +129,6 @@ def load_sacc(path: str | Path) -> DataSet:
             raise InputError(f"{path}: {error}") from error
     else:
         data = counts_alone(file, path)
-        if unread := ", ".join(sorted(set(file.get_data_types()) - {COUNTS})):
-            note = (
-                f"Only the counts of {Path(path).name} are read, not its {unread}. To fit profiles "
-                "too, give it to `clustercal measure` as [lensing] file."
-            )
-            data = replace(data, survey=replace(data.survey, notes=(note, *data.survey.notes)))
         log.warning("Caution: %s", " ".join(data.survey.notes))
     check_datavector(data, str(path))
     return data
@@ -160,6 +161,12 @@ def _with_points(data: DataSet, file: "Sacc") -> DataSet:
         given = covariance[block] if changed[block].any() else None
         data = STORAGE[name].from_sacc(data, Edit(kept[index], value[left], given, patches))
         between[block] = False
+    if "counts" in places and kept[counts := places["counts"]].all():
+        rows = np.r_[counts, places.get("profiles", counts[:0])]
+        rows = rows[kept[rows]]
+        if data.counts_covariance or changed[np.ix_(counts, rows)].any():
+            data = with_covariance(data, covariance[np.ix_(rows, rows)])
+        between[np.ix_(rows, rows)] = False
     if between.any():
         raise InputError(BETWEEN_STATISTICS)
     return data
@@ -186,17 +193,20 @@ def _same_tracer(a: "BaseTracer", b: "BaseTracer") -> bool:
     return all(np.allclose(getattr(a, key), getattr(b, key), 1e-6, 1e-6) for key in keys)
 
 
-def counts_alone(file: "Sacc", path: str | Path) -> DataSet:
-    """Return counts in DESC's convention: by survey, bin of z and bin of log10(richness)."""
+def counts_alone(file: "Sacc", path: str | Path, profiles: Sequence[int] = ()) -> DataSet:
+    """Return counts in DESC's convention: by survey, bin of z and bin of log10(richness).
+
+    `profiles` are the points of any lensing rows that will join them, for their covariance.
+    """
     found, areas = {}, set()
-    for point in (points := file.get_data_points(COUNTS, warn_empty=False)):
+    for place in (points := file.indices(COUNTS, warn_empty=False)):
+        point = file.data[place]
         own = {file.tracers[name].type_name: file.tracers[name] for name in point.tracers}
         if own.keys() == {"survey", "bin_z", "bin_richness"} and 0 <= point.value < np.inf:
             z, richness = own["bin_z"], own["bin_richness"]
             ends = [z.lower, z.upper, 10**richness.lower, 10**richness.upper]
             edges = np.strings.mod("%.10g", np.array(ends)).astype(float).tolist()
-            count = float(point.value) if point.value % 1 else int(point.value)
-            found[tuple(edges[:2]), tuple(edges[2:])] = count
+            found[tuple(edges[:2]), tuple(edges[2:])] = place
             areas.add(float(own["survey"].sky_area))
     slices, bins = (sorted({key[axis] for key in found}) for axis in (0, 1))
     if not (len(points) == len(found) == len(slices) * len(bins) and len(areas) == 1):
@@ -205,13 +215,37 @@ def counts_alone(file: "Sacc", path: str | Path) -> DataSet:
             f"did not write. Of such a file it reads only {COUNTS}, for one "
             "survey and each bin_z and bin_richness. For w(theta), run `clustercal measure`."
         )
+    places = [found[key] for key in product(slices, bins)]
+    counts = iter(x if x % 1 else int(x) for x in file.mean[places].tolist())
     samples = tuple(
-        binned_sample(i, j, z, richness, found[z, richness])
+        binned_sample(i, j, z, richness, next(counts))
         for (i, z), (j, richness) in product(enumerate(slices), enumerate(bins))
     )
-    note = "The counts' covariance comes from the model. Redshifts and the area are taken as exact."
-    survey = Survey(area=areas.pop() * SQUARE_DEGREE, notes=(note,))
-    return DataSet(samples, origin=f"Counts from {Path(path).name}", survey=survey)
+    data = DataSet(samples, origin=f"Counts from {Path(path).name}")
+    if file.has_covariance() and not has_scrambled_covariance(file):
+        rows = [*places, *profiles]
+        data = with_covariance(data, file.covariance.dense[np.ix_(rows, rows)])
+    source = (
+        "the file's" if data.counts_covariance else "shot noise and the model's sample variance"
+    )
+    notes = [f"The counts' covariance is {source}. Redshifts and the area are taken as exact."]
+    read = {COUNTS, *(file.data[each].data_type for each in profiles)}
+    if unread := ", ".join(sorted(set(file.get_data_types()) - read)):
+        cure = " To fit profiles too, give it to `clustercal measure` as [lensing] file."
+        what = " and ".join(sorted(read))
+        notes.insert(0, f"Of {Path(path).name} we read {what}, not its {unread}.")
+        notes[0] += cure * (len(read) == 1)
+    return replace(data, survey=Survey(area=areas.pop() * SQUARE_DEGREE, notes=tuple(notes)))
+
+
+def has_scrambled_covariance(file: "Sacc") -> bool:
+    """Say whether the counts' Poisson variances lie mostly in other points' rows.
+
+    That happens if the points are added in one order, and the covariance is built in another.
+    """
+    counts = file.indices(COUNTS, warn_empty=False)
+    others = np.delete(np.diag(file.covariance.dense), counts)
+    return len(counts) > 3 and bool(np.isin(file.mean[counts], others).mean() > 0.5)
 
 
 def add_redshift_tracers(file: "Sacc", data: DataSet) -> None:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 MEASURE_AGAIN = "Make the file again with `clustercal measure`."
 BETWEEN_STATISTICS = (
     "it has been given a covariance between two statistics, which a fit would ignore. Set that to "
-    "0 again, or remove one of the two."
+    "0 again, and give the whole matrix as [clustercal] covariance_file."
 )
 # SACC's names for pairs with no galaxy, one and two.
 _SOURCES = np.array(["cluster", "clusterGalaxy", "galaxy"])

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from clustercal.arrays import FloatArray
 from clustercal.config import Config
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.data import DataSet
@@ -66,7 +67,8 @@ class SharedOptions:
         "", "Your own covariance, as .npy or text: of all rows of covariance_of, before any cuts"
     )
     covariance_of: tuple[str, ...] = option(
-        (), "Its statistics, such as counts profiles, in the modules' order; unset, all are"
+        (),
+        "Its statistics, in its order, such as counts profiles; unset, all in the modules' order",
     )
     reproduces: str = option(
         "", "The paper that the pipeline repeats. Its report compares with it, and quotes no mass"
@@ -122,22 +124,34 @@ class Setup:
 
     @cached_property
     def covariance(self) -> GivenCovariance | None:
-        """The user's own, if there is one. It is read once all the `likelihoods` are set up."""
+        """That of ``covariance_file`` and of a SACC file's counts, if there is either.
+
+        It is read once all the `likelihoods` are set up.
+        """
+        matrices, data = self._users_covariance(), self.model.data
+        left = self.likelihoods.keys() - {name for names in matrices for name in names}
+        if data.counts_covariance and "counts" in left:
+            if "profiles" not in left:
+                data = replace(data, profiles=None)
+            matrix = data.counts_covariance.matrix(data)
+            matrices[("counts", "profiles")[: 1 + (len(matrix) > len(data.samples))]] = matrix
+        return GivenCovariance(matrices, self.likelihoods) if matrices else None
+
+    def _users_covariance(self) -> dict[tuple[str, ...], FloatArray]:
         file, names = self.shared.covariance_file, self.shared.covariance_of
         if not (file or names):
-            return None
+            return {}
         able = [name for name, each in self.likelihoods.items() if each.size]
         names = names or tuple(self.likelihoods)
-        if not (file and names and list(names) == [name for name in able if name in names]):
+        if not (file and names and len(set(names).intersection(able)) == len(names)):
             raise InputError(
                 "[clustercal] covariance_of goes with covariance_file, and takes any of these, in "
-                f"this order: {' '.join(able) or 'none'}."
+                f"the order of its rows: {' '.join(able) or 'none'}."
             )
         from clustercal.catalogs.numbers import read_matrix  # slow to import
 
-        likelihoods = [self.likelihoods[name] for name in names]
-        size = sum(each.size for each in likelihoods)
-        return GivenCovariance(read_matrix(Path(file), (size, size)), likelihoods)
+        size = sum(self.likelihoods[name].size for name in names)
+        return {names: read_matrix(Path(file), (size, size))}
 
 
 def start_model(shared: SharedOptions, data: DataSet, ranges: Ranges) -> Model:

@@ -1,13 +1,13 @@
 """How a statistic is compared with its data: what all likelihoods share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.linalg import cholesky, solve_triangular
+from scipy.linalg import block_diag, cholesky, solve_triangular
 from scipy.linalg.blas import dtrmm
 
 from clustercal.arrays import BoolArray, FloatArray, hartlap_factor, is_positive_definite
@@ -249,7 +249,7 @@ class Likelihood:
 
     @property
     def size(self) -> int:
-        """The number of rows before any cuts; 0 if they cannot take a user's covariance."""
+        """The number of rows before any cuts."""
         return 0 if self.keep is None else len(self.keep)
 
     def fitted(self, values: FloatArray) -> FloatArray:
@@ -298,6 +298,7 @@ class OwnLikelihood(Likelihood):
                 f"are {observed.shape} and {covariance.shape}. Mend its __init__."
             )
         self.gaussian = build_likelihood(observed, covariance)
+        self.keep = np.ones(len(observed), bool)
         self.predict = Checked(statistic.predict, "a value for each observed row")
         self.inputs, self.own = read_arguments(self.predict, ("point", "clusters"), self.name)
         self.population = statistic.population
@@ -339,6 +340,9 @@ class OwnLikelihood(Likelihood):
 class GivenCovariance:
     """A user's covariance of several statistics, with all of their rows, end to end.
 
+    `matrices` are independent of each other, and are keyed by the names of their statistics.
+    `every` has the pipeline's likelihoods by name, in the order in which they run.
+
     Notes
     -----
     Each statistic keeps its own term of ln L, by p(a, b) = p(a) p(b | a). With C = L L^T for the
@@ -346,8 +350,14 @@ class GivenCovariance:
     part of z needs only its own residuals and those of earlier statistics.
     """
 
-    def __init__(self, matrix: FloatArray, likelihoods: Sequence[Likelihood]) -> None:
-        self.matrix, self.names = matrix, [each.name for each in likelihoods]
+    def __init__(
+        self, matrices: Mapping[tuple[str, ...], FloatArray], every: Mapping[str, Likelihood]
+    ) -> None:
+        owner = np.array([x for names in matrices for x in names for _ in range(every[x].size)])
+        self.names = [name for name in every if name in owner]
+        order = np.concatenate([np.flatnonzero(owner == name) for name in self.names])
+        self.matrix = matrix = block_diag(*matrices.values())[np.ix_(order, order)]
+        likelihoods = [every[name] for name in self.names]
         self.ends = np.cumsum([each.size for each in likelihoods])[:-1]
 
         def fitted(values: FloatArray) -> list[FloatArray]:
@@ -364,7 +374,7 @@ class GivenCovariance:
         if not is_positive_definite(covariance):
             raise InputError(
                 "[clustercal] covariance_file is not symmetric and positive definite in the "
-                f"fitted rows. Mend it: its rows are those of {', then '.join(self.names)}."
+                f"fitted rows. Mend it: its rows are those of {' '.join(next(iter(matrices)))}."
             )
         self.error, self.root = np.sqrt(np.diag(covariance)), cholesky(covariance, lower=True)
         self.whitening = solve_triangular(self.root, np.eye(len(covariance)), lower=True)

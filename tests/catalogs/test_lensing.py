@@ -330,6 +330,25 @@ def test_a_sacc_file_needs_no_catalogue_for_its_counts_and_profiles():
     assert holds_the_rows(data)
 
 
+def test_a_sacc_files_covariance_is_kept_whole_unless_its_counts_have_only_shot_noise():
+    settings = [*write_sacc(), *NO_CATALOGUE]
+    assert measure("stacks.ini", settings).counts_covariance is None
+    file = open_sacc("stacks.sacc")
+    matrix = file.covariance.dense + np.outer(file.mean, file.mean) * 0.1**2
+    file.add_covariance(matrix, overwrite=True)
+    file.data[3].value = np.nan
+    file.reorder([1, 2, 0, 3, 4])
+    file.save_fits("stacks.sacc", overwrite=True)
+    data, rows = measure("stacks.ini", settings), [0, 1, 2, 4]
+    unit = np.array([1, 1, 1e-12, 1e-12])
+    assert_allclose(
+        data.counts_covariance.matrix(data), matrix[rows][:, rows] * np.outer(unit, unit)
+    )
+    blind = measure("stacks.ini", [*settings, "blinding.phrase=x", "output.file=blind.fits"])
+    counts = [each.count for each in blind.samples]
+    assert_allclose(np.diag(blind.counts_covariance.matrix(blind))[:2] / counts, 1.3)
+
+
 def test_cosmodc2_is_refused_as_released_and_is_whole_once_its_covariance_is_in_order(public_data):
     path = public_data / "formats/cosmodc2_counts_and_shear_sacc.fits"
     settings = [*NO_CATALOGUE, "lensing.source_z=1.4"]
@@ -348,7 +367,8 @@ def test_cosmodc2_is_refused_as_released_and_is_whole_once_its_covariance_is_in_
     as_added = np.diag(file.covariance.dense)[np.argsort(13 * stack + 1 + radius)]
     variance = as_added[np.where(radius < 0, stack, 28 + 12 * stack + radius)]
     assert variance[:28].tolist() == file.mean[:28].tolist()
-    file.add_covariance(np.diag(variance), overwrite=True)
-    file.save_fits("mended.sacc")
-    data = measure("stacks.ini", [*settings, "lensing.file=mended.sacc"])
+    np.save("mended.npy", np.diag(variance[28:]))
+    data = measure(
+        "stacks.ini", [*settings, f"lensing.file={path}", "lensing.covariance=mended.npy"]
+    )
     assert len(data.samples) + len(data.profiles.delta_sigma) == 364

@@ -3,9 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from sacc import Sacc
 from scipy.linalg import block_diag
 
-from clustercal import load_pipeline, read_datavector
+from clustercal import load_pipeline, read_datavector, write_datavector
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.inference.fitting import derivatives, fit_at, with_prior_widths
@@ -20,9 +21,11 @@ def in_root(monkeypatch):
 
 
 def joint(options=()):
-    data = replace(read_datavector(NORTH), profiles=read_datavector(STACKS).profiles)
+    options = dict(options)
+    data = options.pop("data", None)
+    data = data or replace(read_datavector(NORTH), profiles=read_datavector(STACKS).profiles)
     fixed = {f"cosmological_parameters.{name}": x for name, x in COSMOLOGY.items()}
-    return load_pipeline("pipelines/joint.ini", dict(options), fixed, data)
+    return load_pipeline("pipelines/joint.ini", options, fixed, data)
 
 
 def test_each_stack_and_sample_has_its_own_cuts():
@@ -45,14 +48,25 @@ def test_each_stack_and_sample_has_its_own_cuts():
     assert posterior.at_start("data_vector", "counts_data").tolist() == counts[:5]
 
 
-def test_a_users_covariance_of_two_statistics_gives_their_joint_gaussian(tmp_path):
+@pytest.mark.parametrize("source", ["profiles counts", "sacc"])
+def test_a_users_covariance_of_two_statistics_gives_their_joint_gaussian(source, tmp_path):
     plain = joint(cuts := {"counts_like.cut_samples": "z1_r1"})
     counts = np.array([float(each.count) for each in plain.data.samples])
     values = np.r_[counts, plain.data.profiles.delta_sigma]
     matrix = block_diag(np.diag(2 * counts), plain.data.profiles.covariance)
     matrix += np.outer(values, values) * 0.05**2
-    np.save(file := tmp_path / "covariance.npy", matrix)
-    given = {"clustercal.covariance_file": file, "clustercal.covariance_of": "counts profiles"}
+    np.save(file := tmp_path / "covariance.npy", np.roll(matrix, -6, (0, 1)))
+    given = {"clustercal.covariance_file": file, "clustercal.covariance_of": source}
+    if source == "sacc":
+        write_datavector(file := tmp_path / "joint.sacc", replace(plain.data, line_of_sight=None))
+        points = Sacc.load_fits(str(file))
+        rows = np.r_[points.indices("cluster_counts"), points.indices("cluster_delta_sigma")]
+        whole, unit = points.covariance.dense, points.mean[rows] / values
+        whole[np.ix_(rows, rows)] = matrix * np.outer(unit, unit)
+        points.add_covariance(whole, overwrite=True)
+        points.save_fits(str(file), overwrite=True)
+        write_datavector(file, read_datavector(file))
+        given = {"data": replace(read_datavector(file), line_of_sight=plain.data.line_of_sight)}
     posterior, names = joint(cuts | given), ("counts", "profiles")
 
     matrix[6:, 6:] += plain.model.part("profiles").covariance - plain.data.profiles.covariance
@@ -87,7 +101,7 @@ def test_the_data_vectors_own_covariance_changes_nothing(tmp_path):
     [
         (np.eye(5), "counts", "6"),
         (-np.eye(6), "counts", "positive definite"),
-        (np.eye(6), "profiles counts", "in this order: counts profiles line_of_sight"),
+        (np.eye(6), "counts wtheta", "of its rows: counts profiles line_of_sight"),
     ],
 )
 def test_a_covariance_that_does_not_fit_is_refused(matrix, names, words, tmp_path):

@@ -259,6 +259,7 @@ class CellsLikelihood(Likelihood):
         ]
         self.summary = ExcessVariance([each.part for each in self.of_slices])
         self.gaussian = self.summary.likelihood
+        self.keep = np.ones(len(self.data.samples), bool)
         if cells.variance is not None:
             mean = self.summary.predict([cells.variance[:, each.samples] for each in self.slices])
             self.gaussian = replace(self.gaussian, data=mean)
@@ -273,6 +274,8 @@ class CellsLikelihood(Likelihood):
 
     def simulate(self, data: DataSet, point: Point, clusters: Clusters, rng: Noise) -> DataSet:
         """Return `data` with cells that are drawn independently, or else with their moments."""
+        if isinstance(rng, np.ndarray):
+            raise InputError("Cells cannot be drawn from covariance_file. Simulate without it.")
         cells, skewness = self.statistic.cells, float(point.get(SKEWNESS))
         variance = self.statistic.predict(point, clusters)
         counts, share = np.zeros(cells.counts.shape), cells.share.copy()

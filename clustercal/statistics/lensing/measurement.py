@@ -9,7 +9,7 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.catalogs.lensing import LensingFiles, in_bin, read_profiles
+from clustercal.catalogs.lensing import LensingFiles, in_bin, profile_points, read_profiles
 from clustercal.catalogs.loading import ClusterFile, read_clusters
 from clustercal.catalogs.tables import file_format, reading
 from clustercal.config import Config
@@ -198,7 +198,7 @@ def _spread_through_bins(counts: DataSet) -> Catalogue:
 
 def _whole_sacc(settings: StackSettings, path: Path) -> DataSet:
     """Return the counts and profiles of a file of DESC's, which comes with no catalogue."""
-    counts = counts_alone(open_sacc(path), path)
+    counts = counts_alone(open_sacc(path), path, profile_points(path, settings.lensing))
     clusters, samples = _spread_through_bins(counts), []
     for each in counts.samples:
         own = in_bin(clusters, each.z_range, each.richness_range)
