@@ -1,4 +1,4 @@
-"""Fit the smooth projection kernels in clustercal/selection/richness_kernel.py.
+"""Fit the smooth projection kernels in clustercal/selection/occupation.py.
 
     python scripts/fit_richness_kernel.py sdss FOLDER
     python scripts/fit_richness_kernel.py des_y1 FOLDER
@@ -15,7 +15,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from clustercal.arrays import FloatArray
-from clustercal.selection.richness_kernel import FittedKernel
+from clustercal.selection.occupation import FittedKernel
 
 # The files of redshifts, true richnesses and chances; the first bin's number; edges; redshifts.
 SURVEYS = {

@@ -1,4 +1,4 @@
-"""Fit the table in clustercal/halos/scale_dependence.py to Dark Emulator, and print it.
+"""Fit the table in clustercal/halos/bias.py to Dark Emulator, and print it.
 
 It takes ten seconds, and needs `pip install dark_emulator==1.1.2` (Nishimichi et al. 2019).
 Lengths are in Mpc/h and masses in Msun/h here, as in the emulator.
@@ -16,7 +16,7 @@ from clustercal.arrays import FloatArray
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.correlation import correlation_table
 from clustercal.cosmology.universe import Cosmology
-from clustercal.halos import scale_dependence as fit
+from clustercal.halos import bias as fit
 from clustercal.halos.variance import COLLAPSE_THRESHOLD, mass_variance
 
 if TYPE_CHECKING:

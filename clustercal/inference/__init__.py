@@ -1,1 +1,1 @@
-"""Likelihoods, and all the code that knows CosmoSIS."""
+"""The posterior and its stages, and how it is maximised and sampled. It needs no CosmoSIS."""

@@ -8,7 +8,7 @@ from clustercal.catalogs.numbers import NumberTable
 from clustercal.data.samples import before_rounding
 from clustercal.errors import InputError
 from clustercal.halos.bias import HaloBiasModel, bias_from_masses, bias_from_peak_heights
-from clustercal.selection.richness_kernel import Kernel, tabulated_kernel
+from clustercal.selection.occupation import Kernel, tabulated_kernel
 from clustercal.statistics.lensing import LensingMasses
 
 # A longer table is some other file, such as a catalogue.

@@ -14,9 +14,8 @@ from clustercal.cosmology.universe import Universe
 from clustercal.data import Nodes
 from clustercal.data.proxy import PIVOT_RICHNESS, PIVOT_Z
 from clustercal.errors import InputError
-from clustercal.halos.bias import HALO_BIAS_MODELS
+from clustercal.halos.bias import HALO_BIAS_MODELS, PEAK_HEIGHT_RANGE, halo_pair_ratio
 from clustercal.halos.mass_function import MASS_FUNCTIONS, mass_nodes
-from clustercal.halos.scale_dependence import PEAK_HEIGHT_RANGE, halo_pair_ratio
 from clustercal.halos.variance import COLLAPSE_THRESHOLD
 from clustercal.mocks.field import Draws, Field
 from clustercal.mocks.settings import Counting, MockSettings, Schechter

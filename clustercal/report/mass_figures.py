@@ -53,6 +53,7 @@ _AMPLITUDES = {
     OCCUPATION[0].key: 0.43,
     "richness_model.ln_amplitude": -0.7,
 }
+# The changes in ln M among which each bin's own mass is found.
 _LN_MASS_SHIFTS = np.linspace(-2.5, 2.0, 46)
 
 

@@ -23,13 +23,13 @@ from clustercal.report.results import BOOST, BY_PRIOR, Result
 from clustercal.report.tables import numbered, symbol, with_unit
 from clustercal.report.verdict import unquotable_label
 
-MAX_IN_CORNER = 6
-MOST_CHOSEN = 12
+MAX_IN_CORNER = 6  # parameters, unless the user chooses them
+MOST_CHOSEN = 12  # With more, a corner plot's panels cannot be read.
 _OMEGA_M, _SIGMA_8, _S_8 = (f"cosmological_parameters--{x}" for x in ("omega_m", "sigma_8", "s_8"))
 _FIRST = (_OMEGA_M, _SIGMA_8, _S_8, "cluster_mass--ln_a", *POWER_LAW, BOOST)
 # Planck Collaboration (2020), VI, Table 2: TT, TE, EE + lowE + lensing.
 _PLANCK = {_OMEGA_M: (0.3153, 0.0073), _SIGMA_8: (0.8111, 0.0060), _S_8: (0.832, 0.013)}
-_DRAWS_IN_FILE = 2000
+_DRAWS_IN_FILE = 2000  # in the CSV file beside a figure: enough to draw its contours again
 
 
 def legend_text(result: Result) -> str:

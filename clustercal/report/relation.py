@@ -33,7 +33,7 @@ from clustercal.selection.mass_richness import projection_variance
 
 SECTION = "mass_richness"
 POWER_LAW = [f"{SECTION}--{name}" for name in ("ln_a", "alpha", "beta")]
-MOST_DRAWS = 400
+MOST_DRAWS = 400  # points at which masses are worked out; so many give their error to 4%
 
 RELATIONS, PARAMETERS = Path("data/published_relations.csv"), Path("data/published_parameters.csv")
 _NUMBERS = ["mass", "mass_error", "pivot", "alpha", "alpha_error", "pivot_z", "beta", "beta_error"]

@@ -28,7 +28,7 @@ from clustercal.report.relation import MOST_DRAWS, Relation, chain_relation
 from clustercal.report.response import Assumed, SurveyTest, assumed_cosmology, survey_test
 from clustercal.statistics.base import STATISTICS, Statistic, statistic_class
 
-MAX_CHAINS = 6
+MAX_CHAINS = 6  # in one report, which has so many colours
 BOOST = "selection_bias--boost"
 CLUSTERING = ("line_of_sight", "wtheta", "galaxy_wtheta")
 # The endings of the names of likelihoods that act as priors.

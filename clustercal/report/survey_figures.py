@@ -19,7 +19,7 @@ from clustercal.statistics.cells import cell_width
 from clustercal.statistics.projection import redshift_range
 
 _WIDTH = 7.5  # inches
-_MOST_DOTS = 30_000
+_MOST_DOTS = 30_000  # clusters on a map; more would hide the randoms under them
 
 
 def redshift_plot(data: DataSet) -> Plot:

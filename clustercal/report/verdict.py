@@ -22,13 +22,17 @@ from clustercal.report.results import AT_EDGE, BOOST, BY_PRIOR, MAX_CHAINS, Resu
 from clustercal.report.tables import probability, signed, symbol, to_precision, with_error
 from clustercal.statistics.base import all_statistics
 
+# Each pair is where a caution starts, and where a failure does. Of a probability to exceed:
 DOUBTFUL_P, FAILING_P = 0.01, 0.001
-SURROGATE_DOUBT, SURROGATE_FAILURE = 0.1, 1.0  # in chi2
+# Of the surrogate's error in chi2:
+SURROGATE_DOUBT, SURROGATE_FAILURE = 0.1, 1.0
+# Of the data's pull on a prior, in sigma. A sound fit passes 2.5 in one of 80 parameters.
 DOUBTFUL_PULL, FAILING_PULL = 2.5, 3.0
 # Two measurements of one mass that are this many sigma apart get a caution.
 _TENSION = 2.0
-# The priors shift ln M by about the square of its statistical error, or up to three times that.
+# Of the error of ln M. The priors shift ln M by about its square, or up to three times that.
 _DOUBTFUL_ERROR, _WEAK = 0.3, 0.4
+# A prior's edge decides the mass if, without it, the mass's error would grow by this factor.
 _DECIDED_BY_EDGE = 1.5
 # A prior's share of a parameter's precision: one that is felt, and one that outweighs the data.
 _FELT, _OUTWEIGHS = 0.2, 0.5
@@ -36,7 +40,7 @@ _FELT, _OUTWEIGHS = 0.2, 0.5
 _WITHOUT_SLOPE = np.array([0.25 / 0.5, 0.25 / 3])
 # Finders' boosts differ by 0.15. A prior a third as wide, or narrower, as good as fixes it.
 _NARROWEST_BOOST = 0.05
-_DES_FACTOR = "selection_bias--b0"
+_DES_FACTOR = "selection_bias--b0"  # DES's factor on the bias, which may stand in for the boost
 _FEWEST_EXPECTED = 5  # clusters in a bin, for its Poisson chi2 to hold
 
 

@@ -64,7 +64,7 @@ def projection_variance(boost_variance: Value, boost: Value) -> Value:
 
     They also make the boost, and in simulated finders the two are in proportion.
     """
-    return boost_variance * boost * (boost > 0)
+    return boost_variance * np.maximum(boost, 0)
 
 
 def relation_at(point: Point) -> MassRichness:

@@ -19,9 +19,8 @@ from clustercal.halos.mass_function import Expansion, HaloTable
 from clustercal.parameters import BOOST, OCCUPATION, RICHNESS_MASS, RICHNESS_SCATTER, Parameter
 from clustercal.parts import Value
 from clustercal.plugins import Checked, own_values, read_arguments
-from clustercal.selection.occupation import occupation
+from clustercal.selection.occupation import DES_Y1_KERNEL, SDSS_KERNEL, occupation
 from clustercal.selection.population import HALO_INPUTS, halo_inputs
-from clustercal.selection.richness_kernel import DES_Y1_KERNEL, SDSS_KERNEL
 
 # The pivots of To & Krause (2021).
 PIVOT_MASS = 5e14  # Msun / h

@@ -50,6 +50,7 @@ from clustercal.selection.binning import (
     sample_bins,
 )
 from clustercal.selection.boost import scale_dependent_boost, selection_boost
+from clustercal.selection.occupation import Kernel
 from clustercal.selection.population import (
     Clusters,
     HaloOptions,
@@ -64,7 +65,6 @@ from clustercal.selection.richness import (
     RichnessModel,
     own_richness_model,
 )
-from clustercal.selection.richness_kernel import Kernel
 
 # The share of a halo's mass that is gas, before feedback: Omega_b / Omega_m less 3% in stars.
 GAS_FRACTION = 0.13

@@ -24,7 +24,7 @@ from clustercal.cosmology.correlation import correlation_table, redshift_space_t
 from clustercal.cosmology.universe import Universe
 from clustercal.data import Correlations, Window
 from clustercal.data.samples import FIDUCIAL_H0, Tracer, fiducial_distance, fiducial_slope, layers
-from clustercal.halos.scale_dependence import (
+from clustercal.halos.bias import (
     PIVOT_PEAK_HEIGHT,
     error_shape,
     peak_height_of,

@@ -6,8 +6,12 @@ from scipy.spatial import KDTree
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.correlation import correlation_table
 from clustercal.cosmology.universe import Cosmology
-from clustercal.halos.bias import tinker10_bias
-from clustercal.halos.scale_dependence import halo_pair_ratio, scale_dependence, unequal_mass_term
+from clustercal.halos.bias import (
+    halo_pair_ratio,
+    scale_dependence,
+    tinker10_bias,
+    unequal_mass_term,
+)
 from clustercal.halos.variance import COLLAPSE_THRESHOLD, mass_variance
 
 # xi_hh / (b^2 xi_Halofit) from Dark Emulator 1.1.2, by (z, M200m in Msun/h). These are single

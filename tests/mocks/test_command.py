@@ -59,7 +59,7 @@ def test_a_mock_replaces_a_mock_but_nothing_else(catalog_config, tmp_path):
 
 
 def test_a_mock_that_fails_midway_leaves_no_files(catalog_config, tmp_path, monkeypatch):
-    monkeypatch.setattr(mocks.command, "MAX_MEMBERS", 10)
+    monkeypatch.setattr(mocks, "MAX_MEMBERS", 10)
     with pytest.raises(InputError, match="members; the limit"):
         mocks.run(catalog_config, [*SMALL, f"output.folder={tmp_path}"])
     assert not list(tmp_path.iterdir())

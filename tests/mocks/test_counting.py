@@ -15,8 +15,7 @@ from clustercal.halos.mass_function import (
     mass_nodes,
     tinker08_multiplicity,
 )
-from clustercal.mocks import population
-from clustercal.mocks.command import write_mock
+from clustercal.mocks import population, write_mock
 from clustercal.mocks.field import Box, Field
 from clustercal.mocks.settings import Counting
 

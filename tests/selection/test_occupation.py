@@ -9,8 +9,7 @@ from clustercal.errors import InputError
 from clustercal.inference.tables import read_kernel
 from clustercal.parts import Point
 from clustercal.selection.binning import redshift_rule
-from clustercal.selection.occupation import occupation
-from clustercal.selection.richness_kernel import DES_Y1_KERNEL, SDSS_KERNEL, Coefficients
+from clustercal.selection.occupation import DES_Y1_KERNEL, SDSS_KERNEL, Coefficients, occupation
 from clustercal.selection.richness_mass import mass_function_factor
 
 EDGES = np.array([20, 30, 45, 60, np.inf])

@@ -11,7 +11,7 @@ from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import DataSet, Window
 from clustercal.data.samples import fiducial_distance, fiducial_slope
-from clustercal.halos.scale_dependence import halo_pair_ratio, peak_height_of
+from clustercal.halos.bias import halo_pair_ratio, peak_height_of
 from clustercal.model import Model
 from clustercal.parts import Point
 from clustercal.selection.population import Clusters
