@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from astropy.io import fits
 from numpy.testing import assert_allclose
+from scipy.sparse import csr_array
 
 from clustercal import read_chains, read_datavector, write_datavector
 from clustercal.host.chains import chain_posterior
@@ -21,6 +22,9 @@ def numbers(hdu):
         name: np.concatenate([np.ravel(row) for row in hdu.data[name]])
         for name in hdu.columns.names
     }
+    for name in [each for each in columns if f"{each}_INDPTR" in columns]:
+        parts = [columns[name + suffix] for suffix in ("", "_INDICES", "_INDPTR")]
+        columns[name] = csr_array(tuple(parts), (len(parts[2]) - 1,) * 2).toarray().ravel()
     return {name: values for name, values in columns.items() if values.dtype.kind in "fiu"}
 
 

@@ -1,9 +1,9 @@
 """Any text, and any dataclass of arrays, in the few forms that FITS allows.
 
-A field may be a number, a boolean, text, an array of any shape, a tuple of numbers or texts, a
-dictionary of them, another such dataclass or a tuple of those. Any may be ``| None = None``.
-A tuple of dataclasses needs the default ``()``. A field that has been renamed gives the name that
-files know as ``metadata={"column": NAME}``.
+A field may be a number, a boolean, text, an array of any shape, a sparse square matrix, a tuple of
+numbers or texts, a dictionary of them, another such dataclass or a tuple of those. Any may be
+``| None = None``. A tuple of dataclasses needs the default ``()``. A field that has been renamed
+gives the name that files know as ``metadata={"column": NAME}``.
 """
 
 import json
@@ -17,12 +17,17 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 from astropy.io import fits
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from clustercal.arrays import FloatArray
 
 # An apostrophe would be doubled in a card, and a final ampersand means "continued".
 _PLAIN = " " + "".join(sorted(set(string.punctuation) - set("%'&")))
 _FORMS = {"b": "L", "i": "K", "u": "K", "f": "D"}
+_HALF_FORMS = {"i4": "J", "f4": "E"}
+# The suffixes of a sparse matrix's columns, with SciPy's names for them.
+_SPARSE = (("", "data"), ("_INDICES", "indices"), ("_INDPTR", "indptr"))
 
 
 def escape(text: str) -> str:
@@ -51,6 +56,13 @@ def get_text(header: fits.Header, prefix: str) -> str:
     """Read what `put_text` wrote."""
     cards = (card for card in header.cards if re.fullmatch(prefix + r"\d{5}", card.keyword))
     return unescape("".join(card.value for card in cards))
+
+
+def narrowed(array: NDArray[Any]) -> NDArray[Any]:
+    """Return numbers in four bytes each, if that changes none of them."""
+    with np.errstate(over="ignore"):
+        half = array.astype(f"{array.dtype.kind}4") if array.itemsize == 8 else array
+    return half if np.array_equal(half, array) else array
 
 
 def table(name: str, columns: dict[str, Any]) -> fits.BinTableHDU:
@@ -106,11 +118,15 @@ def _columns(label: str, values: list[Any]) -> list[fits.Column]:
     if isinstance(first, str):
         texts = list(map(escape, values))
         return [fits.Column(label, f"{max(1, *map(len, texts))}A", array=texts)]
+    if isinstance(first, csr_array):
+        parts = {label + suffix: [getattr(x, name) for x in values] for suffix, name in _SPARSE}
+        return [column for part in parts.items() for column in _columns(*part)]
     if np.ndim(first) == 0:
         return [fits.Column(label, _FORMS[np.asarray(values).dtype.kind], array=values)]
     # Arrays are flat and of any length, with booleans as bytes.
     arrays = list(map(np.asarray, values))
-    form = _FORMS[np.concatenate(arrays, axis=None).dtype.kind].replace("L", "B")
+    kind = narrowed(np.concatenate(arrays, axis=None)).dtype
+    form = _HALF_FORMS.get(kind.str[1:], _FORMS[kind.kind]).replace("L", "B")
     flat = fits.Column(label, f"P{form}()", array=[each.ravel() for each in arrays])
     shapes = [each.shape for each in arrays]
     return [flat, *(_columns(f"{label}_SHAPE", shapes) if np.ndim(first) > 1 else [])]
@@ -133,10 +149,19 @@ def read_fields(
                 record[field] = None if hint is inner else ()
             elif label in labels:
                 given = f"{label}_GIVEN" not in labels or row[f"{label}_GIVEN"]
-                record[field] = _value(row[label], hint) if given else None
-                if given and f"{label}_SHAPE" in labels:
-                    record[field] = record[field].reshape(_value(row[f"{label}_SHAPE"], tuple))
+                record[field] = _field(row, labels, label, hint) if given else None
     return records
+
+
+def _field(row: Any, labels: Collection[str], label: str, hint: Any) -> Any:
+    if hint is csr_array and f"{label}_INDPTR" in labels:
+        parts = tuple(_value(row[label + suffix], FloatArray) for suffix, _ in _SPARSE)
+        (matrix := csr_array(parts, (len(parts[2]) - 1,) * 2)).check_format()
+        return matrix
+    value = _value(row[label], hint)
+    if f"{label}_SHAPE" in labels:
+        value = value.reshape(_value(row[f"{label}_SHAPE"], tuple))
+    return csr_array(value) if hint is csr_array else value  # Format 2 has whole matrices.
 
 
 def read_records(hdus: fits.HDUList, name: str, kind: type) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ A sample of clusters is some nodes in (richness, z), and a window in redshift.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.polynomial import Polynomial, chebyshev, legendre
@@ -67,10 +68,18 @@ class Window:
         `scatter_scale` multiplies the photo-z errors; 0 takes observed redshifts as true.
         """
         sigma = np.maximum(scatter_scale * self.sigma, 1e-9)
-        z = np.append(0.0, z)[:, np.newaxis]
-        ramps = smoothed_ramp(z - self.z_low, sigma) - smoothed_ramp(z - self.z_high, sigma)
-        below = ramps @ (self.weight / (self.z_high - self.z_low))
-        return (below[1:] - below[0]) / (self.weight.sum() - below[0])
+        parts = np.array([self.z_low, self.z_high, sigma, self.weight], float)
+        return _cumulative(parts.tobytes(), np.append(0.0, z).tobytes()).copy()
+
+
+@lru_cache(maxsize=512)
+def _cumulative(parts: bytes, redshifts: bytes) -> FloatArray:
+    """Do the work of `Window.cumulative`, which a pipeline's parts ask for many times over."""
+    z_low, z_high, sigma, weight = np.frombuffer(parts).reshape(4, -1)
+    z = np.frombuffer(redshifts)[:, np.newaxis]
+    ramps = smoothed_ramp(z - z_low, sigma) - smoothed_ramp(z - z_high, sigma)
+    below = ramps @ (weight / (z_high - z_low))
+    return (below[1:] - below[0]) / (weight.sum() - below[0])
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,27 @@ def test_merged_rows_hold_enough_pairs_and_have_the_covariance_of_their_means(sd
     )
 
 
+def test_the_errors_are_the_diagonal_of_the_covariance(sdss):
+    assert_allclose(sdss.line_of_sight.error**2, np.diag(sdss.line_of_sight.covariance), 1e-12)
+
+
+def test_rows_of_many_slices_merge_in_bands_that_keep_their_richnesses(sdss):
+    """Twenty slices of two samples, in which every row expects a quarter of enough pairs."""
+    samples = [replace(sdss.samples[0], slice_index=index // 2) for index in range(40)]
+    first, second = np.triu_indices(40)
+    ones, kind = np.ones(len(first)), first % 2 + second % 2
+    rows = replace(sdss.line_of_sight.rows, first=first, second=second, r_min=ones, pi_min=ones)
+    rows = replace(rows, shot_variance=1 / np.random.default_rng(0).uniform(5, 5.5, len(first)))
+    factors = replace(sdss.line_of_sight.factors, xi=0 * ones, bias=np.ones(40))
+    measured = replace(sdss.line_of_sight, rows=rows, factors=factors)
+    merged = merge_sparse_rows(replace(sdss, samples=samples, line_of_sight=measured), ones > 0)
+    for band in (first // 4, second // 4):
+        assert_allclose(merged(band**2), merged(band) ** 2)
+    apart = merged(second // 4 - first // 4) > 0.5
+    assert apart.sum() == 45 * 4
+    assert_allclose(merged(kind**2)[apart], merged(kind)[apart] ** 2)
+
+
 def test_one_point_and_a_batch_agree(sdss):
     posterior = default_posterior(sdss)
     points = posterior.start + np.outer([0.1, -0.2], posterior.prior_sd)

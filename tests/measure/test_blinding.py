@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy.sparse import issparse
 
 from clustercal import InputError, Model, read_datavector, write_datavector, write_report
 from clustercal.config import parse_config
@@ -171,6 +172,8 @@ def differences(a, b, path=""):
     elif isinstance(a, tuple) and a and is_dataclass(a[0]):
         for one, other in zip(a, b, strict=True):
             yield from differences(one, other, path)
+    elif issparse(a):
+        yield from differences(a.toarray(), b.toarray(), path)
     elif not np.array_equal(a, b):
         yield path[1:]
 

@@ -102,7 +102,7 @@ def test_sample_variance_goes_with_the_area_in_common(partial):
             for x, i in ((1, 0), (1, -4), (2, 0))
         ]
         assert kind[rows].tolist() == [0, 1, 2]
-        terms.append(four[np.ix_(cell[0, rows], cell[0, rows])])
+        terms.append((four + four.T).toarray()[np.ix_(cell[0, rows], cell[0, rows])])
     assert_allclose(terms[1] / terms[0], [[1, 1, 1 / 8], [1, 4, 1 / 2], [1 / 8, 1 / 2, 1 / 2]])
 
 

@@ -306,7 +306,7 @@ def _to_fits(data: "DataSet") -> list[Any]:
     """Lay out the fitted rows as CosmoSIS's twopoint format asks, and the others likewise."""
     from astropy.io.fits import ImageHDU
 
-    from clustercal.data.records import escape, table
+    from clustercal.data.records import escape, narrowed, table
 
     def with_method(hdu: Any, method: str, patches: int) -> Any:
         hdu.header["COVMETH"] = (escape(method), "source of the covariance")
@@ -325,7 +325,7 @@ def _to_fits(data: "DataSet") -> list[Any]:
             "NPAIRS": rows.pairs,
             "RANDOM_SHARE": rows.random_share,
             "ROUGH": rows.rough,
-            "INFLUENCE": rows.influence,
+            "INFLUENCE": None if rows.influence is None else narrowed(rows.influence),
         }
         hdu = table(name, {label: each for label, each in columns.items() if each is not None})
         for column in ("ANG", "ANGLEMIN", "ANGLEMAX"):

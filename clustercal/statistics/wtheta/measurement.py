@@ -194,6 +194,7 @@ def joined_rows(found: Estimates, settings: Settings) -> tuple[Correlations, Boo
     ]
     first, second, angle_bin, low, high, fitted = map(np.array, zip(*rows, strict=True))
     realisations = np.hstack([e.realisations.reshape(patches, -1) for e in estimates])
+    influence = np.hstack([e.influence.reshape(patches, -1) for e in estimates])
     measured = Correlations(
         first=first,
         second=second,
@@ -206,7 +207,8 @@ def joined_rows(found: Estimates, settings: Settings) -> tuple[Correlations, Boo
         covariance_method=f"{settings.jackknife.method} jackknife",
         patches=patches,
         random_share=np.concatenate([estimate.random_share.ravel() for estimate in estimates]),
-        influence=np.hstack([e.influence.reshape(patches, -1) for e in estimates]).T,
+        # It is only of first order, and with seven digits takes half the room in a file.
+        influence=influence.astype(np.float32).astype(float).T,
     )
     return measured, fitted
 

@@ -4,11 +4,13 @@ This file has its record, `LineOfSight`; how that is stored; and how its sparse 
 for a fit, so that their errors are nearly Gaussian.
 """
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.sparse import csr_array, diags_array, eye_array
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.data.samples import FIDUCIAL_H0, layers
@@ -27,7 +29,8 @@ DISTANT = 255 / FIDUCIAL_H0
 
 # More rows than this would make a likelihood slow, and add next to nothing.
 MOST_ROWS = 2000
-_ENTRIES_AT_ONCE = 2_000_000  # of the covariance, to bound the memory
+# Rows of more slices than this are merged in bands of neighbours, which still show any trend.
+_MOST_BANDS = 10
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,8 @@ class SeparationCovariance:
         [order, row]. The row's slices and bins as an index, with its samples in either order.
     four_clusters, three_clusters
         [cell, cell]. The covariance from two pairs with no cluster in common, at unit bias; and
-        from two that share their first cluster, at unit `noise` too.
+        from two that share their first cluster, at unit `noise` too. Only their symmetric parts
+        count, and only the first's sum over both orders. So each sum is kept in one entry.
     modes
         [row, mode]. Further scatter in the model's amplitudes, where the jackknife shows it.
     """
@@ -141,8 +145,8 @@ class SeparationCovariance:
     noise: FloatArray
     non_gaussian: FloatArray = field(metadata={"column": "CROWDING"})
     cell: IntArray
-    four_clusters: FloatArray
-    three_clusters: FloatArray
+    four_clusters: csr_array
+    three_clusters: csr_array
     modes: FloatArray = field(default_factory=lambda: np.zeros((0, 0)))
 
 
@@ -174,42 +178,71 @@ class LineOfSight:
         ends = np.array([self.rows.first, self.rows.second])
         return np.sum(ends >= len(self.redshifts.spec_fraction), axis=0)
 
-    def covariance_of(self, i: IntArray, j: IntArray) -> FloatArray:
-        """Return the analytic covariance of rows `i` and `j`, which broadcast.
+    def _terms(self, weights: csr_array) -> Iterator[tuple[csr_array, csr_array]]:
+        """Yield matrices A and C for each term A C A^T in the covariance of sums of the rows.
+
+        The `weights` of the sums are indexed [sum, row].
 
         Notes
         -----
-        For rows of the samples (a, b) and (c, d), it is the sum of four terms:
+        For rows i and j, of the samples (a, b) and (c, d), the terms are:
 
+        - the Poisson variance of the pairs, (1 + xi) `shot_variance`, where i = j;
         - sample variance, b_a b_b b_c b_d `four_clusters`, from two pairs with no common cluster;
         - (1 / N) times the other two biases times `three_clusters`, for each sample of N clusters
-          that the rows share. Both of these terms are raised by (1 + Q xi_i) (1 + Q xi_j);
-        - on the diagonal, the Poisson variance of the pairs, (1 + xi) `shot_variance`;
-        - the products of the `modes`.
+          that the rows share. This term and the last are raised by (1 + Q xi_i) (1 + Q xi_j).
         """
         rows, parts = self.rows, self.analytic
-        ends, cell, bias = (rows.first, rows.second), parts.cell, parts.bias
-        both = bias[rows.first] * bias[rows.second]
-        total = both[i] * both[j] * sum(parts.four_clusters[cell[0, i], each[j]] for each in cell)
-        for a, b in product((0, 1), repeat=2):
-            shared = (ends[a][i] == ends[b][j]) * parts.noise[ends[b][j]]
-            others = bias[ends[1 - a][i]] * bias[ends[1 - b][j]]
-            total += shared * others * parts.three_clusters[cell[a, i], cell[b, j]]
-        shot = rows.shot_variance * (1 + np.maximum(parts.xi, 0))
-        total = total * parts.non_gaussian[i] * parts.non_gaussian[j] + (i == j) * shot[j]
-        return total + sum(mode[i] * mode[j] for mode in parts.modes.T)
+        yield weights, diags_array(rows.shot_variance * (1 + np.maximum(parts.xi, 0)))
+
+        ends, shape = (
+            np.array([rows.first, rows.second]),
+            (len(rows.xi), parts.four_clusters.shape[0]),
+        )
+        row = np.broadcast_to(np.arange(len(rows.xi)), ends.shape)
+
+        def by_cell(factor: FloatArray, used: BoolArray) -> csr_array:
+            """Add up some of a `factor` [order, row] in each sum and cell."""
+            values = (factor * parts.non_gaussian)[used]
+            return weights @ csr_array((values, (row[used], parts.cell[used])), shape)
+
+        # Each of the two ways to match the rows' samples is counted twice.
+        both = parts.bias[ends] * parts.bias[ends[::-1]] / np.sqrt(2)
+        yield by_cell(both, np.full(ends.shape, True)), parts.four_clusters
+        for sample, noise in enumerate(parts.noise):
+            other = parts.bias[ends[::-1]] * np.sqrt(noise)
+            yield by_cell(other, ends == sample), parts.three_clusters
+
+    def covariance_of(self, weights: csr_array) -> FloatArray:
+        """Return the analytic covariance of sums of the rows, with `weights` [sum, row]."""
+        modes = weights @ self.analytic.modes.reshape(weights.shape[1], -1)
+        total = modes @ modes.T
+        for sums, factor in self._terms(weights):
+            used = np.flatnonzero(np.diff(sums.indptr))  # A sample is in few of the sums.
+            own = sums[used]
+            total[np.ix_(used, used)] += (own @ factor @ own.T).toarray()
+        return (total + total.T) / 2
 
     @property
     def covariance(self) -> FloatArray:
         """The analytic covariance of all rows."""
-        every = np.arange(len(self.rows.xi))
-        return self.covariance_of(every[:, np.newaxis], every)
+        return self.covariance_of(eye_array(len(self.rows.xi), format="csr"))
 
     @property
     def error(self) -> FloatArray:
         """The standard deviation of each row."""
-        every = np.arange(len(self.rows.xi))
-        return np.sqrt(self.covariance_of(every, every))
+        parts = self.analytic
+        # Only the entries that join a row's own two cells matter.
+        own = np.hstack([parts.cell[[0, 0]], parts.cell, parts.cell[::-1], parts.cell[[1, 1]]])
+        kept = csr_array((np.full(own.shape[1], True), tuple(own)), parts.four_clusters.shape)
+        few = replace(
+            parts,
+            four_clusters=kept * parts.four_clusters,
+            three_clusters=kept * parts.three_clusters,
+        )
+        terms = replace(self, factors=few)._terms(eye_array(len(self.rows.xi), format="csr"))
+        variance = sum((sums @ factor * sums).sum(axis=1) for sums, factor in terms)
+        return np.sqrt(variance + sum(mode**2 for mode in parts.modes.T))
 
 
 def _check(data: "DataSet", where: str) -> None:
@@ -217,6 +250,7 @@ def _check(data: "DataSet", where: str) -> None:
         return
     rows, columns = measured.rows, list(vars(measured.rows).values())
     factors = list(vars(measured.factors).values()) if measured.factors else []
+    factors = [each.data if isinstance(each, csr_array) else each for each in factors]
     is_sound = (
         all(np.shape(each) == rows.xi.shape for each in columns)
         and all(np.isfinite(each).all() for each in columns + factors)
@@ -297,10 +331,9 @@ class Merging:
 
     def covariance(self, measured: LineOfSight) -> FloatArray:
         """Return the covariance of the merged rows, without holding that of all rows at once."""
-        every = np.arange(len(measured.rows.xi))
-        parts = np.array_split(every, 1 + len(every) ** 2 // _ENTRIES_AT_ONCE)
-        half = np.vstack([self(measured.covariance_of(part[:, None], every)) for part in parts])
-        return self(half.T)
+        shape = len(self.starts), len(measured.rows.xi)
+        ends = np.append(self.starts, len(self.order))
+        return measured.covariance_of(csr_array((self.weight, self.order, ends), shape))
 
 
 @dataclass(frozen=True, eq=False)
@@ -315,6 +348,11 @@ class FittedSeparations:
     covariance: FloatArray
 
 
+def _labels(*columns: FloatArray | IntArray) -> IntArray:
+    """Return the place of each row of a table among its distinct rows, in sorted order."""
+    return np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1]
+
+
 def _starts(cell: IntArray, pairs: FloatArray, fewest: float) -> IntArray:
     """Cut each cell's rows, which rise in pairs, into runs that each hold enough."""
     starts, held = [], fewest
@@ -327,17 +365,25 @@ def _starts(cell: IntArray, pairs: FloatArray, fewest: float) -> IntArray:
 
 
 def merge_sparse_rows(data: "DataSet", keep: BoolArray) -> Merging:
-    """Merge rows of the same slices, R and pi, until each expects enough pairs or has them all.
+    """Merge rows of the same bands of slices, R and pi, until each expects enough pairs or all.
 
     The choice and the weights follow the smooth fit behind the covariance, and so no row's noise.
     """
     measured: LineOfSight = data.require("line_of_sight")
-    rows, slices = measured.rows, layers(data.tracers)
-    labels = np.c_[slices[rows.first], slices[rows.second], rows.r_min, rows.pi_min]
-    cell = np.unique(labels, axis=0, return_inverse=True)[1]
+    rows, ends = measured.rows, np.array([measured.rows.first, measured.rows.second])
+    slices = np.array([each.slice_index for each in data.tracers])
+    in_slice = np.arange(len(slices)) - np.searchsorted(*[layers(data.tracers)] * 2)
+    bands = slices // math.ceil((slices.max() + 1) / _MOST_BANDS)
+    bands[len(data.samples) :] += _MOST_BANDS  # Galaxies are not merged with clusters.
+    cell = _labels(*bands[ends], rows.r_min, rows.pi_min)
     one_plus_xi = 1 + np.maximum(measured.analytic.xi, 0)
     pairs = one_plus_xi / rows.shot_variance
-    order = np.lexsort((pairs, cell))
+    # Rows of the same two richnesses stay together, so that the trend with richness survives.
+    alike = _labels(
+        cell,
+        *np.where(np.diff(bands[ends], axis=0), in_slice[ends], np.sort(in_slice[ends], axis=0)),
+    )
+    order = np.lexsort((pairs, alike, np.bincount(alike, pairs)[alike], cell))
     order = order[keep[order]]
     fewest, most = FEWEST_PAIRS_IN_A_ROW, max(MOST_ROWS, 2 * len(np.unique(cell[order])))
     while len(starts := _starts(cell[order], pairs[order], fewest)) > most:

@@ -7,10 +7,10 @@ slices are cut into cells, so that their depths and the pairs that cross them ar
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 
 import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
+from scipy.sparse import csr_array, vstack
 from scipy.special import j1
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
@@ -98,10 +98,10 @@ def _slice(data: DataSet, index: int, universe: Universe, bias: FloatArray, boos
     return _Slice(edges, np.maximum(share, 1e-12), np.sqrt(power) * response * damping)
 
 
-def _field(a: _Slice, b: _Slice) -> FloatArray | None:
+def _field(a: _Slice, b: _Slice) -> FloatArray:
     """Return the cross-power of two slices' cells, indexed [k across, cell, cell]."""
     if max(a.edges[0] - b.edges[-1], b.edges[0] - a.edges[-1]) > _FARTHEST:
-        return None
+        return np.zeros((len(_K_ACROSS), len(a.chi), len(b.chi)))
     cosine = np.cos(np.multiply.outer(_K_ALONG, np.subtract.outer(a.chi, b.chi)))
     return np.tensordot(a.amplitude * b.amplitude, cosine, 1) * (_K_ALONG[1] - _K_ALONG[0]) / np.pi
 
@@ -131,7 +131,7 @@ def _annulus_products(annuli: FloatArray) -> FloatArray:
 
 def geometry_terms(
     data: DataSet, universe: Universe, area: float, bias: FloatArray, boost: float
-) -> tuple[IntArray, FloatArray, FloatArray]:
+) -> tuple[IntArray, csr_array, csr_array]:
     """Return `SeparationCovariance.cell`, `four_clusters` and `three_clusters`.
 
     Notes
@@ -143,42 +143,78 @@ def geometry_terms(
     over the areas that each row's two have in common.
     """
     rows: SeparationRows = data.require("line_of_sight").rows
-    slice_of, skies = layers(data.tracers), data.galaxies[0].common_skies if data.galaxies else None
-
-    def sky(*pairs: tuple[int, int]) -> float:
-        """Return the area common to one or two pairs of slices, over that of the clusters."""
-        kinds = np.sum(np.array(pairs) > slice_of[len(data.samples) - 1], axis=1)
-        return 1.0 if skies is None else skies[kinds[0], kinds[-1]]
-
+    slice_of = layers(data.tracers)
     slices = {s: _slice(data, s, universe, bias, boost) for s in np.unique(slice_of).tolist()}
-    fields = {(s, t): _field(slices[s], slices[t]) for s, t in product(slices, repeat=2)}
+    # The radial cells of all slices, in one list.
+    owner = np.repeat(list(slices), [len(each.chi) for each in slices.values()])
+    field = np.block([[_field(a, b) for b in slices.values()] for a in slices.values()])
+    skies = data.galaxies[0].common_skies if data.galaxies else np.ones((1, 1))
+    is_galaxy = np.arange(slice_of.max() + 1) > slice_of[len(data.samples) - 1]
+    # The power of shot noise in each, for a sample of one cluster.
+    noise = area * np.concatenate([each.chi**2 / each.share for each in slices.values()])
+    noise *= np.diag(skies)[2 * is_galaxy[owner]]
+
     annuli, annulus = np.unique(np.c_[rows.r_min, rows.r_max], axis=0, return_inverse=True)
     bins, pi_bin = np.unique(np.c_[rows.pi_min, rows.pi_max], axis=0, return_inverse=True)
     ends = slice_of[[rows.first, rows.second]]
     labels = np.hstack([np.vstack([each, pi_bin, annulus]) for each in (ends, ends[::-1])]).T
     cells, cell = np.unique(labels, axis=0, return_inverse=True)
-
-    blocks = {}
-    for s, t in np.unique(cells[:, :2], axis=0).tolist():
-        index = np.flatnonzero((cells[:, 0] == s) & (cells[:, 1] == t))
-        used, position = np.unique(cells[index, 2], return_inverse=True)
-        blocks[s, t] = index, position, _pair_weights(slices[s], slices[t], bins[used], area)
+    cell = cell.reshape(2, -1)
+    # A group is two slices and a bin of pi, and has the same pair weights in every annulus.
+    groups, group = np.unique(cells[:, :3], axis=0, return_inverse=True)
+    kind = is_galaxy[groups[:, :2]].sum(axis=1)
+    overlap = skies / np.outer(np.diag(skies), np.diag(skies))
     across = _annulus_products(annuli)
-    four, three = np.zeros((2, len(cells), len(cells)))
-    for ((s, t), (i, at_i, one)), ((u, v), (j, at_j, other)) in product(blocks.items(), repeat=2):
-        near, far = fields[s, u], fields[t, v]
-        if near is None or far is None:
-            continue
-        overlap = sky((s, t), (u, v)) / sky((s, t)) / sky((u, v))
-        right = other @ far.mT[:, np.newaxis]
-        # The power of shot noise in a cell, for a sample of one cluster.
-        noise = (area * sky((s, s)) * slices[s].chi ** 2 / slices[s].share)[:, np.newaxis]
-        terms = [(four, near.mT[:, np.newaxis] @ one), (three, (noise * one)[np.newaxis])]
-        for total, left in terms[: 1 + (s == u)]:
-            traces = left.reshape(*left.shape[:2], -1) @ right.reshape(*right.shape[:2], -1).mT
-            summed = np.tensordot(traces, across, (0, 0)) * overlap
-            total[np.ix_(i, j)] = summed[at_i[:, None], at_j, cells[i, 3:], cells[j, 3]]
-    return cell.reshape(2, -1), (four + four.T) / 2, (three + three.T) / 2
+
+    def flat(near: IntArray, far: IntArray) -> IntArray:
+        """Return the indices of some pairs of radial cells, among all."""
+        return (near[:, np.newaxis] * len(owner) + far).ravel()
+
+    blocks, weights = {}, []
+    for s, t in np.unique(groups[:, :2], axis=0).tolist():
+        own = np.flatnonzero((groups[:, 0] == s) & (groups[:, 1] == t))
+        one = _pair_weights(slices[s], slices[t], bins[groups[own, 2]], area)
+        blocks[s, t] = own, one
+        at = flat(np.flatnonzero(owner == s), np.flatnonzero(owner == t))
+        layout = np.tile(at, len(own)), len(at) * np.arange(len(own) + 1)
+        weights.append(csr_array((one.ravel(), *layout), (len(own), len(owner) ** 2)))
+
+    def term(first_ends: FloatArray, of_groups: csr_array, times: FloatArray) -> csr_array:
+        """Return the upper triangle of a term, with the lower added to it.
+
+        `first_ends` is C between the pairs' first clusters, and `of_groups` is M' [group, pair of
+        radial cells]. Each group's own M counts so many `times`.
+        """
+        parts, by_pair = [], of_groups.tocsc()
+        for (s, t), (own, one) in blocks.items():
+            i = np.flatnonzero(np.isin(group, own))
+            if not times[own[0]]:
+                parts.append(csr_array((len(i), len(cells))))
+                continue
+            near, far = first_ends[:, owner == s], field[:, owner == t]
+            x, y = (np.flatnonzero(each.any(axis=(0, 1))) for each in (near, far))
+            spread = near[:, np.newaxis, :, x].mT @ one @ far[:, np.newaxis, :, y]
+            traces = by_pair[:, flat(x, y)] @ spread.reshape(-1, len(x) * len(y)).T
+            traces *= times[own[0]] * overlap[kind[own[0]], kind, np.newaxis]
+            j = i[0] + np.flatnonzero(traces.any(axis=1)[group[i[0] :]])
+            reached, at = np.unique(group[j], return_inverse=True)
+            summed = np.tensordot(traces[reached].reshape(-1, *spread.shape[:2]), across, (1, 0))
+            values = summed[at, group[i, np.newaxis] - own[0], cells[i, 3:], cells[j, 3]]
+            values *= 1 + np.sign(j - i[:, np.newaxis])
+            layout = (
+                np.tile(j.astype(np.int32), len(i)),
+                len(j) * np.arange(len(i) + 1, dtype=np.int32),
+            )
+            parts.append(csr_array((values.ravel(), *layout), (len(i), len(cells))))
+        (total := vstack(parts)).eliminate_zeros()
+        return total
+
+    # Both orders of a group are added up in the one that the rows have.
+    in_order = np.empty(len(groups), int)
+    in_order[group[cell]] = group[cell[0]]
+    adding = csr_array((np.ones(len(groups)), (in_order, range(len(groups)))), (len(groups),) * 2)
+    four = term(field, adding @ vstack(weights), adding.sum(axis=1))
+    return cell, four, term(np.diag(noise)[np.newaxis], vstack(weights), np.ones(len(groups)))
 
 
 def mask_modes(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import product
 from operator import mul
 from typing import Any
 
@@ -114,23 +115,30 @@ def _pair_damping(
     return np.array(damping)
 
 
-def _lag_weights(a: RadialShells, b: RadialShells, bins: FloatArray, k: FloatArray) -> FloatArray:
-    """Return the mean of cos(k pi) over the random pairs in each bin of pi, indexed [k, bin]."""
-    # Within a fixed R, the number of pairs goes as the two shares over the two distances.
-    grid = np.linspace(a.edges[0], a.edges[-1], 129)
-    chi = (grid[1:] + grid[:-1]) / 2
-    means = []
-    for low, high in bins:
+def _lag_weights(
+    shells: list[RadialShells], pairs: list[tuple[int, int]], bins: FloatArray, k: FloatArray
+) -> FloatArray:
+    """Return the mean of cos(k pi) over the random pairs in each bin of pi: [pair, k, bin]."""
+    first, second = np.transpose(pairs)
+    ranges, range_of = np.unique([x.edges[[0, -1]] for x in shells], axis=0, return_inverse=True)
+    means = np.zeros((len(pairs), len(k), len(bins)))
+    for index, (low, high) in enumerate(bins):
         pi = np.linspace(low, high, 4 + int((high - low) / _LAG_STEP))
-        pairs = sum(
-            np.abs(b.between(chi[:, np.newaxis] + sign * pi))
-            / np.maximum(chi[:, np.newaxis] + sign * pi[1:], b.edges[0] + 1)
-            for sign in (-1, 1)
-        )
-        weight = a.between(grid) / chi @ pairs + 1e-100
+        weight = np.full((len(pairs), len(pi) - 1), 1e-100)
+        for number, (near, far) in enumerate(ranges):
+            # Within a fixed R, the number of pairs goes as the two shares over the two distances.
+            grid, own = np.linspace(near, far, 129), range_of[first] == number
+            chi = (grid[1:] + grid[:-1]) / 2
+            shares = {a: shells[a].between(grid) / chi for a in np.unique(first[own])}
+            for other, sign in product(np.unique(second[own]), (-1, 1)):
+                b, there = shells[other], chi[:, np.newaxis] + sign * pi
+                if there.min() < b.edges[-1] and there.max() > b.edges[0]:
+                    found = np.abs(b.between(there)) / np.maximum(there[:, 1:], b.edges[0] + 1)
+                    alike = own & (second == other)
+                    weight[alike] += np.array([shares[a] for a in first[alike]]) @ found
         cosine = np.diff(np.sin(np.outer(k, pi))) / (k[:, np.newaxis] * np.diff(pi))
-        means.append(cosine @ weight / weight.sum())
-    return np.transpose(means)
+        means[..., index] = weight @ cosine.T / weight.sum(axis=1, keepdims=True)
+    return means
 
 
 def _fewer_wavenumbers(k: FloatArray) -> tuple[FloatArray, FloatArray]:
@@ -193,7 +201,7 @@ class LineOfSightProbe(Statistic):
         bins, pi_bin = np.unique(
             np.column_stack([rows.pi_min, rows.pi_max]), axis=0, return_inverse=True
         )
-        weights = np.array([_lag_weights(shells[a], shells[b], bins, even) for a, b in pairs])
+        weights = _lag_weights(shells, pairs, bins, even)
         n_samples, n_galaxies = len(self.data.samples), len(self.data.galaxies)
         self.weights = spread @ (weights * step)
         self.cluster_ends = np.sum(np.array(pairs) < n_samples, axis=1).reshape(-1, 1, 1)
@@ -209,8 +217,8 @@ class LineOfSightProbe(Statistic):
         self.dampings = []
         for parameter, own in errors.items():
             scales, blend = photoz_scales(context, parameter)
-            damping = [_pair_damping(shells, own, pairs, k * each) for each in scales]
-            self.dampings.append((blend, np.stack(damping, axis=1)))
+            damping = _pair_damping(shells, own, pairs, np.outer(scales, k).ravel())
+            self.dampings.append((blend, damping.reshape(len(pairs), len(scales), -1)))
         self.parameters = (*self.parameters, *galaxy_parameters(self.data))
         self.galaxies = GalaxyTerms(self.data, layout) if n_galaxies else None
         self.magnification = Magnification(context, shells) if n_galaxies else None
