@@ -225,7 +225,10 @@ def read_distributions(path: Path, table_name: str) -> Distributions:
         ]
     z, *density = np.vstack(chunks or [np.zeros((0, 2))]).T.astype(float)
     if not (1 < len(z) <= _MOST_NZ_ROWS and np.all(np.diff(z) > 0) and 0 <= z[0] < z[-1] <= 20):
-        raise InputError(f"{path}: needs 2 to {_MOST_NZ_ROWS:,} rising redshifts, from 0 to 20.")
+        raise InputError(
+            f"{path}: needs 2 to {_MOST_NZ_ROWS:,} rows, and in each {z_name} must be a number "
+            "from 0 to 20, above the one before. Mend it."
+        )
     share = np.array(density) * np.gradient(z)
     if not (np.isfinite(share).all() and np.all(share.sum(axis=1) > 0)):
         raise InputError(f"{path}: each n(z) must be finite, with a positive sum. Mend it.")
@@ -322,7 +325,7 @@ class SourceReader:
         source = self.source
         wanted: dict[str, Names] = {"ra": _RA, "dec": _DEC}
         wanted |= {f"e{k}": [[form.format(k)] for form in _SHAPES] for k in (1, 2)}
-        if self.n_bins > 1:
+        if self.n_bins > 1 or source.bin:
             wanted["bin"] = _BIN
         elif not self.n_bins:
             wanted["z"] = [["z", "redshift", "z_source", "z_s"]]

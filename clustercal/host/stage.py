@@ -1,6 +1,7 @@
 """Read a pipeline's values, priors, options and data, and set up our stages from them."""
 
 import configparser
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -193,7 +194,8 @@ def _copy_parameters(pipeline: LikelihoodPipeline, names: SurveyNames, data: Dat
         key = names.key(first.section, first.name)
         if first.section not in (*RELATIONS, *NUISANCES) or first.section in skipped:
             continue
-        if key[0] != f"{first.section}_{names.number}":
+        # Another survey has other bins of sources, with errors of their own.
+        if key[0] != f"{first.section}_{names.number}" or re.fullmatch(r"(m|dz)_\d+", first.name):
             continue
         given = next((each for each in pipeline.parameters if each == key), None)
         like = first if given is None else given

@@ -125,12 +125,6 @@ def add_covariance(data: DataSet, _: Settings | None = None) -> DataSet:
 
     A table keeps its own errors and gains only correlations, unless those errors are seen to lack
     the large-scale structure. No error falls.
-
-    Notes
-    -----
-    The profiles are linear in each source bin's shear bias and redshift shift, whose priors are
-    Gaussian. Marginalising over one therefore adds the outer product of the change that its width
-    makes. That is taken from a smooth fit, since noisy data would bias the masses low.
     """
     if (rows := data.profiles) is None or (noise := rows.noise) is None:
         return data
@@ -139,9 +133,8 @@ def add_covariance(data: DataSet, _: Settings | None = None) -> DataSet:
     covariance += np.diag(np.maximum(rows.error**2 - np.diag(covariance), 0))
     excess, outer = np.sqrt(np.diag(covariance)) / rows.error, rows.r_min >= _OUTER_RADIUS
     note = "Added: the covariance from large-scale structure and the halos' scatter"
-    if noise.calibration is not None:
-        changes = smooth[:, np.newaxis] * noise.calibration[rows.stack]
-        covariance += changes @ changes.T
+    if rows.sources:
+        rows = replace(rows, sources=replace(rows.sources, smooth=smooth))
     elif not outer.any() or np.median(excess[outer]) < _LACKING:
         covariance /= np.outer(excess, excess)
         note = "Added: analytic correlations between the rows, whose errors are the table's"
@@ -156,8 +149,10 @@ def blind(hidden: DataSet, blinder: Blinder) -> DataSet:
         return hidden
     _, reference = _reference(blinder.true)
     before, after = blinder.predictions(reference, profiles.delta_sigma, profiles.error)
-    shifted = replace(profiles, delta_sigma=profiles.delta_sigma + after - before, jackknife=None)
-    return replace(hidden, profiles=shifted)
+    shifted = profiles.delta_sigma + after - before
+    sources = profiles.sources and replace(profiles.sources, smooth=shifted)
+    profiles = replace(profiles, delta_sigma=shifted, jackknife=None, sources=sources)
+    return replace(hidden, profiles=profiles)
 
 
 def summary(data: DataSet) -> list[str]:

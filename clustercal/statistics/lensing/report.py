@@ -1,8 +1,9 @@
 """What a report shows and checks of lensing masses and of stacked profiles."""
 
 import numpy as np
+from matplotlib.figure import Figure
 
-from clustercal.report.figures import literal, log_x, log_y
+from clustercal.report.figures import GREY, colour, literal, log_x, log_y
 from clustercal.report.mass_figures import bin_centres
 from clustercal.report.page import Finding, Plot
 from clustercal.report.results import BOOST, Result
@@ -14,6 +15,7 @@ from clustercal.report.statistic_figures import (
 )
 from clustercal.report.tables import interval
 from clustercal.report.verdict import NullTest
+from clustercal.statistics.lensing import Profiles, ShearChecks
 
 _OWN_BOOST = "lensing--own_boost"
 
@@ -67,7 +69,34 @@ def profiles_plot(result: Result, _number: int) -> list[Plot]:
         "The stacked lensing profiles in the fit, as measured, and the best fit (lines), which "
         "includes their dilution by cluster members. The errors are correlated."
     )
-    return [Plot("lensing_profiles", caption, figure, {"DeltaSigma, Msun / pc^2": where | fitted})]
+    plot = Plot("lensing_profiles", caption, figure, {"DeltaSigma, Msun / pc^2": where | fitted})
+    return [plot, _checks_plot(profiles, profiles.checks)] if profiles.checks else [plot]
+
+
+def _checks_plot(profiles: Profiles, checks: ShearChecks) -> Plot:
+    """Draw the two signals that should be zero, over their errors, and the boost factors."""
+    figure = Figure(figsize=(9.6, 3.0), layout="constrained")
+    cross, randoms, boost = figure.subplots(1, 3, sharex=True)
+    radius = np.sqrt(profiles.r_min * profiles.r_max)
+    for number, stack in enumerate(profiles.stacks):
+        own, style = profiles.stack == number, {"color": colour(number), "ms": 3, "lw": 0.6}
+        cross.plot(radius[own], (checks.cross / checks.cross_error)[own], "o", **style)
+        ratio = checks.about_randoms / checks.about_randoms_error
+        randoms.plot(radius[own], ratio[own], "o", **style)
+        if stack.boost:
+            boost.plot(stack.boost.radius, stack.boost.value, "o-", **style)
+    labels = ("cross component / σ", "ΔΣ about random points / σ", "boost factor")
+    for panel, label, null in zip((cross, randoms, boost), labels, (0, 0, 1), strict=True):
+        panel.axhline(null, color=GREY, lw=0.8, zorder=0)
+        panel.set(xlabel="R [physical Mpc]", ylabel=label)
+    log_x(cross, radius.min() / 1.3, radius.max() * 1.3)
+    caption = (
+        "Checks of the stacked shears, with a colour for each stack. Lensing gives no cross "
+        "component. The signal about random points has been subtracted. A boost factor above 1 "
+        "shows cluster members among the sources."
+    )
+    rows = {"stack": profiles.stack + 1, "r_mpc": radius} | vars(checks)
+    return Plot("lensing_checks", caption, figure, {"DeltaSigma, Msun / pc^2": rows})
 
 
 def shear_tests(result: Result) -> list[NullTest]:

@@ -390,7 +390,7 @@ def stack_shears(
         sources=SourceBins(
             np.ravel(widths, "F"),
             np.array([trends[k].ravel("F") for k in number]),
-            np.zeros(len(number)),
+            tangential.value[rows],
         ),
         jackknife=tangential.covariance(rows),
         noise=Noise(
@@ -400,7 +400,6 @@ def stack_shears(
             np.array(
                 [effective_number(weighed[len(stacks) + k] or stacks[k].randoms) for k in kept]
             ),
-            np.array([(trends[k] * widths).ravel() for k in kept]),
         ),
     )
     return profiles, cautions
