@@ -4,7 +4,7 @@ READY := $(VENV)/.ready
 export PATH := $(BIN):$(PATH)
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses 2
 
-.PHONY: env demo docs lint test validate lowest benchmark
+.PHONY: env demo demo-joint docs lint test validate lowest benchmark
 
 env: $(READY)
 
@@ -14,6 +14,9 @@ $(READY): environment.yml pyproject.toml
 
 demo: env
 	"$(BIN)/clustercal" demo
+
+demo-joint: env
+	"$(BIN)/clustercal" demo --joint
 
 docs: env
 	"$(BIN)/mkdocs" build --strict

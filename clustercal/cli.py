@@ -105,6 +105,14 @@ def _parser() -> argparse.ArgumentParser:
     forecast.add_argument("--r", type=float, help="its correlation with concentration")
     forecast.add_argument("--json", dest="as_json", action="store_true", help="print JSON only")
     forecast.add_argument("--output", metavar="DIR", help="also write the tables and figures")
+    forecast.add_argument(
+        "--sources",
+        nargs=3,
+        type=float,
+        metavar=("N", "Z", "E"),
+        help="with --pipeline: planned lensing, by N sources per square arcminute at redshift Z, "
+        "with shape noise E",
+    )
     _add_overrides(forecast, "the survey, cosmology or pipeline")
     _add_variables(forecast)
 
@@ -119,6 +127,9 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = command("demo", "demo:run", "run the whole job on a mock")
     demo.add_argument("folder", metavar="DIR", nargs="?", default="demo")
+    demo.add_argument(
+        "--joint", action="store_true", help="stack shears too, and fit the cosmology"
+    )
     return parser
 
 

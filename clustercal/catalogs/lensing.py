@@ -24,6 +24,8 @@ from clustercal.data.samples import fiducial_distance
 from clustercal.errors import InputError
 from clustercal.statistics.lensing import (
     DELTA_SIGMA,
+    DES_COSMOLOGY,
+    DES_RADII,
     LEAST_RADIUS,
     BoostFactors,
     Noise,
@@ -55,8 +57,6 @@ MAX_ANNULI = 50
 # McClintock et al. (2019). Their richness bins count from 0, and l3 is the first above 20.
 _DES_Z = (0.2, 0.35, 0.5, 0.65)
 _DES_RICHNESS = (20.0, 30.0, 45.0, 60.0, np.inf)
-_DES_RADII = np.geomspace(0.0323, 30.0, 16)  # the edges of the annuli, in physical Mpc
-_DES_COSMOLOGY = (0.3, 0.7)  # the Omega_m and h that their distances assume
 _DES_PREFIX = "full-unblind-v2-mcal-zmix_y1"
 
 
@@ -144,12 +144,12 @@ class LensingFiles:
     @property
     def annuli(self) -> FloatArray:
         """The edges in which to stack shears."""
-        return np.array(self.r_edges, float) if self.r_edges else _DES_RADII[4:]
+        return np.array(self.r_edges, float) if self.r_edges else DES_RADII[4:]
 
     @property
     def assumed(self) -> tuple[float, float]:
         """The Omega_m and h of the distances."""
-        omega_m, h0 = _DES_COSMOLOGY
+        omega_m, h0 = DES_COSMOLOGY
         return omega_m if self.omega_m is None else self.omega_m, h0 if self.h0 is None else self.h0
 
 
@@ -255,12 +255,12 @@ def _des_y1(folder: Path, clusters: Catalogue) -> Profiles:
         read_matrix(folder / f"{name}.txt", (3, 7))[:, 3:]
         for name in ("Y1_meanz", "Y1_deltap1", "sigma_crit_inv")
     )
-    stacks, values, blocks, size = [], [], [], len(_DES_RADII) - 1
+    stacks, values, blocks, size = [], [], [], len(DES_RADII) - 1
     for (i, z), (j, richness) in product(*map(enumerate, map(pairwise, (_DES_Z, _DES_RICHNESS)))):
         name = f"l{j + 3}_z{i}"
         path = folder / f"{_DES_PREFIX}subtr_{name}_profile.dat"
         radius, value = read_matrix(path, (size, 5)).T[:2]
-        if np.any((radius < _DES_RADII[:-1]) | (radius > _DES_RADII[1:])):
+        if np.any((radius < DES_RADII[:-1]) | (radius > DES_RADII[1:])):
             raise InputError(f"{path}: its radii are not DES Y1's. Use [lensing] file for others.")
         values.append(value)
         blocks.append(read_matrix(folder / f"SAC_z{i}_l{j + 3}.txt", (size, size)))
@@ -275,10 +275,10 @@ def _des_y1(folder: Path, clusters: Catalogue) -> Profiles:
                 "volume-limited DES Y1 redMaPPer catalogue."
             )
     number = np.repeat(np.arange(len(stacks)), size)
-    r_min, r_max = (np.tile(each, len(stacks)) for each in (_DES_RADII[:-1], _DES_RADII[1:]))
+    r_min, r_max = (np.tile(each, len(stacks)) for each in (DES_RADII[:-1], DES_RADII[1:]))
     rows = number, r_min, r_max, np.concatenate(values), block_diag(*blocks)
     note = "Used: DES Y1's boost factors and its correction for the sources' photo-zs"
-    return Profiles(*rows, *_DES_COSMOLOGY, comoving=False, stacks=tuple(stacks), notes=(note,))
+    return Profiles(*rows, *DES_COSMOLOGY, comoving=False, stacks=tuple(stacks), notes=(note,))
 
 
 def _des_boost(folder: Path, stem: str) -> BoostFactors:
@@ -291,7 +291,7 @@ def _des_boost(folder: Path, stem: str) -> BoostFactors:
 def _source_plane(z: float, inverse_critical: float) -> float:
     """Return the redshift of the sources that have a given 1 / Sigma_crit."""
     grid = np.geomspace(z, 10, 1000)
-    chi = fiducial_distance(grid, *_DES_COSMOLOGY)
+    chi = fiducial_distance(grid, *DES_COSMOLOGY)
     return float(np.interp(inverse_critical, inverse_critical_density(z, chi[0], chi), grid))
 
 

@@ -28,6 +28,7 @@ def run(
     paper: str | None = None,
     pipeline: str | None = None,
     variables: Sequence[str] = (),
+    sources: Sequence[float] | None = None,
 ) -> None:
     """Print the forecast of a survey or a pipeline, as a table or as JSON. `output` gets both.
 
@@ -35,6 +36,8 @@ def run(
     """
     if variables and pipeline is None:
         raise InputError("-v changes the values file of a --pipeline. For a survey, use -p.")
+    if sources and pipeline is None:
+        raise InputError("--sources adds lensing to a --pipeline. Give one, such as joint.ini.")
     # Matplotlib and the projection take longer to import than a forecast of counts takes to run.
     if paper is not None:
         if {survey, cosmology, scatter, r, output} != {None} or as_json or overrides or wtheta:
@@ -49,7 +52,7 @@ def run(
             raise InputError("--pipeline takes all its settings from its files, -p and -v.")
         from clustercal.forecast import pipeline as of_pipeline
 
-        summary = of_pipeline.forecast_pipeline(pipeline, overrides, variables)
+        summary = of_pipeline.forecast_pipeline(pipeline, overrides, variables, sources)
         _deliver(summary, of_pipeline.format_table(summary), as_json, output)
         return
 

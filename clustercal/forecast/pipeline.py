@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,18 @@ from clustercal.config import parse_config
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.prior_box import progress
 from clustercal.cosmology.universe import Cosmology, Universe
+from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.forecast.analysis import page, table_lines
 from clustercal.halos.variance import sigma_8
-from clustercal.host.pipeline import load_pipeline
+from clustercal.host.pipeline import load_pipeline, set_up
+from clustercal.host.stage import pipeline_setups
 from clustercal.inference.fitting import derivatives, fit_at, gaussian_likelihoods
-from clustercal.inference.posterior import Posterior
+from clustercal.inference.posterior import Posterior, Settings
 from clustercal.optimise import OfPoints, derived_errors
 from clustercal.parts import Point
-from clustercal.selection.population import Clusters
+from clustercal.selection.population import Clusters, StackHalos
+from clustercal.statistics.lensing.covariance import covariance_terms, planned_profiles
 
 # Beyond this factor between prediction and data, their covariance is not that of the prediction.
 _LARGEST_RATIO = 1.3
@@ -110,14 +114,49 @@ def forecast_posterior(posterior: Posterior) -> dict[str, Any]:
     }
 
 
+def _with_planned_lensing(
+    path: str, options: Settings, values: Settings, sources: Sequence[float]
+) -> DataSet:
+    """Return the pipeline's data, with its own prediction of the stacks that `sources` give."""
+    setup, *others = pipeline_setups(set_up(path, {**options, "pipeline.modules": ""}, values))
+    if others:
+        raise InputError("--sources takes one survey. Give [clustercal] data_file one file.")
+    data = replace(setup.model.data, profiles=planned_profiles(setup.model.data, *sources))
+    if setup.shared.power == "surrogate":  # One point needs no training.
+        options = {**options, "clustercal.power": "camb"}
+    posterior = load_pipeline(path, options, values, data)
+    if "profiles" not in posterior.likelihoods:
+        raise InputError(
+            f"--sources would do nothing, since {path} fits no lensing profiles. Use lensing.ini "
+            "or joint.ini from `clustercal init DIR`, with -p clustercal.data_file=FILE."
+        )
+    rows, probe = data.require("profiles"), posterior.model.part("profiles")
+    halos = StackHalos(*(posterior.at_start("cluster_stacks", x) for x in StackHalos._fields))
+    [mean] = posterior.evaluate(
+        posterior.start[np.newaxis], lambda point, x: probe.predict(point, replace(x, stacks=halos))
+    )
+    universe = stored_universe(Cosmology(), np.ceil(rows.stacks[0].source_z))
+    covariance = np.sum(covariance_terms(rows, rows.noise, halos, universe), axis=0)
+    rows = replace(rows, delta_sigma=mean, covariance=(covariance + covariance.T) / 2, noise=None)
+    return replace(data, profiles=rows)
+
+
 def forecast_pipeline(
-    path: str, overrides: Sequence[str] = (), variables: Sequence[str] = ()
+    path: str,
+    overrides: Sequence[str] = (),
+    variables: Sequence[str] = (),
+    sources: Sequence[float] | None = None,
 ) -> dict[str, Any]:
-    """Return `forecast_posterior` of a pipeline file, given the words after ``-p`` and ``-v``."""
+    """Return `forecast_posterior` of a pipeline file, given the words after ``-p`` and ``-v``.
+
+    `sources` are those of a planned lensing survey: their number per square arcminute, their
+    redshift, and the rms of each component of their shapes.
+    """
     options, values = (parse_config("", each).settings for each in (overrides, variables))
     # Other people's modules may print, and standard output is kept for the result.
     with redirect_stdout(sys.stderr):
-        return {"name": path} | forecast_posterior(load_pipeline(path, options, values))
+        data = _with_planned_lensing(path, options, values, sources) if sources else None
+        return {"name": path} | forecast_posterior(load_pipeline(path, options, values, data))
 
 
 def format_table(summary: dict[str, Any]) -> str:

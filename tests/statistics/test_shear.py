@@ -26,12 +26,20 @@ from clustercal.counting.workers import Workers
 from clustercal.data import read_datavector
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
+from clustercal.forecast.pipeline import forecast_pipeline
 from clustercal.inference.surveys import join_surveys
 from clustercal.measure.command import measure, run, summary
 from clustercal.model import Model
 from clustercal.statistics.lensing import SourceBins
+from clustercal.statistics.lensing.covariance import planned_profiles
 from clustercal.statistics.lensing.report import shear_tests
-from clustercal.statistics.lensing.stacking import Lensed, matched_randoms, stack_shears
+from clustercal.statistics.lensing.stacking import (
+    Lensed,
+    matched_randoms,
+    source_geometry,
+    stack_shears,
+    sum_pairs,
+)
 from clustercal.workspace import _fitted
 
 ASSUMED = FlatLambdaCDM(70, 0.3)
@@ -419,6 +427,7 @@ def test_the_source_bins_errors_are_counted_once(survey):
     assert np.all((changes[1] > 0.005) & (changes[1] < 0.03))
     # A pipeline that lacks the two parameters has the same errors in its covariance.
     added = Model(data).part("profiles").covariance - sampled.part("profiles").covariance
+    assert data.profiles.sources.smooth == pytest.approx(data.profiles.delta_sigma, rel=0.6)
     changes *= data.profiles.sources.smooth
     np.testing.assert_allclose(added, changes.T @ changes, rtol=1e-6)
 
@@ -435,6 +444,41 @@ def test_init_gives_each_source_bin_its_priors_in_place_of_the_shared_one(survey
     own = re.compile(r"m =|m_\d|dz_").match
     assert list(filter(own, values)) == ["m_2 = -0.15  0  0.15", "m = 0.0"]
     assert list(filter(own, priors)) == ["m_2 = gaussian 0.0 0.03"]
+
+
+def test_planned_sources_have_the_shape_noise_of_measured_ones(survey, tmp_path):
+    made = field(tmp_path)
+    made.table["e1"], made.table["e2"] = np.random.default_rng(1).normal(0, 0.3, (2, 6000))
+    made.table["z"], made.table["weight"] = 0.9, 1.0
+    made.table.write(tmp_path / "sources.fits", overwrite=True)
+    # Far from the field's edges, and in enough places to average over the sources.
+    ra, dec = np.radians(scattered(np.random.default_rng(2), 200, width=1.2))
+    lenses, shear = (
+        Catalogue(ra, dec, z=np.full(200, 0.3)),
+        ShearFiles((tmp_path / "sources.fits",)),
+    )
+    edges, geometry = LensingFiles().annuli[2:8], source_geometry(shear, LensingFiles())
+    sums = sum_pairs([lenses], shear, geometry, edges, made.centres, Workers(1)).pairs.sum((0, 1))
+
+    data = read_datavector(survey / "data.fits")
+    nodes = replace(data.samples[0].nodes, z=np.full_like(data.samples[0].nodes.z, 0.3))
+    sample = replace(data.samples[0], count=200, nodes=nodes)
+    data = replace(data, samples=(sample,), survey=replace(data.survey, area=1.0))
+    planned = planned_profiles(data, 6000 / (120**2 * np.cos(np.radians(20))), 0.9, 0.3)
+    measured = sums[:, shears.VARIANCE] ** 0.5 / sums[:, shears.RESPONSE]
+    np.testing.assert_allclose(planned.error[2:7], measured, rtol=0.1)
+
+
+@pytest.mark.usefixtures("workspace")
+def test_a_forecast_adds_planned_lensing_to_data_that_have_none():
+    def error(*sources):
+        data = ["clustercal.data_file=data/mock_selection.fits"]
+        found = forecast_pipeline("pipelines/lensing.ini", data, sources=sources)
+        return found["errors"]["ln_m200m"]
+
+    assert 0.03 < error(30, 1.0, 0.26) < error(0.5, 0.5, 0.26) / 1.3
+    with pytest.raises(InputError, match="a redshift from the clusters' 0"):
+        error(6, 0.3, 0.26)
 
 
 def test_blinding_shifts_the_stacks_and_prints_nothing_of_it(survey):

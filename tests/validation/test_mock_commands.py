@@ -38,6 +38,18 @@ def test_the_demo_recovers_the_truth_remakes_the_shipped_vector_and_runs_twice(t
     print("\nThe demo", results[0].partition("\n\n")[0])
 
 
+def test_the_joint_demo_recovers_the_mass_and_the_cosmology(tmp_path, capfd):
+    assert cli.main(["demo", str(tmp_path), "--joint"]) == 0
+    result = capfd.readouterr().out.partition("Mass-richness relation of the mock")[2]
+    found = {x[0]: x[1:] for x in re.findall(r"(\w+) += +(\S+) \+- (\S+) +truth (\S+)", result)}
+    assert set(found) == {"ln_a", "boost", "omega_m", "sigma_8"}
+    for mean, sd, truth in np.array(list(found.values()), float):
+        assert abs(mean - truth) < 2.5 * sd
+    assert "the chain converged" in result
+    assert "lensing_checks" in Path(re.search("The report is (.*)", result)[1]).read_text()
+    print("\nThe joint demo", result.partition("\n\n")[0])
+
+
 def test_pinocchio_halos_give_back_their_mass(public_data, workspace):
     file = public_data / "halos" / "pinocchio.example.plc.out"
     assert cli.main(["mock", "measurement/mock_halos_catalog.ini", "-p", f"halos.file={file}"]) == 0

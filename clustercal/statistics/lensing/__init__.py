@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 _LENSING_CONSTANT = 6.0135e-7
 # Mpc. The model's tables reach no further in.
 LEAST_RADIUS = 0.01
+# McClintock et al. (2019): the edges of their annuli in physical Mpc, and the Omega_m and h that
+# their distances assume.
+DES_RADII, DES_COSMOLOGY = np.geomspace(0.0323, 30.0, 16), (0.3, 0.7)
 DELTA_SIGMA = "cluster_delta_sigma"
 _PC2_PER_MPC2 = 1e12
 
@@ -111,7 +114,6 @@ class Noise:
     clusters: FloatArray
     area: float
     randoms: FloatArray | None = None
-    calibration: FloatArray | None = None
 
 
 @dataclass(frozen=True, eq=False)

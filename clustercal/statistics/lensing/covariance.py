@@ -10,8 +10,11 @@ from numpy.polynomial.hermite_e import hermegauss
 from numpy.polynomial.legendre import leggauss
 from scipy.special import j0, j1
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import ARCMIN, FloatArray
 from clustercal.cosmology.universe import Universe
+from clustercal.data import DataSet
+from clustercal.data.samples import fiducial_distance
+from clustercal.errors import InputError
 from clustercal.halos.profiles import (
     CONCENTRATION_SCATTER,
     RADII,
@@ -23,7 +26,16 @@ from clustercal.halos.profiles import (
     nfw_correlation,
 )
 from clustercal.selection.population import StackHalos
-from clustercal.statistics.lensing import Noise, Profiles, inverse_critical_density, mean_radius
+from clustercal.statistics.lensing import (
+    DES_COSMOLOGY,
+    DES_RADII,
+    Noise,
+    Profiles,
+    SourceBins,
+    Stack,
+    inverse_critical_density,
+    mean_radius,
+)
 
 _SQUARE_PARSEC = 1e-12  # Mpc^2
 # The multipoles of the integrals. They resolve the oscillations of annuli up to a few degrees.
@@ -145,6 +157,52 @@ def covariance_terms(
             scatter = scatter * np.outer(expansion[own], expansion[own]) ** 2
             terms.halos[block] = (scatter + neighbours) / noise.clusters[k]
     return terms
+
+
+def planned_profiles(
+    data: DataSet, density: float, source_z: float, shape_noise: float
+) -> Profiles:
+    """Return an empty stack of each sample in DES's annuli, with the noise of planned sources.
+
+    Notes
+    -----
+    Sources of `density` n per square arcminute, each with the rms `shape_noise` s, give N clusters
+    the variance (s Sigma_crit)^2 / (n N A) in an annulus of solid angle A.
+    """
+    samples, edges = data.samples, DES_RADII[4:]
+    behind = max(each.z_range[1] for each in samples)
+    if not (0 < density <= 1000 and behind < source_z <= 10 and 0 < shape_noise <= 1):
+        raise InputError(
+            "--sources takes up to 1,000 per square arcminute, a redshift from the clusters' "
+            f"{behind:g} to 10, and a shape noise of up to 1. DES's are about 6 0.7 0.26."
+        )
+    if data.survey.area is None or any(each.split_index is not None for each in samples):
+        raise InputError(
+            "--sources needs samples that are not split, and their area. Measure again with "
+            "[region] area and no [split]."
+        )
+    stack, annulus = np.indices((len(samples), len(edges) - 1)).reshape(2, -1)
+    z, counts = np.array([(each.mean_z, each.count) for each in samples]).T
+    lens, source = (fiducial_distance(x, *DES_COSMOLOGY) for x in (z, np.array(source_z)))
+    per_square_mpc = density / ARCMIN**2 * counts * ((1 + z) / lens) ** 2
+    level = (shape_noise / inverse_critical_density(z, lens, source)) ** 2 / per_square_mpc
+    variance = level[stack] / (np.pi * np.diff(edges**2)[annulus])
+    # Any measured bins of sources keep their parameters, which the pipeline may have.
+    if bins := data.profiles.sources if data.profiles else None:
+        trends = np.tile(bins.trends.mean(axis=0), (len(stack), 1))
+        bins = SourceBins(bins.errors, trends, 0 * variance)
+    return Profiles(
+        stack,
+        edges[annulus],
+        edges[annulus + 1],
+        0 * variance,
+        np.diag(variance),
+        *DES_COSMOLOGY,
+        comoving=False,
+        stacks=tuple(Stack(x.z_range, x.richness_range, x.nodes, source_z) for x in samples),
+        sources=bins,
+        noise=Noise(variance, counts, data.survey.area),
+    )
 
 
 def _line_of_sight_power(universe: Universe, z: float, source_z: float, depth: float) -> FloatArray:
