@@ -38,12 +38,13 @@ def _settings(cosmology: Cosmology) -> "camb.CAMBparams":
     return settings
 
 
-def camb_background(cosmology: Cosmology, z: FloatArray) -> tuple[FloatArray, float]:
-    """Return H / c in 1 / Mpc, and the sound horizon at the drag epoch in Mpc."""
+def camb_background(cosmology: Cosmology, z: FloatArray) -> tuple[FloatArray, float, float]:
+    """Return H / c in 1 / Mpc; and the drag epoch's sound horizon in Mpc, and its redshift."""
     import camb
 
     results = camb.get_background(_settings(cosmology))
-    return results.h_of_z(z), results.get_derived_params()["rdrag"]
+    derived = results.get_derived_params()
+    return results.h_of_z(z), derived["rdrag"], derived["zdrag"]
 
 
 def _run(cosmology: Cosmology, z: FloatArray, k_max: float) -> "camb.CAMBdata":

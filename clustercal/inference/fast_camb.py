@@ -6,7 +6,13 @@ import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
 
 from clustercal.arrays import Arrays, FloatArray
-from clustercal.cosmology.approximate import hubble_rate, on_fine_grid, rms_contrast, sound_horizon
+from clustercal.cosmology.approximate import (
+    halofit,
+    hubble_rate,
+    on_fine_grid,
+    rms_contrast,
+    sound_horizon,
+)
 from clustercal.cosmology.camb import camb_background, camb_universe
 from clustercal.cosmology.standard_library import derived_parameters
 from clustercal.cosmology.surrogate import train_emulator
@@ -18,10 +24,11 @@ from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.parts import Value, option
 
 # Relative errors allowed to the surrogate. DESI measures the distances over the horizon to 2e-3.
-_TOLERANCE = {"hubble": 3e-5, "horizon": 3e-5, "amplitudes": 1e-3}
+_TOLERANCE = {"hubble": 3e-5, "horizon": 3e-5, "z_drag": 1e-3, "amplitudes": 1e-3}
 _NODES = 32  # in ln(1 + z); a spline through so many follows H(z) to 1e-6
 _DISTANCES, _SPECTRA = 200, 50  # the redshifts at which each is written
-_K_H = np.geomspace(1e-4, 10, 300)  # h / Mpc
+# In h / Mpc. The library's projection holds P(k) at its last value, so cosmic shear needs as much.
+_K_H = np.geomspace(1e-4, 500, 400)
 
 
 @dataclass(frozen=True)
@@ -61,10 +68,11 @@ class FastCambStage(Stage):
 
     def _ratios(self, universe: Universe) -> Arrays:
         assert universe.cosmology
-        hubble, horizon = camb_background(universe.cosmology, self.nodes)
+        hubble, horizon, z_drag = camb_background(universe.cosmology, self.nodes)
         return {
             "hubble": hubble / hubble_rate(universe.cosmology, self.nodes),
             "horizon": horizon / sound_horizon(universe.cosmology),
+            "z_drag": np.array([z_drag]),
             "amplitudes": np.array([universe.a_s, universe.sigma_8]),
         }
 
@@ -82,6 +90,7 @@ class FastCambStage(Stage):
                 block.put_double(COSMOLOGY_SECTION, name, value)
         horizon = _scalar(ratios["horizon"] * sound_horizon(cosmology))
         self._put_distances(block, ratios["hubble"] * hubble_rate(cosmology, self.nodes), horizon)
+        block.put_double("distances", "zdrag", _scalar(ratios["z_drag"]))
         if self.options.spectra:
             self._put_spectra(block, cosmology)
 
@@ -101,25 +110,24 @@ class FastCambStage(Stage):
     def _universe(self, cosmology: Cosmology, total_matter: bool) -> Universe:
         context = self.model.context
         box = replace(context.box(self.options.zmax), total_matter=total_matter)
-        if context.is_emulated:
+        if context.is_emulated and not context.surrogates.bypassed:
             return train_emulator(box, context.surrogates.focus.runs)(cosmology)
         return camb_universe(cosmology, box.z_max, box.k_max, total_matter)
 
     def _put_spectra(self, block: Block, cosmology: Cosmology) -> None:
         total, cold = self._universe(cosmology, True), self._universe(cosmology, False)
         z, h0 = np.linspace(0, self.options.zmax, _SPECTRA), cosmology.h0
-        for section, universe, nonlinear in (
-            ("matter_power_lin", total, False),
-            ("matter_power_nl", total, True),
-            ("cdm_baryon_power_lin", cold, False),
-        ):
-            power = universe.power(_K_H * h0, z, nonlinear=nonlinear) * h0**3
-            block.put_grid(section, "z", z, "k_h", _K_H, "p_k", power)
+        k = _K_H * h0
+        linear = total.power(k, z)
+        # The linear spectra are nearly power laws beyond their tables, but Halofit's is not.
+        nonlinear = halofit(cosmology, k, z, linear, on_fine_grid(k, linear))
+        spectra = {"matter_power_lin": linear, "matter_power_nl": nonlinear}
+        for section, power in (spectra | {"cdm_baryon_power_lin": cold.power(k, z)}).items():
+            block.put_grid(section, "z", z, "k_h", _K_H, "p_k", power * h0**3)
         # As in CAMB, f sigma_8 is of the velocities of CDM and baryons, and sigma_8 of all matter.
         sigma_8, f_sigma_8 = _sigma_8(total)(np.log1p(z)), -_sigma_8(cold)(np.log1p(z), 1)
-        large = total.power(_K_H[:1] * h0, z)[:, 0]
         tables = {"z": z, "a": 1 / (1 + z), "sigma_8": sigma_8, "fsigma_8": f_sigma_8}
-        tables |= {"d_z": np.sqrt(large / large[0]), "f_z": f_sigma_8 / sigma_8}
+        tables |= {"d_z": np.sqrt(linear[:, 0] / linear[0, 0]), "f_z": f_sigma_8 / sigma_8}
         for name, table in tables.items():
             block.put_double_array_1d("growth_parameters", name, table)
 

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 from clustercal import best_fit, load_pipeline
 from clustercal.errors import InputError
 from clustercal.host.pipeline import set_up
+from clustercal.inference.accuracy import chi2_errors
 from clustercal.workspace import init
 from tests.pipelines import add_module
 from tests.test_frozen_likelihoods import NORTH
@@ -48,19 +49,20 @@ def near_peak():
     return 0.999 * best_fit(posterior := counts()).point + 0.001 * posterior.start
 
 
-def by_camb(omega_m, z):
+def by_camb(omega_m, z, k_max=10):
     settings = camb.set_params(
         H0=70, ombh2=0.046 * 0.49, mnu=0.3, num_massive_neutrinos=3, As=2.2e-9, ns=0.96, tau=0.06
     )
     settings.omch2 = (omega_m - 0.046) * 0.49 - settings.omnuh2
     settings.WantCls = False
-    settings.set_matter_power(z[::-1], kmax=10, silent=True)
+    settings.set_matter_power(z[::-1], kmax=k_max, nonlinear=True, silent=True)
+    settings.NonLinearModel.set_params(halofit_version="takahashi")
     return camb.get_results(settings)
 
 
-def check_tables(block, omega_m):
+def check_tables(block, omega_m, k_max=10):
     z = block["growth_parameters", "z"]
-    exact, near = by_camb(omega_m, z), block["distances", "z"][1:]
+    exact, near = by_camb(omega_m, z, k_max), block["distances", "z"][1:]
     assert block["distances", "rs_zdrag"] == pytest.approx(
         exact.get_derived_params()["rdrag"], 5e-5
     )
@@ -75,7 +77,14 @@ def check_tables(block, omega_m):
     ):
         _, k_h, power = block.get_grid(section, "z", "k_h", "p_k")
         spline = exact.get_matter_power_interpolator(False, variable, variable)
-        assert_allclose(power[:, k_h > 1e-3], spline.P(z, k_h[k_h > 1e-3]), 5e-3)
+        known = (k_h > 1e-3) & (k_h < 10)
+        assert_allclose(power[:, known], spline.P(z, k_h[known]), 5e-3)
+    assert block["distances", "zdrag"] == pytest.approx(exact.get_derived_params()["zdrag"], 1e-3)
+    # Cosmic shear reaches far beyond the wavenumbers that clusters need.
+    _, k_h, power = block.get_grid("matter_power_nl", "z", "k_h", "p_k")
+    known = (k_h > 1e-3) & (k_h < 1.4 * k_max)
+    assert k_h[-1] == pytest.approx(500)
+    assert_allclose(power[:, known], exact.get_matter_power_interpolator().P(z, k_h[known]), 0.01)
 
 
 def test_fast_camb_writes_cambs_tables_with_three_massive_neutrinos():
@@ -87,10 +96,21 @@ def test_fast_camb_writes_cambs_tables_with_three_massive_neutrinos():
 def test_so_does_its_surrogate():
     posterior = counts(f"fast_camb {COUNTS}", FAST_CAMB, omega_m=(0.2, 0.28, 0.4))
     point = posterior.point({"cosmological_parameters.omega_m": 0.337})
-    check_tables(posterior.pipeline.run_parameters(point), 0.337)
+    check_tables(posterior.pipeline.run_parameters(point), 0.337, k_max=40)
     assert posterior.log_likelihood(point) == pytest.approx(
         counts(omega_m=0.337).log_likelihood(point[1:]), 1e-3
     )
+
+
+@pytest.mark.validation
+def test_a_module_that_needs_spectra_is_left_out_of_the_surrogates_trial_chain():
+    shear = 'block["likelihoods", "shear_like"] = -block["matter_power_nl", "p_k"].mean() / 1e9'
+    options = add_module("slow_shear", shear, modules=f"fast_camb {{}} {COUNTS}") | FAST_CAMB
+    posterior = counts(options=options, a_s=(1.5e-9, 2.2e-9, 3e-9))
+    posterior.focus()
+    assert posterior.model.context.surrogates.focus.points
+    assert posterior.pipeline.modules[1].data["calls"] < 10
+    assert abs(chi2_errors(posterior, np.r_[2.2e-9, near_peak()][np.newaxis])) < 0.05
 
 
 def test_a_share_of_a_neutrino_is_refused():
@@ -138,6 +158,8 @@ def test_either_order_with_the_librarys_camb_gives_our_own_likelihood(modules, p
     posterior = counts(modules, CAMB | {"clustercal.power": power}, **varied)
     alone = counts(options={"clustercal.power": "camb"}, **varied)
     point = np.r_[0.28, near_peak()]
+    posterior.focus()
+    assert posterior.pipeline.run_count < 5
     assert posterior.log_likelihood(point) == pytest.approx(alone.log_likelihood(point), abs=0.05)
     # Counts integrate over the survey once for each cosmology.
     monkeypatch.setattr("clustercal.statistics.counts.prediction.survey_variance", None)
