@@ -110,7 +110,7 @@ def test_a_module_that_needs_spectra_is_left_out_of_the_surrogates_trial_chain()
     posterior.focus()
     assert posterior.model.context.surrogates.focus.points
     assert posterior.pipeline.modules[1].data["calls"] < 10
-    assert abs(chi2_errors(posterior, np.r_[2.2e-9, near_peak()][np.newaxis])) < 0.05
+    assert abs(chi2_errors(posterior, np.r_[near_peak(), 2.2e-9][np.newaxis])) < 0.05
 
 
 def test_a_share_of_a_neutrino_is_refused():
