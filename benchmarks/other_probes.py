@@ -8,7 +8,7 @@ Every point has a new cosmology. Times are CPU time, so set OMP_NUM_THREADS=1.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 
 import numpy as np
@@ -47,7 +47,7 @@ def seconds(job: Callable[[], object]) -> float:
 
 
 def without_clusters(
-    options: dict[str, object], values: dict[str, float] | None = None
+    options: Mapping[str, object], values: dict[str, float] | None = None
 ) -> LikelihoodPipeline:
     """Set up the pipeline with other modules, and drop the clusters' parameters."""
     pipeline = set_up(PIPELINE, options, values)

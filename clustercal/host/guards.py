@@ -11,17 +11,17 @@ from cosmosis import DataBlock, Inifile, LikelihoodPipeline, Sampler
 from cosmosis.runtime.parameter import Parameter
 from cosmosis.runtime.prior import Prior
 
-from clustercal.cosmology.standard_library import (
+from clustercal.cosmology.universe import Cosmology
+from clustercal.errors import InputError, suggest
+from clustercal.host.one_universe import check_moves, logged, run_modules
+from clustercal.host.stage import own_options
+from clustercal.inference.block import (
     AMPLITUDES,
     OTHER_NAMES,
     OTHER_PHYSICS,
     cure_for,
     require_agreement,
 )
-from clustercal.cosmology.universe import Cosmology
-from clustercal.errors import InputError, suggest
-from clustercal.host.one_universe import check_moves, logged, run_modules
-from clustercal.host.stage import own_options
 from clustercal.inference.evaluation import check_ranges, refuse_double_counting
 from clustercal.inference.stages import Stage
 from clustercal.parameters import COSMOLOGY, PARAMETERS

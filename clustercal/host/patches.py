@@ -4,35 +4,306 @@ Nothing is changed until CosmoSIS takes one of our modules into a pipeline. docs
 gives the reason for each change. Tested on CosmoSIS 3.25 and 3.26.
 """
 
+import inspect
+import os
 import sys
+import traceback
 from collections.abc import Callable
 from functools import cache
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import cosmosis.main
-from cosmosis import DataBlock, LikelihoodPipeline, MPIPool, Sampler
+import numpy as np
+from cosmosis import (
+    CosmosisConfigurationError,
+    DataBlock,
+    FitsOutput,
+    Inifile,
+    LikelihoodPipeline,
+    MPIPool,
+    Sampler,
+    TextColumnOutput,
+)
 from cosmosis.datablock import BlockError
 from cosmosis.datablock.cosmosis_py import lib
+from cosmosis.output import OutputBase, output_registry
 from cosmosis.runtime.parameter import Parameter
 
+from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import UnphysicalCosmologyError
-from clustercal.errors import abort_job
+from clustercal.errors import InputError, abort_job, choose
 from clustercal.files import shipped_root
-from clustercal.host import run
-from clustercal.host.samplers import EmceeSampler, ImportanceSampler
-from clustercal.host.stage import PipelineError, as_run, build_stage, load_parameters
+from clustercal.host import guards, outputs
+from clustercal.host.pipeline import PipelinePosterior
+from clustercal.host.samplers import (
+    STOCK_SAMPLERS,
+    EmceeSampler,
+    ImportanceSampler,
+    save_nautilus_atomically,
+    with_batches,
+)
+from clustercal.host.stage import (
+    PipelineError,
+    as_run,
+    build_stage,
+    load_parameters,
+    without_traceback,
+)
+from clustercal.inference import accuracy, chains
+from clustercal.inference.chains import MARKOV_SAMPLERS, NESTED_SAMPLERS, read_chains
+from clustercal.inference.ensemble import NOTHING_FINITE
 from clustercal.inference.stages import Stage
 
+HOPELESS_AFTER = 5000  # points; a run that has found no finite likelihood by then is stopped
+_STOCK_SETUP_OUTPUT = cosmosis.main.setup_output
+_STOCK_MAIN_LOOP = cosmosis.main.sampler_main_loop
+_COMPILED_SAMPLERS = ("multinest", "polychord")
+_POSTERIOR_SAMPLERS = (*MARKOV_SAMPLERS, *NESTED_SAMPLERS, "importance")
 _STOCK_CLOSE_POOL = MPIPool.close
 _STOCK_WRITE_HEADER = cosmosis.main.write_header_output
+
+
+# --------------------------------------------------------------------------------------------------
+# A run of the cosmosis command: check the pipeline, guard its chain, and stop at any fault.
+
+
+def message_of(error: BaseException) -> str:
+    """Return the one message of bad input, or else a traceback."""
+    if isinstance(error, InputError | CosmosisConfigurationError):
+        return str(error)
+    return "".join(traceback.format_exception(error))
+
+
+class _Watch:
+    """Stands in for a pipeline's `likelihood`, so that a fault stops the run."""
+
+    def __init__(self, pipeline: LikelihoodPipeline, pool: MPIPool | None) -> None:
+        self.pipeline, self.pool = pipeline, pool
+        self.calls = self.finite = 0
+        self.sampler = ""
+
+    def __call__(self, point: Any, return_data: bool = False, all_params: bool = False) -> Any:
+        self.calls += 1
+        try:
+            result = LikelihoodPipeline.likelihood(self.pipeline, point, True, all_params)
+            if abs(result[0]) < np.inf:
+                self.finite += 1
+            else:
+                self._explain(point, result[2])
+        except (Exception, SystemExit) as error:
+            self._stop(error)
+        return result if return_data else result[:2]
+
+    def record(self, log_posteriors: FloatArray) -> None:
+        """Count a batch of points that went round `likelihood`."""
+        self.calls += len(log_posteriors)
+        self.finite += int(np.isfinite(log_posteriors).sum())
+        self._stop_if_hopeless()
+
+    def _explain(self, point: Any, block: DataBlock | None) -> None:
+        for name in self.pipeline.likelihood_names if block else ():
+            if not (value := block["likelihoods", f"{name}_like"]) < np.inf:  # type: ignore[index]
+                raise InputError(
+                    f"The {name} likelihood is {value} at {np.array(point)}. Mend the module that "
+                    "gives it: a point that is ruled out must give -inf."
+                )
+        self._stop_if_hopeless()
+
+    def _stop_if_hopeless(self) -> None:
+        if self.calls >= HOPELESS_AFTER:
+            self.require_finite(self.finite)
+
+    def require_finite(self, finite: int) -> None:
+        if not finite:
+            raise PipelineError(NOTHING_FINITE)
+
+    def _stop(self, error: BaseException) -> NoReturn:
+        if self.pool:
+            abort_job(self.pool.comm, message_of(error))
+        sys.stdout.flush()
+        print(message_of(error), file=sys.stderr, flush=True)
+        if self.sampler in _COMPILED_SAMPLERS:
+            os._exit(1)  # Fortran would swallow any exception.
+        raise SystemExit(1)
+
+
+def _is_emulated(pipeline: LikelihoodPipeline) -> bool:
+    return pipeline.clustercal_setups[0].model.context.is_emulated
+
+
+def _check_surrogates(sampler: Sampler, output: OutputBase) -> None:
+    """Compare the finished chain with CAMB itself, and record the outcome in its footer."""
+    if _is_emulated(sampler.pipeline) and sampler.name in _POSTERIOR_SAMPLERS:
+        output.flush()
+        [chain] = read_chains([output.clustercal_path])
+        error = accuracy.chain_error(PipelinePosterior(sampler.pipeline), chain)
+        output.final(chains.SURROGATE_KEY, f"{error:.3g}")
+        print(
+            f"At a few points of this chain, the surrogate's chi2 is within {error:.2g} of CAMB's."
+        )
+
+
+def _begin_run(
+    pipeline: LikelihoodPipeline, pool: MPIPool | None, methods: list[str], overridden: Any
+) -> None:
+    if pool and not isinstance(pool, MPIPool):
+        raise InputError(
+            f"--smp loses work in CosmoSIS. Use MPI: mpirun -n {pool.size} cosmosis --mpi ..."
+        )
+    guards.check_options(pipeline, overridden or (), methods)
+    guards.check_named_files(pipeline, overridden or ())
+    guards.check_parameters(pipeline)
+    if methods[0] == "fisher":
+        guards.check_fisher_start(pipeline)
+    if _is_emulated(pipeline) and set(methods) & set(_POSTERIOR_SAMPLERS):
+        PipelinePosterior(pipeline).focus()
+    pipeline.likelihood = _Watch(pipeline, pool)
+    if "nautilus" in methods:
+        save_nautilus_atomically()
+
+
+def _chain_path(ini: Inifile, methods: list[str], number: int) -> Path:
+    """Return the text file of one of a run's samplers, by CosmoSIS's rule for naming them."""
+    name, method = ini.get("output", "filename"), methods[number]
+    name = name.removesuffix(".txt").removesuffix(".fits")
+    if number < len(methods) - 1:
+        name += f".{method}" + f".{methods[:number].count(method)}" * (methods.count(method) > 1)
+    return Path(f"{name}.txt")
+
+
+def _open_chain(
+    pipeline: LikelihoodPipeline,
+    sampler: type[Sampler],
+    ini: Inifile,
+    pool: MPIPool | None,
+    name: Path,
+    kind: type[OutputBase],
+) -> OutputBase | None:
+    """Open a text chain, which alone survives a kill. One in FITS is made from it at the end."""
+    rank, files = pool.rank if pool else 0, pool.size if pool and sampler.parallel_output else 1
+    path = chains.rank_path(name, rank + 1) if files > 1 else name
+    overwrite = ini.getboolean("clustercal", "overwrite", fallback=False)
+    use_locks = ini.getboolean("output", "lock", fallback=True)
+    resume = ini.getboolean("runtime", "resume", fallback=False) or (
+        sampler.internal_resume and ini.getboolean(sampler.name, "resume")
+    )
+    if rank == 0:
+        outputs.clear_namesakes(
+            name, files, kind is FitsOutput, overwrite and not resume, use_locks
+        )
+    if pool:
+        pool.allreduce(0)  # No rank touches its file before that.
+    if writes := rank == 0 or files > 1:
+        inputs = outputs.fingerprint(pipeline, sampler, files)
+        lock = outputs.lock_chain(path, use_locks)
+        resume = outputs.prepare_chain(path, pipeline, sampler, inputs, resume, overwrite)
+    if pool:
+        # No rank opens its file until all may.
+        resume = pool.allreduce([resume])[rank if writes else 0]
+    if sampler.internal_resume:
+        ini.set(sampler.name, "resume", str(resume))
+    outputs.name_sampler_state(ini, sampler.name, path)
+    if not writes:
+        return None
+
+    print(f"* Saving output -> {name.with_suffix(kind.FILE_EXTENSION)}")
+    options = dict(ini.items("output")) | {"filename": str(path), "lock": "F"}
+    text = TextColumnOutput if kind is FitsOutput else kind
+    output = text.from_options(options, resume and not sampler.internal_resume)
+    header = outputs.header(pipeline, sampler.name, path, Path.cwd(), (rank + 1) * (files > 1))
+    for key, item in (header | inputs).items():
+        output.metadata(key, item)
+    if output.resumed and output.delimiter.strip():
+        # CosmoSIS's samplers resume by giving this to genfromtxt, which splits at spaces alone.
+        rows = chains.read_chain_file(path).rows.tolist()
+        output._filename = [" ".join(map(str, row)) for row in rows]
+    output.clustercal_lock, output.clustercal_path, close = lock, path, output.close
+
+    def close_and_unlock() -> None:
+        with lock, without_traceback():
+            close()
+            if kind is FitsOutput:
+                chain = chains.read_chain_file(path)
+                chains.write_fits_chain(chain, path.with_suffix(".fits"))
+
+    output.close = close_and_unlock
+    return output
+
+
+def setup_output(*arguments: Any) -> OutputBase | None:
+    """Stand in for CosmoSIS's own, which it calls between set-up and each sampler."""
+    sampler, number, ini, pool, methods, _, _, given_output = arguments
+    # CosmoSIS passes on neither the pipeline, nor its file's name, nor which options came from -p.
+    caller = inspect.currentframe().f_back.f_locals  # type: ignore[union-attr]
+    pipeline, file, overridden = (caller[key] for key in ("pipeline", "ini_original", "override"))
+    for name, stock in STOCK_SAMPLERS.items():
+        if Sampler.registry[name].__module__.startswith("clustercal"):
+            Sampler.registry[name] = stock  # This run has chosen; a later one may not be ours.
+    if not guards.stages_of(pipeline):
+        return _STOCK_SETUP_OUTPUT(*arguments)
+    with without_traceback():
+        if number == 0:
+            _begin_run(pipeline, pool, methods, overridden)
+        pipeline.likelihood.sampler = sampler.name
+        if not ini.has_section("output"):
+            ini.add_section("output")
+        if not ini.get("output", "filename", fallback=""):
+            stem = Path(file).stem if isinstance(file, str | Path) else "clustercal"
+            ini.set("output", "filename", f"output/{stem}_{methods[-1]}.txt".replace("%", "%%"))
+        kind = choose(output_registry, ini.get("output", "format", fallback="text"), "format")
+        to_file = issubclass(kind, TextColumnOutput | FitsOutput) and given_output is None
+        if not (sampler.needs_output and to_file):
+            return _STOCK_SETUP_OUTPUT(*arguments)
+        return _open_chain(pipeline, sampler, ini, pool, _chain_path(ini, methods, number), kind)
+
+
+def sampler_main_loop(sampler: Sampler, output: Any, pool: MPIPool | None, is_root: bool) -> None:
+    """Stand in for CosmoSIS's own, so that a run which fails says why and how to go on."""
+    watch = sampler.pipeline.likelihood
+    if not isinstance(watch, _Watch):
+        _STOCK_MAIN_LOOP(sampler, output, pool, is_root)
+        return
+    lock = getattr(output, "clustercal_lock", None)
+    try:
+        if lock and outputs.keeps_state(sampler):
+            # These write their first rows late, and a resume needs the header before then.
+            output._begun_sampling([])
+            output.begun_sampling = True
+            output.flush()
+        with with_batches(sampler, watch.record):
+            _STOCK_MAIN_LOOP(sampler, output, pool, is_root)
+        counts = np.array([watch.calls, watch.finite])
+        calls, finite = pool.allreduce(counts) if pool else counts
+        if calls:
+            watch.require_finite(finite)
+        if lock and is_root:
+            _check_surrogates(sampler, output)
+    except InputError as error:
+        raise PipelineError(str(error)) from None
+    except KeyboardInterrupt:
+        resumes = sampler.supports_resume or sampler.internal_resume
+        cure = " To go on, run again with -p runtime.resume=T." if resumes else ""
+        raise PipelineError(f"Interrupted.{cure}") from None
+    except OSError as error:
+        raise PipelineError(
+            f"The chain cannot be written ({error}). Free some space, then run again with "
+            "-p runtime.resume=T."
+        ) from None
+    finally:
+        if lock and sys.exception():  # Otherwise it is held until the footer has been written.
+            lock.close()
+
+
+# --------------------------------------------------------------------------------------------------
+# The other patches, and the modules that apply them all.
 
 
 def _close_pool(pool: MPIPool) -> None:
     """End the whole job if this rank is leaving with an error; the others would wait for ever."""
     if error := sys.exception():
-        abort_job(pool.comm, run.message_of(error))
+        abort_job(pool.comm, message_of(error))
     _STOCK_CLOSE_POOL(pool)
 
 
@@ -52,8 +323,8 @@ def _write_header(output: Any, ini: Any, given: Any, pipeline: Any, values_overr
 
 @cache
 def _patch_cosmosis() -> None:
-    cosmosis.main.setup_output = run.setup_output
-    cosmosis.main.sampler_main_loop = run.sampler_main_loop
+    cosmosis.main.setup_output = setup_output
+    cosmosis.main.sampler_main_loop = sampler_main_loop
     cosmosis.main.write_header_output = _write_header
     Parameter.load_parameters = staticmethod(load_parameters)
     DataBlock.put_string = _put_string
@@ -74,10 +345,10 @@ def module_functions(stage: type[Stage]) -> Callable[[str], Any]:
         # We refuse unknown options ourselves, and CosmoSIS would call the known ones unused.
         for _, name in config.keys("module_options"):
             config["module_options", name]
-        with run.without_traceback():
+        with without_traceback():
             built = build_stage(pipeline, config["pipeline", "current_module"], stage)
         if "emcee" in samplers and ini.has_option("emcee", "effective_samples"):
-            Sampler.registry["emcee"] = EmceeSampler  # Until `run.setup_output`.
+            Sampler.registry["emcee"] = EmceeSampler  # Until `setup_output`.
         if "importance" in samplers:
             Sampler.registry["importance"] = ImportanceSampler
         return built

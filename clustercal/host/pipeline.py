@@ -111,8 +111,7 @@ def evaluator_of(pipeline: LikelihoodPipeline) -> Evaluator:
     )
     if len(stages) < len(pipeline.modules):
         start = getattr(pipeline, "clustercal_start", None)
-        is_apart = start and not start.writers.keys() & start.read_by_us
-        if is_apart and evaluator.can_batch(cosmologies=True):
+        if start and not start.writers.keys() & start.read_by_us and evaluator.can_batch(True):
             others = OtherModules(pipeline, start)
             evaluator.finish_batch = others if others.usual_log else None
         evaluator.run_others = pipeline.run_parameters
@@ -198,23 +197,26 @@ class PipelinePosterior(Posterior):
         That takes a trial chain on one process. Modules that need spectra are too slow for it, so
         it then samples the clusters alone, whose posterior is wider.
         """
-        source, trial = self.evaluator.setups[0].cosmology, self
-        if not (self.model.context.is_emulated and self._first.has_section("matter_power_lin")):
-            return focus_surrogates(self, if_rough=if_rough)
-        assert isinstance(source, ParameterSource)
+        source = self.evaluator.setups[0].cosmology
+        if self.model.context.is_emulated and self._first.has_section("matter_power_lin"):
+            assert isinstance(source, ParameterSource)
+            with source.afresh():
+                if alone := self._clusters_alone():
+                    return focus_surrogates(alone, if_rough=if_rough)
+        return focus_surrogates(self, if_rough=if_rough)
+
+    def _clusters_alone(self) -> Posterior | None:
+        """Return the posterior without other probes, unless the clusters need another module."""
         alone = copy.copy(self)
         stages = [each for each in self.evaluator.stages if not isinstance(each, FastCambStage)]
         alone.evaluator = replace(self.evaluator, stages=stages, run_others=None, finish_batch=None)
-        source.forget()
-        with contextlib.suppress(InputError):  # Ours may need what another module writes.
+        try:
             alone._first, terms = Posterior._run_start(alone)
-            alone._terms = [each for each in terms if each in self._terms]
-            alone._name_for(0)
-            trial = alone
-        if trial is self:
-            source.forget()
-        focus_surrogates(trial, if_rough=if_rough)
-        return source.forget()
+        except InputError:
+            return None
+        alone._terms = [each for each in terms if each in self._terms]
+        alone._name_for(0)
+        return alone if alone._terms else None
 
     def chain_columns(self, points: FloatArray) -> FloatArray:
         """Return the same, and add the points to CosmoSIS's count of its runs."""

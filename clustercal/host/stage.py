@@ -11,12 +11,11 @@ from cosmosis import CosmosisConfigurationError, Inifile, LikelihoodPipeline
 from cosmosis.runtime.parameter import Parameter
 from cosmosis.runtime.prior import Prior
 
-from clustercal.cosmology.standard_library import AMPLITUDES
 from clustercal.data import DataSet, read_datavector
 from clustercal.errors import InputError
 from clustercal.files import split_paths
 from clustercal.host.one_universe import TableSource
-from clustercal.inference.block import ParameterSource
+from clustercal.inference.block import AMPLITUDES, ParameterSource
 from clustercal.inference.stages import (
     EachSurvey,
     Section,

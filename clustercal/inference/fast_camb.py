@@ -14,11 +14,10 @@ from clustercal.cosmology.approximate import (
     sound_horizon,
 )
 from clustercal.cosmology.camb import camb_background, camb_universe
-from clustercal.cosmology.standard_library import derived_parameters
 from clustercal.cosmology.surrogate import train_emulator
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.errors import InputError
-from clustercal.inference.block import Block
+from clustercal.inference.block import Block, derived_parameters
 from clustercal.inference.stages import Setup, Stage
 from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.parts import Value, option

@@ -11,10 +11,10 @@ from scipy.special import chdtrc
 
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.camb import stored_universe
-from clustercal.cosmology.standard_library import AMPLITUDES
 from clustercal.cosmology.surrogate import Emulator
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.halos.variance import sigma_8
+from clustercal.inference.block import AMPLITUDES
 from clustercal.inference.chains import Chain
 from clustercal.inference.fitting import Fit, derivatives, fit_at, gaussian_likelihoods
 from clustercal.inference.posterior import Posterior

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from clustercal import load_pipeline
-from clustercal.host import run as host_run
+from clustercal.host import patches
 from clustercal.host.samplers import from_unit_cube
 from clustercal.inference.chains import read_chain_file
 from tests.pipelines import run
@@ -25,9 +25,9 @@ def test_quantiles_of_the_priors_are_those_of_cosmosis():
 
 @pytest.mark.parametrize("sampler", SHORT)
 def test_batches_give_the_rows_that_the_datablock_does(sampler, monkeypatch, tmp_path):
-    sizes, record = [], host_run._Watch.record
+    sizes, record = [], patches._Watch.record
     monkeypatch.setattr(
-        host_run._Watch, "record", lambda self, x: (sizes.append(len(x)), record(self, x))
+        patches._Watch, "record", lambda self, x: (sizes.append(len(x)), record(self, x))
     )
     options = {f"{sampler}.{key}": value for key, value in SHORT[sampler].items()}
     run(
