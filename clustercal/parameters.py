@@ -128,7 +128,7 @@ SMALL_SCALE_ERROR, INFALL = _declare(
      0.0, (-1, 1), "-0.6  0.0  0.6"),
     ("infall", "non-linear infall",
      "Rise of the halos' pairwise infall per unit of their correlation; from N-body halos",
-     0.365, (-2, 2), "0.365"),
+     0.365, (-2, 2), "-0.6  0.5  1.6"),
 )
 BIAS_RICHNESS = _declare(
     "bias_richness",
@@ -156,9 +156,13 @@ RICHNESS_SCATTER = _declare(
     ("scatter_z_slope", "scatter z slope", "Power of (1 + z) / 1.45 in the scatter",
      0.0, (-3, 3), "-2.0  0.0  2.0"),
     ("poisson", "Poisson share", "Factor on the Poisson variance, which is larger in poor halos",
-     1.0, (0, 3), "0.0  0.7  2.0"),
-    ("tail", "projected share", "Share of halos whose richness gains that of another in projection",
-     0.0, (0, 1), "0.0  0.02  0.3"),
+     1.0, (0, 3), "0.0  0.5  2.0"),
+    ("tail", "projected share",
+     "Share of halos whose richness gains that of another in projection, per unit of the boost",
+     0.0, (0, 1), "0.0  0.08  0.3"),
+    ("missed", "missed galaxies",
+     "Galaxies that the finder misses or subtracts in every halo, per unit of the boost",
+     0.0, (-50, 100), "-20.0  12.0  44.0"),
 )
 [MASS_FUNCTION_SCALING] = _declare(
     "mass_function",
@@ -193,7 +197,7 @@ LOCAL_SLOPES = _declare(
      0.0, (-3, 3), "-1.2  -0.2  0.8"),
     ("local_z_slope", "local z slope", "The same with ln(1 + z)", 0.0, (-10, 10), "-3.0  1.0  5.0"),
 )
-CENTRE_VELOCITY, UNCLUSTERED = _declare(
+CENTRE_VELOCITY, UNCLUSTERED, FALSE_SHARE = _declare(
     "selection_bias",
     ("centre_velocity", "σᵥ(centre)",
      "rms velocity of the galaxies that are taken for centres, relative to their halos, in km/s",
@@ -201,6 +205,9 @@ CENTRE_VELOCITY, UNCLUSTERED = _declare(
     ("unclustered", "unclustered share",
      "Share of entries that do not cluster: false clusters, and photo-z outliers",
      0.0, (0, 0.9), "0.0  0.01  0.3"),
+    ("false_share", "false share",
+     "Share of those that are false. The rest are photo-z outliers, which are counted and do lens",
+     1.0, (0, 1), "0.0  0.5  1.0"),
 )
 SELECTION_FACTOR = B0, B0_MASS_SLOPE, EXCESS, R0 = _declare(
     "selection_bias",

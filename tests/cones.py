@@ -27,6 +27,7 @@ TRUE_LN_A = {"LAMBDA": 33.48, "LAMBDA_MEMBERS": 33.82}
 NOT_IN_MOCKS = {
     "halo_bias.b_scaling": 0,
     "halo_bias.small_scale": 0,
+    "halo_bias.infall": 0,
     "photoz.pull": 0,
     "mass_richness.boost_variance": 0,
     "mass_richness.skewness": 0,

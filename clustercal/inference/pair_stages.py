@@ -9,7 +9,7 @@ from clustercal.errors import InputError
 from clustercal.inference.block import Block, read_vector
 from clustercal.inference.stages import LikelihoodStage, Setup, Stage
 from clustercal.judgements import BOOST_PRIOR
-from clustercal.parameters import CENTRE_VELOCITY, GALAXIES, PHOTOZ_SCALE, Parameter
+from clustercal.parameters import CENTRE_VELOCITY, GALAXIES, INFALL, PHOTOZ_SCALE, Parameter
 from clustercal.parts import Point, option
 from clustercal.statistics.likelihood import Likelihood, Noise, Term
 from clustercal.statistics.pair_sum import BEYOND_LINEAR
@@ -67,8 +67,8 @@ class ClusteringStage(LikelihoodStage):
                 )
 
     def reads(self, likelihood: Likelihood) -> tuple[Parameter, ...]:
-        """Let one values file serve both, though velocities this small do nothing to w(theta)."""
-        return tuple(dict.fromkeys([*super().reads(likelihood), CENTRE_VELOCITY]))
+        """Let one values file serve both, though these velocities do nothing to w(theta)."""
+        return tuple(dict.fromkeys([*super().reads(likelihood), CENTRE_VELOCITY, INFALL]))
 
 
 class MatterStage(Stage):

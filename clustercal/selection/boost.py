@@ -19,6 +19,7 @@ from clustercal.parameters import (
     BOOST_Z_SLOPE,
     DEPTH,
     DEPTH_Z_SLOPE,
+    FALSE_SHARE,
     LOCAL_SLOPES,
     TIDAL,
     TIDAL_RICHNESS_SLOPE,
@@ -75,6 +76,11 @@ def local_factor(point: Point, trends: FloatArray) -> FloatArray:
 def clustered_pairs(point: Point) -> Value:
     """Return the share of pairs of entries in which neither is false, nor far from its redshift."""
     return (1 - point.get(UNCLUSTERED)) ** 2
+
+
+def purity(point: Point) -> Value:
+    """Return the share of a catalogue's entries that are real halos."""
+    return 1 - point.get(UNCLUSTERED) * point.get(FALSE_SHARE)
 
 
 def kernel_depth(point: Point, z: FloatArray, pivot_z: float) -> FloatArray:

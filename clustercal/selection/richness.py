@@ -28,6 +28,11 @@ FORWARD_PIVOT_Z = 0.45
 # The galaxies that a halo of richness 30 gains from another in projection. Fits to the clusters of
 # seven simulated finders give 14 +- 5, and a power of 0.35 +- 0.2 of the halo's own richness.
 PROJECTED_GAIN = 14.0
+# The shot noise of projected galaxies over that of a halo's own, per unit of the boost. The same
+# fits give 1.4 to 3.9.
+PROJECTED_SHOT_NOISE = 3.0
+# The richness left to a halo whose galaxies are all missed. It only keeps the logarithm finite.
+_FEWEST_GALAXIES = 1e-3
 # The step in ln M for a model with no Poisson scatter, and the least scatter that it resolves.
 FINE_LN_MASS_STEP = 0.05
 LEAST_LN_MASS_SCATTER = FINE_LN_MASS_STEP / 2
@@ -137,25 +142,36 @@ def _on_nodes(*parameters: Value) -> list[FloatArray]:
     return [np.asarray(value)[..., np.newaxis] for value in parameters]
 
 
+def _poisson_variance(ln_richness: FloatArray) -> FloatArray:
+    """Return the variance of ln(richness) from the Poisson scatter of a halo's satellites."""
+    inverse_richness = np.exp(-np.maximum(ln_richness, 1e-6))
+    return inverse_richness * (1 - inverse_richness)
+
+
+def _power_law(
+    table: HaloTable, ln_richness: Value, mass_slope: Value, z_slope: Value
+) -> FloatArray:
+    """Return ln_richness + mass_slope ln(M / 5e14 Msun/h) + z_slope ln((1 + z) / 1.45)."""
+    ln_richness, mass_slope, z_slope, h0 = _on_nodes(ln_richness, mass_slope, z_slope, table.h0)
+    ln_expansion = np.log((1 + table.z[:, np.newaxis]) / (1 + FORWARD_PIVOT_Z))
+    ln_mass = table.ln_mass - np.log(PIVOT_MASS / h0)
+    return (ln_richness + z_slope * ln_expansion) + mass_slope * ln_mass
+
+
 def log_richness(table: HaloTable, *parameters: Value, proxy: Proxy = RICHNESS) -> LogNormal:
     """Return the distribution of ln(richness) at each node, given `RICHNESS_MASS`.
 
     Notes
     -----
-    The mean is m = ln_richness + mass_slope ln(M / 5e14 Msun/h) + z_slope ln((1 + z) / 1.45).
+    The mean m is the `_power_law`.
     The variance is scatter^2 + (e^m - 1) / e^(2m); the second term is the Poisson scatter of the
     satellites, which is zero for a halo too small to have any. An observable that counts no
     galaxies lacks that term, and m is in units of its pivot / 35.
     """
-    ln_richness, mass_slope, z_slope, scatter, h0 = _on_nodes(*parameters, table.h0)
-    ln_expansion = np.log((1 + table.z[:, np.newaxis]) / (1 + FORWARD_PIVOT_Z))
-    ln_mass = table.ln_mass - np.log(PIVOT_MASS / h0)
-    mean = (ln_richness + z_slope * ln_expansion) + mass_slope * ln_mass
+    mean, [scatter] = _power_law(table, *parameters[:3]), _on_nodes(parameters[3])
     if not proxy.counts_galaxies:
         return LogNormal(mean + np.log(proxy.unit), scatter**2 + 0 * mean, scatter**2)
-    inverse_richness = np.exp(-np.maximum(mean, 1e-6))
-    poisson_variance = inverse_richness * (1 - inverse_richness)
-    return LogNormal(mean, scatter**2 + poisson_variance, scatter**2)
+    return LogNormal(mean, scatter**2 + _poisson_variance(mean), scatter**2)
 
 
 def projected_richness(table: HaloTable, *parameters: Value) -> Observable:
@@ -165,26 +181,31 @@ def projected_richness(table: HaloTable, *parameters: Value) -> Observable:
 
     Notes
     -----
-    The mean m and the Poisson variance P are those of `log_richness`. The projections that boost
-    the clustering also scatter the richness, so the variance of ln(richness) is
+    Each effect of projection goes as the boost B that it gives to the clustering, so that plain
+    halos have none.
 
-        (scatter^2 + boost_variance boost) ((1 + z) / 1.45)^(2 scatter_z_slope) + poisson P.
-
-    A share `tail` of halos also gains `PROJECTED_GAIN` (e^m / 30)^0.35 galaxies, with a standard
-    deviation of half that.
+    - A finder subtracts a background, so the mean of ln(richness) is m = ln(e^`_power_law` -
+      missed B), and a small halo is never a cluster.
+    - With P = (e^m - 1) / e^(2m) the Poisson variance, that of ln(richness) is
+      (scatter^2 + boost_variance B) ((1 + z) / 1.45)^(2 scatter_z_slope)
+      + (poisson + `PROJECTED_SHOT_NOISE` B) P.
+    - The share tail B of halos also gains `PROJECTED_GAIN` (e^m / 30)^0.35 galaxies, with a
+      standard deviation of half that.
     """
-    plain = log_richness(table, *parameters[: len(RICHNESS_MASS)])
-    boost_variance, z_slope, poisson, tail, boost = _on_nodes(*parameters[len(RICHNESS_MASS) :])
+    scatter, boost_variance, z_slope, poisson, tail, missed, boost = _on_nodes(*parameters[3:])
+    boost = np.maximum(boost, 0)
+    richness = np.exp(_power_law(table, *parameters[:3])) - missed * boost
+    mean = np.log(np.maximum(richness, _FEWEST_GALAXIES))
     growth = ((1 + table.z[:, np.newaxis]) / (1 + FORWARD_PIVOT_Z)) ** (2 * z_slope)
-    intrinsic = (plain.intrinsic + boost_variance * np.maximum(boost, 0)) * growth
-    variance = intrinsic + poisson * (plain.variance - plain.intrinsic)
-    core = LogNormal(np.broadcast_to(plain.mean, variance.shape), variance, plain.intrinsic)
+    intrinsic = (scatter**2 + boost_variance * boost) * growth
+    variance = intrinsic + (poisson + PROJECTED_SHOT_NOISE * boost) * _poisson_variance(mean)
+    core = LogNormal(np.broadcast_to(mean, variance.shape), variance, scatter**2)
     if not tail.any():
         return core
     gain = PROJECTED_GAIN / 30**0.35 * np.exp((0.35 - 1) * core.mean)  # over the halo's own
     gained_variance = (variance + (gain / 2) ** 2) / (1 + gain) ** 2
-    gained = LogNormal(core.mean + np.log1p(gain), gained_variance, plain.intrinsic)
-    return WithTail(core, gained, np.atleast_2d(tail))
+    gained = LogNormal(core.mean + np.log1p(gain), gained_variance, scatter**2)
+    return WithTail(core, gained, np.atleast_2d(np.minimum(tail * boost, 1)))
 
 
 def log_observed_mass(table: HaloTable, model: ObservedMassModel) -> LogNormal:

@@ -28,6 +28,7 @@ from clustercal.parameters import (
     BARYON_MASS,
     BOOST,
     EXCESS,
+    FALSE_SHARE,
     INCOMPLETENESS,
     MASS_FUNCTION_SCALING,
     MASS_FUNCTION_TILT,
@@ -49,7 +50,7 @@ from clustercal.selection.binning import (
     require_filled,
     sample_bins,
 )
-from clustercal.selection.boost import scale_dependent_boost, selection_boost
+from clustercal.selection.boost import purity, scale_dependent_boost, selection_boost
 from clustercal.selection.occupation import Kernel
 from clustercal.selection.population import (
     Clusters,
@@ -182,6 +183,7 @@ class RichnessMass(HaloPopulation):
         BARYON_MASS,
         INCOMPLETENESS,
         UNCLUSTERED,
+        FALSE_SHARE,
     )
     parameters = (*RICHNESS_MASS, *RICHNESS_SCATTER, *OCCUPATION, *shared)
 
@@ -319,7 +321,7 @@ class RichnessMass(HaloPopulation):
         weight = mass_weights(richness.at(pivot), number[..., pivot, :], at_pivot)
         found = Clusters(
             bias=scaling * bias[..., ~self.is_free],
-            density=density / (1 - point.get(UNCLUSTERED)),
+            density=density / purity(point),
             mass=mean_mass,
             ln_a=np.log(np.vecdot(weight[..., 0, :], mass))[..., 0][()],
             row_factors=self._row_factors(point, distance) if point.has(EXCESS) else None,

@@ -126,6 +126,10 @@ inputs:
       meaning: 'Share of entries that do not cluster: false clusters, and photo-z outliers (optional:
         0)'
       type: real
+    false_share:
+      meaning: 'Share of those that are false. The rest are photo-z outliers, which are counted and do
+        lens (optional: 1)'
+      type: real
     boost:
       meaning: 'Fraction that selection adds to the bias of long modes, at the pivot (optional: 0)'
       type: real

@@ -113,7 +113,12 @@ inputs:
       meaning: 'Factor on the Poisson variance, which is larger in poor halos (optional: 1)'
       type: real
     tail:
-      meaning: 'Share of halos whose richness gains that of another in projection (optional: 0)'
+      meaning: 'Share of halos whose richness gains that of another in projection, per unit of the boost
+        (optional: 0)'
+      type: real
+    missed:
+      meaning: 'Galaxies that the finder misses or subtracts in every halo, per unit of the boost (optional:
+        0)'
       type: real
   occupation:
     log10_m1:
@@ -151,6 +156,10 @@ inputs:
     unclustered:
       meaning: 'Share of entries that do not cluster: false clusters, and photo-z outliers (optional:
         0)'
+      type: real
+    false_share:
+      meaning: 'Share of those that are false. The rest are photo-z outliers, which are counted and do
+        lens (optional: 1)'
       type: real
   halo_bias:
     b_scaling:

@@ -32,11 +32,11 @@ def model(data):
 
 def test_projected_richness_is_that_of_halos_drawn_one_by_one():
     table = halo_table(stored_universe(Cosmology(), 0.5), np.r_[0.3], np.log([1.5e14]))
-    found = projected_richness(table, 4.0, 0.8, 0.0, 0.15, 0.4, 1.0, 0.5, 0.3, 0.25)
+    found = projected_richness(table, 4.0, 0.8, 0.0, 0.15, 0.4, 1.0, 0.5, 1.2, 12.0, 0.25)
     rng, n = np.random.default_rng(0), 400_000
-    mean = np.exp(4.0) * (1.5e14 * table.h0 / 5e14) ** 0.8
-    variance = (0.15**2 + 0.4 * 0.25) * (1.3 / 1.45) ** 2 + 0.5 * (mean - 1) / mean**2
-    gain = 14 * (mean / 30) ** 0.35 * rng.normal(1, 0.5, n) * (rng.random(n) < 0.3)
+    mean = np.exp(4.0) * (1.5e14 * table.h0 / 5e14) ** 0.8 - 12 * 0.25
+    variance = (0.15**2 + 0.4 * 0.25) * (1.3 / 1.45) ** 2 + (0.5 + 3 * 0.25) * (mean - 1) / mean**2
+    gain = 14 * (mean / 30) ** 0.35 * rng.normal(1, 0.5, n) * (rng.random(n) < 1.2 * 0.25)
     richness = mean * np.exp(rng.normal(0, variance**0.5, n)) + gain
     edges = np.array([12.0, 20, 30, 1000])
     # The tail is a log-normal with the gain's mean and variance, and so not exact.
@@ -72,7 +72,14 @@ def test_false_entries_add_to_the_counts_and_dilute_the_rest(model):
         assert_allclose(found, factor * pure)
 
 
-def test_a_boost_that_is_all_the_halos_own_multiplies_the_profile(model):
+def test_photoz_outliers_dilute_the_clustering_alone(model):
+    outliers = {"selection_bias.unclustered": 0.1, "selection_bias.false_share": 0}
+    for statistic, factor in (("counts", 1), ("profiles", 1), ("wtheta", 0.81)):
+        assert_allclose(model.predict(outliers, statistic), factor * model.predict({}, statistic))
+
+
+def test_a_boost_that_is_all_the_halos_own_multiplies_the_profile(data):
+    model = Model(data, "richness_mass", {"selection_bias.boost": (0, 1)})
     values = {"selection_bias.boost": 0.2, "lensing.own_boost": 1.0}
     ratio = model.predict(values, "profiles") / model.predict({}, "profiles")
     outer = model.data.profiles.r_min > 2  # where the shear is weak, and so linear

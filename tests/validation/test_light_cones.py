@@ -25,6 +25,7 @@ GROUPS = {
     "halos": [(name, 0.8) for name in HALOS],
 }
 LOCAL = ("local_richness_slope", "local_z_slope")
+FIRST_BOX_INFALL = 0.85  # from the true members of the cones in nbody/, a separate simulation
 BOOST, TIDAL = "selection_bias--boost", "selection_bias--tidal"
 
 
@@ -89,7 +90,9 @@ def best(cone, values):
     """Return each parameter's best value and error, with the errors of halo bias held at 0."""
     held = {"halo_bias.b_scaling": 0, "halo_bias.small_scale": 0}
     held |= {f"selection_bias.{name}": 0 for name in LOCAL}
-    found = clustercal.best_fit(cone.posterior(values=held | values))
+    # These priors leave the boost and the infall flat.
+    priors = {"pipeline.priors": "priors/clustering.ini"}
+    found = clustercal.best_fit(cone.posterior(options=priors, values=held | values))
     fitted = dict(zip(found.names, zip(found.point, found.error, strict=True), strict=True))
     # ln b rises by 0.43 for each unit of ln M.
     return fitted | {"tilt": 0.43 * (found.point[1:3] - cone.truth[1:])}
@@ -100,25 +103,28 @@ def calibrations(cone):
     """Fit the constants beyond linear order to each catalogue with spectra, at its true scatter."""
     pure = {"selection_bias.unclustered": 0, "mass_richness.boost_variance": 0}
     plain = {"selection_bias.boost": 0, "selection_bias.tidal": 0, "mass_richness.sigma": 0.26}
-    free = {WING_COUPLING.key: (-8, 2, 10), "mass_richness.sigma": 0.62}
-    found = {name: best(cone(name, 0.8), pure | plain | {INFALL.key: (-1, 0, 2)}) for name in HALOS}
+    free = {WING_COUPLING.key: (-8, 2, 10), INFALL.key: INFALL.default, "mass_richness.sigma": 0.62}
+    found = {name: best(cone(name, 0.8), pure | plain) for name in HALOS}
     return found | {name: best(cone(name, 0.8), pure | free) for name in NEAR + DEEP}
+
+
+def spanning(values):
+    """Return the Gaussian whose one sigma just holds the values."""
+    return (max(values) + min(values)) / 2, np.ptp(values) / 2
 
 
 def settings_from(boxes, calibrations):
     """Return the constants, and the Gaussian priors on selection, that some boxes give."""
     fits = [found for name, found in calibrations.items() if name[0] in boxes]
-    constants, priors = {}, {}
-    for key in (each.key.replace(".", "--") for each in (INFALL, WING_COUPLING)):
-        value, error = np.transpose([found[key] for found in fits if key in found])
-        constants[key] = float(np.average(value, weights=error**-2))
-    finders = [found for found in fits if TIDAL in found]
-    for name in ("tidal", "centre_velocity", "richness_slope", "z_slope", "depth"):
+    finders, priors = [found for found in fits if TIDAL in found], {}
+    value, error = np.transpose([found["selection_bias--coupling"] for found in finders])
+    constants = {WING_COUPLING.key: float(np.average(value, weights=error**-2))}
+    for name in ("boost", "tidal", "centre_velocity", "richness_slope", "z_slope", "depth"):
         # One sigma spans the finders and, where that has a meaning, no selection at all.
-        values = [found[f"selection_bias--{name}"][0] for found in finders] + [0] * (
-            name != "depth"
-        )
-        priors[name] = (max(values) + min(values)) / 2, np.ptp(values) / 2
+        values = [found[f"selection_bias--{name}"][0] for found in finders]
+        priors[name] = spanning(values if name == "depth" else [*values, 0])
+    infalls = [found["halo_bias--infall"][0] for found in fits if TIDAL not in found]
+    priors["infall"] = spanning([*infalls, FIRST_BOX_INFALL])
     tilt = np.sum([found["tilt"] for found in finders], 0) / sum(
         found[BOOST][0] for found in finders
     )
@@ -131,8 +137,9 @@ def settings_from(boxes, calibrations):
 def test_the_shipped_constants_are_those_of_all_three_boxes(calibrations):
     constants, _ = settings_from("abc", calibrations)
     # The limits are the errors of one joint fit of all the catalogues, twice over.
-    for each, limit in ((INFALL, 0.05), (WING_COUPLING, 0.9)):
-        assert constants[each.key.replace(".", "--")] == pytest.approx(each.default, abs=limit)
+    assert constants[WING_COUPLING.key] == pytest.approx(WING_COUPLING.default, abs=0.9)
+    infall, error = np.transpose([calibrations[name]["halo_bias--infall"] for name in HALOS])
+    assert np.average(infall, weights=error**-2) == pytest.approx(INFALL.default, abs=0.05)
 
 
 def test_constants_and_priors_from_two_boxes_serve_the_third(cone, calibrations, tmp_path):
@@ -142,7 +149,8 @@ def test_constants_and_priors_from_two_boxes_serve_the_third(cone, calibrations,
         (constants, priors), own = settings[name[0]], cone(name, spectra)
         folder = shutil.copytree(own.folder, tmp_path / f"{name}_{spectra}")
         for key, (mean, width) in priors.items():
-            file = folder / "priors" / ("mass_richness.ini" if key in LOCAL else "clustering.ini")
+            is_shared = key not in ("boost", "infall", *LOCAL)
+            file = folder / "priors" / ("clustering.ini" if is_shared else "mass_richness.ini")
             text = file.read_text()
             text, count = re.subn(rf"(?m)^{key} = .*$", f"{key} = gaussian {mean} {width}", text)
             assert count == 1

@@ -28,6 +28,7 @@ from clustercal.parameters import (
     BOOST_Z_SLOPE,
     CONCENTRATION,
     CONCENTRATION_SLOPE,
+    FALSE_SHARE,
     LENSING,
     LENSING_TRANSITION,
     MISCENTRED,
@@ -41,7 +42,7 @@ from clustercal.parameters import (
 )
 from clustercal.parts import Context, Point, option
 from clustercal.plugins import resolve
-from clustercal.selection.boost import sample_boost, sample_tidal, trend_terms
+from clustercal.selection.boost import purity, sample_boost, sample_tidal, trend_terms
 from clustercal.selection.population import Clusters, StackHalos
 from clustercal.statistics.base import Statistic
 from clustercal.statistics.lensing import BoostFactors, Profiles, inverse_critical_density
@@ -135,6 +136,7 @@ class ProfileProbe(Statistic):
         *LENSING_TRANSITION,
         *OWN_BOOST,
         UNCLUSTERED,
+        FALSE_SHARE,
         BOOST,
         BOOST_RICHNESS_SLOPE,
         BOOST_Z_SLOPE,
@@ -338,8 +340,7 @@ class ProfileProbe(Statistic):
         sigma, delta_sigma = self.project((correlation * tables.weight).sum(axis=-2), offsets)
         # Sources show the reduced shear. The floor is reached only where lensing is strong.
         reduced = delta_sigma / np.maximum(1 - sigma * self.inverse_critical[:, np.newaxis], 0.2)
-        real = 1 - point.get(UNCLUSTERED)
-        scale = real * (self.calibration + point.get(MULTIPLICATIVE_BIAS))
+        scale = purity(point) * (self.calibration + point.get(MULTIPLICATIVE_BIAS))
         reduced = reduced * scale[..., np.newaxis]
         rows = np.vecdot(reduced.reshape(*reduced.shape[:-2], -1)[..., self.index], self.average)
         return rows * (1 + sum(point.get(x) * trend for x, trend in self.source_trends.items()))
