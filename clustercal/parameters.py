@@ -164,6 +164,27 @@ RICHNESS_SCATTER = _declare(
      "Galaxies that the finder misses or subtracts in every halo, per unit of the boost",
      0.0, (-50, 100), "-20.0  12.0  44.0"),
 )
+_ONE_MINUS_B = ("one_minus_b", "1 − b", "The mass in the relation, over the true M500c",
+                0.8, (0.05, 5), "0.25  0.7  2.0")
+PLANCK_SZ = _declare(
+    "planck_sz",
+    _ONE_MINUS_B,
+    ("log10_y_star", "log₁₀ Y(*)", "log10 of D_A^2 Y_500 at 6e14 Msun, in 1e-4 Mpc^2",
+     -0.19, (-2, 2), "-0.29  -0.19  -0.09"),
+    ("alpha", "α(Y)", "Power of mass in Y_500", 1.79, (1, 2.5), "1.3  1.79  2.3"),
+    ("beta", "β(Y)", "Power of E(z) in Y_500", 0.66, _ANY, "-2.0  0.66  3.0"),
+    ("scatter", "σ(ln Y)", "Intrinsic scatter in ln Y_500", 0.173, (0.05, 0.6), "0.06  0.173  0.3"),
+    required=True, source="Planck Collaboration (2016, XXIV)",
+)
+SPT_SZ = _declare(
+    "spt_sz",
+    _ONE_MINUS_B,
+    ("a", "A(SZ)", "zeta at 3e14 Msun/h and z = 0.6", 4.14, (0.1, 100), "4.14"),
+    ("b", "B(SZ)", "Power of mass in zeta", 1.5, (0.5, 2.5), "0.8  1.5  2.4"),
+    ("c", "C(SZ)", "Power of E(z) in zeta", 0.6, _ANY, "-2.0  0.6  3.0"),
+    ("scatter", "σ(ln ζ)", "Intrinsic scatter in ln zeta", 0.2, (0.05, 0.6), "0.05  0.2  0.5"),
+    required=True, source="Bocquet et al. (2019)",
+)
 [MASS_FUNCTION_SCALING] = _declare(
     "mass_function",
     ("scaling", "n(M) scaling", "Fractional error of the mass function",

@@ -207,17 +207,27 @@ def _fitted_section(
     return text
 
 
+def _in_place_of(section: re.Match[str], file: Path, data: DataSet) -> re.Match[str]:
+    """Return a section or, for that of a richness, the one of an SZ survey's own relation."""
+    if section[1] != "richness_mass" or data.survey.noise is None:
+        return section
+    name = f"{data.survey.noise.relation}_sz"
+    text = (shipped_root() / file.with_stem(name)).read_text()
+    return next(each for each in _SECTION.finditer(text) if each[1] == name)
+
+
 def _fitted(text: str, file: Path, surveys: Sequence[tuple[SurveyNames, DataSet]]) -> str:
     """Fit a values or priors file to the data, with a copy of each section that a survey owns."""
     free_below = _free_below(data for _, data in surveys)
 
     def copies(found: re.Match[str]) -> str:
-        section, parts = found[1], []
+        parts = []
         for names, data in surveys:
+            whole, section = _in_place_of(found, file, data).group(0, 1)
             own = f"{section}_{names.number}" if names.number > 1 else section
             copied = names.number == 1 or section in (*RELATIONS, *NUISANCES, "cluster_bias")
             if copied and names.section(section) == own:
-                part = _fitted_section(found[0], section, file, data, free_below)
+                part = _fitted_section(whole, section, file, data, free_below)
                 parts.append(part.replace(f"[{section}]\n", f"[{own}]\n").rstrip("\n"))
         return "".join(f"{part}\n\n" for part in parts if part)
 

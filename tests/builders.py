@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from clustercal.arrays import ARCMIN
-from clustercal.data import Correlations, Nodes, Sample, Window
+from clustercal.data import Correlations, DataSet, Nodes, Sample, Survey, Window
 from clustercal.data.proxy import Proxy
+from clustercal.data.samples import binned_sample
+from clustercal.data.survey import NoiseMap
+from clustercal.statistics.counts import Unbinned
 
 
 def volume_sample(universe, z_low, z_high, sigma, slice_index=0):
@@ -53,3 +56,26 @@ def elsewhere(data):
     patches = data.survey.patches
     patches = replace(patches, ra=patches.ra + np.pi, dec=-patches.dec)
     return replace(data, survey=replace(data.survey, patches=patches))
+
+
+def sz_survey(relation, edges=(6, 9, np.inf), slices=(0.02, 0.2, 0.9)):
+    """Return 300 made-up SZ clusters, of which 5 lack a redshift, in 9 patches of unequal noise."""
+    rng, size = np.random.default_rng(4), np.geomspace(1, 60, 12)
+    typical = 1e-4 * np.hypot(1, size / 3) if relation == "planck" else 0.8 + 0 * size
+    values = typical * rng.lognormal(0, 0.25, (9, 1)) * size ** rng.normal(0, 0.05, (9, 1))
+    area = rng.uniform(0.5, 1.5, 9) * (0.6 if relation == "planck" else 0.1)
+    noise = NoiseMap(tuple("abcdefghi"), size, values, relation, area=area)
+    ratio, z = edges[0] * (1 + rng.pareto(3, 300)), 0.02 + 0.88 * rng.beta(1.5, 3.5, 300)
+    counts = np.histogram2d(z, ratio, [slices, edges])[0]
+    samples = tuple(
+        binned_sample(i, j, slices[i : i + 2], edges[j : j + 2], counts[i, j])
+        for i, j in np.ndindex(counts.shape)
+    )
+    z[:5] = np.nan
+    grids = np.linspace(*np.log([6, 2 * ratio.max()]), 24), np.geomspace(0.04, 0.92, 24) - 0.02
+    return DataSet(
+        samples,
+        survey=Survey(area=area.sum(), noise=noise),
+        proxy=Proxy(8.0, 0.25, "gas", "q", False),
+        unbinned=Unbinned(ratio, z, np.ones(300), edges, *grids),
+    )

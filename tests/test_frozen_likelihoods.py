@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 
 from clustercal import load_pipeline, read_datavector
 from clustercal.files import shipped_root
-from tests.builders import elsewhere
+from tests.builders import elsewhere, sz_survey
 
 FROZEN = Path(__file__).with_name("frozen_likelihoods.json")
 STACKS = Path(__file__).with_name("frozen") / "profiles_v2.fits"
@@ -39,6 +39,8 @@ DATA = {
         read_datavector(NORTH), profiles=read_datavector(STACKS).profiles
     ),
     "lensing": lambda: read_datavector(STACKS),
+    "planck_sz": lambda: sz_survey("planck"),
+    "spt_sz": lambda: sz_survey("spt"),
     "joint": lambda: DATA["des_y1_joint"](),
     "sdss_des_y1": lambda: [read_datavector(NORTH), elsewhere(read_datavector(NORTH))],
 }

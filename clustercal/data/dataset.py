@@ -13,7 +13,7 @@ from clustercal.data.survey import Survey
 from clustercal.errors import InputError
 from clustercal.statistics import cells, counts, lensing, wtheta, xi_rp_pi
 from clustercal.statistics.cells import Cells
-from clustercal.statistics.counts import CountsCovariance
+from clustercal.statistics.counts import CountsCovariance, Unbinned
 from clustercal.statistics.lensing import LensingMasses, Profiles
 from clustercal.statistics.wtheta import Correlations
 from clustercal.statistics.xi_rp_pi import LineOfSight, SeparationRows
@@ -36,7 +36,7 @@ BLIND_NOTICE = (
 
 @dataclass(frozen=True)
 class DataSet:
-    """Everything that a fit needs, and no catalogue rows. Every statistic is optional.
+    """Everything that a fit needs, and no catalogue rows unless `unbinned`. Each part is optional.
 
     A new field of this class, of `Survey` or of `Sample` is saved with no further code, provided
     that it has a default and a type that `records.py` lists.
@@ -73,6 +73,8 @@ class DataSet:
         The rows of `wtheta`, then those with galaxies in each slice, with one covariance.
     stacked
         Users' own statistics, each with its `name`, and each row's `sample` and `value`.
+    unbinned
+        If it was asked for, each cluster's `richness` and `z`.
     counts_covariance
         What a SACC file gave, if that was more than shot noise.
 
@@ -102,6 +104,7 @@ class DataSet:
     galaxy_wtheta: Correlations | None = None
     blind_tag: str = ""
     stacked: tuple[Stacked, ...] = ()
+    unbinned: Unbinned | None = None
     counts_covariance: CountsCovariance | None = None
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import HUBBLE_DISTANCE, Universe
 from clustercal.halos.bias import tinker10_bias
-from clustercal.halos.variance import COLLAPSE_THRESHOLD, OVERDENSITY, mass_variance
+from clustercal.halos.variance import COLLAPSE_THRESHOLD, mass_variance
 
 # f(sigma, z): the share of all mass that lies in halos, per unit of ln(1 / sigma).
 Multiplicity = Callable[[FloatArray, ArrayLike], FloatArray]
@@ -29,8 +29,26 @@ def jenkins01_multiplicity(sigma: FloatArray, z: ArrayLike) -> FloatArray:
     return 0.315 * np.exp(-(np.abs(0.61 - np.log(sigma)) ** 3.8))
 
 
-def tinker08_multiplicity(sigma: FloatArray, z: ArrayLike) -> FloatArray:
-    """Multiplicity f(sigma) of halos of mass M200m.
+# Tinker et al. (2008), Table 2: the overdensity with respect to the mean, then A, a, b and c.
+_TINKER08 = np.array(
+    [
+        (200, 0.186, 1.47, 2.57, 1.19),
+        (300, 0.200, 1.52, 2.25, 1.27),
+        (400, 0.212, 1.56, 2.05, 1.34),
+        (600, 0.218, 1.61, 1.87, 1.45),
+        (800, 0.248, 1.87, 1.59, 1.58),
+        (1200, 0.255, 2.13, 1.51, 1.80),
+        (1600, 0.260, 2.30, 1.46, 1.97),
+        (2400, 0.260, 2.53, 1.44, 2.24),
+        (3200, 0.260, 2.66, 1.41, 2.44),
+    ]
+)
+
+
+def tinker08_multiplicity(
+    sigma: FloatArray, z: ArrayLike, row: FloatArray = _TINKER08[0]
+) -> FloatArray:
+    """Multiplicity f(sigma) of halos of mass M200m, or of the overdensity of another `row`.
 
     Notes
     -----
@@ -38,11 +56,10 @@ def tinker08_multiplicity(sigma: FloatArray, z: ArrayLike) -> FloatArray:
     calibrated to z = 2.5.
     """
     expansion = 1 + np.asarray(z)
-    alpha = 10 ** -((0.75 / np.log10(OVERDENSITY / 75)) ** 1.2)
-    amplitude = 0.186 * expansion**-0.14
-    a = 1.47 * expansion**-0.06
-    b = 2.57 * expansion**-alpha
-    return amplitude * ((sigma / b) ** -a + 1) * np.exp(-1.19 / sigma**2)
+    overdensity, amplitude, a, b, c = row
+    alpha = 10 ** -((0.75 / np.log10(overdensity / 75)) ** 1.2)
+    amplitude, a, b = amplitude * expansion**-0.14, a * expansion**-0.06, b * expansion**-alpha
+    return amplitude * ((sigma / b) ** -a + 1) * np.exp(-c / sigma**2)
 
 
 def tinker10_shape(nu: FloatArray, z: ArrayLike) -> FloatArray:
@@ -132,8 +149,8 @@ class HaloTable:
         That of the matter that halos trace, in Msun per comoving Mpc^3.
     ratio
         That of the `MassFunction`, if it has one, indexed [z, mass].
-    expansion
-        Present if the richness model asks for it.
+    expansion, m500c_share
+        Present if the richness model asks for them. The second is `matched_m500c`.
     """
 
     z: FloatArray
@@ -145,6 +162,7 @@ class HaloTable:
     h0: float | FloatArray
     ratio: FloatArray | None = None
     expansion: Expansion | None = None
+    m500c_share: FloatArray | None = None
 
 
 def mass_nodes(low: float = 2e12, high: float = 1e16, step: float = 0.15) -> FloatArray:
@@ -183,6 +201,33 @@ def halo_counts(table: HaloTable, multiplicity: Multiplicity) -> FloatArray:
     return mass_function(f, table.ln_mass, table.slope, mass_in_shell[..., np.newaxis])
 
 
+def matched_m500c(universe: Universe, z: FloatArray, ln_mass: FloatArray) -> FloatArray:
+    """Return M500c / M200m on a table's nodes, such that as many halos exceed each mass.
+
+    Notes
+    -----
+    Both numbers are from Tinker et al. (2008), whose table is splined as in their Appendix B. SZ
+    relations are fitted with that abundance of M500c. An NFW profile with the concentration of
+    Duffy et al. (2008) gives clusters an M500c that is 4% to 15% lower.
+    """
+    wider = np.arange(ln_mass[0] - 2, ln_mass[-1] + 0.6, 0.05)
+    table, overdensity = halo_table(universe, z, wider), 500 / Expansion.of(universe, z).omega_m
+    spline = scipy.interpolate.CubicSpline(np.log(_TINKER08[:, 0]), _TINKER08[:, 1:])
+    row = np.c_[overdensity, spline(np.log(overdensity))].T[..., np.newaxis]
+
+    def rarity(multiplicity: Multiplicity) -> FloatArray:
+        number = halo_counts(table, multiplicity) + 1e-300
+        return -np.log(np.cumsum(number[:, ::-1], axis=1)[:, ::-1] - number / 2)
+
+    of_m200m = rarity(tinker08_multiplicity)
+    of_m500c = rarity(partial(tinker08_multiplicity, row=row))
+    ln_m500c = [
+        np.interp(np.interp(ln_mass, wider, ours), theirs, wider)
+        for ours, theirs in zip(of_m200m, of_m500c, strict=True)
+    ]
+    return np.exp(ln_m500c - ln_mass)
+
+
 def table_at(table: HaloTable, z: FloatArray) -> HaloTable:
     """Move a table to other redshifts and to finer masses, for means at fixed richness.
 
@@ -208,4 +253,5 @@ def table_at(table: HaloTable, z: FloatArray) -> HaloTable:
         expansion = Expansion(*(np.exp(at_z(np.log(each))) for each in expansion))
     sigma, slope, volume = np.exp(moved(np.log(table.sigma))), moved(table.slope), np.ones(len(z))
     constants = table.mean_density, table.h0
-    return HaloTable(z, ln_mass, sigma, slope, volume, *constants, ratio, expansion)
+    share = None if table.m500c_share is None else moved(table.m500c_share)
+    return HaloTable(z, ln_mass, sigma, slope, volume, *constants, ratio, expansion, share)

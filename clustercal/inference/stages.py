@@ -41,6 +41,7 @@ _CLUSTER_KEYS = {
     "bias": ("cluster_bias", "bias"),
     "row_factors": ("cluster_bias", "row_factors"),
     "density": ("cluster_counts", "density"),
+    "abundance": ("cluster_counts", "abundance"),
     "mass": ("cluster_mass", "mean"),
     "lensing_mass": ("cluster_mass", "lensing"),
 }

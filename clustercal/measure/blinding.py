@@ -28,8 +28,10 @@ from clustercal.parameters import (
     LN_A,
     OMEGA_M,
     PHOTOZ_SCALE,
+    PLANCK_SZ,
     RICHNESS_MASS,
     SIGMA_8,
+    SPT_SZ,
     Parameter,
 )
 from clustercal.parts import Ranges
@@ -100,10 +102,12 @@ class Shift:
         )
 
     def applied(self, values: Values) -> Values:
-        """Return the parameters of the shifted universe, for either kind of relation."""
+        """Return the parameters of the shifted universe, for any kind of relation."""
         moved = values | {OMEGA_M.key: self.omega_m, SIGMA_8.key: self.sigma_8}
         if LN_A.key in values:
             return moved | {LN_A.key: values[LN_A.key] + self.ln_mass}
+        for key in values.keys() & {PLANCK_SZ[0].key, SPT_SZ[0].key}:  # which is 1 - b
+            return moved | {key: values[key] * np.exp(-self.ln_mass)}
         lower = values[MASS_SLOPE.key] * self.ln_mass
         return moved | {LN_RICHNESS.key: values[LN_RICHNESS.key] - lower}
 

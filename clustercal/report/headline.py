@@ -57,9 +57,18 @@ def own_definition(data: DataSet) -> str | None:
 def hydrostatic_bias(result: Result) -> dict[str, Any] | None:
     """Return 1 - b, the catalogue's own mass over the mean true one at the pivot, if it has one.
 
-    Its `unit` in Msun is the power of ten that brings the two nearest. Blind data give none.
+    Its `unit` in Msun is the power of ten that brings the two nearest. An SZ relation has 1 - b as
+    a parameter, and no unit. Blind data give none.
     """
-    data, relation = result.posterior.data, result.relation
+    data, relation, chain = result.posterior.data, result.relation, result.chain
+    if data.survey.noise and not data.blind and result.relation_names[0] in chain.names:
+        index = chain.names.index(result.relation_names[0])
+        return {
+            "mean": chain.mean[index],
+            "sd": chain.sd[index],
+            "definition": "M500c",
+            "unit": None,
+        }
     if relation is None or data.blind or not (definition := own_definition(data)):
         return None
     ln_mass, error = relation.in_each_definition(result.cosmology)[definition]
@@ -124,7 +133,9 @@ def headline(result: Result) -> list[Finding]:
     if not result.posterior.data.proxy.is_optical:
         mass = result.relation.converted("M500c", result.cosmology).at_pivot
         texts.append(f"Mean M500c = {_in_msun(*mass)} there.")
-    if bias := numbers["one_minus_b"]:
+    if (bias := numbers["one_minus_b"]) and bias["unit"] is None:
+        texts[-1] += f" The scaling relation has 1 − b = {with_error(bias['mean'], bias['sd'])}."
+    elif bias:
         power = str(round(np.log10(bias["unit"]))).translate(_SUPERSCRIPTS)
         unit = f"10{power} M☉" if bias["unit"] > 1 else "M☉"
         texts[-1] += (

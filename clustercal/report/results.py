@@ -40,6 +40,8 @@ _RELATIONS = (
     ("richness_mass--ln_richness", "richness_mass--mass_slope", "richness_mass--z_slope"),
     ("occupation--log10_m1", "occupation--alpha", "occupation--z_slope"),
     ("richness_model--ln_amplitude", "richness_model--mass_slope", "richness_model--z_slope"),
+    ("planck_sz--one_minus_b", "planck_sz--alpha", "planck_sz--beta"),
+    ("spt_sz--one_minus_b", "spt_sz--b", "spt_sz--c"),
 )
 AT_EDGE = "against its prior's edge"
 BY_PRIOR = "set by its prior"

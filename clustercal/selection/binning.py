@@ -1,17 +1,18 @@
 """Counts, mean masses and biases of halos in bins of redshift and of an observable."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import scipy  # loads scipy.interpolate, which is slow to import, on first use
 from numpy.polynomial import Polynomial
 from numpy.polynomial.legendre import leggauss
 from numpy.typing import ArrayLike
 from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray, lagrange_basis
-from clustercal.data import Sample, richness_limits
+from clustercal.data import DataSet, Sample, richness_limits
 from clustercal.data.proxy import RICHNESS, Proxy
 from clustercal.data.survey import AreaCurve, Completeness, Limit
 from clustercal.errors import InputError
@@ -307,6 +308,47 @@ def bin_means(
     counts, *totals = sums if bins.member is None else (each @ bins.member for each in sums)
     counts = np.maximum(counts, _FEWEST_COUNTS)
     return [counts, *(each / counts for each in totals)]
+
+
+def redshift_basis(nodes: FloatArray, z: FloatArray) -> FloatArray:
+    """Return the weights [z, node] of a spline that suits the logarithm of the counts."""
+    spline = scipy.interpolate.CubicSpline(np.log(nodes + NEARBY_Z), np.eye(len(nodes)))
+    return spline(np.log(z + NEARBY_Z))
+
+
+class Abundance:
+    """Gives `Clusters.abundance` from the halos on the nodes of its `bins`, one for each slice.
+
+    Notes
+    -----
+    The density n is per steradian, observed redshift and ln(observable). Photo-z errors average it
+    over z and z +- sqrt(3) sigma, by the Gauss-Hermite rule. If they are `calibrated`, that
+    correction changes sign, as in `redshift_rule`.
+    """
+
+    def __init__(self, data: DataSet, calibrated: bool) -> None:
+        rows, survey = data.require("unbinned"), data.survey
+        whole = rows.richness_edges[0], rows.richness_edges[-1]
+        samples = [replace(each, richness_range=whole) for each in data.samples]
+        self.bins = sample_bins(samples, calibrated, survey.area_curve, survey.found, True)
+        # The samples of one slice now have the same range, so they share its area.
+        slices = np.array([each.slice_index for each in samples])
+        areas = survey.areas(slices[-1] + 1) if survey.area else np.zeros(slices[-1] + 1)
+        self.area = (areas / np.bincount(slices))[slices]
+        self.ln_richness, self.sign = rows.ln_richness_grid, -1 if calibrated else 1
+        z, step = rows.z_grid, 3**0.5 * _photoz_trend(samples)(rows.z_grid)
+        shifted = np.maximum([z, z - step, z + step], z / 2)
+        self.basis = [redshift_basis(self.bins.rule.z, each) for each in shifted]
+
+    def __call__(self, richness: Observable, halos: FloatArray) -> FloatArray:
+        """Return the expected number, followed by ln n[z, richness] on the grid."""
+        total = bin_means(self.bins, richness, halos)[0] @ self.area
+        chance = np.exp(richness.log_density(self.ln_richness))
+        on_nodes = np.log(np.vecdot(chance, halos[..., np.newaxis, :]) + _FEWEST_COUNTS)
+        ln_n, nearer, farther = (each @ on_nodes for each in self.basis)
+        ln_mean = np.logaddexp(np.log(4), np.logaddexp(nearer, farther) - ln_n) - np.log(6)
+        ln_n = (ln_n + self.sign * ln_mean).reshape(*total.shape, -1)
+        return np.concatenate([total[..., np.newaxis], ln_n], axis=-1)
 
 
 def predict_bins(

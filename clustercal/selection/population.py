@@ -82,6 +82,8 @@ class Clusters:
         Factors on the first sample's bias in every row of w(theta), then on the second's.
     stacks
         The halos behind each lensing profile, where the data have any.
+    abundance
+        For unbinned counts: the number of clusters expected, then ln of their density on the grid.
     """
 
     bias: FloatArray
@@ -91,6 +93,7 @@ class Clusters:
     ln_a: FloatArray | None = None
     row_factors: FloatArray | None = None
     stacks: StackHalos | None = None
+    abundance: FloatArray | None = None
 
 
 class MassesAt(NamedTuple):

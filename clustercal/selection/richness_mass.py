@@ -18,6 +18,7 @@ from clustercal.halos.mass_function import (
     Multiplicity,
     halo_counts,
     halo_table,
+    matched_m500c,
     table_at,
 )
 from clustercal.halos.own import own_mass_function
@@ -33,16 +34,19 @@ from clustercal.parameters import (
     MASS_FUNCTION_SCALING,
     MASS_FUNCTION_TILT,
     OCCUPATION,
+    PLANCK_SZ,
     R0,
     RICHNESS_MASS,
     RICHNESS_SCATTER,
     SELECTION_FACTOR,
+    SPT_SZ,
     UNCLUSTERED,
 )
 from clustercal.parts import Context, Point, option
 from clustercal.plugins import digests, resolve
 from clustercal.selection.binning import (
     LEAST_SCATTER,
+    Abundance,
     bin_means,
     make_bins,
     mass_weights,
@@ -66,6 +70,7 @@ from clustercal.selection.richness import (
     RichnessModel,
     own_richness_model,
 )
+from clustercal.selection.signal_to_noise import signal_to_noise_model
 
 # The share of a halo's mass that is gas, before feedback: Omega_b / Omega_m less 3% in stars.
 GAS_FRACTION = 0.13
@@ -79,7 +84,9 @@ class ForwardOptions(HaloOptions):
 
     mass_function: str = option("tinker08", "n(M200m): tinker08, tinker10 or my.py:function")
     richness_model: str = option(
-        "lognormal", f"P(richness | M): {', '.join(RICHNESS_MODELS)} or my.py:function"
+        "lognormal",
+        f"P(richness | M): {', '.join(RICHNESS_MODELS)} or my.py:function. Data with [selection] "
+        "noise bring their own",
     )
     kernel_file: str = option("", "With occupation: a table of a projection kernel")
     photoz_unbiased_at: str = option(
@@ -122,7 +129,8 @@ def halos_from(
     ratio, rows = arrays.get("ratio"), arrays.get("expansion")
     expansion = None if rows is None else Expansion(*np.moveaxis(rows, -2, 0))
     sigma, slope = arrays["sigma"], arrays["slope"]
-    table = HaloTable(z, ln_mass, sigma, slope, volume, density, h0, ratio, expansion)
+    share = arrays.get("m500c")
+    table = HaloTable(z, ln_mass, sigma, slope, volume, density, h0, ratio, expansion, share)
     return Halos(table, halo_counts(table, multiplicity), arrays["bias"])
 
 
@@ -185,7 +193,7 @@ class RichnessMass(HaloPopulation):
         UNCLUSTERED,
         FALSE_SHARE,
     )
-    parameters = (*RICHNESS_MASS, *RICHNESS_SCATTER, *OCCUPATION, *shared)
+    parameters = (*RICHNESS_MASS, *RICHNESS_SCATTER, *OCCUPATION, *PLANCK_SZ, *SPT_SZ, *shared)
 
     def __init__(
         self,
@@ -228,6 +236,9 @@ class RichnessMass(HaloPopulation):
         calibrated = choose(UNBIASED_AT, options.photoz_unbiased_at, "photoz_unbiased_at")
         area, is_steep = survey.area_curve, bool(survey.limit or survey.noise)
         self.bins = {"samples": sample_bins(samples, calibrated, area, found, is_steep)}
+        if self.data.unbinned:
+            self.abundance = Abundance(self.data, calibrated)
+            self.bins["unbinned"] = self.abundance.bins
         if lensing := self.data.lensing_masses:
             self.bins["masses"] = make_bins(
                 lensing.z_ranges, lensing.richness_ranges, completeness=found
@@ -244,6 +255,8 @@ class RichnessMass(HaloPopulation):
         ln_mass = masses_for(every, proxy, self.richness.has_poisson_scatter)
         mean_z = np.array([each.mean_z for each in samples])
 
+        is_sz = survey.noise is not None
+
         def compute(universe: Universe) -> Arrays:
             arrays = halo_arrays(universe, z, ln_mass, self.halo_bias)
             arrays["distance"] = universe.distance(mean_z) * universe.h0
@@ -251,6 +264,8 @@ class RichnessMass(HaloPopulation):
                 arrays["ratio"] = ratio(universe, ln_mass, z[:, np.newaxis])
             if self.richness.uses_expansion:
                 arrays["expansion"] = np.array(Expansion.of(universe, z))
+            if is_sz:
+                arrays["m500c"] = matched_m500c(universe, z, ln_mass)
             return arrays
 
         # Counts go as about the fourth power of sigma, and are known to their shot noise at best.
@@ -262,7 +277,7 @@ class RichnessMass(HaloPopulation):
             lambda arrays: (halos_from(arrays, z, ln_mass, self.multiplicity), arrays["distance"]),
             z_max=z.max(),
             tolerance={"sigma": for_counts / 4, "slope": for_counts, "background": for_counts}
-            | {"ratio": for_counts / 2, "expansion": for_counts / 4}
+            | {"ratio": for_counts / 2, "expansion": for_counts / 4, "m500c": for_counts / 2}
             | {"bias": context.tolerance / 2, "distance": context.tolerance},
             batched=True,
             sources=digests(options.mass_function, options.halo_bias),
@@ -271,6 +286,13 @@ class RichnessMass(HaloPopulation):
     def _richness_model(self, kernel: Kernel | None) -> RichnessModel:
         """Return that of the options, suited to the data's observable."""
         name, proxy = self.options.richness_model, self.data.proxy
+        if noise := self.data.survey.noise:
+            if kernel or name != ForwardOptions.richness_model:
+                raise InputError(
+                    f"These data were measured with [selection] relation = {noise.relation}, which "
+                    "models their observable. Remove richness_model and any kernel_file."
+                )
+            return signal_to_noise_model(noise)
         observed = np.concatenate([each.nodes.richness for each in self.data.samples])
         own = partial(own_richness_model, observed=(observed.min(), observed.max()))
         model: RichnessModel = resolve(RICHNESS_MODELS, name, "richness_model", own)
@@ -326,6 +348,9 @@ class RichnessMass(HaloPopulation):
             ln_a=np.log(np.vecdot(weight[..., 0, :], mass))[..., 0][()],
             row_factors=self._row_factors(point, distance) if point.has(EXCESS) else None,
         )
+        if nodes := self.nodes.get("unbinned"):
+            real = 1 - np.asarray(point.get(UNCLUSTERED))[..., np.newaxis]
+            found.abundance = self.abundance(richness.at(nodes), number[..., nodes, :] / real)
         if "masses" in self.bins:
             found.lensing_mass = means("masses", mass)[1] * table.h0
         if "stacks" in self.bins:

@@ -28,6 +28,10 @@ params:
     type: real 1d
     default:
     - 1.0
+  unbinned:
+    meaning: Use each cluster's own values, where the data vector has them
+    type: bool
+    default: true
 inputs:
   cosmological_parameters:
     omega_m:

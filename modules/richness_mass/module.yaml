@@ -37,7 +37,7 @@ params:
     default: tinker08
   richness_model:
     meaning: 'P(richness | M): lognormal, projected, occupation, occupation_sdss, occupation_des_y1 or
-      my.py:function'
+      my.py:function. Data with [selection] noise bring their own'
     type: str
     default: lognormal
   kernel_file:
@@ -135,6 +135,38 @@ inputs:
       type: real
     scatter:
       meaning: Gaussian scatter over that number, beside the Poisson scatter
+      type: real
+  planck_sz:
+    one_minus_b:
+      meaning: The mass in the relation, over the true M500c
+      type: real
+    log10_y_star:
+      meaning: log10 of D_A^2 Y_500 at 6e14 Msun, in 1e-4 Mpc^2
+      type: real
+    alpha:
+      meaning: Power of mass in Y_500
+      type: real
+    beta:
+      meaning: Power of E(z) in Y_500
+      type: real
+    scatter:
+      meaning: Intrinsic scatter in ln Y_500
+      type: real
+  spt_sz:
+    one_minus_b:
+      meaning: The mass in the relation, over the true M500c
+      type: real
+    a:
+      meaning: zeta at 3e14 Msun/h and z = 0.6
+      type: real
+    b:
+      meaning: Power of mass in zeta
+      type: real
+    c:
+      meaning: Power of E(z) in zeta
+      type: real
+    scatter:
+      meaning: Intrinsic scatter in ln zeta
       type: real
   selection_bias:
     b0:

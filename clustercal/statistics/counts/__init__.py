@@ -84,6 +84,21 @@ def _check_covariance(data: "DataSet", where: str) -> None:
             )
 
 
+@dataclass(frozen=True, eq=False)
+class Unbinned:
+    """Each cluster's observable, redshift (NaN if it has none) and weight.
+
+    They are all those within the slices and `richness_edges`. The model is tabulated on the grids.
+    """
+
+    richness: FloatArray
+    z: FloatArray
+    weight: FloatArray
+    richness_edges: tuple[float, ...]
+    ln_richness_grid: FloatArray
+    z_grid: FloatArray
+
+
 def _to_sacc(file: "Sacc", data: "DataSet") -> Points | None:
     """Give the counts, with their covariance from shot noise and the error of the area."""
     survey, counts = data.survey, np.array([float(sample.count) for sample in data.samples])
@@ -130,6 +145,12 @@ STORAGE = {
                 "count",
             )
         },
+    ),
+    "unbinned": Storage(
+        "values of single clusters",
+        "Measure again with [selection] unbinned = T",
+        lambda *_: None,
+        lambda data, _: data,
     ),
     # It has no points of its own: `sacc_file` writes it in the rows of the counts and profiles.
     "counts_covariance": Storage(

@@ -29,10 +29,13 @@ from clustercal.measure.blinding import (
     Values,
     reference_model,
 )
-from clustercal.measure.core import Catalogues, caution
+from clustercal.measure.core import Catalogues, caution, on_measured_sky
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.pairing import Paired
 from clustercal.measure.settings import Settings
+from clustercal.selection.binning import NEARBY_Z
+from clustercal.selection.signal_to_noise import SZ_RELATIONS
+from clustercal.statistics.counts import Unbinned
 from clustercal.statistics.wtheta import paired_areas
 
 # A pixel with this share of a typical one's randoms is inside the survey, not on its edge.
@@ -54,6 +57,7 @@ _PAIRS_ERROR = 0.06
 # For blinding: loose priors as (centre, width), and the step to which noise x count is rounded.
 _REFERENCE_PRIORS = {LN_RICHNESS: (4.2, 1.0), MASS_SLOPE: (0.8, 0.15), Z_SLOPE: (0.0, 1.5)}
 _NOISE_STEP = 0.02
+_GRID_NODES = 24  # in redshift and in the observable, for the splines of unbinned counts
 
 
 def measure(data: DataSet, catalogues: Catalogues) -> DataSet:
@@ -63,10 +67,39 @@ def measure(data: DataSet, catalogues: Catalogues) -> DataSet:
     survey, notes = check_area(data.survey, catalogues.paired, inputs, settings, covered)
     data = with_notes(replace(data, survey=survey), notes)
     data = with_incompleteness(data, catalogues.as_read, settings)
+    if settings.selection.unbinned:
+        data = replace(data, unbinned=_unbinned(catalogues))
     modelled = [data.proxy.describes(each.richness_range[0], None) for each in data.samples]
     if reason := data.survey.why_incomplete(np.flatnonzero(modelled)):
         caution([reason], catalogues.comm)
     return data
+
+
+def _unbinned(catalogues: Catalogues) -> Unbinned:
+    """Return every cluster within the outer edges of the bins, even in bins that are left out.
+
+    One that lacks a redshift is weighted by the share of its bin's others that lie in the slices.
+    """
+    inputs, settings, bins = catalogues.inputs, catalogues.settings, catalogues.paired.bins
+    every = on_measured_sky(catalogues.as_read.clusters, inputs, settings)
+    every = every.select(bin_index(every["richness"], bins.richness) >= 0)
+    sliced = bin_index(every["z"], bins.redshift) >= 0
+    if inputs.footprint:
+        sliced &= inputs.footprint.allows(every.ra, every.dec, every["z"])
+    rows = np.array([every[name][sliced] for name in ("richness", "z", "weight")], float)
+    if inputs.without_z:
+        richness = on_measured_sky(inputs.without_z, inputs, settings)["richness"]
+        index, size = bin_index(every["richness"], bins.richness), len(bins.richness)
+        share = np.bincount(index, sliced, size) / np.maximum(np.bincount(index, None, size), 1)
+        rows = np.c_[rows, [richness, np.nan * richness, share[bin_index(richness, bins.richness)]]]
+    richness, z, weight = rows[:, rows[2] > 0]
+    # The grid reaches beyond the clusters, for simulations.
+    ends = np.clip([richness.min() / 2, 2 * richness.max()], bins.richness[0], bins.richness[-1])
+    z_ends = np.add([bins.redshift[0], bins.redshift[-1]], NEARBY_Z)
+    z_grid = np.geomspace(*z_ends, _GRID_NODES) - NEARBY_Z
+    return Unbinned(
+        richness, z, weight, bins.richness, np.linspace(*np.log(ends), _GRID_NODES), z_grid
+    )
 
 
 def with_incompleteness(data: DataSet, inputs: Inputs, settings: Settings) -> DataSet:
@@ -273,7 +306,7 @@ def _blind_counts(blinder: Blinder) -> IntArray | None:
     if data.survey.area is None:
         return None
     try:
-        model = reference_model(replace(data, profiles=None), "richness_mass")
+        model = reference_model(replace(data, profiles=None, unbinned=None), "richness_mass")
     except InputError:  # The forward model refuses these samples, as it would in any fit.
         return None
     areas = data.survey.areas(samples[-1].slice_index + 1)
@@ -284,7 +317,12 @@ def _blind_counts(blinder: Blinder) -> IntArray | None:
         return np.maximum(area * model.clusters(values).density, 1e-10)
 
     error = np.hypot(count**0.5, MODEL_ERROR * count)
-    before, after = blinder.predictions(Reference(predict, _REFERENCE_PRIORS), count, error, 0)
+    priors = _REFERENCE_PRIORS
+    if data.survey.noise:
+        one_minus_b, _, mass_slope, z_slope, _ = SZ_RELATIONS[data.survey.noise.relation].parameters
+        widths = {one_minus_b: 0.3, mass_slope: 0.15, z_slope: 1.0}
+        priors = {each: (each.default, width) for each, width in widths.items()}
+    before, after = blinder.predictions(Reference(predict, priors), count, error, 0)
     # The residual in ln(count) is scaled to the Poisson error of the new count.
     moved = after * (count / before) ** np.sqrt(before / after)
     # Whole numbers: exact products would let the true ones be found by trial.

@@ -16,6 +16,7 @@ from clustercal.parts import Context, Point, option
 from clustercal.selection.binning import require_filled
 from clustercal.selection.population import Clusters
 from clustercal.statistics.base import Statistic, deferred
+from clustercal.statistics.counts.unbinned import UnbinnedCounts
 from clustercal.statistics.likelihood import Likelihood, Noise, Term, with_noise
 from clustercal.statistics.projection import cluster_wtheta, redshift_range
 
@@ -129,6 +130,7 @@ class CountsOptions:
     correction: tuple[float, ...] = option(
         (1.0,), "Factor that corrects the counts, as for miscentring: one, or one for each sample"
     )
+    unbinned: bool = option(True, "Use each cluster's own values, where the data vector has them")
 
 
 class CountsProbe(Statistic):
@@ -233,12 +235,30 @@ class CountsLikelihood(Likelihood):
         super().__init__(statistic, options)
         self.needs = {"density": len(self.data.samples), **self.needs}
         self.keep = np.isin(range(len(self.data.samples)), statistic.kept)
+        self.unbinned = None
+        if self.data.unbinned and options.unbinned:
+            if not self.keep.all() or set(options.correction) != {1}:
+                raise InputError(
+                    "Unbinned counts take every cluster as it is, so no bin can be cut, corrected "
+                    "or lie below richness_min. Measure with other [bins], or set unbinned = F."
+                )
+            self.unbinned = UnbinnedCounts(self.data)
+            self.needs["abundance"] = self.unbinned.size
 
     def compare(self, point: Point, clusters: Clusters) -> Term:
-        """Compare the expected counts with the observed ones."""
+        """Compare the expected counts with the observed ones.
+
+        Notes
+        -----
+        The unbinned likelihood takes the place of the bins' Poisson term. The bins still give the
+        effect of sample variance, and the goodness of fit.
+        """
         observed, expected = self.statistic.observed, self.statistic.predict(point, clusters)
         relative = self.statistic.relative_covariance(point, clusters)
         chi2, ln_like = counts_likelihood(observed, expected, relative)
+        if self.unbinned and clusters.abundance is not None:
+            poisson = -kl_div(observed, expected).sum(axis=-1)
+            ln_like = ln_like - poisson + self.unbinned.ln_like(clusters.abundance)
 
         def inverse_covariance() -> FloatArray:
             return np.linalg.inv(np.diag(observed) + np.outer(observed, observed) * relative)
@@ -261,4 +281,7 @@ class CountsLikelihood(Likelihood):
         ]
         incomplete = tuple(left) if any(left) else ()
         survey = replace(data.survey, area=self.data.survey.area, incomplete=incomplete)
-        return replace(data, samples=tuple(samples), survey=survey)
+        data = replace(data, samples=tuple(samples), survey=survey)
+        if self.unbinned and clusters.abundance is not None and not isinstance(rng, np.ndarray):
+            return replace(data, unbinned=self.unbinned.simulate(clusters.abundance, counts, rng))
+        return data
