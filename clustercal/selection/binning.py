@@ -213,7 +213,7 @@ def _photoz_trend(samples: Sequence[Sample]) -> Callable[[FloatArray], FloatArra
         )
     low, high, margin = min(z), max(z), 2 * max(rms)
     trend = Polynomial.fit(
-        z, np.log(np.maximum(rms, 1e-5)), min(2, len(z) - 1), domain=[low, high + 1e-6]
+        z, np.log(np.maximum(rms, 1e-5)), min(2, len(set(z)) - 1), domain=[low, high + 1e-6]
     )
     return lambda at: np.exp(trend(np.clip(at, low - margin, high + margin)))
 
