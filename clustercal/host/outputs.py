@@ -14,6 +14,7 @@ from cosmosis import Inifile, LikelihoodPipeline, Sampler
 
 from clustercal.data.dataset import BLIND_NOTICE
 from clustercal.errors import InputError
+from clustercal.files import split_paths
 from clustercal.host.stage import own_options
 from clustercal.inference.chains import (
     CHAIN_FORMAT,
@@ -57,6 +58,8 @@ def model_digest(pipeline: LikelihoodPipeline) -> str:
             value = ini.get(section, name)
             if is_plugin(value):
                 value = digest(value)
+            elif name == "covariance_file" and section == "clustercal":
+                value = "+".join(file_digest(Path(each)) for each in split_paths(value))
             elif len(value) < 255 and Path(value).is_file():  # A longer text is no file's name.
                 value = file_digest(Path(value))
             model.append(f"{section}.{name}={value}")

@@ -226,16 +226,18 @@ def pipeline_setups(pipeline: LikelihoodPipeline) -> list[Setup]:
             "[clustercal] lensing_file holds for one catalogue, and data_file lists several. "
             "Remove it, and give each measurement its own [lensing] profiles."
         )
-    if shared.covariance_file:
-        raise InputError("[clustercal] covariance_file is for one data_file. Fit each alone.")
+    if len(matrices := split_paths(shared.covariance_file) or [""] * len(files)) != len(files):
+        raise InputError(f"[clustercal] covariance_file takes {len(files)} files, one a survey.")
     require_independent(surveys, files)
     joined = join_surveys(surveys, shared.tie, {each.section for each in pipeline.parameters})
     for names, data in joined[1:]:
         _copy_parameters(pipeline, names, data)
     setups: list[Setup] = []
-    for file, (names, data) in zip(files, joined, strict=True):
+    for file, matrix, (names, data) in zip(files, matrices, joined, strict=True):
         try:
-            setup = _survey_setup(pipeline, shared, file, data, names)
+            setup = _survey_setup(
+                pipeline, replace(shared, covariance_file=matrix), file, data, names
+            )
         except InputError as error:
             raise InputError(f"Survey {names.number}, {file}: {error}") from error
         if names.number > 1:

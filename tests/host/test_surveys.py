@@ -38,6 +38,17 @@ def test_surveys_share_the_relation_at_one_pivot_and_keep_their_own_nuisances():
     assert both.is_fast
 
 
+def test_each_survey_takes_its_own_covariance(tmp_path):
+    files = [tmp_path / "north.npy", tmp_path / "south.npy"]
+    for file, factor in zip(files, (1, 4), strict=True):
+        np.save(file, factor * SDSS.line_of_sight.covariance)
+    both = load_pipeline(PIPELINE, {"clustercal.covariance_file": files}, data=[SDSS, SOUTH])
+    for survey, file in zip(both.surveys, files, strict=True):
+        alone = load_pipeline(PIPELINE, {"clustercal.covariance_file": file}, data=SDSS)
+        key = "data_vector", "line_of_sight_chi2"
+        assert survey.at_start(*key) == pytest.approx(alone.at_start(*key))
+
+
 def test_only_the_physics_of_matter_and_halos_is_common_to_all_surveys():
     names = join_surveys([SDSS, in_unit(SOUTH, 1e13)])[1][0]
     common = {x.section for x in PARAMETERS.values() if names.section(x.section) == x.section}

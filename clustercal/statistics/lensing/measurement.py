@@ -28,7 +28,7 @@ from clustercal.measure.blinding import (
     reference_model,
     rough_fit,
 )
-from clustercal.measure.core import Catalogues
+from clustercal.measure.core import Catalogues, caution
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.pairing import Paired
 from clustercal.measure.selection import describe_proxy
@@ -187,8 +187,11 @@ def _spread_through_bins(counts: DataSet) -> Catalogue:
     along_z, along_richness = (np.indices((8, 40)).reshape(2, -1) + 0.5) / [[8], [40]]
     z = np.concatenate([np.interp(along_z, [0, 1], each.z_range) for each in counts.samples])
     width = np.minimum(np.diff(ln_edges), np.log(10))
-    richness = np.exp(ln_edges[:, :1] + width * along_richness).ravel()
-    return Catalogue(0 * z, 0 * z, richness**slope, z, richness, source="The SACC file's counts")
+    richness = np.exp(ln_edges[:, :1] + width * along_richness)
+    weight = richness**slope
+    weight *= [[max(each.count, 1)] for each in counts.samples] / weight.sum(1, keepdims=True)
+    columns = weight.ravel(), z, richness.ravel()
+    return Catalogue(0 * z, 0 * z, *columns, source="The SACC file's counts")
 
 
 def _whole_sacc(settings: StackSettings, path: Path) -> DataSet:
@@ -201,8 +204,16 @@ def _whole_sacc(settings: StackSettings, path: Path) -> DataSet:
         samples.append(replace(each, nodes=nodes))
     origin = settings.output.origin or f"Counts and lensing stacks of {path.name}"
     profiles = read_profiles(settings.lensing, clusters)
+    below = np.cumsum(clusters["weight"])
+    unweighted = clusters.select(np.searchsorted(below, np.arange(0.5, 1000) / 1000 * below[-1]))
+    caution(counts.survey.notes, None)
     return replace(
-        counts, samples=tuple(samples), profiles=profiles, config=settings.text, origin=origin
+        counts,
+        samples=tuple(samples),
+        profiles=profiles,
+        config=settings.text,
+        origin=origin,
+        proxy=describe_proxy(unweighted, settings.clusters),
     )
 
 
