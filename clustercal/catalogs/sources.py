@@ -361,9 +361,13 @@ class SourceReader:
             "bin": (first, last, f"a bin from {first} to {last} {other_count}"),
         }
         size = len(rows.numbers)
-        found = {"weight": np.ones(size), "response": np.full(size, response or 1.0)}
-        for key in limits.keys() & names.keys():
-            found[key] = rows.checked(names[key], *limits[key]).astype(np.float64)
+        found = {
+            key: np.asarray(rows.checked(names[key], *limits[key]), np.float64)
+            for key in limits
+            if key in names
+        }
+        for key, value in (("weight", 1.0), ("response", response)):
+            found[key] = found[key] if key in names else np.full(size, value)
         if "bin" in found:
             rows.refuse(names["bin"], found["bin"] % 1 != 0, "a whole number")
         found["bin"] = (found["bin"] - first).astype(int) if "bin" in found else np.zeros(size, int)

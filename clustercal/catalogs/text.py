@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from io import TextIOBase
 from itertools import islice, pairwise
 from pathlib import Path
@@ -40,6 +41,7 @@ def tidy_unit(unit: object) -> str:
     return "" if re.fullmatch(r"[-=]*|none|null|n/a|unknown", text) else text
 
 
+@lru_cache
 def degrees_in(unit: str) -> float | None:
     """Return the size of a tidy unit in degrees, or None if it is not an angle."""
     return next((size for name, size in _DEGREES_IN.items() if re.fullmatch(name, unit)), None)

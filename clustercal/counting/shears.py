@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.compiled import compiled, inlined
@@ -81,30 +82,34 @@ class Sources:
     def add(self, points: Points, source_bin: IntArray, *shapes: FloatArray) -> None:
         """Append sources with `shapes` e1, e2, d<e> / d(shear) and 1 / comoving distance."""
         xyz, own = unit_vectors(points), slice(self.size, self.size + len(points.ra))
-        _write_keys(xyz, source_bin, self.size, self.keys[own])
+        _write_keys(xyz, source_bin, self.size, np.empty_like(xyz, np.uint32), self.keys[own])
         _write_rows(xyz, points.weight, shapes, self.rows[own])
         self.size = own.stop
 
 
 @compiled
-def _write_keys(xyz: FloatArray, source_bin: IntArray, first_row: int, keys: IntArray) -> None:
+def _write_keys(
+    xyz: FloatArray, source_bin: IntArray, first_row: int, work: NDArray[np.uint32], keys: IntArray
+) -> None:
     """Place the sources along Hilbert's curve, in each hemisphere's stereographic projection.
 
     That projection keeps shapes, so any run of sources is compact. Any order gives the right sums.
     """
-    half = (1 << _AXIS_BITS - 1) - 1
+    u, v, place, half = work[0], work[1], work[2], (1 << _AXIS_BITS - 1) - 1
     for i in range(len(keys)):
         scale = half / (1 + abs(xyz[Z, i]))
-        u, v = int(xyz[X, i] * scale + half), int(xyz[Y, i] * scale + half)
-        key = 2 * source_bin[i] + (xyz[Z, i] > 0)
-        for step in range(_AXIS_BITS):
-            bit = _AXIS_BITS - 1 - step
-            right, upper = u >> bit & 1, v >> bit & 1
-            key = 4 * key + (3 * right ^ upper)
+        u[i], v[i], place[i] = xyz[X, i] * scale + half, xyz[Y, i] * scale + half, 0
+    for bit in range(_AXIS_BITS - 1, -1, -1):
+        for i in range(len(keys)):
+            x, y = u[i], v[i]
+            right, upper = np.uint32(x >> bit & 1), np.uint32(y >> bit & 1)
+            place[i] = 4 * place[i] + (3 * right ^ upper)
             # In the two lower quadrants the curve is mirrored, in one diagonal or the other.
-            mirror = (u ^ v ^ -right) & (upper - 1)
-            u, v = u ^ mirror, v ^ mirror
-        keys[i] = key << _ROW_BITS | first_row + i
+            mirror = (x ^ y ^ -right) & (upper - 1)
+            u[i], v[i] = x ^ mirror, y ^ mirror
+    for i in range(len(keys)):
+        part = 2 * source_bin[i] + (xyz[Z, i] > 0)
+        keys[i] = (part << 2 * _AXIS_BITS | place[i]) << _ROW_BITS | first_row + i
 
 
 @compiled
@@ -274,7 +279,7 @@ def _twice_the_angle(
     """
     west = spread(x) * load(points, row + Y) - spread(y) * load(points, row + X)
     source_z = load(points, row + Z)
-    north = spread(z) - source_z + spread(0.5) * source_z * squared_chord
+    north = spread(z) - source_z * (spread(1.0) - spread(0.5) * squared_chord)
     ratio = (west + west) / (west * west + (north * north + spread(_TINY)))
     return ratio * west - spread(1.0), ratio * north
 

@@ -25,8 +25,10 @@ from clustercal.halos.profiles import (
 from clustercal.mocks.population import forward_halos, tabulated
 from clustercal.mocks.settings import MockSettings
 from clustercal.mocks.survey import Sky
-from clustercal.parameters import BOOST, MASS_RICHNESS, Parameter
-from clustercal.selection.mass_richness import MassRichness, mean_log_mass
+from clustercal.parameters import MASS_RICHNESS
+from clustercal.parts import Point
+from clustercal.selection.boost import sample_boost
+from clustercal.selection.mass_richness import MassRichness, mean_log_mass, power_law_terms
 from clustercal.statistics.lensing import inverse_critical_density
 
 MAX_SOURCES = 30_000_000  # They then take 4 GB.
@@ -81,10 +83,6 @@ def draw_sources(clusters: Catalogue, settings: MockSettings, sky: Sky) -> Catal
     return Catalogue(ra, dec, z=z, columns={"e1": e1, "e2": e2})
 
 
-def _truth(clusters: Catalogue, parameter: Parameter) -> float | None:
-    return clusters.truth.get(f"{parameter.section}--{parameter.name}")
-
-
 def _masses(
     clusters: Catalogue,
     z: FloatArray,
@@ -95,7 +93,8 @@ def _masses(
     """Return each halo's own M200m, or draw one from the mock's true relation."""
     if "mass" in clusters.columns:
         return clusters.columns["mass"]
-    richness, relation = clusters["richness"], [_truth(clusters, each) for each in MASS_RICHNESS]
+    richness = clusters["richness"]
+    relation = [clusters.truth.get(f"{each.section}--{each.name}") for each in MASS_RICHNESS]
     if None not in relation:
         power_law = MassRichness(*relation)  # type: ignore[arg-type]
         return np.exp(rng.normal(mean_log_mass(richness, z, power_law), power_law.sigma))
@@ -129,15 +128,19 @@ def _profiles(
         if "bias" in clusters.columns
         else halo_bias(universe, np.log(mass), z)
     )
-    boost, project = _truth(clusters, BOOST) or 0.0, Projector.onto(_PROFILE_RADII)
-    outside = 1 / (1 + (_TRANSITION / universe.h0 / RADII) ** 4)
-    selection = 1 + boost * (_OWN_BOOST + (1 - _OWN_BOOST) * outside)
+    truth = Point({key.replace("--", "."): value for key, value in clusters.truth.items()})
+    boosts = sample_boost(truth, power_law_terms(clusters["richness"], z)[:, 1:])
+    project, outside = (
+        Projector.onto(_PROFILE_RADII),
+        1 / (1 + (_TRANSITION / universe.h0 / RADII) ** 4),
+    )
     profiles = np.empty((len(z), 2, len(_PROFILE_RADII)))
     for shell in np.unique(z // _SHELL):
         own, middle = z // _SHELL == shell, np.array([(shell + 0.5) * _SHELL])
         matter = matter_correlation(universe, middle, RADII[np.newaxis])[0]
         matter *= np.exp(-((RADII / 400) ** 2))
-        m, b = mass[own, np.newaxis], bias[own, np.newaxis]
+        m, b, boost = (each[own, np.newaxis] for each in (mass, bias, boosts))
+        selection = 1 + boost * (_OWN_BOOST + (1 - _OWN_BOOST) * outside)
         correlation = splashback_correlation(
             r=RADII,
             mass=m,

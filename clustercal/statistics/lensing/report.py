@@ -83,8 +83,9 @@ def _checks_plot(profiles: Profiles, checks: ShearChecks) -> Plot:
         cross.plot(radius[own], (checks.cross / checks.cross_error)[own], "o", **style)
         ratio = checks.about_randoms / checks.about_randoms_error
         randoms.plot(radius[own], ratio[own], "o", **style)
-        if stack.boost:
-            boost.plot(stack.boost.radius, stack.boost.value, "o-", **style)
+        if factors := stack.boost:
+            error = np.sqrt(np.diag(factors.covariance))
+            boost.errorbar(factors.radius * 1.02**number, factors.value, error, fmt="o-", **style)
     labels = ("cross component / σ", "ΔΣ about random points / σ", "boost factor")
     for panel, label, null in zip((cross, randoms, boost), labels, (0, 0, 1), strict=True):
         panel.axhline(null, color=GREY, lw=0.8, zorder=0)
