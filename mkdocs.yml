@@ -20,12 +20,14 @@ nav:
       - mocks.md
       - python.md
   - Method:
+      - background.md
       - model.md
       - joint.md
       - results.md
       - performance.md
       - glossary.md
   - Reference:
+      - commands.md
       - reference.md
       - measurement_config.md
       - mock_config.md

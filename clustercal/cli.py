@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command("root", "cli:root", "print the folder that holds the installed modules/")
 
-    measure = command("measure", "measure:run", "measure w(theta) and write a data vector")
+    measure = command("measure", "measure:run", "measure a catalogue, and write a data vector")
     measure.add_argument("config_path", metavar="CONFIG")
     _add_overrides(measure, "the config")
 
@@ -65,9 +65,8 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("chains", metavar="CHAIN", nargs="+")
     report.add_argument("--output", metavar="DIR", required=True)
     report.add_argument("--labels", metavar="TEXT", nargs="+", help="a name for each chain")
-    report.add_argument(
-        "--parameters", metavar="NAME", nargs="+", default=(), help="those of the corner plot"
-    )
+    purpose = "those of the corner plot: up to 12, varied or derived, as name or section.name"
+    report.add_argument("--parameters", metavar="NAME", nargs="+", default=(), help=purpose)
     report.add_argument("--style", metavar="STYLE", help="a Matplotlib style's name or file")
     _add_overrides(report, "the chains' pipeline, such as clustercal.data_file if it has moved")
 

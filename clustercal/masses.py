@@ -277,7 +277,22 @@ def run(
 ) -> None:
     """Write a copy of a catalogue with each row's mass, errors and flag.
 
-    `definition` adds M200c or M500c. `survey` is the number of one of several data files.
+    [The manual](report.md#masses) explains the new columns. The catalogue may be any table that a
+    measurement reads, and is held in memory. The measurement's columns are remembered. Name others
+    with `-p clusters.richness=NAME clusters.z=NAME`, and one table of several with
+    `clusters.table`.
+
+    The output's suffix sets its format: `.fits`, `.fits.gz`, `.csv`, `.ecsv`, `.txt`, `.parquet` or
+    `.hdf5`. All but `.csv` and `.txt` have a header, with the cosmology (`CAL_OM`, `CAL_SIG8`,
+    `CAL_H0`), the slopes of ln M with it (`CAL_DOM`, `CAL_DSIG`) and the scatter (`CAL_SCAT`).
+
+    The calibrated range is that of the modelled bins, up to the richest cluster in them. Where a
+    slope is fixed or set mostly by its prior, flag 8 marks the rows that are beyond a factor of
+    1.65 in richness, or 8% in 1 + z, from the clusters' mean.
+
+    `--definition M500c` adds `M500C_NFW` and its two errors, and `M200c` likewise. The conversion
+    takes NFW halos with the concentrations of Duffy et al. (2008). It adds to the errors a 20%
+    doubt in the mean concentration, and a scatter of 35%.
     """
     chain, catalog, output = Path(chain), Path(catalog), Path(output)
     config = parse_config("", overrides, "-p")

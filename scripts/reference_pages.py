@@ -1,22 +1,29 @@
-"""The reference pages of the configs and of Python, for write_reference.py.
+"""The reference pages of the commands, configs, files and Python, for write_reference.py.
 
 A config key's meaning is the string under its field, as Sphinx reads attributes.
 """
 
+import argparse
 import ast
 import inspect
 import re
 from dataclasses import MISSING, fields
 from functools import cached_property
+from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
 import clustercal
+from clustercal import cli
+from clustercal.catalogs import columns as usual
 from clustercal.catalogs.conditions import Condition
 from clustercal.catalogs.footprint import Region
 from clustercal.catalogs.healpix import MapLayout
 from clustercal.catalogs.loading import SkyTable
+from clustercal.catalogs.sources import CONVENTIONS
+from clustercal.data import sacc_file, twopoint
 from clustercal.forecast import settings as forecast
+from clustercal.inference import chains
 from clustercal.inference.chains import Chain
 from clustercal.inference.fitting import Fit
 from clustercal.inference.posterior import Posterior
@@ -28,17 +35,25 @@ GENERATED = "*Generated from the code by `scripts/write_reference.py`. Do not ed
 MEASUREMENT = SECTIONS | {"condition_NAME": Condition, "subregion_NAME": Region}
 _MEASUREMENT = """\
 `clustercal measure CONFIG` reads an ini file. `-p section.key=value` replaces any key, and an empty
-value restores its default. [Your survey](your_survey.md) has examples and the usual column names.
+value restores its default. [Your survey](your_survey.md) has examples.
 
 Paths are relative to the working folder, and may hold `~` or `${VARIABLE}`. Lists are separated by
 spaces, flags are `T` or `F`, and `;` or `#` starts a comment. Letter case matters only in paths. An
 unknown section or key is an error.
 
-A key that names a column is needed only where the usual names do not apply. It may give the
-column's number, from 1, or `none`.
+A key that names a column is needed only where the [usual names](#usual-column-names) do not apply.
+It may give the column's number, from 1, or `none`.
 
 Each `[subregion_NAME]` is a part of the sky whose counts the report compares, and may lie outside
 `[region]`. With none, the survey's eastern and western halves are compared.
+"""
+_USUAL = """\
+## Usual column names
+
+These are found in any letter case. The redshift's error is its name with `_err`, `_e`, `err`,
+`_error` or `_std` after it, or `e_` before. Randoms prefer the name given for them, and
+`avg_lambdaout` for richness. Members have `r`; and `p` or `pmem`, `p_free`, `theta_i` and
+`theta_r`.
 """
 _MOCK = """\
 `clustercal mock CONFIG` reads these keys, all optional; see [mocks](mocks.md). The sections
@@ -132,14 +147,76 @@ def _python(name: str, thing: Any) -> list[str]:
     ]
 
 
+def _usual_names() -> str:
+    quantities = {
+        "`ra`": usual.RA,
+        "`dec`": usual.DEC,
+        "`z`": usual.REDSHIFT,
+        "`z` of randoms": usual.RANDOMS_REDSHIFT[:1],
+        "`z_spec`": usual.SPECTROSCOPIC,
+        "`richness`": usual.RICHNESS,
+        "`weight`": usual.WEIGHT,
+        "`id`": usual.IDENTIFIER,
+    }
+    rows = [
+        [key, "; else ".join(", ".join(f"`{name}`" for name in group) for group in groups)]
+        for key, groups in quantities.items()
+    ]
+    return f"{_USUAL}\n{table('key, names', rows)}"
+
+
+def _shear_conventions() -> str:
+    rows = [
+        [
+            each.survey + ", with e2 flipped" * each.flip_e2,
+            f"`{each.marks}`",
+            f"`{each.response}`" if each.response else "give `response`",
+            ", ".join(f"`{cut}`" for cut in each.cuts),
+            shown(each.first_bin),
+            each.lacks,
+        ]
+        for each in CONVENTIONS
+    ]
+    header = "survey, known by the columns, response, cuts, first bin, give as `m`"
+    return f"## Shear catalogues\n\n{table(header, rows)}"
+
+
+def _command(name: str, parser: argparse.ArgumentParser) -> str:
+    """Describe a subcommand by its arguments, and the docstring of the function that it runs."""
+    module, _, function = parser.get_default("function").partition(":")
+    about = inspect.getdoc(getattr(import_module(f"clustercal.{module}"), function))
+    arguments = [each for each in parser._actions if each.dest != "help"]
+    needed = [
+        " ".join([*each.option_strings, str(each.metavar)]) for each in arguments if each.required
+    ]
+    rows = [
+        [f"`{', '.join(each.option_strings) or each.metavar}`", each.help]
+        for each in arguments
+        if each.help
+    ]
+    usage = " ".join(["clustercal", name, *needed])
+    return f"## {name}\n\n`{usage}`\n\n{table('argument, meaning', rows)}\n{about}\n"
+
+
 def pages() -> dict[str, str]:
     """Return the text of each page, by its file's name."""
     mock: dict[str, Any] = {each.name: each.type for each in fields(MockSettings)[:-1]}
     public = {name: getattr(clustercal, name) for name in clustercal.__all__ if name[0] != "_"}
     public |= {each.__name__: each for each in (Posterior, Fit, Chain, Plot)}
+    [commands] = [x for x in cli._parser()._actions if isinstance(x, argparse._SubParsersAction)]
+    formats = {"The data vector": twopoint, "SACC": sacc_file, "The chain": chains}
     return {
+        "commands.md": page("Commands", *(_command(*each) for each in commands.choices.items())),
+        "file_formats.md": page(
+            "File formats",
+            *(f"## {title}\n\n{inspect.getdoc(module)}\n" for title, module in formats.items()),
+        ),
         "measurement_config.md": page(
-            "The measurement config", _MEASUREMENT, *(_section(*s) for s in MEASUREMENT.items())
+            "The measurement config",
+            _MEASUREMENT,
+            _usual_names(),
+            _shear_conventions(),
+            *(_section(*s) for s in MEASUREMENT.items()),
         ),
         "mock_config.md": page("The mock config", _MOCK, *(_section(*s) for s in mock.items())),
         "forecast_config.md": page(

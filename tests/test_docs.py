@@ -59,7 +59,7 @@ def test_every_page_that_the_code_names_exists():
 def test_the_written_manual_stays_short():
     texts = [path.read_text() for path in ROOT.glob("docs/*.md")]
     written = [text for text in texts if "Generated from the code" not in text[:200]]
-    assert len(written) <= 14
+    assert len(written) <= 16
     assert sum(len(text.split()) for text in written) <= 22_000
 
 

@@ -66,6 +66,34 @@ class LensingFiles:
 
     For stacked profiles, a config with only [clusters], [lensing] and [output] needs no randoms,
     and its stacks become the samples. A SACC file that has counts needs no [clusters] either.
+
+    **A table** has up to 1,000 rows, with the columns `z_min`, `z_max`, `richness_min`,
+    `richness_max`, `r_min_physical_mpc`, `r_max_physical_mpc`, `delta_sigma_physical_msun_pc2` and
+    `error`. The names may have `comoving`, `mpc_h` or `h_msun_pc2` instead. `boost` (or
+    `boost_factor`) and `boost_error` are optional. Any other column that is named like a correction
+    stops the measurement: apply it yourself, then list it in `ignore`. Rows with no value or no
+    error are left out.
+
+    With no `covariance`, a table keeps its errors and gains the analytic correlations. If beyond 8
+    Mpc its errors are over 15% below the analytic ones, they are taken as shape noise, and the rest
+    is added.
+
+    **A SACC file** has `cluster_delta_sigma` or `cluster_shear`, holding DeltaSigma in Msun/Mpc^2
+    or its log10. Each `bin_radius` is the annulus whose area-weighted mean radius is its `center`,
+    as wide as the centers' spacing if that is even in ln R. TXPipe's `lower` and `upper` are not
+    the annuli that it stacked.
+
+    Where its counts become the samples, the clusters are taken to fill each bin evenly in z, and by
+    the power of richness that the counts follow. The counts' covariance is the model's, unless you
+    give [your own](running.md#your-own-covariance). Firecrown's cosmoDC2 example is refused, since
+    its covariance is in another order than its points.
+
+    **DES Y1's folder** has these files, from these GitHub repositories:
+
+    - `*_profile.dat` and `SAC_*.txt`, from `estevesjh/y3_cluster_cpp`;
+    - `*_boost.dat` and `*_boost_cov.dat`, from `hywu/cluster-lensing-cov`;
+    - `Y1_meanz.txt`, `Y1_deltap1.txt` and `sigma_crit_inv.txt`, from
+      `tmcclintock/DES_Y1_WL_Analysis`.
     """
 
     folder: Path | None = None

@@ -1,8 +1,43 @@
 """A data set as SACC, the format of LSST DESC.
 
-Every statistic is among SACC's own data points, so cuts and edits made with the `sacc` package
-take effect, or are refused. What the models need besides goes in its metadata, as a compressed
-twopoint file.
+`[output] sacc` writes one, and so does `write_datavector` given a name that ends in `.sacc`. A
+pipeline fits it with `[clustercal] data_file = my_data.sacc`.
+
+Every statistic is among SACC's own data points, so cuts and edits made with the `sacc` package take
+effect, or are refused. These are the data types, and what you may do to each:
+
+- `cluster_density_xi` is w(theta) of two `NZ` tracers, named as in `SAMPLES`. Its tags are `theta`,
+  `theta_min`, `theta_max` (arcmin) and `npair`. You may cut it, and edit its values and covariance.
+  `cluster_density_xi_notFitted` is the same between slices, where that is not fitted.
+- `cluster_density_xiRPi` is xi(R, pi), which the default pipelines fit. Its tags are `r_min`,
+  `r_max`, `pi_min`, `pi_max` (comoving Mpc) and `npair`. You may cut it, and edit its values.
+- `clusterGalaxy_density_...` and `galaxy_density_...` are the same with galaxies, whose tracers are
+  `galaxies_z1` and so on.
+- `cluster_delta_sigma` is DeltaSigma in Msun/Mpc^2, without its boost factors. Its tracers are
+  `bin_z`, `bin_richness` (log10) and `bin_radius` (Mpc). The type ends in `_comoving` if the
+  profiles are. You may cut it, and edit its values and covariance.
+- `cluster_mass_log10Mean` is any `lensing_masses` that you put in the data set, by `bin_z` and
+  `bin_richness`. You may cut and edit it likewise.
+- `cluster_stacked_<name>` is a statistic of your own, with one `NZ` tracer and the tag `element`.
+  You may cut and edit it likewise.
+- `cluster_counts_cellVariance` is the variance of the counts between cells, with one `NZ` tracer.
+  Fits use the cells themselves, and removing any point removes them all.
+- `cluster_counts` is the counts, by `survey`, `bin_z` and `bin_richness`. It is written if the area
+  is known and the clusters are neither weighted nor split. You may only remove it whole.
+
+Any other edit of the points or tracers is refused, and what you remove cannot be fitted.
+
+The covariance is one whole matrix, so a file takes 8 bytes times the square of its number of
+points. It is 0 between statistics, though w(theta), xi(R, pi) and the cells hold the same pairs:
+fit only one of them. It has no sample variance for the counts, and is rough for the cells, so fits
+take those two from the model.
+
+What the models need besides, such as the samples' richnesses and the boost factors, is in the
+metadata as a compressed twopoint file. In a file from version 0.2, so is every statistic but
+w(theta) and the counts: read it and write it again before you cut or edit it.
+
+Of another code's SACC file, the `cluster_counts` are read, as a data vector of counts alone with
+exact redshifts. `measure` [adds its profiles](probes.md#add-lensing).
 """
 
 import base64

@@ -1,4 +1,98 @@
-"""A data set as a CosmoSIS twopoint FITS file. docs/file_formats.md has the layout."""
+"""A data set as a CosmoSIS twopoint FITS file.
+
+`clustercal measure` writes this file. It holds everything that a fit needs, and no catalogue rows.
+The `twopoint` package reads its first three tables, and `clustercal.read_datavector` reads all.
+
+In the file, samples count from 1: richness runs fastest, then the split column, then the slice. In
+Python they count from 0, and angles and areas are in radians and steradians. Rows of w(theta) go by
+slice, then by pair (1,1), (1,2) ... (2,2) ..., then by angle. Fitted rows between slices come last.
+A statistic that was not measured is absent from the file, and `None` in Python.
+
+A reader ignores extensions that it does not know. It refuses a file of a later format, one that is
+cut short, and another code's twopoint file, which lacks the richnesses.
+
+### Primary header
+
+- `CLCALFMT`, `CLCALVER`: the format's version, which is 3, and clustercal's.
+- `NEXTEND`: the number of extensions.
+- `AREA`, `AREAERR`: the effective area and its error in square degrees, if known.
+
+Text is kept in numbered cards, such as `ORG00001`. To read it, join them and undo the
+percent-encoding.
+
+- `ORG`: the origin of the data.
+- `CFG`: the config, with its overrides.
+- `CUT`: a line for each reason that rows were dropped, starting with their number.
+- `NOT`: the cautions that the measurement printed.
+- `SPL`: the column that splits the samples.
+
+### w(theta) and the samples
+
+- `COVMAT`: the [covariance](model.md#covariance) of `wtheta` that fits use, as an image.
+- `wtheta`: `BIN1`, `BIN2`, `ANGBIN` (from 0), `VALUE`, `ANG`, `ANGLEMIN`, `ANGLEMAX` (arcmin),
+  `NPAIRS`, the `RANDOM_SHARE` of all pairs of randoms, and each patch's `INFLUENCE` on the value.
+  `ROUGH` marks any rows for which `COVMAT` holds only a rough variance: leave them out of a fit.
+  The cards `COVMETH` and `NPATCH` say how the covariance was made; 0 patches means that it has no
+  sampling noise.
+- `nz_cluster`: each sample's density in true redshift, as `Z_LOW`, `Z_MID`, `Z_HIGH`, `BIN1` and so
+  on. It is for other codes. A file in which it disagrees with `WINDOWS` is refused.
+- `SAMPLES`: a row for each sample, with its `NAME`; `Z_BIN`, `RICHNESS_BIN` and `SPLIT_BIN` (0 if
+  not split); their edges `Z_MIN`, `Z_MAX`, `RICHNESS_MIN`, `RICHNESS_MAX`, `SPLIT_MIN` and
+  `SPLIT_MAX`; `COUNT` and `MEAN_WEIGHT`.
+- `NODES`: a few weighted points that stand for each sample's clusters, as the arrays `RICHNESS`,
+  `Z`, `WEIGHT` and `DELTA`. The clusters' mean of a smooth f(richness, z) is the sum of `WEIGHT` f,
+  and that of Delta f is the sum of `DELTA` f. Single weights may be negative.
+- `WINDOWS`: each sample's n(z), as the arrays `Z_LOW`, `Z_HIGH`, `SIGMA` and `WEIGHT`. They are
+  top-hats in observed redshift, each with its Gaussian photo-z error.
+
+### Other statistics
+
+- `LINE_OF_SIGHT_ROWS`: xi(R, pi), as arrays over its rows, with samples from 0 and lengths in
+  comoving Mpc.
+- `LINE_OF_SIGHT`: its jackknife errors.
+- `LINE_OF_SIGHT_FACTORS`: the factors of its analytic covariance, with two matrices in SciPy's CSR
+  form.
+- `LINE_OF_SIGHT_REDSHIFTS`: what spectra show of the photo-z errors.
+- `JACKKNIFE_COVMAT`: the jackknife of w(theta), where `COVMAT` is analytic. In Python it is
+  `data.wtheta.with_jackknife()`. Format 1 had the jackknife in `COVMAT`, and the other in
+  `ANALYTIC_COVMAT`.
+- `CROSS_SLICES`: correlations between slices that are not fitted, laid out as `wtheta`.
+  `CROSS_COVMAT` is their covariance, and `JOINT_COVMAT` that of `wtheta` (rows) with them.
+- `CELLS`: a row for each equatorial NEST `PIXEL` of the card `NSIDE`. For each sample it has the
+  `COUNTS` and the `SHARE` of its randoms. For each slice it has the cell's `KIND`: 1 to 5 by rising
+  coverage, or 0 if the cell is not used.
+- `CELL_GEOMETRY`: a row for each slice. `SEPARATIONS`, by kind and angle, is the histogram over
+  `THETA_EDGES` of pairs of randoms in one cell. `NOISE`, by kind, is the clusters per random.
+  `REDUNDANCY` [divides the log likelihood](joint.md#counts-in-cells).
+- `GALAXIES`, `GALAXIES_WINDOW`: each slice's galaxies, which rows number on after the samples.
+- `GALAXY_WTHETA`: w(theta) of clusters and galaxies, with one covariance.
+- `PROFILES`: DeltaSigma in Msun/pc^2, with its annuli in Mpc, covariance and assumed cosmology.
+- `PROFILES_STACKS...`: each stack's bin, nodes, sources and boost factors.
+- `STACKED`: a row for each statistic of your own, with its `NAME` and the arrays `SAMPLE`,
+  `ELEMENT` (both from 0), `VALUE` and `COVARIANCE`.
+
+### The survey
+
+- `SLICE_AREAS`: each slice's `AREA` in square degrees, where the depth varies.
+- `AREA_CURVE`: the effective `AREA` in steradians against `Z`.
+- `COMPLETENESS`: the `CHANCE` that a cluster is found, on a grid of `Z` and `RICHNESS`.
+- `PATCHES`: the jackknife patches' centres `RA` and `DEC` and their typical `SIZE`, in radians.
+- `MAPS`: coarse maps in the NEST pixels `PIXEL` at `NSIDE`. They give the weight of the `RANDOMS`
+  over that in a typical pixel, and the number of `CLUSTERS`.
+- `TRENDS`: a row for each observing condition. It has the density against its `VALUE`, `BEFORE` and
+  `AFTER` weighting, with errors, chi-squared and the fitted `SLOPE`.
+- `ABUNDANCES`: a row for each `REGION` and slice, with the `COUNTS` between `RICHNESS_EDGES` and
+  the `RELATIVE_AREA`.
+- `DELTA`, `SZ_DELTA`: the `MEAN` of Delta, its `ERROR` and its histogram against richness, for all
+  clusters and for the SZ sample.
+- `PROXY`: the observable's `PIVOT`, `PIVOT_Z`, `SELECTION`, `LABEL` and `COUNTS_GALAXIES`. Without
+  this table it is a richness, with the pivot at 35 and 0.25.
+- `TRUTH`: a mock's parameters, by `NAME` (`section--name`) and `VALUE`.
+- `SURVEY`: one row of further fields, such as the `RICHEST` cluster, the `COLUMNS` that were read,
+  and why any sample is `INCOMPLETE`.
+- `DATASET`: one row of further fields, such as the `SHOT_NOISE` between samples. Arrays are flat,
+  with a matrix's shape in a column `..._SHAPE`.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -33,6 +33,36 @@ def run(
     """Print the forecast of a survey or a pipeline, as a table or as JSON. `output` gets both.
 
     With `paper`, write the counterparts of the paper's figures and Table 3 to that folder instead.
+
+    For a pipeline, the JSON has `fiducial`, `errors`, `priors` and `covariance`. For a survey it
+    has:
+
+    - `errors_fixed_r`, `errors_free_r`: the errors with r known, and marginalised over.
+    - `errors_modified`: the errors that a fit without assembly bias reports.
+    - `shift_over_sigma`, `direct_shift_over_sigma`: that fit's bias over its error, to linear order
+      and by maximising a likelihood.
+    - `shift_trusted`: false if those two disagree, or if the shift implies a negative variance.
+
+    `--wtheta` refuses over 5,000 values of w, and a sample of under 10 clusters.
+
+    ### Forecasts of counts in cells
+
+    These follow Wu, Rozo & Wechsler (2008). Where that paper is silent:
+
+    - The built-in cosmologies are flat, with constant w and no massive neutrinos. ln delta_zeta,
+      n_s, ln(Omega_b h^2) and ln(Omega_m h^2) have priors of 0.01, and A_s = delta_zeta^2 at k =
+      0.05 / Mpc.
+    - The paper's surveys use the mass function of Jenkins et al. (2001), chosen for its agreement
+      with Table 3, and the bias of Sheth, Mo & Tormen (2001).
+    - Cells are independent cylinders with the linear P(k). Redshifts are exact.
+    - The bias at concentration c', a unit Gaussian, is (p + q c' + s c'^2) / (p + s) times the
+      mean, with y = 0.33 ln(M / M*), p = 0.95 + 0.042 y, q = 0.1 - 0.22 (e^y + y) / (1 + e^y) and s
+      = 1.61 (1 - p). These coefficients are attributed to Wechsler et al. (2006), which we have not
+      seen. Every shift depends on them. [N-body halos](results.md#assembly-bias) confirm their
+      sign.
+    - Eq. 18 as printed differentiates the whole covariance in one term, and the sample covariance
+      in the other. We use the latter in both, which agrees better with a direct fit. Only `--paper`
+      draws the printed form.
     """
     if variables and pipeline is None:
         raise InputError("-v changes the values file of a --pipeline. For a survey, use -p.")

@@ -1,6 +1,31 @@
 """The output of any sampler as weighted samples, with a verdict on whether to trust them.
 
-On disk a chain is CosmoSIS's text, perhaps cut off at any byte, or FITS.
+On disk a chain is CosmoSIS's text, or a FITS copy of it, so `cosmosis-postprocess` reads it too.
+`clustercal.read_chains` drops the burn-in and any last line that was cut short, and weights the
+samples of nested samplers. The text has these parts, in order:
+
+- `#` and the column names: the varied parameters as `section--name`, any `extra_output`, and then
+  the sampler's own, such as `prior` and `post`.
+- `#key=value` lines, with CosmoSIS's metadata (`sampler`, `n_varied`, `walkers` ...) and ours.
+- `##` lines, with the pipeline, values and priors files as they were run, between
+  `START_OF_PARAMS_INI` and `END_OF_PARAMS_INI` and the like.
+- A row for each sample. An ensemble's walkers take turns, and burn-in is included.
+- More `#key=value` lines, which say how the run ended.
+
+Our keys are:
+
+- `clustercal_chain_format`: the format's version, which is 2. A higher one is refused. Chains of
+  version 1 fitted every scale within their cuts.
+- `clustercal_version`: clustercal's version.
+- `clustercal_workdir`: the run's working folder, relative to the chain.
+- `clustercal_blind`: present if the data are blind.
+- `clustercal_data`: a hash of the data vector, by which the report knows that it has the same file.
+- `clustercal_parameters`, `clustercal_priors`, `clustercal_model`, `clustercal_layout`: hashes of
+  the ranges; the priors; the modules and options; and the sampler and columns. A resume is refused
+  if any of the five hashes has changed.
+- `surrogate_chi2_error`, at the end: the surrogate's largest error against CAMB, if it was used.
+- `converged`, `burn_in_rows`, at the end: the default sampler's verdict, and the number of rows to
+  drop.
 """
 
 import glob

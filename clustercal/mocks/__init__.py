@@ -46,7 +46,14 @@ __all__ = [
 
 
 def run(config_path: str | Path, overrides: Sequence[str] = ()) -> None:
-    """Write a mock's clusters, members and randoms, and print a summary."""
+    """Write a mock's clusters, members and randoms, and print a summary.
+
+    Besides a survey's columns, `clusters.fits` has `DELTA_TRUE`; `Z_TRUE` and `BIAS`, or a halo's
+    `MASS`; and with `[counting]` the halo's own richness, `LAMBDA_MEMBERS`.
+
+    The limits are 600 million cells, 30 million clusters, 100 million members and 30 million
+    sources. For a deep survey raise `[mock] cell`, or make each slice apart.
+    """
     settings = read_mock_settings(config_path, overrides)
     output_paths(settings)
     galaxies = None

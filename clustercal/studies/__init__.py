@@ -210,7 +210,35 @@ def open_study(
 
 
 def run(name: str, pipeline: str | Path, output: str | Path, overrides: Sequence[str] = ()) -> None:
-    """Run a study of a pipeline, print its tables, and write them with its figure to a folder."""
+    """Run a study of a pipeline, print its tables, and write them with its figure to a folder.
+
+    It goes on after an interruption. `summary.json` gives the verdict as `quotable`, and lists what
+    the inputs do not allow under `skipped`. Each study adds its own keys:
+
+    - `error-budget`: `variance_share`, `statistical_error`, `total_error` and `left_out`. The
+      shares sum to 1 only if the groups are independent. Their noise is at most 0.02.
+    - `cosmology`: `slopes`, `intercept` and `largest_residual`. Two of `omega_m`, `a_s` and `h0`
+      change by `study.step` (10%), at fixed `omega_b`.
+    - `physics`: `effects`. With `baxter2016.ini`, these are the costs of the paper's
+      approximations.
+    - `robustness`: `variations`, `regions` and `tensions`. A scale cut shares rows with the whole
+      fit, so its sigma is the root of the difference of their variances. For regions, read the
+      `statistical` tension, since they share their systematics. A map added with `-p
+      measure.condition_NAME.map=FILE` is tried as a variation.
+    - `assembly-bias`: `models`. It splits the clusters into `study.bins` (3) equal bins of Delta,
+      and needs 50 patches. It fits a linear trend d1 (Baxter et al. 2016, Eq. 33), a maximal
+      correlation (Eqs. 34 and 35) and none. The priors that follow go to
+      `assembly_bias_values.ini`.
+
+    The last two measure again, from the config that the data vector records, or `-p
+    study.config=FILE`. Change that with `-p measure.clusters.file=my.fits`; other `-p` and `-v` act
+    as for `cosmosis`.
+
+    A varied cosmology is held at its start. Best fits hold a nuisance parameter at its prior's
+    median, unless the data halve that prior's width: left free, it would drift to an edge and take
+    ln A with it. A fit's `error` is statistical, and its `total_error` includes those priors.
+    Shifts are given over both.
+    """
     if name not in NAMES:
         raise InputError(f"There is no study called {name}. {suggest(name, NAMES)}")
     module = import_module(f"clustercal.studies.{name.replace('-', '_')}")
