@@ -65,7 +65,7 @@ class SharedOptions:
     )
     lensing_file: str = option("", "A table of lensing masses")
     covariance_file: str = option(
-        "", "Your own covariance, as .npy or text: of all rows of covariance_of, before any cuts"
+        "", "Your own covariance of all rows of covariance_of, as .npy or text; one a survey"
     )
     covariance_of: tuple[str, ...] = option(
         (),
@@ -131,10 +131,8 @@ class Setup:
         """
         matrices, data = self._users_covariance(), self.model.data
         left = self.likelihoods.keys() - {name for names in matrices for name in names}
-        if data.counts_covariance and "counts" in left:
-            if "profiles" not in left:
-                data = replace(data, profiles=None)
-            matrix = data.counts_covariance.matrix(data)
+        if (supplied := data.counts_covariance) and "counts" in left:
+            matrix = supplied.matrix(data if "profiles" in left else replace(data, profiles=None))
             matrices[("counts", "profiles")[: 1 + (len(matrix) > len(data.samples))]] = matrix
         return GivenCovariance(matrices, self.likelihoods) if matrices else None
 

@@ -223,7 +223,9 @@ def require_filled(samples: Sequence[Sample], proxy: Proxy = RICHNESS) -> None:
     for sample in samples:
         z = np.array([sample.window.z_low.min(), sample.window.z_high.max()])
         poorest, edge = richness_limits(sample.nodes)[0], sample.richness_range[0]
-        spacing = float(sample.nodes.weight @ sample.nodes.richness - poorest) / sample.count
+        spacing = float(sample.nodes.weight @ sample.nodes.richness - poorest) / max(
+            sample.count, 1
+        )
         if np.ptp(z**3) < _LEAST_VOLUME * np.ptp(np.power(sample.z_range, 3)):
             key, found = "redshift", f"span only z = {z[0]:.3f} to {z[1]:.3f}"
         # Richnesses may be whole numbers, and chance leaves a gap of a few spacings.

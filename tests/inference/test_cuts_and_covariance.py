@@ -48,7 +48,9 @@ def test_each_stack_and_sample_has_its_own_cuts():
     assert posterior.at_start("data_vector", "counts_data").tolist() == counts[:5]
 
 
-@pytest.mark.parametrize("source", ["profiles counts", "sacc"])
+@pytest.mark.parametrize(
+    "source", ["profiles counts", pytest.param("sacc", marks=pytest.mark.validation)]
+)
 def test_a_users_covariance_of_two_statistics_gives_their_joint_gaussian(source, tmp_path):
     plain = joint(cuts := {"counts_like.cut_samples": "z1_r1"})
     counts = np.array([float(each.count) for each in plain.data.samples])
@@ -108,3 +110,12 @@ def test_a_covariance_that_does_not_fit_is_refused(matrix, names, words, tmp_pat
     np.save(file := tmp_path / "covariance.npy", matrix)
     with pytest.raises(InputError, match=words):
         joint({"clustercal.covariance_file": file, "clustercal.covariance_of": names})
+
+
+def test_a_bin_with_no_clusters_is_fitted():
+    data = read_datavector(NORTH)
+    samples = (*data.samples[:-1], replace(data.samples[-1], count=0))
+    data = replace(data, samples=samples, profiles=read_datavector(STACKS).profiles)
+    posterior = joint({"data": data})
+    assert posterior.at_start("data_vector", "counts_data")[-1] == 0
+    assert np.isfinite(posterior.log_likelihood(posterior.start))

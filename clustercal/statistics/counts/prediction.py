@@ -64,7 +64,7 @@ def plan_variance(samples: Sequence[Sample], area: float, patches: Patches | Non
     """Plan for the slices of these samples, over a footprint of `area` steradians."""
     z = np.linspace(0, redshift_range([each.window for each in samples])[1], 1025)
     slices, slice_of = np.unique([each.slice_index for each in samples], return_inverse=True)
-    share = np.eye(len(slices))[slice_of].T * [each.count for each in samples]
+    share = np.eye(len(slices))[slice_of].T * [max(each.count, 1) for each in samples]
     below = share @ [each.window.cumulative(z) for each in samples] / share.sum(1, keepdims=True)
 
     usual_distance = 1.25 * HUBBLE_DISTANCE / 0.7 * np.log1p(z[-1])
@@ -261,7 +261,8 @@ class CountsLikelihood(Likelihood):
             ln_like = ln_like - poisson + self.unbinned.ln_like(clusters.abundance)
 
         def inverse_covariance() -> FloatArray:
-            return np.linalg.inv(np.diag(observed) + np.outer(observed, observed) * relative)
+            counts = np.maximum(observed, 1)  # An empty bin has an error too.
+            return np.linalg.inv(np.diag(counts) + np.outer(counts, counts) * relative)
 
         return Term(ln_like, chi2, expected, observed, inverse_covariance)
 
