@@ -64,10 +64,11 @@ def run(
 ) -> None:
     """Write the statistics that a pipeline fits, at the start of its values; with a seed, noisy.
 
-    Counts in cells cannot be simulated without noise. The errors stay the survey's, and the priors
-    stay where they are. Statistics that the pipeline does not fit are dropped, and simulated
-    lensing masses take the place of a `lensing_file`. The model is CAMB's own, so chi2 at the truth
-    is 0 with `power = camb`, and the surrogate's error otherwise.
+    With no noise, counts in cells keep their true variance, and a fit averages ln L over the noise.
+    The errors stay the survey's, and the priors stay where they are. Statistics that the pipeline
+    does not fit are dropped, and simulated lensing masses take the place of a `lensing_file`. The
+    model is CAMB's own, so chi2 at the truth is 0 with `power = camb`, and the surrogate's error
+    otherwise.
     """
     if seed is not None and seed < 0:
         raise InputError(f"--seed {seed} is negative. Give a whole number from 0.")

@@ -84,9 +84,10 @@ class LensingFiles:
     the annuli that it stacked.
 
     Where its counts become the samples, the clusters are taken to fill each bin evenly in z, and by
-    the power of richness that the counts follow. The counts' covariance is the model's, unless you
-    give [your own](running.md#your-own-covariance). Firecrown's cosmoDC2 example is refused, since
-    its covariance is in another order than its points.
+    the power of richness that the counts follow. The file's covariance is fitted whole, unless that
+    of the counts is only shot noise: the model then adds sample variance. Firecrown's cosmoDC2
+    example has its covariance in another order than its points, so it is refused unless you give
+    that of the profiles as `covariance`.
 
     **DES Y1's folder** has these files, from these GitHub repositories:
 

@@ -85,7 +85,8 @@ class Jackknife:
 
     patches: int = 800
     """The number of k-means patches. A jackknife needs 5 more than there are rows of w(theta), and
-    should have several times as many. The analytic covariance works with any number."""
+    should have several times as many, each wider than `theta_max`. The analytic covariance works
+    with any number."""
     method: str = "corrected"
     """Pairs that cross patches are weighted as by Mohammad & Percival (2022). `simple` drops them,
     as in Baxter et al. (2016)."""
