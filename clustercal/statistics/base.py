@@ -28,7 +28,7 @@ STATISTICS = {
     "wtheta": "wtheta.prediction:WthetaProbe",
     "line_of_sight": "xi_rp_pi.prediction:LineOfSightProbe",
     "galaxy_wtheta": "wtheta.prediction:GalaxyWthetaProbe",
-    "profiles": "lensing.masses:ProfileStatistic",
+    "profiles": "lensing.profiles:ProfileProbe",
     "lensing": "lensing.masses:LensingMassProbe",
     "cells": "cells.prediction:CellProbe",
     "counts": "counts.prediction:CountsProbe",

@@ -14,7 +14,7 @@ from clustercal.config import parse_config
 from clustercal.data import DataSet
 from clustercal.data.samples import FIDUCIAL_H0
 from clustercal.errors import InputError
-from clustercal.measure.diagnostics import halves
+from clustercal.measure.core import halves
 from clustercal.report.page import Finding, Item
 from clustercal.report.results import CALIBRATIONS, CLUSTERING
 from clustercal.report.tables import Table, signed, with_error

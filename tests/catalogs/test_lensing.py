@@ -17,7 +17,7 @@ from clustercal.data import read_datavector
 from clustercal.data.sacc_file import open_sacc
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
-from clustercal.measure.command import measure, run, summary
+from clustercal.measure import measure, run, summary
 
 CONFIG = """
 [clusters]

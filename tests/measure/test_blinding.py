@@ -10,9 +10,8 @@ from clustercal.config import parse_config
 from clustercal.data import Survey
 from clustercal.files import shipped_root
 from clustercal.inference.surveys import require_independent
-from clustercal.measure import read_settings
+from clustercal.measure import read_settings, run, summary
 from clustercal.measure.blinding import FIELDS, MASS_SHIFT, Shift, blind
-from clustercal.measure.command import run, summary
 
 PHRASE = "seven green herons"
 SHIFT = Shift.of(PHRASE)

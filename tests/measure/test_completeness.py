@@ -10,7 +10,7 @@ from astropy.table import Table
 import clustercal
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.errors import InputError
-from clustercal.measure.command import summary
+from clustercal.measure import summary
 
 AREA = "region.area=590"
 PLANCK = """

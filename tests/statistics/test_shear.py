@@ -28,7 +28,7 @@ from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.forecast.pipeline import forecast_pipeline
 from clustercal.inference.surveys import join_surveys
-from clustercal.measure.command import measure, run, summary
+from clustercal.measure import measure, run, summary
 from clustercal.model import Model
 from clustercal.statistics.lensing import SourceBins
 from clustercal.statistics.lensing.covariance import planned_profiles

@@ -9,7 +9,7 @@ from scipy.optimize import brentq
 
 from clustercal import load_pipeline
 from clustercal.inference.fitting import sample
-from clustercal.measure.command import run
+from clustercal.measure import run
 
 pytestmark = [pytest.mark.validation, pytest.mark.usefixtures("workspace")]
 

@@ -1,17 +1,27 @@
-"""Mean masses in bins, as weak lensing would infer them."""
+"""Mean masses in bins, as weak lensing would infer them, and the likelihood of a table of them."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from clustercal.arrays import Arrays, FloatArray
 from clustercal.cosmology.universe import Universe
+from clustercal.data import DataSet
 from clustercal.errors import InputError
-from clustercal.parts import Context, Point
+from clustercal.parts import Context, Point, option
 from clustercal.selection.population import Clusters
 from clustercal.statistics.base import Statistic, deferred
 from clustercal.statistics.lensing import LensingMasses
-from clustercal.statistics.lensing.profiles import ProfileProbe
+from clustercal.statistics.likelihood import (
+    Likelihood,
+    Noise,
+    build_likelihood,
+    with_noise,
+)
+
+# Relative. One catalogue's greatest richness agrees this well, however a table has rounded it.
+_SAME_RICHNESS = 1e-4
 
 
 def _amplitude(universe: Universe) -> Arrays:
@@ -27,7 +37,7 @@ class LensingMassProbe(Statistic):
     """Predicts log10(M200m h / Msun), in the cosmology that the table of masses assumed."""
 
     title, measures = "lensing masses", "lensing"
-    likelihood = "lensing.likelihood:LensingMassLikelihood"
+    likelihood = "lensing.masses:LensingMassLikelihood"
     figures = deferred("lensing.report:masses_plot")
 
     def __init__(self, context: Context, options: Any = None) -> None:
@@ -58,15 +68,48 @@ class LensingMassProbe(Statistic):
         return np.log10(np.maximum(mass, 1.0)) - shift
 
 
-class ProfileStatistic(ProfileProbe):
-    """The profiles, with their steps before and after a fit."""
+@dataclass(frozen=True)
+class LensingOptions:
+    """The section [lensing_like]."""
 
-    title, measures = "lensing profiles", "lensing"
-    likelihood = "lensing.likelihood:ProfileLikelihood"
-    measure = deferred("lensing.measurement:measure")
-    add_covariance = deferred("lensing.measurement:add_covariance")
-    blind = deferred("lensing.measurement:blind")
-    summary = deferred("lensing.measurement:summary")
-    figures = deferred("lensing.report:profiles_plot")
-    null_tests = deferred("lensing.report:shear_tests")
-    findings = deferred("lensing.report:profile_findings")
+    catalogue: str = option(
+        "",
+        "A word that the data vector's origin or config must hold, unless both it and the table "
+        "record their catalogue's richest cluster",
+    )
+
+
+class LensingMassLikelihood(Likelihood):
+    """A Gaussian in log10 of the mean masses of ``[clustercal] lensing_file``."""
+
+    name = "lensing"
+    Options = LensingOptions
+
+    def __init__(self, statistic: LensingMassProbe, options: LensingOptions) -> None:
+        super().__init__(statistic, options)
+        table, richest = statistic.table, self.data.survey.richest
+        # Richness means something else in each catalogue, and nothing in a fit would show it.
+        if table.richest and richest:
+            if abs(richest / table.richest - 1) > _SAME_RICHNESS:
+                raise InputError(
+                    "The table of lensing masses is for the catalogue whose richest cluster has "
+                    f"{table.richest:g}, but the data vector's has {richest:g}. Set [clustercal] "
+                    "lensing_file to a table for your own catalogue. If yours is a part of the "
+                    "same one, remove the column catalogue_richest."
+                )
+        elif options.catalogue.lower() not in f"{self.data.origin}\n{self.data.config}".lower():
+            raise InputError(
+                f"The table of lensing masses is meant for the catalogue {options.catalogue}, "
+                "which the data vector's origin and config do not name. Set [clustercal] "
+                "lensing_file to a table for your own catalogue, and [lensing_like] catalogue to "
+                "a word of its name or to nothing."
+            )
+        self.keep = np.ones(len(table.log10_mass), bool)
+        self.needs = {"lensing_mass": len(table.log10_mass)}
+        self.gaussian = build_likelihood(table.log10_mass, table.covariance)
+
+    def with_rows(self, data: DataSet, mean: FloatArray, rng: Noise) -> DataSet:
+        """Return `data` with these masses, which then take the place of a pipeline's table."""
+        table = self.statistic.table
+        masses = replace(table, log10_mass=with_noise(mean, table.covariance, rng))
+        return replace(data, lensing_masses=masses)

@@ -1,6 +1,7 @@
 """Stacked profiles of DeltaSigma, after McClintock et al. (2019)."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.polynomial.legendre import leggauss
 
 from clustercal.arrays import Arrays, FloatArray
 from clustercal.cosmology.universe import HUBBLE_DISTANCE, Universe
+from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.halos.own import own_profile
 from clustercal.halos.profiles import (
@@ -44,8 +46,18 @@ from clustercal.parts import Context, Point, option
 from clustercal.plugins import resolve
 from clustercal.selection.boost import purity, sample_boost, sample_tidal, trend_terms
 from clustercal.selection.population import Clusters, StackHalos
-from clustercal.statistics.base import Statistic
+from clustercal.statistics.base import Statistic, deferred
 from clustercal.statistics.lensing import BoostFactors, Profiles, inverse_critical_density
+from clustercal.statistics.likelihood import (
+    EDGE_TOLERANCE,
+    Likelihood,
+    Noise,
+    build_likelihood,
+    cut_for_each,
+    with_noise,
+)
+
+log = logging.getLogger("clustercal")
 
 _SQUARE_PARSEC = 1e-12  # Mpc^2
 _PIVOT_MASS = 2e14  # Msun / h
@@ -129,6 +141,16 @@ class ProfileProbe(Statistic):
     `kept` marks the rows within the options' cuts. `covariance` is that of all rows, with the
     error of the boost factors added, and that of any source bin's parameter that has no range.
     """
+
+    title, measures = "lensing profiles", "lensing"
+    likelihood = "lensing.profiles:ProfileLikelihood"
+    measure = deferred("lensing.measurement:measure")
+    add_covariance = deferred("lensing.measurement:add_covariance")
+    blind = deferred("lensing.measurement:blind")
+    summary = deferred("lensing.measurement:summary")
+    figures = deferred("lensing.report:profiles_plot")
+    null_tests = deferred("lensing.report:shear_tests")
+    findings = deferred("lensing.report:profile_findings")
 
     Options = ProfileOptions
     parameters = (
@@ -344,3 +366,63 @@ class ProfileProbe(Statistic):
         reduced = reduced * scale[..., np.newaxis]
         rows = np.vecdot(reduced.reshape(*reduced.shape[:-2], -1)[..., self.index], self.average)
         return rows * (1 + sum(point.get(x) * trend for x, trend in self.source_trends.items()))
+
+
+@dataclass(frozen=True)
+class ProfileCuts(ProfileOptions):
+    """The section [profiles_like], whose radii may differ between stacks."""
+
+    r_min: tuple[float, ...] = option(  # type: ignore[assignment]
+        (ProfileOptions.r_min,),
+        "Bins that start below this are left out, in physical Mpc: one, or one for each stack. "
+        "inf leaves a stack out",
+    )
+    r_max: tuple[float, ...] = option(  # type: ignore[assignment]
+        (ProfileOptions.r_max,), "Bins that end beyond this are left out, likewise"
+    )
+
+
+class ProfileLikelihood(Likelihood):
+    """A Gaussian in DeltaSigma, within the cuts."""
+
+    name = "profiles"
+    Options = ProfileCuts
+
+    def __init__(self, statistic: ProfileProbe, options: ProfileCuts) -> None:
+        super().__init__(statistic, options)
+        least, most = ProfileOptions.r_min, ProfileOptions.r_max
+        if np.min(options.r_min) < least or np.max(options.r_max) > most:
+            log.warning(
+                "Caution: [profiles_like] asks for radii beyond %g to %g physical Mpc, where the "
+                "model is not validated.",
+                least,
+                most,
+            )
+        rows, name = statistic.rows, "[profiles_like] r_min, like r_max,"
+        to_data_units = (1 + statistic.z.mean(axis=1)) ** rows.comoving
+        low, high = (
+            (cut_for_each(each, len(rows.stacks), name, "stacks") * to_data_units)[rows.stack]
+            for each in (options.r_min, options.r_max)
+        )
+        statistic.kept *= (EDGE_TOLERANCE * rows.r_min >= low) & (
+            rows.r_max <= EDGE_TOLERANCE * high
+        )
+        if not statistic.kept.any():
+            raise InputError(f"{name} leaves no lensing bin in any stack. Widen the cuts.")
+        self.needs = {"stacks": len(statistic.rows.stacks)}
+        self.keep = keep = statistic.kept.astype(bool)
+        self.added_covariance = (statistic.covariance - statistic.rows.covariance)[keep][:, keep]
+        self.gaussian = build_likelihood(
+            statistic.rows.delta_sigma[keep], statistic.covariance[np.ix_(keep, keep)]
+        )
+
+    @classmethod
+    def physics(cls, options: ProfileCuts) -> ProfileOptions:
+        """Return the model's options, with the widest of the stacks' cuts."""
+        own = super().physics(options)
+        return replace(own, r_min=np.min(options.r_min), r_max=np.max(options.r_max))
+
+    def with_rows(self, data: DataSet, mean: FloatArray, rng: Noise) -> DataSet:
+        """Return `data` with these profiles."""
+        delta_sigma = with_noise(mean, self.statistic.covariance, rng)
+        return replace(data, profiles=replace(self.statistic.rows, delta_sigma=delta_sigma))

@@ -38,8 +38,7 @@ from clustercal.measure.blinding import (
     shifted_pairs,
     with_matched_chi2,
 )
-from clustercal.measure.core import Catalogues
-from clustercal.measure.diagnostics import weigh_randoms
+from clustercal.measure.core import Catalogues, weigh_randoms
 from clustercal.measure.galaxies import PairedGalaxies
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.pairing import Paired, check_coverage, pair_up
