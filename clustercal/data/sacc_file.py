@@ -23,21 +23,23 @@ effect, or are refused. These are the data types, and what you may do to each:
 - `cluster_counts_cellVariance` is the variance of the counts between cells, with one `NZ` tracer.
   Fits use the cells themselves, and removing any point removes them all.
 - `cluster_counts` is the counts, by `survey`, `bin_z` and `bin_richness`. It is written if the area
-  is known and the clusters are neither weighted nor split. You may only remove it whole.
+  is known and the clusters are neither weighted nor split. You may remove it whole, or edit its
+  covariance, also with the profiles.
 
 Any other edit of the points or tracers is refused, and what you remove cannot be fitted.
 
 The covariance is one whole matrix, so a file takes 8 bytes times the square of its number of
 points. It is 0 between statistics, though w(theta), xi(R, pi) and the cells hold the same pairs:
 fit only one of them. It has no sample variance for the counts, and is rough for the cells, so fits
-take those two from the model.
+take those two from the model. A covariance of the counts that you have edited is used as it stands.
 
 What the models need besides, such as the samples' richnesses and the boost factors, is in the
 metadata as a compressed twopoint file. In a file from version 0.2, so is every statistic but
 w(theta) and the counts: read it and write it again before you cut or edit it.
 
 Of another code's SACC file, the `cluster_counts` are read, as a data vector of counts alone with
-exact redshifts. `measure` [adds its profiles](probes.md#add-lensing).
+exact redshifts, and their covariance if it is more than shot noise.
+`measure` [adds its profiles](probes.md#add-lensing).
 """
 
 import base64

@@ -64,6 +64,7 @@ percent-encoding.
 - `CELL_GEOMETRY`: a row for each slice. `SEPARATIONS`, by kind and angle, is the histogram over
   `THETA_EDGES` of pairs of randoms in one cell. `NOISE`, by kind, is the clusters per random.
   `REDUNDANCY` [divides the log likelihood](joint.md#counts-in-cells).
+- `CELL_VARIANCE`: only of a simulation without noise, the true variance by kind and sample.
 - `GALAXIES`, `GALAXIES_WINDOW`: each slice's galaxies, which rows number on after the samples.
 - `GALAXY_WTHETA`: w(theta) of clusters and galaxies, with one covariance.
 - `PROFILES`: DeltaSigma in Msun/pc^2, with its annuli in Mpc, covariance and assumed cosmology.

@@ -70,7 +70,7 @@ outputs:
       meaning: In Mpc, at `z`; with a, h, d_c, d_a, d_l, d_v, mu, rs_dv and f_ap
       type: real 1d
     rs_zdrag:
-      meaning: The sound horizon at the drag epoch, in Mpc; also as rdrag
+      meaning: The sound horizon at the drag epoch, in Mpc; also as rdrag, and with zdrag
       type: real
   growth_parameters:
     d_z:
@@ -78,5 +78,5 @@ outputs:
       type: real 1d
   matter_power_lin:
     p_k:
-      meaning: In (Mpc/h)^3, at `z` and `k_h` up to 10; likewise matter_power_nl and cdm_baryon_power_lin
+      meaning: In (Mpc/h)^3, at `z` and `k_h` up to 500; likewise matter_power_nl and cdm_baryon_power_lin
       type: real 2d

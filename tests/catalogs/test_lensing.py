@@ -349,6 +349,17 @@ def test_a_sacc_files_covariance_is_kept_whole_unless_its_counts_have_only_shot_
     assert_allclose(np.diag(blind.counts_covariance.matrix(blind))[:2] / counts, 1.3)
 
 
+def test_a_sacc_file_with_an_empty_bin_can_be_blinded():
+    settings = [*write_sacc(), *NO_CATALOGUE, "blinding.phrase=x"]
+    file = open_sacc("stacks.sacc")
+    file.data[1].value, variance = 0, np.diag(file.covariance.dense) * [1, 0, 1, 1, 1]
+    file.add_covariance(np.diag(variance), overwrite=True)
+    file.save_fits("stacks.sacc", overwrite=True)
+    data = measure("stacks.ini", settings)
+    assert data.counts_covariance is None
+    assert 0 < data.samples[1].count < data.samples[0].count
+
+
 def test_cosmodc2_is_refused_as_released_and_is_whole_once_its_covariance_is_in_order(public_data):
     path = public_data / "formats/cosmodc2_counts_and_shear_sacc.fits"
     settings = [*NO_CATALOGUE, "lensing.source_z=1.4"]

@@ -311,7 +311,8 @@ def _blind_counts(blinder: Blinder) -> IntArray | None:
         return None
     areas = data.survey.areas(samples[-1].slice_index + 1)
     area = np.array([areas[each.slice_index] / each.mean_weight for each in samples])
-    count = np.array([each.count for each in samples])
+    # An empty bin, as a SACC file may have, needs an error and a logarithm too.
+    count = np.array([max(each.count, 0.5) for each in samples])
 
     def predict(values: Values) -> FloatArray:
         return np.maximum(area * model.clusters(values).density, 1e-10)
