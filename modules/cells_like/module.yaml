@@ -149,3 +149,6 @@ outputs:
     cells_inverse_covariance:
       meaning: Test and fisher samplers only
       type: real 2d
+    cells_kept:
+      meaning: 1 for each sample, since cells have no cuts
+      type: real 1d
