@@ -159,6 +159,11 @@ def counts(chains: Chains) -> Plot:
     return _of_fit(chains, "counts", "with counts_like")
 
 
+def cells(chains: Chains) -> Plot:
+    """Draw each sample's variance between cells, and the best fit."""
+    return _of_fit(chains, "cells", "with cells_like")
+
+
 def lensing_masses(chains: Chains) -> Plot:
     """Draw the mean masses from lensing, in Msun/h, and the best fit."""
     return _of_fit(chains, "lensing_masses", "with lensing_like")

@@ -21,7 +21,7 @@ class Catalogue:
     `z_spec` is NaN for a cluster without a spectrum, and None if the file has no such column.
     Delta is taken from `member_radius` where that is given. `truth` holds a mock's parameters.
     `patch` names a patch of the selection function. `read_as` says which of the file's columns
-    were used for what.
+    were used for what, and `observable` names that of the richness.
     """
 
     ra: FloatArray
@@ -41,6 +41,7 @@ class Catalogue:
     source: str = "catalogue"
     dropped: tuple[Dropped, ...] = ()
     read_as: str = ""
+    observable: str = ""
     truth: dict[str, float] = field(default_factory=dict)
 
     def __len__(self) -> int:

@@ -168,7 +168,7 @@ def read_clusters(
         refuse_logarithm(table, richness, "[clusters] richness = ", clusters["richness"])
         cards = ((str(key).split(), value) for key, value in table.header.items())
         truth = {k[1].lower(): float(v) for k, v in cards if len(k) == 2 and k[0] == "TRUTH"}
-    clusters = replace(clusters, truth=truth)
+    clusters = replace(clusters, truth=truth, observable=richness)
     if not found["z_err"]:
         sigma_z = source.sigma_z or 0.0
         clusters = replace(clusters, z_err=sigma_z * (1 + clusters["z"].astype(float)))

@@ -1,5 +1,6 @@
 """Choose the clusters that are measured, put each in its sample, and describe their observable."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -196,7 +197,10 @@ def describe_proxy(
         )
     if pivot_z is None:
         pivot_z = PIVOT_Z if central[1] else _typical(z[modelled])
-    column = "" if plain(source.richness) in USUAL_NAMES[0] else source.richness
+    column = clusters.observable if source.richness.isdecimal() else source.richness
+    if re.search(r"""^(col)?\d+$|["']\d+["']""", column):  # A column that has only a number.
+        column = "" if counts else "observable"
+    column = "" if plain(column) in USUAL_NAMES[0] else column
     return Proxy(pivot, pivot_z, source.selection, source.label or column, bool(counts))
 
 

@@ -1,6 +1,7 @@
 """Making and saving figures."""
 
 import math
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,9 +9,12 @@ from typing import Any
 
 import matplotlib
 import matplotlib.style
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.mathtext import MathTextParser
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
@@ -24,6 +28,7 @@ from clustercal.report.tables import to_mathtext
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 GREY = "#8a8a8a"
 TRUTH: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1.0}
+_LETTERS_PER_INCH = 12  # in a key
 BAXTER = "Baxter et al. 2016"
 Style = str | Path | Mapping[str, Any] | None
 
@@ -78,29 +83,62 @@ def panels(
     return figure, axes[:count]
 
 
+def key_entry(label: str, color: str = "black", **style: Any) -> Line2D:
+    """Return an entry of a key that stands for lines or markers of several colours."""
+    return Line2D([], [], label=label, color=color, **style)
+
+
+def add_key(figure: Figure, *entries: Artist, title: str | None = None) -> None:
+    """List all that has a label, and further `entries`, above the panels, where it hides nothing.
+
+    The key takes as few rows as the figure's width allows, and the figure grows to hold them.
+    """
+    drawn = [handle for axes in figure.axes for handle in axes.get_legend_handles_labels()[0]]
+    handles = {str(each.get_label()): each for each in (*drawn, *entries)}
+    width, height = figure.get_size_inches()
+    letters = int(_LETTERS_PER_INCH * width)
+    labels = [to_mathtext(textwrap.fill(x, letters, break_long_words=False)) for x in handles]
+    style: dict[str, Any] = {"loc": "outside upper center", "fontsize": "small", "title": title}
+    style |= {"frameon": False, "columnspacing": 1.2}
+    for columns in sorted({math.ceil(len(labels) / n) for n in range(1, len(labels) + 1)})[::-1]:
+        key = figure.legend(handles.values(), labels, ncols=columns, **style)
+        key_width, key_height = key.get_window_extent().size / figure.dpi
+        if key_width < 0.97 * width or columns == 1:
+            break
+        key.remove()
+    figure.set_figheight(height + key_height + 0.1)
+    if not figure.get_constrained_layout():
+        kept, margins = height / figure.get_figheight(), figure.subplotpars
+        figure.subplots_adjust(bottom=kept * margins.bottom, top=kept * margins.top)
+
+
 def _tick(value: float, _position: int) -> str:
     digits, _, power = f"{value:g}".partition("e")
     return rf"${digits}{{\times}}10^{{{int(power)}}}$" if power else digits
 
 
-def log_x(axes: Axes, low: float, high: float) -> None:
-    """Make the x axis logarithmic, with a few ticks at plain numbers."""
-    axes.set(xscale="log", xlim=(low, high))
-    steps: Sequence[float] = (1, 2, 5) if high / low < 100 else (1,)
+def _plain_ticks(axis: Axis) -> None:
+    """Put a few ticks on a logarithmic axis, at plain numbers."""
+    low, high = axis.get_view_interval()
+    steps: Sequence[float] = (1, 2, 5) if high / low < 150 else (1,)
     if high / low < 12:
         steps = (1, 2, 3, 5) if high / low > 5 else (1, 1.5, 2, 3, 5, 7)
-    axes.xaxis.set_major_locator(LogLocator(subs=steps))
-    axes.xaxis.set_major_formatter(FuncFormatter(_tick))
+    axis.set_major_locator(LogLocator(subs=steps))
+    axis.set_major_formatter(FuncFormatter(_tick))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def log_x(axes: Axes, low: float, high: float) -> None:
+    """Make the x axis logarithmic, between two limits."""
+    axes.set(xscale="log", xlim=(low, high))
+    _plain_ticks(axes.xaxis)
     axes.xaxis.set_minor_locator(NullLocator())
 
 
 def log_y(axes: Axes) -> None:
-    """Make the y axis logarithmic, likewise."""
+    """Make the y axis logarithmic."""
     axes.set_yscale("log")
-    low, high = axes.get_ylim()
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
-    axes.yaxis.set_major_formatter(FuncFormatter(_tick))
-    axes.yaxis.set_minor_formatter(NullFormatter())
+    _plain_ticks(axes.yaxis)
 
 
 def typeset(figure: Figure) -> None:
@@ -110,7 +148,8 @@ def typeset(figure: Figure) -> None:
     for axes in figure.axes:
         texts += [axes.title, axes.xaxis.label, axes.yaxis.label, *axes.texts]
         legends += filter(None, [axes.get_legend()])
-    for text in (*texts, *(each for legend in legends for each in legend.get_texts())):
+    texts += [each for key in legends for each in (key.get_title(), *key.get_texts())]
+    for text in texts:
         text.set_text(to_mathtext(text.get_text()))
 
 

@@ -178,21 +178,23 @@ def mass_table(results: Sequence[Result]) -> list[Table]:
 
 def bias_tables(results: Sequence[Result]) -> list[Table]:
     """Return the counterpart of Table 2 for each chain that gives biases."""
-    tables = []
+    tables, header = [], ["Redshift", "Bin", "Bias"]
     for index, result in enumerate(results):
         if (biases := result.biases) is None:
             continue
         data = result.posterior.data
-        header = dict.fromkeys(interval(sample.z_range, "z") for sample in data.samples)
-        cells = np.reshape(list(map(with_error, biases.mean(0), biases.std(0))), (len(header), -1))
         rows = [
-            [richness_bin(sample, data), *row]
-            for sample, row in zip(data.samples, cells.T.tolist(), strict=False)
+            [
+                interval(sample.z_range, "z"),
+                richness_bin(sample, data),
+                with_error(b.mean(), b.std()),
+            ]
+            for sample, b in zip(data.samples, biases.T, strict=True)
         ]
         free = all(f"cluster_bias--b_{each.name}" in result.chain.names for each in data.samples)
         how = "each fitted freely" if free else "as its model implies them"
         caption = f"The biases of the samples in {result.label}, {how}."
-        tables.append(Table("bias" + _suffix(results, index), caption, ["Sample", *header], rows))
+        tables.append(Table("bias" + _suffix(results, index), caption, header, rows))
     return tables
 
 

@@ -1,13 +1,14 @@
 """Figures of mass and of bias against richness: the data as points, and the model as bands."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from itertools import chain, cycle, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from scipy.interpolate import CubicSpline
 
@@ -15,15 +16,17 @@ from clustercal.arrays import FloatArray
 from clustercal.data import Nodes
 from clustercal.errors import InputError
 from clustercal.halos.profiles import convert_mass
-from clustercal.optimise import slopes
+from clustercal.optimise import minimise, slopes
 from clustercal.parameters import LN_A, OCCUPATION, RICHNESS_MASS
 from clustercal.parts import Point
 from clustercal.report.figures import (
     BAXTER,
     GREY,
     TRUTH,
+    add_key,
     axis_label,
     colour,
+    key_entry,
     literal,
     log_x,
     log_y,
@@ -40,11 +43,13 @@ from clustercal.report.relation import (
     power_law,
     published_relations,
 )
-from clustercal.report.results import CLUSTERING, Result
+from clustercal.report.results import CLUSTERING, MAX_CHAINS, Result
 from clustercal.report.tables import interval, numbered
 
 _UNIT = 1e14  # Msun
-_MOST_IN_LEGEND = 4  # redshift slices
+_MARKERS = "osD^"  # of redshift slices; any more of them share one
+# The outline of a limit's marker: a bar at the limit, and an arrow down from it.
+_ARROW = np.array([[-2, 0], [2, 0], [0, 0], [0, -8], [-2, -5], [0, -8], [2, -5]])
 
 # The parameter that scales all masses in each model, and a step in it of about 1 in ln M.
 _AMPLITUDES = {
@@ -66,13 +71,16 @@ class MassPoints(NamedTuple):
     method: str
     richness: FloatArray
     z: FloatArray
+    z_ranges: FloatArray
     ln_mass: FloatArray
 
 
+@lru_cache(maxsize=MAX_CHAINS)
 def measured_biases(result: Result) -> tuple[FloatArray, FloatArray] | None:
     """Return each sample's bias and its error, from a fit of the pairs in which all are free.
 
-    Where the pairs are too few to settle that fit, as in sparse SZ samples, there are none.
+    The errors are those at the model's biases. Pairs go as the square of the bias, so errors at a
+    sparse sample's own best value, which may be near zero, would mean nothing.
     """
     posterior = result.posterior
     name = next((each for each in CLUSTERING if posterior.fitted_rows(each)), None)
@@ -89,29 +97,35 @@ def measured_biases(result: Result) -> tuple[FloatArray, FloatArray] | None:
     # Whatever a user's own modules add to the theory stays as it is.
     data = data - posterior.predict(result.centre, name) + theory(bias[np.newaxis])[0]
     bounds = np.full_like(bias, 0.1), np.full_like(bias, np.inf)
-    for _ in range(20):
-        slope = slopes(theory, bias, np.full_like(bias, 1e-3), bounds)
-        # The floor gives a sample that the cuts leave out a vast error, and no singular matrix.
-        covariance = np.linalg.inv(slope @ inverse @ slope.T + 1e-6 * np.eye(len(bias)))
-        step = covariance @ slope @ inverse @ (data - theory(bias[np.newaxis])[0])
-        error, before = np.sqrt(np.diag(covariance)), bias
-        bias = np.maximum(bias + np.clip(step, -1, 1), bounds[0])
-        if np.all(abs(bias - before) < 0.01 * error):
-            return np.where(error < 100, bias, np.nan), error
-    return None
+
+    def cost(biases: FloatArray) -> FloatArray:
+        residual = data - theory(biases)
+        return np.vecdot(residual @ inverse, residual) / 2
+
+    slope = slopes(theory, bias, 1e-3, bounds)
+    # The floor gives a sample that the cuts leave out a vast error, and no singular matrix.
+    fisher: FloatArray = slope @ inverse @ slope.T + 1e-6 * np.eye(len(bias))
+    covariance = np.linalg.inv(fisher)
+    error = np.sqrt(np.diag(covariance))
+    bias = minimise(cost, bias, covariance, 1e-3, bounds, tolerance=1e-5).point
+    return np.where(error < 100, bias, np.nan), error
 
 
 def _means(nodes: Sequence[Nodes]) -> FloatArray:
     return np.transpose([[each.richness, each.z] @ each.weight for each in nodes])
 
 
-def _with_other_masses(result: Result) -> Point | None:
-    """Return a batch of points that differ from the posterior's mean by a factor on all masses."""
+def _with_other_masses(result: Result, shifts: FloatArray) -> Point | None:
+    """Return a batch of points that differ from the posterior's mean by `shifts` in all ln M."""
     population, (point, _) = result.posterior.model.population, result.posterior.at(result.centre)
     for each in population.parameters if population else ():
-        if step := _AMPLITUDES.get(each.key):
-            column = point.get(each) + step * _LN_MASS_SHIFTS[:, np.newaxis]
-            return point._replace(values={**point.values, each.key: column})
+        if each.name == "one_minus_b":
+            column = point.get(each) * np.exp(-shifts[:, np.newaxis])
+        elif step := _AMPLITUDES.get(each.key):
+            column = point.get(each) + step * shifts[:, np.newaxis]
+        else:
+            continue
+        return point._replace(values={**point.values, each.key: column})
     return None
 
 
@@ -128,7 +142,8 @@ def _from_clustering(result: Result, batch: Point, pivot_z: float) -> list[MassP
         np.interp(level, curve, masses, -np.inf, np.inf)
         for level, curve, masses in zip(levels.T, curves.T, ln_mass.T, strict=True)
     ]
-    return [MassPoints("clustering", richness, z, np.transpose(found))]
+    z_ranges = np.array([each.z_range for each in result.posterior.data.samples])[modelled]
+    return [MassPoints("clustering", richness, z, z_ranges, np.transpose(found))]
 
 
 def _from_profiles(result: Result, batch: Point, pivot_z: float) -> list[MassPoints]:
@@ -148,7 +163,8 @@ def _from_profiles(result: Result, batch: Point, pivot_z: float) -> list[MassPoi
         fine[[0, -1]] = -np.inf, np.inf
         allowed = fine[chi2 < chi2.min() + 1]
         found.append([allowed[0], fine[chi2.argmin()], allowed[-1]])
-    return [MassPoints("lensing", richness, z, np.transpose(found))]
+    z_ranges = np.array([probe.rows.stacks[each].z_range for each in stacks])
+    return [MassPoints("lensing", richness, z, z_ranges, np.transpose(found))]
 
 
 def bin_centres(result: Result, ranges: FloatArray) -> FloatArray:
@@ -173,18 +189,19 @@ def _from_lensing_masses(result: Result, pivot_z: float) -> list[MassPoints]:
     fitted = posterior.model.masses(posterior.at(result.centre)[0], richness, pivot_z).ln_mass[0]
     excess = table.log10_mass - posterior.predict(result.centre, "lensing")
     levels = excess + np.outer([-1, 0, 1], np.sqrt(np.diag(table.covariance)))
-    return [MassPoints("lensing", richness, table.z_ranges.mean(1), fitted + np.log(10) * levels)]
+    ln_mass = fitted + np.log(10) * levels
+    return [MassPoints("lensing", richness, table.z_ranges.mean(1), table.z_ranges, ln_mass)]
 
 
 def mass_points(result: Result, pivot_z: float) -> list[MassPoints]:
     """Return the masses of single bins, by each method that the chain fits."""
-    if (batch := _with_other_masses(result)) is None:
-        return []
-    try:
-        found = [*_from_clustering(result, batch, pivot_z), *_from_profiles(result, batch, pivot_z)]
-    except InputError:  # The batch reaches beyond the masses that the model tabulates.
-        found = []
-    return found + _from_lensing_masses(result, pivot_z)
+    found = _from_lensing_masses(result, pivot_z)
+    for share in (1, 0.5, 0.25):
+        if batch := _with_other_masses(result, share * _LN_MASS_SHIFTS):
+            with suppress(InputError):  # It reaches beyond the masses that the model tabulates.
+                pairs = _from_clustering(result, batch, pivot_z)
+                return pairs + _from_profiles(result, batch, pivot_z) + found
+    return found
 
 
 def _band(
@@ -199,29 +216,54 @@ def _band(
 
 def _draw_points(axes: Axes, points: MassPoints, shade: str) -> None:
     """Draw masses with a marker for each redshift slice; one with no best value is a limit."""
-    order = np.argsort(points.z)
-    slices = np.empty(len(order), int)
-    slices[order] = np.cumsum(np.diff(points.z[order], prepend=points.z.min()) > 0.025)
-    if slices.max() >= _MOST_IN_LEGEND:
-        slices[:] = 0
-    bounds = points.ln_mass[np.isfinite(points.ln_mass)] - np.log(_UNIT)
-    low, middle, high = np.exp(np.clip(points.ln_mass - np.log(_UNIT), -20, 20))
-    found = np.isfinite(points.ln_mass[1])
-    style: dict[str, Any] = {"color": shade, "lw": 1, "ms": 4.5}
-    style["mfc"] = "white" if points.method == "lensing" else shade
-    limits = axes.get_ylim()
-    for number, marker in zip(np.unique(slices), "osD^", strict=False):
-        x = points.richness * (1 + 0.025 * (number - slices.max() / 2))
-        own = (slices == number) & found
-        label = f" {points.method}, z = {points.z[slices == number].mean():.2f}"
-        errors = np.array([middle - low, high - middle])[:, own]
-        axes.errorbar(x[own], middle[own], errors, fmt=marker, label=label, **style)
-        own = (slices == number) & ~found & np.isfinite(points.ln_mass[2])
-        if own.any():
-            axes.errorbar(x[own], high[own], 0.2 * high[own], fmt="_", uplims=True, **style)
+    ranges = points.z_ranges
+    if len(np.unique(ranges, axis=0)) > len(_MARKERS):
+        ranges = np.full_like(ranges, [ranges.min(), ranges.max()])
+    slices, number = np.unique(ranges, axis=0, return_inverse=True)
+    is_lensing, number = points.method == "lensing", number.ravel()
+    # Side by side, with each slice's lensing next to its clustering.
+    x = points.richness * 1.04 ** (number - number.max() / 2 + 0.5 * is_lensing)
+    levels = np.exp(np.clip(points.ln_mass - np.log(_UNIT), -20, 20))
+    (low, middle, high), known = levels, np.isfinite(points.ln_mass)
     # A bar without a bound runs off the figure.
-    ends = np.r_[limits, np.exp(bounds) * 0.9, np.exp(bounds) * 1.1]
-    axes.set_ylim(ends.min(), ends.max())
+    reach = np.r_[axes.get_ylim(), 0.8 * levels[known], 1.25 * levels[known]]
+    style: dict[str, Any] = {"color": shade, "lw": 1, "ms": 4.5}
+    style["mfc"] = "white" if is_lensing else shade
+    for index, ends in enumerate(slices):
+        if (own := (number == index) & known[1]).any():
+            label = f"{points.method}, {interval(ends, 'z')}"
+            errors = np.array([middle - low, high - middle])[:, own]
+            axes.errorbar(x[own], middle[own], errors, fmt=_MARKERS[index], label=label, **style)
+    for level, side, marker in ((2, "upper", _ARROW), (0, "lower", _ARROW * [1, -1])):
+        if (own := known[level] & ~known[1]).any():
+            label = f"1σ {side} limit"
+            axes.plot(
+                x[own],
+                levels[level, own],
+                ls="",
+                marker=marker,
+                ms=18,
+                c=shade,
+                mfc="none",
+                label=label,
+            )
+    axes.set_ylim(reach.min(), reach.max())
+
+
+def _about_points(result: Result, found: Sequence[MassPoints]) -> str:
+    """Return the caption's sentences on the masses of single bins, or on why there are none."""
+    if not found:
+        if {*CLUSTERING, "profiles"}.isdisjoint(result.posterior.likelihoods):
+            return " There are no points: only pairs or lensing can weigh a bin on its own."
+        return " There are no points: this model has no known amplitude to refit in each bin."
+    bounded = [np.isfinite(levels).any() for each in found for levels in each.ln_mass.T]
+    lost = f" Left out: {bounded.count(False)} of {len(bounded)} bins, whose own data give neither "
+    lost += "a mass nor a limit near the relation."
+    return (
+        f" Points are the masses of single bins in {result.label}, moved along the relation to "
+        "that redshift. They hold all other parameters at their means, so their errors leave out "
+        "the calibration that they share, which the band includes."
+    ) * any(bounded) + lost * (not all(bounded))
 
 
 def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
@@ -234,7 +276,7 @@ def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
     others = [k for k, each in relations.items() if not each.proxy.is_same(relations[first].proxy)]
     relations = {k: each for k, each in relations.items() if k not in others}
     data, z = results[first].posterior.data, np.array(relations[first].pivot[1])
-    figure, [axes] = panels(1, size=(4.8, 3.7))
+    figure, [axes] = panels(1, size=(5.0, 3.4))
     numbers: Numbers = {}
     # Gas samples are weighed in M500c.
     definition = "M200m" if data.proxy.is_optical else "M500c"
@@ -270,7 +312,8 @@ def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
         truth = np.exp(shown(power_law(values, np.zeros((3, 3)), pivot=pivot), richness).ln_mass)
         axes.plot(richness, truth / _UNIT, label=" truth", **TRUTH)
         numbers["truth"] = {"richness": richness, "z": z, column: truth}
-    if (bias := hydrostatic_bias(results[first])) and bias["definition"] == definition:
+    bias = hydrostatic_bias(results[first])
+    if bias and bias["unit"] and bias["definition"] == definition:
         own = reach[0] * bias["unit"]
         axes.plot(reach[0], own / _UNIT, ":", color="black", label=" the catalogue's own mass")
         numbers["catalogue"] = {"richness": reach[0], "z": z, column: own}
@@ -280,12 +323,8 @@ def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
         each.rescaled is not None for each, _ in published.values()
     )
     # More than the first chain's points would hide the bands.
-    if found := mass_points(results[first], float(z)):
-        caption += (
-            " Points are the masses of single bins, moved along the relation to that redshift. "
-            "They hold all other parameters at their means, so their errors leave out the "
-            "calibration that they share, which the band includes."
-        )
+    found = mass_points(results[first], float(z))
+    caption += _about_points(results[first], found)
     for points in found:
         ln_mass, known = points.ln_mass.copy(), np.isfinite(points.ln_mass)
         if definition != "M200m":
@@ -296,8 +335,9 @@ def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
         numbers[f"bins, {points.method}"] = columns(points.richness, points.z, ln_mass)
     log_x(axes, reach.min(), reach.max())
     log_y(axes)
-    axes.set(xlabel=axis_label(data.proxy), ylabel=f"⟨{definition}⟩ at z = {z:g}  [10¹⁴ M☉]")
-    axes.legend(frameon=False, fontsize="small")
+    axes.set_xlabel("catalogue's " * ("catalogue" in numbers) + axis_label(data.proxy))
+    axes.set_ylabel(f"⟨{definition}⟩ at z = {z:g}  [10¹⁴ M☉]")
+    add_key(figure)
     plot = Plot(numbered("mass_richness", number), caption, figure, numbers)
     return [plot, *relation_plot([results[k] for k in others], number + 1)]
 
@@ -342,17 +382,19 @@ def bias_plot(results: Sequence[Result], shown: Sequence[Result]) -> list[Plot]:
         panel.set_xlabel("mean Δ" if by_delta else f"mean {axis_label(data.proxy)}")
     if not by_delta:
         log_x(axes[0], x.min() / 1.3, x.max() * 1.3)
+    axes[0].set_ylim(bottom=max(axes[0].get_ylim()[0], 0))
     figure.supylabel("halo bias b", fontsize="medium")
     key = key * (len(results) > 1)
     shade = GREY if key else colour(0)
-    if any(np.isfinite(each["bias"]).any() for each in numbers.values()):
-        key.append(Line2D([], [], color=shade, marker="o", ms=4, ls="", label="measured"))
+    caption = f"The bias of each sample (after {BAXTER}, Fig. 4)."
     if any(np.isfinite(each["model"]).any() for each in numbers.values()):
         key.append(Patch(color=shade, alpha=0.3, label="model, ±1σ"))
-    figure.legend(handles=key, frameon=False, loc="outside upper center", ncols=3)
-    caption = (
-        f"The bias of each sample (after {BAXTER}, Fig. 4). Boxes are what the model implies. "
-        "Points are fitted freely to the pairs; beside a box, they hold all other parameters at "
-        "their means."
-    )
+        caption += " Boxes are what the model implies."
+    if any(np.isfinite(each["bias"]).any() for each in numbers.values()):
+        key.append(key_entry("measured", color=shade, marker="o", ms=4, ls=""))
+        caption += " Points are fitted freely to the pairs; beside a box, they hold all other "
+        caption += "parameters at their means."
+    else:
+        caption += " There are no points, since no pairs were fitted."
+    add_key(figure, *key)
     return [Plot("bias", caption, figure, numbers)]

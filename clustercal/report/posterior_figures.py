@@ -16,7 +16,16 @@ from matplotlib.ticker import MaxNLocator
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError, suggest
 from clustercal.inference.chains import MARKOV_SAMPLERS, even_draws
-from clustercal.report.figures import BAXTER, GREY, TRUTH, colour, literal, panels
+from clustercal.report.figures import (
+    BAXTER,
+    GREY,
+    TRUTH,
+    add_key,
+    colour,
+    key_entry,
+    literal,
+    panels,
+)
 from clustercal.report.page import Numbers, Plot
 from clustercal.report.relation import POWER_LAW
 from clustercal.report.results import BOOST, BY_PRIOR, Result
@@ -37,10 +46,10 @@ def legend_text(result: Result) -> str:
     return result.legend + unquotable_label(result)
 
 
-def chain_key(results: Sequence[Result], shown: Sequence[Result]) -> list[Any]:
+def chain_key(results: Sequence[Result], shown: Sequence[Result], prefix: str = " ") -> list[Any]:
     """Return legend entries for some of the chains, each in its own colour."""
     return [
-        Line2D([], [], color=colour(index), label=f" {literal(legend_text(result))}")
+        Line2D([], [], color=colour(index), label=prefix + literal(legend_text(result)))
         for index, result in enumerate(results)
         if any(result is each for each in shown)
     ]
@@ -54,6 +63,14 @@ def _quantities(result: Result) -> dict[str, FloatArray]:
         found.setdefault(_SIGMA_8, found.get(_S_8, factor) / factor)
         found.setdefault(_S_8, found[_SIGMA_8] * factor)
     return found
+
+
+def _truth(result: Result) -> dict[str, float]:
+    """Return a mock's true parameters, with the S_8 that they give."""
+    truth = dict(result.posterior.data.truth)
+    if truth.keys() >= {_OMEGA_M, _SIGMA_8}:
+        truth[_S_8] = truth[_SIGMA_8] * np.sqrt(truth[_OMEGA_M] / 0.3)
+    return truth
 
 
 def chosen_parameters(results: Sequence[Result], wanted: Sequence[str]) -> list[str]:
@@ -184,13 +201,13 @@ def _limits(densities: Sequence[_Densities], name: str, *marks: float) -> tuple[
 
 def _corner(results: Sequence[Result], done: Sequence[Result], names: Sequence[str]) -> Figure:
     """Lay the panels out by hand: a layout engine is slow for so many."""
-    key, truth, count = chain_key(results, done), done[0].truth, len(names)
+    key, truth, count = chain_key(results, done), _truth(done[0]), len(names)
     densities = [_Densities(each, names) for each in done]
     width = max(4.0, 1.1 * count + 0.9)
     figure, margin = Figure(figsize=(width, width)), 0.95 / width
-    grid = figure.add_gridspec(
-        count, count, left=margin, bottom=margin, right=0.98, top=0.98, wspace=0, hspace=0
-    )
+    figure.set_layout_engine("none")
+    figure.subplots_adjust(left=margin, bottom=margin, right=0.98, top=0.99)
+    grid = figure.add_gridspec(count, count, wspace=0, hspace=0)
     limits = {n: _limits(densities, n, *([truth[n]] if n in truth else [])) for n in names}
     for row, column in np.transpose(np.tril_indices(count)).tolist():
         panel, x, y = figure.add_subplot(grid[row, column]), names[column], names[row]
@@ -207,8 +224,7 @@ def _corner(results: Sequence[Result], done: Sequence[Result], names: Sequence[s
         panel.tick_params("x", labelrotation=45)
         panel.set(xlabel=_label(x) * bottom, ylabel=_label(y) * left)
     figure.align_labels()
-    key += [Line2D([], [], label=" truth", **TRUTH)] * bool(truth.keys() & set(names))
-    figure.legend(handles=key, frameon=False, loc="upper right")
+    add_key(figure, *key, *[key_entry("truth", **TRUTH)] * bool(truth.keys() & set(names)))
     return figure
 
 
@@ -228,16 +244,19 @@ def cosmology_plot(results: Sequence[Result]) -> list[Plot]:
     if not done:
         return []
     key, densities = chain_key(results, done), [_Densities(x, list(_PLANCK)) for x in done]
-    figure, axes = panels(2, 2, (3.2, 3.1))
+    figure, axes = panels(2, 2, (3.2, 2.8))
+    truth = _truth(done[0])
     for panel, name in zip(axes, (_SIGMA_8, _S_8), strict=True):
         for each, entry in zip(densities, key, strict=True):
             each.draw(panel, _OMEGA_M, name, entry.get_color())
         (x, dx), (y, dy) = _PLANCK[_OMEGA_M], _PLANCK[name]
-        planck = panel.errorbar(x, y, dy, dx, ".", color="black", lw=1, label="Planck 2018")
-        panel.set_xlim(_limits(densities, _OMEGA_M, x - 3 * dx, x + 3 * dx))
-        panel.set_ylim(_limits(densities, name, y - 3 * dy, y + 3 * dy))
+        panel.errorbar(x, y, dy, dx, ".", color="black", lw=1, label="Planck 2018")
+        if _S_8 in truth:
+            panel.plot(truth[_OMEGA_M], truth[name], "*", ms=9, c="k", mfc="white", label="truth")
+        panel.set_xlim(_limits(densities, _OMEGA_M, x - 3 * dx, x + 3 * dx, truth.get(_OMEGA_M, x)))
+        panel.set_ylim(_limits(densities, name, y - 3 * dy, y + 3 * dy, truth.get(name, y)))
         panel.set(xlabel=symbol(_OMEGA_M), ylabel=symbol(name))
-    figure.legend(handles=[*key, planck], frameon=False, loc="outside upper center", ncols=2)
+    add_key(figure, *key)
     caption = (
         "Posteriors of Ωₘ, σ₈ and S₈, which is σ₈ times the root of Ωₘ / 0.3, enclosing 68% and "
         "95%. The cross is ±1σ from Planck Collaboration (2020), with CMB lensing."
@@ -269,17 +288,14 @@ def marginals_plot(results: Sequence[Result]) -> list[Plot]:
         first, limits = having[0][0], panel.get_xlim()
         steps = first.priors[name].quantiles
         middles, density = (steps[1:] + steps[:-1]) / 2, 1 / (len(steps) * np.diff(steps))
-        panel.fill_between(middles, density, color=GREY, alpha=0.3, linewidth=0)
+        panel.fill_between(middles, density, color=GREY, alpha=0.3, linewidth=0, label="prior")
         if name in first.truth:
-            panel.axvline(first.truth[name], **TRUTH)
+            panel.axvline(first.truth[name], label="truth", **TRUTH)
             limits = (min(limits[0], first.truth[name]), max(limits[1], first.truth[name]))
         panel.set(xlim=limits, yticks=[], xlabel=literal(with_unit(name)))
         panel.locator_params("x", nbins=3)
-    if len(results) > 1:
-        figure.legend(handles=key, frameon=False, loc="outside upper center", ncols=3)
-    caption = "Each parameter's posterior (line) over its prior (grey)."
-    caption += " Dashes mark the truth." * bool(done[0].truth)
-    return [Plot("marginals", caption, figure, numbers)]
+    add_key(figure, *key)
+    return [Plot("marginals", "Each parameter's posterior over its prior.", figure, numbers)]
 
 
 def trace_plot(result: Result, number: int) -> list[Plot]:

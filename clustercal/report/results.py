@@ -1,5 +1,6 @@
 """A chain together with the pipeline that made it, and what follows from the two."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -80,8 +81,11 @@ class Result:
 
     @property
     def fitted_to(self) -> str:
-        """The statistics in the fit, such as ``clustering + counts``."""
-        return " + ".join(sorted(self.surveys[0].fitted_statistics & set(_STATISTICS)))
+        """All that the fit used, such as ``clustering + counts + desi_bao``, with ours first."""
+        names = self.surveys[0].fitted_statistics
+        names = {name for name in names if not re.match(r"survey\d", name)}
+        names |= {"outside prior"} if "gaussian_prior" in self.posterior.likelihoods else set()
+        return " + ".join(sorted(names, key=lambda name: (name not in _STATISTICS, name)))
 
     @property
     def centre(self) -> FloatArray:

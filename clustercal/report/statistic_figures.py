@@ -13,13 +13,24 @@ from matplotlib.ticker import MaxNLocator
 
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.optimise import marginal_errors
-from clustercal.report.figures import GREY, axis_label, colour, literal, log_x, log_y
+from clustercal.report.figures import (
+    GREY,
+    add_key,
+    axis_label,
+    colour,
+    key_entry,
+    literal,
+    log_x,
+    log_y,
+)
 from clustercal.report.page import Plot
 from clustercal.report.results import CALIBRATIONS, CLUSTERING, Result
 from clustercal.report.tables import interval, numbered
 from clustercal.statistics.base import STATISTICS, Statistic
 
 _ENTRIES = ("data", "theory", "inverse_covariance")
+# The best fit is a hollow symbol behind each datum: a dash would look like an error bar.
+_MODEL: dict[str, Any] = {"marker": "s", "ms": 9, "mfc": "none", "mew": 0.8, "ls": "", "zorder": 1}
 
 
 def fitted_vectors(result: Result, name: str) -> dict[str, FloatArray]:
@@ -46,6 +57,11 @@ def over_residuals(rows: dict[str, FloatArray], columns: int = 1) -> tuple[Figur
     return figure, upper, lower
 
 
+def series_style(index: int) -> dict[str, Any]:
+    """Return the colour and marker of a series of points."""
+    return {"color": colour(index), "marker": "oD^v<"[index % 5], "ms": 3.5, "ls": ""}
+
+
 def draw_rows(
     upper: Axes,
     lower: Axes,
@@ -56,13 +72,12 @@ def draw_rows(
     label: str = "",
     line: bool = False,
 ) -> None:
-    """Draw the rows `own` as one series, whose `index` sets its colour and marker."""
-    style: dict[str, Any] = {"marker": "osD^v<"[index % 6], "ms": 3.5, "ls": ""}
-    style["color"] = shade = colour(index)
-    lower.plot(x[own], rows["residual"][own], **style)
+    """Draw the rows `own` as the series `index`."""
+    style, shade = series_style(index), colour(index)
+    lower.plot(x[own], rows["residual"][own], label=label, **style)
     if "data" in rows:
-        upper.errorbar(x[own], rows["data"][own], rows["error"][own], lw=1, label=label, **style)
-        upper.plot(x[own], rows["model"][own], "-" if line else "_", ms=13, lw=1, color=shade)
+        upper.errorbar(x[own], rows["data"][own], rows["error"][own], lw=1, **style)
+        upper.plot(x[own], rows["model"][own], lw=1, color=shade, **({} if line else _MODEL))
 
 
 def against_richness(
@@ -77,13 +92,27 @@ def against_richness(
     log_x(lower, x.min() / 1.25, x.max() * 1.25)
     lower.set_xlabel(axis_label(result.posterior.data.proxy))
     if "data" in rows:
-        log_y(upper)
+        if rows["data"].min() > 0:
+            log_y(upper)
         upper.set_ylabel(label)
-        rising = rows["model"][x.argmax()] > rows["model"][x.argmin()]
-        upper.legend(frameon=False, fontsize="small", loc=2 if rising else 1)
     else:
-        upper.set_axis_off()
+        upper.remove()
+        lower.set_subplotspec(figure.add_gridspec()[0])
+        figure.set_figheight(2.4)
+    add_key(figure, *[key_entry("best fit", **_MODEL)] * ("data" in rows))
     return figure
+
+
+def samples_plot(
+    result: Result, name: str, rows: dict[str, FloatArray], label: str, caption: str, of: Any = ...
+) -> list[Plot]:
+    """Draw a statistic with one row for each sample, or for each that `of` indexes."""
+    samples = result.posterior.data.samples
+    x = np.array([each.nodes.weight @ each.nodes.richness for each in samples])[of]
+    z_ranges = np.array([each.z_range for each in samples])[of]
+    where = {"sample": np.array([each.name for each in samples])[of], "richness": x}
+    figure = against_richness(result, x, z_ranges, rows, label)
+    return [Plot(name, caption, figure, {name.removeprefix("stacked_"): where | rows})]
 
 
 def _own_plot(result: Result, name: str, number: int) -> Plot:
@@ -91,13 +120,14 @@ def _own_plot(result: Result, name: str, number: int) -> Plot:
     rows = fitted_vectors(result, name)
     x, data = np.arange(1.0, len(rows["data"]) + 1), rows["data"]
     figure, [upper], [lower] = over_residuals(rows)
-    draw_rows(upper, lower, x, rows, x > 0, 0)
+    draw_rows(upper, lower, x, rows, x > 0, 0, "data")
+    add_key(figure, key_entry("best fit", **_MODEL))
     if data.min() > 0 and data.max() > 10 * data.min():
         log_y(upper)
     upper.set_ylabel(literal(name))
     lower.set_xlabel("element of the data vector")
     lower.xaxis.set_major_locator(MaxNLocator(integer=True))
-    caption = f"The data of the likelihood {name}, and the best fit (dashes)."
+    caption = f"The data of the likelihood {name}, and the best fit."
     return Plot(f"likelihood_{number}", caption, figure, {name: {"element": x} | rows})
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import FuncFormatter, MaxNLocator
@@ -12,7 +13,17 @@ from clustercal.arrays import ARCMIN, FloatArray
 from clustercal.catalogs.healpix import SkyMap, centre_of
 from clustercal.data import DataSet, Patches, Survey
 from clustercal.data.survey import DensityMaps
-from clustercal.report.figures import BAXTER, GREY, axis_label, colour, literal, log_x, panels
+from clustercal.report.figures import (
+    BAXTER,
+    GREY,
+    add_key,
+    axis_label,
+    colour,
+    key_entry,
+    literal,
+    log_x,
+    panels,
+)
 from clustercal.report.page import Numbers, Plot
 from clustercal.report.tables import interval, richness_bin, with_error
 from clustercal.statistics.cells import cell_width
@@ -28,23 +39,21 @@ def redshift_plot(data: DataSet) -> Plot:
     edges = np.linspace(low - 0.01 * (high - low), high + 0.01 * (high - low), 300).clip(1e-6)
     edges = np.unique(edges)
     figure, [axes] = panels(1, size=(7.0, 2.9))
-    per_slice = sum(sample.slice_index == 0 for sample in data.samples)
+    labels = [literal(richness_bin(sample, data)) for sample in data.samples]
     middles, numbers = (edges[1:] + edges[:-1]) / 2, Numbers()
-    for index, sample in enumerate(data.samples):
+    for label, sample in zip(labels, data.samples, strict=True):
         density = np.diff(sample.window.cumulative(edges)) / np.diff(edges)
         numbers[sample.name] = {"z": middles, "n": density}
-        axes.plot(
-            middles,
-            density,
-            color=colour(index % per_slice),
-            label=literal(richness_bin(sample, data)) if index < per_slice else None,
-        )
+        # Bins often share one distribution, so each line has gaps for those under it.
+        index = [*dict.fromkeys(labels)].index(label)
+        dashes = ("-", "--", "-.", ":")[index % 4]
+        axes.plot(middles, density, color=colour(index), linestyle=dashes, label=label)
     for edge in {edge for sample in data.samples for edge in sample.z_range}:
-        axes.axvline(edge, color=GREY, linewidth=0.6, linestyle=":")
+        axes.axvline(edge, color=GREY, linewidth=0.6, label="edge of a slice")
     axes.set(xlabel="redshift z", ylabel="n(z)", ylim=(0, None))
-    figure.legend(frameon=False, fontsize="small", loc="outside right upper")
+    add_key(figure)
     caption = (
-        "Each sample's distribution of true redshift, of unit area. Dotted lines are the slices' "
+        "Each sample's distribution of true redshift, of unit area. Grey lines are the slices' "
         "edges in observed redshift."
     )
     return Plot("redshift_distribution", caption, figure, numbers)
@@ -62,7 +71,9 @@ def trends_plot(survey: Survey) -> list[Plot]:
         panel.errorbar(
             x, trend.before, trend.before_error, fmt="o", ms=4, c=colour(0), label="unweighted"
         )
-        panel.plot(x, 1 + trend.slope * (x - trend.pivot), "--", color=colour(0), linewidth=1)
+        panel.plot(
+            x, 1 + trend.slope * (x - trend.pivot), "--", c=colour(0), lw=1, label="linear fit"
+        )
         if weighted:
             x = x + 0.012 * np.ptp(x)
             panel.errorbar(
@@ -71,9 +82,7 @@ def trends_plot(survey: Survey) -> list[Plot]:
         panel.set_xlabel(literal(trend.name))
         panel.locator_params("x", nbins=4)
     figure.supylabel("density / mean", fontsize="medium")
-    figure.legend(
-        *axes[0].get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=2
-    )
+    add_key(figure)
     caption = (
         f"Cluster density against observing conditions, with linear fits (after {BAXTER}, Fig. 2)."
     )
@@ -89,7 +98,10 @@ def delta_plot(data: DataSet) -> list[Plot]:
         return []
     figure, (left, right) = panels(2, 2, (3.9, 3.0))
     density = every.counts.T / np.diff(every.delta_edges)[:, np.newaxis]
-    left.pcolormesh(every.richness_edges, every.delta_edges, np.sqrt(density), cmap="Blues")
+    mesh = left.pcolormesh(
+        every.richness_edges, every.delta_edges, density, cmap="Blues", norm=PowerNorm(0.5)
+    )
+    figure.colorbar(mesh, label="clusters per unit Δ")
     log_x(left, every.richness_edges[0], every.richness_edges[-1])
     left.set(xlabel=axis_label(data.proxy), ylabel="Δ")
     summaries = {"all": every} | ({"SZ": survey.sz_delta} if survey.sz_delta else {})
@@ -105,14 +117,10 @@ def delta_plot(data: DataSet) -> list[Plot]:
         if index:
             i, j = np.nonzero(summary.counts)
             richness = np.sqrt(summary.richness_edges[i] * summary.richness_edges[i + 1])
-            left.scatter(
-                richness,
-                middles[j],
-                40 * summary.counts[i, j] / summary.counts.max(),
-                color=colour(index),
-            )
-    right.set(xlabel="Δ", ylabel="p(Δ)", ylim=(0, 1.3 * right.get_ylim()[1]))
-    right.legend(frameon=False, fontsize="small", loc="upper right")
+            area = 40 * summary.counts[i, j] / summary.counts.max()
+            left.scatter(richness, middles[j], area, colour(index), label=f"{name} clusters")
+    right.set(xlabel="Δ", ylabel="p(Δ)", ylim=(0, None))
+    add_key(figure)
     caption = "Member concentration Δ against richness, and its distribution with Poisson errors"
     return [Plot("concentration", f"{caption} (after {BAXTER}, Fig. 3).", figure, numbers)]
 
@@ -143,15 +151,12 @@ def abundance_plot(data: DataSet) -> list[Plot]:
     for panel, z_range in zip(axes, z_ranges.values(), strict=True):
         panel.set_title(interval(z_range, "z"), fontsize="medium")
         panel.set_xlabel(axis_label(data.proxy))
-    axes[0].set(
-        yscale="log",
-        ylabel="clusters per unit " + ("ln λ" if not data.proxy.label else "natural log"),
-    )
+    axes[0].set(yscale="log", ylabel=literal(f"clusters per unit ln {data.proxy.symbol}"))
     log_x(axes[0], edges[0], edges[-1])
-    axes[0].legend(frameon=False, fontsize="small")
+    add_key(figure)
     caption = (
-        "Clusters against richness in each region, scaled to the area of the measurement (after "
-        f"{BAXTER}, Fig. 7). The errors are Poisson, without sample variance."
+        f"Clusters against {data.proxy.name} in each region, scaled to the area of the measurement "
+        f"(after {BAXTER}, Fig. 7). The errors are Poisson, without sample variance."
     )
     return [Plot("abundance", caption, figure, numbers)]
 
@@ -180,6 +185,7 @@ def _maps_plot(maps: DensityMaps) -> Plot:
         x = ra.min() + (x - ra.min()) % (2 * np.pi)
         size = float(np.clip(8000 / shown.sum(), 0.2, 4))
         axes.scatter(np.degrees(x), np.sin(y), size, "black", linewidths=0, rasterized=True)
+        add_key(figure, key_entry("clusters", marker=".", ms=3, ls=""))
         caption += (
             " Each dot is a cluster, placed at random within its pixel. A wide patch of colour "
             "with no dots is a fault in the mask."

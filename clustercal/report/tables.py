@@ -10,6 +10,9 @@ from clustercal.parameters import PARAMETERS
 from clustercal.plugins import OWN_PARAMETERS
 
 CODE_NAME = "Name"
+# What a page of LaTeX's article, which is smaller than a journal's, holds in \footnotesize: letters
+# across, with two for each gap between columns; and rows below a caption.
+_PAGE_LETTERS, _PAGE_ROWS = 80, 44
 _SYMBOLS = {f"{each.section}--{each.name}": each.symbol for each in PARAMETERS.values()}
 _SYMBOLS |= {"cosmological_parameters--s_8": "S₈", "cluster_mass--ln_a": "ln A"}
 _UNITS = {
@@ -18,10 +21,13 @@ _UNITS = {
     if (unit := re.search(r", in (?:comoving )?(Mpc/h|km/s|eV)$", each.meaning))
 }
 
-_NAMES = "alpha beta delta epsilon theta lambda xi pi sigma tau chi Delta Sigma Omega"
-_NAMES += " pm times leq geq infty langle rangle"
+_NAMES = (
+    "alpha beta gamma delta epsilon zeta eta theta kappa lambda mu nu xi pi rho sigma tau phi chi "
+    "psi omega Gamma Delta Lambda Sigma Phi Omega pm times leq geq infty langle rangle"
+)
 _SIGNS = {
-    sign: f"\\{name} " for sign, name in zip("αβδεθλξπστχΔΣΩ±×≤≥∞⟨⟩", _NAMES.split(), strict=True)
+    sign: f"\\{name} "
+    for sign, name in zip("αβγδεζηθκλμνξπρστφχψωΓΔΛΣΦΩ±×≤≥∞⟨⟩", _NAMES.split(), strict=True)
 } | {"☉": r"_\odot ", "′": "'", "−": "-", "<": "<", ">": ">"}
 _LOWER, _UPPER = "₀₁₂₃₄₅₆₇₈₉ₘₛₐₖᵥ", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻"
 _ON_THE_LINE = str.maketrans(_LOWER + _UPPER, "0123456789msakv0123456789-")
@@ -61,23 +67,44 @@ class Table:
 
     @property
     def latex(self) -> str:
-        """A table environment that needs no package."""
+        """Table environments that need no package, and fit the page: more than one if long."""
         shown = len(self.header) - (self.header[-1] == CODE_NAME)
-        header, *rows = (
-            " & ".join(map(to_latex, line[:shown])) + r" \\" for line in (self.header, *self.rows)
-        )
-        lines = [
-            r"\begin{table*}",
-            r"\centering",
-            rf"\caption{{{to_latex(self.caption)}}}",
-            rf"\label{{tab:{self.name}}}",
-            r"\smallskip\renewcommand{\arraystretch}{1.2}",
-            rf"\begin{{tabular}}{{{'l' * shown}}}",
-            *(r"\hline", header, r"\hline", *rows, r"\hline"),
-            r"\end{tabular}",
-            r"\end{table*}",
-        ]
+        cells = [line[:shown] for line in (self.header, *self.rows)]
+        widths = _wrapped_widths(cells)
+        columns = "".join(rf"p{{{x / _PAGE_LETTERS:.2f}\linewidth}}" if x else "l" for x in widths)
+        # \raggedright takes \\ for a line break within its cell.
+        end = r" \tabularnewline" if widths[-1] else r" \\"
+        header, *rows = (" & ".join(map(_cell, line, widths)) + end for line in cells)
+        lines = []
+        for start in range(0, max(len(rows), 1), _PAGE_ROWS):
+            lines += [
+                r"\begin{table*}",
+                r"\centering",
+                rf"\caption{{{'Continued. ' * bool(start)}{to_latex(self.caption)}}}",
+                *[rf"\label{{tab:{self.name}}}"] * (not start),
+                r"\smallskip\footnotesize\renewcommand{\arraystretch}{1.15}\tabcolsep=4pt",
+                rf"\begin{{tabular}}{{{columns}}}",
+                *(r"\hline", header, r"\hline", *rows[start : start + _PAGE_ROWS], r"\hline"),
+                r"\end{tabular}",
+                r"\end{table*}",
+            ]
         return "\n".join(lines) + "\n"
+
+
+def _wrapped_widths(cells: list[list[str]]) -> list[int]:
+    """Return the letters across each column that must wrap for a table to fit, and 0 for others."""
+    longest = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    limit = max(longest)
+    while limit > 1 and sum(min(each, limit) + 2 for each in longest) > _PAGE_LETTERS:
+        limit -= 1
+    return [limit if each > limit else 0 for each in longest]
+
+
+def _cell(text: str, width: int) -> str:
+    """Set a cell in LaTeX. If it has a `width`, it wraps, even within a file's name."""
+    if not width:
+        return to_latex(text)
+    return r"\raggedright " + re.sub(r"\\_|/", r"\g<0>\\allowbreak{}", to_latex(text))
 
 
 def numbered(name: str, number: int) -> str:
@@ -142,7 +169,8 @@ def richness_bin(sample: Sample, data: DataSet) -> str:
     richness, split = interval(sample.richness_range, data.proxy.symbol), data.survey.split
     if sample.split_index is None:
         return richness
-    return f"{richness}, {interval(sample.split_range, 'Δ' if split.lower() == 'delta' else split)}"
+    name = "Δ" if split.lower() == "delta" else "column " * split.isdecimal() + split
+    return f"{richness}, {interval(sample.split_range, name)}"
 
 
 def _maths(text: str) -> str:

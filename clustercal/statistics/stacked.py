@@ -242,20 +242,15 @@ class StackedStatistic(Statistic):
         return self._halos.mean(point, signal)[rows.element, among_modelled[rows.sample]]
 
     def figures(self, result: "Result", number: int) -> "list[Plot] | None":
-        """Draw it against richness, if each sample has one positive value."""
+        """Draw it against richness, if each sample has one value."""
         from clustercal.report.figures import literal
-        from clustercal.report.page import Plot
-        from clustercal.report.statistic_figures import against_richness, fitted_vectors
+        from clustercal.report.statistic_figures import fitted_vectors, samples_plot
 
-        if self.rows.width > 1 or self.observed.min() <= 0:
+        if self.rows.width > 1:
             return None
-        rows, samples = fitted_vectors(result, self.name), self.data.samples
-        x = np.array([each.nodes.weight @ each.nodes.richness for each in samples])
-        x, z_ranges = x[self.rows.sample], np.array([each.z_range for each in samples])
-        label = literal(self.label or self.name)
-        figure = against_richness(result, x, z_ranges[self.rows.sample], rows, label)
-        caption = f"The mean {self.name} of each sample, and the best fit (dashes)."
-        return [Plot(f"stacked_{self.name}", caption, figure, {self.name: {"richness": x} | rows})]
+        rows, label = fitted_vectors(result, self.name), literal(self.label or self.name)
+        caption = f"The mean {self.name} of each sample, and the best fit."
+        return samples_plot(result, f"stacked_{self.name}", rows, label, caption, self.rows.sample)
 
 
 def read_table(path: Path, name: str, data: DataSet) -> Stacked:

@@ -55,7 +55,7 @@ def test_a_gas_sample_is_drawn_without_wings_and_named_without_braces():
     names = ("boost", "richness_slope", "z_slope")
     values = {f"selection_bias.{each}": 0 for each in names}
     [plot] = line_of_sight_plot(gaussian_result(data=data, values=values), 1)
-    legend = plot.figure.axes[-1].get_legend().get_texts()
+    legend = plot.figure.legends[0].get_texts()
     assert "wings" not in plot.caption + " ".join(each.get_text() for each in legend)
     assert to_latex(richness_bin(data.samples[0], data)).count(r"M_{\mathrm{500c}}") == 1
 

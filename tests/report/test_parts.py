@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -40,6 +41,16 @@ def test_latex_keeps_a_users_text_as_text():
     assert r"\caption{50\% of \textbackslash{}input\{x\}}" in latex
     assert r"a\_b & $\alpha$ \\" in latex
     assert r"{[}\#1{]} & \$\& \\" in latex
+
+
+def test_a_wide_table_wraps_its_words_and_a_long_one_is_continued():
+    rows = [["output/chain_" * 9, "33.44 ± 0.13", "a sentence " * 9]] * 50
+    latex = Table("t", "Masses.", ["Chain", "Mass", "Note"], rows).latex
+    columns = re.findall(r"{tabular}{p{(.*)\\linewidth}lp{(.*)\\linewidth}}", latex)
+    assert len(columns) == 2
+    # The masses and the gaps between the columns take a fifth of an article's line.
+    assert sum(map(float, columns[0])) < 0.8
+    assert (latex.count("33.44"), latex.count(r"\label"), latex.count("Continued")) == (50, 1, 1)
 
 
 @pytest.mark.parametrize(

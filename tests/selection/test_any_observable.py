@@ -7,7 +7,7 @@ from scipy.stats import norm
 
 from clustercal import read_datavector
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.catalogs.loading import ClusterFile
+from clustercal.catalogs.loading import ClusterFile, read_clusters
 from clustercal.catalogs.numbers import read_completeness
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology
@@ -127,3 +127,14 @@ def test_other_masses_match_ccl(omega_m, w, definition, ccl):
     found = convert_mass(ln_mass, z, definition, Cosmology(omega_m=omega_m, h0=0.7, w=w))
     assert_allclose(np.exp(found.ln_ratio), ccl, 2e-3)
     assert np.all((found.error > 0) & (found.error < 0.1))
+
+
+@pytest.mark.parametrize(
+    ("header", "unit", "label"),
+    [("", 1, ""), ("", 1e13, "observable"), ("ra dec z MSZ\n", 0.1, "MSZ")],
+)
+def test_a_columns_number_is_never_its_label(header, unit, label, tmp_path):
+    rows = "".join(f"{10 + k} {k} 0.2 {(20 + k) * unit}\n" for k in range(9))
+    (file := tmp_path / "clusters.txt").write_text(header + rows)
+    source = ClusterFile(file=file, ra="1", dec="2", z="3", richness="4", sigma_z=0.01)
+    assert describe_proxy(read_clusters(source), source).label == label

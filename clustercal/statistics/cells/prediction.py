@@ -145,6 +145,7 @@ class CellProbe(Statistic):
 
     measure = deferred("cells.measurement:measure")
     summary = deferred("cells.measurement:summary")
+    figures = deferred("counts.report:cells_plot")
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)

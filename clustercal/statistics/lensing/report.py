@@ -2,8 +2,9 @@
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
-from clustercal.report.figures import GREY, colour, literal, log_x, log_y
+from clustercal.report.figures import GREY, add_key, colour, key_entry, literal, log_x, log_y
 from clustercal.report.mass_figures import bin_centres
 from clustercal.report.page import Finding, Plot
 from clustercal.report.results import BOOST, Result
@@ -12,6 +13,7 @@ from clustercal.report.statistic_figures import (
     draw_rows,
     fitted_vectors,
     over_residuals,
+    series_style,
 )
 from clustercal.report.tables import interval
 from clustercal.report.verdict import NullTest
@@ -30,7 +32,7 @@ def masses_plot(result: Result, _number: int) -> list[Plot]:
     where = {"richness": x, "z_min": table.z_ranges[:, 0], "z_max": table.z_ranges[:, 1]}
     where |= dict(zip(("richness_min", "richness_max"), table.richness_ranges.T, strict=True))
     caption = (
-        "Mean masses from weak lensing, and the best fit (dashes), in the cosmology that the "
+        "Mean masses from weak lensing, and the best fit, in the cosmology that the "
         "lensing assumed. The errors are correlated. Each point is at its bin's typical richness."
     )
     return [Plot("lensing_masses", caption, figure, {"log10(M200m h / Msun)": where | logs})]
@@ -46,7 +48,6 @@ def profiles_plot(result: Result, _number: int) -> list[Plot]:
     bins = np.array([each.richness_range for each in stacks])
     slices = np.unique(z_ranges, axis=0)
     figure, upper, lower = over_residuals(fitted, len(slices))
-    key = {}
     for ends, top, bottom in zip(slices, upper, lower, strict=True):
         for index, edges in enumerate(np.unique(bins, axis=0)):
             own = (z_ranges == ends).all(1) & (bins == edges).all(1)
@@ -54,47 +55,58 @@ def profiles_plot(result: Result, _number: int) -> list[Plot]:
             draw_rows(
                 top, bottom, radius * (1 + 0.02 * index), fitted, own, index, label, line=True
             )
-            key[label] = top.containers[-1]
         top.set_title(interval(ends, "z"), fontsize="medium")
         bottom.set_xlabel(f"R [{'comoving' if profiles.comoving else 'physical'} Mpc]")
     log_x(lower[0], radius.min() / 1.3, radius.max() * 1.3)
     upper[0].set_ylim(fitted["model"].min() / 3, fitted["model"].max() * 2)
     log_y(upper[0])
     upper[0].set_ylabel("ΔΣ  [M☉ / pc²]")
-    figure.legend(
-        key.values(), key, frameon=False, loc="outside upper center", ncols=len(slices) + 1
-    )
+    add_key(figure, key_entry("best fit"))
     where = {"r_mpc": radius, "z_min": z_ranges[:, 0], "richness_min": bins[:, 0]}
     caption = (
         "The stacked lensing profiles in the fit, as measured, and the best fit (lines), which "
         "includes their dilution by cluster members. The errors are correlated."
     )
+    checks = profiles.checks
     plot = Plot("lensing_profiles", caption, figure, {"DeltaSigma, Msun / pc^2": where | fitted})
-    return [plot, _checks_plot(profiles, profiles.checks)] if profiles.checks else [plot]
+    return [plot, _checks_plot(profiles, checks, proxy.symbol)] if checks else [plot]
 
 
-def _checks_plot(profiles: Profiles, checks: ShearChecks) -> Plot:
+def _checks_plot(profiles: Profiles, checks: ShearChecks, observable: str) -> Plot:
     """Draw the two signals that should be zero, over their errors, and the boost factors."""
     figure = Figure(figsize=(9.6, 3.0), layout="constrained")
     cross, randoms, boost = figure.subplots(1, 3, sharex=True)
     radius = np.sqrt(profiles.r_min * profiles.r_max)
+    bins = sorted({stack.richness_range for stack in profiles.stacks})
+    slices = sorted({stack.z_range for stack in profiles.stacks})
     for number, stack in enumerate(profiles.stacks):
-        own, style = profiles.stack == number, {"color": colour(number), "ms": 3, "lw": 0.6}
-        cross.plot(radius[own], (checks.cross / checks.cross_error)[own], "o", **style)
+        own, style = profiles.stack == number, series_style(slices.index(stack.z_range))
+        style |= {"color": colour(bins.index(stack.richness_range)), "lw": 0.6}
+        cross.plot(radius[own], (checks.cross / checks.cross_error)[own], **style)
         ratio = checks.about_randoms / checks.about_randoms_error
-        randoms.plot(radius[own], ratio[own], "o", **style)
+        randoms.plot(radius[own], ratio[own], **style)
         if factors := stack.boost:
             error = np.sqrt(np.diag(factors.covariance))
-            boost.errorbar(factors.radius * 1.02**number, factors.value, error, fmt="o-", **style)
+            boost.errorbar(factors.radius * 1.02**number, factors.value, error, **style)
     labels = ("cross component / σ", "ΔΣ about random points / σ", "boost factor")
     for panel, label, null in zip((cross, randoms, boost), labels, (0, 0, 1), strict=True):
         panel.axhline(null, color=GREY, lw=0.8, zorder=0)
         panel.set(xlabel="R [physical Mpc]", ylabel=label)
     log_x(cross, radius.min() / 1.3, radius.max() * 1.3)
+    add_key(
+        figure,
+        *(
+            Patch(color=colour(k), label=literal(interval(x, observable)))
+            for k, x in enumerate(bins)
+        ),
+        *(
+            key_entry(interval(x, "z"), **series_style(k) | {"color": GREY})
+            for k, x in enumerate(slices)
+        ),
+    )
     caption = (
-        "Checks of the stacked shears, with a colour for each stack. Lensing gives no cross "
-        "component. The signal about random points has been subtracted. A boost factor above 1 "
-        "shows cluster members among the sources."
+        "Checks of the stacked shears. Lensing gives no cross component. The signal about random "
+        "points has been subtracted. A boost factor above 1 shows members among the sources."
     )
     rows = {"stack": profiles.stack + 1, "r_mpc": radius} | vars(checks)
     return Plot("lensing_checks", caption, figure, {"DeltaSigma, Msun / pc^2": rows})

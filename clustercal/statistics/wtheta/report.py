@@ -14,7 +14,16 @@ from clustercal.arrays import ARCMIN, BoolArray, FloatArray
 from clustercal.data import Correlations, DataSet, Sample, whole_slices
 from clustercal.inference.fitting import Fit, derivatives
 from clustercal.inference.posterior import Posterior
-from clustercal.report.figures import BAXTER, GREY, colour, literal, log_x, panels
+from clustercal.report.figures import (
+    BAXTER,
+    GREY,
+    add_key,
+    colour,
+    key_entry,
+    literal,
+    log_x,
+    panels,
+)
 from clustercal.report.page import Finding, Plot
 from clustercal.report.posterior_figures import chain_key
 from clustercal.report.results import MAX_CHAINS, Result, same_data
@@ -143,10 +152,12 @@ def findings(result: Result) -> list[Finding]:
     return [Finding(text, "caution")] if rows and rows.patches else []
 
 
-def _points(panel: Axes, rows: Correlations, chosen: BoolArray, shade: str = "black") -> None:
+def _points(
+    panel: Axes, rows: Correlations, chosen: BoolArray, label: str = "data", shade: str = "black"
+) -> None:
     if chosen.any():
-        theta = rows.theta[chosen] / ARCMIN
-        panel.errorbar(theta, rows.w[chosen], rows.error[chosen], fmt="o", ms=3, lw=1, color=shade)
+        theta, w, error = rows.theta[chosen] / ARCMIN, rows.w[chosen], rows.error[chosen]
+        panel.errorbar(theta, w, error, fmt="o", ms=3, lw=1, color=shade, label=label)
 
 
 def _angle_columns(rows: Correlations, chosen: BoolArray) -> dict[str, Any]:
@@ -196,12 +207,11 @@ def _pair_grid(data: DataSet, block: BoolArray) -> tuple[Figure, dict[tuple[int,
     rows = data.require("wtheta")
     pairs = sorted(set(zip(rows.first[block].tolist(), rows.second[block].tolist(), strict=True)))
     down, across = (sorted(set(side)) for side in zip(*pairs, strict=True))
-    width, height = max(_PANEL[0] * len(across), 3.6) + 1.2, _PANEL[1] * len(down) + 1.3
+    width, height = max(_PANEL[0] * len(across), 3.6) + 1.2, _PANEL[1] * len(down) + 1.0
     figure = Figure(figsize=(width, height))
-    margins = {"left": 0.8 / width, "right": 1 - 0.4 / width, "bottom": 0.55 / height}
-    grid = figure.add_gridspec(
-        len(down), len(across), top=1 - 0.7 / height, wspace=0.06, hspace=0.08, **margins
-    )
+    figure.set_layout_engine("none")
+    figure.subplots_adjust(0.8 / width, 0.55 / height, 1 - 0.4 / width, 1 - 0.4 / height)
+    grid = figure.add_gridspec(len(down), len(across), wspace=0.06, hspace=0.08)
     axes: dict[tuple[int, int], Axes] = {}
     for a, b in pairs:
         row_start = next((panel for pair, panel in axes.items() if pair[0] == a), None)
@@ -233,7 +243,10 @@ def wtheta_plots(results: Sequence[Result], shown: Sequence[Result]) -> list[Plo
     rows, slices = data.require("wtheta"), np.array([sample.slice_index for sample in data.samples])
     fitting, (used, kept) = list(filter(angular_statistic, shown)), _used_rows(shown)
     fitting = [each for each in fitting if each.has_best_fit]
-    key, models = chain_key(results, fitting), np.full((len(fitting), len(rows.w)), np.nan)
+    key, models = (
+        chain_key(results, fitting, "best fit: "),
+        np.full((len(fitting), len(rows.w)), np.nan),
+    )
     for model, result in zip(models, fitting, strict=True):
         own = result.posterior.kept(str(angular_statistic(result)))[: len(model)]
         model[own] = result.posterior.predict(result.fit.point)[: own.sum()]
@@ -245,7 +258,7 @@ def wtheta_plots(results: Sequence[Result], shown: Sequence[Result]) -> list[Plo
             chosen = (rows.first == a) & (rows.second == b)
             panel.axhline(0, color=GREY, linewidth=0.5)
             _points(panel, used, chosen[kept])
-            _points(panel, rows, chosen & ~kept, GREY)
+            _points(panel, rows, chosen & ~kept, "cut from the fit", GREY)
             for model, entry in zip(models, key, strict=True):
                 style = "-" if np.isfinite(model[chosen]).sum() > 1 else "_"
                 panel.plot(
@@ -255,17 +268,12 @@ def wtheta_plots(results: Sequence[Result], shown: Sequence[Result]) -> list[Plo
         title = " with ".join(
             interval(data.samples[np.argmax(slices == each)].z_range, "z") for each in numbers
         )
-        figure.suptitle(title, y=1 - 0.05 / figure.get_figheight())
-        if key:
-            home = next(iter(axes.values())) if len(axes) == 1 or near != far else figure
-            corner: Any = "upper right" if isinstance(home, Axes) else "lower left"
-            home.legend(handles=key, frameon=False, loc=corner, fontsize="small")
+        add_key(figure, *key, title=title)
         caption = (
             f"Auto- and cross-correlations for {title}"
             + ", with the best fit" * bool(key)
             + f" (after {BAXTER}, Figs. 8 and 9)."
             + f" The errors, which are correlated, are {_method(used)}."
-            + " Grey points are cut from the fit." * bool((block & ~kept).any())
         )
         values = {
             "data": _angle_columns(used, block[kept]),
@@ -297,25 +305,22 @@ def galaxy_wtheta_plot(result: Result, number: int) -> list[Plot]:
             chosen, tracer = own & (rows.first == first), data.tracers[first]
             name = richness_bin(tracer, data) if isinstance(tracer, Sample) else "galaxies"
             shade = colour(place) if isinstance(tracer, Sample) else "black"
-            _points(panel, rows, chosen & kept, shade)
-            _points(panel, rows, chosen & ~kept, GREY)
+            _points(panel, rows, chosen & kept, literal(name), shade)
+            _points(panel, rows, chosen & ~kept, "cut from the fit", GREY)
             theta = rows.theta[chosen] / ARCMIN
-            panel.plot(theta, model[chosen], marker="_", color=shade, label=literal(name))
+            panel.plot(theta, model[chosen], "-" if (chosen & kept).sum() > 1 else "_", color=shade)
         _angle_axis(panel, rows, own)
         panel.set_title(f"z: {_spans(data)[galaxies.slice_index]}", fontsize="medium")
         panel.set_xlabel("θ [arcmin]")
     axes[0].set_ylabel("w(θ) with galaxies")
-    axes[-1].legend(frameon=False, fontsize="small")
+    add_key(figure, key_entry("best fit" if is_fitted else "predicted by the fit"))
     lines = (
         f"The lines are the best fit of {result.label}, with magnification."
         if is_fitted
         else f"ξ(R, π) holds the same pairs, so these are not fitted: the lines are what "
         f"{result.label} predicts, with magnification and no mask term."
     )
-    caption = (
-        f"The angular correlations of the galaxies. The errors are {_method(rows)}. {lines}"
-        + " Grey points are cut from the fit." * bool((shown & ~kept).any())
-    )
+    caption = f"The angular correlations of the galaxies. The errors are {_method(rows)}. {lines}"
     numbers = {"galaxies": _angle_columns(rows, shown) | {"model": model[shown]}}
     return [Plot(numbered("galaxy_wtheta", number), caption, figure, numbers)]
 
@@ -362,14 +367,17 @@ def between_slices_plot(between: BetweenSlices, data: DataSet) -> Plot:
         _points(panel, rows, chosen)
         if between.model is not None:
             edges = (rows.theta_min[chosen] / ARCMIN, rows.theta_max[chosen] / ARCMIN)
-            panel.hlines(between.model[chosen], *edges, color=colour(0), linewidth=2)
+            panel.hlines(
+                between.model[chosen], *edges, color=colour(0), label="predicted by the fit"
+            )
         _angle_axis(panel, rows, chosen)
         panel.set_title(f"z: {spans[near]} with {spans[far]}", fontsize="medium")
     figure.supxlabel("θ [arcmin]", fontsize="medium")
     figure.supylabel("w(θ)", fontsize="medium")
+    add_key(figure)
     caption = (
         "Correlations between redshift slices, as w(θ)"
-        + ", and the best fit's prediction (lines)" * (between.model is not None)
+        + ", and the best fit's prediction, with no mask term" * (between.model is not None)
         + ". Neighbours correlate through photo-z scatter and structure across their shared edge."
     )
     columns = _angle_columns(rows, np.ones(len(rows.w), bool))

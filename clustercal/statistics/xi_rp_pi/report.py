@@ -9,7 +9,7 @@ from clustercal.arrays import FloatArray, IntArray
 from clustercal.data import DataSet
 from clustercal.data.samples import FIDUCIAL_H0
 from clustercal.parameters import BOOST
-from clustercal.report.figures import GREY, colour, panels
+from clustercal.report.figures import GREY, add_key, colour, panels
 from clustercal.report.page import Finding, Numbers, Plot
 from clustercal.report.results import Result
 from clustercal.statistics.xi_rp_pi import FittedSeparations, Merging
@@ -102,7 +102,7 @@ def _profile_plot(
     )
     axes[0].yaxis.set_minor_locator(NullLocator())
     axes[0].set_ylabel("ξ(R, π)")
-    axes[-1].legend(frameon=False, fontsize="small")
+    add_key(figure)
     suffix, whose, bias_gives = _KINDS_OF_ROW[kind]
     meaning = (
         f"The core gives {bias_gives}" + ", and the wings the boost from selection" * has_wings
