@@ -146,12 +146,13 @@ class SignalToNoise:
         table = (ndtr(peak - np.exp(low)) - ndtr(peak - np.exp(high))) * (true > FAINTEST)
         mean, share, scatter = np.broadcast_arrays(self.mean, self.share, self.scatter)
         *points, n_z, n_masses, _ = mean.shape
-        chance = np.empty((*points, n_z, n_masses, len(low)))
+        chance = np.empty((*points, n_z, len(low), n_masses))
         for at in np.ndindex(*points):
             width = np.sqrt((scatter[at].flat[0] / _STEP) ** 2 - 1 / 6)
             smooth = scipy.ndimage.gaussian_filter1d(table, width, 0, mode="nearest", truncate=7)
-            chance[at] = (_interpolation(mean[at], share[at]) @ smooth).reshape(n_z, n_masses, -1)
-        return chance.mT
+            at_halos = _interpolation(mean[at], share[at]) @ smooth
+            chance[at] = at_halos.reshape(n_z, n_masses, -1).mT
+        return chance
 
 
 def _interpolation(ln_true: FloatArray, share: FloatArray) -> Any:
