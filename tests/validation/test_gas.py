@@ -1,0 +1,58 @@
+"""Counts and clustering of flux-limited and noise-limited samples. See docs/results.md."""
+
+import runpy
+import sys
+from itertools import product
+
+import numpy as np
+import pytest
+
+import clustercal
+from clustercal.measure import run
+from tests.validation.gas_cones import flux_limited, noise_limited, prepare
+from tests.validation.test_joint_light_cones import gaussian_results, results, truth
+
+pytestmark = pytest.mark.validation
+
+
+def misses(posterior, cone):
+    """Return the misses and errors of ln M, Omega_m and S_8."""
+    best, slopes = gaussian_results(posterior)
+    miss = results(posterior, best.point[np.newaxis])[0] - truth(cone)
+    return miss, np.sqrt(np.diag(slopes.T @ best.covariance @ slopes))
+
+
+@pytest.mark.parametrize("kind", [flux_limited, noise_limited])
+def test_counts_and_clustering_give_back_masses_and_cosmology(public_data, tmp_path, kind):
+    free, held = [], []
+    for box, depth in product("abc", ("near", "deep")):
+        cone = prepare(public_data, tmp_path / f"{box}_{depth}", box, depth, kind)
+        free.append(misses(cone.posterior("joint"), cone))
+        true = {f"cosmological_parameters.{x}": cone.cosmology[x] for x in ("omega_m", "sigma_8")}
+        held.append(np.array(misses(cone.posterior("joint", values=true), cone))[:, 0])
+        print(
+            f"\n{cone.name}: {free[-1][0].round(3)} +- {free[-1][1].round(3)};", held[-1].round(3)
+        )
+    miss, error = np.swapaxes(free, 0, 1)
+    pulls = np.sqrt(np.mean((miss / error) ** 2, axis=0))
+    print(f"mean miss {miss.mean(0).round(3)}, errors {error.mean(0).round(3)}, {pulls.round(2)}")
+    assert pulls.max() < 1.3
+    # At the true cosmology the errors are ten times smaller, so this is the sharper test.
+    miss, error = np.transpose(held)
+    print(f"at the true cosmology: {miss.mean():+.3f}, error {error.mean():.3f}")
+    assert np.sqrt(np.mean((miss / error) ** 2)) < 1.3
+
+
+@pytest.mark.usefixtures("default_workspace")
+def test_plancks_counts_need_the_published_mass_bias(public_data, monkeypatch):
+    """Planck Collaboration (2016, XXIV) find 0.58 +- 0.04, with their temperature spectrum."""
+    names = ("thetas_planck_arcmin.txt", "skyfracs_planck.txt", "noise_planck.txt")
+    files = ["HFI_PCCS_SZ-union_R2.08.fits", *(f"planck_noise/{name}" for name in names)]
+    monkeypatch.setattr(sys, "argv", ["", *(str(public_data / "sz" / name) for name in files)])
+    runpy.run_path("examples/planck_sz.py")
+    run("measurement/planck_sz.ini")
+    cmb = {"omega_m": 0.315, "h0": 0.6731, "omega_b": 0.049, "n_s": 0.9655, "a_s": 2.198e-9}
+    values = {f"cosmological_parameters.{name}": value for name, value in cmb.items()}
+    best = clustercal.best_fit(clustercal.load_pipeline("pipelines/planck_sz.ini", None, values))
+    print(f"\n1 - b = {best.point[0]:.3f} +- {best.error[0]:.3f}, chi2 {best.chi2:.1f}/{best.dof}")
+    assert best.point[0] == pytest.approx(0.58, abs=2 * 0.04)
