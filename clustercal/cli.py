@@ -135,6 +135,7 @@ def _parser() -> argparse.ArgumentParser:
 def init(folder: str, data: Sequence[str], cosmology: Sequence[str]) -> None:
     """Fill a folder, and say what to type next."""
     from clustercal import workspace
+    from clustercal.data import read_datavector
 
     fixed = dict(each.lower().partition("=")[::2] for each in cosmology)
     if len(fixed) < len(cosmology):
@@ -145,6 +146,9 @@ def init(folder: str, data: Sequence[str], cosmology: Sequence[str]) -> None:
         print(f"The pipelines fit {folder / workspace.data_name(Path(folder), Path(file))}.")
     written = sorted({each.stem for each in Path(folder).glob("pipelines/*.ini")} - {"common"})
     best = "mass_richness" if data else "sdss_dr8"
+    # A selection function is given for the sake of the counts.
+    if "joint" in written and any(read_datavector(file).survey.has_selection for file in data):
+        best = "joint"
     pipeline = best if best in written else written[0]
     print(f"Next: cd {shlex.quote(folder)} && cosmosis pipelines/{pipeline}.ini")
 

@@ -340,7 +340,8 @@ def _suit_joint(files: Files, surveys: Sequence[DataSet]) -> str:
     """Leave joint.ini the statistics that these data allow, or else return why it has too few."""
     text = files[_JOINT].decode()
     if not all(each.proxy.counts_galaxies for each in surveys):
-        text = text.replace("richness_model = projected", "richness_model = lognormal")
+        # The default is log-normal, or else the relation that goes with a survey's noise.
+        text = text.replace("richness_model = projected\n", "")
     files[_JOINT] = text.encode()
     runs = [(_JOINT, {"pipeline.modules": f"richness_mass {x}"}) for x in _JOINT_LIKELIHOODS]
     outcomes = dict(zip(_JOINT_LIKELIHOODS, _set_up(files, runs), strict=True))
