@@ -1,5 +1,6 @@
 """Write the data vectors of costanzi2019.ini and des_y1.ini, from the papers' tables of counts."""
 
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -8,20 +9,28 @@ import numpy as np
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.catalogs.numbers import read_area_curve
 from clustercal.data import DataSet, Sample, Survey, write_datavector
-from clustercal.data.samples import binned_sample
+from clustercal.data.samples import binned_sample, make_nodes
 
 DATA = Path(__file__).resolve().parents[1] / "data"
+
+
+def with_steep_abundance(sample: Sample) -> Sample:
+    """Fill a bin as redMaPPer does, so that figures place it at its clusters' mean richness."""
+    richness, z = np.meshgrid(np.geomspace(*sample.richness_range), np.linspace(*sample.z_range))
+    weight = richness.ravel() ** -3.0  # dN / d ln(richness)
+    return replace(sample, nodes=make_nodes(richness.ravel(), z.ravel(), sample.z_range, weight))
 
 
 def samples(
     z: list[float], richness: list[float], counts: list[list[int]], sigma_z: float
 ) -> tuple[Sample, ...]:
     """Return the samples of a table of counts, indexed [slice][richness bin]."""
-    return tuple(
+    even = (
         binned_sample(i, j, z_range, richness_range, counts[i][j], sigma_z * (1 + np.mean(z_range)))
         for i, z_range in enumerate(pairwise(z))
         for j, richness_range in enumerate(pairwise(richness))
     )
+    return tuple(map(with_steep_abundance, even))
 
 
 def published() -> dict[str, DataSet]:

@@ -1,6 +1,7 @@
 """The report's tables, of each chain and of one against another; its settings and citations."""
 
 import platform
+import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from itertools import combinations
@@ -208,8 +209,10 @@ def chi2_table(results: Sequence[Result]) -> list[Table]:
             known = name in posterior.likelihoods_with("theory")
             size = str(len(posterior.predict(point, name))) if known else ""
             check = probability(result.predictive_p[name]) if known else ""
-            title = statistic_class(name).title if name in STATISTICS else _CALIBRATIONS.get(name)
-            rows.append([result.label, title or name, size, f"{chi2:.1f}", check])
+            survey, own = re.findall(r"^(?:survey(\d)_)?(.*)", name)[0]
+            title = statistic_class(own).title if own in STATISTICS else _CALIBRATIONS.get(own, own)
+            title += f", survey {survey}" * bool(survey)
+            rows.append([result.label, title, size, f"{chi2:.1f}", check])
     header = ["Chain", "Likelihood", "Data points", "χ²", "Posterior predictive"]
     caption = "χ² at each best fit, and the chance that data drawn from the posterior fit worse."
     return [Table("chi2", caption, header, rows)] if rows else []

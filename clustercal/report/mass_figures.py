@@ -222,7 +222,7 @@ def _draw_points(axes: Axes, points: MassPoints, shade: str) -> None:
     slices, number = np.unique(ranges, axis=0, return_inverse=True)
     is_lensing, number = points.method == "lensing", number.ravel()
     # Side by side, with each slice's lensing next to its clustering.
-    x = points.richness * 1.04 ** (number - number.max() / 2 + 0.5 * is_lensing)
+    x = points.richness * 1.03 ** (number - number.max() / 2 + (0.25 if is_lensing else -0.25))
     levels = np.exp(np.clip(points.ln_mass - np.log(_UNIT), -20, 20))
     (low, middle, high), known = levels, np.isfinite(points.ln_mass)
     # A bar without a bound runs off the figure.

@@ -36,6 +36,7 @@ POWER_LAW = [f"{SECTION}--{name}" for name in ("ln_a", "alpha", "beta")]
 MOST_DRAWS = 400  # points at which masses are worked out; so many give their error to 4%
 
 RELATIONS, PARAMETERS = Path("data/published_relations.csv"), Path("data/published_parameters.csv")
+_LN_Z_STEP = 0.5  # A spline at such steps follows an SZ relation to 0.005 in ln M.
 _NUMBERS = ["mass", "mass_error", "pivot", "alpha", "alpha_error", "pivot_z", "beta", "beta_error"]
 
 
@@ -175,17 +176,25 @@ def _fitted_power_law(chain: Chain, posterior: Posterior, draws: FloatArray) -> 
 
 
 def _tabulated(posterior: Posterior, draws: FloatArray, samples: Sequence[Sample]) -> MassFunction:
-    """Tabulate the masses of a forward model of richness, and go on as a power law beyond."""
-    from scipy.interpolate import RegularGridInterpolator
+    """Tabulate the masses of a forward model of richness, and go on as a power law beyond.
 
-    richness, z = np.geomspace(*_richness_range(samples), 16), np.linspace(*_z_range(samples), 4)
+    At a fixed flux or signal-to-noise, mass goes as a power of the distance. So the model is run
+    at even steps in ln z, and splined from there to a finer table.
+    """
+    from scipy.interpolate import CubicSpline, RegularGridInterpolator
+
+    richness, (near, far) = np.geomspace(*_richness_range(samples), 16), _z_range(samples)
+    near = max(near, far / 200)
+    z = np.geomspace(near, far, max(4, 1 + round(np.log(far / near) / _LN_Z_STEP)))
     ln_mass, scatter = posterior.evaluate(
         draws[:MOST_DRAWS],
         lambda point, _: np.stack(posterior.model.masses(point, richness, z), -3),
     ).swapaxes(0, 1)
     table = np.stack([ln_mass.mean(0), ln_mass.std(0), np.sqrt(np.mean(scatter**2, 0))], axis=-1)
+    fine = np.geomspace(near, far, 100)
+    table = CubicSpline(np.log(z), table)(np.log(fine))
     between = RegularGridInterpolator(
-        (np.log1p(z), np.log(richness)), table, bounds_error=False, fill_value=None
+        (np.log1p(fine), np.log(richness)), table, bounds_error=False, fill_value=None
     )
 
     def at(richness: FloatArray, z: FloatArray) -> Masses:

@@ -92,7 +92,7 @@ def against_richness(
     log_x(lower, x.min() / 1.25, x.max() * 1.25)
     lower.set_xlabel(axis_label(result.posterior.data.proxy))
     if "data" in rows:
-        if rows["data"].min() > 0:
+        if 0 < 3 * rows["data"].min() < rows["data"].max():
             log_y(upper)
         upper.set_ylabel(label)
     else:

@@ -38,7 +38,7 @@ _NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
 _WORD = rf"(?<![A-Za-z0-9_'.\\-])(?:ln|log|M[25]00[mc]|[b-zA-HJ-Z]|{_NUMBER})(?![A-Za-z0-9_'])"
 _TERM = rf"(?:{_SPECIAL}|{_WORD})(?:{_INDEX})?"
 _FORMULA = re.compile(rf"{_TERM}(?:(?:[ (]|\)? ?[/=+] ?|, |\) )?{_TERM})*\)?")
-_IS_MATHS = re.compile(rf"{_SPECIAL}|{_INDEX}|=|\bln |^-|^[A-Za-z]\([A-Za-z]\)$")
+_IS_MATHS = re.compile(rf"{_SPECIAL}|{_INDEX}|=|\bln |^-|\de[-+]\d|^[A-Za-z]\([A-Za-z]\)$")
 _ESCAPES = str.maketrans(
     {sign: "\\" + sign for sign in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\~{}", "|": r"\textbar{}"}
@@ -118,9 +118,15 @@ def symbol(name: str) -> str:
         return f"{symbol(f'{own[1]}--{own[3]}')} ({own[2]})"
     if free := re.fullmatch(r"cluster_bias--b_(\w+)", name):
         return f"b({free[1].replace('_', ', ')})"
+    if free := re.fullmatch(r"galaxies--b_(z\d+)|lensing--(m|dz)_(\d+)", name):
+        return f"b(galaxies, {free[1]})" if free[1] else f"{free[2]}(source bin {free[3]})"
     if declared := OWN_PARAMETERS.get(name.replace("--", ".")):
         return declared.symbol
-    return _SYMBOLS.get(name, name.rpartition("--")[2])
+    # Another module's parameter must not pass for one of ours, as a supernova's m for the shear's.
+    section, _, short = name.rpartition("--")
+    return _SYMBOLS.get(
+        name, f"{short} ({section})" if section and short in _SYMBOLS.values() else short
+    )
 
 
 def with_unit(name: str) -> str:

@@ -12,16 +12,19 @@ from clustercal.inference.chains import Chain
 from clustercal.report.figures import add_key
 from clustercal.report.mass_figures import MassPoints, mass_points, measured_biases
 from clustercal.report.results import Result
+from tests.builders import sz_survey
 from tests.fitted import CHAIN
 from tests.pipelines import SDSS, WITH_COUNTS
 
 
-def around(posterior, spread=1e-3):
+def around(posterior, spread=1e-3, count=400):
     """A cloud about the start stands in for a chain."""
-    noise = np.random.default_rng(1).normal(size=(400, len(posterior.names)))
+    noise = np.random.default_rng(1).normal(size=(count, len(posterior.names)))
     draws = posterior.start + spread * posterior.prior_sd * (noise - noise.mean(0))
     ess = np.full(len(posterior.names), 400)
-    chain = Chain(posterior.names, "emcee", draws, np.full(400, 1 / 400), np.zeros(400), ess, "")
+    chain = Chain(
+        posterior.names, "emcee", draws, np.full(count, 1 / count), np.zeros(count), ess, ""
+    )
     return Result("test", chain, posterior)
 
 
@@ -84,9 +87,18 @@ def test_the_key_names_each_slice_and_limit_and_a_sample_without_pairs_keeps_the
 
 @pytest.mark.usefixtures("default_workspace")
 def test_cells_are_drawn_by_sample_and_the_caption_says_why_the_masses_have_no_points():
-    result = around(load_pipeline("pipelines/counts_in_cells.ini"))
+    result = around(load_pipeline("pipelines/counts_in_cells.ini"), count=20)
     assert "There are no points: only pairs or lensing" in plots.mass_richness(result).caption
     assert list(plots.cells(result).numbers["cells"]["sample"][:2]) == ["z1_r1", "z1_r2"]
+
+
+@pytest.mark.usefixtures("default_workspace")
+def test_the_band_follows_a_relation_that_bends_with_distance():
+    posterior = load_pipeline("pipelines/planck_sz.ini", data=sz_survey("planck"))
+    result = around(posterior, count=4)
+    z, point = np.array([0.03, 0.07, 0.25, 0.7]), posterior.at(posterior.start)[0]
+    direct = posterior.model.masses(point, 8, z).ln_mass[:, 0]
+    assert result.relation.at(np.array(8), z).ln_mass == pytest.approx(direct, abs=0.005)
 
 
 @pytest.mark.parametrize("layout", ["constrained", "none"])

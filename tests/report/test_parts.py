@@ -60,6 +60,7 @@ def test_a_wide_table_wraps_its_words_and_a_long_one_is_continued():
         ("log₁₀ M₁", r"$\log_{\mathrm{10}}\,M_{\mathrm{1}}$"),
         ("20 ≤ λ < 28", r"$20 \leq \lambda < 28$"),
         ("ln M200m of z1_r2", r"$\ln\,M_{\mathrm{200m}}$ of z1\_r2"),
+        ("2.09e+14", r"$2.09\times10^{14}$"),
         ("p < 1e-6", r"$p < 1\times10^{-6}$"),
         ("a mean (of Δ) in DR8", r"a mean (of $\Delta$) in DR8"),
     ],

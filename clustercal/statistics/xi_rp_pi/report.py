@@ -73,7 +73,7 @@ def _profile_plot(
         edges = np.append(np.unique(rows.pi_min[own]), rows.pi_max[own].max()) * FIDUCIAL_H0
         core, wings, mask = stack(terms)
         panel.axhline(0, color=GREY, linewidth=0.5)
-        panel.stairs(core, edges, fill=True, color=GREY, alpha=0.3, label="core: halo bias")
+        panel.stairs(core, edges, fill=True, color=GREY, alpha=0.3, label="core: bias")
         style: dict[str, Any] = {"fill": True, "color": shade, "alpha": 0.4}
         if has_wings:
             panel.stairs(core + wings, edges, baseline=core, label="wings: selection", **style)
@@ -101,9 +101,9 @@ def _profile_plot(
         FuncFormatter(lambda value, _: f"{value:g}".replace("-", "−"))
     )
     axes[0].yaxis.set_minor_locator(NullLocator())
-    axes[0].set_ylabel("ξ(R, π)")
     add_key(figure)
     suffix, whose, bias_gives = _KINDS_OF_ROW[kind]
+    axes[0].set_ylabel(f"ξ(R, π) {whose}".strip())
     meaning = (
         f"The core gives {bias_gives}" + ", and the wings the boost from selection" * has_wings
     )
