@@ -5,6 +5,7 @@ for the stack alone. All include reading the file. dsigma is skipped if it is no
 """
 
 import argparse
+import gc
 import resource
 import time
 from collections.abc import Callable
@@ -108,6 +109,7 @@ def with_treecorr(lenses: Catalogue, path: Path, **settings: Any) -> FloatArray:
 
 def timed(work: Callable[..., Any], *arguments: Any, **settings: Any) -> tuple[float, Any]:
     """Return the CPU seconds and the result."""
+    gc.collect()  # TreeCorr's trees take seconds to free, which would be charged to the next code.
     start = time.process_time()
     result = work(*arguments, **settings)
     return time.process_time() - start, result
