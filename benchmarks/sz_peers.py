@@ -22,7 +22,7 @@ from scipy.interpolate import CubicSpline
 import clustercal
 from clustercal.arrays import FloatArray
 from clustercal.data import DataSet
-from clustercal.statistics.counts.unbinned import UnbinnedCounts
+from clustercal.statistics.counts.prediction import UnbinnedCounts
 
 FIXED = {"h0": 0.6774, "omega_b": 0.0486, "n_s": 0.9667, "mnu": 0.0}
 RANGES = {"omega_m": (0.2, 0.45), "sigma_8": (0.6, 0.95)}

@@ -156,6 +156,11 @@ def parse_config(text: str, overrides: Sequence[str] = (), name: str = "config")
     return Config(name, sections)
 
 
+def recorded_section(text: str, name: str) -> dict[str, str]:
+    """Return the keys of one section of the config that a data set records."""
+    return parse_config(text).sections.get(name, {})
+
+
 def _convert(text: str, kind: Any) -> Any:
     from pydantic import TypeAdapter, ValidationError  # slow to import
 

@@ -28,6 +28,13 @@ def choose(table: Mapping[str, Choice], name: str, setting: str) -> Choice:
     return table[name.lower()]
 
 
+def require(rules: Mapping[str, object]) -> None:
+    """Refuse the first rule that does not hold. Each is keyed by its message."""
+    for message, holds in rules.items():
+        if not holds:
+            raise InputError(message)
+
+
 def abort_job(comm: Any, message: str) -> None:
     """Print an error and end every rank of an mpi4py communicator, which would wait for ever."""
     # Most errors strike every rank; this lets the first report and abort before the others.

@@ -25,7 +25,7 @@ from clustercal.catalogs.columns import (
 from clustercal.catalogs.tables import Table as Source
 from clustercal.catalogs.tables import file_format, open_bytes, open_table
 from clustercal.catalogs.text import RADIAN, degrees_in
-from clustercal.config import parse_config
+from clustercal.config import parse_config, recorded_section
 from clustercal.counting.samples import bin_index
 from clustercal.data import DataSet
 from clustercal.errors import InputError
@@ -150,7 +150,7 @@ def _numbers(source: Source, key: str, given: str, names: usual.Names) -> FloatA
 
 def _as_measured(wanted: Columns, path: Path, data: DataSet) -> Columns:
     """Fill in the columns that the measurement named, where the user now names none."""
-    keys = parse_config(data.config).sections.get("clusters", {})
+    keys = recorded_section(data.config, "clusters")
     same_file = Path(keys.get("file", "")).name == path.name
     table = wanted.table or keys.get("table", "") * same_file
     with open_table(path, "clusters", table) as source:

@@ -23,13 +23,7 @@ from clustercal.parameters import (
 from clustercal.parts import Context, Part, Point, Ranges
 from clustercal.plugins import with_full_paths
 from clustercal.selection.mass_richness import BiasRichness, MassRichnessPopulation
-from clustercal.selection.population import (
-    Clusters,
-    FreeBias,
-    HaloPopulation,
-    MassesAt,
-    Population,
-)
+from clustercal.selection.population import Clusters, FreeBias, HaloPopulation, MassesAt, Population
 from clustercal.selection.richness_mass import RichnessMass
 from clustercal.statistics.base import statistic_class
 from clustercal.statistics.galaxies import galaxy_parameters

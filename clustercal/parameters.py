@@ -40,6 +40,11 @@ class Parameter:
         """The name in Python and on the command line, ``section.name``."""
         return f"{self.section}.{self.name}"
 
+    @property
+    def column(self) -> str:
+        """The name in a chain and in a mock's truth, ``section--name``."""
+        return f"{self.section}--{self.name}"
+
 
 _ANY = (-math.inf, math.inf)
 _BAXTER = "Baxter et al. (2016)"

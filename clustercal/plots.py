@@ -21,11 +21,7 @@ import numpy as np
 
 from clustercal.data import DataSet
 from clustercal.errors import InputError
-from clustercal.report import (
-    mass_figures,
-    posterior_figures,
-    survey_figures,
-)
+from clustercal.report import mass_figures, posterior_figures, survey_figures
 from clustercal.report.page import Plot
 from clustercal.report.results import Result, load_results, same_data
 from clustercal.report.statistic_figures import fit_figures

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from clustercal import load_pipeline, read_datavector, write_datavector
 from clustercal.cli import main
 from clustercal.inference.stages import LikelihoodStage
-from clustercal.statistics.cells.likelihood import CellLikelihood, ExcessVariance, slice_cells
+from clustercal.statistics.cells.prediction import CellLikelihood, ExcessVariance, slice_cells
 from clustercal.workspace import init
 from tests.builders import elsewhere
 from tests.pipelines import SDSS, run

@@ -21,7 +21,7 @@ from clustercal.counting.samples import bin_index, unrounded_edges
 from clustercal.data import make_nodes
 from clustercal.data.sacc_file import OUR_METADATA, has_scrambled_covariance, is_sacc, open_sacc
 from clustercal.data.samples import fiducial_distance
-from clustercal.errors import InputError
+from clustercal.errors import InputError, require
 from clustercal.statistics.lensing import (
     DELTA_SIGMA,
     DES_COSMOLOGY,
@@ -166,9 +166,7 @@ class LensingFiles:
                 len(self.source_z) == 1 and 0 < self.source_z[0] <= 10 and not (shear.z or shear.nz)
             ),
         }
-        for message, holds in rules.items():
-            if not holds:
-                raise InputError(message)
+        require(rules)
 
     @property
     def annuli(self) -> FloatArray:

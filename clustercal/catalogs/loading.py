@@ -31,15 +31,12 @@ from clustercal.catalogs.columns import (
     to_radians,
     unused_corrections,
 )
-from clustercal.catalogs.footprint import (
-    Footprint,
-    footprint_for,
-)
+from clustercal.catalogs.footprint import Footprint, footprint_for
 from clustercal.catalogs.healpix import MapLayout, rotated
 from clustercal.catalogs.tables import Columns, Table, open_table
 from clustercal.counting.points import unit_vectors
 from clustercal.data import Dropped
-from clustercal.errors import InputError
+from clustercal.errors import InputError, require
 
 # --------------------------------------------------------------------------------------------------
 # Read and check the files of clusters and randoms.
@@ -504,17 +501,15 @@ class GalaxyFile(SkyTable, MapLayout):
 
     def __post_init__(self) -> None:
         given = [key for key, value in vars(self).items() if value != getattr(GalaxyFile, key)]
-        for holds, message in (
-            (self.file or not given, "file is missing. Set it."),
-            (self.multiple >= 2, "multiple must be 2 or more."),
-            (self.footprint or not self.veto, "veto needs a footprint too. Set it."),
-            (
-                self.randoms_file or not any(key.startswith("randoms_") for key in given),
-                "has keys for randoms, but no randoms. Set randoms, or randoms_table.",
+        rules = {
+            "[galaxies] file is missing. Set it.": self.file or not given,
+            "[galaxies] multiple must be 2 or more.": self.multiple >= 2,
+            "[galaxies] veto needs a footprint too. Set it.": self.footprint or not self.veto,
+            "[galaxies] has keys for randoms, but no randoms. Set randoms, or randoms_table.": (
+                self.randoms_file or not any(key.startswith("randoms_") for key in given)
             ),
-        ):
-            if not holds:
-                raise InputError(f"[galaxies] {message}")
+        }
+        require(rules)
 
     @property
     def is_auto(self) -> bool:

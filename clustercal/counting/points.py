@@ -51,6 +51,11 @@ def blocks(n_rows: int, size: int = _BLOCK) -> list[slice]:
     return [slice(start, start + size) for start in range(0, n_rows, size)]
 
 
+def thinned(wanted: float, used: BoolArray, keys: NDArray[np.uint32]) -> BoolArray:
+    """Choose about so many of the `used` points, by their `random_keys`."""
+    return used & (keys <= min(wanted / np.count_nonzero(used), 1) * (2**32 - 1))
+
+
 def random_keys(points: Points, seed: int) -> NDArray[np.uint32]:
     """Return a uniform random number for each point, fixed by its position and not by its row."""
     salt = np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]

@@ -112,6 +112,12 @@ class DataSet:
         """The samples of clusters, then those of galaxies."""
         return (*self.samples, *self.galaxies)
 
+    @property
+    def tracer_noise(self) -> FloatArray:
+        """One over the effective number of each of the `tracers`, with their randoms' part."""
+        assert self.shot_noise is not None
+        return np.r_[np.diag(self.shot_noise), [each.noise for each in self.galaxies]]
+
     def galaxy_ends(self, rows: Correlations | SeparationRows) -> IntArray:
         """Return how many of each row's two tracers are galaxies."""
         return np.sum(np.array([rows.first, rows.second]) >= len(self.samples), axis=0)

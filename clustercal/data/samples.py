@@ -109,6 +109,11 @@ class Sample:
         return f"z{self.slice_index + 1}_r{self.richness_index + 1}{split}"
 
     @property
+    def mean_richness(self) -> float:
+        """The clusters' mean observable."""
+        return float(self.nodes.weight @ self.nodes.richness)
+
+    @property
     def mean_z(self) -> float:
         """The clusters' mean observed redshift."""
         return float(self.nodes.weight @ self.nodes.z)
@@ -387,6 +392,11 @@ class Galaxies:
 
 
 Tracer = Sample | Galaxies
+
+
+def slices_of(tracers: Sequence[Tracer]) -> IntArray:
+    """Return each tracer's redshift slice, counted from 0."""
+    return np.array([each.slice_index for each in tracers])
 
 
 def layers(tracers: Sequence[Tracer]) -> IntArray:

@@ -11,12 +11,7 @@ from scipy.special import gammaln
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import Universe
 from clustercal.halos.profiles import duffy08_concentration, nfw_enclosed
-from clustercal.halos.variance import (
-    COLLAPSE_THRESHOLD,
-    OVERDENSITY,
-    mass_variance,
-    sigma_8,
-)
+from clustercal.halos.variance import COLLAPSE_THRESHOLD, OVERDENSITY, mass_variance, sigma_8
 
 # --------------------------------------------------------------------------------------------------
 # Published fits for the large-scale bias of halos, b(M200m, z). Masses and redshifts broadcast.

@@ -267,8 +267,7 @@ class PairRows:
 
     def expected(self, data: DataSet) -> FloatArray:
         """Return the number of distinct pairs, were the clusters of `data` unclustered."""
-        assert data.shot_noise is not None
-        number = 1 / np.r_[np.diag(data.shot_noise), [each.noise for each in data.galaxies]]
+        number = 1 / data.tracer_noise
         return number[self.first] * number[self.second] * self.share / self.orders
 
     def weighted(self, data: DataSet, value: FloatArray) -> FloatArray:

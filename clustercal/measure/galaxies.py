@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs.loading import GalaxySurvey
 from clustercal.counting.patches import patch_centres
-from clustercal.counting.points import Points, random_keys, select_rows, unit_vectors
+from clustercal.counting.points import Points, random_keys, select_rows, thinned, unit_vectors
 from clustercal.counting.samples import Bins, bin_index
 from clustercal.data import Dropped, make_window
 from clustercal.data.samples import Galaxies, occupied_range
@@ -149,8 +149,7 @@ def _some_randoms(paired: Paired) -> Points:
 
 
 def _thinned(points: Points, used: BoolArray, wanted: int) -> Points:
-    most = min(wanted / np.count_nonzero(used), 1) * (2**32 - 1)
-    return select_rows(points, used & (random_keys(points, seed=0) <= most))
+    return select_rows(points, thinned(wanted, used, random_keys(points, seed=0)))
 
 
 def sky_shares(ours: Points, theirs: Points) -> tuple[float, float]:

@@ -5,11 +5,7 @@ from dataclasses import dataclass, field, replace
 from clustercal.arrays import BoolArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.conditions import read_condition_map
-from clustercal.catalogs.footprint import (
-    Footprint,
-    footprint_for,
-    without_galactic_plane,
-)
+from clustercal.catalogs.footprint import Footprint, footprint_for, without_galactic_plane
 from clustercal.catalogs.healpix import SkyMap
 from clustercal.catalogs.lensing import read_profiles
 from clustercal.catalogs.loading import (

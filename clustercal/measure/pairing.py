@@ -18,7 +18,7 @@ from clustercal.catalogs.footprint import (
 from clustercal.catalogs.gaps import FEWEST_CLUSTERS, RANDOMS_PER_CLUSTER, Gaps, find_gaps
 from clustercal.catalogs.healpix import centre_of, pixel_of
 from clustercal.catalogs.selection import following_randoms
-from clustercal.counting.points import Points, blocks, random_keys, select_rows
+from clustercal.counting.points import Points, blocks, random_keys, select_rows, thinned
 from clustercal.counting.samples import Bins
 from clustercal.data import Dropped
 from clustercal.data.survey import DensityMaps, Limit
@@ -263,9 +263,7 @@ def _gaps(paired: Paired, inputs: Inputs, settings: Settings) -> Gaps | None:
         return None
     wanted = min(RANDOMS_PER_CLUSTER * int(covered.sum()), _MOST_RANDOMS_SEARCHED)
     weight = paired.expected(range(len(paired.serving)))
-    keys = random_keys(randoms.points, seed=0)
-
-    rows = (weight > 0) & (keys <= min(wanted / np.count_nonzero(weight), 1) * (2**32 - 1))
+    rows = thinned(wanted, weight > 0, random_keys(randoms.points, seed=0))
     some = Points(randoms.ra[rows], randoms.dec[rows], weight[rows])
     gaps = find_gaps(clusters.points, covered, some, settings.region.max_empty)
     if gaps is None or gaps.share < _LOOSEST:

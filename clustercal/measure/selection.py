@@ -223,8 +223,7 @@ def truth_at_pivot(truth: dict[str, float], proxy: Proxy) -> dict[str, float]:
     if not proxy.counts_galaxies:
         return {}
     ln_a, alpha, beta, boost, *boost_slopes = (
-        f"{each.section}--{each.name}"
-        for each in (LN_A, ALPHA, BETA, BOOST, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE)
+        each.column for each in (LN_A, ALPHA, BETA, BOOST, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE)
     )
     a, *bias_slopes = (f"bias_richness--{name}" for name in ("a", "alpha", "beta"))
     moved = dict(truth)

@@ -17,7 +17,7 @@ from clustercal.config import WITHHELD, Config
 from clustercal.counting.estimator import ENGINES
 from clustercal.counting.jackknife import METHODS
 from clustercal.counting.samples import Bins, check_size
-from clustercal.errors import InputError, suggest
+from clustercal.errors import InputError, require, suggest
 
 # Percival et al.'s correction, the most demanding, is finite only beyond this many spare patches.
 SPARE_PATCHES = 5
@@ -348,9 +348,7 @@ def _check_values(settings: Settings) -> None:
         rules[f"[condition_{name}] needs one of map and column, and n_bins from 2 to 100."] = (
             bool(condition.map) != bool(condition.column) and 2 <= condition.n_bins <= 100
         )
-    for message, holds in rules.items():
-        if not holds:
-            raise InputError(message)
+    require(rules)
 
 
 def _check_length(settings: Settings) -> None:

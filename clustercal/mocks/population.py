@@ -310,7 +310,7 @@ def observed_truth(
     trend = [at_pivot, *np.divide(rises, at_pivot)]
     variance = np.average(seen.ln_mass_squared - seen.ln_mass**2, weights=weight)
     ln_a = amplitude(np.array(PIVOT_RICHNESS), np.array(PIVOT_Z))
-    keys = [f"{each.section}--{each.name}" for each in MASS_RICHNESS]
+    keys = [each.column for each in MASS_RICHNESS]
     keys += [f"selection_bias--{name}" for name in ("boost", "richness_slope", "z_slope")]
     values = map(float, [ln_a, *slopes, np.sqrt(variance), *trend])
     return dict(zip(keys, values, strict=True)) | {"projection--f": 0.0}

@@ -12,7 +12,7 @@ from clustercal.catalogs.healpix import MapLayout
 from clustercal.catalogs.loading import SkyTable
 from clustercal.config import Between, Config, optional_numbers, read_config
 from clustercal.cosmology.universe import Cosmology
-from clustercal.errors import InputError, choose
+from clustercal.errors import InputError, choose, require
 from clustercal.halos.bias import HALO_BIAS_MODELS
 from clustercal.halos.mass_function import MASS_FUNCTIONS
 from clustercal.parameters import (
@@ -286,7 +286,7 @@ class MockSettings:
         del values[f"{COSMOLOGY_SECTION}--{'a_s' if self.cosmology.sigma_8 else 'sigma_8'}"]
         selection = [each for each in _SELECTION if self.point.get(each)]
         return values | {
-            f"{each.section}--{each.name}": float(self.point.get(each))
+            each.column: float(self.point.get(each))
             for each in (*parameters, B_SCALING, *ASSEMBLY_BIAS, *selection)
         }
 
@@ -375,6 +375,4 @@ def _check_combinations(settings: MockSettings) -> None:
             point.get(ALPHA) >= 0.1 or not halos.file
         ),
     }
-    for message, holds in rules.items():
-        if not holds:
-            raise InputError(message)
+    require(rules)

@@ -94,7 +94,7 @@ def _masses(
     if "mass" in clusters.columns:
         return clusters.columns["mass"]
     richness = clusters["richness"]
-    relation = [clusters.truth.get(f"{each.section}--{each.name}") for each in MASS_RICHNESS]
+    relation = [clusters.truth.get(each.column) for each in MASS_RICHNESS]
     if None not in relation:
         power_law = MassRichness(*relation)  # type: ignore[arg-type]
         return np.exp(rng.normal(mean_log_mass(richness, z, power_law), power_law.sigma))

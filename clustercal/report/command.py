@@ -12,12 +12,7 @@ from clustercal.errors import InputError
 from clustercal.files import Outputs
 from clustercal.inference.chains import ChainPaths
 from clustercal.inference.posterior import Settings
-from clustercal.report import (
-    listings,
-    mass_figures,
-    posterior_figures,
-    survey_figures,
-)
+from clustercal.report import listings, mass_figures, posterior_figures, survey_figures
 from clustercal.report.figures import Style, styled
 from clustercal.report.headline import mass_at_pivot
 from clustercal.report.page import Finding, Item, Plot, Section, page_outputs, write_page

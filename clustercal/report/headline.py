@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clustercal.config import parse_config
+from clustercal.config import recorded_section
 from clustercal.data import DataSet
 from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.report.page import Finding
@@ -45,7 +45,7 @@ def own_definition(data: DataSet) -> str | None:
 
     Planck's MSZ and a bare M500 are M500c.
     """
-    column = parse_config(data.config).sections.get("clusters", {}).get("richness", "")
+    column = recorded_section(data.config, "clusters").get("richness", "")
     found = re.search(
         r"(?<!lu)m(?:ass)?_?(?:sz_?)?(500|200m?|sz)", f"{data.proxy.symbol} {column}".lower()
     )

@@ -14,6 +14,7 @@ from scipy.special import ndtr
 from clustercal.arrays import FloatArray, lagrange_basis
 from clustercal.data import DataSet, Sample, richness_limits
 from clustercal.data.proxy import RICHNESS, Proxy
+from clustercal.data.samples import slices_of
 from clustercal.data.survey import AreaCurve, Completeness, Limit
 from clustercal.errors import InputError
 from clustercal.halos.mass_function import HaloTable, mass_nodes
@@ -223,9 +224,7 @@ def require_filled(samples: Sequence[Sample], proxy: Proxy = RICHNESS) -> None:
     for sample in samples:
         z = np.array([sample.window.z_low.min(), sample.window.z_high.max()])
         poorest, edge = richness_limits(sample.nodes)[0], sample.richness_range[0]
-        spacing = float(sample.nodes.weight @ sample.nodes.richness - poorest) / max(
-            sample.count, 1
-        )
+        spacing = float(sample.mean_richness - poorest) / max(sample.count, 1)
         if np.ptp(z**3) < _LEAST_VOLUME * np.ptp(np.power(sample.z_range, 3)):
             key, found = "redshift", f"span only z = {z[0]:.3f} to {z[1]:.3f}"
         # Richnesses may be whole numbers, and chance leaves a gap of a few spacings.
@@ -334,7 +333,7 @@ class Abundance:
         samples = [replace(each, richness_range=whole) for each in data.samples]
         self.bins = sample_bins(samples, calibrated, survey.area_curve, survey.found, True)
         # The samples of one slice now have the same range, so they share its area.
-        slices = np.array([each.slice_index for each in samples])
+        slices = slices_of(samples)
         areas = survey.areas(slices[-1] + 1) if survey.area else np.zeros(slices[-1] + 1)
         self.area = (areas / np.bincount(slices))[slices]
         self.ln_richness, self.sign = rows.ln_richness_grid, -1 if calibrated else 1

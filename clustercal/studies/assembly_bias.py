@@ -10,6 +10,7 @@ from clustercal.arrays import FloatArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.data import DataSet, DeltaSummary, make_nodes
 from clustercal.data.proxy import RICHNESS, Proxy
+from clustercal.data.samples import slices_of
 from clustercal.errors import InputError
 from clustercal.inference.posterior import Posterior
 from clustercal.measure.selection import Labels, sample_labels, select_clusters
@@ -81,9 +82,9 @@ def fit_biases(base: Posterior, model: Model, point: Point) -> Json:
     """
     rows = model.data.require("wtheta")
     kept = served_rows(model.data.samples, rows)
-    slices = np.array([each.slice_index for each in model.data.samples])
+    slices = slices_of(model.data.samples)
     if fitted := base.fitted_rows():
-        theirs = np.array([each.slice_index for each in base.data.samples])[fitted.first]
+        theirs = slices_of(base.data.samples)[fitted.first]
         for number in np.unique(slices):
             low = fitted.theta_min[theirs == number].min(initial=np.inf)
             high = fitted.theta_max[theirs == number].max(initial=0)

@@ -4,6 +4,7 @@ from collections import ChainMap
 
 import numpy as np
 
+from clustercal.data.samples import slices_of
 from clustercal.errors import InputError
 from clustercal.report.page import Item
 from clustercal.report.tables import Table, signed
@@ -62,7 +63,7 @@ def _w_change(study: Study, old: list[float], new: list[float]) -> Json:
     """Return the fractional change in w(theta) within each slice."""
     data = study.base.data
     rows = data.require("wtheta").select(study.base.kept_rows)
-    slices = np.array([sample.slice_index for sample in data.samples])
+    slices = slices_of(data.samples)
     within = np.where(slices[rows.first] == slices[rows.second], slices[rows.first], -1)
     changes = {}
     for number in np.unique(within[within >= 0]):

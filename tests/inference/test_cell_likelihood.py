@@ -10,7 +10,7 @@ import clustercal
 from clustercal.data import read_datavector, write_datavector
 from clustercal.errors import InputError
 from clustercal.statistics.cells import mean_counts
-from clustercal.statistics.cells.likelihood import (
+from clustercal.statistics.cells.prediction import (
     CellLikelihood,
     ExcessVariance,
     SliceCells,

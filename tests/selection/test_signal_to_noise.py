@@ -14,8 +14,7 @@ from clustercal.data.files import replace_datavector
 from clustercal.data.samples import binned_sample
 from clustercal.errors import InputError
 from clustercal.measure.blinding import Shift, blind
-from clustercal.statistics.counts.prediction import CountsLikelihood, CountsOptions
-from clustercal.statistics.counts.unbinned import UnbinnedCounts
+from clustercal.statistics.counts.prediction import CountsLikelihood, CountsOptions, UnbinnedCounts
 from tests.builders import sz_survey
 
 

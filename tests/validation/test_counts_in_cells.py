@@ -16,7 +16,7 @@ from clustercal.config import parse_config
 from clustercal.data import Correlations
 from clustercal.files import shipped_root
 from clustercal.measure import Inputs, measure_catalogue, read_settings
-from clustercal.statistics.cells.likelihood import ExcessVariance, slice_cells
+from clustercal.statistics.cells.prediction import ExcessVariance, slice_cells
 
 pytestmark = pytest.mark.validation
 

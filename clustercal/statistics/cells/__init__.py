@@ -8,11 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from clustercal.arrays import (
-    ARCMIN,
-    FloatArray,
-    IntArray,
-)
+from clustercal.arrays import ARCMIN, FloatArray, IntArray
 from clustercal.data.storage import MEASURE_AGAIN, Edit, Points, Storage
 from clustercal.errors import InputError
 

@@ -8,7 +8,14 @@ import numpy as np
 from clustercal.arrays import SQUARE_DEGREE, FloatArray, IntArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.healpix import centre_of, pixel_of
-from clustercal.counting.points import Points, blocks, random_keys, select_rows, unit_vectors
+from clustercal.counting.points import (
+    Points,
+    blocks,
+    random_keys,
+    select_rows,
+    thinned,
+    unit_vectors,
+)
 from clustercal.data import DataSet
 from clustercal.measure.core import Catalogues
 from clustercal.measure.pairing import Paired
@@ -115,7 +122,7 @@ def _shuffled_randoms(paired: Paired, cell: np.ndarray) -> tuple[Points, IntArra
     everything, used = paired.randoms.points, paired.group >= 0
     keys = random_keys(everything, seed=0)
     wanted = _PAIRS_PER_SLICE * (1 if paired.randoms.z is None else paired.bins.shape[0])
-    rows = np.flatnonzero(used & (keys <= min(wanted / used.sum(), 1) * (2**32 - 1)))
+    rows = np.flatnonzero(thinned(wanted, used, keys))
     rows = rows[np.argsort(cell[rows].astype(np.int64) << 32 | keys[rows], kind="stable")]
     return select_rows(everything, rows), cell[rows].astype(int), paired.group[rows].astype(int)
 

@@ -9,12 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from clustercal.arrays import (
-    BoolArray,
-    FloatArray,
-    IntArray,
-    is_positive_definite,
-)
+from clustercal.arrays import BoolArray, FloatArray, IntArray, is_positive_definite
 from clustercal.data.samples import Nodes, fiducial_distance
 from clustercal.data.storage import Edit, Points, Storage, add_bins
 from clustercal.errors import InputError

@@ -13,12 +13,7 @@ from clustercal.parts import Context, Point, option
 from clustercal.selection.population import Clusters
 from clustercal.statistics.base import Statistic, deferred
 from clustercal.statistics.lensing import LensingMasses
-from clustercal.statistics.likelihood import (
-    Likelihood,
-    Noise,
-    build_likelihood,
-    with_noise,
-)
+from clustercal.statistics.likelihood import Likelihood, Noise, build_likelihood, with_noise
 
 # Relative. One catalogue's greatest richness agrees this well, however a table has rounded it.
 _SAME_RICHNESS = 1e-4

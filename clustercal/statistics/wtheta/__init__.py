@@ -10,14 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from clustercal.arrays import (
-    ARCMIN,
-    BoolArray,
-    FloatArray,
-    IntArray,
-    is_positive_definite,
-)
-from clustercal.data.samples import Sample
+from clustercal.arrays import ARCMIN, BoolArray, FloatArray, IntArray, is_positive_definite
+from clustercal.data.samples import Sample, slices_of
 from clustercal.data.storage import MEASURE_AGAIN, Edit, Points, Storage, pair_labels
 from clustercal.errors import InputError
 
@@ -152,7 +146,7 @@ def join_rows(one: Correlations, other: Correlations, between: FloatArray) -> Co
 
 def describe_angles(samples: Sequence[Sample], rows: Correlations, chosen: BoolArray) -> str:
     """Return the range of angles of the chosen rows in each slice, for messages."""
-    of_sample = np.array([sample.slice_index for sample in samples])
+    of_sample = slices_of(samples)
     slices = np.maximum(of_sample[rows.first], of_sample[rows.second])
     return " and ".join(
         f"{rows.theta_min[own].min() / ARCMIN:.4g}' to {rows.theta_max[own].max() / ARCMIN:.4g}' "
@@ -177,7 +171,7 @@ def whole_slices(samples: Sequence[Sample], rows: Correlations) -> tuple[Correla
     Each pair of samples counts by the product of their summed weights. Where a slice's samples
     share their randoms, this is exactly the estimate from the undivided slices.
     """
-    slice_of = np.array([sample.slice_index for sample in samples])
+    slice_of = slices_of(samples)
     total = np.array([sample.count * sample.mean_weight for sample in samples])
     near, far = np.sort([slice_of[rows.first], slice_of[rows.second]], axis=0)
     labels = np.column_stack([near, far, rows.angle_bin])

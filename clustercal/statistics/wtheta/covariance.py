@@ -17,7 +17,7 @@ from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.cosmology.universe import Universe
 from clustercal.data import Correlations, DataSet, Patches, Sample
 from clustercal.data.dataset import with_notes
-from clustercal.data.samples import Tracer
+from clustercal.data.samples import Tracer, slices_of
 from clustercal.errors import InputError
 from clustercal.judgements import (
     CORE_SEPARATION,
@@ -147,7 +147,7 @@ def blank_rows(pairs: Sequence[tuple[int, int]], edges: FloatArray) -> Correlati
 
 def project_rings(samples: Sequence[Tracer], universe: Universe) -> Rings:
     """Project a universe for all pairs of samples whose slices touch or overlap in redshift."""
-    slices = np.array([sample.slice_index for sample in samples])
+    slices = slices_of(samples)
     mean_z = np.array([sample.mean_z for sample in samples])
     core = np.minimum(CORE_SEPARATION / universe.distance(mean_z), 1.0)
     count = int(np.log(np.pi / core.min()) / _RING_STEP)

@@ -8,6 +8,7 @@ import numpy as np
 
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray, is_positive_definite
 from clustercal.data import Correlations, DataSet
+from clustercal.data.samples import slices_of
 from clustercal.errors import InputError
 from clustercal.judgements import (
     BOOST_PRIOR,
@@ -124,7 +125,7 @@ def _within_cuts(
     options: AngularCuts, data: DataSet, rows: Correlations, section: str
 ) -> tuple[BoolArray, BoolArray]:
     """Return the rows within the user's cuts, and those whose smallest angle the user has set."""
-    slices = np.array([sample.slice_index for sample in data.tracers])
+    slices = slices_of(data.tracers)
     name = f"[{section}] theta_min, like theta_max,"
     low, high = (
         cut_for_each(each, slices.max() + 1, name, "slices")[slices[rows.first]]

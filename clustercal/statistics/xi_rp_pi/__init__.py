@@ -13,7 +13,7 @@ import numpy as np
 from scipy.sparse import csr_array, diags_array, eye_array
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
-from clustercal.data.samples import FIDUCIAL_H0, layers
+from clustercal.data.samples import FIDUCIAL_H0, layers, slices_of
 from clustercal.data.storage import MEASURE_AGAIN, Edit, Points, Storage, pair_labels
 from clustercal.errors import InputError
 from clustercal.judgements import CATALOGUE_SCALE_ERROR, FEWEST_PAIRS_IN_A_ROW
@@ -371,7 +371,7 @@ def merge_sparse_rows(data: "DataSet", keep: BoolArray) -> Merging:
     """
     measured: LineOfSight = data.require("line_of_sight")
     rows, ends = measured.rows, np.array([measured.rows.first, measured.rows.second])
-    slices = np.array([each.slice_index for each in data.tracers])
+    slices = slices_of(data.tracers)
     in_slice = np.arange(len(slices)) - np.searchsorted(*[layers(data.tracers)] * 2)
     bands = slices // math.ceil((slices.max() + 1) / _MOST_BANDS)
     bands[len(data.samples) :] += _MOST_BANDS  # Galaxies are not merged with clusters.

@@ -17,7 +17,7 @@ from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.cosmology.universe import Universe
 from clustercal.counting.jackknife import jackknife_covariance
 from clustercal.data import DataSet
-from clustercal.data.samples import Galaxies, Tracer, fiducial_distance, layers
+from clustercal.data.samples import Galaxies, Tracer, fiducial_distance, layers, slices_of
 from clustercal.judgements import HIERARCHICAL_Q, MASK_ERROR, MASK_SHARE_BY_SLICE, MASK_SMOOTHNESS
 from clustercal.optimise import least_squares
 from clustercal.parameters import BOOST, CENTRE_VELOCITY, DEPTH, galaxy_bias
@@ -289,11 +289,10 @@ def add_separation_covariance(data: DataSet, _settings: object = None) -> DataSe
 
     def with_covariance(x: FloatArray) -> DataSet:
         bias, [xi] = np.exp(np.r_[design @ x[_TREND], x[of_galaxies]]), predict(x[np.newaxis])
-        assert data.shot_noise is not None
         factors = SeparationCovariance(
             xi,
             bias,
-            np.r_[np.diag(data.shot_noise), [each.noise for each in data.galaxies]],
+            data.tracer_noise,
             1 + HIERARCHICAL_Q * np.maximum(xi, 0),
             *geometry_terms(data, universe, area, bias, x[_BOOST]),
             modes=np.zeros((len(xi), 1)),
@@ -368,7 +367,7 @@ def _excess_modes(data: DataSet) -> FloatArray:
     measured: LineOfSight = data.require("line_of_sight")
     if measured.realisations is None:
         return measured.analytic.modes
-    rows, slices = measured.rows, np.array([each.slice_index for each in data.tracers])
+    rows, slices = measured.rows, slices_of(data.tracers)
     ends, kind, shapes = slices[[rows.first, rows.second]], measured.galaxy_ends, []
     for index in np.unique(ends):
         share = (ends == index).mean(axis=0)

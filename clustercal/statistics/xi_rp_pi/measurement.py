@@ -18,7 +18,7 @@ from clustercal.counting.samples import MAX_JACKKNIFE_VALUES, MAX_SEPARATION_ROW
 from clustercal.counting.workers import Workers, available_workers
 from clustercal.data import DataSet, Sample
 from clustercal.data.dataset import with_notes
-from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance, fiducial_slope
+from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance, fiducial_slope, slices_of
 from clustercal.errors import InputError
 from clustercal.judgements import (
     NATURAL_DEPTH_SCATTER,
@@ -368,7 +368,7 @@ def _pools(samples: Sequence[Sample]) -> IntArray:
     Bands are runs of slices with about equal counts, deep enough to hold distant pairs. So neither
     the test nor the correction depends on how finely the user slices.
     """
-    slices = np.array([each.slice_index for each in samples])
+    slices = slices_of(samples)
     counts = np.bincount(slices, [each.count for each in samples])
     depth = np.ptp(fiducial_distance(np.array([each.z_range for each in samples])))
     n_bands = np.clip(depth // DISTANT, 1, _MOST_BANDS)
