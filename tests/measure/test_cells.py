@@ -79,7 +79,10 @@ def test_row_order_changes_no_cell(toy, baseline):
     rng = np.random.default_rng(0)
     shuffled = cells_of(*(c.select(rng.permutation(len(c))) for c in (toy.clusters, toy.randoms)))
     for name, values in vars(baseline.cells).items():
-        np.testing.assert_allclose(getattr(shuffled, name), values, atol=1e-12)
+        if values is None:  # Only a simulation has it.
+            assert getattr(shuffled, name) is None
+        else:
+            np.testing.assert_allclose(getattr(shuffled, name), values, atol=1e-12)
 
 
 def test_cells_can_be_left_out(toy):
