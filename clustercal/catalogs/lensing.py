@@ -20,7 +20,6 @@ from clustercal.counting.points import Points, random_keys, unit_vectors
 from clustercal.counting.samples import bin_index, unrounded_edges
 from clustercal.data import make_nodes
 from clustercal.data.sacc_file import OUR_METADATA, has_scrambled_covariance, is_sacc, open_sacc
-from clustercal.data.samples import fiducial_distance
 from clustercal.errors import InputError, require
 from clustercal.statistics.lensing import (
     DELTA_SIGMA,
@@ -34,6 +33,7 @@ from clustercal.statistics.lensing import (
     check_profiles,
     inverse_critical_density,
     mean_radius,
+    source_plane,
 )
 
 MAX_PROFILE_ROWS = 1000  # over five times DES Y1's
@@ -198,13 +198,18 @@ class _Rows(NamedTuple):
     comoving: bool = False
 
 
+def holds_sacc(path: Path) -> bool:
+    """Say whether a file of profiles is SACC, and not a table."""
+    with reading(path):
+        return file_format(path) in ("fits", "hdf5") and is_sacc(path)
+
+
 def read_profiles(source: LensingFiles, clusters: Catalogue) -> Profiles | None:
     """Return the profiles that the section names, if any, as stacks of these clusters."""
     if source.folder:
         profiles = _des_y1(source.folder, clusters)
     elif source.file:
-        with reading(source.file):
-            sacc = file_format(source.file) in ("fits", "hdf5") and is_sacc(source.file)
+        sacc = holds_sacc(source.file)
         rows = _sacc_rows(source.file, source) if sacc else _table_rows(source.file, source)
         profiles = _stacked(rows, source, clusters)
         if sacc and source.sacc_values == "reduced_shear":
@@ -219,8 +224,7 @@ def read_profiles(source: LensingFiles, clusters: Catalogue) -> Profiles | None:
 
 def _times_critical_density(rows: Profiles) -> Profiles:
     """Turn reduced shear into the DeltaSigma / (1 - kappa) that other stacks hold."""
-    z = np.array([each.nodes.weight @ each.nodes.z for each in rows.stacks])
-    source = rows.distance(np.array([each.source_z for each in rows.stacks]))
+    z, source = rows.mean_z, rows.distance(np.array([each.source_z for each in rows.stacks]))
     scale = 1 / inverse_critical_density(z, rows.distance(z), source)[rows.stack]
     covariance = rows.covariance * np.outer(scale, scale)
     notes = (*rows.notes, "Converted: reduced shear, by the Sigma_crit of source_z")
@@ -292,7 +296,7 @@ def _des_y1(folder: Path, clusters: Catalogue) -> Profiles:
         values.append(value)
         blocks.append(read_matrix(folder / f"SAC_z{i}_l{j + 3}.txt", (size, size)))
         factors = _des_boost(folder, f"{_DES_PREFIX}clust_{name}_zpdf_boost")
-        source_z = _source_plane(mean_z[i, j], inverse_critical[i, j])
+        source_z = source_plane(mean_z[i, j], inverse_critical[i, j], *DES_COSMOLOGY)
         stacks.append(_stack(clusters, z, richness, source_z, photoz[i, j], factors))
         # The release's mean redshifts are those of its catalogue, to rounding.
         if abs((found := stacks[-1].nodes.weight @ stacks[-1].nodes.z) - mean_z[i, j]) > 1e-3:
@@ -313,13 +317,6 @@ def _des_boost(folder: Path, stem: str) -> BoostFactors:
     covariance = read_matrix(folder / f"{stem}_cov.dat", (11, 11))
     real = error > _NO_BOOST_ERROR
     return BoostFactors(radius[real], value[real], covariance[np.ix_(real, real)])
-
-
-def _source_plane(z: float, inverse_critical: float) -> float:
-    """Return the redshift of the sources that have a given 1 / Sigma_crit."""
-    grid = np.geomspace(z, 10, 1000)
-    chi = fiducial_distance(grid, *DES_COSMOLOGY)
-    return float(np.interp(inverse_critical, inverse_critical_density(z, chi[0], chi), grid))
 
 
 def _measured(rows: _Rows, path: Path | None) -> _Rows:

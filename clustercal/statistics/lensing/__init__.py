@@ -167,6 +167,11 @@ class Profiles:
         """The standard deviation of each row."""
         return np.sqrt(np.diag(self.covariance))
 
+    @property
+    def mean_z(self) -> FloatArray:
+        """The mean redshift of each stack."""
+        return np.array([each.nodes.weight @ each.nodes.z for each in self.stacks])
+
     def distance(self, z: FloatArray) -> FloatArray:
         """Return the comoving distance that the measurement assumed, in Mpc."""
         return fiducial_distance(z, self.omega_m, self.h0)
@@ -198,6 +203,13 @@ def mean_radius(r_min: FloatArray, r_max: FloatArray) -> FloatArray:
 def inverse_critical_density(z: ArrayLike, lens: FloatArray, source: FloatArray) -> FloatArray:
     """Return 1 / Sigma_crit in physical pc^2 / Msun, given comoving distances in flat space."""
     return _LENSING_CONSTANT * lens * (1 - lens / source) / (1 + np.asarray(z))
+
+
+def source_plane(z: float, inverse_critical: float, omega_m: float, h0: float) -> float:
+    """Return the redshift, up to 10, of the sources that give a lens this 1 / Sigma_crit."""
+    grid = np.geomspace(z, 10, 1000)
+    chi = fiducial_distance(grid, omega_m, h0)
+    return float(np.interp(inverse_critical, inverse_critical_density(z, chi[0], chi), grid))
 
 
 def check_profiles(profiles: Profiles, where: str) -> None:

@@ -105,7 +105,7 @@ def covariance_terms(
     are taken as independent. C_hS is the cross spectrum, with the halo's own mass.
     """
     terms = Terms(np.diag(noise.shape_variance), *np.zeros((2, len(rows.stack), len(rows.stack))))
-    mean_z = np.array([each.nodes.weight @ each.nodes.z for each in rows.stacks])
+    mean_z = rows.mean_z
     expansion = (1 + mean_z[rows.stack]) ** (not rows.comoving)
     inner, outer = (
         x * expansion / rows.distance(mean_z[rows.stack]) for x in (rows.r_min, rows.r_max)

@@ -9,16 +9,21 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.catalogs.catalogue import Catalogue
-from clustercal.catalogs.lensing import LensingFiles, in_bin, profile_points, read_profiles
+from clustercal.catalogs.lensing import (
+    LensingFiles,
+    holds_sacc,
+    in_bin,
+    profile_points,
+    read_profiles,
+)
 from clustercal.catalogs.loading import ClusterFile, read_clusters
-from clustercal.catalogs.tables import file_format, reading
 from clustercal.config import Config
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.counting.workers import available_workers
 from clustercal.data import DataSet, Sample, Survey, make_window
 from clustercal.data.dataset import with_notes
-from clustercal.data.sacc_file import counts_alone, is_sacc, open_sacc
+from clustercal.data.sacc_file import counts_alone, open_sacc
 from clustercal.data.samples import make_nodes
 from clustercal.errors import InputError
 from clustercal.measure.blinding import (
@@ -222,10 +227,8 @@ def gather_stacks(settings: StackSettings) -> DataSet:
     # A fit of the stacks alone does not use redshift errors, so a catalogue need not have them.
     settings.lensing.check_for()
     source, file = settings.clusters, settings.lensing.file
-    if source.file is None and file and file.is_file() and file_format(file) in ("fits", "hdf5"):
-        with reading(file):
-            if is_sacc(file):
-                return _whole_sacc(settings, file)
+    if source.file is None and file and holds_sacc(file):
+        return _whole_sacc(settings, file)
     clusters = read_clusters(replace(source, z_err="none", sigma_z=source.sigma_z or 0.0))
     if (profiles := read_profiles(settings.lensing, clusters)) is None:
         raise InputError("[lensing] needs a folder or a file. Set one.")

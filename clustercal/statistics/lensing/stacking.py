@@ -15,7 +15,6 @@ from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.lensing import MAX_PROFILE_ROWS, LensingFiles, effective_number, sky_area
 from clustercal.catalogs.sources import (
-    MAX_SOURCE_Z,
     PIECE_SIZE,
     Distributions,
     ShearFiles,
@@ -53,6 +52,7 @@ from clustercal.statistics.lensing import (
     Stack,
     inverse_critical_density,
     mean_radius,
+    source_plane,
 )
 
 # Distances are interpolated on this grid, to a part in 1e7. It also bins the sources' redshifts.
@@ -99,11 +99,12 @@ def matched_randoms(clusters: Catalogue, randoms: Catalogue, most: int, seed: in
 
 @dataclass(frozen=True)
 class Geometry:
-    """Distances to `_Z` in the assumed cosmology, and the sources' redshifts if they are in bins.
+    """Distances to `_Z` for the `assumed` Omega_m and h, and the n(z) of any bins of sources.
 
     `gap` is the least redshift between a lens and a source, or a bin's mean.
     """
 
+    assumed: tuple[float, float]
     chi: FloatArray
     bins: Distributions | None
     gap: float
@@ -141,7 +142,7 @@ def source_geometry(shear: ShearFiles, lensing: LensingFiles) -> Geometry:
         bins = read_distributions(shear.nz, shear.nz_table)
     elif lensing.source_z:
         bins = Distributions(np.array(lensing.source_z), np.ones((1, 1)))
-    return Geometry(fiducial_distance(_Z, *lensing.assumed), bins, shear.z_gap)
+    return Geometry(lensing.assumed, fiducial_distance(_Z, *lensing.assumed), bins, shear.z_gap)
 
 
 def check_sources(shear: ShearFiles, lensing: LensingFiles, n_stacks: int) -> None:
@@ -434,12 +435,9 @@ def _sources_behind(
     if not (total := np.sum(pairs * k)) > 0:
         return 0.0, np.zeros((2, len(number) if geometry.bins else 1))
     trends = np.array([pairs * k, pairs * change / (2 * step)]).sum(axis=1) / total
-    mean_z = np.array([np.sum(pairs * k, axis=1) @ z / total])
-    planes = np.geomspace(mean_z[0], MAX_SOURCE_Z, 1000)
-    plane = np.interp(
-        np.sum(pairs * square) / total, geometry.inverse_critical(mean_z, planes)[0], planes
-    )
-    return float(plane), trends if geometry.bins else trends.sum(axis=1, keepdims=True)
+    mean_z = np.sum(pairs * k, axis=1) @ z / total
+    plane = source_plane(mean_z, np.sum(pairs * square) / total, *geometry.assumed)
+    return plane, trends if geometry.bins else trends.sum(axis=1, keepdims=True)
 
 
 def _check_convention(
