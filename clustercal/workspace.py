@@ -78,6 +78,8 @@ _WITH_LIBRARY = (Path("pipelines/joint_bao_sn.ini"), Path("pipelines/joint_planc
 _JOINT_LIKELIHOODS = ("counts_like", "profiles_like", "clustering_like")
 # Without spectra, nothing measures how many photo-zs are far off. Simulated finders have up to 5%.
 _WITHOUT_SPECTRA = {("priors", "selection_bias", "unclustered"): "gaussian 0.0 0.025"}
+# A fit of w(theta) brings its own prior on the boost.
+_WITH_ANGLES_ALONE = {("priors", "selection_bias", "boost"): ""}
 _ALL_POOR = "; Every bin starts below 20, where clusters and halos match poorly.\nfree_below = 0"
 # A section with the comments above it.
 _SECTION = re.compile(r"(?m)^(?:;.*\n)*\[(\w+)\]\n(?:(?:;.*\n)*\w.*\n)*\n?")
@@ -198,6 +200,8 @@ def _fitted_section(
     lines = {} if data.proxy.counts_galaxies else _WITHOUT_POISSON
     if not (data.line_of_sight and data.line_of_sight.redshifts.spectra):
         lines = lines | _WITHOUT_SPECTRA
+    if not data.line_of_sight and file.stem == "mass_richness":
+        lines = lines | _WITH_ANGLES_ALONE
     for (*where, name), value in (lines | ({} if data.proxy.is_optical else _FOR_GAS)).items():
         if where == [file.parts[0], section]:
             text = re.sub(rf"(?m)^{name} = .*\n", value and f"{name} = {value}\n", text)

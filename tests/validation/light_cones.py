@@ -1,5 +1,6 @@
 """The N-body light cones with a matched-filter finder, measured and fitted as a user would."""
 
+import json
 import runpy
 import tempfile
 from contextlib import chdir, contextmanager
@@ -13,6 +14,7 @@ from scipy.optimize import minimize
 import clustercal
 from clustercal.config import parse_config
 from clustercal.data import write_datavector
+from clustercal.files import atomic_path, shipped_root
 from clustercal.measure import measure_catalogue, read_settings
 from clustercal.measure.inputs import read_inputs
 from clustercal.report.results import Result
@@ -25,6 +27,7 @@ HALOS = [f"{box}_{cone}_halos" for cone in ("near", "deep") for box in "abc"]
 RELATION = [f"mass_richness--{name}" for name in ("ln_a", "alpha", "beta")]
 SLICES = {"near": (0.1, 0.24, 0.33), "deep": (0.2, 0.35, 0.5, 0.65)}
 PIVOT, PIVOT_Z = 30, {"near": 0.25, "deep": 0.45}
+NO_SELECTION = {"selection_bias.boost": 0, "selection_bias.tidal": 0}
 CONFIG = """
 [clusters]
 file = {folder}/clusters.fits
@@ -41,6 +44,14 @@ pivot_z = {pivot_z}
 [cells]
 nside = 0
 """
+
+
+def record(fit, name, miss, error):
+    """Keep a fit's miss and error of ln M, and any of Omega_m and S_8, for the README's figure."""
+    path = shipped_root() / "output" / "validation" / "light_cones" / fit / f"{name}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(path) as file:
+        file.write_text(json.dumps({"miss": list(miss), "error": list(error)}))
 
 
 def read_cone(public_data, name):

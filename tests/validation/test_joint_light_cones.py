@@ -28,6 +28,7 @@ from tests.validation.light_cones import (
     fit,
     prepare,
     read_cone,
+    record,
     survey,
 )
 
@@ -40,6 +41,29 @@ LINKS = [
     "two_halo_tilt",
     "transition",
 ]
+
+# A log-normal richness, and profiles with miscentring as in McClintock et al. (2019).
+USUAL_VALUES = """
+[richness_mass]
+ln_richness = 3.0 3.9 5.5
+mass_slope = 0.4 0.75 1.3
+z_slope = -4.0 0.5 4.0
+scatter = 0.05 0.2 0.6
+[lensing]
+concentration = 0.3 1.0 2.5
+f_mis = 0.0 0.25 1.0
+tau_mis = 0.03 0.17 0.4
+m = -0.1 0.0 0.1
+[cosmological_parameters]
+omega_m = 0.12 0.3 0.5
+sigma_8 = 0.55 0.82 1.2
+"""
+USUAL_PRIORS = """
+[lensing]
+f_mis = gaussian 0.25 0.08
+tau_mis = gaussian 0.17 0.04
+m = gaussian 0.0 0.02
+"""
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +84,8 @@ def results(posterior, points):
     """Return ln M at the pivot, Omega_m and S_8 at each point."""
     keys = ("cluster_mass", "ln_a"), ("cosmological_parameters", "s_8")
     ln_a, s_8 = posterior.outputs(points, *keys)
-    return np.column_stack([ln_a, points[:, 0], s_8])
+    omega_m = points[:, posterior.names.index("cosmological_parameters--omega_m")]
+    return np.column_stack([ln_a, omega_m, s_8])
 
 
 def truth(cone):
@@ -86,6 +111,7 @@ def joint_chain(public_data, cone):
     miss, error = found.mean(axis=0) - truth(cone), found.std(axis=0)
     off = scatter.item() - true_scatter(public_data, cone)
     print(f"\n{cone.name}: {miss.round(3)} +- {error.round(3)}, scatter {off:+.2f}, {failed}")
+    record("joint", cone.name, miss, error)
     return miss, error, off, bool(failed)
 
 
@@ -141,6 +167,26 @@ def gaussian_results(posterior):
     """Return the best fit, and the derivatives of its `results`, indexed [parameter, result]."""
     best = clustercal.best_fit(posterior)
     return best, derivatives(lambda points: results(posterior, points), posterior, best.point)
+
+
+def test_counts_and_lensing_with_no_selection_miss_by_far_more(cone):
+    """That is the usual method. It shows that these cones can tell a wrong model."""
+    options = {"pipeline.modules": "richness_mass counts_like profiles_like"}
+    options |= {"pipeline.values": "usual_values.ini", "pipeline.priors": "usual_priors.ini"}
+    options |= {"richness_mass.richness_model": "lognormal"}
+    misses = []
+    for own in map(cone, DEEP):
+        fixed = {k: x for k, x in own.cosmology.items() if k not in ("omega_m", "sigma_8")}
+        lines = "".join(f"{key} = {value}\n" for key, value in fixed.items())
+        (own.folder / "usual_values.ini").write_text(USUAL_VALUES + lines)
+        (own.folder / "usual_priors.ini").write_text(USUAL_PRIORS)
+        posterior = own.posterior("joint", options)
+        best, slopes = gaussian_results(posterior)
+        misses.append(results(posterior, best.point[np.newaxis])[0] - truth(own))
+        error = np.sqrt(np.diag(slopes.T @ best.covariance @ slopes))
+        record("usual_joint", own.name, misses[-1], error)
+    print(f"\nno selection: {np.round(misses, 3).tolist()}, mean {np.mean(misses, 0).round(3)}")
+    assert np.mean(misses, axis=0)[0] > 0.1
 
 
 def test_links_from_two_boxes_serve_the_third(cone, tmp_path):

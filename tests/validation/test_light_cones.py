@@ -16,7 +16,7 @@ import clustercal
 from clustercal.parameters import INFALL, WING_COUPLING
 from clustercal.report.results import Result
 from clustercal.report.verdict import failures
-from tests.validation.light_cones import DEEP, HALOS, NEAR, fit, prepare
+from tests.validation.light_cones import DEEP, HALOS, NEAR, NO_SELECTION, fit, prepare, record
 
 pytestmark = pytest.mark.validation
 GROUPS = {
@@ -64,9 +64,26 @@ def check_accuracy(outcomes):
 
 
 def test_the_cones_give_back_their_relations(outcomes):
+    for group, cones in GROUPS.items():
+        for (name, spectra), found in zip(cones, outcomes[group], strict=True):
+            record("spectra" if spectra else "photoz", name, found.miss[:1], found.error[:1])
     errors = check_accuracy(outcomes)
     assert errors["near, with spectra"] <= 0.12
     assert errors["photo-zs alone"] <= 0.2
+
+
+def test_angles_with_no_selection_miss_by_far_more(cone):
+    """That is the usual method. It shows that these cones can tell a wrong model."""
+    misses = []
+    for name in NEAR + DEEP:
+        own = cone(name, 0.0)
+        found = clustercal.best_fit(
+            own.posterior(options={"clustering_like.statistic": "wtheta"}, values=NO_SELECTION)
+        )
+        misses.append(found.point[0] - own.truth[0])
+        record("usual_clustering", name, misses[-1:], found.error[:1])
+    print(f"\nw(theta) with no selection: {np.round(misses, 2)}, mean {np.mean(misses):+.2f}")
+    assert np.mean(misses) > 0.3
 
 
 @pytest.mark.parametrize("name", [BOOST, TIDAL])
@@ -102,7 +119,7 @@ def best(cone, values):
 def calibrations(cone):
     """Fit the constants beyond linear order to each catalogue with spectra, at its true scatter."""
     pure = {"selection_bias.unclustered": 0, "mass_richness.boost_variance": 0}
-    plain = {"selection_bias.boost": 0, "selection_bias.tidal": 0, "mass_richness.sigma": 0.26}
+    plain = NO_SELECTION | {"mass_richness.sigma": 0.26}
     free = {WING_COUPLING.key: (-8, 2, 10), INFALL.key: INFALL.default, "mass_richness.sigma": 0.62}
     found = {name: best(cone(name, 0.8), pure | plain) for name in HALOS}
     return found | {name: best(cone(name, 0.8), pure | free) for name in NEAR + DEEP}
