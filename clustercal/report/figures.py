@@ -102,7 +102,7 @@ def add_key(figure: Figure, *entries: Artist, title: str | None = None) -> None:
     style |= {"frameon": False, "columnspacing": 1.2}
     for columns in sorted({math.ceil(len(labels) / n) for n in range(1, len(labels) + 1)})[::-1]:
         key = figure.legend(handles.values(), labels, ncols=columns, **style)
-        key_width, key_height = key.get_window_extent().size / figure.dpi
+        key_width, key_height = (x / figure.dpi for x in key.get_window_extent().size)
         if key_width < 0.97 * width or columns == 1:
             break
         key.remove()

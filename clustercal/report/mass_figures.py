@@ -105,7 +105,7 @@ def measured_biases(result: Result) -> tuple[FloatArray, FloatArray] | None:
     slope = slopes(theory, bias, 1e-3, bounds)
     # The floor gives a sample that the cuts leave out a vast error, and no singular matrix.
     fisher: FloatArray = slope @ inverse @ slope.T + 1e-6 * np.eye(len(bias))
-    covariance = np.linalg.inv(fisher)
+    covariance = np.linalg.inv(fisher).astype(float)
     error = np.sqrt(np.diag(covariance))
     bias = minimise(cost, bias, covariance, 1e-3, bounds, tolerance=1e-5).point
     return np.where(error < 100, bias, np.nan), error

@@ -228,8 +228,8 @@ def _corner(results: Sequence[Result], done: Sequence[Result], names: Sequence[s
     return figure
 
 
-def _label(name: str) -> str:
-    return literal(textwrap.fill(with_unit(name), 12, break_long_words=False))
+def _label(name: str, letters: int = 12) -> str:
+    return literal(textwrap.fill(with_unit(name), letters, break_long_words=False))
 
 
 def _ticks(low: float, high: float) -> FloatArray:
@@ -292,7 +292,7 @@ def marginals_plot(results: Sequence[Result]) -> list[Plot]:
         if name in first.truth:
             panel.axvline(first.truth[name], label="truth", **TRUTH)
             limits = (min(limits[0], first.truth[name]), max(limits[1], first.truth[name]))
-        panel.set(xlim=limits, yticks=[], xlabel=literal(with_unit(name)))
+        panel.set(xlim=limits, yticks=[], xlabel=_label(name, 22))
         panel.locator_params("x", nbins=3)
     add_key(figure, *key)
     return [Plot("marginals", "Each parameter's posterior over its prior.", figure, numbers)]

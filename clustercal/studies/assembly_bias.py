@@ -27,7 +27,7 @@ from clustercal.parameters import (
     SIGMA,
 )
 from clustercal.parts import Point
-from clustercal.report.figures import colour, panels
+from clustercal.report.figures import add_key, colour, panels
 from clustercal.report.page import Finding, Item, Listing, Plot
 from clustercal.report.tables import Table, probability, signed, to_precision, with_error
 from clustercal.selection.mass_richness import MassRichness, mean_log_mass
@@ -278,7 +278,7 @@ def _plot(result: Json) -> Plot:
     axes.use_sticky_edges = False
     axes.autoscale_view()
     axes.set(xlabel="member concentration Δ", ylabel="bias b")
-    axes.legend(frameon=False)
+    add_key(figure)
     return Plot(
         "bias_against_delta",
         "Bias in bins of Δ, with each model's ±1σ (after Baxter et al. 2016, Fig. 4).",

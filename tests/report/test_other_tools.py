@@ -72,6 +72,12 @@ def test_the_verdict_says_when_lensing_is_multiplied_in():
     assert found == [False, True]
 
 
+def test_a_figures_key_names_outside_data():
+    [result] = load_results(CHAIN)
+    bao = add_module("bao", "block['likelihoods', 'bao_like'] = 0.0")
+    assert replace(result, posterior=load_pipeline(SDSS, bao)).fitted_to == "clustering + bao"
+
+
 def test_getdist_gets_the_derived_parameters(tmp_path):
     name = "cluster_bias--bias_0"
     [result] = load_results(reweight(tmp_path, {"pipeline.extra_output": "cluster_bias/bias#6"}))
