@@ -147,7 +147,7 @@ RICHNESS_MASS = _declare(
     ("ln_richness", "ln λ₀",
      "Mean of ln(richness) at 5e14 Msun/h and z = 0.45 (other observables: in pivot / 35)",
      4.26, (0, 10), "3.0  4.2  5.5"),
-    ("mass_slope", "A(M)", "Its slope with ln M", 0.943, (0.1, 2), "0.4  0.75  1.3"),
+    ("mass_slope", "A(M)", "Its slope with ln M", 0.943, (0.1, 2.5), "0.4  0.75  1.3"),
     ("z_slope", "B(z)", "Its slope with ln(1 + z)", 0.207, _ANY, "-3.0  0.0  3.0"),
     ("scatter", "σ(ln λ)", "Intrinsic scatter in ln(richness) at fixed mass",
      0.15, (0, 1.5), "0.05  0.2  0.5"),

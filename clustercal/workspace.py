@@ -65,7 +65,8 @@ _FOR_GAS = {
     ("priors", "mass_richness", "alpha"): "gaussian 0.9 0.4",
     ("priors", "mass_richness", "beta"): "gaussian 0.0 4.0",
     ("values", "richness_mass", "ln_richness"): "1.5  4.0  7.0",
-    ("values", "richness_mass", "mass_slope"): "0.4  1.0  2.0",
+    ("values", "richness_mass", "mass_slope"): "0.4  1.0  2.5",  # X-ray luminosity has nearly 2
+    ("values", "richness_mass", "scatter"): "0.07  0.2  0.8",
     ("values", "richness_mass", "z_slope"): "-10.0  0.0  5.0",
     ("priors", "richness_mass", "z_slope"): "gaussian 0.0 4.0",
 } | {

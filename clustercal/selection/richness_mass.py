@@ -239,13 +239,12 @@ class RichnessMass(HaloPopulation):
         if self.data.unbinned:
             self.abundance = Abundance(self.data, calibrated)
             self.bins["unbinned"] = self.abundance.bins
+        selected_bins = partial(make_bins, completeness=found, is_steep=is_steep)
         if lensing := self.data.lensing_masses:
-            self.bins["masses"] = make_bins(
-                lensing.z_ranges, lensing.richness_ranges, completeness=found
-            )
+            self.bins["masses"] = selected_bins(lensing.z_ranges, lensing.richness_ranges)
         if profiles := self.data.profiles:
             ranges = np.array([[each.z_range, each.richness_range] for each in profiles.stacks])
-            self.bins["stacks"] = make_bins(ranges[:, 0], ranges[:, 1], completeness=found)
+            self.bins["stacks"] = selected_bins(ranges[:, 0], ranges[:, 1])
 
         # One table holds the nodes of each set of bins, and then the pivot.
         every = list(self.bins.values())

@@ -1,5 +1,6 @@
 """[selection] limit: unclustered clusters, thinned by a limit that the measurement must undo."""
 
+import itertools
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from clustercal.data.files import replace_datavector
 from clustercal.errors import InputError
 from clustercal.halos.bias import tinker10_bias
 from clustercal.halos.mass_function import halo_counts, halo_table, tinker08_multiplicity
+from clustercal.measure import summary
 
 Z = np.linspace(0.2, 0.4, 21)
 # West of RA 35 the limit passes 30 at z = 0.3. In the east it is half as high again.
@@ -147,3 +149,23 @@ def test_the_model_of_a_limit_is_the_sum_over_halos_that_pass_it(table):
         assert found.mass[index] == pytest.approx(np.sum(own * np.exp(ln_mass)) / own.sum(), 0.003)
         bias = np.sum(own * tinker10_bias(halos.sigma)) / own.sum()
         assert found.bias[index] == pytest.approx(bias, rel=0.002)
+
+
+def test_stacks_follow_the_limit_and_unbinned_counts_hold_every_cluster(table):
+    table["Z"][np.flatnonzero(table["LAMBDA"] > 90)[:3]] = np.nan
+    table.write("clusters.fits", overwrite=True)
+    overrides = [*LIMITED, "selection.unbinned=T", "clusters.sigma_z=0"]
+    data = clustercal.measure_wtheta("toy.ini", overrides)
+    assert len(data.unbinned.z) == is_found(table).sum() + 3
+    assert "3 with no redshift. The file holds their values" in summary(data)
+
+    profiles = clustercal.read_datavector(Path(__file__).parents[1] / "frozen/profiles_v2.fits")
+    stacks = tuple(
+        replace(stack, z_range=x.z_range, richness_range=x.richness_range)
+        for stack, x in zip(itertools.cycle(profiles.profiles.stacks), data.samples)
+    )
+    data = replace(data, profiles=replace(profiles.profiles, stacks=stacks))
+    found = clustercal.Model(data, "richness_mass").clusters({})
+    np.testing.assert_allclose(found.stacks.mass, found.mass, rtol=1e-4)
+    # The total also has the bin that was left out, in which the limit leaves next to nothing.
+    assert found.abundance[0] == pytest.approx(data.survey.area * found.density.sum(), rel=0.002)

@@ -107,6 +107,7 @@ def test_the_files_keep_the_noise_and_the_clusters(model, tmp_path, as_sacc):
     np.testing.assert_equal(vars(data.survey.noise), vars(model.data.survey.noise))
 
 
+@pytest.mark.validation
 def test_blind_data_have_no_clusters_and_a_shifted_mass(model):
     def with_counts(values):
         counts = model.predict(values, "counts")

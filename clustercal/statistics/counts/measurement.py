@@ -67,7 +67,9 @@ def measure(data: DataSet, catalogues: Catalogues) -> DataSet:
     survey, notes = check_area(data.survey, catalogues.paired, inputs, settings, covered)
     data = with_notes(replace(data, survey=survey), notes)
     data = with_incompleteness(data, catalogues.as_read, settings)
-    if settings.selection.unbinned:
+    if settings.selection.unbinned and settings.blinding.phrase:
+        data = with_notes(data, ["Single clusters cannot be blinded, so the counts stay binned."])
+    elif settings.selection.unbinned:
         data = replace(data, unbinned=_unbinned(catalogues))
     modelled = [data.proxy.describes(each.richness_range[0], None) for each in data.samples]
     if reason := data.survey.why_incomplete(np.flatnonzero(modelled)):
@@ -100,6 +102,16 @@ def _unbinned(catalogues: Catalogues) -> Unbinned:
     return Unbinned(
         richness, z, weight, bins.richness, np.linspace(*np.log(ends), _GRID_NODES), z_grid
     )
+
+
+def summary(data: DataSet) -> list[str]:
+    """Say whether the file holds single clusters."""
+    if (rows := data.unbinned) is None:
+        return []
+    return [
+        f"Unbinned counts of {len(rows.z):,} clusters, {np.isnan(rows.z).sum():,} with no "
+        "redshift. The file holds their values, and is as private as the catalogue"
+    ]
 
 
 def with_incompleteness(data: DataSet, inputs: Inputs, settings: Settings) -> DataSet:

@@ -236,6 +236,7 @@ class CountsProbe(Statistic):
 
     measure = deferred("counts.measurement:measure")
     blind = deferred("counts.measurement:blind")
+    summary = deferred("counts.measurement:summary")
     is_blinded_first = True
     figures = deferred("counts.report:counts_plot")
 
