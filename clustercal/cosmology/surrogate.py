@@ -358,7 +358,8 @@ class Surrogates(dict[str, Surrogate]):
 
     `forget` holds a function for each cache of their results. `z_max` is the greatest that any
     needs, and `take_batches` says whether all of their users can take `Cosmologies`. `known` spares
-    work from one focus to the next.
+    work from one focus to the next. `trials` has the samples that found the focus, by the
+    posterior's fingerprint and then by parameter.
     """
 
     def __init__(self) -> None:
@@ -366,6 +367,7 @@ class Surrogates(dict[str, Surrogate]):
         self.bypassed: Callable[[Cosmology], Universe] | None = None
         self.forget: list[Callable[[], None]] = []
         self.known: dict[str, Known] = {}
+        self.trials: dict[str, Arrays] = {}
 
     def _forget(self) -> None:
         for each in self.forget:

@@ -21,7 +21,7 @@ from clustercal.host.pipeline import PipelinePosterior, evaluator_of
 from clustercal.host.stage import without_traceback
 from clustercal.inference.chains import ROW_WORTH_KEY, even_draws, read_chain_file, read_chains
 from clustercal.inference.ensemble import EFFECTIVE_SAMPLES, MAX_STEPS, Ensemble, default_walkers
-from clustercal.inference.fitting import guide_fitter, near_peak
+from clustercal.inference.fitting import better_start, guide_fitter, trial_samples
 from clustercal.inference.priors import gaussian_quantiles
 
 
@@ -54,6 +54,7 @@ class EmceeSampler(emcee_sampler.EmceeSampler):
                 self.samples,
                 logs.overview,
                 fit_guide,
+                trial_samples(self.posterior) if self.posterior else None,
             )
         self.steps: Iterator[tuple[FloatArray, FloatArray]] | None = None
         self.finished = False
@@ -68,12 +69,13 @@ class EmceeSampler(emcee_sampler.EmceeSampler):
         return self.posterior.chain_columns
 
     def _start(self) -> FloatArray:
-        """Return CosmoSIS's start or, for a new guided chain whose start is unset, the best fit."""
+        """Return CosmoSIS's start or, for a new chain whose start is unset, a better one."""
         is_set = self.read_ini("random_start", bool, False) or self.distribution_hints.has_cov()
         is_set |= any(self.read_ini(x, str, "") for x in ("start_points", "covmat", "start_method"))
-        if is_set or self.run.positions or not (self.posterior and self.run.fit_guide):
+        if is_set or self.run.positions or not self.posterior:
             return np.array(self.p0)
-        return near_peak(self.posterior, np.array(self.p0), np.random.default_rng(self.run.seed))
+        random = np.random.default_rng(self.run.seed)
+        return better_start(self.posterior, np.array(self.p0), random, bool(self.run.fit_guide))
 
     def resume(self) -> None:
         """Take up the steps that the chain file holds."""

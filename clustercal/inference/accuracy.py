@@ -16,7 +16,7 @@ from clustercal.cosmology.surrogate import Emulator, Focus, train_emulator
 from clustercal.cosmology.universe import Cosmologies, Cosmology, Universe
 from clustercal.inference.chains import Chain
 from clustercal.inference.ensemble import Ensemble
-from clustercal.inference.fitting import guide_fitter, near_peak, starting_ball
+from clustercal.inference.fitting import first_walkers, guide_fitter
 from clustercal.inference.posterior import Posterior
 from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.parts import Context
@@ -30,9 +30,12 @@ _TRIAL_POINTS, _CANDIDATES = 60, 4000
 # Caps on the runs of CAMB, the training points and the rounds of refinement, to bound the time.
 _MOST_RUNS, _MOST_POINTS, _ROUNDS = 240, 1800, 5
 # The trial chain is judged after each block of so many steps, and runs for at most so many blocks.
-_BLOCK, _MOST_BLOCKS = 150, 20
-# It goes on while a block changes its median log posterior by this, or widens it by this factor.
+# With a guide it mixes sooner.
+_BLOCK, _GUIDED_BLOCK, _MOST_BLOCKS = 100, 40, 30
+# It goes on while a block changes its median log posterior by this, or widens its cosmologies by
+# this factor.
 _STILL_CLIMBING, _STILL_SPREADING = 1.5, 1.15
+_NEW_TRIAL = 1.0  # It is run again if refining the surrogates changes chi2 along it by this rms.
 # Factors by which training points are spread out: the trial chain is short, and tails matter too.
 _WIDER = (1.1, 1.4, 2.0)
 # A surrogate is rough if its error over the whole prior is this many times its tolerance.
@@ -95,14 +98,16 @@ def _trial_chain(posterior: Posterior, start: FloatArray, seed: int) -> FloatArr
         report=lambda text: log.warning("Surrogate: trial chain. %s", text.partition(":")[0]),
         fit_guide=guide_fitter(posterior),
     )
+    block = _GUIDED_BLOCK if run.fit_guide else _BLOCK
+    watched = [name.startswith(f"{COSMOLOGY_SECTION}--") for name in posterior.names]
     for step, _ in enumerate(run.steps(start), 1):
-        if step % _BLOCK == 0 and step > 2 * _BLOCK:
-            last = [slice(-2 * _BLOCK, -_BLOCK), slice(-_BLOCK, None)]
+        if step % block == 0 and step > 2 * block:
+            last = [slice(-2 * block, -block), slice(-block, None)]
             before, now = (np.median(run.log_posteriors[each]) for each in last)
-            narrow, wide = (np.std(run.positions[each], axis=(0, 1)) for each in last)
+            narrow, wide = (np.std(run.positions[each], axis=(0, 1))[watched] for each in last)
             if abs(now - before) < _STILL_CLIMBING and np.all(wide < _STILL_SPREADING * narrow):
                 break
-    return np.array(run.positions[-2 * _BLOCK :])
+    return np.array(run.positions[-2 * block :])
 
 
 def _cosmologies(posterior: Posterior, context: Context, points: FloatArray) -> list[Cosmology]:
@@ -132,8 +137,8 @@ def _usual_error(found: FloatArray, better: FloatArray) -> float:
 
 def _further_runs(
     posterior: Posterior, points: FloatArray, near: list[Cosmology]
-) -> tuple[Cosmology, ...]:
-    """Run CAMB at some cosmologies `near` the posterior, until more no longer change its chi2."""
+) -> tuple[tuple[Cosmology, ...], FloatArray]:
+    """Run CAMB at cosmologies `near` the posterior until chi2 settles. Return those, and chi2."""
     context, runs = _contexts(posterior)[0], tuple[Cosmology, ...]()
     n_slow, chi2 = context.box().n_slow, _emulated_chi2(posterior, points, runs)
     while n_slow and (done := len((emulator := _emulator(context, runs)).runs)) < _most_runs(
@@ -145,7 +150,7 @@ def _further_runs(
         if (change := _usual_error(before, chi2)) <= 2 * _CHI2_TOLERANCE:
             break
         log.warning("Surrogate: %d more runs of CAMB changed chi2 by %.2g.", count, change)
-    return runs
+    return runs, chi2
 
 
 def _most_runs(n_slow: int) -> int:
@@ -167,31 +172,34 @@ def _find_focus(posterior: Posterior) -> Arrays:
     """Refit the surrogates about a trial chain, until they give the emulator's chi2 along it."""
     contexts, focus, random = _contexts(posterior), Focus(), np.random.default_rng(1)
     size, guided = len(contexts[0].box().varied), bool(guide_fitter(posterior))
-    walkers = starting_ball(posterior, random, guided)
     log.warning("Surrogate: finding the posterior, to refine it there. This is done once.")
-    if guided:
-        walkers = near_peak(posterior, walkers, random)
+    walkers, has_moved, runs = first_walkers(posterior, random, guided), True, focus.runs
     for trial in range(_ROUNDS):
-        steps = _trial_chain(posterior, walkers, trial)
-        walkers, points = steps[-1], np.unique(steps.reshape(-1, walkers.shape[1]), axis=0)
-        points = random.permutation(points)[:_CANDIDATES]
-        points = points[np.isfinite(posterior.log_likelihood(points))]
-        tests, near = points[:_TRIAL_POINTS], _cosmologies(posterior, contexts[0], points)
+        if has_moved:
+            steps = _trial_chain(posterior, walkers, trial)
+            walkers, points = steps[-1], np.unique(steps.reshape(-1, walkers.shape[1]), axis=0)
+            points = random.permutation(points)[:_CANDIDATES]
+            tests, near = points[:_TRIAL_POINTS], _cosmologies(posterior, contexts[0], points)
+            if trial:
+                exact = _emulated_chi2(posterior, tests, runs)
+            else:
+                runs, exact = _further_runs(posterior, tests, near)
+        chi2 = -2 * posterior.log_likelihood(tests)
         if trial:
-            exact = _emulated_chi2(posterior, tests, focus.runs)
-            if (
-                error := _usual_error(-2 * posterior.log_likelihood(tests), exact)
-            ) <= _CHI2_TOLERANCE:
+            if (error := _usual_error(chi2, exact)) <= _CHI2_TOLERANCE:
                 break
             log.warning("Surrogate: chi2 is still off by up to %.2g. Refining it again.", error)
-        runs = focus.runs if trial else _further_runs(posterior, tests, near)
+        used = set(focus.points)
+        near = [each for each in near if each not in used]
         count = min(max(10 + size**3, len(focus.points)), _MOST_POINTS - len(focus.points))
         focus = Focus(focus.points + _further_points(contexts, near, count), runs)
         for context in contexts:
             context.surrogates.refine(focus)
         if len(focus.points) >= _MOST_POINTS:
             break
-    return {"points": _as_rows(focus.points), "runs": _as_rows(focus.runs)}
+        has_moved = not np.std(chi2 + 2 * posterior.log_likelihood(tests)) < _NEW_TRIAL
+    samples = dict(zip(posterior.names, points.T, strict=True))
+    return {"points": _as_rows(focus.points), "runs": _as_rows(focus.runs), **samples}
 
 
 def focus_surrogates(posterior: Posterior, *, if_rough: bool = False) -> None:
@@ -203,9 +211,10 @@ def focus_surrogates(posterior: Posterior, *, if_rough: bool = False) -> None:
     errors = [each.error.max() for context in contexts for each in context.surrogates.values()]
     if not errors or (if_rough and max(errors) < _FAR_OUTSIDE_TOLERANCE):
         return
-    found = cached_arrays("posterior", posterior.fingerprint, lambda: _find_focus(posterior))
+    found = cached_arrays("focus", key := posterior.fingerprint, lambda: _find_focus(posterior))
     focus = Focus(_from_rows(found["points"]), _from_rows(found["runs"]))
     for context in contexts:
+        context.surrogates.trials[key] = found
         if context.surrogates.focus != focus:
             context.surrogates.refine(focus)
     posterior.log_likelihood(posterior.start)  # fits them, after which their points can go

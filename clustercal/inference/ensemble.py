@@ -1,12 +1,12 @@
 """Our sampler: an ensemble of walkers that learns the posterior's shape, and its convergence."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from scipy.fft import next_fast_len
 from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray, IntArray, inverse_of
@@ -17,14 +17,16 @@ EFFECTIVE_SAMPLES = 1000  # gives each mean to 3% of its error
 MAX_STEPS = 20_000  # for each walker
 # Autocorrelation times that are dropped after every walker has reached the posterior.
 BURN_IN_TIMES = 5
-# The least length of a chain, in those times. A shorter one underestimates the time itself.
-LENGTH_IN_TIMES = 40
+# The least length of a chain, in those times. In a shorter one, R-hat cannot test the walkers.
+LENGTH_IN_TIMES = 25
 MAX_R_HAT = 1.05  # Gelman and Rubin's statistic, which is 1 where all parts of a chain agree
+_APART_R_HAT = 1.5  # Above this the walkers may be in different modes, which a message should say.
 NOTHING_FINITE = (
     "None of the points tried has a finite likelihood. Check the ranges in the values file, and "
     "run with -p runtime.sampler=test to see why."
 )
 _SECONDS_BETWEEN_REPORTS = 5.0
+_LARGEST_KEPT_BYTES = 32_000_000
 _FIRST_FIT, _BETWEEN_FITS = 100, 50  # steps before the proposal is fitted, and between refits
 _DIFFERENTIAL_SHARE = 0.25  # of the steps; they keep the chain moving where the proposal is poor
 # The acceptance rate to aim for. Longer steps seldom visit a curved posterior's tails.
@@ -33,14 +35,16 @@ _ACCEPTANCE = 0.45
 _SCORES = np.array([-2.0, -1.0, 0.0, 1.0, 2.0])
 _FREEDOM = 5.0  # of the proposal's Student t: heavy tails, so that the posterior's own are visited
 _LEAST_GAIN = 0.02  # the share of an axis' remaining variance that a shear must explain
-# Steps before a guide is first fitted, and the factor by which the chain grows between fits.
-_FIRST_GUIDE, _GUIDE_GROWTH = 20, 2
+_FIRST_GUIDE = 20  # steps before a guide is first fitted
+# The factor by which the chain grows between its fits, if most of its moves fail, and otherwise.
+_POOR_GUIDE_GROWTH, _GUIDE_GROWTH = 1.5, 2.5
+_TRIAL_WORTH = 60  # The steps for which a trial chain's samples stand.
 # The least and the most of the steps that follow a guide. Between them, the share is three times
 # its acceptance rate, so a poor guide gives way to the other moves.
 _GUIDED_SHARE = (0.1, 0.9)
 
-# Takes samples [point, parameter], and fits a guide near them.
-GuideFitter = Callable[[FloatArray, np.random.Generator], Guide | None]
+# Takes samples [point, parameter], and any earlier guide, and fits a guide near them.
+GuideFitter = Callable[[FloatArray, np.random.Generator, Guide | None], Guide | None]
 
 
 @dataclass(frozen=True)
@@ -60,39 +64,46 @@ class Diagnosis:
 
     def problem(self, names: Sequence[str], effective_samples: float) -> str:
         """Return why the chain has not converged, or nothing if it has."""
-        slowest = int(np.argmax(self.tau))
+        slowest, worst = int(np.argmax(self.tau)), int(np.argmax(self.r_hat))
+        disagreement = (
+            f"parts of the chain disagree on {names[worst]} "
+            f"(R-hat {self.r_hat[worst]:.2f}, above {MAX_R_HAT})"
+        )
         if self.kept < LENGTH_IN_TIMES * self.tau[slowest]:
             return (
                 f"{names[slowest]} has run for {self.kept / self.tau[slowest]:.0f} of the "
                 f"{LENGTH_IN_TIMES} autocorrelation times needed"
-            )
+            ) + f", and {disagreement}" * bool(_APART_R_HAT < self.r_hat[worst] < np.inf)
         if self.ess[slowest] < effective_samples:
             return (
                 f"{names[slowest]} has {self.ess[slowest]:.0f} of the "
                 f"{effective_samples:.0f} effective samples needed"
             )
-        if self.r_hat.max() > MAX_R_HAT:
-            return (
-                f"parts of the chain disagree on {names[int(np.argmax(self.r_hat))]} "
-                f"(R-hat {self.r_hat.max():.2f}, above {MAX_R_HAT})"
-            )
-        return ""
+        return disagreement if self.r_hat[worst] > MAX_R_HAT else ""
 
 
 def autocorrelation_time(chain: FloatArray) -> FloatArray:
     """Return the integrated time of a chain indexed [step, walker, parameter].
 
-    A walker that never moved gives the chain's whole length.
+    It is that of the mean or of the spread, whichever is longer. A walker that never moved gives
+    the chain's whole length.
+
+    Notes
+    -----
+    Deviations are from the mean of all walkers. About each walker's own mean, as in emcee, a chain
+    of 40 times would give one that is a quarter too short.
     """
-    steps, size = len(chain), 2 ** math.ceil(math.log2(2 * len(chain)))
+    steps, size = len(chain), next_fast_len(2 * len(chain), real=True)
     tau = np.empty(chain.shape[2])
     for index, series in enumerate(chain.T):
-        transform = np.fft.rfft(series - series.mean(axis=1, keepdims=True), size)
-        lagged = np.fft.irfft(np.abs(transform) ** 2)[:, :steps]
+        offsets = series - series.mean()
+        transform = np.fft.rfft([offsets, abs(offsets) - abs(offsets).mean()], size)
+        lagged = np.fft.irfft(np.vecdot(transform.mT, transform.mT).real, size)[:, :steps]
         with np.errstate(invalid="ignore", divide="ignore"):
-            sums = 2 * np.cumsum((lagged / lagged[:, :1]).mean(axis=0)) - 1
+            sums = np.max(2 * np.cumsum(lagged / lagged[:, :1], axis=1) - 1, axis=0)
         # Sokal's window, as in emcee: stop at the first lag that is five times the sum.
-        tau[index] = sums[np.argmin(np.arange(steps) < 5 * sums)]
+        ended = np.flatnonzero(np.arange(steps) >= 5 * sums)
+        tau[index] = sums[ended[0] if len(ended) else -1]
     stuck = (np.ptp(chain, axis=0) == 0).any(axis=0)
     return np.where(stuck | ~np.isfinite(tau), len(chain), np.maximum(tau, 1.0))
 
@@ -121,8 +132,11 @@ def diagnose(chain: FloatArray, log_posterior: FloatArray) -> Diagnosis:
     spread = chain.std(axis=1)
     widened = np.argmax(spread >= np.median(spread[steps // 2 :], axis=0), axis=0).max()
     burn_in = min(int(max(arrived + settling, 1.5 * widened)), steps // 2)
+    # A slow drift escapes those tests, but then a later start gives more effective samples.
+    times = {x: autocorrelation_time(chain[x:]) for x in (burn_in, (burn_in + steps // 2) // 2)}
+    burn_in = max(times, key=lambda start: (steps - start) / times[start].max())
     kept = chain[burn_in:]
-    return Diagnosis(burn_in, len(kept), walkers, autocorrelation_time(kept), split_r_hat(kept))
+    return Diagnosis(burn_in, len(kept), walkers, times[burn_in], split_r_hat(kept))
 
 
 def differential_step(
@@ -164,23 +178,25 @@ def _straighten(x: FloatArray) -> list[_Shear]:
     """Take the strongest curved degeneracies out of samples, in place, and return how."""
     a, b = np.triu_indices(x.shape[1])
     axes = np.arange(x.shape[1])[:, np.newaxis]
+    centred, products = x - x.mean(axis=0), (x.T[a] * x.T[b])
+    crossed, norm = centred.T @ products.T, len(x) * products.var(axis=1)
     shears: list[_Shear] = []
     while len(shears) < x.shape[1]:
-        centred = x - x.mean(axis=0)
         precision = inverse_of(centred.T @ centred + 1e-9 * np.eye(x.shape[1]))
-        # What the other axes leave unexplained of each.
-        residual = centred @ precision / np.diag(precision)
-        products = x[:, a] * x[:, b]
-        products -= products.mean(axis=0)
-        overlap, norm = residual.T @ products, np.vecdot(products.T, products.T)
+        # Of each product with what the other axes leave unexplained of each axis.
+        overlap = precision @ crossed / np.diag(precision)[:, np.newaxis]
         gain = overlap**2 / norm * np.diag(precision)[:, np.newaxis] * (axes != a) * (axes != b)
         axis, pair = np.unravel_index(np.argmax(gain), gain.shape)
         if gain[axis, pair] < _LEAST_GAIN:
             break
-        shears.append(
-            found := _Shear(int(axis), a[pair], b[pair], float(overlap[axis, pair] / norm[pair]))
-        )
-        x[:, axis] -= found.slope * x[:, found.a] * x[:, found.b]
+        shears.append(_Shear(int(axis), a[pair], b[pair], float(overlap[axis, pair] / norm[pair])))
+        x[:, axis] -= shears[-1].slope * products[pair]
+        # Only the terms with that axis have changed.
+        changed = (a == axis) | (b == axis)
+        centred[:, axis] = x[:, axis] - x[:, axis].mean()
+        products[changed] = new = x.T[a[changed]] * x.T[b[changed]]
+        crossed[:, changed], norm[changed] = centred.T @ new.T, len(x) * new.var(axis=1)
+        crossed[axis] = products @ centred[:, axis]
     return shears
 
 
@@ -259,9 +275,9 @@ class _Walkers:
     guide: Guide | None = None
     guided: list[float] = field(default_factory=list)  # the acceptance rates with this guide
 
-    def learn(self, steps: Sequence[FloatArray]) -> None:
-        """Fit the proposal to past steps. It settles as they grow, so the chain stays true."""
-        self.proposal = Proposal.of(np.concatenate(steps))
+    def learn(self, samples: FloatArray) -> None:
+        """Fit the proposal to past samples. It settles as they grow, so the chain stays true."""
+        self.proposal = Proposal.of(samples)
         if self.accepted:
             change = np.exp(2 * (np.mean(self.accepted) - _ACCEPTANCE))
             self.step_size, self.accepted = float(np.clip(self.step_size * change, 0.02, 1)), []
@@ -295,6 +311,7 @@ class Ensemble:
 
     `evaluate` takes points indexed [point, parameter] and returns rows that start with the log
     posterior; any further columns are carried along. With `fit_guide`, most moves follow a `Guide`.
+    The moves are fitted from the start to any samples of a `trial` chain, [point, parameter].
     """
 
     evaluate: Callable[[FloatArray], FloatArray]
@@ -304,6 +321,7 @@ class Ensemble:
     max_steps: int = MAX_STEPS
     report: Callable[[str], None] = print
     fit_guide: GuideFitter | None = None
+    trial: FloatArray | None = None
     positions: list[FloatArray] = field(default_factory=list)
     log_posteriors: list[FloatArray] = field(default_factory=list)
 
@@ -317,6 +335,14 @@ class Ensemble:
             return "it has no samples"
         return self.diagnosis().problem(self.names, self.effective_samples)
 
+    def _recent(self) -> FloatArray:
+        """Return samples from the second half of the run, and at first some of the trial's."""
+        step = len(self.positions)
+        recent = self.positions[step // 2 :: 1 + step // 200]
+        if self.trial is not None and step < _TRIAL_WORTH:
+            recent.append(self.trial[len(self.trial) * step // _TRIAL_WORTH :])
+        return np.concatenate(recent)
+
     def steps(self, start: FloatArray) -> Iterator[tuple[FloatArray, FloatArray]]:
         """Yield the walkers' positions and their rows from `evaluate`, until done or capped."""
         walkers, size = start.shape
@@ -324,20 +350,25 @@ class Ensemble:
             raise InputError(
                 f"{walkers} walkers are too few for {size} parameters. Use {default_walkers(size)}."
             )
+        # Once it has freed so large a block, glibc keeps a batch's arrays for the next batch.
+        # Taking them from the system each time costs an eighth of a joint fit.
+        np.empty(_LARGEST_KEPT_BYTES, np.uint8)
         # A resumed run must not repeat the random numbers of its first part.
         random = np.random.default_rng([self.seed, len(self.positions)])
         moving = _Walkers(self.evaluate, start.copy(), self.evaluate(start), random)
-        reported, status = time.monotonic(), ""
-        next_guide, between_checks = _FIRST_GUIDE, 50 if self.fit_guide else 100
+        reported, status, next_fit = time.monotonic(), "", 0
+        guided_at, worth = 0, 0 if self.trial is None else _TRIAL_WORTH
         while len(self.positions) < self.max_steps and (status := self.problem()):
             done = len(self.positions)
-            for step in range(done, min(done + max(between_checks, done // 10), self.max_steps)):
-                if step >= _FIRST_FIT and (step == done or step % _BETWEEN_FITS == 0):
-                    moving.learn(self.positions[step // 2 :: 1 + step // 200])
-                if self.fit_guide and step >= next_guide:
-                    recent = np.concatenate(self.positions[step // 2 :: 1 + step // 200])
-                    moving.guide, moving.guided = self.fit_guide(recent, random), [1.0]
-                    next_guide = _GUIDE_GROWTH * step
+            for step in range(done, min(done + max(_BETWEEN_FITS, done // 20), self.max_steps)):
+                if (worth or step >= _FIRST_FIT) and step >= next_fit:
+                    moving.learn(self._recent())
+                    next_fit = step + max(_BETWEEN_FITS, step // 5)
+                is_poor = sum(moving.guided) <= len(moving.guided) / 2
+                growth = _POOR_GUIDE_GROWTH if is_poor else _GUIDE_GROWTH
+                if self.fit_guide and step + worth >= max(_FIRST_GUIDE, growth * guided_at):
+                    moving.guide = self.fit_guide(self._recent(), random, moving.guide)
+                    moving.guided, guided_at = [1.0], step + worth
                 moving.step()
                 self.positions.append(moving.points.copy())
                 self.log_posteriors.append(moving.rows[:, 0].copy())

@@ -22,10 +22,11 @@ from clustercal.inference.posterior import Posterior
 from clustercal.optimise import OfPoints, curvature, information_in_mean, minimise, slopes
 
 _CURVATURE_STEP = 0.01  # of each prior's width; well above rounding, and below a posterior's width
-# The numbers of parameters for which a guide pays. With fewer, a fit takes seconds without one.
+# The numbers of parameters for which a guide pays. With fewer, a fit takes a second without one.
 # With more, the guide's own cost, which grows as the sixth power, is too high.
-GUIDED_SIZES = range(25, 65)
+GUIDED_SIZES = range(10, 65)
 _START_SPREAD = 0.3  # of walkers about the best fit, in its errors
+_NEAR_PEAK = 0.01  # The search for that best fit ends once a step gains less than this in ln P.
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,14 @@ def derivatives(function: OfPoints, posterior: Posterior, point: FloatArray) -> 
 
 
 def _peak(
-    log_probability: OfPoints, posterior: Posterior, start: FloatArray, covariance: FloatArray
+    log_probability: OfPoints,
+    posterior: Posterior,
+    start: FloatArray,
+    covariance: FloatArray,
+    tolerance: float = 1e-9,
 ) -> FloatArray:
-    bounds, tolerance = (posterior.lower, posterior.upper), 1e-9 if posterior.is_fast else 1e-4
+    bounds = posterior.lower, posterior.upper
+    tolerance = tolerance if posterior.is_fast else max(tolerance, 1e-4)
     found = minimise(
         lambda x: -log_probability(x), start, covariance, _steps(posterior), bounds, tolerance
     )
@@ -177,16 +183,15 @@ def best_fit(posterior: Posterior, start: FloatArray | None = None) -> Fit:
     return fit_at(posterior, _peak(posterior.log_profile, posterior, start, guess))
 
 
-def starting_ball(
-    posterior: Posterior, random: np.random.Generator, guided: bool = False
-) -> FloatArray:
-    """Return a point for each walker, close to the start."""
+def first_walkers(posterior: Posterior, random: np.random.Generator, guided: bool) -> FloatArray:
+    """Return a point for each walker: close to the start, unless there is a `better_start`."""
     size = len(posterior.names)
     # A mix of the start and a draw from the whole range is always inside that range.
     anywhere = random.uniform(
         posterior.lower, posterior.upper, (default_walkers(size, guided), size)
     )
-    return posterior.start + 0.01 * (anywhere - posterior.start)
+    ball = posterior.start + 0.01 * (anywhere - posterior.start)
+    return better_start(posterior, ball, random, guided)
 
 
 def with_covariances(posterior: Posterior) -> Posterior:
@@ -221,10 +226,29 @@ def guide_fitter(posterior: Posterior) -> GuideFitter | None:
     return partial(Guide.fit, predict, inverses, (posterior.lower, posterior.upper))
 
 
-def near_peak(posterior: Posterior, walkers: FloatArray, random: np.random.Generator) -> FloatArray:
-    """Move walkers to about the best fit, if there is one. A guide is slow to climb to it."""
+def trial_samples(posterior: Posterior) -> FloatArray | None:
+    """Return those of the trial chain about which its surrogates were refined, if there was one."""
+    trials = posterior.model.context.surrogates.trials
+    if not (trials and (found := trials.get(posterior.fingerprint))):
+        return None
+    return np.column_stack([found[name] for name in posterior.names])
+
+
+def better_start(
+    posterior: Posterior, walkers: FloatArray, random: np.random.Generator, guided: bool
+) -> FloatArray:
+    """Move walkers to samples of any trial chain, which shortens the burn-in.
+
+    Failing that, `guided` ones go about the best fit, since a guide is slow to climb to it.
+    """
+    if (trial := trial_samples(posterior)) is not None and len(trial) >= len(walkers):
+        return random.choice(trial, len(walkers), replace=False)
+    if not guided:
+        return walkers
     try:
-        fit = best_fit(with_covariances(posterior))
+        whole = with_covariances(posterior)
+        guess = fit_at(whole, posterior.start).covariance
+        fit = fit_at(whole, _peak(whole.log_profile, whole, posterior.start, guess, _NEAR_PEAK))
     except InputError:
         return walkers
     offsets = random.normal(size=walkers.shape) @ np.linalg.cholesky(fit.covariance).T
@@ -268,9 +292,7 @@ def sample(
     (False, True)
     """
     random, fit_guide = np.random.default_rng(seed), guide_fitter(posterior)
-    start = starting_ball(posterior, random, bool(fit_guide))
-    if fit_guide:
-        start = near_peak(posterior, start, random)
+    start = first_walkers(posterior, random, bool(fit_guide))
     run = Ensemble(
         posterior.chain_columns,
         posterior.names,
@@ -279,6 +301,7 @@ def sample(
         max_steps,
         print if progress else lambda _: None,
         fit_guide,
+        trial_samples(posterior),
     )
     rows = np.array([rows for _, rows in run.steps(start)])
     positions, log_posteriors = np.array(run.positions), np.array(run.log_posteriors)

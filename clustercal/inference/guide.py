@@ -18,16 +18,20 @@ from clustercal.arrays import FloatArray, IntArray, inverse_of
 Predict = Callable[[FloatArray], Sequence[FloatArray]]
 
 _CUBIC_TERMS = 3  # for each parameter
-_POINTS_PER_TERM = 3  # of the polynomial, in its fit
+# Points for each term of the polynomial: in its first fit, added by each later one, and at most.
+_FIRST_POINTS, _NEW_POINTS, _MOST_POINTS = 2, 1, 8
+# Points are drawn by this power of their largest deviation, since walkers stick where a tail is
+# badly fitted.
+_TAIL_POWER = 4
 # The fit's points are samples plus this share of the difference of two others, so that no two
 # are the same. So many candidates are drawn for each, since some leave the priors' ranges.
-_JITTER, _CANDIDATES = 0.05, 4
+_JITTER, _CANDIDATES = 0.05, 6
 _SPANNING_POINTS = 100  # whose theory vectors span all that the model can do near the posterior
 # The longest trajectory, in standard deviations. Each walker's is a random part of it.
-_LENGTH, _LEAST_PART = 4.5, 0.4
+_LENGTH, _LEAST_PART = 4.8, 0.3
 # The longest leap: in standard deviations, and in widths of the narrowest curved ridge.
-_LEAP, _RIDGE_LEAP = 0.15, 1.2
-_MOST_LEAPS = 80  # in a trajectory, which then costs about half as much as the true posterior
+_LEAP, _RIDGE_LEAP = 0.12, 1.2
+_MOST_LEAPS = 60  # in a trajectory, which then costs about half as much as the true posterior
 _SLOWING = 1 / 8  # a power of the curvature; 0 and 1 / 4 mixed more slowly on a deep survey
 _MOST_BOUNCES = 20  # off the ends of the priors in one leap, beyond which the move is refused
 
@@ -70,7 +74,8 @@ class Guide:
 
     f_k = constant_k + linear_ik u_i + quadratic_ikj u_i u_j / 2 + cubic_tk u_a u_b u_c,
 
-    summed over i, j and the `triples` t = (a, b, c). It was fitted at `points`, within `bounds`.
+    summed over i, j and the `triples` t = (a, b, c). `points` are typical of the posterior, and
+    `bounds` its limits. `known` has the points of the fit, and then what `Predict` gave for them.
     """
 
     points: FloatArray
@@ -80,6 +85,7 @@ class Guide:
     quadratic: NDArray[np.float32]
     cubic: FloatArray
     triples: IntArray
+    known: list[FloatArray]
 
     def __post_init__(self) -> None:
         self.centre, self.scale = self.points.mean(axis=0), self.points.std(axis=0)
@@ -102,34 +108,52 @@ class Guide:
         bounds: tuple[FloatArray, FloatArray],
         samples: FloatArray,
         random: np.random.Generator,
+        earlier: "Guide | None" = None,
     ) -> "Guide | None":
-        """Fit the model near some samples [point, parameter], unless most of it is ruled out."""
+        """Fit the model near some samples [point, parameter], unless most of it is ruled out.
+
+        The points of an `earlier` fit serve again.
+        """
         size, (lower, upper) = samples.shape[1], bounds
         i, j = np.triu_indices(size)
-        count = _POINTS_PER_TERM * (len(i) + (1 + _CUBIC_TERMS) * size)
+        n_terms = len(i) + (1 + _CUBIC_TERMS) * size
+        count = (_NEW_POINTS if earlier else _FIRST_POINTS) * n_terms
         base, first, second = random.choice(samples, (3, _CANDIDATES * count))
-        points = base + _JITTER * (first - second)
-        points = points[np.all((points > lower) & (points < upper), axis=1)][:count]
-        ln_p, *theories = predict(points)
-        allowed = np.isfinite(ln_p)
-        if allowed.sum() < count / 2 or not np.ptp(points[allowed], axis=0).all():
+        near = base + _JITTER * (first - second)
+        near = near[np.all((near > lower) & (near < upper), axis=1)]
+        typical = near[: _FIRST_POINTS * n_terms]
+        if len(near) < count or not np.ptp(typical, axis=0).all():
             return None
-        points, ln_p = points[allowed], ln_p[allowed]
-        pairs = zip(theories, inverse_covariances, strict=True)
-        whitened = np.hstack([_whitened(theory[allowed], inverse) for theory, inverse in pairs])
+        centre, scale = typical.mean(axis=0), typical.std(axis=0)
+        chance = np.max(abs(near - centre) / scale, axis=1) ** _TAIL_POWER
+        points = random.choice(near, count, replace=False, p=chance / chance.sum())
+        known = [points, *predict(points)]
+        if (allowed := np.isfinite(known[1])).sum() < count / 2:
+            return None
+        known = [each[allowed] for each in known]
+        if earlier:
+            both = zip(known, earlier.known, strict=True)
+            known = [np.concatenate(each)[: _MOST_POINTS * n_terms] for each in both]
+        points, ln_p, *theories = known
+        whitened = np.hstack(list(map(_whitened, theories, inverse_covariances)))
         components = whitened @ np.linalg.eigh(whitened.T @ whitened)[1][:, -size:]
 
-        u = (points - points.mean(axis=0)) / points.std(axis=0)
+        u = (points - centre) / scale
         rest = ln_p + np.vecdot(components, components) / 2
         values = np.column_stack([rest - rest.mean(), components])
         terms = np.column_stack([np.ones(len(u)), u, u[:, i] * u[:, j]])
-        triples = _telling_triples(u, values - terms @ _least_squares(terms, values))
+        residuals = values - terms @ _least_squares(terms, values)
+        triples = _telling_triples(
+            u[: _FIRST_POINTS * n_terms], residuals[: _FIRST_POINTS * n_terms]
+        )
         found = _least_squares(np.column_stack([terms, u[:, triples].prod(axis=2)]), values)
         constant, linear, products, cubic = np.split(found, [1, 1 + size, terms.shape[1]])
         # In single precision, which is twice as quick.
         quadratic = np.zeros((size, found.shape[1], size), np.float32)
         quadratic[i, :, j] = products
-        return cls(points, bounds, constant, linear, quadratic + quadratic.T, cubic, triples)
+        return cls(
+            typical, bounds, constant, linear, quadratic + quadratic.T, cubic, triples, known
+        )
 
     def gradient(self, points: FloatArray) -> FloatArray:
         """Return that of ln P, indexed [point, parameter]."""

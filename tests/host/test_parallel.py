@@ -20,7 +20,9 @@ def mpirun(options):
 
 
 @needs_mpi
-def test_two_ranks_give_the_serial_chain():
+def test_two_ranks_give_the_serial_chain(monkeypatch):
+    # The ranks run another's module point by point, and so have no guide.
+    monkeypatch.setattr("clustercal.inference.fitting.GUIDED_SIZES", ())
     result = mpirun({"output.filename": "mpi.txt"} | add_module("idle", "pass"))
     assert result.returncode == 0, result.stderr
     run(SHORT | {"output.filename": "serial.txt"})

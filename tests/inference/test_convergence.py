@@ -8,7 +8,7 @@ from scipy.signal import lfilter
 from clustercal import load_pipeline, sample
 from clustercal.inference import fitting
 from clustercal.inference.chains import read_chain_file
-from clustercal.inference.ensemble import Ensemble, diagnose
+from clustercal.inference.ensemble import Ensemble, autocorrelation_time, diagnose
 from clustercal.inference.guide import Guide
 from tests.pipelines import run
 
@@ -26,6 +26,19 @@ def test_autocorrelation_time_of_a_known_process():
     diagnosis = judge(autoregressive(40_000))
     assert_allclose(diagnosis.tau, (1 + 0.9) / (1 - 0.9), 0.1)
     assert not diagnosis.problem(["x"], 1000)
+
+
+def test_a_short_chain_of_many_walkers_gives_the_whole_time():
+    """About each walker's own mean, this chain of 25 times would give 13."""
+    noise = np.random.default_rng(0).normal(size=(575, 400, 1))
+    chain = lfilter([1], [1, -0.9], noise, axis=0)[100:]
+    assert_allclose(autocorrelation_time(chain), 19, 0.1)
+
+
+def test_walkers_that_only_change_sign_have_a_long_time():
+    chain = autoregressive(4000, memory=0.98)
+    chain *= np.random.default_rng(1).choice([-1, 1], chain.shape)
+    assert autocorrelation_time(chain) > 35  # That of the squares is 50.
 
 
 def test_a_short_chain_is_not_converged():
@@ -110,9 +123,9 @@ def test_guided_moves_are_exact_even_if_the_guide_is_wrong(error):
 
 def test_a_guided_chain_is_seeded_and_agrees_with_an_unguided_one(default_workspace, monkeypatch):
     posterior = load_pipeline("pipelines/baxter2016.ini")
-    plain = sample(posterior, progress=False)
-    monkeypatch.setattr(fitting, "GUIDED_SIZES", range(99))
     guided, again = (sample(posterior, max_steps=n, progress=False) for n in (2000, 30))
+    monkeypatch.setattr(fitting, "GUIDED_SIZES", ())
+    plain = sample(posterior, progress=False)
     assert guided.converged
     assert len(guided.run.positions) < len(plain.run.positions)
     assert np.array_equal(again.run.positions, guided.run.positions[:30])
@@ -122,10 +135,26 @@ def test_a_guided_chain_is_seeded_and_agrees_with_an_unguided_one(default_worksp
 
 def test_cosmosis_guides_a_chain_and_resumes_it(default_workspace, monkeypatch):
     fits, fit = [], Guide.fit
-    monkeypatch.setattr(fitting, "GUIDED_SIZES", range(99))
     monkeypatch.setattr(Guide, "fit", lambda *given: fits.append(fit(*given)) or fits[-1])
     for more in ({"emcee.samples": 25}, {"emcee.samples": 30, "runtime.resume": "T"}):
         run({"output.filename": "guided.txt", **more}, pipeline="pipelines/baxter2016.ini")
     assert [type(each) for each in fits] == [Guide, Guide]
     chain = read_chain_file(Path("guided.txt"))
     assert len(chain.rows) == 30 * int(chain.metadata["walkers"])
+
+
+@pytest.mark.validation
+@pytest.mark.parametrize(
+    ("pipeline", "sizes"), [("sdss_dr8", fitting.GUIDED_SIZES), ("baxter2016", ())]
+)
+def test_seeds_scatter_as_the_effective_samples_say(
+    pipeline, sizes, default_workspace, monkeypatch
+):
+    monkeypatch.setattr(fitting, "GUIDED_SIZES", sizes)
+    posterior = load_pipeline(f"pipelines/{pipeline}.ini")
+    chains = [sample(posterior, seed=seed, progress=False) for seed in range(30)]
+    mean, sd, ess = np.moveaxis([[each.mean, each.sd, each.ess] for each in chains], 1, 0)
+    stated = np.mean(sd**2 / ess, axis=0)
+    ratios = [np.mean(x.var(axis=0, ddof=1) / y) for x, y in ((mean, stated), (sd, stated / 2))]
+    print("Variance between seeds over that stated, of means and of errors:", ratios)
+    assert max(ratios) < 1.25
