@@ -97,9 +97,9 @@ def _by_patch(
     key = next((each for each in ("patch", "field") if each in table.names), None)
     names, patch = np.unique(table.text(key) if key else [""] * len(x), return_inverse=True)
     first, area = np.unique(patch, return_index=True)[1], None
-    key = next((x for x in ("area", "area_deg2", "square_degrees") if x in table.names), None)
-    if key or len(names) > 1:
-        each = table.get(key or "area", 1e-9, _WHOLE_SKY, "the patch's area in square degrees")
+    area_key = next((x for x in ("area", "area_deg2", "square_degrees") if x in table.names), None)
+    if area_key or len(names) > 1:
+        each = table.get(area_key or "area", 1e-9, _WHOLE_SKY, "the patch's square degrees")
         table.refuse(each != each[first][patch], "the area changes", "Give one for each patch.")
         if each[first].sum() > _WHOLE_SKY:
             raise InputError(f"{table.path}: its areas exceed the sky. Give square degrees.")

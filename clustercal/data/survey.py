@@ -171,10 +171,10 @@ class Limit(PatchTable):
 
     def at(self, richness: FloatArray, z: FloatArray) -> FloatArray:
         """Return the mean chance over the sky, indexed [richness, z]."""
-        return sum(
-            share * self.chances(richness[:, np.newaxis], z, [patch])[0]
-            for patch, share in enumerate(self.shares)
-        )
+        mean = np.zeros((len(richness), len(z)))
+        for patch, share in enumerate(self.shares):
+            mean += share * self.chances(richness[:, np.newaxis], z, [patch])[0]
+        return mean
 
     @property
     def richness(self) -> FloatArray:

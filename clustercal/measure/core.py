@@ -118,9 +118,11 @@ def _prepare(
 
     clusters = paired.clusters
     delta = np.zeros(len(clusters)) if clusters.delta is None else clusters.delta
-    quantities = (clusters[name] for name in ("richness", "z", "z_err", "weight"))
+    richness, z, z_err, weight = (clusters[x] for x in ("richness", "z", "z_err", "weight"))
     data = DataSet(
-        samples=make_samples(paired.bins, paired.sample, *quantities, delta, inputs.limit),  # type: ignore[call-arg]
+        samples=make_samples(
+            paired.bins, paired.sample, richness, z, z_err, weight, delta, inputs.limit
+        ),
         config=settings.text,
         origin=settings.output.origin or f"Measured from {Path(clusters.source).name}",
         truth=truth_at_pivot(clusters.truth, proxy),

@@ -6,19 +6,28 @@ from itertools import product
 
 import numpy as np
 import pytest
+from astropy.io import fits
 
 import clustercal
+from clustercal.halos.mass_function import table_at
+from clustercal.inference.fitting import derivatives
 from clustercal.measure import run
 from tests.validation.gas_cones import flux_limited, noise_limited, prepare
-from tests.validation.test_joint_light_cones import gaussian_results, results, truth
+from tests.validation.test_joint_light_cones import truth
 
 pytestmark = pytest.mark.validation
 
 
 def misses(posterior, cone):
     """Return the misses and errors of ln M, Omega_m and S_8."""
-    best, slopes = gaussian_results(posterior)
-    miss = results(posterior, best.point[np.newaxis])[0] - truth(cone)
+    keys = ("cluster_mass", "ln_a"), *(("cosmological_parameters", x) for x in ("omega_m", "s_8"))
+
+    def results(points):
+        return np.column_stack(posterior.outputs(points, *keys))
+
+    best = clustercal.best_fit(posterior)
+    slopes = derivatives(results, posterior, best.point)
+    miss = results(best.point[np.newaxis])[0] - truth(cone)
     return miss, np.sqrt(np.diag(slopes.T @ best.covariance @ slopes))
 
 
@@ -56,3 +65,26 @@ def test_plancks_counts_need_the_published_mass_bias(public_data, monkeypatch):
     best = clustercal.best_fit(clustercal.load_pipeline("pipelines/planck_sz.ini", None, values))
     print(f"\n1 - b = {best.point[0]:.3f} +- {best.error[0]:.3f}, chi2 {best.chi2:.1f}/{best.dof}")
     assert best.point[0] == pytest.approx(0.58, abs=2 * 0.04)
+
+
+@pytest.mark.usefixtures("default_workspace")
+def test_spts_counts_give_the_masses_of_its_catalogue(public_data):
+    """Its column M500 is from a fit of the same counts, at a fixed cosmology."""
+    file = public_data / "sz/spt/SPT2500d.fits"
+    fields = file.with_name("fields.csv")
+    run("measurement/spt_sz.ini", [f"clusters.file={file}", f"selection.noise={fields}"])
+    fixed = {"omega_m": 0.3, "h0": 0.7, "sigma_8": 0.8}
+    values = {f"cosmological_parameters.{name}": value for name, value in fixed.items()}
+    posterior = clustercal.load_pipeline("pipelines/spt_sz.ini", None, values)
+    point, model = posterior.at(clustercal.best_fit(posterior).point)[0], posterior.model
+    rows, halos = fits.getdata(file), model.population.tables(point.cosmology)[0]
+    ratios = []
+    for row in rows[(rows["xi"] > 5) & (rows["redshift"] > 0.25)][::4]:
+        table = table_at(halos.table, np.array([row["redshift"]], float))
+        found = model.masses(point, row["xi"], table.z)
+        ln_median = (found.ln_mass - found.scatter**2 / 2).item()
+        share = np.interp(ln_median, table.ln_mass, table.m500c_share[0])
+        ratios.append(ln_median + np.log(share / (1e14 * row["M500"])))
+    print(f"\nln of our M500c over the catalogue's: {np.mean(ratios):.3f} +- {np.std(ratios):.3f}")
+    assert abs(np.mean(ratios)) < 0.03
+    assert np.std(ratios) < 0.05

@@ -97,10 +97,15 @@ def _unbinned(catalogues: Catalogues) -> Unbinned:
     richness, z, weight = rows[:, rows[2] > 0]
     # The grid reaches beyond the clusters, for simulations.
     ends = np.clip([richness.min() / 2, 2 * richness.max()], bins.richness[0], bins.richness[-1])
-    z_ends = np.add([bins.redshift[0], bins.redshift[-1]], NEARBY_Z)
-    z_grid = np.geomspace(*z_ends, _GRID_NODES) - NEARBY_Z
+    near, far = np.add([bins.redshift[0], bins.redshift[-1]], NEARBY_Z)
+    z_grid = np.geomspace(near, far, _GRID_NODES) - NEARBY_Z
     return Unbinned(
-        richness, z, weight, bins.richness, np.linspace(*np.log(ends), _GRID_NODES), z_grid
+        richness,
+        z,
+        weight,
+        bins.richness,
+        np.log(np.geomspace(ends[0], ends[1], _GRID_NODES)),
+        z_grid,
     )
 
 

@@ -41,7 +41,7 @@ class UnbinnedCounts:
         in_z, in_richness = self._bases(rows.z[known], rows.richness[known])
         self.on_grid = (in_z.T * rows.weight[known] @ in_richness).ravel()
 
-        edges = np.linspace(*rows.z_grid[[0, -1]], _STEPS + 1)
+        edges = np.linspace(rows.z_grid[0], rows.z_grid[-1], _STEPS + 1)
         z = (edges[1:] + edges[:-1]) / 2
         self.lacking_bases = self._bases(z, rows.richness[~known])
         self.lacking_sky = self._sky(z, rows.richness[~known]) * (edges[1] - edges[0])
