@@ -314,9 +314,7 @@ class MassRichnessPopulation(HaloPopulation):
         self.points = cluster_sum([sample.nodes for sample in self.modelled], proxy=self.data.proxy)
         self.tables = self._bias_tables("mass_richness", self.points.z)
         if profiles := self.data.profiles:
-            self.stacks = cluster_sum(
-                [stack.nodes for stack in profiles.stacks], proxy=self.data.proxy
-            )
+            self.stacks = cluster_sum(profiles.weighted_nodes(), proxy=self.data.proxy)
             self.stack_tables = self._bias_tables("stacks", self.stacks.z)
 
     def _bias_tables(self, name: str, z: FloatArray) -> Callable[[Cosmology | Universe], HaloBias]:

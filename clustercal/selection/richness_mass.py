@@ -1,6 +1,6 @@
 """The forward model: halos from the mass function, each with a richness drawn at fixed mass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -47,6 +47,7 @@ from clustercal.plugins import digests, resolve
 from clustercal.selection.binning import (
     LEAST_SCATTER,
     Abundance,
+    HaloBins,
     bin_means,
     make_bins,
     mass_weights,
@@ -71,6 +72,7 @@ from clustercal.selection.richness import (
     own_richness_model,
 )
 from clustercal.selection.signal_to_noise import signal_to_noise_model
+from clustercal.statistics.lensing import Profiles
 
 # The share of a halo's mass that is gas, before feedback: Omega_b / Omega_m less 3% in stars.
 GAS_FRACTION = 0.13
@@ -176,6 +178,15 @@ def at_richness(
     return density[..., 0], bias[..., 0]
 
 
+def _as_lensed(bins: HaloBins, profiles: Profiles) -> HaloBins:
+    """Return the stacks' bins, with the halos at each redshift counted as in the profiles."""
+    z, stacks = bins.rule.z, profiles.stacks
+    low, high = np.transpose([each.z_range for each in stacks])
+    holder = np.maximum(low - z[:, np.newaxis], z[:, np.newaxis] - high).argmin(axis=1)
+    weight = profiles.weight(z, np.array([each.source_z for each in stacks])[holder])
+    return replace(bins, rule=replace(bins.rule, weight=bins.rule.weight * weight))
+
+
 class RichnessMass(HaloPopulation):
     """Sums the halos that a richness model puts in each sample, and in each lensing bin.
 
@@ -244,7 +255,7 @@ class RichnessMass(HaloPopulation):
             self.bins["masses"] = selected_bins(lensing.z_ranges, lensing.richness_ranges)
         if profiles := self.data.profiles:
             ranges = np.array([[each.z_range, each.richness_range] for each in profiles.stacks])
-            self.bins["stacks"] = selected_bins(ranges[:, 0], ranges[:, 1])
+            self.bins["stacks"] = _as_lensed(selected_bins(ranges[:, 0], ranges[:, 1]), profiles)
 
         # One table holds the nodes of each set of bins, and then the pivot.
         every = list(self.bins.values())
@@ -348,7 +359,7 @@ class RichnessMass(HaloPopulation):
             row_factors=self._row_factors(point, distance) if point.has(EXCESS) else None,
         )
         if nodes := self.nodes.get("unbinned"):
-            real = 1 - np.asarray(point.get(UNCLUSTERED))[..., np.newaxis]
+            real = np.asarray(purity(point))[..., np.newaxis]
             found.abundance = self.abundance(richness.at(nodes), number[..., nodes, :] / real)
         if "masses" in self.bins:
             found.lensing_mass = means("masses", mass)[1] * table.h0

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from astropy.cosmology import FlatLambdaCDM
 from numpy.testing import assert_allclose
 
 from clustercal import Model, load_pipeline, read_datavector, write_datavector
@@ -76,6 +77,28 @@ def test_photoz_outliers_dilute_the_clustering_alone(model):
     outliers = {"selection_bias.unclustered": 0.1, "selection_bias.false_share": 0}
     for statistic, factor in (("counts", 1), ("profiles", 1), ("wtheta", 0.81)):
         assert_allclose(model.predict(outliers, statistic), factor * model.predict({}, statistic))
+
+
+@pytest.mark.parametrize("population", ["mass_richness", "richness_mass"])
+def test_a_stacks_mass_favours_the_near_clusters_that_its_profile_does(data, population):
+    """Sources just behind a stack weigh its near side more than distant sources do."""
+    slope = {
+        "mass_richness": {"mass_richness.beta": -5},
+        "richness_mass": {"richness_mass.z_slope": 4},
+    }
+    distance, nodes = FlatLambdaCDM(70, 0.3).comoving_distance, data.profiles.stacks[0].nodes
+    found, expected = [], []
+    for source_z in (0.45, 3.0):
+        stacks = tuple(
+            replace(each, source_z=max(source_z, each.z_range[1] + 0.1))
+            for each in data.profiles.stacks
+        )
+        moved = replace(data, profiles=replace(data.profiles, stacks=stacks))
+        found.append(Model(moved, population).clusters(slope[population]).stacks.mass[0])
+        weight = nodes.weight * (1 - (distance(nodes.z) / distance(stacks[0].source_z)).value) ** 2
+        expected.append(np.average((1 + nodes.z) ** -5, weights=weight))
+    assert np.log(expected[0] / expected[1]) > 0.02
+    assert np.log(found[0] / found[1]) == pytest.approx(np.log(expected[0] / expected[1]), rel=0.3)
 
 
 def test_a_boost_that_is_all_the_halos_own_multiplies_the_profile(data):

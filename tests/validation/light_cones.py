@@ -1,10 +1,12 @@
 """The N-body light cones with a matched-filter finder, measured and fitted as a user would."""
 
 import json
+import re
 import runpy
+import shutil
 import tempfile
 from contextlib import chdir, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -127,6 +129,20 @@ def prepare(public_data, folder, name, spectra, *overrides, free=()):
     cosmology = {key: table.meta[key.upper()] for key in keys}
     init(folder, folder / "data.fits", cosmology={k: cosmology[k] for k in keys if k not in free})
     return Cone(name, folder, true_relation(table, name.split("_")[1]), cosmology)
+
+
+def with_priors(cone, folder, priors):
+    """Return a copy of a cone's folder, with other Gaussian priors (mean, width) on some names."""
+    folder = shutil.copytree(cone.folder, folder)
+    for key, (mean, width) in priors.items():
+        changed = 0
+        for file in folder.glob("priors/*.ini"):
+            line = f"{key} = gaussian {mean} {width}"
+            text, count = re.subn(rf"(?m)^{key} = .*$", line, file.read_text())
+            file.write_text(text)
+            changed += count
+        assert changed
+    return replace(cone, folder=folder)
 
 
 @dataclass(frozen=True)

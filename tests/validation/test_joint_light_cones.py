@@ -1,9 +1,6 @@
 """joint.ini and lensing.ini on the deep N-body light cones, with photo-zs. See docs/results.md."""
 
-import re
-import shutil
 from contextlib import chdir
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -12,12 +9,20 @@ from scipy.optimize import least_squares
 from scipy.stats import chi2
 
 import clustercal
+from clustercal.arrays import SQUARE_DEGREE
+from clustercal.cosmology.camb import stored_universe
+from clustercal.cosmology.universe import Cosmology
 from clustercal.counting.patches import nearest_patch, patch_centres
 from clustercal.counting.points import Points
+from clustercal.halos.mass_function import halo_counts, halo_table, tinker08_multiplicity
 from clustercal.inference.fitting import derivatives
 from clustercal.measure.core import measure_statistics
+from clustercal.parameters import BOOST, INCOMPLETENESS
+from clustercal.parts import Point
 from clustercal.report.results import Result
 from clustercal.report.verdict import failures
+from clustercal.selection.richness import projected_richness
+from clustercal.selection.richness_mass import mass_function_factor
 from tests.validation.light_cones import (
     DEEP,
     HALOS,
@@ -30,11 +35,12 @@ from tests.validation.light_cones import (
     read_cone,
     record,
     survey,
+    with_priors,
 )
 
 pytestmark = pytest.mark.validation
 DEEP_HALOS = [name for name in HALOS if "deep" in name]
-LINKS = [
+LENSING_LINKS = [
     "own_boost",
     "own_boost_richness_slope",
     "own_boost_z_slope",
@@ -42,6 +48,8 @@ LINKS = [
     "transition",
 ]
 
+RICHNESS_LINKS = ["boost_variance", "tail", "missed", "incompleteness"]
+LINKS = LENSING_LINKS + RICHNESS_LINKS
 # A log-normal richness, and profiles with miscentring as in McClintock et al. (2019).
 USUAL_VALUES = """
 [richness_mass]
@@ -111,7 +119,6 @@ def joint_chain(public_data, cone):
     miss, error = found.mean(axis=0) - truth(cone), found.std(axis=0)
     off = scatter.item() - true_scatter(public_data, cone)
     print(f"\n{cone.name}: {miss.round(3)} +- {error.round(3)}, scatter {off:+.2f}, {failed}")
-    record("joint", cone.name, miss, error)
     return miss, error, off, bool(failed)
 
 
@@ -127,6 +134,8 @@ def check_joint(title, miss, error):
 def test_the_joint_fit_gives_back_masses_and_cosmology(public_data, cone):
     found = [joint_chain(public_data, cone(name)) for name in DEEP]
     miss, error, scatter, failed = map(np.array, zip(*found, strict=True))
+    for each in zip(DEEP, miss, error, strict=True):
+        record("joint", *each)
     check_joint("finders", miss, error)
     assert np.abs(scatter).max() < 0.1
     assert failed.sum() <= 1
@@ -149,18 +158,6 @@ def test_lensing_alone_gives_back_the_mass(cone, names):
     assert error.max() <= 0.11
     assert np.sqrt(np.mean((miss / error) ** 2)) < 1.3
     assert sum(bool(each.failures) for each in found) <= 1
-
-
-def with_priors(cone, folder, priors):
-    """Return a copy of a cone's folder, with other Gaussian priors (mean, width) on some names."""
-    folder = shutil.copytree(cone.folder, folder)
-    for file in (folder / "priors" / name for name in ("joint.ini", "profiles.ini")):
-        text = file.read_text()
-        for key, (mean, width) in priors.items():
-            text, count = re.subn(rf"(?m)^{key} = .*$", f"{key} = gaussian {mean} {width}", text)
-            assert count == 1
-        file.write_text(text)
-    return replace(cone, folder=folder)
 
 
 def gaussian_results(posterior):
@@ -189,27 +186,76 @@ def test_counts_and_lensing_with_no_selection_miss_by_far_more(cone):
     assert np.mean(misses, axis=0)[0] > 0.1
 
 
-def test_links_from_two_boxes_serve_the_third(cone, tmp_path):
-    """The links between clustering and lensing are fitted at the true masses, with loose priors."""
-    shipped = cone(DEEP[0], fixed=True).posterior("lensing").priors
-    widths = {key: shipped[f"lensing--{key}"].gaussian for key in LINKS}
-    loose, links = {key: (mean, 3 * width) for key, (mean, width) in widths.items()}, {}
-    for name in DEEP:
-        own = with_priors(cone(name, fixed=True), tmp_path / name, loose)
-        held = dict(zip(RELATION, own.truth, strict=True))
-        best = clustercal.best_fit(own.posterior("lensing", values=held))
-        links[name] = [best.point[best.names.index(f"lensing--{key}")] for key in LINKS]
+def lensing_links(own, folder, shipped):
+    """Fit the links between clustering and lensing at the true masses, with loose priors."""
+    loose = {key: (shipped[key][0], 3 * shipped[key][1]) for key in LENSING_LINKS}
+    held = dict(zip(RELATION, own.truth, strict=True))
+    best = clustercal.best_fit(with_priors(own, folder, loose).posterior("lensing", values=held))
+    return {key: best.point[best.names.index(f"lensing--{key}")] for key in LENSING_LINKS}
+
+
+def richness_links(public_data, own):
+    """Fit the clusters' numbers in bins of redshift, richness and true mass."""
+    held = dict(zip(RELATION, own.truth, strict=True))
+    best = clustercal.best_fit(own.posterior(values=held))
+    boost = best.point[best.names.index("selection_bias--boost")]
+    table, z = read_cone(public_data, own.name), np.linspace(0.2, 0.65, 10)
+    ln_mass, richness = np.arange(28.8, 36.7, 0.1), np.array([20, 24, 30, 37, 45, 60, 80, 1e4])
+    rows = np.c_[table["Z_LAMBDA"], table["LAMBDA"], np.log(np.maximum(table["M200M"], 1))]
+    found = np.histogramdd(rows, [z[::3], richness, ln_mass[::3]])[0]
+    universe = stored_universe(Cosmology(**own.cosmology), 1.0)
+    halos = halo_table(universe, z[:-1] + 0.025, ln_mass[:-1] + 0.05)
+    number = halo_counts(halos, tinker08_multiplicity) * 0.05 * table.meta["AREA"] * SQUARE_DEGREE
+
+    def residuals(values):
+        *relation, z_slope, boost_variance, tail, missed, incompleteness = values
+        point = Point({INCOMPLETENESS.key: incompleteness, BOOST.key: boost})
+        scatter, poisson = 0.2, 0.5  # the means of their priors
+        chance = projected_richness(
+            halos, *relation, scatter, boost_variance, z_slope, poisson, tail, missed, boost
+        ).chance(np.log(richness))
+        expected = chance * (number * mass_function_factor(halos, point))[:, np.newaxis]
+        expected = expected.reshape(3, 3, len(richness) - 1, -1, 3).sum(axis=(1, 4))
+        # Anscombe's transform makes Poisson counts nearly Gaussian.
+        return 2 * (np.sqrt(found + 3 / 8) - np.sqrt(np.maximum(expected, 0) + 3 / 8)).ravel()
+
+    fitted = least_squares(residuals, [3.8, 0.7, 0.7, 0, 0.2, 0.1, 10, 0.2], x_scale="jac")
+    return dict(zip(RICHNESS_LINKS, fitted.x[4:], strict=True))
+
+
+@pytest.fixture(scope="module")
+def shipped(cone):
+    """The mean and width of each link's prior."""
+    priors = cone(DEEP[0]).posterior("joint").priors
+    return {key: x.gaussian for name, x in priors.items() if (key := name.split("--")[1]) in LINKS}
+
+
+@pytest.fixture(scope="module")
+def links(public_data, cone, shipped, tmp_path_factory):
+    """Each finder's links, given its true masses and cosmology."""
+    folder, cones = tmp_path_factory.mktemp("links"), [cone(name, fixed=True) for name in DEEP]
+    return {
+        own.name: lensing_links(own, folder / own.name, shipped) | richness_links(public_data, own)
+        for own in cones
+    }
+
+
+@pytest.mark.parametrize("key", LINKS)
+def test_each_prior_holds_all_seven_finders(links, shipped, key):
+    (mean, width), found = shipped[key], np.array([each[key] for each in links.values()])
+    print(f"\n{key}: {found.round(2)}, with a prior of {mean} +- {width}")
+    assert abs(found.mean() - mean) < width
+    assert np.abs(found - mean).max() < 3 * width
+
+
+def test_links_from_two_boxes_serve_the_third(public_data, cone, links, shipped, tmp_path):
     found = []
     for name in DEEP:
-        means = np.mean([x for other, x in links.items() if other[0] != name[0]], axis=0)
-        priors = {key: (mean, widths[key][1]) for key, mean in zip(LINKS, means, strict=True)}
-        own = with_priors(cone(name), tmp_path / f"{name}_joint", priors)
-        posterior = own.posterior("joint")
-        best, slopes = gaussian_results(posterior)
-        miss = results(posterior, best.point[np.newaxis])[0] - truth(own)
-        found.append((miss, np.sqrt(np.diag(slopes.T @ best.covariance @ slopes))))
-        print(f"\n{name}: links {means.round(2)}, miss {miss.round(3)}")
-    check_joint("held out", *np.swapaxes(found, 0, 1))
+        others = [each for other, each in links.items() if other[0] != name[0]]
+        priors = {key: (np.mean([x[key] for x in others]), shipped[key][1]) for key in LINKS}
+        found.append(joint_chain(public_data, with_priors(cone(name), tmp_path / name, priors)))
+    miss, error, _, _ = map(np.array, zip(*found, strict=True))
+    check_joint("held out", miss, error)
 
 
 def test_the_covariance_between_probes_moves_no_error_by_a_tenth(public_data, cone):

@@ -3,10 +3,7 @@
 Three boxes have seven finders between them. See docs/results.md.
 """
 
-import re
-import shutil
 from contextlib import chdir
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -16,7 +13,16 @@ import clustercal
 from clustercal.parameters import INFALL, WING_COUPLING
 from clustercal.report.results import Result
 from clustercal.report.verdict import failures
-from tests.validation.light_cones import DEEP, HALOS, NEAR, NO_SELECTION, fit, prepare, record
+from tests.validation.light_cones import (
+    DEEP,
+    HALOS,
+    NEAR,
+    NO_SELECTION,
+    fit,
+    prepare,
+    record,
+    with_priors,
+)
 
 pytestmark = pytest.mark.validation
 GROUPS = {
@@ -163,16 +169,9 @@ def test_constants_and_priors_from_two_boxes_serve_the_third(cone, calibrations,
     settings = {box: settings_from("abc".replace(box, ""), calibrations) for box in "abc"}
 
     def held_out(name, spectra):
-        (constants, priors), own = settings[name[0]], cone(name, spectra)
-        folder = shutil.copytree(own.folder, tmp_path / f"{name}_{spectra}")
-        for key, (mean, width) in priors.items():
-            is_shared = key not in ("boost", "infall", *LOCAL)
-            file = folder / "priors" / ("clustering.ini" if is_shared else "mass_richness.ini")
-            text = file.read_text()
-            text, count = re.subn(rf"(?m)^{key} = .*$", f"{key} = gaussian {mean} {width}", text)
-            assert count == 1
-            file.write_text(text)
-        return fit(replace(own, folder=folder), values=constants)
+        constants, priors = settings[name[0]]
+        own = with_priors(cone(name, spectra), tmp_path / f"{name}_{spectra}", priors)
+        return fit(own, values=constants)
 
     check_accuracy({group: [held_out(*each) for each in cones] for group, cones in GROUPS.items()})
 

@@ -176,6 +176,23 @@ class Profiles:
         """Return the comoving distance that the measurement assumed, in Mpc."""
         return fiducial_distance(z, self.omega_m, self.h0)
 
+    def weight(self, z: FloatArray, source_z: ArrayLike) -> FloatArray:
+        """Return how much a cluster at redshift `z` counts in its stack, up to a constant.
+
+        Notes
+        -----
+        It is the number of sources in an annulus, over Sigma_crit^2. In physical units that goes
+        as (1 - chi / chi_source)^2, and in comoving units it gains (1 + z)^2.
+        """
+        behind = 1 - self.distance(z) / self.distance(np.asarray(source_z))
+        return (np.maximum(behind, 1e-3) * (1 + z) ** self.comoving) ** 2
+
+    def weighted_nodes(self) -> list[Nodes]:
+        """Return each stack's nodes, with its clusters counted as in its profile."""
+        weights = [x.nodes.weight * self.weight(x.nodes.z, x.source_z) for x in self.stacks]
+        pairs = zip(self.stacks, weights, strict=True)
+        return [replace(stack.nodes, weight=weight / weight.sum()) for stack, weight in pairs]
+
     def select(self, keep: BoolArray) -> "Profiles":
         """Return some of the rows, and the stacks that they belong to."""
         stacks, number = np.unique(self.stack[keep], return_inverse=True)

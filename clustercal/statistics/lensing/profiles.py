@@ -268,8 +268,7 @@ class ProfileProbe(Statistic):
         shear_ratio = inverse_critical_density(z, lens, source) / assumed
         expansion = (1 + z) ** (not rows.comoving)
         stretch = distance_ratio * expansion
-        # Clusters weigh as the number of sources in an annulus, over Sigma_crit^2.
-        share = (assumed * (1 + z) ** 2 / expansion / rows.distance(z)) ** 2
+        share = rows.weight(z, source_z)
         share /= share.sum(axis=1, keepdims=True)
         density = universe.mean_density * _SQUARE_PARSEC * expansion**2 * stretch
         correlation = matter_correlation(universe, z.ravel(), np.outer(stretch, RADII))
