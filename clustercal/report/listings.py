@@ -238,7 +238,7 @@ def survey_items(data: DataSet) -> list[Item]:
             interval(sample.z_range, "z"),
             richness_bin(sample, data),
             shown_count(data, sample),
-            f"{sample.nodes.weight @ sample.nodes.richness:.3g}",
+            f"{sample.mean_richness:.3g}",
             f"{sample.mean_z:.3f}",
             f"{sample.mean_sigma_z:.4f}",
         ]

@@ -14,6 +14,7 @@ from scipy.interpolate import CubicSpline
 
 from clustercal.arrays import FloatArray
 from clustercal.data import Nodes
+from clustercal.data.samples import slices_of
 from clustercal.errors import InputError
 from clustercal.halos.profiles import convert_mass
 from clustercal.optimise import minimise, slopes
@@ -348,7 +349,7 @@ def bias_plot(results: Sequence[Result], shown: Sequence[Result]) -> list[Plot]:
         return []
     data = shown[0].posterior.data
     by_delta = data.survey.split.lower() == "delta"
-    slices = np.array([sample.slice_index for sample in data.samples])
+    slices = slices_of(data.samples)
     nodes = [sample.nodes for sample in data.samples]
     x = np.array([n.delta.sum() if by_delta else n.weight @ n.richness for n in nodes])
     figure, axes = panels(slices.max() + 1, 4, (2.9, 2.7), sharex=True, sharey=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.catalogs.numbers import NumberTable
-from clustercal.config import parse_config
+from clustercal.config import recorded_section
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import DataSet, Sample, richness_limits
 from clustercal.data.proxy import (
@@ -169,7 +169,7 @@ def _fitted_power_law(chain: Chain, posterior: Posterior, draws: FloatArray) -> 
         columns = posterior.outputs(draws, *((SECTION, n.partition("--")[2]) for n in names))
     values = np.array([np.broadcast_to(column, weights.shape) for column in columns])
     covariance = np.cov(values[:3], aweights=weights, ddof=0)
-    added = [known.get(each.key.replace(".", "--"), 0.0) for each in (BOOST_VARIANCE, BOOST)]
+    added = [known.get(each.column, 0.0) for each in (BOOST_VARIANCE, BOOST)]
     projections = np.average(projection_variance(*added) + 0 * chain.weights, weights=chain.weights)
     scatter, proxy = float(np.sqrt(weights @ values[3] ** 2 + projections)), posterior.data.proxy
     return power_law(values[:3] @ weights, covariance, scatter, (proxy.pivot, proxy.pivot_z))
@@ -211,7 +211,7 @@ def chain_relation(chain: Chain, posterior: Posterior, draws: FloatArray) -> Rel
     if population is None or not posterior.model.has_masses:
         return None
     samples, data = population.modelled, posterior.data
-    bins = parse_config(data.config).sections.get("bins", {})
+    bins = recorded_section(data.config, "bins")
     chosen = tuple(
         bins.get(key, "none").lower() not in ("", "none") for key in ("pivot", "pivot_z")
     )
@@ -244,7 +244,7 @@ class Published:
 
 def is_catalogue(data: DataSet, words: str) -> bool:
     """Say whether real data name every one of these words; ``a|b`` allows either."""
-    file = parse_config(data.config).sections.get("clusters", {}).get("file", "")
+    file = recorded_section(data.config, "clusters").get("file", "")
     name = f"{data.origin} {Path(file).name}".lower()
     # Within a file name, but not within a longer word or number: y1a1 holds y1, and y10 does not.
     patterns = ("|".join(map(re.escape, word.split("|"))) for word in words.lower().split())

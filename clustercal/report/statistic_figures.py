@@ -108,7 +108,7 @@ def samples_plot(
 ) -> list[Plot]:
     """Draw a statistic with one row for each sample, or for each that `of` indexes."""
     samples = result.posterior.data.samples
-    x = np.array([each.nodes.weight @ each.nodes.richness for each in samples])[of]
+    x = np.array([each.mean_richness for each in samples])[of]
     z_ranges = np.array([each.z_range for each in samples])[of]
     where = {"sample": np.array([each.name for each in samples])[of], "richness": x}
     figure = against_richness(result, x, z_ranges, rows, label)

@@ -13,10 +13,10 @@ CODE_NAME = "Name"
 # What a page of LaTeX's article, which is smaller than a journal's, holds in \footnotesize: letters
 # across, with two for each gap between columns; and rows below a caption.
 _PAGE_LETTERS, _PAGE_ROWS = 80, 44
-_SYMBOLS = {f"{each.section}--{each.name}": each.symbol for each in PARAMETERS.values()}
+_SYMBOLS = {each.column: each.symbol for each in PARAMETERS.values()}
 _SYMBOLS |= {"cosmological_parameters--s_8": "S₈", "cluster_mass--ln_a": "ln A"}
 _UNITS = {
-    f"{each.section}--{each.name}": unit[1]
+    each.column: unit[1]
     for each in PARAMETERS.values()
     if (unit := re.search(r", in (?:comoving )?(Mpc/h|km/s|eV)$", each.meaning))
 }

@@ -170,7 +170,7 @@ class Terms(NamedTuple):
     """What multiplies each spectrum of `matter_spectra`, indexed [pair, point].
 
     The first three spectra are P, mu^2 P and mu^4 P. The next five are P times c_0 - 1, c_1, c_2, u
-    and `error_shape`, which `halos.scale_dependence` explains.
+    and `error_shape`, which `halos/bias.py` explains.
 
     The last is for non-linear infall. In linear theory two halos approach at
     (b_a + b_b) f r xi_bar / 3, where xi_bar is the mean of matter's xi within r. Close pairs of

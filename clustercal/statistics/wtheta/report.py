@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray
 from clustercal.data import Correlations, DataSet, Sample, whole_slices
+from clustercal.data.samples import slices_of
 from clustercal.inference.fitting import Fit, derivatives
 from clustercal.inference.posterior import Posterior
 from clustercal.report.figures import (
@@ -249,7 +250,7 @@ def _pair_grid(data: DataSet, block: BoolArray) -> tuple[Figure, dict[tuple[int,
 def wtheta_plots(results: Sequence[Result], shown: Sequence[Result]) -> list[Plot]:
     """Draw w(theta) for every pair of samples, a figure to a slice, with each chain's best fit."""
     data = shown[0].posterior.data
-    rows, slices = data.require("wtheta"), np.array([sample.slice_index for sample in data.samples])
+    rows, slices = data.require("wtheta"), slices_of(data.samples)
     fitting, (used, kept) = list(filter(angular_statistic, shown)), _used_rows(shown)
     fitting = [each for each in fitting if each.has_best_fit]
     key, models = (
@@ -343,7 +344,7 @@ def correlation_plot(shown: Sequence[Result]) -> Plot:
     image = axes.imshow(
         matrix, cmap="RdBu_r", vmin=-1, vmax=1, extent=(*ends, *ends[::-1]), interpolation="none"
     )
-    slices = np.array([sample.slice_index for sample in data.samples])[rows.first]
+    slices = slices_of(data.samples)[rows.first]
     for edge in np.flatnonzero(np.diff(slices)) + 1.5:
         axes.axhline(edge, color="black", linewidth=0.5)
         axes.axvline(edge, color="black", linewidth=0.5)
