@@ -17,6 +17,7 @@ from clustercal.counting.lanes import (
     aligned_zeros,
     bits_below,
     first_lane,
+    floor,
     larger,
     load,
     spread,
@@ -151,19 +152,28 @@ _COPY, _NOWHERE = range(2)
 class _Tally(NamedTuple):
     """The bin edges, and working space.
 
+    `bins_per_length` is from `_bins_per_length`, for pi.
     `histogram` is [sample of a, sample of b, R, pi], flattened, and in several copies, so that one
     addition need not wait for the last. `offsets` has each lane's copy, and its place beyond them
     for pairs in no bin. Pairs wait in `places` and `weights`. For each leaf of a twig, `spans`
-    has the first and last bins in R, then in pi, that its pairs with another leaf may fall in.
+    counts the edges in R, then in pi, below the least and the most of its pairs with another leaf.
     """
 
     r_squared: FloatArray
     pi_edges: FloatArray
+    bins_per_length: float
     histogram: FloatArray
     offsets: FloatArray
     spans: NDArray[np.uint32]
     places: NDArray[np.uint32]
     weights: FloatArray
+
+
+def _bins_per_length(edges: FloatArray) -> float:
+    """Return one over the step of even edges, or else 0. It puts an edge in the bin above it."""
+    step = (edges[-1] - edges[0]) / (len(edges) - 1)
+    is_even = np.allclose(edges, edges[0] + step * np.arange(len(edges)), 1e-15, 0)
+    return float(is_even * (1 + 1e-15) / step)
 
 
 def count_cylinders(
@@ -186,6 +196,7 @@ def count_cylinders(
         bins = _Tally(
             np.square(r_edges, dtype=np.float64),
             np.array(pi_edges, np.float64),
+            _bins_per_length(pi_edges),
             np.zeros(copies * n_bins + WIDTH),
             np.array([lanes % copies * n_bins, copies * n_bins + lanes], np.float64),
             np.zeros((4, WIDTH), np.uint32),
@@ -278,7 +289,7 @@ def _count_twigs(a: DeepTree, i: int, b: DeepTree, j: int, same: bool, bins: _Ta
         chord = sqrt(squared_distances(cells_b, 5 * j, x, y, z))
         extent = radius + load(cells_b, 5 * j + RADIUS)
         least_square = (chord - extent) * absolute(chord - extent) * near * near_b
-        least_pi = larger(near - far_b, near_b - far)
+        least_pi = larger(larger(near - far_b, near_b - far), spread(0.0))
         close = occupied & bits_below(least_square, widest) & bits_below(least_pi, deepest)
         if same:
             close &= -1 << n  # each pair of leaves once
@@ -312,9 +323,9 @@ def _count_twigs(a: DeepTree, i: int, b: DeepTree, j: int, same: bool, bins: _Ta
 
 @inlined
 def _span(edges: FloatArray, least: Any, most: Any, row: int, spans: NDArray[np.uint32]) -> None:
-    """Write the first and last bins that each lane's range of values may fall in, as two rows."""
+    """Write how many edges lie at or below each end of each lane's range of values, as two rows."""
     first = last = spread(0.0)
-    for e in range(1, len(edges) - 1):
+    for e in range(len(edges)):
         first = where_below(least, spread(edges[e]), first, first + spread(1.0))
         last = where_below(most, spread(edges[e]), last, last + spread(1.0))
     store_indices(spans, row, first)
@@ -336,38 +347,76 @@ def _place(
     """Queue the pairs of a leaf with the `chosen` points of another; return the queue's length."""
     r_squared, pi_edges, spans = bins.r_squared, bins.pi_edges, bins.spans
     n_r, n_pi = len(r_squared) - 1, len(pi_edges) - 1
-    first_r, last_r, first_pi, last_pi = (
-        spans[0, lane],
-        spans[1, lane],
-        spans[2, lane],
-        spans[3, lane],
-    )
-    distances = load(a.points, 2 * leaf_a + DISTANCE)
+    # The first and last bins that these pairs may fall in, and whether any may fall in none.
+    first_r, last_r = max(spans[0, lane] - 1, 0), min(spans[1, lane], n_r) - 1
+    first_pi, last_pi = max(spans[2, lane] - 1, 0), min(spans[3, lane], n_pi) - 1
+    leaves_r = spans[0, lane] == 0 or spans[1, lane] > n_r
+    leaves_pi = spans[2, lane] == 0 or spans[3, lane] > n_pi
     weights = load(a.sky.points, 4 * leaf_a + WEIGHT) * spread(share)
     start = load(a.points, 2 * leaf_a + SAMPLE) * spread(b.weight.shape[1] * n_r * n_pi)
-    start = start + load(bins.offsets, _COPY) + spread(first_r * n_pi + first_pi)
+    start = start + load(bins.offsets, _COPY) + spread(first_r * n_pi)
+    is_whole = chosen == (1 << WIDTH) - 1 and b.weight.shape[1] == 1
+    if is_whole and last_r < first_r + 3 and last_pi < first_pi + 2:
+        # Dense galaxies put two leaves' pairs in so few bins that they can be summed first.
+        for p in range(first_pi, last_pi + 1):
+            sums = _in_three_annuli(a, leaf_a, b, leaf_b, first_r, p, bins)
+            for r in range(last_r - first_r + 1):
+                store_indices(bins.places, waiting, start + spread(r * n_pi + p))
+                store(bins.weights, waiting, weights * sums[r])
+                waiting += 1
+        return waiting
+
     nowhere, one, stride = load(bins.offsets, _NOWHERE), spread(1.0), spread(n_pi)
-    per_sample = spread(n_r * n_pi)
     r_low, r_high = spread(r_squared[0]), spread(r_squared[n_r])
     pi_low, pi_high = spread(pi_edges[0]), spread(pi_edges[n_pi])
-    others, more = b.sky.points[4 * leaf_b :], b.points[2 * leaf_b :]
     while chosen:
         k = np.uint64(first_lane(chosen))
         chosen &= chosen - 1
-        distance = spread(more[DISTANCE, k])
-        squares = squared_distances(
-            a.sky.points, 4 * leaf_a, others[X, k], others[Y, k], others[Z, k]
-        )
-        squares = squares * (distances * distance)
-        pi = absolute(distances - distance)
-        place = start + spread(more[SAMPLE, k]) * per_sample
+        squares, pi = _separations(a, leaf_a, b, leaf_b, k)
+        if bins.bins_per_length and last_pi > first_pi + 1:
+            place = floor((pi - pi_low) * spread(bins.bins_per_length))
+            place = where_below(place, spread(last_pi), place, spread(last_pi))
+        else:
+            place = spread(first_pi)
+            for e in range(first_pi, last_pi):
+                place = where_below(pi, spread(pi_edges[1:][e]), place, place + one)
+        place = place + start + spread(b.points[2 * leaf_b :][SAMPLE, k] * n_r * n_pi)
         for e in range(first_r, last_r):
             place = where_below(squares, spread(r_squared[1:][e]), place, place + stride)
-        for e in range(first_pi, last_pi):
-            place = where_below(pi, spread(pi_edges[1:][e]), place, place + one)
-        place = where_below(squares, r_low, nowhere, where_below(squares, r_high, place, nowhere))
-        place = where_below(pi, pi_low, nowhere, where_below(pi, pi_high, place, nowhere))
+        if leaves_r:
+            place = where_below(squares, r_high, place, nowhere)
+            place = where_below(squares, r_low, nowhere, place)
+        if leaves_pi:
+            place = where_below(pi, pi_low, nowhere, where_below(pi, pi_high, place, nowhere))
         store_indices(bins.places, waiting, place)
-        store(bins.weights, waiting, weights * spread(others[WEIGHT, k]))
+        store(bins.weights, waiting, weights * spread(b.sky.points[4 * leaf_b :][WEIGHT, k]))
         waiting += 1
     return waiting
+
+
+@inlined
+def _separations(a: DeepTree, leaf_a: int, b: DeepTree, leaf_b: int, k: Any) -> tuple[Any, Any]:
+    """Return R^2 and pi between the points of one leaf and point `k` of another."""
+    other, distances = b.sky.points[4 * leaf_b :], load(a.points, 2 * leaf_a + DISTANCE)
+    distance = spread(b.points[2 * leaf_b :][DISTANCE, k])
+    chords = squared_distances(a.sky.points, 4 * leaf_a, other[X, k], other[Y, k], other[Z, k])
+    return chords * (distances * distance), absolute(distances - distance)
+
+
+@inlined
+def _in_three_annuli(
+    a: DeepTree, leaf_a: int, b: DeepTree, leaf_b: int, first_r: int, pi_bin: int, bins: _Tally
+) -> tuple[Any, Any, Any]:
+    """Return the weight of a whole leaf of `b` about each point of `a`'s, in three bins of R."""
+    edges, zero = bins.r_squared[first_r:], spread(0.0)
+    low, high = spread(bins.pi_edges[pi_bin]), spread(bins.pi_edges[pi_bin + 1])
+    hole = inner = middle = outer = zero  # the weight within each edge
+    for k in range(WIDTH):
+        squares, pi = _separations(a, leaf_a, b, leaf_b, k)
+        weight = spread(b.sky.points[4 * leaf_b :][WEIGHT, k])
+        weight = where_below(pi, low, zero, where_below(pi, high, weight, zero))
+        hole = where_below(squares, spread(edges[0]), hole + weight, hole)
+        inner = where_below(squares, spread(edges[:2][-1]), inner + weight, inner)
+        middle = where_below(squares, spread(edges[:3][-1]), middle + weight, middle)
+        outer = where_below(squares, spread(edges[:4][-1]), outer + weight, outer)
+    return inner - hole, middle - inner, outer - middle

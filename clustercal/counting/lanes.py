@@ -149,7 +149,7 @@ def _lanewise(function: str) -> Any:
     return apply
 
 
-sqrt, absolute = _lanewise("sqrt"), _lanewise("fabs")
+sqrt, absolute, floor = _lanewise("sqrt"), _lanewise("fabs"), _lanewise("floor")
 
 
 @intrinsic

@@ -86,10 +86,19 @@ def test_any_small_survey_equals_brute_force(brute, seed, sizes, radius, depth, 
         assert_equals_brute_force(brute, ours, theirs, centres, *edges)
 
 
+@pytest.mark.parametrize("r_edges", [R_EDGES, R_EDGES[:2], R_EDGES[2:]])
+def test_dense_points_whose_leaves_span_few_bins_equal_brute_force(brute, r_edges):
+    rng = np.random.default_rng(5)
+    one, *two = (cone(brute, rng, n, 0.03, depth=(500, 560)) for n in (900, 600, 500))
+    centres, galaxies = brute.to_vectors(brute.cap(rng, 2, 0.03)), [one]
+    for ours in galaxies, two:
+        assert_equals_brute_force(brute, ours, galaxies, centres, r_edges, PI_EDGES[:3])
+
+
 def test_points_on_an_edge_in_pi_fall_in_the_bin_above_it(brute):
     rng = np.random.default_rng(2)
     points = [Located(brute.cap(rng, 700, 0.05), 400.0 + 5 * rng.integers(0, 60, 700))]
-    for pi_edges in PI_EDGES, PI_EDGES[1:3]:
+    for pi_edges in PI_EDGES, PI_EDGES[1:3], np.arange(0.0, 200, 5), np.arange(10.0, 290, 35):
         assert_equals_brute_force(brute, points, points, np.eye(3), R_EDGES, pi_edges)
 
 
