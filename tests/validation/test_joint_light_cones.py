@@ -200,7 +200,7 @@ def richness_links(public_data, own):
     best = clustercal.best_fit(own.posterior(values=held))
     boost = best.point[best.names.index("selection_bias--boost")]
     table, z = read_cone(public_data, own.name), np.linspace(0.2, 0.65, 10)
-    ln_mass, richness = np.arange(28.8, 36.7, 0.1), np.array([20, 24, 30, 37, 45, 60, 80, 1e4])
+    ln_mass, richness = np.linspace(28.8, 36.6, 79), np.array([20, 24, 30, 37, 45, 60, 80, 1e4])
     rows = np.c_[table["Z_LAMBDA"], table["LAMBDA"], np.log(np.maximum(table["M200M"], 1))]
     found = np.histogramdd(rows, [z[::3], richness, ln_mass[::3]])[0]
     universe = stored_universe(Cosmology(**own.cosmology), 1.0)
