@@ -175,3 +175,17 @@ def test_separations_inside_the_validated_ones_are_named_whether_fitted_or_not(s
         caplog.clear()
         load_pipeline(SDSS, options, None, data)
         assert words in caplog.text
+
+
+def test_rows_that_expect_no_pair_merge_further_and_keep_their_radii(sdss):
+    """With a fiftieth of the clusters, as Planck has, single pairs would be far outliers."""
+    measured = sdss.line_of_sight
+    rows = replace(measured.rows, shot_variance=50**2 * measured.rows.shot_variance)
+    sparse = replace(sdss, line_of_sight=replace(measured, rows=rows))
+    merged = merge_sparse_rows(sparse, np.ones(len(rows.xi), bool))
+    pairs = np.add.reduceat(
+        ((1 + measured.factors.xi) / rows.shot_variance)[merged.order], merged.starts
+    )
+    # Poisson noise adds 1 / pairs to each row's variance of chi2, which is 2 for a Gaussian.
+    assert np.mean(1 / pairs) < 2
+    assert_allclose(merged(rows.r_min**2), merged(rows.r_min) ** 2)

@@ -378,6 +378,11 @@ def merge_sparse_rows(data: "DataSet", keep: BoolArray) -> Merging:
     cell = _labels(*bands[ends], rows.r_min, rows.pi_min)
     one_plus_xi = 1 + np.maximum(measured.analytic.xi, 0)
     pairs = one_plus_xi / rows.shot_variance
+    # One pair in a row that expects far fewer would fail any chi2. So such rows join those of
+    # other bands, and then of other pi, apart from the first bin, which has most signal.
+    for shared in ([rows.r_min, rows.pi_min], [rows.r_min, rows.pi_min > 0]):
+        is_sparse = np.bincount(cell, pairs * keep)[cell] < 1
+        cell = _labels(np.where(is_sparse, -1 - _labels(measured.galaxy_ends, *shared), cell))
     # Rows of the same two richnesses stay together, so that the trend with richness survives.
     alike = _labels(
         cell,
