@@ -11,6 +11,7 @@ from clustercal.config import parse_config
 from clustercal.data import whole_slices
 from clustercal.errors import InputError
 from clustercal.measure import Inputs, measure_catalogue, read_settings
+from clustercal.statistics.wtheta.measurement import summary
 from clustercal.statistics.wtheta.prediction import validated_rows
 
 LON, LAT = hp.pix2ang(64, np.arange(12 * 64**2), nest=True, lonlat=True)
@@ -89,6 +90,18 @@ def test_whole_slices_equal_a_measurement_without_richness_bins(toy, baseline):
     undivided = toy.measure("bins.richness=20 inf").cross_slices
     np.testing.assert_allclose(merged.w, undivided.w, atol=1e-12)
     np.testing.assert_allclose(merged.error, undivided.error, rtol=0.02)
+
+
+def test_the_summary_gives_slices_with_no_pairs_their_poisson_error(baseline):
+    rows, noise = baseline.cross_slices, np.diag(baseline.shot_noise)
+    one_pair = noise[rows.first] * noise[rows.second]
+    empty = replace(
+        rows, w=0 * rows.w - 1, covariance=1e-6 * rows.covariance, random_share=one_pair
+    )
+    lines = summary(replace(baseline, cross_slices=empty))[:-1]
+    # Each line is the mean of four rows, unequally weighted, which each expect one pair.
+    assert lines
+    assert all(0.5 <= float(line.split("+-")[1]) < 1 for line in lines)
 
 
 def test_cross_slice_rows_can_join_the_fitted_vector(toy, baseline):

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
     from clustercal.data import DataSet
 
+_ENOUGH_PAIRS = 100  # With so many, a jackknife has the shot noise to 10%.
+
 
 @dataclass(frozen=True)
 class Jackknife:
@@ -156,7 +158,9 @@ def describe_angles(samples: Sequence[Sample], rows: Correlations, chosen: BoolA
     )
 
 
-def whole_slices(samples: Sequence[Sample], rows: Correlations) -> tuple[Correlations, FloatArray]:
+def whole_slices(
+    samples: Sequence[Sample], rows: Correlations, shot_noise: FloatArray | None = None
+) -> tuple[Correlations, FloatArray]:
     """Average the cross-slice rows over richness, for each two slices and each angle.
 
     Returns
@@ -170,6 +174,9 @@ def whole_slices(samples: Sequence[Sample], rows: Correlations) -> tuple[Correla
     -----
     Each pair of samples counts by the product of their summed weights. Where a slice's samples
     share their randoms, this is exactly the estimate from the undivided slices.
+
+    A jackknife sees only the pairs that were found, and a sparse row may have none. So, given
+    `DataSet.shot_noise`, such a row's error is at least that of the pairs that it expects.
     """
     slice_of = slices_of(samples)
     total = np.array([sample.count * sample.mean_weight for sample in samples])
@@ -179,6 +186,12 @@ def whole_slices(samples: Sequence[Sample], rows: Correlations) -> tuple[Correla
     belongs = (kinds[:, np.newaxis] == labels).all(axis=2)
     matrix = belongs * total[rows.first] * total[rows.second]
     matrix /= matrix.sum(axis=1, keepdims=True)
+    covariance = matrix @ rows.covariance @ matrix.T
+    if shot_noise is not None and rows.random_share is not None:
+        noise = np.diag(shot_noise)
+        poisson = matrix**2 @ (noise[rows.first] * noise[rows.second] / rows.random_share)
+        unseen = np.maximum(poisson - np.diag(covariance), 0) * (poisson > 1 / _ENOUGH_PAIRS)
+        covariance += np.diag(unseen)
     example = belongs.argmax(axis=1)
     merged = replace(
         rows,
@@ -189,7 +202,7 @@ def whole_slices(samples: Sequence[Sample], rows: Correlations) -> tuple[Correla
         theta_max=rows.theta_max[example],
         w=matrix @ rows.w,
         pairs=belongs @ rows.pairs,
-        covariance=matrix @ rows.covariance @ matrix.T,
+        covariance=covariance,
         jackknife=None,
         random_share=None,
         rough=None,

@@ -296,7 +296,7 @@ def summary(data: DataSet) -> list[str]:
 def _between_slices(data: DataSet, rows: Correlations | None) -> list[str]:
     if rows is None:
         return []
-    merged, _ = whole_slices(data.samples, rows)
+    merged, _ = whole_slices(data.samples, rows, data.shot_noise)
     return [
         f"Slices {merged.first[k] + 1} x {merged.second[k] + 1}, "
         f"{merged.theta_min[k] / ARCMIN:.0f}'-{merged.theta_max[k] / ARCMIN:.0f}': "

@@ -37,9 +37,6 @@ from clustercal.statistics.wtheta.prediction import validated_rows
 _PANEL = 1.9, 1.5  # inches
 
 
-_ENOUGH_PAIRS = 100  # With so many, a jackknife has the shot noise to 10%.
-
-
 @dataclass(frozen=True)
 class BetweenSlices:
     """Correlations of whole slices that were not fitted, and what the best fit predicts."""
@@ -66,13 +63,7 @@ def between_slices(result: Result) -> BetweenSlices | None:
         return None
     if not (served := cross.usable & validated_rows(data.samples, cross)).any():
         return None
-    rows, matrix = whole_slices(data.samples, cross := cross.select(served))
-    if data.shot_noise is not None and cross.random_share is not None:
-        # A jackknife sees only the pairs that were found, and a sparse row may have none.
-        noise = np.diag(data.shot_noise)
-        poisson = matrix**2 @ (noise[cross.first] * noise[cross.second] / cross.random_share)
-        unseen = np.maximum(poisson - rows.error**2, 0) * (poisson > 1 / _ENOUGH_PAIRS)
-        rows = replace(rows, covariance=rows.covariance + np.diag(unseen))
+    rows, matrix = whole_slices(data.samples, cross := cross.select(served), data.shot_noise)
     own_projection = "wtheta_like" in posterior.modules and "matter_w" not in posterior.modules
     if own_projection or not (result.chain.converged and posterior.writes("cluster_bias", "bias")):
         return BetweenSlices(rows, None)
