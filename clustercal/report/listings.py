@@ -94,7 +94,7 @@ def parameter_tables(results: Sequence[Result]) -> list[Table]:
             caption += f"{unquotable_label(result)}."
         else:
             continue
-        if truth := result.truth:
+        if (truth := result.truth).keys() & set(chain.names):
             columns["Truth"] = [f"{truth[n]:.4g}" if n in truth else "" for n in chain.names]
         if any(result.roles.values()):
             words = {AT_EDGE: "at the prior's edge", BY_PRIOR: "set by the prior", "": ""}

@@ -67,7 +67,7 @@ def _quantities(result: Result) -> dict[str, FloatArray]:
 
 def _truth(result: Result) -> dict[str, float]:
     """Return a mock's true parameters, with the S_8 that they give."""
-    truth = dict(result.posterior.data.truth)
+    truth = dict(result.truth)
     if truth.keys() >= {_OMEGA_M, _SIGMA_8}:
         truth[_S_8] = truth[_SIGMA_8] * np.sqrt(truth[_OMEGA_M] / 0.3)
     return truth

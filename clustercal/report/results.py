@@ -24,7 +24,7 @@ from clustercal.inference.fitting import Fit, best_fit, fit_at, gaussian_likelih
 from clustercal.inference.posterior import Posterior, Settings
 from clustercal.inference.priors import Prior
 from clustercal.optimise import marginal_errors
-from clustercal.parameters import COSMOLOGY_SECTION
+from clustercal.parameters import BOOST_VARIANCE, COSMOLOGY_SECTION
 from clustercal.report.relation import MOST_DRAWS, Relation, chain_relation
 from clustercal.report.response import Assumed, SurveyTest, assumed_cosmology, survey_test
 from clustercal.statistics.base import STATISTICS, Statistic, statistic_class
@@ -321,9 +321,13 @@ class Result:
 
     @property
     def truth(self) -> dict[str, float]:
-        """A mock's true value of each varied parameter that it has."""
-        truth = self.posterior.data.truth
-        return {name: truth[name] for name in self.chain.names if name in truth}
+        """A mock's true value of each parameter that it shares with the fit, varied or not."""
+        truth, split = dict(self.posterior.data.truth), BOOST_VARIANCE.column
+        is_split = split in self.priors or self.posterior.fixed.get(split)
+        if is_split and split not in truth and truth.get(BOOST):
+            # The mock's sigma is its whole scatter, and the fit's leaves out the boost's part.
+            truth.pop("mass_richness--sigma", None)
+        return truth
 
     @property
     def reproduces(self) -> str:

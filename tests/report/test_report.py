@@ -3,6 +3,7 @@ import re
 from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from clustercal import cli, masses, plots, read_datavector, report, write_datave
 from clustercal.errors import InputError
 from clustercal.report import command, listings
 from clustercal.report.command import chain_summary
-from clustercal.report.results import load_results
+from clustercal.report.results import Result, load_results
 from clustercal.report.tables import with_error
 from clustercal.report.verdict import failures, findings
 from clustercal.statistics.wtheta.report import between_slices
@@ -202,6 +203,18 @@ def test_a_mock_has_its_truth_and_no_lensing_mass(tmp_path):
     assert "This is a mock" in verdict(result)
     assert "Simet" not in verdict(result)
     assert not failures(result)  # It has no boost, so a fit may leave that out.
+
+
+def test_a_mocks_whole_scatter_is_not_the_truth_of_its_part_without_the_boost():
+    sigma, truth = "mass_richness--sigma", read_datavector("data/mock_selection.fits").truth
+
+    def marked(boost_variance):
+        fixed = {"mass_richness--boost_variance": boost_variance}
+        posterior = SimpleNamespace(data=SimpleNamespace(truth=truth), fixed=fixed)
+        return Result.truth.fget(SimpleNamespace(posterior=posterior, priors={}))
+
+    assert marked(0.0) == truth
+    assert truth.keys() - marked(1.2).keys() == {sigma}
 
 
 def test_a_mass_from_weak_data_is_not_passed_off_as_a_measurement(tmp_path, monkeypatch):
