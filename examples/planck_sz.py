@@ -13,6 +13,8 @@ import numpy as np
 from astropy.io import fits
 from astropy.table import Table
 
+if len(sys.argv) not in (5, 6):
+    sys.exit(__doc__)
 union_file, *tables = sys.argv[1:]
 sizes, sky_fractions, noise, *mmf3 = map(np.loadtxt, tables)
 Path("catalogs").mkdir(exist_ok=True)
