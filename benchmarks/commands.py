@@ -11,15 +11,18 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
-MOCK_DENSITY = 3.8e-6
-MEASURE = "clustercal measure measurement/mock_sdss.ini"
+ABUNDANCE = 0.72  # of the shipped mock's halos, over the mass function's
+MEASURE = "clustercal measure measurement/mock_selection.ini"
 CHAIN = "output/mass_richness_emcee.txt"
+CLUSTERS = "catalogs/mock_selection/clusters.fits"
 LOAD = "import clustercal as c; p = c.load_pipeline('pipelines/mass_richness.ini')"
 PYTHON = {
-    "measure_wtheta": "import clustercal as c; c.measure_wtheta('measurement/mock_sdss.ini')",
-    "read_datavector": "import clustercal as c; c.read_datavector('data/mock_sdss.fits')",
+    "measure_wtheta": "import clustercal as c; c.measure_wtheta('measurement/mock_selection.ini')",
+    "read_datavector": "import clustercal as c; c.read_datavector('data/mock_selection.fits')",
     "load_pipeline": LOAD,
     "predict, 100,000 points": f"{LOAD}; p.predict([p.start] * 100_000)",
     "best_fit": f"{LOAD}; c.best_fit(p)",
@@ -42,13 +45,16 @@ def studies(*names: str) -> dict[str, str]:
 def on_a_mock(size: int) -> dict[str, str]:
     """Return the jobs whose input grows with the catalogue."""
     return {
-        "mock": "clustercal mock measurement/mock_sdss_catalog.ini "
-        f"-p richness.density={size * MOCK_DENSITY:g}",
+        "mock": "clustercal mock measurement/mock_selection_catalog.ini "
+        f"-p mass_function.scaling={size * ABUNDANCE - 1:g}",
         **({"measure, compiling": MEASURE} if size == 1 else {}),
         "measure": MEASURE,
-        **pipelines("mass_richness", "baxter2016", "free_bias", "bias_richness"),
+        "init --data": "clustercal init suited --data data/mock_selection.fits",
+        "simulate": "clustercal simulate pipelines/mass_richness.ini --output noisy.fits --seed 1",
+        "forecast --pipeline": "clustercal forecast --pipeline pipelines/mass_richness.ini",
+        **pipelines("mass_richness"),
         "report": f"clustercal report {CHAIN} --output report",
-        "masses": f"clustercal masses {CHAIN} catalogs/mock_sdss/clusters.fits --output m.fits",
+        "masses": f"clustercal masses {CHAIN} {CLUSTERS} --output masses.fits",
         **studies("physics", "cosmology", "error-budget", "assembly-bias", "robustness"),
         **{name: f"python -c {shlex.quote(code)}" for name, code in PYTHON.items()},
     }
@@ -61,26 +67,38 @@ AS_SHIPPED = {
     "forecast": "clustercal forecast --survey DES",
     "forecast --wtheta": "clustercal forecast --survey DES_richness --wtheta",
     "forecast --paper": "clustercal forecast --paper wu2008",
+    **pipelines("baxter2016", "free_bias", "bias_richness"),
     **pipelines("sdss_dr8", "counts_in_cells", "selection_bias", "joint_cosmology"),
+    "joint_cosmology.ini again": "cosmosis pipelines/joint_cosmology.ini -p clustercal.overwrite=T",
+    "report on it": "clustercal report output/joint_cosmology_emcee.txt --output joint",
     "demo": "clustercal demo",
+    "demo --joint": "clustercal demo joint_demo --joint",
 }
 
 
 def time_jobs(title: str, jobs: Mapping[str, str], folder: Path, skip: list[str]) -> None:
-    """Print each job's wall-clock time, CPU time and peak memory."""
-    print(f"\n{title:28}{'wall s':>8}{'CPU s':>8}{'GB':>7}")
+    """Print each job's wall-clock time, CPU time, peak memory and longest time with no output."""
+    print(f"\n{title:28}{'wall s':>8}{'CPU s':>8}{'GB':>7}{'silent s':>10}")
     subprocess.run(["clustercal", "init", folder], check=True, capture_output=True)
     for name, command in jobs.items():
         if any(word in name for word in skip):
             continue
-        start = time.perf_counter()
-        with (folder / "log").open("w") as log:
-            job = subprocess.Popen(shlex.split(command), cwd=folder, stdout=log, stderr=log)
-            _, status, used = os.wait4(job.pid, 0)
+        times, output = [time.perf_counter()], b""
+        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        job = subprocess.Popen(shlex.split(command), cwd=folder, **pipes)
+        assert job.stdout
+        while text := os.read(job.stdout.fileno(), 1 << 16):
+            times.append(time.perf_counter())
+            output += text
+        _, status, used = os.wait4(job.pid, 0)
         if status:
-            raise RuntimeError(f"{command} failed:\n{(folder / 'log').read_text()}")
-        wall, cpu = time.perf_counter() - start, used.ru_utime + used.ru_stime
-        print(f"{name:28}{wall:8.2f}{cpu:8.2f}{used.ru_maxrss / 2**20:7.2f}", flush=True)
+            raise RuntimeError(f"{command} failed:\n{output.decode()}")
+        times.append(time.perf_counter())
+        wall, cpu = times[-1] - times[0], used.ru_utime + used.ru_stime
+        # As on an idle machine, where the job would not wait for the processor.
+        silent = max(b - a for a, b in pairwise(times)) * min(cpu / wall, 1)
+        memory = used.ru_maxrss / 2**20
+        print(f"{name:28}{wall:8.2f}{cpu:8.2f}{memory:7.2f}{silent:10.1f}", flush=True)
 
 
 def main() -> None:
@@ -90,6 +108,7 @@ def main() -> None:
     skip = parser.parse_args().skip
     with tempfile.TemporaryDirectory() as name:
         os.environ.update(NUMBA_CACHE_DIR=f"{name}/numba", XDG_CACHE_HOME=f"{name}/cache")
+        os.environ["PYTHONUNBUFFERED"] = "1"
         time_jobs("SDSS-like mock", on_a_mock(1), Path(name, "usual"), skip)
         time_jobs("Ten times the clusters", on_a_mock(10), Path(name, "large"), skip)
         time_jobs("As shipped", AS_SHIPPED, Path(name, "shipped"), skip)

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from clustercal.cosmology.approximate import FINE_K, rms_contrast, smooth_power
+from clustercal.cosmology.prior_box import progress
 from clustercal.cosmology.universe import CRITICAL_DENSITY, Cosmology
 from clustercal.data import DataSet, read_datavector
 from clustercal.errors import InputError, suggest
@@ -320,7 +321,7 @@ def _set_up(files: Files, runs: Sequence[tuple[Path, dict[str, str]]]) -> list[s
         # The run itself will give any caution.
         stack.callback(logging.disable, logging.NOTSET)
         logging.disable(logging.WARNING)
-        for name, options in runs:
+        for name, options in progress(runs, "Trying the pipelines", delay=5):
             try:
                 stages = stages_of(set_up(str(name), options))
                 outcomes.append({each.key for stage in stages for each in stage.parameters})

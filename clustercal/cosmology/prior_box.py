@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, islice
+from typing import TypeVar
 
 import numpy as np
 from tqdm import tqdm
@@ -34,13 +35,18 @@ _MOST_BLOCKS = 40
 # faces.
 _MARGIN = 0.04
 
+Item = TypeVar("Item")
 
-def progress(items: Iterable[int], label: str) -> Iterable[int]:
-    """Show a progress bar on slow work; under MPI, for the first rank alone."""
+
+def progress(items: Iterable[Item], label: str, delay: float = 1.0) -> Iterable[Item]:
+    """Show a progress bar on work that outlasts a `delay` in seconds.
+
+    Under MPI, only the first rank does.
+    """
     mpi = sys.modules.get("mpi4py.MPI")
     silent = bool(mpi and mpi.Is_initialized() and mpi.COMM_WORLD.rank)
-    interval = 0.2 if sys.stderr.isatty() else 20.0
-    return tqdm(items, label, unit="run", delay=1.0, mininterval=interval, disable=silent)
+    interval = 0.2 if sys.stderr.isatty() else 8.0
+    return tqdm(items, label, unit="run", delay=delay, mininterval=interval, disable=silent)
 
 
 def even_points(size: int, start: int, stop: int) -> FloatArray:

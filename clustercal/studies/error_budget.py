@@ -7,6 +7,7 @@ from nautilus import Sampler
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
+from clustercal.inference.fitting import guide_fitter, sample
 from clustercal.inference.posterior import Posterior
 from clustercal.report.figures import colour, literal, panels
 from clustercal.report.page import Finding, Item, Plot
@@ -17,6 +18,10 @@ from clustercal.studies import Json, Outcome, Study, fits
 
 # The sections of nuisance parameters that always have a row.
 GROUPS = ("halo_bias", "assembly_bias", "projection")
+_NOT_COMPACT = (
+    "The posterior is too far from one compact peak to measure its variance precisely. "
+    "Fix, or narrow the priors of, the parameters that the data leave open."
+)
 # The values that switch off each effect.
 WITHOUT = {
     "assembly_bias": {"assembly_bias.c1": 0.0, "assembly_bias.mean_delta": 0.0},
@@ -44,8 +49,14 @@ def posterior_moments(
 ) -> tuple[FloatArray, FloatArray, float]:
     """Return each parameter's mean and variance, and the effective samples behind them.
 
-    nautilus (Lange 2023) needs about four points for each, where a Markov chain needs seventy.
+    With few parameters, nautilus (Lange 2023) needs about four points for each. With many it needs
+    far more, and our guided chain still needs only a few.
     """
+    if guide_fitter(posterior):
+        chain = sample(posterior, effective_samples, seed)
+        if not chain.converged:
+            raise InputError(_NOT_COMPACT)
+        return chain.mean, chain.sd**2, float(chain.ess.min())
     size, low, width = len(posterior.names), posterior.lower, posterior.upper - posterior.lower
     sampler = Sampler(
         lambda unit: low + width * unit[:, :size],
@@ -59,10 +70,7 @@ def posterior_moments(
     )
     most = 100_000 + 100 * effective_samples
     if not sampler.run(n_eff=effective_samples, n_like_max=most, discard_exploration=True):
-        raise InputError(
-            "The posterior is too far from one compact peak to measure its variance precisely. "
-            "Fix, or narrow the priors of, the parameters that the data leave open."
-        )
+        raise InputError(_NOT_COMPACT)
     points, log_weights, _ = sampler.posterior()
     mean = np.average(points, 0, weights := np.exp(log_weights))
     return mean, np.average((points - mean) ** 2, 0, weights), sampler.n_eff

@@ -14,6 +14,7 @@ import scipy  # loads scipy.linalg, which is slow to import, on first use
 from numpy.polynomial.legendre import leggauss
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.cosmology.prior_box import progress
 from clustercal.cosmology.universe import Universe
 from clustercal.data import Correlations, DataSet, Patches, Sample
 from clustercal.data.dataset import with_notes
@@ -154,7 +155,8 @@ def project_rings(samples: Sequence[Tracer], universe: Universe) -> Rings:
     edges = np.geomspace(core.min() * 1.001, np.pi, count + 1)
     members = [np.flatnonzero(slices == index).tolist() for index in np.unique(slices)]
     terms = np.zeros((4, len(samples), len(samples), count + 1))
-    for near, far in combinations_with_replacement(members, 2):
+    both = list(combinations_with_replacement(members, 2))
+    for near, far in progress(both, "Covariance of w(theta)", delay=5):
         low, high = zip(
             *(redshift_range([samples[i].window for i in side], 0.6) for side in (near, far)),
             strict=True,
