@@ -25,6 +25,7 @@ _CURVATURE_STEP = 0.01  # of each prior's width; well above rounding, and below 
 # The numbers of parameters for which a guide pays. With fewer, a fit takes a second without one.
 # With more, the guide's own cost, which grows as the sixth power, is too high.
 GUIDED_SIZES = range(10, 65)
+_MOST_SEARCHES, _AT_PEAK = 4, 0.05  # A best fit is searched for until it is so many errors away.
 _START_SPREAD = 0.3  # of walkers about the best fit, in its errors
 _NEAR_PEAK = 0.01  # The search for that best fit ends once a step gains less than this in ln P.
 
@@ -179,8 +180,15 @@ def best_fit(posterior: Posterior, start: FloatArray | None = None) -> Fit:
     ('mass_richness--ln_a', 33)
     """
     start = posterior.start if start is None else start
-    guess = fit_at(posterior, start).covariance
-    return fit_at(posterior, _peak(posterior.log_profile, posterior, start, guess))
+    fit = fit_at(posterior, start)
+    # A search stalls in a curved valley, and goes on when it is given the errors where it stopped.
+    for _ in range(_MOST_SEARCHES):
+        fit = fit_at(posterior, _peak(posterior.log_profile, posterior, fit.point, fit.covariance))
+        room = np.minimum(fit.point - posterior.lower, posterior.upper - fit.point) / fit.error
+        slope = derivatives(posterior.log_profile, posterior, fit.point) * (room > _AT_PEAK)
+        if slope @ fit.covariance @ slope < _AT_PEAK**2:
+            break
+    return fit
 
 
 def first_walkers(posterior: Posterior, random: np.random.Generator, guided: bool) -> FloatArray:

@@ -139,7 +139,7 @@ class SignalToNoise:
         Notes
         -----
         It is tabulated against the true ratio, smoothed by the scatter, and interpolated to each
-        halo. Linear interpolation itself adds a variance of a sixth of a step squared.
+        halo by a quadratic B-spline. That adds a variance of a quarter of a step squared.
         """
         true = np.exp(_LN_TRUE[:, np.newaxis])
         peak = np.sqrt(true**2 + self.freedom)
@@ -148,7 +148,7 @@ class SignalToNoise:
         *points, n_z, n_masses, _ = mean.shape
         chance = np.empty((*points, n_z, len(low), n_masses))
         for at in np.ndindex(*points):
-            width = np.sqrt((scatter[at].flat[0] / _STEP) ** 2 - 1 / 6)
+            width = np.sqrt((scatter[at].flat[0] / _STEP) ** 2 - 1 / 4)
             smooth = scipy.ndimage.gaussian_filter1d(table, width, 0, mode="nearest", truncate=7)
             at_halos = _interpolation(mean[at], share[at]) @ smooth
             chance[at] = at_halos.reshape(n_z, n_masses, -1).mT
@@ -157,11 +157,13 @@ class SignalToNoise:
 
 def _interpolation(ln_true: FloatArray, share: FloatArray) -> Any:
     """Return the sparse matrix [halo, node] that interpolates on the grid, and sums over depths."""
-    place = np.clip((ln_true - _LN_TRUE[0]) / _STEP, 0, len(_LN_TRUE) - 1.001)
-    below = place.astype(np.int32)
-    upper = share * (place - below)
-    weights, nodes = np.stack([share - upper, upper], -1), np.stack([below, below + 1], -1)
-    starts = np.arange(0, nodes.size + 1, 2 * share.shape[-1], dtype=np.int32)
+    place = np.clip((ln_true - _LN_TRUE[0]) / _STEP, 1, len(_LN_TRUE) - 2)
+    nearest = np.rint(place).astype(np.int32)
+    x = place - nearest
+    lower, upper = share * (0.5 - x) ** 2 / 2, share * (0.5 + x) ** 2 / 2
+    weights = np.stack([lower, share - lower - upper, upper], -1)
+    nodes = np.stack([nearest - 1, nearest, nearest + 1], -1)
+    starts = np.arange(0, nodes.size + 1, 3 * share.shape[-1], dtype=np.int32)
     shape = len(starts) - 1, len(_LN_TRUE)
     return scipy.sparse.csr_array((weights.ravel(), nodes.ravel(), starts), shape)
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.validation
 
 
 def misses(posterior, cone):
-    """Return the misses and errors of ln M, Omega_m and S_8."""
+    """Return the misses and errors of ln M, Omega_m and S_8; and ln of the peak's height."""
     keys = ("cluster_mass", "ln_a"), *(("cosmological_parameters", x) for x in ("omega_m", "s_8"))
 
     def results(points):
@@ -28,17 +28,23 @@ def misses(posterior, cone):
     best = clustercal.best_fit(posterior)
     slopes = derivatives(results, posterior, best.point)
     miss = results(best.point[np.newaxis])[0] - truth(cone)
-    return miss, np.sqrt(np.diag(slopes.T @ best.covariance @ slopes))
+    flat = np.log(posterior.upper - posterior.lower)[[x.startswith("cosmo") for x in best.names]]
+    height = posterior.log_posterior(best.point) + flat.sum()
+    return [miss, np.sqrt(np.diag(slopes.T @ best.covariance @ slopes))], height
 
 
 @pytest.mark.parametrize("kind", [flux_limited, noise_limited])
 def test_counts_and_clustering_give_back_masses_and_cosmology(public_data, tmp_path, kind):
-    free, held = [], []
+    free, held, rises = [], [], []
     for box, depth in product("abc", ("near", "deep")):
         cone = prepare(public_data, tmp_path / f"{box}_{depth}", box, depth, kind)
-        free.append(misses(cone.posterior("joint"), cone))
         true = {f"cosmological_parameters.{x}": cone.cosmology[x] for x in ("omega_m", "sigma_8")}
-        held.append(np.array(misses(cone.posterior("joint", values=true), cone))[:, 0])
+        (found, peak), (at_truth, height) = (
+            misses(cone.posterior("joint", values=values), cone) for values in ({}, true)
+        )
+        free.append(found)
+        held.append(np.array(at_truth)[:, 0])
+        rises.append(2 * (peak - height))
         print(
             f"\n{cone.name}: {free[-1][0].round(3)} +- {free[-1][1].round(3)};", held[-1].round(3)
         )
@@ -46,6 +52,9 @@ def test_counts_and_clustering_give_back_masses_and_cosmology(public_data, tmp_p
     pulls = np.sqrt(np.mean((miss / error) ** 2, axis=0))
     print(f"mean miss {miss.mean(0).round(3)}, errors {error.mean(0).round(3)}, {pulls.round(2)}")
     assert pulls.max() < 1.3
+    # Those are Fisher errors, of the bins. The likelihood ratio also tests what lies within them.
+    print(f"the true Omega_m and sigma_8 raise chi2 by {np.round(rises, 1)}")
+    assert np.sqrt(np.mean(rises) / 2) < 1.3
     # At the true cosmology the errors are ten times smaller, so this is the sharper test.
     miss, error = np.transpose(held)
     print(f"at the true cosmology: {miss.mean():+.3f}, error {error.mean():.3f}")
