@@ -1,6 +1,7 @@
 """A data set as a CosmoSIS twopoint FITS file.
 
-`clustercal measure` writes this file. It holds everything that a fit needs, and no catalogue rows.
+`clustercal measure` writes this file. It holds everything that a fit needs, and no catalogue rows
+unless it is `unbinned`.
 The `twopoint` package reads its first three tables, and `clustercal.read_datavector` reads all.
 
 In the file, samples count from 1: richness runs fastest, then the split column, then the slice. In
@@ -90,7 +91,7 @@ percent-encoding.
   this table it is a richness, with the pivot at 35 and 0.25.
 - `TRUTH`: a mock's parameters, by `NAME` (`section--name`) and `VALUE`.
 - `SURVEY`: one row of further fields, such as the `RICHEST` cluster, the `COLUMNS` that were read,
-  and why any sample is `INCOMPLETE`.
+  and why any sample is `INCOMPLETE`. `LIMIT`, `NOISE` and `UNBINNED` hold [those](gas.md).
 - `DATASET`: one row of further fields, such as the `SHOT_NOISE` between samples. Arrays are flat,
   with a matrix's shape in a column `..._SHAPE`.
 """

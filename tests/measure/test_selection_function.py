@@ -166,6 +166,11 @@ def test_stacks_follow_the_limit_and_unbinned_counts_hold_every_cluster(table):
     )
     data = replace(data, profiles=replace(profiles.profiles, stacks=stacks))
     found = clustercal.Model(data, "richness_mass").clusters({})
-    np.testing.assert_allclose(found.stacks.mass, found.mass, rtol=1e-4)
+    # A stack also weights each redshift by its lensing, which moves these masses by under 0.5%.
+    np.testing.assert_allclose(found.stacks.mass, found.mass, rtol=0.005)
+    low = replace(data.survey.limit, value=data.survey.limit.value / 10)
+    complete = replace(data, survey=replace(data.survey, limit=low))
+    unlimited = clustercal.Model(complete, "richness_mass").clusters({}).stacks.mass
+    assert found.stacks.mass[3] > 1.05 * unlimited[3]
     # The total also has the bin that was left out, in which the limit leaves next to nothing.
     assert found.abundance[0] == pytest.approx(data.survey.area * found.density.sum(), rel=0.002)
