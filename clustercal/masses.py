@@ -292,7 +292,8 @@ def run(
 
     `--definition M500c` adds `M500C_NFW` and its two errors, and `M200c` likewise. The conversion
     takes NFW halos with the concentrations of Duffy et al. (2008). It adds to the errors a 20%
-    doubt in the mean concentration, and a scatter of 35%.
+    doubt in the mean concentration, and a scatter of 35%. A fit of an SZ relation gives its own
+    M500c instead.
     """
     chain, catalog, output = Path(chain), Path(catalog), Path(output)
     config = parse_config("", overrides, "-p")

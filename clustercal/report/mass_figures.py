@@ -16,7 +16,6 @@ from clustercal.arrays import FloatArray
 from clustercal.data import Nodes
 from clustercal.data.samples import slices_of
 from clustercal.errors import InputError
-from clustercal.halos.profiles import convert_mass
 from clustercal.optimise import minimise, slopes
 from clustercal.parameters import LN_A, OCCUPATION, RICHNESS_MASS
 from clustercal.parts import Point
@@ -40,7 +39,6 @@ from clustercal.report.relation import (
     POWER_LAW,
     Masses,
     MassFunction,
-    converted,
     power_law,
     published_relations,
 )
@@ -284,7 +282,7 @@ def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
     column = f"{definition.lower()}_msun"
 
     def shown(at: MassFunction, richness: FloatArray, index: int = first) -> Masses:
-        return converted(at, definition, results[index].cosmology)(richness, z)
+        return relations[index].converting(at, definition, results[index].cosmology)(richness, z)
 
     def columns(richness: FloatArray, z: Any, ln_mass: FloatArray) -> dict[str, Any]:
         low, middle, high = np.exp(ln_mass)
@@ -329,9 +327,11 @@ def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
     for points in found:
         ln_mass, known = points.ln_mass.copy(), np.isfinite(points.ln_mass)
         if definition != "M200m":
-            ln_mass[known] += convert_mass(
-                ln_mass[known], z, definition, results[first].cosmology
-            ).ln_ratio
+            ln_mass[known] += (
+                relations[first]
+                .convert(ln_mass[known], z, definition, results[first].cosmology)
+                .ln_ratio
+            )
         _draw_points(axes, points._replace(ln_mass=ln_mass), colour(first))
         numbers[f"bins, {points.method}"] = columns(points.richness, points.z, ln_mass)
     log_x(axes, reach.min(), reach.max())

@@ -12,6 +12,7 @@ import numpy as np
 from clustercal.arrays import FloatArray
 from clustercal.catalogs.numbers import NumberTable
 from clustercal.config import recorded_section
+from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import DataSet, Sample, richness_limits
 from clustercal.data.proxy import (
@@ -24,7 +25,8 @@ from clustercal.data.proxy import (
 )
 from clustercal.errors import InputError, choose
 from clustercal.files import shipped_root
-from clustercal.halos.profiles import CRITICAL_OVERDENSITIES, convert_mass
+from clustercal.halos.mass_function import mass_nodes, matched_m500c
+from clustercal.halos.profiles import CRITICAL_OVERDENSITIES, Conversion, convert_mass
 from clustercal.inference.chains import Chain
 from clustercal.inference.posterior import Posterior
 from clustercal.parameters import BOOST, BOOST_VARIANCE
@@ -74,6 +76,7 @@ class Relation:
     samples: Sequence[Sample]
     proxy: Proxy = RICHNESS
     chosen: tuple[bool, ...] = (False, False)
+    convert: Callable[[FloatArray, FloatArray, str, Cosmology], Conversion] = convert_mass
 
     @property
     def z_range(self) -> tuple[float, float]:
@@ -115,7 +118,20 @@ class Relation:
 
     def converted(self, definition: str, cosmology: Cosmology) -> "Relation":
         """Return the relation in another definition of mass."""
-        return replace(self, at=converted(self.at, definition, cosmology))
+        return replace(self, at=self.converting(self.at, definition, cosmology))
+
+    def converting(
+        self, m200m: MassFunction, definition: str, cosmology: Cosmology
+    ) -> MassFunction:
+        """Return any masses as M200m, or as M200c or M500c with the conversion's errors added."""
+
+        def at(richness: FloatArray, z: FloatArray) -> Masses:
+            found = m200m(richness, z)
+            ln_ratio, error, scatter = self.convert(found.ln_mass, z, definition, cosmology)
+            errors = np.hypot(found.error, error), np.hypot(found.scatter, scatter)
+            return Masses(found.ln_mass + ln_ratio, *errors)
+
+        return m200m if definition == "M200m" else at
 
     def in_each_definition(self, cosmology: Cosmology) -> dict[str, tuple[float, float]]:
         """Return `at_pivot` for M200m, M200c and M500c."""
@@ -123,16 +139,22 @@ class Relation:
         return {name: self.converted(name, cosmology).at_pivot for name in names}
 
 
-def converted(m200m: MassFunction, definition: str, cosmology: Cosmology) -> MassFunction:
-    """Return masses as M200m, or as M200c or M500c with the conversion's errors added."""
+def as_in_sz_fits(
+    ln_mass: FloatArray, z: FloatArray, definition: str, cosmology: Cosmology
+) -> Conversion:
+    """Return `convert_mass`, but for M500c the `matched_m500c` that an SZ relation was fitted to.
 
-    def at(richness: FloatArray, z: FloatArray) -> Masses:
-        found = m200m(richness, z)
-        ln_ratio, error, scatter = convert_mass(found.ln_mass, z, definition, cosmology)
-        errors = np.hypot(found.error, error), np.hypot(found.scatter, scatter)
-        return Masses(found.ln_mass + ln_ratio, *errors)
+    That is the mass that such a fit measures, so it gains no error.
+    """
+    from scipy.interpolate import RegularGridInterpolator
 
-    return m200m if definition == "M200m" else at
+    if definition != "M500c":
+        return convert_mass(ln_mass, z, definition, cosmology)
+    ln_mass, z = np.broadcast_arrays(ln_mass, z)
+    nodes = np.linspace(0.01, 2.5, 36), mass_nodes(low=1e12)
+    share = matched_m500c(stored_universe(cosmology, nodes[0][-1]), *nodes)
+    between = RegularGridInterpolator(nodes, np.log(share), bounds_error=False, fill_value=None)
+    return Conversion(between(np.stack([z, ln_mass], axis=-1)).reshape(z.shape), 0 * z, 0 * z)
 
 
 def power_law(
@@ -217,7 +239,8 @@ def chain_relation(chain: Chain, posterior: Posterior, draws: FloatArray) -> Rel
     )
     if has_power_law(posterior):
         return Relation(_fitted_power_law(chain, posterior, draws), samples, data.proxy, chosen)
-    return Relation(_tabulated(posterior, draws, samples), samples, data.proxy, chosen)
+    convert = as_in_sz_fits if data.survey.noise else convert_mass
+    return Relation(_tabulated(posterior, draws, samples), samples, data.proxy, chosen, convert)
 
 
 @dataclass(frozen=True)

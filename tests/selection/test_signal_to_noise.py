@@ -14,6 +14,7 @@ from clustercal.data.files import replace_datavector
 from clustercal.data.samples import binned_sample
 from clustercal.errors import InputError
 from clustercal.measure.blinding import Shift, blind
+from clustercal.report.relation import as_in_sz_fits
 from clustercal.statistics.counts.prediction import CountsLikelihood, CountsOptions, UnbinnedCounts
 from tests.builders import sz_survey
 
@@ -47,6 +48,14 @@ def test_spts_counts_and_masses_are_the_sums_over_fields_and_scatter(model):
     np.testing.assert_allclose(found.density.reshape(2, 2).sum(1), number.sum(1), rtol=0.003)
     total_mass = (found.density * found.mass).reshape(2, 2).sum(1)
     np.testing.assert_allclose(total_mass, number @ mass, rtol=0.003)
+
+
+def test_reports_give_the_m500c_that_the_relation_was_fitted_to(model):
+    cosmology = model.point({}).cosmology
+    table = model.population.tables(cosmology)[0].table
+    clusters = (table.ln_mass > 32.5) & (table.ln_mass < 35.5)
+    found = as_in_sz_fits(table.ln_mass[clusters], table.z[:, np.newaxis], "M500c", cosmology)
+    np.testing.assert_allclose(found.ln_ratio, np.log(table.m500c_share[:, clusters]), atol=0.003)
 
 
 def test_a_batch_gives_each_points_own_likelihood(model):
