@@ -34,7 +34,8 @@ def test_many_points_at_once_equal_cosmosis_one_by_one(name):
     assert_allclose(posterior.log_posterior(points[1]), expected[1], 1e-10)
 
 
-def test_a_chain_is_the_same_whether_or_not_its_points_pass_through_the_datablock():
+def test_a_chain_is_the_same_whether_or_not_its_points_pass_through_the_datablock(monkeypatch):
+    monkeypatch.setattr("clustercal.inference.fitting.GUIDED_SIZES", ())  # A guide needs batches.
     extra = {"pipeline.extra_output": "data_vector/wtheta_chi2 cluster_bias/bias#6"}
     run(SHORT | extra | {"output.filename": "together.txt"})
     run(SHORT | extra | {"output.filename": "apart.txt"} | add_module("idle", "pass"))

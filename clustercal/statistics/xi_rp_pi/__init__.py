@@ -372,7 +372,8 @@ def merge_sparse_rows(data: "DataSet", keep: BoolArray) -> Merging:
     measured: LineOfSight = data.require("line_of_sight")
     rows, ends = measured.rows, np.array([measured.rows.first, measured.rows.second])
     slices = slices_of(data.tracers)
-    in_slice = np.arange(len(slices)) - np.searchsorted(*[layers(data.tracers)] * 2)
+    layer = layers(data.tracers)
+    kinds = (np.arange(len(layer)) - np.searchsorted(layer, layer))[ends]  # places in their slices
     bands = slices // math.ceil((slices.max() + 1) / _MOST_BANDS)
     bands[len(data.samples) :] += _MOST_BANDS  # Galaxies are not merged with clusters.
     cell = _labels(*bands[ends], rows.r_min, rows.pi_min)
@@ -384,10 +385,7 @@ def merge_sparse_rows(data: "DataSet", keep: BoolArray) -> Merging:
         is_sparse = np.bincount(cell, pairs * keep)[cell] < 1
         cell = _labels(np.where(is_sparse, -1 - _labels(measured.galaxy_ends, *shared), cell))
     # Rows of the same two richnesses stay together, so that the trend with richness survives.
-    alike = _labels(
-        cell,
-        *np.where(np.diff(bands[ends], axis=0), in_slice[ends], np.sort(in_slice[ends], axis=0)),
-    )
+    alike = _labels(cell, *np.where(np.diff(bands[ends], axis=0), kinds, np.sort(kinds, axis=0)))
     order = np.lexsort((pairs, alike, np.bincount(alike, pairs)[alike], cell))
     order = order[keep[order]]
     fewest, most = FEWEST_PAIRS_IN_A_ROW, max(MOST_ROWS, 2 * len(np.unique(cell[order])))
