@@ -1,7 +1,20 @@
 """Our stages as CosmoSIS modules, and the changes to CosmoSIS that they need.
 
-Nothing is changed until CosmoSIS takes one of our modules into a pipeline. docs/architecture.md
-gives the reason for each change. Tested on CosmoSIS 3.25 and 3.26.
+Nothing is changed until CosmoSIS takes one of our modules into a pipeline. Tested on CosmoSIS 3.25
+and 3.26. These are all the changes that `host` makes, each with its reason:
+
+- `setup_output`: the one place between set-up and opening the chain, for the guards. It reads its
+  caller's frame, since CosmoSIS passes on neither the pipeline nor the `-p` options.
+- `sampler_main_loop`: writes the header early enough for a resume, and checks the surrogate.
+- `write_header_output`: leaves out an amplitude that `-v` has replaced.
+- Our pipeline's `likelihood`: CosmoSIS turns an exception or a NaN into -inf.
+- `Parameter.load_parameters`, `DataBlock.put_string`: paths with spaces or accents, and clear
+  messages.
+- `MPIPool.close`: an error on one rank would hang the job.
+- The sampler `emcee`: our sampler, under a name that `cosmosis-postprocess` knows.
+- The sampler `importance`: CosmoSIS's takes every row of a chain, burn-in too.
+- `nautilus.Sampler`: a kill while it saves would lose the run; and it takes batches of points.
+- The likelihood of a running zeus: it takes batches too.
 """
 
 import inspect

@@ -94,8 +94,10 @@ def test_counts_and_masses_are_those_of_the_des_collaborations_code():
     assert abs(offset.mean()) < 0.005
 
 
-def test_the_des_y1_tables_give_the_published_omega_m_and_error_of_s_8():
+def test_the_des_y1_tables_give_the_published_omega_m_and_a_higher_s_8():
     """S_8 is 1.1 sigma above the paper's, as in a separate code: see docs/results.md."""
     omega_m, _, s_8 = cosmology("des_y1")
     assert 0.179 - 0.038 < omega_m.mean() < 0.179 + 0.031
     assert s_8.std() == pytest.approx(0.04, 0.3)
+    # The separate code gives 0.692, and the paper 0.65 +- 0.04.
+    assert s_8.mean() == pytest.approx(0.692, abs=0.01)
