@@ -311,10 +311,10 @@ def run(
     for name, values in added.items():
         table[name] = values
         table[name].unit = None if name == COLUMNS[-1] else "solMass"
-    ranges = "richness {:.4g} to {:.4g} and z {:g} to {:g}".format(
+    ranges = "{:.4g} to {:.4g} and z {:g} to {:g}".format(
         *relation.richness_range, *relation.z_range
     )
-    table.meta.update(_header(result, f"clustercal, from {chain.name}, for {ranges}"))
+    table.meta.update(_header(result, f"clustercal, from {chain.name}, for richness {ranges}"))
     if result.posterior.data.blind:
         table[BLIND_COLUMN] = True  # Not every format has a header.
     _write(table, output, outputs, options)
@@ -323,7 +323,8 @@ def run(
             print(finding.text)
     flag = added[COLUMNS[-1]]
     print(
-        f"Wrote {len(table):,} rows to {output}. The calibration holds for {ranges}:\n"
+        f"Wrote {len(table):,} rows to {output}. "
+        f"The calibration holds for {relation.proxy.name} {ranges}:\n"
         f"{np.sum(flag == 0):>10,} rows lie within it (M200M_FLAG 0)\n"
         f"{np.sum(flag & BEYOND_RICHNESS > 0):>10,} are extrapolated in richness (1)\n"
         f"{np.sum(flag & BEYOND_REDSHIFT > 0):>10,} are extrapolated in redshift (2)\n"

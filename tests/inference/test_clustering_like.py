@@ -10,7 +10,7 @@ from clustercal import InputError, Model, best_fit, load_pipeline, read_datavect
 from clustercal.files import shipped_root
 from clustercal.judgements import FEWEST_PAIRS_IN_A_ROW
 from clustercal.statistics.xi_rp_pi import merge_sparse_rows
-from tests.cones import BOOST, LN_A, default_posterior
+from tests.cones import BOOST, LN_A, default_posterior, initialised_posterior
 from tests.pipelines import RELEASED, run
 
 SDSS = "pipelines/sdss_dr8.ini"
@@ -135,8 +135,9 @@ def test_a_search_for_the_peak_leaves_out_the_amplitude_prior():
     assert ln_like == pytest.approx(load_pipeline(SDSS).log_likelihood(point))
 
 
-def test_wtheta_alone_marginalises_over_the_boost_and_says_so(caplog):
-    posterior = default_posterior(read_datavector(RELEASED / "data/sdss_dr8_ngc.fits"), values=HELD)
+def test_wtheta_alone_marginalises_over_the_boost_and_says_so(caplog, tmp_path):
+    data = read_datavector(RELEASED / "data/sdss_dr8_ngc.fits")
+    posterior = initialised_posterior(tmp_path, data, values=HELD)
     assert "marginalises over a prior of 0.25 +- 0.15" in caplog.text
     (ln_a, error), (_, boost_error) = found(posterior, LN_A, BOOST)
     assert boost_error == pytest.approx(0.15, rel=0.1)

@@ -74,7 +74,7 @@ def test_the_verdict_says_when_lensing_is_multiplied_in():
 
 def test_a_figures_key_names_outside_data():
     [result] = load_results(CHAIN)
-    bao = add_module("bao", "block['likelihoods', 'bao_like'] = 0.0")
+    bao = add_module("flat_bao", "block['likelihoods', 'bao_like'] = 0.0")
     assert replace(result, posterior=load_pipeline(SDSS, bao)).fitted_to == "clustering + bao"
 
 

@@ -244,8 +244,8 @@ class WthetaLikelihood(AngularLikelihood):
         if "boost_prior" in self.calibrations:
             log.warning(
                 "Caution: w(theta) alone cannot tell selection from mass, so this fit marginalises "
-                "over a prior of %g +- %g on the boost. `clustercal measure` gives xi(R, pi), "
-                "which measures it.",
+                "over a prior of %g +- %g on the boost, times any in the priors file. "
+                "`clustercal measure` gives xi(R, pi), which measures it.",
                 *options.boost_prior,
             )
 
