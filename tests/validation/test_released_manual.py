@@ -34,6 +34,8 @@ EDITS = {
     # The changelog's step: a fit with no boost gives no masses.
     "clustercal masses output/": "clustercal init boosted\n"
     "(cd boosted && cosmosis pipelines/sdss_dr8.ini)\nclustercal masses boosted/output/",
+    # And its step for a prior on the share of blends.
+    "output.filename=output/tight.txt": r"\g<0> -v projection.f='0 0.01 0.2'",
     "cp forecast/": "clustercal init new\ncp new/forecast/",
     # Each is a run of its own in the manual.
     "cosmosis pipelines/sdss_dr8.ini -p emcee.samples=100": r"\g<0> clustercal.overwrite=T",
