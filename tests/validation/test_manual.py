@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from astropy.table import Table
 
 from clustercal import read_chains
 from clustercal.files import shipped_root
@@ -39,6 +40,10 @@ def write_own_survey():
     subprocess.run([sys.executable, "-m", "clustercal", "mock", config], check=True)
     for name in ("clusters.fits", "randoms.fits"):
         shutil.move(f"catalogs/mock_selection/{name}", name)
+    # The page on Python stacks a Compton y.
+    clusters = Table.read("clusters.fits")
+    clusters["Y500"] = 1e-6 * clusters["LAMBDA"] ** 2
+    clusters.write("clusters.fits", overwrite=True)
 
 
 @pytest.mark.parametrize("page", [each for each in PAGES if blocks(each, "sh")])
