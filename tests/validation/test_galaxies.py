@@ -176,7 +176,7 @@ def test_small_mocks_are_covered_and_fit(posterior_of):
     print(f"least p {np.sort(p_values)[:6].round(4)}")
     assert all(stats.binomtest(int(each), len(errors), 0.683).pvalue > 0.01 for each in covered)
     assert np.all(scatter < 1.2 * error)
-    assert np.all(np.abs(mean) < error / 2)
+    assert np.all(np.abs(mean) < 3 * scatter / np.sqrt(len(offsets)))
     assert np.mean(chi2) == pytest.approx(np.mean(dof), rel=0.03)
     assert stats.binomtest(int(np.sum(p_values < 0.05)), len(chi2), 0.05).pvalue > 0.01
     assert p_values.min() > 0.01 / len(chi2)

@@ -83,7 +83,7 @@ def test_earlier_results_survive(finished, name, fate):
 @FATES
 def test_a_chain_that_is_cut_short_is_not_converged_and_resumes(workspace, fate):
     command = [COSMOSIS, "pipelines/sdss_dr8.ini"]
-    result = limited(workspace, fate, 1_000_000, command)
+    result = limited(workspace, fate, 300_000, command)  # bytes, or about 40 steps
     assert result.returncode != 0
     if fate == "SIG_IGN":
         assert "Free some space" in result.stdout

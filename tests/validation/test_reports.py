@@ -22,8 +22,8 @@ def summary_of(*chains):
 def test_the_chains_of_all_samplers_are_overlaid_and_agree():
     quick = {
         "emcee": {},
-        "zeus": {"zeus.samples": 300, "zeus.nsteps": 300, "zeus.walkers": 12},
-        "metropolis": {"metropolis.samples": 30_000, "metropolis.tuning_end": 6000},
+        "zeus": {"zeus.samples": 450, "zeus.nsteps": 450, "zeus.walkers": 12},
+        "metropolis": {"metropolis.samples": 45_000, "metropolis.tuning_end": 6000},
         "nautilus": {"nautilus.n_live": 400, "nautilus.n_networks": 0},
         "dynesty": {"dynesty.nlive": 300, "dynesty.sample": "unif"},
     }
@@ -44,12 +44,15 @@ def test_the_chains_of_all_samplers_are_overlaid_and_agree():
 def test_a_forward_models_band_passes_through_its_own_ln_a(pipeline):
     run({"emcee.effective_samples": 400}, pipeline=f"pipelines/{pipeline}.ini")
     summary = summary_of(f"output/{pipeline}_emcee.txt")
-    own, pivot = summary["derived"]["cluster_mass--ln_a"], summary["mass_at_pivot"]
-    assert pivot["ln_m200m"] == pytest.approx(own["mean"], abs=0.15 * own["sd"])
-    assert pivot["sd"] == pytest.approx(own["sd"], rel=0.1)
+    [result] = load_results([f"output/{pipeline}_emcee.txt"], {})
+    own, (ln_mass, error) = summary["derived"]["cluster_mass--ln_a"], result.relation.at_pivot
+    assert ln_mass == pytest.approx(own["mean"], abs=0.15 * own["sd"])
+    assert error == pytest.approx(own["sd"], rel=0.1)
+    # Counts in cells give no mass to quote for real optical clusters.
+    assert (summary["mass_at_pivot"] is None) == (pipeline == "counts_in_cells")
     if pipeline == "counts_in_cells":
         # Without a boost, the edge at no scatter would hold the error to 0.04.
-        assert pivot["sd"] > 0.06
+        assert error > 0.06
         assert any("prior's edge" in each for each in summary["cautions"])
     drawn = "lensing_masses" if pipeline == "selection_bias" else "counts"
     assert Path(f"report/figures/{drawn}.csv").exists()
