@@ -9,6 +9,7 @@ import json
 import sys
 import time
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -177,7 +178,7 @@ def main() -> None:
     """Compare the two codes, or freeze cosmocnc's values."""
     if "--freeze" in sys.argv:
         sys.path.insert(0, ".")
-        from tests.builders import sz_survey
+        sz_survey = import_module("tests.builders").sz_survey
 
         data = sz_survey("planck")
         points = posterior_points(our_function(data, surrogate=True), 4)

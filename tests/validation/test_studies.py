@@ -52,9 +52,9 @@ def test_north_and_south_are_measured_with_another_map(public_data):
     )
     assert not summary["skipped"]
     # This folder fits w(theta) with no boost, and nothing else is amiss.
-    no_boost, against_lensing = summary["cautions"]
+    # Such a fit has no mass to quote, and so none to compare with lensing.
+    [no_boost] = summary["cautions"]
     assert "allows no boost" in no_boost
-    assert "times the lensing mass" in against_lensing
     north, south = summary["regions"]["north"], summary["regions"]["south"]
     assert (north["clusters"], south["clusters"]) == (5134, 2034)
     assert north["best"] == pytest.approx(summary["baseline"]["best"], abs=0.02)
