@@ -21,7 +21,7 @@ from astropy.cosmology import FlatLambdaCDM
 from astropy.table import Table
 
 from clustercal.arrays import FloatArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.lensing import LensingFiles
 from clustercal.catalogs.sources import ShearFiles
 from clustercal.counting.patches import patch_centres

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from clustercal.arrays import FloatArray, is_positive_definite
-from clustercal.catalogs.numbers import NumberTable
-from clustercal.catalogs.tables import reading
+from clustercal.catalogs.tables import NumberTable, reading
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import DataSet, read_datavector
 from clustercal.errors import InputError, suggest

@@ -13,6 +13,7 @@ from astropy.table import Table
 
 from clustercal.arrays import FloatArray
 from clustercal.catalogs import columns as usual
+from clustercal.catalogs.columns import Table as Source
 from clustercal.catalogs.columns import (
     as_numbers,
     as_text,
@@ -22,7 +23,6 @@ from clustercal.catalogs.columns import (
     refuse_logarithm,
     sentinels,
 )
-from clustercal.catalogs.tables import Table as Source
 from clustercal.catalogs.tables import file_format, open_bytes, open_table
 from clustercal.catalogs.text import RADIAN, degrees_in
 from clustercal.config import parse_config, recorded_section

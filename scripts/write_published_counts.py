@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE
-from clustercal.catalogs.numbers import read_area_curve
+from clustercal.catalogs.selection import read_area_curve
 from clustercal.data import DataSet, Sample, Survey, write_datavector
 from clustercal.data.samples import binned_sample, make_nodes
 

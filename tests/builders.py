@@ -6,8 +6,7 @@ import numpy as np
 
 from clustercal.arrays import ARCMIN
 from clustercal.data import Correlations, DataSet, Nodes, Sample, Survey, Window
-from clustercal.data.proxy import Proxy
-from clustercal.data.samples import binned_sample
+from clustercal.data.samples import Proxy, binned_sample
 from clustercal.data.survey import NoiseMap
 from clustercal.statistics.counts import Unbinned
 

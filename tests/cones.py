@@ -9,7 +9,7 @@ from scipy.special import softmax
 from scipy.stats import multivariate_t
 
 import clustercal
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.footprint import Footprint, Region
 from clustercal.catalogs.healpix import SkyMap
 from clustercal.catalogs.loading import read_clusters, read_galaxies

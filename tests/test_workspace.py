@@ -11,7 +11,7 @@ from cosmosis import Inifile
 from clustercal import Model, load_pipeline
 from clustercal.cli import main
 from clustercal.data import read_datavector, write_datavector
-from clustercal.data.proxy import Proxy
+from clustercal.data.samples import Proxy
 from clustercal.files import shipped_root
 from clustercal.host.pipeline import set_up
 from clustercal.workspace import init

@@ -4,7 +4,7 @@ import ast
 import operator
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
-from clustercal.catalogs.tables import Columns, Table
 from clustercal.catalogs.text import RADIAN, SEXAGESIMAL, degrees_in, split_unit
 from clustercal.data import Dropped
 from clustercal.errors import InputError, suggest
@@ -87,6 +86,7 @@ def _value(node: ast.expr, column: Callable[[str], Any]) -> Any:
 # --------------------------------------------------------------------------------------------------
 # From the names and values in a user's table to the quantities that we need.
 
+Columns = dict[str, NDArray[Any]]
 # Groups of usual names, best first. Two matches in one group are ambiguous.
 Names = Sequence[Sequence[str]]
 
@@ -136,6 +136,30 @@ _COMPARISONS: dict[str, Callable[[Any, Any], BoolArray]] = {
 # What a cut may compare with a column of booleans.
 _FLAGS = {"t": 1, "true": 1, "f": 0, "false": 0}
 _CUT = re.compile(rf"([^&<>=!]+?)\s*(?:&\s*(\d+)\s*)?({'|'.join(_COMPARISONS)})\s*([^<>=!]+)")
+
+
+@dataclass(frozen=True)
+class Table:
+    """An open table. `read` yields consecutive runs of rows of the named columns.
+
+    What the file marks as missing is NaN, blank or None.
+    `selected` lists the rows to use, counted from 0, if the file itself says so in `selection`.
+    `group` is its place in an HDF5 file.
+    """
+
+    path: Path
+    names: list[str]
+    read: Callable[[Sequence[str]], Iterator[Columns]]
+    units: dict[str, str] = field(default_factory=dict)
+    header: Any = field(default_factory=dict)
+    selected: NDArray[np.int64] | None = None
+    selection: str = ""
+    group: str = ""
+
+    @property
+    def stored_names(self) -> list[str]:
+        """`names`, without the angles that we join from the CDS's hours, minutes and seconds."""
+        return [name for name in self.names if name in self.units]
 
 
 def find_column(table: Table, section: str, key: str, given: str, usual: Names = ()) -> str | None:

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import rel_entr
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.gaps import (
     FEWEST_CLUSTERS,
     GALACTIC_POLE,

@@ -11,11 +11,10 @@ import scipy  # loads scipy.spatial, which is slow to import, on first use
 from scipy.linalg import block_diag
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.columns import plain, row_list, sentinels
-from clustercal.catalogs.numbers import NumberTable, read_matrix
 from clustercal.catalogs.sources import ShearFiles
-from clustercal.catalogs.tables import file_format, reading
+from clustercal.catalogs.tables import NumberTable, file_format, read_matrix, reading
 from clustercal.counting.points import Points, random_keys, unit_vectors
 from clustercal.counting.samples import bin_index, unrounded_edges
 from clustercal.data import make_nodes

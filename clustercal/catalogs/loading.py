@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from clustercal.arrays import FloatArray
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs import columns as usual
-from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.columns import (
     Names,
     Rows,

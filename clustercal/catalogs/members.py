@@ -8,8 +8,8 @@ import numpy as np
 from numpy.polynomial import legendre
 
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs import columns as usual
-from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.columns import (
     IDENTIFIER,
     Names,

@@ -9,11 +9,11 @@ import numpy as np
 import scipy  # loads scipy.spatial, which is slow to import, on first use
 
 from clustercal.arrays import SQUARE_DEGREE, FloatArray, IntArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.columns import row_list
-from clustercal.catalogs.numbers import NumberTable
+from clustercal.catalogs.tables import NumberTable
 from clustercal.counting.points import random_keys, unit_vectors
-from clustercal.data.survey import Limit, NoiseMap, PatchTable
+from clustercal.data.survey import AreaCurve, Completeness, Limit, NoiseMap, PatchTable
 from clustercal.errors import InputError
 
 _WHOLE_SKY = 41253.5  # square degrees, rounded up
@@ -118,6 +118,48 @@ def _by_patch(
             )
         values[:, index] = [np.interp(grid, x[rows], each[rows]) for each in columns]
     return tuple(names.tolist()), area, values
+
+
+def read_area_curve(path: Path, z_edges: Sequence[float]) -> AreaCurve:
+    """Read the columns ``z`` and ``square_degrees``, which must span the slices."""
+    table = NumberTable(path, "region", 10_000)
+    z = table.get("z", 0, 8, "the redshift")
+    area = table.get("square_degrees", 0, 41253, "the effective area at that redshift")
+    table.refuse(np.diff(z, prepend=-1) <= 0, "z does not rise", "Sort the rows, each z once.")
+    table.refuse_unused("frac", "Put them into square_degrees, and remove their columns.")
+    curve = AreaCurve(z, area * SQUARE_DEGREE)
+    if z[0] > z_edges[0] or z[-1] < z_edges[-1] or not curve.slice_means(np.array(z_edges)).all():
+        raise InputError(
+            f"{path}: must give an area for all slices, from z = {z_edges[0]:g} to "
+            f"{z_edges[-1]:g}. Extend it, or narrow [bins] redshift."
+        )
+    return curve
+
+
+def read_completeness(path: Path, richness: FloatArray, z_edges: Sequence[float]) -> Completeness:
+    """Read the columns ``richness``, ``completeness`` and, if it varies with redshift, ``z``.
+
+    `richness` holds the catalogue's own values, which show the unit that the table must have.
+    """
+    table = NumberTable(path, "region", 100_000)
+    chance = table.get("completeness", 0, 1, "the fraction of clusters that are found")
+    values = table.get("richness", 1e-30, 1e30, "the observable, in the catalogue's unit")
+    z = table.get("z", 0, 8, "the redshift") if "z" in table.names else np.zeros(len(values))
+    table.refuse_unused("purity", "Give completeness / purity as completeness, and remove them.")
+    (z, row), (values, column) = (np.unique(each, return_inverse=True) for each in (z, values))
+    if not len(chance) == len(z) * len(values) == len(np.unique(row * len(values) + column)):
+        raise InputError(f"{path}: must have one row for each z with each richness. Complete it.")
+    if values[0] > richness.max() or values[-1] < richness.min():
+        raise InputError(
+            f"{path}: richness spans {values[0]:.3g} to {values[-1]:.3g}, and the clusters "
+            f"{richness.min():.3g} to {richness.max():.3g}. Give it in their unit."
+        )
+    if len(z) > 1 and (z[0] > z_edges[0] or z[-1] < z_edges[-1]):
+        raise InputError(
+            f"{path}: must span all slices, from z = {z_edges[0]:g} to {z_edges[-1]:g}. Extend it, "
+            "or narrow [bins] redshift."
+        )
+    return Completeness(z, values, chance[np.lexsort((column, row))].reshape(len(z), -1))
 
 
 def _patch_numbers(points: Catalogue, table: PatchTable) -> IntArray:

@@ -6,8 +6,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from clustercal.arrays import FloatArray, IntArray
-from clustercal.data.proxy import RICHNESS, Proxy
-from clustercal.data.samples import Galaxies, Sample, Tracer
+from clustercal.data.samples import RICHNESS, Galaxies, Proxy, Sample, Tracer
 from clustercal.data.storage import MEASURE_AGAIN, STACKED_STORAGE, Stacked
 from clustercal.data.survey import Survey
 from clustercal.errors import InputError
@@ -39,7 +38,7 @@ class DataSet:
     """Everything that a fit needs, and no catalogue rows unless `unbinned`. Each part is optional.
 
     A new field of this class, of `Survey` or of `Sample` is saved with no further code, provided
-    that it has a default and a type that `records.py` lists.
+    that it has a default and a type that `twopoint.py` lists.
 
     Attributes
     ----------

@@ -71,7 +71,7 @@ class Storage(NamedTuple):
         that `Statistic.blind` replaces. With none, a blind data set withholds the record.
     fits_fields, to_fits, from_fits
         The fields that have a FITS layout of their own, with their writer and reader. Any other
-        field is saved by `records.py`.
+        field is saved by `twopoint.py`.
     """
 
     title: str

@@ -17,7 +17,7 @@ from clustercal.cosmology.universe import DEFAULT_K_MAX, Universe
 from clustercal.counting.samples import Bins
 from clustercal.data import Correlations, DataSet, Sample, Window, make_nodes
 from clustercal.data.dataset import NOISELESS
-from clustercal.data.proxy import PIVOT_RICHNESS, PIVOT_Z
+from clustercal.data.samples import PIVOT_RICHNESS, PIVOT_Z
 from clustercal.errors import InputError
 from clustercal.forecast.analysis import disagrees, page, table_lines
 from clustercal.forecast.model import CountsModel

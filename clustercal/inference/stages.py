@@ -147,7 +147,7 @@ class Setup:
                 "[clustercal] covariance_of goes with covariance_file, and takes any of these, in "
                 f"the order of its rows: {' '.join(able) or 'none'}."
             )
-        from clustercal.catalogs.numbers import read_matrix  # slow to import
+        from clustercal.catalogs.tables import read_matrix  # slow to import
 
         size = sum(self.likelihoods[name].size for name in names)
         return {names: read_matrix(Path(file), (size, size))}

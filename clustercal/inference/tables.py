@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from clustercal.catalogs.numbers import NumberTable
+from clustercal.catalogs.tables import NumberTable
 from clustercal.data.samples import before_rounding
 from clustercal.errors import InputError
 from clustercal.halos.bias import HaloBiasModel, bias_from_masses, bias_from_peak_heights

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import chdtrc
 
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE, BoolArray, FloatArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.conditions import Tracers, fit_conditions
 from clustercal.catalogs.footprint import Footprint, Region
 from clustercal.catalogs.members import summarise_delta

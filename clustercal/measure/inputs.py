@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from clustercal.arrays import BoolArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.conditions import read_condition_map
 from clustercal.catalogs.footprint import Footprint, footprint_for, without_galactic_plane
 from clustercal.catalogs.healpix import SkyMap
@@ -17,8 +17,12 @@ from clustercal.catalogs.loading import (
     split_by_redshift,
 )
 from clustercal.catalogs.members import match_sz, member_radius
-from clustercal.catalogs.numbers import read_area_curve, read_completeness
-from clustercal.catalogs.selection import above_limit, read_selection
+from clustercal.catalogs.selection import (
+    above_limit,
+    read_area_curve,
+    read_completeness,
+    read_selection,
+)
 from clustercal.catalogs.tables import reading
 from clustercal.data.survey import AreaCurve, Completeness, Limit, NoiseMap
 from clustercal.errors import InputError

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clustercal.arrays import BoolArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.footprint import (
     Footprint,
     GalacticPlane,

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clustercal.arrays import BoolArray, FloatArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.columns import RICHNESS as USUAL_NAMES
 from clustercal.catalogs.columns import plain, row_list
 from clustercal.catalogs.footprint import Footprint
 from clustercal.catalogs.loading import ClusterFile
 from clustercal.catalogs.members import concentration
 from clustercal.counting.samples import Bins, FilledBins, bin_index, for_rounded_values
-from clustercal.data.proxy import (
+from clustercal.data.samples import (
     PIVOT_RICHNESS,
     PIVOT_Z,
     RICHNESS,

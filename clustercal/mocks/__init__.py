@@ -9,12 +9,12 @@ import numpy as np
 from astropy.io import fits
 
 from clustercal.arrays import SQUARE_DEGREE, FloatArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.footprint import depth_randoms
 from clustercal.catalogs.loading import GalaxySurvey
 from clustercal.catalogs.tables import has_keyword
 from clustercal.data import DataSet
-from clustercal.data.records import table
+from clustercal.data.twopoint import table
 from clustercal.errors import InputError
 from clustercal.files import Outputs
 from clustercal.measure import Inputs, Settings, measure_catalogue

@@ -7,7 +7,7 @@ from scipy.spatial import KDTree
 from scipy.special import wrightomega
 
 from clustercal.arrays import FloatArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.columns import Names, need_column, row_list
 from clustercal.catalogs.loading import read_points
 from clustercal.catalogs.tables import open_table

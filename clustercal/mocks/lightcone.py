@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.cosmology.correlation import correlation_table
 from clustercal.cosmology.universe import SPEED_OF_LIGHT, Universe
 from clustercal.errors import InputError

@@ -12,7 +12,7 @@ from scipy.special import gammainc, gammaincc, gammainccinv
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.cosmology.universe import Universe
 from clustercal.data import Nodes
-from clustercal.data.proxy import PIVOT_RICHNESS, PIVOT_Z
+from clustercal.data.samples import PIVOT_RICHNESS, PIVOT_Z
 from clustercal.errors import InputError
 from clustercal.halos.bias import HALO_BIAS_MODELS, PEAK_HEIGHT_RANGE, halo_pair_ratio
 from clustercal.halos.mass_function import MASS_FUNCTIONS, mass_nodes

@@ -8,7 +8,7 @@ import numpy as np
 import scipy  # loads scipy.spatial, which is slow to import, on first use
 
 from clustercal.arrays import ARCMIN, FloatArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Universe
 from clustercal.counting.points import Points, unit_vectors

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from clustercal.arrays import BoolArray, FloatArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.footprint import Footprint, read_footprint
 from clustercal.catalogs.healpix import SkyMap, centre_of, pixel_of
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import SPEED_OF_LIGHT, Universe
 from clustercal.counting.points import Points, unit_vectors
-from clustercal.data.proxy import PIVOT_Z
-from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance
+from clustercal.data.samples import FIDUCIAL_H0, PIVOT_Z, fiducial_distance
 from clustercal.errors import InputError
 from clustercal.mocks.field import Draws
 from clustercal.mocks.population import OfCluster

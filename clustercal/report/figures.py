@@ -19,7 +19,7 @@ from matplotlib.mathtext import MathTextParser
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
-from clustercal.data.proxy import Proxy
+from clustercal.data.samples import Proxy
 from clustercal.errors import InputError
 from clustercal.files import atomic_path
 from clustercal.report.tables import to_mathtext

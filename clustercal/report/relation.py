@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from clustercal.arrays import FloatArray
-from clustercal.catalogs.numbers import NumberTable
+from clustercal.catalogs.tables import NumberTable
 from clustercal.config import recorded_section
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import DataSet, Sample, richness_limits
-from clustercal.data.proxy import (
+from clustercal.data.samples import (
     PIVOT_RICHNESS,
     PIVOT_Z,
     RICHNESS,

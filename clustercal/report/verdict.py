@@ -11,7 +11,7 @@ from scipy.special import chdtrc, erfcx
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data import Abundance
 from clustercal.data.dataset import BLIND_NOTICE, NOISELESS
-from clustercal.data.proxy import pivot_coordinates
+from clustercal.data.samples import pivot_coordinates
 from clustercal.errors import InputError
 from clustercal.inference.chains import SAME_POSTERIOR, SURROGATE_KEY
 from clustercal.inference.posterior import Prior

@@ -13,8 +13,7 @@ from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray, lagrange_basis
 from clustercal.data import DataSet, Sample, richness_limits
-from clustercal.data.proxy import RICHNESS, Proxy
-from clustercal.data.samples import slices_of
+from clustercal.data.samples import RICHNESS, Proxy, slices_of
 from clustercal.data.survey import AreaCurve, Completeness, Limit
 from clustercal.errors import InputError
 from clustercal.halos.mass_function import HaloTable, mass_nodes

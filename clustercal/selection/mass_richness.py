@@ -15,7 +15,7 @@ from scipy.linalg import block_diag
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.data import Nodes
-from clustercal.data.proxy import RICHNESS, Proxy
+from clustercal.data.samples import RICHNESS, Proxy
 from clustercal.errors import InputError
 from clustercal.halos.bias import HaloBiasModel
 from clustercal.halos.variance import LN_MASS_RANGE

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray
-from clustercal.data.proxy import RICHNESS, Proxy
+from clustercal.data.samples import RICHNESS, Proxy
 from clustercal.errors import InputError
 from clustercal.halos.mass_function import Expansion, HaloTable
 from clustercal.parameters import BOOST, OCCUPATION, RICHNESS_MASS, RICHNESS_SCATTER, Parameter

@@ -24,7 +24,7 @@ from clustercal.selection.population import HALO_INPUTS, Clusters, HaloPopulatio
 from clustercal.statistics.base import Statistic
 
 if TYPE_CHECKING:
-    from clustercal.catalogs.catalogue import Catalogue
+    from clustercal.catalogs import Catalogue
     from clustercal.measure.blinding import Blinder
     from clustercal.measure.core import Catalogues
     from clustercal.report.page import Plot
@@ -259,7 +259,7 @@ def read_table(path: Path, name: str, data: DataSet) -> Stacked:
     Each column named ``shared...`` is one error that is common to all rows. A sample's several
     values, such as bins of radius, are rows in the order in which `of_halo` returns them.
     """
-    from clustercal.catalogs.numbers import NumberTable  # slow to import
+    from clustercal.catalogs.tables import NumberTable  # slow to import
 
     table, largest = NumberTable(path, name, _MOST_ROWS), np.finfo(float).max
     bins = np.c_[table.ranges("z", np.inf), table.ranges("richness", np.inf)]

@@ -7,10 +7,9 @@ from scipy.special import chdtrc
 
 from clustercal import measure
 from clustercal.arrays import FloatArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.data import DataSet, DeltaSummary, make_nodes
-from clustercal.data.proxy import RICHNESS, Proxy
-from clustercal.data.samples import slices_of
+from clustercal.data.samples import RICHNESS, Proxy, slices_of
 from clustercal.errors import InputError
 from clustercal.inference.posterior import Posterior
 from clustercal.measure.selection import Labels, sample_labels, select_clusters

@@ -9,7 +9,7 @@ from astropy.io import fits
 from astropy.table import Table
 
 from clustercal.arrays import SQUARE_DEGREE
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.footprint import Region, depth_randoms, read_footprint, read_polygons
 from clustercal.catalogs.healpix import MapFile, read_map
 from clustercal.errors import InputError

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.footprint import footprint_of
 from clustercal.catalogs.gaps import find_gaps
 from clustercal.errors import InputError

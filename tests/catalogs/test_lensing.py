@@ -12,7 +12,7 @@ from sacc import Sacc
 from scipy.integrate import quad
 
 from clustercal import Model, load_pipeline
-from clustercal.catalogs.numbers import read_area_curve
+from clustercal.catalogs.selection import read_area_curve
 from clustercal.data import read_datavector
 from clustercal.data.sacc_file import open_sacc
 from clustercal.errors import InputError

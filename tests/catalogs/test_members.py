@@ -5,7 +5,7 @@ import pytest
 from astropy.io import fits
 from astropy.table import Table
 
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.loading import ClusterFile, read_clusters
 from clustercal.catalogs.members import MemberFile, SzFile, concentration, match_sz, member_radius
 from clustercal.errors import InputError

@@ -21,7 +21,7 @@ from clustercal.data import (
     read_datavector,
     write_datavector,
 )
-from clustercal.data.records import get_text, put_text, read_records, record_tables
+from clustercal.data.twopoint import get_text, put_text, read_records, record_tables
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from clustercal import load_pipeline, read_datavector
 from clustercal.data import write_datavector
-from clustercal.data.proxy import Proxy
+from clustercal.data.samples import Proxy
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.inference.surveys import join_surveys

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.statistics.xi_rp_pi.redshifts import (
     calibrate_errors,
     photoz_offset,

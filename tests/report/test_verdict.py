@@ -17,7 +17,7 @@ from clustercal import (
     write_chain,
     write_datavector,
 )
-from clustercal.data.proxy import Proxy
+from clustercal.data.samples import Proxy
 from clustercal.inference.chains import Chain
 from clustercal.report.headline import mass_at_pivot, own_definition
 from clustercal.report.results import Result

@@ -6,14 +6,13 @@ from numpy.testing import assert_allclose
 from scipy.stats import norm
 
 from clustercal import read_datavector
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.loading import ClusterFile, read_clusters
-from clustercal.catalogs.numbers import read_completeness
+from clustercal.catalogs.selection import read_completeness
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import DataSet, Survey, write_datavector
-from clustercal.data.proxy import Proxy
-from clustercal.data.samples import binned_sample
+from clustercal.data.samples import Proxy, binned_sample
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.halos.mass_function import (

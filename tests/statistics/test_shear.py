@@ -16,8 +16,8 @@ from astropy.coordinates import angular_separation, position_angle
 from astropy.cosmology import FlatLambdaCDM
 from astropy.table import Table
 
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs import sources as reader
-from clustercal.catalogs.catalogue import Catalogue
 from clustercal.catalogs.lensing import LensingFiles
 from clustercal.catalogs.sources import ShearFiles, SourceReader
 from clustercal.counting import shears

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from clustercal import load_pipeline
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.members import summarise_delta
 from clustercal.selection.mass_richness import MassRichness
 from clustercal.studies.assembly_bias import analyse, flat_prior, maximally_correlated_log_mass

@@ -8,7 +8,7 @@ from scipy.optimize import minimize
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance
 from tests.cones import CONE
 

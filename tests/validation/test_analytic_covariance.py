@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.spatial.transform import Rotation
 
 from clustercal import mocks
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.config import parse_config
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology

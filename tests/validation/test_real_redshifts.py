@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from tests.cones import LN_A, default_posterior, measure_cone, summarise
 
 pytestmark = pytest.mark.validation

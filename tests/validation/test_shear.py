@@ -11,7 +11,7 @@ from astropy.table import Table
 
 import clustercal.measure  # It must load before a statistic's measurement.
 from clustercal import cli
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.lensing import LensingFiles
 from clustercal.catalogs.sources import ShearFiles
 from clustercal.config import parse_config

@@ -95,7 +95,7 @@ def _check(data: "DataSet", where: str) -> None:
 def _to_fits(data: "DataSet") -> list[Any]:
     from astropy.io.fits import Header, ImageHDU
 
-    from clustercal.data.records import table
+    from clustercal.data.twopoint import table
 
     if (cells := data.cells) is None:
         return []
@@ -126,7 +126,7 @@ def _to_fits(data: "DataSet") -> list[Any]:
 
 
 def _from_fits(hdus: "HDUList") -> dict[str, Any]:
-    from clustercal.data.records import floats
+    from clustercal.data.twopoint import floats
 
     if "CELLS" not in hdus:
         return {}

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from clustercal.arrays import SQUARE_DEGREE, FloatArray, IntArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.healpix import centre_of, pixel_of
 from clustercal.counting.points import (
     Points,

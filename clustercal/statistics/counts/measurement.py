@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import bdtr
 
 from clustercal.arrays import SQUARE_DEGREE, BoolArray, FloatArray, IntArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.healpix import pixel_of
 from clustercal.counting.samples import bin_index
 from clustercal.data import DataSet, Sample, Survey

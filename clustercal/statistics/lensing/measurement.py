@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from clustercal.arrays import FloatArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.catalogs.lensing import (
     LensingFiles,
     holds_sacc,

@@ -12,7 +12,8 @@ import numpy as np
 from tqdm import tqdm
 
 from clustercal.arrays import BoolArray, FloatArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
+from clustercal.catalogs.columns import Columns
 from clustercal.catalogs.lensing import MAX_PROFILE_ROWS, LensingFiles, effective_number, sky_area
 from clustercal.catalogs.sources import (
     PIECE_SIZE,
@@ -21,7 +22,7 @@ from clustercal.catalogs.sources import (
     SourceReader,
     read_distributions,
 )
-from clustercal.catalogs.tables import CACHED_ROWS, Columns
+from clustercal.catalogs.tables import CACHED_ROWS
 from clustercal.counting.jackknife import jackknife_covariance
 from clustercal.counting.patches import PatchArray, nearest_centres
 from clustercal.counting.points import Points, random_keys, unit_vectors

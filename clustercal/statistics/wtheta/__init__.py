@@ -313,7 +313,7 @@ def _to_fits(data: "DataSet") -> list[Any]:
     """Lay out the fitted rows as CosmoSIS's twopoint format asks, and the others likewise."""
     from astropy.io.fits import ImageHDU
 
-    from clustercal.data.records import escape, narrowed, table
+    from clustercal.data.twopoint import escape, narrowed, table
 
     def with_method(hdu: Any, method: str, patches: int) -> Any:
         hdu.header["COVMETH"] = (escape(method), "source of the covariance")
@@ -360,7 +360,7 @@ def _to_fits(data: "DataSet") -> list[Any]:
 def _from_fits(hdus: "HDUList") -> dict[str, Any]:
     from astropy import units
 
-    from clustercal.data.records import floats, unescape
+    from clustercal.data.twopoint import floats, unescape
 
     def read_rows(name: str, covariance: str) -> Correlations | None:
         if name not in hdus:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
-from clustercal.catalogs.catalogue import Catalogue
+from clustercal.catalogs import Catalogue
 from clustercal.counting.cylinders import Located
 from clustercal.counting.patches import nearest_patch
 from clustercal.counting.points import (
