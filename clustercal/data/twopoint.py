@@ -306,8 +306,8 @@ def _survey(hdus: fits.HDUList) -> Survey:
 # --------------------------------------------------------------------------------------------------
 # Any text, and any dataclass of arrays, in the few forms that FITS allows.
 #
-# A field may be a number, a boolean, text, an array of any shape, a sparse square matrix, a tuple of
-# numbers or texts, a dictionary of them, another such dataclass or a tuple of those. Any may be
+# A field may be a number, a boolean, text, an array of any shape, a sparse square matrix, a tuple
+# of numbers or texts, a dictionary of them, another such dataclass or a tuple of those. Any may be
 # ``| None = None``. A tuple of dataclasses needs the default ``()``. A field that has been renamed
 # gives the name that files know as ``metadata={"column": NAME}``.
 
