@@ -8,7 +8,7 @@ from typing import Any
 from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.files import Outputs, write_text
-from clustercal.forecast.analysis import Forecast, forecast, format_table, summarise
+from clustercal.forecast.fisher import Forecast, forecast, format_table, summarise
 from clustercal.forecast.model import CountsModel
 from clustercal.forecast.settings import read_forecast
 from clustercal.version import VERSION

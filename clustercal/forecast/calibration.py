@@ -19,7 +19,7 @@ from clustercal.data import Correlations, DataSet, Sample, Window, make_nodes
 from clustercal.data.dataset import NOISELESS
 from clustercal.data.samples import PIVOT_RICHNESS, PIVOT_Z
 from clustercal.errors import InputError
-from clustercal.forecast.analysis import disagrees, page, table_lines
+from clustercal.forecast.fisher import disagrees, page, table_lines
 from clustercal.forecast.model import CountsModel
 from clustercal.forecast.settings import OBSERVED_MASS, Fiducial, PlannedWtheta, Survey
 from clustercal.judgements import FEWEST_PAIRS_KEPT

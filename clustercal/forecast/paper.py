@@ -11,7 +11,7 @@ from scipy.special import chdtri, ndtri
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.prior_box import progress
 from clustercal.files import Outputs, write_text
-from clustercal.forecast.analysis import (
+from clustercal.forecast.fisher import (
     Forecast,
     assembly_bias_shift,
     fisher_with_assembly_bias,

@@ -15,7 +15,7 @@ from clustercal.cosmology.prior_box import progress
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.data import DataSet
 from clustercal.errors import InputError
-from clustercal.forecast.analysis import page, table_lines
+from clustercal.forecast.fisher import page, table_lines
 from clustercal.halos.variance import sigma_8
 from clustercal.host.pipeline import load_pipeline, set_up
 from clustercal.host.stage import pipeline_setups

@@ -22,15 +22,20 @@ from clustercal.counting.samples import bin_index, make_samples, rounding_step
 from clustercal.data import Abundance, DataSet, DeltaSummary, Patches, Survey, Trend
 from clustercal.data.dataset import with_notes
 from clustercal.errors import InputError
-from clustercal.measure.galaxies import PairedGalaxies, pair_galaxies
-from clustercal.measure.inputs import Inputs
-from clustercal.measure.pairing import Paired, density_maps, pair_on_one_sky
-from clustercal.measure.selection import (
+from clustercal.measure.inputs import (
+    Inputs,
     describe_proxy,
     filled_bins,
     proxy_notes,
     require_delta,
     truth_at_pivot,
+)
+from clustercal.measure.pairing import (
+    Paired,
+    PairedGalaxies,
+    density_maps,
+    pair_galaxies,
+    pair_on_one_sky,
 )
 from clustercal.measure.settings import FEWEST_PATCHES, Settings
 from clustercal.statistics.base import all_statistics

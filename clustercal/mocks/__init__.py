@@ -22,8 +22,7 @@ from clustercal.mocks.expected import expected_samples, expected_wtheta, integra
 from clustercal.mocks.halos import clusters_from_halos, realised_relation
 from clustercal.mocks.lightcone import MockPlan, draw_clusters, draw_galaxies, plan_mock
 from clustercal.mocks.settings import MockSettings, read_mock_settings
-from clustercal.mocks.sources import draw_sources
-from clustercal.mocks.survey import Sky, mock_sky
+from clustercal.mocks.survey import Sky, draw_sources, mock_sky
 from clustercal.version import VERSION
 
 __all__ = [

@@ -12,7 +12,7 @@ from clustercal.data import DataSet, DeltaSummary, make_nodes
 from clustercal.data.samples import RICHNESS, Proxy, slices_of
 from clustercal.errors import InputError
 from clustercal.inference.posterior import Posterior
-from clustercal.measure.selection import Labels, sample_labels, select_clusters
+from clustercal.measure.inputs import Labels, sample_labels, select_clusters
 from clustercal.model import Model
 from clustercal.optimise import least_squares, slopes
 from clustercal.parameters import (

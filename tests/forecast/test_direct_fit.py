@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.stats import norm, poisson
 
 from clustercal.forecast import CountsModel, read_forecast
-from clustercal.forecast.analysis import (
+from clustercal.forecast.fisher import (
     fit_without_assembly_bias,
     mean_log_likelihood,
     standard_analysis,

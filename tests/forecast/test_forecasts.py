@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 from clustercal.cosmology.camb import stored_universe
 from clustercal.data import DataSet
 from clustercal.forecast import CountsModel, forecast, paper, read_forecast
-from clustercal.forecast.analysis import assembly_bias_shift, standard_analysis, summarise
 from clustercal.forecast.calibration import population
+from clustercal.forecast.fisher import assembly_bias_shift, standard_analysis, summarise
 from clustercal.halos.bias import tinker10_bias
 from clustercal.halos.mass_function import (
     halo_counts,

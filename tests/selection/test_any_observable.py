@@ -22,7 +22,7 @@ from clustercal.halos.mass_function import (
     tinker08_multiplicity,
 )
 from clustercal.halos.profiles import convert_mass
-from clustercal.measure.selection import describe_proxy, truth_at_pivot
+from clustercal.measure.inputs import describe_proxy, truth_at_pivot
 from clustercal.model import Model
 from tests.builders import in_unit
 

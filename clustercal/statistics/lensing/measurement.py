@@ -34,9 +34,8 @@ from clustercal.measure.blinding import (
     rough_fit,
 )
 from clustercal.measure.core import Catalogues, caution
-from clustercal.measure.inputs import Inputs
+from clustercal.measure.inputs import Inputs, describe_proxy
 from clustercal.measure.pairing import Paired
-from clustercal.measure.selection import describe_proxy
 from clustercal.measure.settings import Blinding, Output, Settings
 from clustercal.model import Model
 from clustercal.parameters import CONCENTRATION

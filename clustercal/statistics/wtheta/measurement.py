@@ -28,8 +28,7 @@ from clustercal.measure.blinding import (
     with_matched_chi2,
 )
 from clustercal.measure.core import Catalogues
-from clustercal.measure.galaxies import PairedGalaxies
-from clustercal.measure.pairing import Paired
+from clustercal.measure.pairing import Paired, PairedGalaxies
 from clustercal.measure.settings import Settings
 from clustercal.statistics.wtheta import all_rows, describe_angles, with_rows
 from clustercal.statistics.wtheta.covariance import add_analytic_covariance, add_galaxy_covariance

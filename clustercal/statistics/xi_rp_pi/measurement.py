@@ -39,10 +39,8 @@ from clustercal.measure.blinding import (
     with_matched_chi2,
 )
 from clustercal.measure.core import Catalogues, weigh_randoms
-from clustercal.measure.galaxies import PairedGalaxies
-from clustercal.measure.inputs import Inputs
-from clustercal.measure.pairing import Paired, check_coverage, pair_up
-from clustercal.measure.selection import sample_labels, select_clusters
+from clustercal.measure.inputs import Inputs, sample_labels, select_clusters
+from clustercal.measure.pairing import Paired, PairedGalaxies, check_coverage, pair_up
 from clustercal.measure.settings import Settings
 from clustercal.parameters import (
     CENTRE_VELOCITY,
