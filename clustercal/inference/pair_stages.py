@@ -14,13 +14,13 @@ from clustercal.parts import Point, option
 from clustercal.statistics.likelihood import Likelihood, Noise, Term
 from clustercal.statistics.pair_sum import BEYOND_LINEAR
 from clustercal.statistics.projection import Physics
-from clustercal.statistics.wtheta.likelihood import (
+from clustercal.statistics.wtheta.prediction import (
     AngularCuts,
     AngularLikelihood,
     log,
     with_angle_ranges,
 )
-from clustercal.statistics.xi_rp_pi.likelihood import LineOfSightLikelihood, LineOfSightOptions
+from clustercal.statistics.xi_rp_pi.prediction import LineOfSightLikelihood, LineOfSightOptions
 
 
 @dataclass(frozen=True)

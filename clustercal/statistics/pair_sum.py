@@ -24,6 +24,7 @@ from clustercal.cosmology.correlation import correlation_table, redshift_space_t
 from clustercal.cosmology.universe import Universe
 from clustercal.data import Correlations, Window
 from clustercal.data.samples import FIDUCIAL_H0, Tracer, fiducial_distance, fiducial_slope, layers
+from clustercal.errors import InputError
 from clustercal.halos.bias import (
     PIVOT_PEAK_HEIGHT,
     error_shape,
@@ -32,7 +33,10 @@ from clustercal.halos.bias import (
     unequal_mass_term,
 )
 from clustercal.parameters import (
+    CROSS_SMALL_SCALE,
     DEPTH,
+    EXCESS,
+    GALAXY_SMALL_SCALE,
     INFALL,
     LOCAL_SLOPES,
     PHOTOZ_PULL,
@@ -107,6 +111,24 @@ def radial_shells(window: Window) -> RadialShells:
         window.weight[order] / window.weight.sum(),
         sigma[order],
     )
+
+
+def refuse_idle_small_scales(context: Context, scale_dependence: bool) -> None:
+    """Refuse an error on the small-scale terms of clustering if the model has no such terms."""
+    for each in (SMALL_SCALE_ERROR, GALAXY_SMALL_SCALE, CROSS_SMALL_SCALE):
+        if any(context.range_of(each)) and not scale_dependence:
+            raise InputError(
+                f"[{each.section}] {each.name} does nothing with scale_dependence = F. Remove one."
+            )
+
+
+def refuse_excess(context: Context, statistic: str) -> None:
+    """Refuse the boost that depends on scale, which only the clusters' own w(theta) has."""
+    if any(context.range_of(EXCESS)):
+        raise InputError(
+            f"[selection_bias] excess is a model of the clusters' own w(theta), and {statistic} "
+            "would ignore it. Remove it, and give boost a range."
+        )
 
 
 def wavenumbers(context: Context, reach: float, k_max: float) -> tuple[FloatArray, float]:

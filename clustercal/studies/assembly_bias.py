@@ -32,8 +32,7 @@ from clustercal.report.tables import Table, probability, signed, to_precision, w
 from clustercal.selection.mass_richness import MassRichness, mean_log_mass
 from clustercal.selection.population import Clusters
 from clustercal.statistics.likelihood import build_likelihood
-from clustercal.statistics.wtheta.likelihood import within_angles
-from clustercal.statistics.wtheta.prediction import served_rows
+from clustercal.statistics.wtheta.prediction import served_rows, within_angles
 from clustercal.studies import Json, MeasuringSettings, Outcome, Study, fits
 
 # --------------------------------------------------------------------------------------------------

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from clustercal.statistics.likelihood import build_likelihood
-from clustercal.statistics.xi_rp_pi.likelihood import amplitude_prior, amplitude_prior_of_rows
+from clustercal.statistics.xi_rp_pi.prediction import amplitude_prior, amplitude_prior_of_rows
 
 
 def posterior_mean(data, corrected):

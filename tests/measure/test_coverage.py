@@ -7,7 +7,7 @@ from clustercal.catalogs.footprint import Footprint
 from clustercal.catalogs.healpix import SkyMap
 from clustercal.errors import InputError
 from clustercal.measure import measure
-from clustercal.statistics.wtheta.likelihood import require_sound_mask
+from clustercal.statistics.wtheta.prediction import require_sound_mask
 
 QUICK = ("cross_slices.pairs=none", "line_of_sight.edges=none", "cells.nside=0")
 

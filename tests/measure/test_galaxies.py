@@ -25,7 +25,8 @@ from clustercal.statistics.wtheta.covariance import (
     project_rings,
     wtheta_covariance,
 )
-from clustercal.statistics.xi_rp_pi.covariance import geometry_terms, mask_modes
+from clustercal.statistics.xi_rp_pi import mask_modes
+from clustercal.statistics.xi_rp_pi.covariance import geometry_terms
 from clustercal.workspace import init
 from tests.cones import initialised_posterior
 

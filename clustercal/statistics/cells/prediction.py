@@ -24,8 +24,7 @@ from clustercal.statistics.cells import mean_counts
 from clustercal.statistics.likelihood import Likelihood, Noise, Term, build_likelihood
 from clustercal.statistics.pair_sum import BEYOND_LINEAR, AngularTerms
 from clustercal.statistics.projection import Physics, Projection, cluster_wtheta, plan_projection
-from clustercal.statistics.wtheta.likelihood import require_sound_mask
-from clustercal.statistics.wtheta.prediction import matter_terms
+from clustercal.statistics.wtheta.prediction import matter_terms, require_sound_mask
 
 # --------------------------------------------------------------------------------------------------
 # Counts in cells: their variance in cylinders, and in a survey's own cells.

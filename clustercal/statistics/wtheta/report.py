@@ -31,8 +31,7 @@ from clustercal.report.results import MAX_CHAINS, Result, same_data
 from clustercal.report.tables import interval, numbered, richness_bin
 from clustercal.report.verdict import NullTest
 from clustercal.statistics.likelihood import build_likelihood
-from clustercal.statistics.wtheta.likelihood import distant_correlation
-from clustercal.statistics.wtheta.prediction import validated_rows
+from clustercal.statistics.wtheta.prediction import distant_correlation, validated_rows
 
 _PANEL = 1.9, 1.5  # inches
 

@@ -1,11 +1,11 @@
 """xi(R, pi): the correlation in bins of transverse and line-of-sight separation.
 
-This file has its record, `LineOfSight`; how that is stored; and how its sparse rows are merged
-for a fit, so that their errors are nearly Gaussian.
+This file has its record, `LineOfSight`; how that is stored; and what a fit makes of it: sparse
+rows are merged, so that their errors are nearly Gaussian, and a wrong mask is marginalised over.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -13,10 +13,16 @@ import numpy as np
 from scipy.sparse import csr_array, diags_array, eye_array
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
-from clustercal.data.samples import FIDUCIAL_H0, layers, slices_of
+from clustercal.data.samples import FIDUCIAL_H0, Tracer, fiducial_distance, layers, slices_of
 from clustercal.data.storage import MEASURE_AGAIN, Edit, Points, Storage, pair_labels
 from clustercal.errors import InputError
-from clustercal.judgements import CATALOGUE_SCALE_ERROR, FEWEST_PAIRS_IN_A_ROW
+from clustercal.judgements import (
+    CATALOGUE_SCALE_ERROR,
+    FEWEST_PAIRS_IN_A_ROW,
+    MASK_ERROR,
+    MASK_SHARE_BY_SLICE,
+    MASK_SMOOTHNESS,
+)
 
 if TYPE_CHECKING:
     from sacc import Sacc
@@ -395,3 +401,37 @@ def merge_sparse_rows(data: "DataSet", keep: BoolArray) -> Merging:
     weight = (bias[rows.first] * bias[rows.second] / (rows.shot_variance * one_plus_xi))[order]
     sizes = np.diff(starts, append=len(order))
     return Merging(order, starts, weight / np.repeat(np.add.reduceat(weight, starts), sizes))
+
+
+def mask_modes(
+    samples: Sequence[Tracer], measured: LineOfSight, error: float = MASK_ERROR
+) -> FloatArray:
+    """Return the changes in xi that errors in the mask can make, indexed [row, mode].
+
+    Each mode has a unit Gaussian prior. `error` is the standard deviation of the mask's own
+    angular correlation m(theta). `samples` are all the tracers. Galaxies have a mask of their own,
+    so their rows, and those that cross them with clusters, each have another m.
+
+    Notes
+    -----
+    Holes that the randoms lack turn 1 + xi into (1 + m) (1 + xi), at every pi alike. m is a
+    Gaussian process in ln(theta). Each two slices also get a smaller constant of their own. Where
+    the depth was found uneven, each two samples also get a loose constant and a tilt of their own.
+    """
+    rows = measured.rows
+    chi = fiducial_distance(np.array([each.mean_z for each in samples]))
+    ln_angle = np.log(rows.r_min * rows.r_max / (chi[rows.first] * chi[rows.second])) / 2
+    centres = np.arange(ln_angle.min() - 1.5, ln_angle.max() + 1.9, 0.5)
+    bumps = np.exp(-((np.subtract.outer(ln_angle, centres) / MASK_SMOOTHNESS) ** 2))
+    bumps /= np.linalg.norm(bumps, axis=1, keepdims=True)
+    kinds = measured.galaxy_ends[:, np.newaxis]
+    bumps = np.hstack([bumps * (kinds == each) for each in np.unique(kinds)])
+    slices = layers(samples)
+    group = np.unique(slices[np.c_[rows.first, rows.second]], axis=0, return_inverse=True)[1]
+    modes = error * np.hstack([bumps, MASK_SHARE_BY_SLICE * np.eye(group.max() + 1)[group]])
+    if measured.uneven_depth and error:
+        pair = np.unique(np.c_[rows.first, rows.second], axis=0, return_inverse=True)[1]
+        own = np.eye(pair.max() + 1)[pair]
+        tilt = own * np.subtract.outer(ln_angle, ln_angle @ own / own.sum(axis=0))
+        modes = np.hstack([modes, measured.uneven_depth * np.hstack([2 * own, tilt / 4])])
+    return modes * (1 + measured.analytic.xi[:, np.newaxis])

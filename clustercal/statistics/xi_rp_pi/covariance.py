@@ -1,11 +1,11 @@
-"""The analytic covariance of xi(R, pi), and the modes by which a wrong mask can move it.
+"""The analytic covariance of xi(R, pi).
 
 Across the line of sight the sky is flat and the field is expanded in Fourier modes. Along it the
 slices are cut into cells, so that their depths and the pairs that cross them are exact.
 `add_separation_covariance` applies it to measured rows, as `statistics.calibration` describes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,8 +17,8 @@ from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.cosmology.universe import Universe
 from clustercal.counting.jackknife import jackknife_covariance
 from clustercal.data import DataSet
-from clustercal.data.samples import Galaxies, Tracer, fiducial_distance, layers, slices_of
-from clustercal.judgements import HIERARCHICAL_Q, MASK_ERROR, MASK_SHARE_BY_SLICE, MASK_SMOOTHNESS
+from clustercal.data.samples import Galaxies, layers, slices_of
+from clustercal.judgements import HIERARCHICAL_Q
 from clustercal.optimise import least_squares
 from clustercal.parameters import BOOST, CENTRE_VELOCITY, DEPTH, galaxy_bias
 from clustercal.parts import Point
@@ -39,6 +39,7 @@ from clustercal.statistics.xi_rp_pi import (
     RedshiftErrors,
     SeparationCovariance,
     SeparationRows,
+    mask_modes,
     merge_sparse_rows,
 )
 from clustercal.statistics.xi_rp_pi.prediction import centre_damping, error_transform
@@ -215,40 +216,6 @@ def geometry_terms(
     adding = csr_array((np.ones(len(groups)), (in_order, range(len(groups)))), (len(groups),) * 2)
     four = term(field, adding @ vstack(weights), adding.sum(axis=1))
     return cell, four, term(np.diag(noise)[np.newaxis], vstack(weights), np.ones(len(groups)))
-
-
-def mask_modes(
-    samples: Sequence[Tracer], measured: LineOfSight, error: float = MASK_ERROR
-) -> FloatArray:
-    """Return the changes in xi that errors in the mask can make, indexed [row, mode].
-
-    Each mode has a unit Gaussian prior. `error` is the standard deviation of the mask's own
-    angular correlation m(theta). `samples` are all the tracers. Galaxies have a mask of their own,
-    so their rows, and those that cross them with clusters, each have another m.
-
-    Notes
-    -----
-    Holes that the randoms lack turn 1 + xi into (1 + m) (1 + xi), at every pi alike. m is a
-    Gaussian process in ln(theta). Each two slices also get a smaller constant of their own. Where
-    the depth was found uneven, each two samples also get a loose constant and a tilt of their own.
-    """
-    rows = measured.rows
-    chi = fiducial_distance(np.array([each.mean_z for each in samples]))
-    ln_angle = np.log(rows.r_min * rows.r_max / (chi[rows.first] * chi[rows.second])) / 2
-    centres = np.arange(ln_angle.min() - 1.5, ln_angle.max() + 1.9, 0.5)
-    bumps = np.exp(-((np.subtract.outer(ln_angle, centres) / MASK_SMOOTHNESS) ** 2))
-    bumps /= np.linalg.norm(bumps, axis=1, keepdims=True)
-    kinds = measured.galaxy_ends[:, np.newaxis]
-    bumps = np.hstack([bumps * (kinds == each) for each in np.unique(kinds)])
-    slices = layers(samples)
-    group = np.unique(slices[np.c_[rows.first, rows.second]], axis=0, return_inverse=True)[1]
-    modes = error * np.hstack([bumps, MASK_SHARE_BY_SLICE * np.eye(group.max() + 1)[group]])
-    if measured.uneven_depth and error:
-        pair = np.unique(np.c_[rows.first, rows.second], axis=0, return_inverse=True)[1]
-        own = np.eye(pair.max() + 1)[pair]
-        tilt = own * np.subtract.outer(ln_angle, ln_angle @ own / own.sum(axis=0))
-        modes = np.hstack([modes, measured.uneven_depth * np.hstack([2 * own, tilt / 4])])
-    return modes * (1 + measured.analytic.xi[:, np.newaxis])
 
 
 def add_separation_covariance(data: DataSet, _settings: object = None) -> DataSet:
