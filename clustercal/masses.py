@@ -41,12 +41,12 @@ BEYOND_RICHNESS, BEYOND_REDSHIFT, NO_MASS, FROM_PRIOR = 1, 2, 4, 8
 MAX_Z = 8.0  # A larger redshift is a catalogue's mark for a missing one.
 BLIND_COLUMN = "M200M_BLIND"
 COLUMNS = ("M200M", "M200M_ERR", "M200M_ERR_CALIBRATION", "M200M_FLAG")
-# The same in other definitions. SZ and X-ray catalogues often have an M500C of their own.
-CONVERTED = {
-    name: [each.replace("M200M", f"{name.upper()}_NFW") for each in COLUMNS[:-1]]
-    for name in CRITICAL_OVERDENSITIES
+# The masses in other definitions. SZ and X-ray catalogues often have an M500C of their own.
+_CONVERTED = {name: f"{name.upper()}_NFW" for name in CRITICAL_OVERDENSITIES}
+_FITTED = "M500C_FIT"
+_ADDED = {*COLUMNS, BLIND_COLUMN} | {
+    each.replace("M200M", mass) for mass in (*_CONVERTED.values(), _FITTED) for each in COLUMNS[:-1]
 }
-_ADDED = {*COLUMNS, BLIND_COLUMN, *(name for names in CONVERTED.values() for name in names)}
 # Values that all lie this factor beyond the calibrated ones are in another unit.
 _ANOTHER_UNIT = 30
 # Without its unit, an angle would pass for degrees. The keys are sizes in degrees.
@@ -293,7 +293,7 @@ def run(
     `--definition M500c` adds `M500C_NFW` and its two errors, and `M200c` likewise. The conversion
     takes NFW halos with the concentrations of Duffy et al. (2008). It adds to the errors a 20%
     doubt in the mean concentration, and a scatter of 35%. A fit of an SZ relation gives its own
-    M500c instead.
+    M500c instead, as `M500C_FIT`.
     """
     chain, catalog, output = Path(chain), Path(catalog), Path(output)
     config = parse_config("", overrides, "-p")
@@ -307,7 +307,8 @@ def run(
     added = mass_columns(result, relation, richness, z)
     if definition:
         other = mass_columns(result, relation.converted(definition, result.cosmology), richness, z)
-        added |= zip(CONVERTED[definition], other.values(), strict=False)
+        mass = _FITTED if relation.is_own(definition) else _CONVERTED[definition]
+        added |= {name.replace("M200M", mass): other[name] for name in COLUMNS[:-1]}
     for name, values in added.items():
         table[name] = values
         table[name].unit = None if name == COLUMNS[-1] else "solMass"

@@ -9,7 +9,10 @@ For your own survey, name its measurement config in place of the mock's.
 
 import clustercal
 
-data = clustercal.measure_wtheta("measurement/mock_selection.ini")
+try:
+    data = clustercal.measure_wtheta("measurement/mock_selection.ini")
+except clustercal.InputError as error:
+    raise SystemExit(f"{error}\n\n{__doc__}") from None
 posterior = clustercal.load_pipeline("pipelines/mass_richness.ini", data=data)
 chain = clustercal.sample(posterior, effective_samples=400)
 file = clustercal.write_chain("output/example.txt", chain, overwrite=True)

@@ -174,7 +174,7 @@ def mass_table(results: Sequence[Result]) -> list[Table]:
         "Mean masses in M☉. M200c and M500c are for NFW halos with the concentrations of Duffy et "
         f"al. (2008), whose error of {CONCENTRATION_ERROR:.0%} is included."
     )
-    if any(each.posterior.data.survey.noise for each in results):
+    if any(each.relation and each.relation.is_sz for each in results):
         caption += " A fit of an SZ relation gives its own M500c instead."
     return [Table("masses", caption, header, rows)] if rows else []
 

@@ -69,14 +69,27 @@ def _richness_range(samples: Sequence[Sample]) -> tuple[float, float]:
 class Relation:
     """Masses as a function of (richness, z), and the samples that calibrated them.
 
-    `chosen` says whether the user chose the pivot's richness, and its redshift.
+    `chosen` says whether the user chose the pivot's richness, and its redshift. `is_sz` says that
+    the fit was of an SZ signal against M500c.
     """
 
     at: MassFunction
     samples: Sequence[Sample]
     proxy: Proxy = RICHNESS
     chosen: tuple[bool, ...] = (False, False)
-    convert: Callable[[FloatArray, FloatArray, str, Cosmology], Conversion] = convert_mass
+    is_sz: bool = False
+
+    def is_own(self, definition: str) -> bool:
+        """Say whether a mass is the one that an SZ relation was fitted to, and no NFW halo's."""
+        return self.is_sz and definition == "M500c"
+
+    def convert(
+        self, ln_mass: FloatArray, z: FloatArray, definition: str, cosmology: Cosmology
+    ) -> Conversion:
+        """Return the step from ln M200m to another definition of mass."""
+        if self.is_own(definition):
+            return as_in_sz_fits(ln_mass, z, cosmology)
+        return convert_mass(ln_mass, z, definition, cosmology)
 
     @property
     def z_range(self) -> tuple[float, float]:
@@ -139,17 +152,13 @@ class Relation:
         return {name: self.converted(name, cosmology).at_pivot for name in names}
 
 
-def as_in_sz_fits(
-    ln_mass: FloatArray, z: FloatArray, definition: str, cosmology: Cosmology
-) -> Conversion:
-    """Return `convert_mass`, but for M500c the `matched_m500c` that an SZ relation was fitted to.
+def as_in_sz_fits(ln_mass: FloatArray, z: FloatArray, cosmology: Cosmology) -> Conversion:
+    """Return the step from ln M200m to the `matched_m500c` that an SZ relation was fitted to.
 
     That is the mass that such a fit measures, so it gains no error.
     """
     from scipy.interpolate import RegularGridInterpolator
 
-    if definition != "M500c":
-        return convert_mass(ln_mass, z, definition, cosmology)
     ln_mass, z = np.broadcast_arrays(ln_mass, z)
     nodes = np.linspace(0.01, 2.5, 36), mass_nodes(low=1e12)
     share = matched_m500c(stored_universe(cosmology, nodes[0][-1]), *nodes)
@@ -239,8 +248,8 @@ def chain_relation(chain: Chain, posterior: Posterior, draws: FloatArray) -> Rel
     )
     if has_power_law(posterior):
         return Relation(_fitted_power_law(chain, posterior, draws), samples, data.proxy, chosen)
-    convert = as_in_sz_fits if data.survey.noise else convert_mass
-    return Relation(_tabulated(posterior, draws, samples), samples, data.proxy, chosen, convert)
+    is_sz = bool(data.survey.noise)
+    return Relation(_tabulated(posterior, draws, samples), samples, data.proxy, chosen, is_sz)
 
 
 @dataclass(frozen=True)

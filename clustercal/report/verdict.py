@@ -386,7 +386,16 @@ def _data(result: Result) -> list[Finding]:
         if (kind := _by_probability(test.p_value * len(decisive))) != "fine"
     ]
     found += [Finding(BLIND_NOTICE, "caution")] * result.posterior.data.blind
-    return found + [Finding(note, "caution") for note in result.posterior.data.survey.notes]
+    return found + _measurement_cautions(result)
+
+
+def _measurement_cautions(result: Result) -> list[Finding]:
+    """Repeat what the measurement warned of, but for what concerns only data that are unfitted."""
+    fitted = {each.measures for each in result.statistics}
+    unfitted = [each for each in all_statistics() if each.measures not in fitted]
+    marks = [words for each in unfitted for words in each.own_cautions]
+    notes = result.posterior.data.survey.notes
+    return [Finding(note, "caution") for note in notes if not any(x in note for x in marks)]
 
 
 def _same_sky(result: Result) -> list[Finding]:

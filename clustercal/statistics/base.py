@@ -58,6 +58,8 @@ class Statistic(Part):
     measures_boost: ClassVar[bool] = False
     # Why a fit of it alone gives no masses of real optical clusters, if it does not.
     fails_for_optical: ClassVar[str] = ""
+    # Words that mark those of a measurement's cautions that concern only what it `measures`.
+    own_cautions: ClassVar[tuple[str, ...]] = ()
     # The section of a report that shows its `figures`.
     section: ClassVar[str] = "Data and model"
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from astropy.table import Table
 
 from clustercal import (
     best_fit,
@@ -23,8 +24,9 @@ from clustercal.report.headline import mass_at_pivot, own_definition
 from clustercal.report.results import Result
 from clustercal.report.verdict import failures, findings
 from clustercal.workspace import init
-from tests.builders import elsewhere, in_unit
+from tests.builders import elsewhere, in_unit, sz_survey
 from tests.pipelines import edit
+from tests.report.test_figures import around
 from tests.test_frozen_likelihoods import STACKS
 
 pytestmark = pytest.mark.usefixtures("default_workspace")
@@ -205,3 +207,30 @@ def test_the_mask_term_excuses_no_correlation_that_distant_pairs_lack():
     data = read_datavector(NORTH)
     data.cross_slices.w[:] += 0.3
     assert "A null test fails" in " ".join(failures(result_of(small(data=data))))
+
+
+def test_a_fit_of_counts_alone_repeats_no_caution_about_the_errors_of_clustering():
+    of_pairs = "The analytic errors are uncertain by up to 40%, since these rows hardly measure"
+    of_sky = "3% of the footprint has no clusters at any redshift"
+
+    def cautions(pipeline, data):
+        data = replace(data, survey=replace(data.survey, notes=(of_pairs, of_sky)))
+        result = around(load_pipeline(pipeline, data=data), count=4)
+        unfinished = replace(result, chain=replace(result.chain, problem="it is short"))
+        return [each.text for each in findings(unfinished) if each.kind == "caution"]
+
+    assert cautions("pipelines/planck_sz.ini", sz_survey("planck")) == [of_sky]
+    assert cautions(PIPELINE, read_datavector(NORTH)) == [of_pairs, of_sky]
+
+
+def test_an_sz_relations_own_m500c_is_not_named_for_an_nfw_halo(monkeypatch):
+    posterior = load_pipeline("pipelines/planck_sz.ini", data=sz_survey("planck"))
+    result = around(posterior, count=4)
+    monkeypatch.setattr(masses, "load_results", lambda *_: [result])
+    monkeypatch.setattr(masses, "require_quotable", lambda _: None)
+    monkeypatch.setattr(masses, "findings", lambda _: [])
+    Path("in.csv").write_text("richness,z\n8,0.25\n")
+    for definition, column in (("M500c", "M500C_FIT"), ("M200c", "M200C_NFW")):
+        masses.run("chain.txt", "in.csv", "out.csv", definition=definition)
+        added = Table.read("out.csv").colnames[-3:]
+        assert added == [column, f"{column}_ERR", f"{column}_ERR_CALIBRATION"]

@@ -54,7 +54,7 @@ def test_reports_give_the_m500c_that_the_relation_was_fitted_to(model):
     cosmology = model.point({}).cosmology
     table = model.population.tables(cosmology)[0].table
     clusters = (table.ln_mass > 32.5) & (table.ln_mass < 35.5)
-    found = as_in_sz_fits(table.ln_mass[clusters], table.z[:, np.newaxis], "M500c", cosmology)
+    found = as_in_sz_fits(table.ln_mass[clusters], table.z[:, np.newaxis], cosmology)
     np.testing.assert_allclose(found.ln_ratio, np.log(table.m500c_share[:, clusters]), atol=0.003)
 
 

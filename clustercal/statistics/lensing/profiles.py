@@ -143,6 +143,7 @@ class ProfileProbe(Statistic):
     """
 
     title, measures = "lensing profiles", "lensing"
+    own_cautions = ("The stacks",)
     likelihood = "lensing.profiles:ProfileLikelihood"
     measure = deferred("lensing.measurement:measure")
     add_covariance = deferred("lensing.measurement:add_covariance")

@@ -153,6 +153,14 @@ class WthetaProbe(Statistic):
     """Applies the samples' biases to the projected correlations of matter."""
 
     title, measures = "w(θ)", "clustering"
+    own_cautions = (
+        "Fits leave out",
+        "The analytic errors",
+        "[covariance] method = analytic",
+        "No jackknife is kept",
+        "whose noise adds",
+        "w(theta) and cells do not",
+    )
     likelihood = "wtheta.prediction:WthetaLikelihood"
     Options = Physics
     parameters = (*BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
