@@ -4,6 +4,7 @@ It makes a data vector without noise, so that any pipeline can forecast other fi
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations_with_replacement, pairwise
 from typing import Any
 
@@ -13,18 +14,18 @@ import scipy  # loads scipy.linalg, which is slow to import, on first use
 from clustercal.arrays import ARCMIN, SQUARE_DEGREE, FloatArray, inverse_of
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.prior_box import progress
-from clustercal.cosmology.universe import DEFAULT_K_MAX, Universe
+from clustercal.cosmology.universe import DEFAULT_K_MAX, Cosmology, Universe
 from clustercal.counting.samples import Bins
 from clustercal.data import Correlations, DataSet, Sample, Window, make_nodes
 from clustercal.data.dataset import NOISELESS
 from clustercal.data.samples import PIVOT_RICHNESS, PIVOT_Z
 from clustercal.errors import InputError
-from clustercal.forecast.fisher import disagrees, page, table_lines
+from clustercal.forecast.fisher import by_name, disagrees, page, shift_from_wrong_mean, table_lines
 from clustercal.forecast.model import CountsModel
-from clustercal.forecast.settings import OBSERVED_MASS, Fiducial, PlannedWtheta, Survey
+from clustercal.forecast.settings import OBSERVED_MASS, PlannedWtheta, Survey
 from clustercal.judgements import FEWEST_PAIRS_KEPT
 from clustercal.model import Model
-from clustercal.optimise import derived_errors, minimise, slopes
+from clustercal.optimise import derived_errors, information_in_mean, minimise, slopes
 from clustercal.parameters import B_SCALING, MASS_RICHNESS
 from clustercal.parts import Point, Value
 from clustercal.selection.binning import mass_weights
@@ -32,14 +33,7 @@ from clustercal.selection.mass_richness import power_law_terms
 from clustercal.selection.population import HaloOptions
 from clustercal.selection.richness import log_richness
 from clustercal.statistics.projection import redshift_range
-from clustercal.statistics.wtheta.covariance import (
-    Sampling,
-    blank_rows,
-    kept_in_round_survey,
-    plan_covariance,
-    project_rings,
-    wtheta_covariance,
-)
+from clustercal.statistics.wtheta import covariance as analytic
 
 # --------------------------------------------------------------------------------------------------
 # The samples and the rows of w(theta) that a planned survey would measure.
@@ -84,7 +78,7 @@ def planned_rows(survey: Survey, settings: PlannedWtheta) -> Correlations:
     pairs = [
         pair for i in range(n_slices) for pair in combinations_with_replacement(bins.in_slice(i), 2)
     ]
-    rows = blank_rows(pairs, edges[0])
+    rows = analytic.blank_rows(pairs, edges[0])
     low, high = (edges[rows.first // n_bins, rows.angle_bin + end] for end in (0, 1))
     return replace(rows, theta_min=low, theta_max=high)
 
@@ -93,8 +87,8 @@ def planned_covariance(
     survey: Survey, clusters: Population, rows: Correlations, universe: Universe, bias: FloatArray
 ) -> FloatArray:
     """Return the analytic covariance of a round survey with unlimited randoms, where it holds."""
-    rings, area = project_rings(clusters.samples, universe), survey.area
-    kept = kept_in_round_survey(area, rows.theta)
+    rings, area = analytic.project_rings(clusters.samples, universe), survey.area
+    kept = analytic.kept_in_round_survey(area, rows.theta)
     if np.any(rows.theta < rings.core[rows.first]):
         raise InputError(
             f"{survey.name}: the smallest angles lie within single halos, where clusters do not "
@@ -105,11 +99,11 @@ def planned_covariance(
             f"{survey.name}: the largest angles are too wide for {area / SQUARE_DEGREE:g} "
             "square degrees. Lower [wtheta] theta_max."
         )
-    sampling = Sampling(np.diag(area / clusters.counts), np.full(len(kept), area), kept)
-    return wtheta_covariance(plan_covariance(rings, rows, sampling), bias)
+    sampling = analytic.Sampling(np.diag(area / clusters.counts), np.full(len(kept), area), kept)
+    return analytic.wtheta_covariance(analytic.plan_covariance(rings, rows, sampling), bias)
 
 
-def population(survey: Survey, fiducial: Fiducial, sigma_z: float) -> Population:
+def population(survey: Survey, fiducial: Cosmology, sigma_z: float) -> Population:
     """Predict the clusters on a fine grid in redshift and richness, and gather them in samples."""
     n_slices = len(survey.z_edges) - 1
     z_edges = np.linspace(survey.z_edges[0], survey.z_edges[-1], _STEPS_IN_SLICE * n_slices + 1)
@@ -207,7 +201,7 @@ class Calibration:
         return DataSet(self.clusters.samples, self.rows, origin=origin)
 
 
-def forecast_calibration(survey: Survey, fiducial: Fiducial) -> Calibration:
+def forecast_calibration(survey: Survey, fiducial: Cosmology) -> Calibration:
     """Forecast the fit of the mass-richness relation to a survey's w(theta).
 
     Notes
@@ -225,7 +219,7 @@ def forecast_calibration(survey: Survey, fiducial: Fiducial) -> Calibration:
     clusters = population(survey, fiducial, settings.sigma_z)
     samples, truth = clusters.samples, np.append(clusters.relation, 0.0)
     z_max = redshift_range([sample.window for sample in samples])[1] + 0.02
-    universe = stored_universe(fiducial.cosmology(), z_max, 2 * DEFAULT_K_MAX)
+    universe = stored_universe(fiducial, z_max, 2 * DEFAULT_K_MAX)
     # A slope needs two bins; with one it is held at the truth. So is the scatter, always.
     is_free = np.array([True, len(survey.ln_edges) > 2, len(survey.z_edges) > 2])
     axes = np.eye(len(truth))[[*is_free, False, True]]
@@ -255,11 +249,15 @@ def forecast_calibration(survey: Survey, fiducial: Fiducial) -> Calibration:
         return scipy.linalg.solve_triangular(root, values.T, lower=True, check_finite=False).T
 
     next(steps)
-    d_mean = whitened(slopes(wtheta, zero[0], _STEP))
+    # Whitened rows are independent blocks of one datum, with unit variance.
+    d_mean, unit = whitened(slopes(wtheta, zero[0], _STEP))[..., np.newaxis], np.eye(1)
+    # The last parameter is b_scaling in units of its error, so that its prior adds 1.
     d_mean[-1] *= settings.halo_bias_error
-    fisher = d_mean @ d_mean.T
+    fisher = information_in_mean(d_mean, unit)
     fisher[-1, -1] += 1
     statistical, reach = inverse_of(fisher[:-1, :-1]), _FIT_RANGE[is_free]
+    excess = whitened(data - wtheta(zero)[0])[:, np.newaxis]
+    shift = shift_from_wrong_mean(fisher[:-1, :-1], unit, d_mean[:-1], excess)
 
     def cost(shifts: FloatArray) -> FloatArray:
         residual = whitened(wtheta(np.pad(shifts, [(0, 0), (0, 1)])) - data)
@@ -267,7 +265,6 @@ def forecast_calibration(survey: Survey, fiducial: Fiducial) -> Calibration:
 
     direct, converged = minimise(cost, zero[0, :-1], statistical, 1e-5, (-reach, reach))
     next(steps, None)
-    shift = statistical @ d_mean[:-1] @ whitened(data - wtheta(zero)[0])
     means = [s.nodes.weight @ power_law_terms(s.nodes.richness, s.nodes.z) for s in samples]
     mean_terms = np.average(means, axis=0, weights=clusters.counts)
     report = np.column_stack([np.eye(len(reach)), mean_terms[is_free]])
@@ -303,10 +300,7 @@ _COLUMNS = {
 def summarise(result: Calibration) -> dict[str, Any]:
     """Return all of a forecast as lists, dictionaries and numbers."""
     survey, clusters, rows, direct = result.survey, result.clusters, result.rows, result.direct
-
-    def keyed(values: FloatArray) -> dict[str, float]:
-        return dict(zip([*result.free, "mean_ln_m"], (values + 0.0).tolist(), strict=True))
-
+    keyed = partial(by_name, [*result.free, "mean_ln_m"])
     trusted = direct is not None and not disagrees(direct, result.shift, result.statistical).any()
     warnings = []
     if not trusted:

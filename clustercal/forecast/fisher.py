@@ -155,15 +155,40 @@ def fit_without_assembly_bias(model: CountsModel, fisher: FloatArray) -> DirectF
 _WORST_CONDITION = 1e11
 
 
-@dataclass(frozen=True, eq=False)
 class Analysis:
-    """A survey's cells at one value of r, their derivatives, and the Fisher matrix with priors."""
+    """A survey's cells at one value of r, their derivatives, and the Fisher matrix with priors.
 
-    model: CountsModel
-    cells: Cells
-    d_counts: FloatArray
-    d_sample: FloatArray
-    fisher: FloatArray
+    Notes
+    -----
+    Wu, Rozo & Wechsler (2008), Eq. 12. Each cell adds to the Fisher matrix
+
+        F_ab = m_a^T C^-1 m_b + Tr[C^-1 S_a C^-1 S_b] / 2,
+
+    where m is the mean count in each bin, S the sample covariance, C = S + diag(m), and a
+    subscript is the derivative by that one of the parameters in `names`.
+    """
+
+    def __init__(self, model: CountsModel, r: float, names: list[str], step_scale: float) -> None:
+        values, survey = {**model.truth, "r": r}, model.survey
+        self.model, self.cells = model, model.cells(values)
+        if not model.free:
+            raise InputError(f"{survey.name}: [priors] fixes every parameter. Leave one free.")
+        if (total := survey.cells * self.cells.counts.sum()) < 1:
+            raise InputError(
+                f"{survey.name}: the survey holds {total:.1g} clusters. "
+                "Lower its bins' edges, or enlarge it."
+            )
+        self.d_counts, self.d_sample = model.derivatives(values, names, step_scale)
+        one_cell = fisher_matrix(self.d_counts, self.cells.covariance, self.d_sample)
+        self.fisher = survey.cells * one_cell + model.prior_matrix(names)
+        scale = np.sqrt(np.maximum(np.diag(self.fisher), 1e-300))
+        strengths, directions = np.linalg.eigh(self.fisher / np.outer(scale, scale))
+        if strengths[0] * _WORST_CONDITION < 1:
+            loose = np.array(names)[np.abs(directions[:, 0]) > 0.1]
+            raise InputError(
+                f"{survey.name}: the counts cannot measure {', '.join(loose)}. "
+                "Add slices or bins, or give widths in [priors]."
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,74 +209,14 @@ class Shift:
         return marginal_errors(self.fisher)
 
 
-@dataclass(frozen=True, eq=False)
-class Forecast:
-    """A survey's forecast. Arrays follow `model.free`; `fisher_free_r` has r after them.
-
-    `derivative_change` is the most that doubling the derivatives' steps moves an error or a shift,
-    in units of that error.
-    """
-
-    standard: Analysis
-    cells: Cells
-    fisher_free_r: FloatArray
-    shift: Shift
-    fit: DirectFit
-    derivative_change: float
-
-    @property
-    def model(self) -> CountsModel:
-        """The survey and its true parameters."""
-        return self.standard.model
-
-    @property
-    def fisher_fixed_r(self) -> FloatArray:
-        """The Fisher matrix of the right model, with r known."""
-        return self.fisher_free_r[:-1, :-1]
-
-
-def _analyse(model: CountsModel, r: float, names: list[str], step_scale: float) -> Analysis:
-    values, survey = {**model.truth, "r": r}, model.survey
-    cells = model.cells(values)
-    if not model.free:
-        raise InputError(f"{survey.name}: [priors] fixes every parameter. Leave one free.")
-    if (total := survey.cells * cells.counts.sum()) < 1:
-        raise InputError(
-            f"{survey.name}: the survey holds {total:.1g} clusters. "
-            "Lower its bins' edges, or enlarge it."
-        )
-    d_counts, d_sample = model.derivatives(values, names, step_scale)
-    fisher = survey.cells * fisher_matrix(d_counts, cells.covariance, d_sample)
-    fisher += model.prior_matrix(names)
-    scale = np.sqrt(np.maximum(np.diag(fisher), 1e-300))
-    strengths, directions = np.linalg.eigh(fisher / np.outer(scale, scale))
-    if strengths[0] * _WORST_CONDITION < 1:
-        loose = [name for name, x in zip(names, directions[:, 0], strict=True) if abs(x) > 0.1]
-        raise InputError(
-            f"{survey.name}: the counts cannot measure {', '.join(loose)}. "
-            "Add slices or bins, or give widths in [priors]."
-        )
-    return Analysis(model, cells, d_counts, d_sample, fisher)
-
-
 def standard_analysis(model: CountsModel, step_scale: float = 1.0) -> Analysis:
-    """Return the self-calibration that takes r to be 0.
-
-    Notes
-    -----
-    Wu, Rozo & Wechsler (2008), Eq. 12. Each cell adds to the Fisher matrix
-
-        F_ab = m_a^T C^-1 m_b + Tr[C^-1 S_a C^-1 S_b] / 2,
-
-    where m is the mean count in each bin, S the sample covariance, C = S + diag(m), and a
-    subscript is the derivative by that parameter.
-    """
-    return _analyse(model, 0.0, model.free, step_scale)
+    """Return the self-calibration that takes r to be 0."""
+    return Analysis(model, 0.0, model.free, step_scale)
 
 
 def fisher_with_assembly_bias(model: CountsModel, step_scale: float = 1.0) -> FloatArray:
     """Return the Fisher matrix of the right model, with r last (Wu et al. 2008, Eqs. 12, 17)."""
-    return _analyse(model, model.survey.r, [*model.free, "r"], step_scale).fisher
+    return Analysis(model, model.survey.r, [*model.free, "r"], step_scale).fisher
 
 
 def assembly_bias_shift(standard: Analysis, r: float) -> Shift:
@@ -270,29 +235,36 @@ def assembly_bias_shift(standard: Analysis, r: float) -> Shift:
         for derivative in (standard.d_sample, standard.d_sample + shot_noise(standard.d_counts))
     )
     modified = fisher_matrix(standard.d_counts, covariance, standard.d_sample, true)
-    return Shift(
-        consistent, printed, model.survey.cells * modified + model.prior_matrix(model.free)
-    )
+    modified = model.survey.cells * modified + model.prior_matrix(model.free)
+    return Shift(consistent, printed, modified)
+
+
+class Forecast:
+    """A survey's forecast. Arrays follow `model.free`; `fisher_free_r` has r after them.
+
+    `fisher_fixed_r` is the Fisher matrix of the right model, with r known. `derivative_change` is
+    the most that doubling the derivatives' steps moves an error or a shift, in units of that error.
+    """
+
+    def __init__(self, model: CountsModel) -> None:
+        self.model, self.cells = model, model.cells(model.truth)
+        self.standard = standard_analysis(model)
+        self.fisher_free_r = fisher = fisher_with_assembly_bias(model)
+        self.fisher_fixed_r = fisher[:-1, :-1]
+        self.shift = shift = assembly_bias_shift(self.standard, model.survey.r)
+        self.fit = fit_without_assembly_bias(model, self.standard.fisher)
+        coarse = assembly_bias_shift(standard_analysis(model, 2.0), model.survey.r)
+        changes = [
+            marginal_errors(fisher_with_assembly_bias(model, 2.0)) / marginal_errors(fisher) - 1,
+            coarse.errors / shift.errors - 1,
+            (coarse.consistent - shift.consistent) / shift.errors,
+        ]
+        self.derivative_change = float(np.abs(np.concatenate(changes)).max())
 
 
 def forecast(model: CountsModel) -> Forecast:
     """Forecast a survey, and check the derivatives and the linear shift."""
-    standard, fisher = standard_analysis(model), fisher_with_assembly_bias(model)
-    shift = assembly_bias_shift(standard, model.survey.r)
-    coarse = assembly_bias_shift(standard_analysis(model, 2.0), model.survey.r)
-    changes = [
-        marginal_errors(fisher_with_assembly_bias(model, 2.0)) / marginal_errors(fisher) - 1,
-        coarse.errors / shift.errors - 1,
-        (coarse.consistent - shift.consistent) / shift.errors,
-    ]
-    return Forecast(
-        standard=standard,
-        cells=model.cells(model.truth),
-        fisher_free_r=fisher,
-        shift=shift,
-        fit=fit_without_assembly_bias(model, standard.fisher),
-        derivative_change=float(np.abs(np.concatenate(changes)).max()),
-    )
+    return Forecast(model)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -302,8 +274,14 @@ def forecast(model: CountsModel) -> Forecast:
 _AGREEMENT_IN_SIGMA = 0.1
 _AGREEMENT_IN_SHIFT = 0.25
 _DERIVATIVE_TOLERANCE = 0.01  # of an error: the most that doubling the steps may move a result
+_REPORTED = ("omega_de", "w", "wa", "mnu")  # The other cosmological parameters follow their priors.
 
 Columns = dict[str, tuple[str, str]]
+
+
+def by_name(names: list[str], values: FloatArray) -> dict[str, float]:
+    """Return the values under the first of these names, with no negative zeros."""
+    return dict(zip(names, (values + 0.0).tolist(), strict=False))
 
 
 def disagrees(direct: FloatArray, linear: FloatArray, errors: FloatArray) -> BoolArray:
@@ -325,12 +303,8 @@ def shift_warnings(result: Forecast) -> list[str]:
         return [*reasons, "the direct fit found no maximum to check it against"]
     if fit.at_bound:
         reasons.append("the direct fit stops at zero scatter")
-    apart = disagrees(fit.shift, shift.consistent, shift.errors)
-    names = [
-        name
-        for name, differs in zip(model.free, apart, strict=True)
-        if differs and name in ("omega_de", "w", "wa", "mnu", *model.survey.values)
-    ]
+    apart = np.array(model.free)[disagrees(fit.shift, shift.consistent, shift.errors)]
+    names = [name for name in apart if name in (*_REPORTED, *model.survey.values)]
     if names:
         reasons.append(f"the direct fit disagrees in {', '.join(names)}")
     return reasons
@@ -354,10 +328,7 @@ def error_warnings(result: Forecast) -> list[str]:
 def summarise(result: Forecast) -> dict[str, Any]:
     """Return all of a forecast as lists, dictionaries and numbers."""
     model, survey, shift, fit = result.model, result.model.survey, result.shift, result.fit
-
-    def keyed(values: FloatArray) -> dict[str, float]:
-        return dict(zip([*model.free, "r"], (values + 0.0).tolist(), strict=False))
-
+    keyed = partial(by_name, [*model.free, "r"])
     reasons = shift_warnings(result)
     distrust = [f"The linear shift cannot be trusted: {'; '.join(reasons)}."] if reasons else []
     return {

@@ -3,21 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import cast
 
 import numpy as np
 
 from clustercal.arrays import Arrays, FloatArray
 from clustercal.cache import cached_arrays
-from clustercal.cosmology.approximate import (
-    PIVOT_WAVENUMBER,
-    comoving_distance,
-    growth_factor,
-    hubble_rate,
-)
+from clustercal.cosmology import approximate
 from clustercal.cosmology.camb import camb_universe, stored_universe
 from clustercal.cosmology.prior_box import progress
-from clustercal.cosmology.universe import CRITICAL_DENSITY, Universe
-from clustercal.forecast.settings import Fiducial, Survey, Values
+from clustercal.cosmology.universe import CRITICAL_DENSITY, Cosmology, Universe
+from clustercal.forecast.settings import Survey, Values, cosmology_of, moved, paper_parameters
 from clustercal.halos.bias import HALO_BIAS_MODELS, UniversalBias
 from clustercal.halos.variance import log_collapse_mass, mass_variance, sigma_8
 from clustercal.optimise import slopes
@@ -42,15 +38,15 @@ _SIZE_STEP = 0.05  # in ln of a cell's radius or length
 _CAMB_STEPS = {"omega_de": 0.01, "w": 0.05, "wa": 0.1}
 
 
-def _run_camb(fiducial: Fiducial, step: float) -> Arrays:
-    z_max = 0.1
-    centre = camb_universe(fiducial.cosmology(), z_max)
+def _run_camb(fiducial: Cosmology, step: float) -> Arrays:
+    z_max = 0.1  # Only today's spectra are used.
+    centre = camb_universe(fiducial, z_max)
     universes = [centre] + [
-        replace(centre, linear=centre.linear * (centre.k / PIVOT_WAVENUMBER) ** tilt)
+        replace(centre, linear=centre.linear * (centre.k / approximate.PIVOT_WAVENUMBER) ** tilt)
         for tilt in (step, -step)
     ]
-    moved = [fiducial.moved(name, change) for name in SHAPE[1:] for change in (step, -step)]
-    universes += [camb_universe(moved[i].cosmology(), z_max) for i in progress(range(4), "CAMB")]
+    stepped = [moved(fiducial, name, change) for name in SHAPE[1:] for change in (step, -step)]
+    universes += [camb_universe(each, z_max) for each in progress(stepped, "CAMB")]
     return {
         "ln_sigma": np.log([mass_variance(each).sigma(LN_MASS, 0.0) for each in universes]),
         "slope": np.array([mass_variance(each).slope(LN_MASS, 0.0) for each in universes]),
@@ -60,12 +56,12 @@ def _run_camb(fiducial: Fiducial, step: float) -> Arrays:
 
 
 @lru_cache(maxsize=16)
-def camb_spectra(fiducial: Fiducial, step: float = SHAPE_STEP) -> Arrays:
+def camb_spectra(fiducial: Cosmology, step: float = SHAPE_STEP) -> Arrays:
     """Return today's ``ln_sigma`` and ``slope`` on `LN_MASS`, and ``power`` on `WAVENUMBERS`.
 
     Row 0 is the fiducial model. Then come steps up and down in each parameter of `SHAPE`.
     """
-    inputs = (fiducial, fiducial.cosmology(), step, LN_MASS, WAVENUMBERS)
+    inputs = (fiducial, step, LN_MASS, WAVENUMBERS)
     return cached_arrays("forecast", inputs, lambda: _run_camb(fiducial, step))
 
 
@@ -76,6 +72,12 @@ def _along_axes(rows: FloatArray, offsets: FloatArray) -> FloatArray:
     """
     up, down = rows[1::2] - rows[0], rows[2::2] - rows[0]
     return rows[0] + np.sum(offsets * (up - down) + offsets**2 * (up + down), axis=0) / 2
+
+
+def _offsets(cosmology: Cosmology, fiducial: Cosmology) -> dict[str, float]:
+    """Return how far each of the `paper_parameters` lies from its fiducial value."""
+    centre = paper_parameters(fiducial)
+    return {name: value - centre[name] for name, value in paper_parameters(cosmology).items()}
 
 
 def _cylinders(survey: Survey, distance: Callable[[FloatArray], FloatArray]) -> FloatArray:
@@ -91,41 +93,40 @@ class ScaledByGrowth:
     distances, so five runs of CAMB give the whole neighbourhood of the fiducial cosmology.
     """
 
-    def __init__(
-        self, survey: Survey, fiducial: Fiducial, z: FloatArray, step: float, bias: UniversalBias
-    ) -> None:
-        self.survey, self.fiducial, self.z, self.step, self.bias = survey, fiducial, z, step, bias
+    def __init__(self, survey: Survey, fiducial: Cosmology, z: FloatArray, step: float) -> None:
+        self.survey, self.fiducial, self.z, self.step = survey, fiducial, z, step
+        self.bias = cast(UniversalBias, HALO_BIAS_MODELS[survey.halo_bias])
         self.spectra = camb_spectra(fiducial, step)
         self.sigma_8 = float(self.spectra["sigma_8"])
-        self.growth_today = growth_factor(fiducial.cosmology(), np.zeros(1), _FIRST_LN_A)
+        self.growth_today = approximate.growth_factor(fiducial, np.zeros(1), _FIRST_LN_A)
         # The cells' variance today, stepped in the spectrum's shape, in radius and in length.
-        self.sizes = _cylinders(survey, partial(comoving_distance, fiducial.cosmology()))
+        self.sizes = _cylinders(survey, partial(approximate.comoving_distance, fiducial))
         power = self.spectra["power"]
         stretches = np.exp(_SIZE_STEP * np.array([[1, 0], [-1, 0], [0, 1], [0, -1]]))
         cases = [(row, *self.sizes) for row in power]
         cases += [(power[0], *(self.sizes * each[:, np.newaxis])) for each in stretches]
         self.ln_variance = np.log([cylinder_variance(WAVENUMBERS, *case) for case in cases])
 
-    def arrays(self, model: Fiducial, masses: slice) -> Arrays:
+    def arrays(self, cosmology: Cosmology, masses: slice) -> Arrays:
         """Return `halo_arrays` on some of `LN_MASS`, with ln M* and the cells' variance."""
-        z, centre, middle = self.z, self.fiducial, self.survey.z_middle
-        cosmology = model.cosmology()
-        distance = partial(comoving_distance, cosmology)
-        shape = np.array([[getattr(model, n) - getattr(centre, n)] for n in SHAPE]) / self.step
+        z, middle, offsets = self.z, self.survey.z_middle, _offsets(cosmology, self.fiducial)
+        distance = partial(approximate.comoving_distance, cosmology)
+        shape = np.array([[offsets[name]] for name in SHAPE]) / self.step
         stretch = np.log(_cylinders(self.survey, distance) / self.sizes) / _SIZE_STEP
         # The amplitude of fluctuations over the fiducial one today: at the nodes, and mid-slice.
-        scale = np.exp(model.ln_delta_zeta - centre.ln_delta_zeta) / self.growth_today
-        amplitude = scale * growth_factor(cosmology, np.append(z, middle), _FIRST_LN_A)
+        scale = np.sqrt(cosmology.a_s / self.fiducial.a_s) / self.growth_today
+        amplitude = scale * approximate.growth_factor(cosmology, np.append(z, middle), _FIRST_LN_A)
         at_nodes, in_cells = np.split(amplitude, [len(z)])
         sigma_today = np.exp(_along_axes(self.spectra["ln_sigma"], shape))
         sigma = np.outer(at_nodes, sigma_today[masses])
         ln_variance = _along_axes(self.ln_variance, np.vstack([shape + 0 * middle, stretch]))
-        volume = distance(z) ** 2 / hubble_rate(cosmology, z)  # per steradian and unit redshift
-        mean_density = CRITICAL_DENSITY * np.exp(model.ln_omega_m_h2)
+        # Per steradian and unit redshift.
+        volume = distance(z) ** 2 / approximate.hubble_rate(cosmology, z)
+        mean_density = CRITICAL_DENSITY * cosmology.omega_m * cosmology.h0**2
         return {
             "sigma": sigma,
             "slope": _along_axes(self.spectra["slope"][:, masses], shape) + 0 * sigma,
-            "background": np.append(volume, [mean_density, model.h0]),
+            "background": np.append(volume, [mean_density, cosmology.h0]),
             "bias": self.bias.of_sigma(sigma),
             "ln_collapse_mass": log_collapse_mass(LN_MASS, sigma_today, at_nodes),
             "variance": np.exp(ln_variance) * in_cells**2,
@@ -135,18 +136,18 @@ class ScaledByGrowth:
 class SteppedCamb:
     """Any cosmology and halo bias: the model's own tables, a step each way in each parameter."""
 
-    def __init__(self, survey: Survey, fiducial: Fiducial, z: FloatArray, step: float) -> None:
+    def __init__(self, survey: Survey, fiducial: Cosmology, z: FloatArray, step: float) -> None:
         self.survey, self.fiducial, self.z = survey, fiducial, z
-        self.steps = dict.fromkeys(fiducial.values, step) | _CAMB_STEPS
-        self.steps["mnu"] = min(0.03, (fiducial.mnu or 0) / 2)
+        longer = _CAMB_STEPS | {"mnu": min(0.03, fiducial.mnu / 2)}
+        self.steps = {name: longer.get(name, step) for name in survey.cosmological}
         self.sigma_8 = sigma_8(self._universe(fiducial))
         self._exact = lru_cache(maxsize=None)(self._tabulate)
 
-    def _universe(self, model: Fiducial) -> Universe:
-        return stored_universe(model.cosmology(), np.ceil(self.survey.z_edges[-1]))
+    def _universe(self, cosmology: Cosmology) -> Universe:
+        return stored_universe(cosmology, np.ceil(self.survey.z_edges[-1]))
 
-    def _tabulate(self, model: Fiducial, first_mass: int | None) -> Arrays:
-        universe, survey, coarse = self._universe(model), self.survey, LN_MASS[::4]
+    def _tabulate(self, cosmology: Cosmology, first_mass: int | None) -> Arrays:
+        universe, survey, coarse = self._universe(cosmology), self.survey, LN_MASS[::4]
         bias = HALO_BIAS_MODELS[survey.halo_bias]
         sigma = mass_variance(universe).sigma(coarse, self.z[:, np.newaxis])
         sizes = _cylinders(survey, universe.distance).T[..., np.newaxis]
@@ -156,30 +157,19 @@ class SteppedCamb:
             "variance": np.hstack([cylinder_variance(WAVENUMBERS, p, *size) for p, size in cases]),
         }
 
-    def arrays(self, model: Fiducial, masses: slice) -> Arrays:
+    def arrays(self, cosmology: Cosmology, masses: slice) -> Arrays:
         """Return `halo_arrays` on some of `LN_MASS`, with ln M* and the cells' variance."""
         centre = self._exact(self.fiducial, masses.start)
-        found = dict(centre)
-        for name, value in self.fiducial.values.items():
-            step = self.steps[name]
-            if offset := (getattr(model, name) - value) / step:
-                ends = [
-                    self._exact(self.fiducial.moved(name, s), masses.start) for s in (step, -step)
-                ]
+        found, offsets = dict(centre), _offsets(cosmology, self.fiducial)
+        for name, step in self.steps.items():
+            # Rounding alone must not start runs of CAMB for a parameter that is fixed.
+            if abs(offset := offsets[name] / step) > 1e-9:
+                sides = (moved(self.fiducial, name, change) for change in (step, -step))
+                ends = [self._exact(each, masses.start) for each in sides]
                 for key, middle in centre.items():
                     rows = np.log([each[key] / middle for each in (centre, *ends)])
                     found[key] = found[key] * np.exp(_along_axes(rows, np.array(offset)))
         return found
-
-
-def nearby_halos(
-    survey: Survey, fiducial: Fiducial, z: FloatArray, step: float
-) -> ScaledByGrowth | SteppedCamb:
-    """Return the halos at the redshifts `z`: scaled by growth where that holds, else from CAMB."""
-    bias = HALO_BIAS_MODELS[survey.halo_bias]
-    if isinstance(bias, UniversalBias) and fiducial.wa is fiducial.mnu is None:
-        return ScaledByGrowth(survey, fiducial, z, step, bias)
-    return SteppedCamb(survey, fiducial, z, step)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -219,13 +209,17 @@ class CountsModel:
     `truth` holds every parameter's true value, and `free` names those that a fit varies, r apart.
     """
 
-    def __init__(self, survey: Survey, fiducial: Fiducial, shape_step: float = SHAPE_STEP) -> None:
+    def __init__(self, survey: Survey, fiducial: Cosmology, shape_step: float = SHAPE_STEP) -> None:
         self.survey, self.fiducial = survey, fiducial
-        self.truth = {**fiducial.values, **survey.values, "r": survey.r}
+        cosmological = {name: paper_parameters(fiducial)[name] for name in survey.cosmological}
+        self.truth = {**cosmological, **survey.values, "r": survey.r}
         self.free = [name for name in self.truth if name != "r" and survey.priors.get(name) != 0]
         points = 3 + int(np.diff(survey.z_edges).max() / 0.11)
         self._rule = redshift_rule(survey.z_edges, points=points)
-        self.nearby = nearby_halos(survey, fiducial, self._rule.z, shape_step)
+        is_universal = isinstance(HALO_BIAS_MODELS[survey.halo_bias], UniversalBias)
+        is_plain = cosmological.keys().isdisjoint(("wa", "mnu"))
+        nearby = ScaledByGrowth if is_universal and is_plain else SteppedCamb
+        self.nearby = nearby(survey, fiducial, self._rule.z, shape_step)
         # Drop the halos too small to reach the lowest bin, even as the parameters move.
         self._masses = slice(None)
         observable = survey.distribution(self._halos(fiducial)[0].table, self.truth)
@@ -237,7 +231,7 @@ class CountsModel:
         self._masses = slice(min(int(np.argmax(kept)), len(LN_MASS) - 2), None)
         self.halos = lru_cache(maxsize=32)(self._halos)
 
-    def _halos(self, cosmology: Fiducial) -> tuple[Halos, FloatArray, FloatArray]:
+    def _halos(self, cosmology: Cosmology) -> tuple[Halos, FloatArray, FloatArray]:
         """Return the halos, their ln(M / M*), and the variance of matter in each slice's cell."""
         arrays, ln_mass = self.nearby.arrays(cosmology, self._masses), LN_MASS[self._masses]
         halos = halos_from(arrays, self._rule.z, ln_mass, self.survey.multiplicity)
@@ -254,8 +248,7 @@ class CountsModel:
         the bin favours halos of some concentrations, whose bias differs by `excess_selection`.
         """
         survey, rule, edges = self.survey, self._rule, self.survey.ln_edges
-        cosmology = Fiducial(**{name: values[name] for name in self.fiducial.values})
-        halos, ln_mass_ratio, variance = self.halos(cosmology)
+        halos, ln_mass_ratio, variance = self.halos(cosmology_of(values))
         observable = survey.distribution(halos.table, values)
         found = bin_halos(halos.table, rule, observable.chance(edges), halos.number, halos.bias)
         bias = found.bias
@@ -286,8 +279,8 @@ class CountsModel:
         """Return the derivatives of the counts and of their sample covariance."""
 
         def moments(points: FloatArray) -> FloatArray:
-            moved = [{**values, **dict(zip(names, point, strict=True))} for point in points]
-            found = [self.cells(moved[i]) for i in progress(range(len(moved)), "Derivatives")]
+            stepped = [{**values, **dict(zip(names, point, strict=True))} for point in points]
+            found = [self.cells(each) for each in progress(stepped, "Derivatives")]
             return np.array([np.dstack([each.counts, each.sample_covariance]) for each in found])
 
         point = np.array([values[name] for name in names])

@@ -2,28 +2,24 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from scipy.special import chdtri, ndtri
 
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.prior_box import progress
 from clustercal.files import Outputs, write_text
-from clustercal.forecast.fisher import (
-    Forecast,
-    assembly_bias_shift,
-    fisher_with_assembly_bias,
-    forecast,
-    standard_analysis,
-)
+from clustercal.forecast import fisher
 from clustercal.forecast.model import LN_MASS, CountsModel, camb_spectra
 from clustercal.forecast.settings import read_forecast
 from clustercal.halos.bias import sheth01_bias
 from clustercal.halos.variance import log_collapse_mass
 from clustercal.optimise import marginal_errors
-from clustercal.report.figures import save_figure
+from clustercal.report.figures import add_key, key_entry, save_figure
 from clustercal.selection.assembly_bias import wechsler06_secondary_bias
 
 # --------------------------------------------------------------------------------------------------
@@ -39,44 +35,36 @@ def dark_energy_rows(model: CountsModel) -> list[int]:
     return [model.free.index(name) for name in DARK_ENERGY]
 
 
+def dark_energy_at(model: CountsModel, shift: FloatArray | float = 0.0) -> FloatArray:
+    """Return Omega_DE and w, with a shift added to the true values of the free parameters."""
+    return np.add([model.truth[name] for name in model.free], shift)[dark_energy_rows(model)]
+
+
 def draw_ellipse(
-    axes: Axes,
-    model: CountsModel,
-    fisher: FloatArray,
-    shift: FloatArray | None = None,
-    **style: str,
-) -> FloatArray:
-    """Draw the 68% region of Omega_DE and w about the shifted truth, and return its centre."""
+    axes: Axes, model: CountsModel, matrix: FloatArray, centre: FloatArray, **style: Any
+) -> None:
+    """Draw the 68% region of Omega_DE and w that a Fisher matrix gives."""
     rows = dark_energy_rows(model)
-    centre = np.array([model.truth[name] for name in DARK_ENERGY])
-    if shift is not None:
-        centre += shift[rows]
-    root = np.linalg.cholesky(np.linalg.inv(fisher)[np.ix_(rows, rows)] * chdtri(2, 0.32))
+    root = np.linalg.cholesky(np.linalg.inv(matrix)[np.ix_(rows, rows)] * chdtri(2, 0.32))
     angle = np.linspace(0, 2 * np.pi, 200)
     x, y = centre[:, np.newaxis] + root @ [np.cos(angle), np.sin(angle)]
-    axes.plot(x, y, scalex=True, scaley=True, data=None, **style)
+    axes.plot(x, y, **style)
     axes.set(xlabel=LABELS["omega_de"], ylabel=LABELS["w"])
-    return centre
 
 
-def draw_shift(axes: Axes, result: Forecast, shift: FloatArray) -> None:
+def draw_shift(axes: Axes, result: fisher.Forecast, shift: FloatArray) -> None:
     """Draw the right analysis beside the one that ignores assembly bias, as in Fig. 3."""
     model = result.model
-    right = draw_ellipse(
-        axes, model, result.fisher_fixed_r, color="C0", linestyle="--", label="r known"
-    )
-    wrong = draw_ellipse(
-        axes, model, result.shift.fisher, shift, color="C1", label="r ignored, linear shift"
-    )
-    axes.plot(*right, "o", color="C0", markerfacecolor="none")
-    axes.plot(*wrong, "o", color="C1")
+    right, wrong = dark_energy_at(model), dark_energy_at(model, shift)
+    draw_ellipse(axes, model, result.fisher_fixed_r, right, color="C0", ls="--", label="r known")
+    draw_ellipse(axes, model, result.shift.fisher, wrong, color="C1", label="r ignored")
+    axes.plot(*right, "o", color="C0", markerfacecolor="none", label="truth")
+    axes.plot(*wrong, "o", color="C1", label="linear shift")
     if result.fit.converged:
-        fitted = right + result.fit.shift[dark_energy_rows(model)]
-        axes.plot(*fitted, "x", color="black", label="r ignored, direct fit")
-    axes.legend(frameon=False)
+        axes.plot(*dark_energy_at(model, result.fit.shift), "kx", label="direct fit")
 
 
-def save_survey_figure(result: Forecast, stem: Path) -> None:
+def save_survey_figure(result: fisher.Forecast, stem: Path) -> None:
     """Draw a survey's constraints on dark energy, if it leaves both parameters free."""
     if not set(DARK_ENERGY) <= set(result.model.free):
         return
@@ -85,6 +73,7 @@ def save_survey_figure(result: Forecast, stem: Path) -> None:
     axes = figure.subplots()
     draw_shift(axes, result, result.shift.consistent)
     axes.set_title(f"{survey.name}\n68% regions, r = {survey.r:g}", parse_math=False)
+    add_key(figure)
     save_figure(figure, stem)
 
 
@@ -114,9 +103,9 @@ def _model(
 def table_3_row(survey: str) -> FloatArray:
     """Return our errors, in the order of `TABLE_3`."""
     model = _model(survey)
-    fisher = fisher_with_assembly_bias(model)
+    matrix = fisher.fisher_with_assembly_bias(model)
     rows = [model.free.index(name) for name in TABLE_3_PARAMETERS]
-    return np.append(marginal_errors(fisher[:-1, :-1])[rows], marginal_errors(fisher)[[*rows, -1]])
+    return np.append(marginal_errors(matrix[:-1, :-1])[rows], marginal_errors(matrix)[[*rows, -1]])
 
 
 def table_3() -> str:
@@ -129,12 +118,12 @@ def table_3() -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-def _threshold_bias(thresholds: FloatArray, r: float, omega_de: float | None = None) -> FloatArray:
+def _threshold_bias(thresholds: FloatArray, **changes: float) -> FloatArray:
     """Return the mean bias above each log10(M_obs h / Msun) today, for a scatter of 0.5."""
     survey, fiducial = read_forecast("DES")
     edges = np.append(np.log(10) * thresholds, np.inf)
     model = CountsModel(replace(survey, z_edges=np.array([0, 0.01]), ln_edges=edges), fiducial)
-    cells = model.cells({**model.truth, "r": r, "omega_de": omega_de or fiducial.omega_de})
+    cells = model.cells(model.truth | changes)
     counts, bias = cells.counts[0, ::-1], cells.bias[0, ::-1]
     return (np.cumsum(counts * bias) / np.cumsum(counts))[::-1]
 
@@ -151,7 +140,7 @@ def figure_1() -> Figure:
     shown = (log_mass > 12) & (log_mass < 15.3)
     ratio = np.exp(LN_MASS - log_collapse_mass(LN_MASS, sigma))[shown]
     log_mass, mean = log_mass[shown], sheth01_bias(sigma[shown])
-    halos.plot(log_mass, mean, "k", label="all halos")
+    halos.plot(log_mass, mean, "k", label="all halos, in WMAP3")
     quartiles = ndtri((np.arange(2000) + 0.5) / 2000).reshape(4, -1, 1)
     styles = ("C3:", "C1:", "C2--", "C0--")
     for number, (c, style) in enumerate(zip(quartiles, styles, strict=True), 1):
@@ -160,11 +149,11 @@ def figure_1() -> Figure:
         halo_ratio.plot(log_mass, relative - 1, style)
 
     thresholds = np.linspace(13, 15, 21)
-    fiducial = _threshold_bias(thresholds, 0.0)
+    fiducial = _threshold_bias(thresholds, r=0.0)
     for bias, style, label in (
-        (fiducial, "k", "WMAP3"),
-        (_threshold_bias(thresholds, -1.0), "C3--", f"r = -1, {SCATTER_LABEL} = 0.5"),
-        (_threshold_bias(thresholds, 0.0, 0.9), "C0:", f"{LABELS['omega_de']} = 0.9"),
+        (fiducial, "k", "all halos, in WMAP3"),
+        (_threshold_bias(thresholds, r=-1.0), "C4-.", f"r = -1, {SCATTER_LABEL} = 0.5"),
+        (_threshold_bias(thresholds, r=0.0, omega_de=0.9), "C5", f"{LABELS['omega_de']} = 0.9"),
     ):
         above.plot(thresholds, bias, style, label=label)
         above_ratio.plot(thresholds, bias / fiducial - 1, style)
@@ -173,8 +162,7 @@ def figure_1() -> Figure:
     halo_ratio.axhline(0, color="black")
     halo_ratio.set(xlabel=r"$\log_{10}(M h / M_\odot)$", ylabel="change")
     above_ratio.set(xlabel=r"$\log_{10}(M_\mathrm{th} h / M_\odot)$", ylabel="change")
-    halos.legend(frameon=False)
-    above.legend(frameon=False)
+    add_key(figure)
     return figure
 
 
@@ -184,10 +172,10 @@ def figure_2() -> Figure:
     axes = figure.subplots()
     for r, style in ((0.0, "-"), (1.0, ":"), (-1.0, "--")):
         model = _model("SPT", r=r)
-        fisher = fisher_with_assembly_bias(model)[:-1, :-1]
-        draw_ellipse(axes, model, fisher, linestyle=style, label=f"r = {r:g}")
+        matrix = fisher.fisher_with_assembly_bias(model)[:-1, :-1]
+        draw_ellipse(axes, model, matrix, dark_energy_at(model), ls=style, label=f"r = {r:g}")
     axes.set_title(f"SPT in WMAP3, {SCATTER_LABEL} = 0.2: 68% regions")
-    axes.legend(frameon=False)
+    add_key(figure)
     return figure
 
 
@@ -196,13 +184,14 @@ def figure_3() -> Figure:
     figure = Figure(figsize=(10, 4.8), layout="constrained")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     for axes, ((scatter, r), published) in zip(panels, FIGURE_3.items(), strict=True):
-        result = forecast(_model("SPT", scatter=scatter, r=r))
+        result = fisher.forecast(_model("SPT", scatter=scatter, r=r))
         draw_shift(axes, result, result.shift.printed)
         ours = (result.shift.printed / result.shift.errors)[dark_energy_rows(result.model)]
         axes.set_title(
             f"SPT, {SCATTER_LABEL} = {scatter:g}, r = {r:g}\nshifts of {ours[0]:.2f} and "
             f"{ours[1]:.2f} sigma (paper: {published[0]:g} and {published[1]:g})"
         )
+    add_key(figure)
     return figure
 
 
@@ -214,9 +203,9 @@ def shift_map(survey: str, scatters: FloatArray, correlations: FloatArray) -> Fl
     result = np.empty((3, len(correlations), len(scatters)))
     for column, scatter in enumerate(scatters):
         model = _model(survey, scatter=scatter)
-        standard = standard_analysis(model)
+        standard = fisher.standard_analysis(model)
         for row, r in enumerate(correlations):
-            shift = assembly_bias_shift(standard, r)
+            shift = fisher.assembly_bias_shift(standard, r)
             result[:2, row, column] = (shift.printed / shift.errors)[dark_energy_rows(model)]
             result[2, row, column] = scatter**2 + shift.printed[model.free.index("var_ln_m")]
     return result
@@ -226,24 +215,22 @@ def figure_4() -> Figure:
     """Draw the shifts over the plane of scatter and r."""
     figure = Figure(figsize=(9, 10.5), layout="constrained")
     panels = figure.subplots(3, 2, sharex=True, sharey=True)
-    scatters, correlations = np.linspace(0.05, 1, 20), np.linspace(-1, 1, 41)
+    plane = np.linspace(0.05, 1, 20), np.linspace(-1, 1, 41)  # scatter and r
     levels = [0, 0.25, 0.5, 1, 2, 3, 5]
     for row, name in zip(panels, ("SDSS", "DES", "SPT"), strict=True):
-        *shifts, variance = shift_map(name, scatters, correlations)
+        *shifts, variance = shift_map(name, *plane)
         survey = read_forecast(name)[0]
+        fiducial = survey.values["var_ln_m"] ** 0.5, survey.r
         for axes, shift, parameter in zip(row, shifts, DARK_ENERGY, strict=True):
-            plane = (scatters, correlations)
             filled = axes.contourf(*plane, np.abs(shift), levels, cmap="Oranges", extend="max")
             axes.contour(*plane, shift, [-1, 1], colors="black", linestyles="solid")
             axes.contourf(*plane, variance, [-np.inf, 0], colors="none", hatches=["//"])
-            axes.plot(survey.values["var_ln_m"] ** 0.5, survey.r, "*", color="C0", markersize=14)
+            axes.plot(*fiducial, "C0*", markersize=14, label="the survey's own values")
             axes.set(title=f"{name}: {LABELS[parameter]}", xlabel=SCATTER_LABEL, ylabel="r")
             axes.label_outer()
     figure.colorbar(filled, ax=panels, label="|shift| / error", shrink=0.6)
-    figure.suptitle(
-        "Line: one sigma. Star: the survey's fiducial values.\n"
-        "Hatched: the linear shift implies a negative variance, which no fit can reach."
-    )
+    hatched = "the linear shift implies a negative variance, which no fit can reach"
+    add_key(figure, key_entry("one sigma"), Patch(fill=False, hatch="//", label=hatched))
     return figure
 
 
@@ -255,17 +242,15 @@ def figure_5() -> Figure:
     for cosmology, fill, offset in (("WMAP1", "full", -0.12), ("WMAP3", "none", 0.12)):
         shifts = []
         for model in (_model(survey, cosmology) for survey in surveys):
-            shift = assembly_bias_shift(standard_analysis(model), model.survey.r)
+            shift = fisher.assembly_bias_shift(fisher.standard_analysis(model), model.survey.r)
             shifts.append(np.abs(shift.printed / shift.errors)[dark_energy_rows(model)])
-        for values, name, style in zip(
-            np.transpose(shifts), DARK_ENERGY, ("C0o", "C1s"), strict=True
-        ):
-            label = f"{LABELS[name]}, {cosmology}"
+        for column, (name, style) in enumerate(zip(DARK_ENERGY, ("C0o", "C1s"), strict=True)):
+            label, values = f"{LABELS[name]}, {cosmology}", np.array(shifts)[:, column]
             axes.plot(np.arange(4) + offset, values, style, fillstyle=fill, label=label)
     axes.axhline(1, color="grey", linestyle=":")
     axes.set_xticks(range(4), surveys)
     axes.set(ylabel="|shift| / error", ylim=(0, None))
-    axes.legend(frameon=False)
+    add_key(figure)
     return figure
 
 
@@ -274,8 +259,8 @@ def write_paper(folder: Path) -> str:
     table, figures = table_3(), (figure_1, figure_2, figure_3, figure_4, figure_5)
     with Outputs(folder, "forecast", "choose another folder", label="paper").writing() as new:
         write_text(new / "table_3.md", table)
-        for index in progress(range(len(figures)), "Figures"):
-            save_figure(figures[index](), new / f"figure_{index + 1}")
+        for draw in progress(figures, "Figures"):
+            save_figure(draw(), new / draw.__name__)
     return (
         f"{table}\nWrote table_3.md and figure_1 to figure_5 (PNG and PDF) to {folder}\n"
         "Their shifts are those of Eq. 18 as printed; --survey gives the consistent ones.\n"

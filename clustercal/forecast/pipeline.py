@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from clustercal.cosmology.prior_box import progress
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.data import DataSet
 from clustercal.errors import InputError
-from clustercal.forecast.fisher import page, table_lines
+from clustercal.forecast.fisher import by_name, page, table_lines
 from clustercal.halos.variance import sigma_8
 from clustercal.host.pipeline import load_pipeline, set_up
 from clustercal.host.stage import pipeline_setups
@@ -98,10 +99,7 @@ def forecast_posterior(posterior: Posterior) -> dict[str, Any]:
     extra, derived = _derived(posterior)
     values = np.append(start, derived(start[np.newaxis]))
     errors = derived_errors(derivatives(derived, posterior, start), fit.covariance)
-
-    def keyed(numbers: FloatArray) -> dict[str, float]:
-        return dict(zip([*names, *extra], numbers.tolist(), strict=False))
-
+    keyed = partial(by_name, [*names, *extra])
     return {
         "probe": "pipeline",
         "likelihoods": posterior.likelihoods,

@@ -1,7 +1,8 @@
 """A planned survey and its cosmology, and the ini files that describe them."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,14 +16,9 @@ from clustercal.halos.bias import HALO_BIAS_MODELS
 from clustercal.halos.mass_function import MASS_FUNCTIONS, HaloTable, Multiplicity
 from clustercal.parameters import MNU, N_S, WA, Parameter, W
 from clustercal.plugins import resolve
+from clustercal.selection import richness
 from clustercal.selection.assembly_bias import SECONDARY_BIASES, SecondarySeries, secondary_series
-from clustercal.selection.richness import (
-    RICHNESS_MODELS,
-    Observable,
-    ObservedMassModel,
-    RichnessModel,
-    log_observed_mass,
-)
+from clustercal.selection.richness import RICHNESS_MODELS, Observable, RichnessModel
 from clustercal.selection.richness_mass import ForwardOptions
 
 # --------------------------------------------------------------------------------------------------
@@ -36,55 +32,46 @@ _LIMITS = {"ln_m_bias": (-2.0, 2.0), "scatter": SCATTER_RANGE}
 OBSERVED_MASS = RichnessModel(
     tuple(
         Parameter("observed_mass", name, name, "", default, _LIMITS.get(name, (-3, 3)), "")
-        for name, default in vars(ObservedMassModel()).items()
+        for name, default in vars(richness.ObservedMassModel()).items()
     ),
-    lambda table, *values: log_observed_mass(table, ObservedMassModel(*values)),
+    lambda table, *values: richness.log_observed_mass(table, richness.ObservedMassModel(*values)),
 )
 
 
-@dataclass(frozen=True)
-class Fiducial:
-    """A `Cosmology`, in the parameters on which Wu, Rozo & Wechsler (2008) put their priors.
+def paper_parameters(cosmology: Cosmology) -> dict[str, float]:
+    """Return a cosmology under the names that a forecast's users type and read.
 
-    These are the six of their Table 2. `ln_delta_zeta` is ln(A_s) / 2. `wa` and `mnu` are None
-    unless they are given, and are then no parameters of the forecast.
+    The first six are those of Wu, Rozo & Wechsler (2008), Table 2. Their priors are Gaussian in
+    these, so they are also the axes of the Fisher matrix. The models take only a `Cosmology`.
     """
+    return {
+        "omega_de": 1 - cosmology.omega_m,
+        "w": cosmology.w,
+        "ln_delta_zeta": math.log(cosmology.a_s) / 2,
+        "n_s": cosmology.n_s,
+        "ln_omega_b_h2": math.log(cosmology.omega_b * cosmology.h0**2),
+        "ln_omega_m_h2": math.log(cosmology.omega_m * cosmology.h0**2),
+        "wa": cosmology.wa,
+        "mnu": cosmology.mnu,
+    }
 
-    omega_de: float
-    w: float
-    ln_delta_zeta: float
-    n_s: float
-    ln_omega_b_h2: float
-    ln_omega_m_h2: float
-    wa: float | None = None
-    mnu: float | None = None
 
-    @property
-    def h0(self) -> float:
-        """The Hubble constant over 100 km/s/Mpc."""
-        return float(np.sqrt(np.exp(self.ln_omega_m_h2) / (1 - self.omega_de)))
+def cosmology_of(values: Values) -> Cosmology:
+    """Invert `paper_parameters`. `wa` and `mnu` are 0 unless they are given."""
+    h0 = float(np.sqrt(np.exp(values["ln_omega_m_h2"]) / (1 - values["omega_de"])))
+    return Cosmology(
+        omega_m=1 - values["omega_de"],
+        h0=h0,
+        omega_b=float(np.exp(values["ln_omega_b_h2"])) / h0**2,
+        a_s=float(np.exp(2 * values["ln_delta_zeta"])),
+        **{name: values.get(name, 0.0) for name in ("n_s", "w", "wa", "mnu")},
+    )
 
-    @property
-    def values(self) -> dict[str, float]:
-        """The parameters that are given."""
-        return {name: value for name, value in vars(self).items() if value is not None}
 
-    def moved(self, name: str, change: float) -> "Fiducial":
-        """Return the model with a change added to one parameter."""
-        return replace(self, **{name: getattr(self, name) + change})
-
-    def cosmology(self) -> Cosmology:
-        """Return the same model in the parameters that the rest of the suite uses."""
-        return Cosmology(
-            omega_m=1 - self.omega_de,
-            h0=self.h0,
-            omega_b=float(np.exp(self.ln_omega_b_h2)) / self.h0**2,
-            n_s=self.n_s,
-            a_s=float(np.exp(2 * self.ln_delta_zeta)),
-            mnu=self.mnu or 0.0,
-            w=self.w,
-            wa=self.wa or 0.0,
-        )
+def moved(cosmology: Cosmology, name: str, change: float) -> Cosmology:
+    """Return the cosmology with a change added to one of its `paper_parameters`."""
+    values = paper_parameters(cosmology)
+    return cosmology_of(values | {name: values[name] + change})
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +79,9 @@ class Survey:
     """The cells and bins of a survey, and the true model of its clusters. Areas are steradians.
 
     `values` are the observable's parameters, with any scatter squared and named `variance`, as in
-    Wu, Rozo & Wechsler (2008). `r` is its correlation with the secondary property. `priors` holds
-    Gaussian widths by parameter; a width of 0 fixes the parameter.
+    Wu, Rozo & Wechsler (2008). `r` is its correlation with the secondary property. `cosmological`
+    names the `paper_parameters` that the forecast has. `priors` holds Gaussian widths by parameter;
+    a width of 0 fixes the parameter.
     """
 
     name: str
@@ -108,6 +96,7 @@ class Survey:
     multiplicity: Multiplicity
     halo_bias: str
     secondary: SecondarySeries
+    cosmological: list[str]
     priors: Values
     wtheta: "PlannedWtheta | None"
 
@@ -256,21 +245,16 @@ SECTIONS = {
 }
 
 
-def _locate(name: str, folder: Path, kind: str) -> Path:
+def _read(name: str, folder: Path, kind: str, overrides: Sequence[str]) -> Config:
+    """Read the built-in file of that name in `folder`, or else the user's own."""
     built_in = {path.stem.upper(): path for path in folder.glob("*.ini")}
     if name.upper() in built_in:
-        return built_in[name.upper()]
+        return Config(name.upper(), read_config(built_in[name.upper()], overrides).sections)
     if not Path(name).exists():
         raise InputError(
             f"{name} is neither a file nor a built-in {kind}. {suggest(name.upper(), built_in)}"
         )
-    return Path(name)
-
-
-def _read(name: str, folder: Path, kind: str, overrides: Sequence[str]) -> Config:
-    path = _locate(name, folder, kind)
-    sections = read_config(path, overrides).sections
-    return Config(name.upper() if path.parent == folder else name, sections)
+    return read_config(name, overrides)
 
 
 def _given(config: Config, name: str, kind: type) -> dict[str, Any]:
@@ -351,14 +335,16 @@ def _priors(config: Config, names: Iterable[str]) -> dict[str, float]:
     return priors
 
 
-def _fiducial(config: Config) -> Fiducial:
+def _fiducial(config: Config) -> dict[str, float]:
+    """Return those of the `paper_parameters` that a cosmology's file gives, in their order."""
     config.check_sections(["cosmology", "priors"])
     given = _given(config, "cosmology", PaperCosmology)
     for name in ("delta_zeta", "omega_b_h2", "omega_m_h2"):
-        given[f"ln_{name}"] = float(np.log(given.pop(name)))
+        given[f"ln_{name}"] = float(np.log(given[name]))
     # Massless neutrinos are the paper's model, in which their mass is no parameter.
-    given["mnu"] = given.get("mnu") or None
-    return Fiducial(**given)
+    if given.get("mnu") == 0:
+        del given["mnu"]
+    return {name: given[name] for name in paper_parameters(Cosmology()) if name in given}
 
 
 def read_forecast(
@@ -367,7 +353,7 @@ def read_forecast(
     scatter: float | None = None,
     r: float | None = None,
     overrides: Sequence[str] = (),
-) -> tuple[Survey, Fiducial]:
+) -> tuple[Survey, Cosmology]:
     """Read a survey and a cosmology, each a built-in name or the path of an ini file.
 
     `overrides` are written ``section.key=value``. `scatter` and `r` replace the survey's own.
@@ -392,7 +378,6 @@ def read_forecast(
     assembly = config.section("assembly_bias", AssemblyBias)
     halos, where = config.section("halos", HaloFits), f"{config.name}: [halos]"
     choose(HALO_BIAS_MODELS, halos.bias, f"{where} bias")
-    names = [*fiducial.values, *values, "r"]
     return Survey(
         name=f"{config.name} in {universe.name}",
         area=geometry.area * SQUARE_DEGREE,
@@ -406,6 +391,7 @@ def read_forecast(
         multiplicity=choose(MASS_FUNCTIONS, halos.mass_function, f"{where} mass_function"),
         halo_bias=halos.bias.lower(),
         secondary=_secondary(config, assembly.function),
-        priors=_priors(universe, fiducial.values) | _priors(config, names),
+        cosmological=list(fiducial),
+        priors=_priors(universe, fiducial) | _priors(config, [*fiducial, *values, "r"]),
         wtheta=config.section("wtheta", PlannedWtheta) if "wtheta" in config.sections else None,
-    ), fiducial
+    ), cosmology_of(fiducial)

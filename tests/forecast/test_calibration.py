@@ -55,7 +55,7 @@ def test_no_correlation_gives_no_shift_and_one_bin_no_slope(capsys, tmp_path):
 
 def test_a_pipeline_forecasts_the_same_errors_from_the_data_vector(tmp_path):
     run("sdss_richness", r=0.0, output=str(tmp_path), wtheta=True)
-    planned, cosmology = sdss(0.0), read_forecast("sdss_richness")[1].cosmology()
+    planned, cosmology = sdss(0.0), read_forecast("sdss_richness")[1]
     values = {
         f"cosmological_parameters.{k}": x for k, x in vars(cosmology).items() if x is not None
     }

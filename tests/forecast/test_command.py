@@ -1,10 +1,12 @@
 import json
 import subprocess
 import sys
+from math import log
 
 import pytest
 
 from clustercal.cli import main
+from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError
 from clustercal.forecast import CountsModel, paper, read_forecast, run
 from clustercal.forecast.settings import COSMOLOGIES, SURVEYS
@@ -61,6 +63,15 @@ def test_edited_copies_equal_overrides(tmp_path):
     overridden = read_forecast("des", "Planck", overrides=["survey.area=100", "Cosmology.w=-0.9"])
     assert (edited.cells, fiducial) == (overridden[0].cells, overridden[1])
     assert (edited.cells, fiducial.w, fiducial.h0) == pytest.approx((10, -0.9, 0.6774), rel=1e-4)
+
+
+def test_the_papers_names_are_translated_both_ways():
+    model = CountsModel(*read_forecast("SPT"))
+    omega_m, h0 = 0.24, (0.128 / 0.24) ** 0.5
+    expected = Cosmology(omega_m, h0, 0.0223 / h0**2, 0.958, 4.53e-5**2, mnu=0)
+    assert vars(model.fiducial) == pytest.approx(vars(expected), rel=1e-12, abs=0)
+    typed = [0.76, -1, log(4.53e-5), 0.958, log(0.0223), log(0.128)]
+    assert list(model.truth.values())[:6] == pytest.approx(typed, rel=1e-12)
 
 
 def test_a_users_secondary_bias_replaces_wechslers(tmp_path):

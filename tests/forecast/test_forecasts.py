@@ -12,6 +12,7 @@ from clustercal.data import DataSet
 from clustercal.forecast import CountsModel, forecast, paper, read_forecast
 from clustercal.forecast.calibration import population
 from clustercal.forecast.fisher import assembly_bias_shift, standard_analysis, summarise
+from clustercal.forecast.settings import paper_parameters
 from clustercal.halos.bias import tinker10_bias
 from clustercal.halos.mass_function import (
     halo_counts,
@@ -137,18 +138,12 @@ def test_evolution_adds_free_parameters_and_fixing_them_takes_them_away():
 def test_the_model_follows_camb_far_from_the_fiducial():
     survey, fiducial = read_forecast("des_richness", r=0.0)
     moved = replace(
-        fiducial,
-        omega_de=0.72,
-        w=-0.85,
-        ln_delta_zeta=fiducial.ln_delta_zeta + 0.05,
-        n_s=0.99,
-        ln_omega_b_h2=fiducial.ln_omega_b_h2 - 0.03,
-        ln_omega_m_h2=fiducial.ln_omega_m_h2 + 0.03,
+        fiducial, omega_m=0.28, h0=0.686, omega_b=0.046, w=-0.85, n_s=0.99, a_s=1.105 * fiducial.a_s
     )
     model = CountsModel(survey, fiducial)
-    cells = model.cells({**model.truth, **moved.values})
+    cells = model.cells(model.truth | paper_parameters(moved))
 
-    universe, rule = stored_universe(moved.cosmology(), 0.8), redshift_rule(survey.z_edges)
+    universe, rule = stored_universe(moved, 0.8), redshift_rule(survey.z_edges)
     table = halo_table(universe, rule.z, mass_nodes())
     selection = log_richness(table, *(each.default for each in RICHNESS_MASS)).chance(
         survey.ln_edges
@@ -207,7 +202,7 @@ def test_an_occupation_with_projections_gives_the_clusters_of_the_pipelines():
     planned = population(survey, fiducial, 0.0)
     shared = Model(DataSet(planned.samples))
     shared.use("richness_mass", ForwardOptions(free_below=0, richness_model="occupation_sdss"))
-    point = Point({}, stored_universe(fiducial.cosmology(), 0.4))
+    point = Point({}, stored_universe(fiducial, 0.4))
     assert_allclose(planned.counts, survey.area * shared.clusters(point).density, 0.01)
     assert_allclose(planned.bias, shared.clusters(point).bias, 0.01)
     assert_allclose(planned.relation[3], shared.masses(point, 35, 0.25).scatter, 0.05)
@@ -230,11 +225,11 @@ def test_neutrinos_wa_and_castro24_follow_the_model_of_the_pipelines():
     survey, fiducial = read_forecast("des_richness", r=0.0, overrides=overrides)
     model, moved = CountsModel(survey, fiducial), replace(fiducial, mnu=0.15, wa=0.35)
     assert {"mnu", "wa"} <= set(model.free)
-    cells = model.cells(model.truth | moved.values)
+    cells = model.cells(model.truth | paper_parameters(moved))
 
     samples = population(survey, fiducial, 0.0).samples
     shared = Model(DataSet(samples), "richness_mass")
     shared.use("richness_mass", ForwardOptions(free_below=0, halo_bias="castro24"))
-    clusters = shared.clusters(Point({}, moved.cosmology()))
+    clusters = shared.clusters(Point({}, moved))
     assert_allclose(cells.counts.ravel(), survey.cell_area * clusters.density, 0.004)
     assert_allclose(cells.bias.ravel(), clusters.bias, 0.002)
