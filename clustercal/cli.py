@@ -140,8 +140,14 @@ def init(folder: str, data: Sequence[str], cosmology: Sequence[str]) -> None:
     fixed = dict(each.lower().partition("=")[::2] for each in cosmology)
     if len(fixed) < len(cosmology):
         raise InputError("--cosmology names a parameter twice. Give each once, as NAME=VALUE.")
-    for name, reason in workspace.init(folder, *data, cosmology=fixed).items():
-        print(f"Left out {name}: {reason.partition('. ')[0].rstrip('.')}.")
+    left_out = workspace.init(folder, *data, cosmology=fixed)
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in left_out.items():
+        by_reason.setdefault(reason.partition(". ")[0].rstrip("."), []).append(name.stem)
+    if left_out:
+        print(f"Left out {len(left_out)} pipelines:")
+    for reason, names in by_reason.items():
+        print(f"  {reason}: {', '.join(names)}")
     for file in data:
         print(f"The pipelines fit {folder / workspace.data_name(Path(folder), Path(file))}.")
     written = sorted({each.stem for each in Path(folder).glob("pipelines/*.ini")} - {"common"})

@@ -391,12 +391,12 @@ def _fit_to_data(files: Files, folder: Path, data_files: Sequence[Path]) -> dict
     files |= {name: file.read_bytes() for name, file in zip(names, data_files, strict=True)}
 
     pipelines = [x for x in files if x.match("pipelines/*.ini") and x.stem != "common"]
-    left_out = {x: "It fits data of its own." for x in pipelines if x.stem in _OWN_DATA}
+    left_out = {x: "For certain published data." for x in pipelines if x.stem in _OWN_DATA}
     if not all(each.proxy.counts_galaxies for each in surveys):
-        left_out |= {x: "It is for redMaPPer." for x in pipelines if x.stem in _FOR_RICHNESS}
+        left_out |= {x: "For redMaPPer." for x in pipelines if x.stem in _FOR_RICHNESS}
     relations = {f"{each.survey.noise.relation}_sz" for each in surveys if each.survey.noise}
     for_sz = [x for x in pipelines if x.stem.endswith("_sz") and x.stem not in relations]
-    left_out |= dict.fromkeys(for_sz, "It is for another survey's signal-to-noise.")
+    left_out |= dict.fromkeys(for_sz, "For another survey's signal-to-noise.")
     others = [
         name for name in pipelines if name not in left_out and name not in (_JOINT, *_WITH_LIBRARY)
     ]

@@ -120,3 +120,15 @@ def test_the_range_of_the_mass_follows_the_bias_of_groups(tmp_path):
     assert low <= 28
     assert high >= 32
     assert start == pytest.approx(29.8, abs=0.4)
+
+
+def test_init_names_the_pipelines_that_it_leaves_out_under_their_reason(monkeypatch, capsys):
+    left_out = {
+        Path("pipelines/a.ini"): "No lensing. Measure it.",
+        Path("pipelines/b.ini"): "For redMaPPer.",
+        Path("pipelines/c.ini"): "No lensing. Or give a table.",
+    }
+    monkeypatch.setattr("clustercal.workspace.init", lambda *_, **__: left_out)
+    assert main(["init", str(shipped_root())]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[:-1] == ["Left out 3 pipelines:", "  No lensing: a, c", "  For redMaPPer: b"]
