@@ -1,9 +1,11 @@
-"""The columns of a user's table: their names, formulas, cuts, positions and observable."""
+"""A user's table, whatever its format: its columns' names, formulas, cuts and positions."""
 
 import ast
+import math
 import operator
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -50,11 +52,6 @@ def formula_columns(text: str) -> list[str]:
     return [] if isinstance(tree, ast.Name) else names
 
 
-def evaluate(text: str, columns: Mapping[str, FloatArray]) -> FloatArray:
-    """Return a formula's value in each row. Where it is undefined, that is NaN or infinite."""
-    return _value(_parse(text), columns.__getitem__)
-
-
 def quoted(name: str) -> str:
     """Write a column's name as a formula needs it."""
     return name if name.isidentifier() else f'"{name}"'
@@ -69,6 +66,7 @@ def _parse(text: str) -> ast.expr:
 
 @np.errstate(all="ignore")
 def _value(node: ast.expr, column: Callable[[str], Any]) -> Any:
+    """Return a formula's value in each row. Where it is undefined, that is NaN or infinite."""
     match node:
         case ast.Name(name) | ast.Constant(str(name)):
             return column(name)
@@ -140,109 +138,175 @@ _CUT = re.compile(rf"([^&<>=!]+?)\s*(?:&\s*(\d+)\s*)?({'|'.join(_COMPARISONS)})\
 
 @dataclass(frozen=True)
 class Table:
-    """An open table. `read` yields consecutive runs of rows of the named columns.
+    """An open table, which the config's `section` names.
 
-    What the file marks as missing is NaN, blank or None.
-    `selected` lists the rows to use, counted from 0, if the file itself says so in `selection`.
-    `group` is its place in an HDF5 file.
+    Attributes
+    ----------
+    stored
+        Yields consecutive runs of rows of the named columns. What the file marks as missing is NaN,
+        blank or None.
+    selected, selection
+        The rows to use, counted from 0, if the file itself lists them; and the name of that list.
+    group
+        The table's place in an HDF5 file.
+    dropped
+        The counts of the rows that `rows` has left out.
     """
 
     path: Path
     names: list[str]
-    read: Callable[[Sequence[str]], Iterator[Columns]]
+    stored: Callable[[Sequence[str]], Iterator[Columns]]
     units: dict[str, str] = field(default_factory=dict)
     header: Any = field(default_factory=dict)
-    selected: NDArray[np.int64] | None = None
+    selected: IntArray | None = None
     selection: str = ""
     group: str = ""
+    section: str = ""
+    dropped: list[Dropped] = field(default_factory=list)
 
     @property
     def stored_names(self) -> list[str]:
         """`names`, without the angles that we join from the CDS's hours, minutes and seconds."""
         return [name for name in self.names if name in self.units]
 
+    @property
+    def plain_names(self) -> set[str]:
+        """`names`, in `plain` form."""
+        return set(map(plain, self.names))
 
-def find_column(table: Table, section: str, key: str, given: str, usual: Names = ()) -> str | None:
-    """Return the column that the config names or numbers, or else one with a usual name.
+    def find(self, key: str, given: str, usual: Names = ()) -> str | None:
+        """Return the column that the config's `key` names or numbers, or else a `usual` one.
 
-    The config may also give a formula of columns, which `read_columns` reads like one. A redshift
-    that is a velocity becomes such a formula.
-    """
-    name = _column(table, section, key, given, usual)
-    if name and key in ("z", "z_spec", "z_err", "randoms_z"):
-        unit = re.sub(r"[ .^]", "", table.units.get(name) or split_unit(name)[1] or "").lower()
-        if plain(name).removeprefix("e_") in _VELOCITY or unit in ("km/s", "kms-1"):
-            return quoted(name) + OVER_C
-    return name
+        The config may also give a formula of columns, which is read like one. A redshift that is a
+        velocity becomes such a formula.
+        """
+        name = self._column(key, given, usual)
+        if name and key in ("z", "z_spec", "z_err", "randoms_z"):
+            unit = re.sub(r"[ .^]", "", self.units.get(name) or split_unit(name)[1] or "").lower()
+            if plain(name).removeprefix("e_") in _VELOCITY or unit in ("km/s", "kms-1"):
+                return quoted(name) + OVER_C
+        return name
 
-
-def _column(table: Table, section: str, key: str, given: str, usual: Names) -> str | None:
-    if given.lower() == "none":
-        return None
-    if table.names.count(given) == 1 and given:
-        return given
-    if given.isdecimal() and 0 < int(given) <= len(table.names):
-        return table.names[int(given) - 1]
-    for group in [[plain(given)]] if given else usual:
-        found = [name for name in table.names if plain(name) in group]
-        if len(found) > 1:
+    def _column(self, key: str, given: str, usual: Names) -> str | None:
+        if given.lower() == "none":
+            return None
+        if self.names.count(given) == 1 and given:
+            return given
+        if given.isdecimal() and 0 < int(given) <= len(self.names):
+            return self.names[int(given) - 1]
+        for group in [[plain(given)]] if given else usual:
+            found = [name for name in self.names if plain(name) in group]
+            if len(found) > 1:
+                raise InputError(
+                    f"{self.path}: {' and '.join(found)} could each be the {key} column, among "
+                    f"{', '.join(self.names)}. Set [{self.section}] {key}, or rename one."
+                )
+            if found:
+                return found[0]
+        if given and not self.columns_in(given, key):
+            hint = f" A formula of columns may have {GRAMMAR}." * bool(set(given) & set("+*/^("))
             raise InputError(
-                f"{table.path}: {' and '.join(found)} could each be the {key} column, among "
-                f"{', '.join(table.names)}. Set [{section}] {key}, or rename one."
+                f"{self.path}: no column {given} among {', '.join(self.names)}. "
+                f"Change [{self.section}] {key}.{hint}"
             )
-        if found:
-            return found[0]
-    if parts := formula_columns(given):
-        for part in parts:
-            need_column(table, section, key, part)
-        return given
-    if given:
-        hint = f" A formula of columns may have {GRAMMAR}." * bool(set(given) & set("+*/^("))
-        raise InputError(
-            f"{table.path}: no column {given} among {', '.join(table.names)}. "
-            f"Change [{section}] {key}.{hint}"
-        )
-    return None
+        return given or None
 
-
-def need_column(table: Table, section: str, key: str, given: str, usual: Names = ()) -> str:
-    """Return what `find_column` finds, and refuse a table without it."""
-    if (name := find_column(table, section, key, given, usual)) is None:
-        if table.names[:1] == ["1"]:
+    def need(self, key: str, given: str, usual: Names = ()) -> str:
+        """Return what `find` finds, and refuse a table without it."""
+        if (name := self.find(key, given, usual)) is not None:
+            return name
+        if self.names[:1] == ["1"]:
             raise InputError(
-                f"{table.path}: has no line of column names. Name the columns in the first line, "
-                f"or set [{section}] {key} to a column's number, from 1."
+                f"{self.path}: has no line of column names. Name the columns in the first line, "
+                f"or set [{self.section}] {key} to a column's number, from 1."
             )
         raise InputError(
-            f"{table.path}: no {key} column among {', '.join(table.names)}. "
-            f"Set [{section}] {key} to its name."
+            f"{self.path}: no {key} column among {', '.join(self.names)}. "
+            f"Set [{self.section}] {key} to its name."
         )
-    return name
+
+    def columns_in(self, found: str, key: str = "") -> dict[str, str]:
+        """Return the table's own name for each column in what `find` found."""
+        if found in self.names:
+            return {found: found}
+        return {name: self.need(key, name) for name in formula_columns(found)}
+
+    def read(self, names: Sequence[str]) -> Iterator[Columns]:
+        """Yield what `find` found, for consecutive runs of rows.
+
+        A formula is NaN wherever one of its columns is missing or holds a sentinel.
+        """
+        formulas = {name: self.columns_in(name) for name in names if name not in self.names}
+        stored = [column for name in names for column in self.columns_in(name).values()]
+        for chunk in self.stored(list(dict.fromkeys(stored))):
+            for formula, columns in formulas.items():
+                terms = {name: as_numbers(chunk[x]).astype(float) for name, x in columns.items()}
+                if len({values.shape for values in terms.values()}) > 1:
+                    raise InputError(f"{self.path}: {formula} has a column of arrays. Omit it.")
+                for values in terms.values():
+                    values[sentinels(values, -99, 99)] = np.nan
+                chunk[formula] = _value(_parse(formula), terms.__getitem__)
+            yield {name: chunk[name] for name in names}
+
+    def whole(self, names: Sequence[str], most: float = math.inf) -> Columns:
+        """Return all the rows that `read` yields, of which there must be from 1 to `most`."""
+        chunks, count = [], 0
+        for chunk in self.read(names):
+            chunks.append(chunk)
+            count += len(chunk[names[0]])
+            if count > most:
+                raise InputError(f"{self.path}: has over {most:,} rows. Give a shorter table.")
+        if not count:
+            raise InputError(f"{self.path}: has no rows. Add them below the column names.")
+        return joined(chunks)
+
+    def rows(self, names: Sequence[str], cuts: str = "") -> Iterator["Rows"]:
+        """Yield the rows that pass `cuts`, and finally count the others in `dropped`."""
+        texts = [text.strip() for text in re.split(r",|\sand\s", cuts, flags=re.I) if text.strip()]
+        tests = {text: _Cut(self, text) for text in texts}
+        wanted = [*names, *(cut.name for cut in tests.values())]
+        selected = None if self.selected is None else np.sort(self.selected)
+        lost: Counter[str] = Counter()
+        total = 0
+        for columns in self.read(wanted):
+            for name, values in columns.items():
+                if values.ndim > 1:
+                    raise InputError(
+                        f"{self.path}: column {name} has {values[0].size} values in each row. "
+                        f"Name a column with one in [{self.section}]."
+                    )
+            numbers = np.arange(total, total + len(columns[wanted[0]]))
+            passes = {}
+            if selected is not None:
+                start, stop = np.searchsorted(selected, [total, total + len(numbers)])
+                passes[f"are not in {self.selection}"] = np.isin(numbers, selected[start:stop])
+            passes |= {f"fail {text}": cut.passes(columns[cut.name]) for text, cut in tests.items()}
+            total += len(numbers)
+            keep = np.ones(len(numbers), dtype=bool)
+            for reason, passed in passes.items():
+                lost[reason] += int(np.sum(keep & ~passed))
+                keep &= passed
+            if keep.any():
+                yield Rows(self, numbers, {name: columns[name] for name in names}).select(keep)
+        if not total:
+            raise InputError(f"{self.path}: no rows in the table.")
+        for text, cut in tests.items():
+            if not cut.matched:
+                raise InputError(
+                    f"{self.path}: no row of {cut.name} holds {cut.value}, as the cut {text!r} "
+                    f"expects. {suggest(cut.word, cut.seen)} Change [{self.section}] cuts."
+                )
+        if total == lost.total():
+            why = "; ".join(f"{count:,} {reason}" for reason, count in lost.items())
+            cure = f"Change [{self.section}] cuts."
+            raise InputError(f"{self.path}: no rows are left ({why}). {cure}")
+        self.dropped.extend(Dropped(n, f"{self.section} {reason}") for reason, n in lost.items())
 
 
-def read_columns(table: Table, names: Sequence[str]) -> Iterator[Columns]:
-    """Yield what `find_column` found, for consecutive runs of rows.
-
-    A formula is NaN wherever one of its columns is missing or holds a sentinel.
-    """
-    formulas = {name: columns_in(table, name) for name in names if name not in table.names}
-    stored = [column for name in names for column in columns_in(table, name).values()]
-    for chunk in table.read(list(dict.fromkeys(stored))):
-        for formula, columns in formulas.items():
-            terms = {name: as_numbers(chunk[each]).astype(float) for name, each in columns.items()}
-            if len({values.shape for values in terms.values()}) > 1:
-                raise InputError(f"{table.path}: {formula} has a column of arrays. Leave it out.")
-            for values in terms.values():
-                values[sentinels(values, -99, 99)] = np.nan
-            chunk[formula] = evaluate(formula, terms)
-        yield {name: chunk[name] for name in names}
-
-
-def columns_in(table: Table, found: str) -> dict[str, str]:
-    """Return the table's own name for each column in what `find_column` found."""
-    if found in table.names:
-        return {found: found}
-    return {name: need_column(table, "", "", name) for name in formula_columns(found)}
+def joined(chunks: Iterable[Columns]) -> Columns:
+    """Join runs of rows, emptying them a column at a time so that a table is never held twice."""
+    runs = list(chunks)
+    return {name: np.concatenate([run.pop(name) for run in runs]) for name in list(runs[0])}
 
 
 def sentinels(values: FloatArray, *more: float) -> BoolArray:
@@ -313,9 +377,14 @@ class Rows:
     """Some rows of a table: their numbers, counted from 0, and their columns."""
 
     table: Table
-    section: str
     numbers: IntArray
     columns: Columns
+
+    def select(self, keep: BoolArray) -> "Rows":
+        """Return some of the rows, without a copy if that is all of them."""
+        if keep.all():
+            return self
+        return Rows(self.table, self.numbers[keep], {n: v[keep] for n, v in self.columns.items()})
 
     def checked(self, name: str, low: float, high: float, what: str) -> NDArray[Any]:
         """Return a column of numbers, refusing any outside [low, high]."""
@@ -332,78 +401,31 @@ class Rows:
             raise InputError(
                 f"{self.table.path}: column {name} is not {what} in {row_list(self.numbers[bad])} "
                 f"(the first is {first}). Mend those rows, or leave them out with "
-                f"[{self.section}] cuts."
+                f"[{self.table.section}] cuts."
             )
-
-
-def passing_rows(
-    table: Table, section: str, names: Sequence[str], cuts: str, dropped: list[Dropped]
-) -> Iterator[Rows]:
-    """Yield the rows that pass `cuts`, and finally add the counts of the others to `dropped`."""
-    texts = [text.strip() for text in re.split(r",|\sand\s", cuts, flags=re.I) if text.strip()]
-    tests = {text: _Cut(table, section, text) for text in texts}
-    wanted = list(dict.fromkeys([*names, *(cut.name for cut in tests.values())]))
-    selected = None if table.selected is None else np.sort(table.selected)
-    unselected = f"are not in {table.selection}"
-    lost = dict.fromkeys([unselected] * (selected is not None) + [f"fail {t}" for t in tests], 0)
-    total = 0
-    for columns in read_columns(table, wanted):
-        for name, values in columns.items():
-            if values.ndim > 1:
-                raise InputError(
-                    f"{table.path}: column {name} has {values[0].size} values in each row. "
-                    f"Name a column with one in [{section}]."
-                )
-        numbers = np.arange(total, total + len(columns[wanted[0]]))
-        passes = {f"fail {text}": cut.passes(columns[cut.name]) for text, cut in tests.items()}
-        if selected is not None:
-            start, stop = np.searchsorted(selected, [total, total + len(numbers)])
-            passes = {unselected: np.isin(numbers, selected[start:stop])} | passes
-        total += len(numbers)
-        keep = np.ones(len(numbers), dtype=bool)
-        for reason, passed in passes.items():
-            lost[reason] += int(np.sum(keep & ~passed))
-            keep &= passed
-        if not keep.all():
-            numbers, columns = numbers[keep], {name: columns[name][keep] for name in names}
-        if len(numbers):
-            yield Rows(table, section, numbers, columns)
-    for text, cut in tests.items():
-        if total and not cut.matched:
-            raise InputError(
-                f"{table.path}: no row of {cut.name} holds {cut.value}, as the cut {text!r} "
-                f"expects. {suggest(cut.word, cut.seen)} Change [{section}] cuts."
-            )
-    dropped += [Dropped(count, f"{section} {reason}") for reason, count in lost.items()]
-    if total == sum(lost.values()):
-        why = "; ".join(f"{count:,} {reason}" for reason, count in lost.items())
-        cure = f"are left ({why}). Change [{section}] cuts." if total else "in the table."
-        raise InputError(f"{table.path}: no rows {cure}")
 
 
 class _Cut:
     """One comparison. Words match in any letter case; `matched` says whether one has so far."""
 
-    def __init__(self, table: Table, section: str, text: str) -> None:
+    def __init__(self, table: Table, text: str) -> None:
+        key = f"[{table.section}] cuts"
         if not (parts := _CUT.fullmatch(text)):
             raise InputError(
-                f"[{section}] cuts: cannot understand {text!r}. Write comparisons with commas "
-                "between, such as: SNR > 5, FLAGS & 4 == 0"
+                f"{key}: cannot understand {text!r}. Write comparisons with commas between, such "
+                "as: SNR > 5, FLAGS & 4 == 0"
             )
         column, self.bits, symbol, self.value = parts.groups()
-        self.name, self.compare = need_column(table, section, "cuts", column), _COMPARISONS[symbol]
+        self.name, self.compare = table.need("cuts", column), _COMPARISONS[symbol]
         self.word = self.value.strip("'\" ").lower()
         self.seen: set[str] = set()
+        self.number: float | None
         try:
-            self.number: float | None = (
-                int(self.value) if self.value.isdecimal() else float(self.value)
-            )
+            self.number = int(self.value) if self.value.isdecimal() else float(self.value)
         except ValueError:
             self.number = _FLAGS.get(self.word)
             if self.bits or self.compare not in (operator.eq, operator.ne):
-                raise InputError(
-                    f"[{section}] cuts: in {text!r}, {self.value} is not a number."
-                ) from None
+                raise InputError(f"{key}: in {text!r}, {self.value} is not a number.") from None
         self.matched = self.number is not None or not self.word
 
     def passes(self, values: NDArray[Any]) -> BoolArray:
@@ -439,8 +461,8 @@ def positions(rows: Rows, ra: str, dec: str, angle_unit: str | None) -> Columns:
     if beyond_poles.any() and np.all(np.abs(x) <= 90) and beyond_poles.mean() > 0.01:
         raise InputError(
             f"{rows.table.path}: {dec} passes 90 in {row_list(rows.numbers[beyond_poles])} while "
-            f"{ra} never does, so RA and Dec look swapped. Set [{rows.section}] ra = {dec} and "
-            f"dec = {ra}."
+            f"{ra} never does, so RA and Dec look swapped. Set [{rows.table.section}] ra = {dec} "
+            f"and dec = {ra}."
         )
     rows.refuse(ra, ~(np.abs(x) <= 360), "a right ascension")
     rows.refuse(dec, ~(np.abs(y) <= 90), "a declination")
@@ -470,34 +492,36 @@ def _angles(rows: Rows, name: str, angle_unit: str | None, sexagesimal: float) -
         angles = sizes * (whole + minutes / 60 + seconds / 3600)
         return np.where((minutes <= 60) & (seconds <= 60), angles, np.nan)
     where = f"{rows.table.path}: column {name} is in {unit!r}"
+    key = f"[{rows.table.section}] angle_unit"
     if unit and not (size or angle_unit):
-        raise InputError(f"{where}. Convert it to degrees, or set [{rows.section}] angle_unit.")
+        raise InputError(f"{where}. Convert it to degrees, or set {key}.")
     if size is None or size in (1, RADIAN):
         return values
     if angle_unit:
-        raise InputError(f"{where}. Remove [{rows.section}] angle_unit, which says otherwise.")
+        raise InputError(f"{where}. Remove {key}, which says otherwise.")
     return values * size
 
 
-def to_radians(table: Table, section: str, angles: Columns, angle_unit: str | None) -> None:
+def to_radians(table: Table, angles: Columns, angle_unit: str | None) -> None:
     """Convert in place the whole columns that `positions` gave, RA first, keyed by their names."""
     names, sizes = " and ".join(angles), [_stated(table, name)[1] for name in angles]
+    key = f"[{table.section}] angle_unit"
     reach = np.array([max(values.max(), -values.min()) for values in angles.values()])
     small = reach <= np.array([2 * np.pi, np.pi / 2])[: len(reach)] + 1e-6
     if small.all() and not (angle_unit or any(sizes)):
         raise InputError(
             f"{table.path}: {names} are within 2 pi and pi/2, so they look like radians. Set "
-            f"[{section}] angle_unit = radian, or degree if the field really is that small."
+            f"{key} = radian, or degree if the field really is that small."
         )
     if small.all() and angle_unit == "degree" and RADIAN in sizes:
-        raise InputError(f"{table.path}: {names} are in radians. Remove [{section}] angle_unit.")
+        raise InputError(f"{table.path}: {names} are in radians. Remove {key}.")
     for (name, values), size, fits in zip(angles.items(), sizes, small, strict=True):
         if (degrees_in(angle_unit or "") or size or max(s or 0 for s in sizes)) != RADIAN:
             values *= np.pi / 180  # as np.radians, which is slower
         elif not fits:
             raise InputError(
                 f"{table.path}: {name} reaches {np.abs(values).max():.4g}, too much for radians. "
-                f"Set [{section}] angle_unit = degree."
+                f"Set {key} = degree."
             )
 
 

@@ -9,16 +9,9 @@ from astropy.io import fits
 from numpy.typing import NDArray
 
 from clustercal.arrays import FloatArray, IntArray
-from clustercal.catalogs.columns import (
-    Names,
-    as_numbers,
-    as_text,
-    find_column,
-    need_column,
-    read_columns,
-    refuse_unused_corrections,
-)
-from clustercal.catalogs.tables import Table, file_format, open_table, reading
+from clustercal.catalogs import columns
+from clustercal.catalogs.columns import Names, Table, as_numbers, as_text, joined
+from clustercal.catalogs.tables import file_format, open_table, reading
 from clustercal.catalogs.text import NULL_MARKS
 from clustercal.errors import InputError
 
@@ -115,14 +108,8 @@ class MapLayout:
 
     def map_file(self, path: Path, section: str) -> "MapFile":
         """Return the map in a file, with this layout."""
-        return MapFile(
-            path,
-            section,
-            field=self.field,
-            ordering=self.ordering,
-            frame=self.frame,
-            nside=self.nside,
-        )
+        layout = {key: getattr(self, key) for key in ("field", "ordering", "frame", "nside")}
+        return MapFile(path, section, **layout)
 
 
 @dataclass(frozen=True)
@@ -147,9 +134,8 @@ def read_map(source: MapFile, usual: Names = (), also: Names = ()) -> list[SkyMa
                 header = dict(hdus[0].header)
                 first = hdus[0 if header["NAXIS"] or len(hdus) == 1 else 1]
                 if first.is_image and first.size and header.get("PIXTYPE") != "HEALSPARSE":
-                    return _assemble(
-                        source, header | dict(first.header), None, [first.data.ravel()]
-                    )
+                    header |= dict(first.header)
+                    return _assemble(source, header, None, [first.data.ravel()])
         elif kind == "hdf5":
             import h5py
 
@@ -159,16 +145,14 @@ def read_map(source: MapFile, usual: Names = (), also: Names = ()) -> list[SkyMa
         if kind == "folder" or header.get("PIXTYPE") == "HEALSPARSE":
             return _healsparse(source, usual, also)
         with open_table(path, source.section) as table:
-            pixel = find_column(table, source.section, "pixel", "", _PIXEL)
+            pixel = table.find("pixel", "", _PIXEL)
             others = [name for name in table.names if name not in (pixel, "")]
             names = _fields(replace(table, names=others), source, usual, also)
-            chunks = list(read_columns(table, [*names, pixel] if pixel else names))
+            runs = table.read([*names, pixel] if pixel else names)
+            chunks = [{name: _numbers(path, run[name].ravel()) for name in run} for run in runs]
             if not chunks:
                 raise EOFError("its table has no rows")
-            whole = {
-                name: np.concatenate([_numbers(path, c.pop(name).ravel()) for c in chunks])
-                for name in list(chunks[0])
-            }
+            whole = joined(chunks)
             header |= {str(key).upper(): value for key, value in table.header.items()}
         if pixel and "_" in pixel:
             header.setdefault("ORDERING", pixel.partition("_")[2])
@@ -187,11 +171,11 @@ def _numbers(path: Path, cells: NDArray[Any]) -> NDArray[Any]:
 
 def _fields(table: Table, source: MapFile, usual: Names, also: Names) -> list[str]:
     only = table.names[0] if len(table.names) == 1 and not source.field else source.field
-    second = find_column(table, source.section, "field", "", also)
-    first = need_column(table, source.section, "field", only, usual)
+    second = table.find("field", "", also)
+    first = table.need("field", only, usual)
     if not source.field:
         cure = f"Set [{source.section}] field to {first} alone, or to a formula that has them."
-        refuse_unused_corrections(table.path, table.names, [first], cure)
+        columns.refuse_unused_corrections(table.path, table.names, [first], cure)
     return [first, second] if second else [first]
 
 
@@ -206,11 +190,11 @@ def _healsparse(source: MapFile, usual: Names, also: Names) -> list[SkyMap]:
     pixels = sparse.valid_pixels
     values = sparse.get_values_pix(pixels)
     if values.dtype.names:
-        table = Table(
-            source.path, list(values.dtype.names), lambda keys: iter([{k: values[k] for k in keys}])
-        )
-        [columns] = read_columns(table, names := _fields(table, source, usual, also))
-        fields = [columns[name] for name in names]
+        run = {name: values[name] for name in values.dtype.names}
+        table = Table(source.path, list(run), lambda _: iter([run]), section=source.section)
+        names = _fields(table, source, usual, also)
+        [found] = table.read(names)
+        fields = [found[name] for name in names]
     else:
         fields = [values.any(axis=1) if values.ndim > 1 else values]
     header = dict(sparse.metadata or {}) | {"NSIDE": sparse.nside_sparse, "ORDERING": "NEST"}
@@ -240,9 +224,8 @@ def _assemble(
         if "BAD_DATA" in header:
             values[values == float(header["BAD_DATA"])] = np.nan
     if pixels is None:
-        return [
-            SkyMap(nside, None, v if nested else healpy.reorder(v, r2n=True), frame) for v in fields
-        ]
+        fields = fields if nested else [healpy.reorder(values, r2n=True) for values in fields]
+        return [SkyMap(nside, None, values, frame) for values in fields]
     pixels = pixels.astype(np.int64, copy=False)
     pixels = pixels if nested else healpy.ring2nest(nside, pixels)
     order = np.argsort(pixels)

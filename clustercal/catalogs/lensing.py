@@ -434,12 +434,12 @@ def _table_boost(
     table: NumberTable, filled: BoolArray, ignored: set[str]
 ) -> tuple[FloatArray, str]:
     """Return each row's boost factor and its error, and a note of where they came from."""
-    name = next((each for each in _BOOST_NAMES if each in table.names), None)
+    name = table.first(*_BOOST_NAMES)
     if name is None or name in ignored:
         ignored |= {each for each in table.names if name and name in each}
         return np.full((len(filled), 2), np.nan), _NO_BOOST
     spellings = [f"{stem}_{end}" for end in ("error", "err") for stem in (name, "boost")]
-    error_name = next((each for each in spellings if each in table.names), spellings[0])
+    error_name = table.first(*spellings) or spellings[0]
     error = table.column(error_name, "the error of the boost factor")
     what = "the boost factor, 1 where there is no dilution"
     value = table.get(name, 0.5, 10, what, filled & (error > _NO_BOOST_ERROR))

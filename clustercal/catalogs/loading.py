@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -12,35 +13,18 @@ import numpy as np
 from clustercal.arrays import FloatArray
 from clustercal.catalogs import Catalogue
 from clustercal.catalogs import columns as usual
-from clustercal.catalogs.columns import (
-    Names,
-    Rows,
-    angles,
-    as_numbers,
-    as_text,
-    columns_in,
-    find_column,
-    need_column,
-    passing_rows,
-    plain,
-    positions,
-    refuse_logarithm,
-    refuse_unused_corrections,
-    row_list,
-    sentinels,
-    to_radians,
-    unused_corrections,
-)
+from clustercal.catalogs.columns import Columns, Names, Rows, Table, as_numbers, plain, sentinels
 from clustercal.catalogs.footprint import Footprint, footprint_for
 from clustercal.catalogs.healpix import MapLayout, rotated
-from clustercal.catalogs.tables import Columns, Table, open_table
+from clustercal.catalogs.tables import open_table
 from clustercal.counting.points import unit_vectors
-from clustercal.data import Dropped
 from clustercal.errors import InputError, require
 
 # --------------------------------------------------------------------------------------------------
 # Read and check the files of clusters and randoms.
 
+# The column or formula of each quantity, or None if the table lacks it.
+Found = Mapping[str, str | None]
 # What each quantity may be. The limits are wide, and serve to catch sentinels such as -1 or 99.
 _LIMITS = {
     "z": (0.0, 8.0, "a redshift from 0 to 8"),
@@ -143,26 +127,22 @@ def read_clusters(
 
     `patch` is the column that names a patch of the selection function, if the file has it.
     """
-    section = "clusters"
-    with _open(source, section) as table:
-        found = redshift_columns(table, source, section)
-        richness = need_column(table, section, "richness", source.richness, usual.RICHNESS)
-        found |= {
-            "richness": richness,
-            "delta": find_column(table, section, "delta", source.delta, [["delta"]]),
-        }
+    with _open(source, "clusters") as table:
+        found = redshift_columns(table, source)
+        found["richness"] = richness = table.need("richness", source.richness, usual.RICHNESS)
+        found["delta"] = table.find("delta", source.delta, [["delta"]])
         found["patch"] = _patch_column(table, patch)
         if found["delta"] and found["delta"].lower() == source.dec.lower():
             found["delta"] = None
         if identifiers:
-            found["identifier"] = need_column(table, section, "id", source.id, usual.IDENTIFIER)
+            found["identifier"] = table.need("id", source.id, usual.IDENTIFIER)
         if names:
-            found["name"] = find_column(table, section, "name", source.name, [["name"]])
+            found["name"] = table.find("name", source.name, [["name"]])
         more = _further(table, further)
-        found["weight"] = weight_column(table, section, "weight", source.weight, found | more)
-        refuse_logarithm(table, richness, "[clusters] richness = ")
-        clusters = read_points(table, section, source, found, more)
-        refuse_logarithm(table, richness, "[clusters] richness = ", clusters["richness"])
+        found["weight"] = weight_column(table, "weight", source.weight, found | more)
+        usual.refuse_logarithm(table, richness, "[clusters] richness = ")
+        clusters = read_points(table, source, found, more)
+        usual.refuse_logarithm(table, richness, "[clusters] richness = ", clusters["richness"])
         cards = ((str(key).split(), value) for key, value in table.header.items())
         truth = {k[1].lower(): float(v) for k, v in cards if len(k) == 2 and k[0] == "TRUTH"}
     clusters = replace(clusters, truth=truth, observable=richness)
@@ -178,16 +158,16 @@ def read_clusters(
 
 def _patch_column(table: Table, given: str) -> str | None:
     names = [[plain(given)]] if given else [["patch"], ["field"]]
-    return None if given.lower() == "none" else find_column(table, "selection", "patch", "", names)
+    table = replace(table, section="selection")
+    return None if given.lower() == "none" else table.find("patch", "", names)
 
 
 def split_by_redshift(source: ClusterFile) -> tuple[ClusterFile, Catalogue]:
     """Return the section with a cut that keeps the clusters with a redshift, and the others."""
-    section = "clusters"
-    with _open(source, section) as table:
-        z = redshift_columns(table, source, section)["z"]
-        richness = need_column(table, section, "richness", source.richness, usual.RICHNESS)
-        every = read_points(table, section, source, {"richness": richness, "z_spec": z}, {})
+    with _open(source, "clusters") as table:
+        z = redshift_columns(table, source)["z"]
+        richness = table.need("richness", source.richness, usual.RICHNESS)
+        every = read_points(table, source, {"richness": richness, "z_spec": z})
     lacking = every.select(np.isnan(every["z_spec"]))
     cuts = f"{source.cuts}, {z} > 0" if len(lacking) else source.cuts
     return replace(source, cuts=cuts), lacking
@@ -199,30 +179,26 @@ def read_uncut(source: ClusterFile) -> Catalogue | None:
     Its `columns` are the measures of detection, such as signal-to-noise, other than the observable.
     Returns None if there are neither these nor cuts.
     """
-    section = "clusters"
-    with _open(source, section) as table:
-        ra, dec = _position_columns(table, section, source)
-        z = need_column(table, section, "z", source.z, [*usual.REDSHIFT, [plain(source.z_spec)]])
-        richness = need_column(table, section, "richness", source.richness, usual.RICHNESS)
-        observable = columns_in(table, richness).values()
+    with _open(source, "clusters") as table:
+        ra, dec = _position_columns(table, source)
+        z = table.need("z", source.z, [*usual.REDSHIFT, [plain(source.z_spec)]])
+        richness = table.need("richness", source.richness, usual.RICHNESS)
+        observable = table.columns_in(richness).values()
         signals = [n for n in table.names if _DETECTION.fullmatch(plain(n)) and n not in observable]
         if not (signals or source.cuts):
             return None
         # A column of arrays, such as fluxes in several bands, is no threshold.
         signals = [n for n in signals if next(table.read([n]))[n].ndim == 1]
-        chunks = [
+        whole = usual.joined(
             {name: as_numbers(rows.columns[name]) for name in (z, richness, *signals)}
-            | angles(rows, ra, dec, source.angle_unit)
+            | usual.angles(rows, ra, dec, source.angle_unit)
             | {"+row": rows.numbers}
-            for rows in passing_rows(table, section, [ra, dec, z, richness, *signals], "", [])
-        ]
-    whole: Columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+            for rows in table.rows([ra, dec, z, richness, *signals])
+        )
     placed = (np.abs(whole["ra"]) <= 360) & (np.abs(whole["dec"]) <= 90)
     whole = {name: values[placed] for name, values in whole.items()}
-    whole |= _equatorial(table, section, {ra: whole["ra"], dec: whole["dec"]}, source.angle_unit)
     return Catalogue(
-        whole["ra"],
-        whole["dec"],
+        *_equatorial(table, {ra: whole["ra"], dec: whole["dec"]}, source.angle_unit),
         z=np.where(whole[z] <= _LIMITS["z"][1], whole[z], np.nan),
         richness=whole[richness],
         row=whole["+row"],
@@ -238,40 +214,42 @@ def read_randoms(
     patch: str = "none",
 ) -> Catalogue:
     """Read randoms as `read_clusters` would, with the column `if_present` if they have it."""
-    section = "randoms"
     richness: Names = [["avg_lambdaout"], *usual.RICHNESS]
-    with _open(source, section) as table:
+    with _open(source, "randoms") as table:
         found = {
-            "z": find_column(table, section, "z", source.z, usual.RANDOMS_REDSHIFT),
-            "richness": find_column(table, section, "richness", source.richness, richness),
+            "z": table.find("z", source.z, usual.RANDOMS_REDSHIFT),
+            "richness": table.find("richness", source.richness, richness),
             "patch": _patch_column(table, patch),
         }
         more = _further(table, further)
-        if if_present and (name := find_column(table, "bins", "split", "", [[if_present.lower()]])):
+        for_bins = replace(table, section="bins")
+        if if_present and (name := for_bins.find("split", "", [[if_present.lower()]])):
             more[if_present] = name
-        found["weight"] = weight_column(table, section, "weight", source.weight, found | more)
-        return read_points(table, section, source, found, more)
+        found["weight"] = weight_column(table, "weight", source.weight, found | more)
+        return read_points(table, source, found, more)
 
 
-def _open(source: CatalogueFile, section: str) -> Any:
+def _open(source: CatalogueFile, section: str) -> AbstractContextManager[Table]:
     if source.file is None:
         raise InputError(f"[{section}] file is missing. Set it.")
     return open_table(source.file, section, source.table, source.select)
 
 
 def _further(table: Table, further: Mapping[str, str]) -> dict[str, str]:
-    asked = {name: key.rsplit(".", 1) for name, key in further.items()}
-    return {name: need_column(table, section, key, name) for name, (section, key) in asked.items()}
+    found = {}
+    for name, setting in further.items():
+        section, key = setting.rsplit(".", 1)
+        found[name] = replace(table, section=section).need(key, name)
+    return found
 
 
-def weight_column(
-    table: Table, section: str, key: str, given: str, taken: Mapping[str, str | None]
-) -> str | None:
+def weight_column(table: Table, key: str, given: str, taken: Found) -> str | None:
     """Find the weights. Unless they are `given`, no other column may look like weights.
 
     Their names do not say how to combine them: BOSS and eBOSS use the same three differently.
     `taken` holds the columns that serve as something else.
     """
+    section = table.section
     if given.isdecimal() and given not in table.names:
         raise InputError(
             f"[{section}] {key} = {given} names no column of {table.path}. For equal weights, "
@@ -279,24 +257,24 @@ def weight_column(
         )
     # In redMaPPer's clusters, W is no weight.
     names = usual.WEIGHT if section == "clusters" else [*usual.WEIGHT, ["w"]]
-    found = find_column(table, section, key, given, names)
+    found = table.find(key, given, names)
     if not given:
         cure = f"Set [{section}] {key} to the column or formula of the whole weight, or to none."
-        if not found and set(map(plain, table.names)) >= _BOSS_WEIGHTS:
+        if not found and table.plain_names >= _BOSS_WEIGHTS:
             cure += (
                 " BOSS's is WEIGHT_SYSTOT * (WEIGHT_CP + WEIGHT_NOZ - 1), and eBOSS's is "
                 "WEIGHT_SYSTOT * WEIGHT_CP * WEIGHT_NOZ."
             )
-        if "weight_fkp" in map(plain, table.names):
+        if "weight_fkp" in table.plain_names:
             cure += " Use WEIGHT_FKP for both a catalogue and its randoms, or for neither."
-        refuse_unused_corrections(table.path, table.names, [found, *taken.values()], cure)
+        usual.refuse_unused_corrections(table.path, table.names, [found, *taken.values()], cure)
     return found
 
 
-def redshift_columns(table: Table, source: ClusterFile, section: str) -> dict[str, str | None]:
+def redshift_columns(table: Table, source: ClusterFile) -> dict[str, str | None]:
     """Find the redshift, the spectroscopic one, and the error of the first and of no other."""
-    named = [[plain(source.z_spec)]] if source.z_spec else []
-    z = need_column(table, section, "z", source.z, [*usual.REDSHIFT, *named])
+    section, named = table.section, [[plain(source.z_spec)]] if source.z_spec else []
+    z = table.need("z", source.z, [*usual.REDSHIFT, *named])
     spectroscopic = plain(z) in chain(*usual.SPECTROSCOPIC) or z.endswith(usual.OVER_C)
     others = [name for name in table.names if _OTHER_REDSHIFT.search(plain(name))]
     if spectroscopic and others and not source.z:
@@ -304,13 +282,8 @@ def redshift_columns(table: Table, source: ClusterFile, section: str) -> dict[st
             f"{table.path}: has {others[0]} beside the spectroscopic {z}. Set [{section}] z to "
             "the redshift that the catalogue was selected by."
         )
-    z_spec = find_column(
-        table,
-        section,
-        "z_spec",
-        source.z_spec,
-        [[plain(z)]] if spectroscopic else usual.SPECTROSCOPIC,
-    )
+    spectra = [[plain(z)]] if spectroscopic else usual.SPECTROSCOPIC
+    z_spec = table.find("z_spec", source.z_spec, spectra)
     found = {"z": z, "z_spec": z_spec, "z_err": None}
     stated = source.z_err.lower() not in ("", "none")
     if source.sigma_z is not None:
@@ -326,8 +299,8 @@ def redshift_columns(table: Table, source: ClusterFile, section: str) -> dict[st
                 f"{table.path}: {z} is spectroscopic, so {source.z_err} is not its error. "
                 f"Leave [{section}] z_err out."
             )
-        return found | {"z_err": find_column(table, section, "z_err", source.z_err)}
-    if name := find_column(table, section, "z_err", source.z_err, [own]):
+        return found | {"z_err": table.find("z_err", source.z_err)}
+    if name := table.find("z_err", source.z_err, [own]):
         return found | {"z_err": name}
     raise InputError(
         f"{table.path}: no column for the error of {z} among {', '.join(table.names)}. Set "
@@ -337,69 +310,53 @@ def redshift_columns(table: Table, source: ClusterFile, section: str) -> dict[st
 
 
 def read_points(
-    table: Table,
-    section: str,
-    source: SkyTable,
-    found: Mapping[str, str | None],
-    further: Mapping[str, str],
+    table: Table, source: SkyTable, found: Found, further: Mapping[str, str] = {}
 ) -> Catalogue:
     """Read positions, the quantities `found` in the named columns, and `further` columns."""
-    ra, dec = _position_columns(table, section, source)
+    ra, dec = _position_columns(table, source)
     names = {quantity: name for quantity, name in found.items() if name}
-    dropped: list[Dropped] = []
-    wanted = [ra, dec, *names.values(), *further.values()]
-    chunks = [
-        positions(rows, ra, dec, source.angle_unit)
+    whole: dict[str, Any] = usual.joined(
+        usual.positions(rows, ra, dec, source.angle_unit)
         | _quantities(rows, names)
-        | {f"+{key}": _any_number(rows, n) for key, n in further.items()}
-        for rows in passing_rows(table, section, wanted, source.cuts, dropped)
-    ]
-    # One column at a time, so that the table is never held twice.
-    whole: dict[str, Any] = {
-        key: np.concatenate([chunk.pop(key) for chunk in chunks]) for key in list(chunks[0])
-    }
-    whole |= _equatorial(table, section, {ra: whole["ra"], dec: whole["dec"]}, source.angle_unit)
-    more = {key: whole.pop(f"+{key}") for key in further}
-    return Catalogue(
-        **whole,
-        columns=more,
-        source=str(table.path),
-        dropped=tuple(dropped),
-        read_as=_read_as(table, names, further),
+        | {f"+{key}": _any_number(rows, name) for key, name in further.items()}
+        for rows in table.rows([ra, dec, *names.values(), *further.values()], source.cuts)
     )
+    place = _equatorial(table, {ra: whole.pop("ra"), dec: whole.pop("dec")}, source.angle_unit)
+    more = {key: whole.pop(f"+{key}") for key in further}
+    points = Catalogue(*place, **whole, columns=more, source=str(table.path))
+    return replace(points, dropped=tuple(table.dropped), read_as=_read_as(table, names, further))
 
 
-def _position_columns(table: Table, section: str, source: SkyTable) -> tuple[str, str]:
+def _position_columns(table: Table, source: SkyTable) -> tuple[str, str]:
     """Find RA and Dec or, in a table that has neither, Galactic longitude and latitude."""
-    names, present = (usual.RA, usual.DEC), set(map(plain, table.names))
+    names, present = (usual.RA, usual.DEC), table.plain_names
     if not present.intersection(chain(*usual.RA, *usual.DEC)):
         has_both = all(present.intersection(chain(*each)) for each in _GALACTIC)
         names = _GALACTIC if has_both else names
-    ra = need_column(table, section, "ra", source.ra, names[0])
-    dec = need_column(table, section, "dec", source.dec, names[1])
+    ra = table.need("ra", source.ra, names[0])
+    dec = table.need("dec", source.dec, names[1])
     if (plain(ra) in chain(*_GALACTIC[0])) != (plain(dec) in chain(*_GALACTIC[1])):
-        raise InputError(
-            f"{table.path}: only one of {ra} and {dec} is Galactic. Set [{section}] ra and dec."
-        )
+        keys = f"[{table.section}] ra and dec"
+        raise InputError(f"{table.path}: only one of {ra} and {dec} is Galactic. Set {keys}.")
     return ra, dec
 
 
-def _equatorial(table: Table, section: str, given: Columns, angle_unit: str | None) -> Columns:
-    """Return ``ra`` and ``dec`` in radians, from two whole columns keyed by their names."""
-    to_radians(table, section, given, angle_unit)
+def _equatorial(table: Table, given: Columns, unit: str | None) -> tuple[FloatArray, FloatArray]:
+    """Return RA and Dec in radians, from two whole columns keyed by their names."""
+    usual.to_radians(table, given, unit)
     ra, dec = given.values()
     if plain(next(iter(given))) in chain(*_GALACTIC[0]):
         ra, dec = rotated(ra, dec, "G", "C")
-    return {"ra": np.mod(ra, 2 * np.pi, out=ra), "dec": dec}
+    return np.mod(ra, 2 * np.pi, out=ra), dec
 
 
 def _read_as(table: Table, names: Mapping[str, str], further: Mapping[str, str]) -> str:
     """Say which columns were used, and which weights and corrections were not."""
     shown = {**names, "weight": names.get("weight", "none")}
     asked = [*names.values(), *further.values()]
-    used = [column for name in asked for column in columns_in(table, name).values()]
+    used = [column for name in asked for column in table.columns_in(name).values()]
     text = ", ".join(f"{quantity} = {name}" for quantity, name in shown.items())
-    unused = unused_corrections(table.names, used)
+    unused = usual.unused_corrections(table.names, used)
     return text + f"; not used: {', '.join(unused)}" * bool(unused)
 
 
@@ -408,14 +365,14 @@ def _quantities(rows: Rows, names: Mapping[str, str]) -> Columns:
     if "z_spec" in names:
         z_spec = as_numbers(rows.columns[names["z_spec"]])
         values["z_spec"] = np.where((z_spec > 0) & (z_spec <= _LIMITS["z"][1]), z_spec, np.nan)
-    if rows.section == "clusters":
+    if rows.table.section == "clusters":
         richness = values["richness"].astype(float)
         absurd = (richness == 0) | (richness > 1e6 * (np.median(richness) or np.inf))
         rows.refuse(names["richness"], absurd | sentinels(richness), "a measured richness")
         if "z" in names:
             rows.refuse(names["z"], values["z"] == 0, "a measured redshift")
         values["row"] = rows.numbers
-    return values | {q: as_text(rows.columns[n]) for q, n in names.items() if q not in values}
+    return values | {q: usual.as_text(rows.columns[n]) for q, n in names.items() if q not in values}
 
 
 def _any_number(rows: Rows, name: str) -> FloatArray:
@@ -450,15 +407,13 @@ def _check_duplicates(clusters: Catalogue) -> None:
         pairs = np.sort(clusters["row"][pairs], axis=1)
         original, copy = pairs[np.argmin(pairs[:, 1])] + 1
         raise InputError(
-            f"{clusters.source}: duplicated clusters in {row_list(np.unique(pairs[:, 1]))}; row "
-            f"{copy} has the position and redshift of row {original}. Remove the copies."
+            f"{clusters.source}: duplicated clusters in {usual.row_list(np.unique(pairs[:, 1]))}; "
+            f"row {copy} has the position and redshift of row {original}. Remove the copies."
         )
 
 
 # --------------------------------------------------------------------------------------------------
 # Read a catalogue of galaxies, and its randoms.
-
-_SECTION = "galaxies"
 
 
 @dataclass(frozen=True)
@@ -540,11 +495,11 @@ def read_galaxies(source: GalaxyFile) -> GalaxySurvey | None:
     """Read all that the section names, if anything."""
     if source.file is None:
         return None
-    with open_table(source.file, _SECTION, source.table, source.select) as table:
+    with open_table(source.file, "galaxies", source.table, source.select) as table:
         asked = ClusterFile(z=source.z, z_err=source.z_err, sigma_z=source.sigma_z, z_spec="none")
-        found = redshift_columns(table, asked, _SECTION)
-        found["weight"] = weight_column(table, _SECTION, "weight", source.weight, found)
-        galaxies = read_points(table, _SECTION, source, found, {})
+        found = redshift_columns(table, asked)
+        found["weight"] = weight_column(table, "weight", source.weight, found)
+        galaxies = read_points(table, source, found)
     if not found["z_err"]:
         galaxies = replace(galaxies, z_err=(source.sigma_z or 0.0) * (1 + galaxies["z"]))
     randoms = footprint = None
@@ -555,14 +510,14 @@ def read_galaxies(source: GalaxyFile) -> GalaxySurvey | None:
                 f"[galaxies] names one table of {path} for both galaxies and randoms. Set "
                 "randoms_table to that of the randoms."
             )
-        with open_table(path, _SECTION, *place, prefix="randoms_") as table:
-            z = find_column(table, _SECTION, "randoms_z", source.randoms_z, usual.RANDOMS_REDSHIFT)
-            weight = weight_column(table, _SECTION, "randoms_weight", source.randoms_weight, {})
+        with open_table(path, "galaxies", *place, prefix="randoms_") as table:
+            z = table.find("randoms_z", source.randoms_z, usual.RANDOMS_REDSHIFT)
+            weight = weight_column(table, "randoms_weight", source.randoms_weight, {})
             layout = replace(source, cuts=source.randoms_cuts)
-            randoms = read_points(table, _SECTION, layout, {"z": z, "weight": weight}, {})
+            randoms = read_points(table, layout, {"z": z, "weight": weight})
         # They are many, and single precision places them to 0.1 arcsec.
         randoms = replace(randoms, ra=randoms.ra.astype("f4"), dec=randoms.dec.astype("f4"))
     if source.footprint:
-        mask = source.map_file(source.footprint, _SECTION)
+        mask = source.map_file(source.footprint, "galaxies")
         footprint = footprint_for(galaxies, mask, source.veto)
     return GalaxySurvey(galaxies, randoms, footprint)

@@ -10,18 +10,9 @@ from numpy.polynomial import legendre
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray
 from clustercal.catalogs import Catalogue
 from clustercal.catalogs import columns as usual
-from clustercal.catalogs.columns import (
-    IDENTIFIER,
-    Names,
-    as_text,
-    find_column,
-    need_column,
-    passing_rows,
-    refuse_unused_corrections,
-    row_list,
-)
+from clustercal.catalogs.columns import Names, Table, as_text, row_list
 from clustercal.catalogs.loading import SkyTable, read_points
-from clustercal.catalogs.tables import Table, open_table
+from clustercal.catalogs.tables import open_table
 from clustercal.counting.points import unit_vectors
 from clustercal.data import DeltaSummary, Dropped
 from clustercal.errors import InputError
@@ -61,8 +52,10 @@ def member_radius(source: MemberFile, clusters: Catalogue) -> tuple[FloatArray, 
 
     Notes
     -----
-    Baxter et al. (2016), Eq. 21, divided by the summed weights.
-    A member's weight is p pfree theta_i theta_r.
+    R = sum w r / sum w, over a cluster's members: Baxter et al. (2016), Eq. 21, divided by the
+    summed weights. r is a member's distance from the centre, in the file's unit. Its weight is
+    w = p pfree theta_i theta_r: the chance that it is a member, the chance that no richer cluster
+    has claimed it, and redMaPPer's soft cuts in luminosity and in radius.
     """
     assert source.file is not None
     known, first = np.unique(clusters["identifier"], return_index=True)
@@ -73,40 +66,35 @@ def member_radius(source: MemberFile, clusters: Catalogue) -> tuple[FloatArray, 
             f"{row_list(repeats)}, so members cannot be assigned. Set [clusters] id."
         )
     sums = np.zeros((2, len(clusters)))
-    dropped: list[Dropped] = []
     with open_table(source.file, "members", source.table) as table:
-        identifier = need_column(table, "members", "id", source.id, IDENTIFIER)
-        radius = need_column(table, "members", "r", source.r, [["r"]])
+        identifier = table.need("id", source.id, usual.IDENTIFIER)
+        radius = table.need("r", source.r, [["r"]])
         factors = _factors(table, source)
-        for rows in passing_rows(
-            table, "members", [identifier, radius, *factors], source.cuts, dropped
-        ):
+        for rows in table.rows([identifier, radius, *factors], source.cuts):
             r = rows.checked(radius, 0, 1e5, "a radius of 0 or more")
-            weight = np.prod(
-                [rows.checked(f, 0, 1.001, "a probability") for f in factors], axis=0, dtype=float
-            )
+            chances = [rows.checked(name, 0, 1.001, "a probability") for name in factors]
+            weight = np.prod(chances, axis=0, dtype=float)
             raw = rows.columns[identifier]
-            hosts, host = np.unique(
-                as_text(raw) if raw.dtype == object else raw, return_inverse=True
-            )
+            raw = as_text(raw) if raw.dtype == object else raw
+            hosts, host = np.unique(raw, return_inverse=True)
             labels = as_text(hosts)
             place = np.minimum(np.searchsorted(known, labels), len(known) - 1)
             weight *= (known[place] == labels)[host]
             owner = first[place][host]
             sums += [np.bincount(owner, v, len(clusters)) for v in (weight * r, weight)]
-    return sums[0] / np.where(sums[1] > 0, sums[1], np.nan), dropped
+    return sums[0] / np.where(sums[1] > 0, sums[1], np.nan), table.dropped
 
 
 def _factors(table: Table, source: MemberFile) -> list[str]:
     if source.weights:
-        return [need_column(table, "members", "weights", name) for name in source.weights]
+        return [table.need("weights", name) for name in source.weights]
     cure = "Set [members] weights to the columns whose product is a member's weight."
-    refuse_unused_corrections(table.path, table.names, (), cure)
-    probability = need_column(table, "members", "weights", "", [["p"], ["pmem", "p_mem"]])
+    usual.refuse_unused_corrections(table.path, table.names, (), cure)
+    probability = table.need("weights", "", [["p"], ["pmem", "p_mem"]])
     # redMaPPer's own PMEM is the whole product already; VizieR's PMem is p alone.
     if probability == "PMEM" and "PFREE" in table.names:
         return [probability]
-    others = (find_column(table, "members", "weights", "", names) for names in _FACTORS)
+    others = (table.find("weights", "", names) for names in _FACTORS)
     return [probability, *filter(None, others)]
 
 
@@ -183,7 +171,7 @@ def match_sz(source: SzFile, clusters: Catalogue) -> BoolArray:
     """Say which clusters are in the SZ catalogue: by name if both have names, else by position."""
     assert source.file is not None
     with open_table(source.file, "sz", source.table) as table:
-        name = find_column(table, "sz", "name", source.name, [["redmapper"]])
+        name = table.find("name", source.name, [["redmapper"]])
         named = name is not None and clusters.name is not None
         if source.match == "position" or not (named or source.match or source.name):
             return _by_position(table, source, clusters)
@@ -192,7 +180,7 @@ def match_sz(source: SzFile, clusters: Catalogue) -> BoolArray:
                 f"{table.path}: matching by name needs the clusters' names in both files. Set "
                 "[sz] name and [clusters] name, or [sz] match = position."
             )
-        chunks = passing_rows(table, "sz", [name], source.cuts, [])
+        chunks = table.rows([name], source.cuts)
         listed = np.concatenate([as_text(rows.columns[name]) for rows in chunks])
     ours, theirs = (
         np.array(["".join(name.lower().split()) for name in names.tolist()])
@@ -205,8 +193,8 @@ def _by_position(table: Table, source: SzFile, clusters: Catalogue) -> BoolArray
     """Take the richest cluster near each SZ source. Sources without a redshift match nothing."""
     from scipy.spatial import KDTree
 
-    redshift = need_column(table, "sz", "z", source.z, usual.REDSHIFT)
-    sources = read_points(table, "sz", source, {"z_spec": redshift}, {})
+    redshift = table.need("z", source.z, usual.REDSHIFT)
+    sources = read_points(table, source, {"z_spec": redshift})
     nearby = KDTree(unit_vectors(clusters.points).T).query_ball_point(
         unit_vectors(sources.points).T, 2 * np.sin(source.radius * ARCMIN / 2)
     )

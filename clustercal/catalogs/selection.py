@@ -67,7 +67,7 @@ def _limit(table: NumberTable, z_edges: Sequence[float]) -> Limit:
         columns.append(table.get("width", 0, 2, "the width of the limit in ln(observable)"))
     ends = z_edges[0], z_edges[-1]
     grid = np.union1d(ends, np.clip([] if z is None else z, *ends))
-    names, area, values = _by_patch(table, z, grid, columns, "z" in table.names)
+    names, area, values = _by_patch(table, z, grid, columns)
     width = values[1] if len(values) > 1 else 0 * values[0]
     return Limit(names, grid, values[0], width, area=area)
 
@@ -81,23 +81,21 @@ def _noise_map(table: NumberTable, relation: str) -> NoiseMap:
     if "size" in table.names:
         size = table.get("size", 1e-3, 1e4, "the filter's theta_500 in arcmin")
     grid = np.ones(1) if size is None else np.unique(size)
-    names, area, [values] = _by_patch(table, size, grid, [noise], False)
+    names, area, [values] = _by_patch(table, size, grid, [noise])
     return NoiseMap(names, grid, values, relation, area=area)
 
 
 def _by_patch(
-    table: NumberTable,
-    x: FloatArray | None,
-    grid: FloatArray,
-    columns: list[FloatArray],
-    must_span: bool,
+    table: NumberTable, x: FloatArray | None, grid: FloatArray, columns: list[FloatArray]
 ) -> tuple[tuple[str, ...], FloatArray | None, FloatArray]:
     """Return the patches' names and areas, and columns against `x` as [column, patch, grid]."""
+    must_span = "z" in table.used  # A size beyond the table takes the nearest; a redshift may not.
     x = np.zeros(len(columns[0])) if x is None else x
-    key = next((each for each in ("patch", "field") if each in table.names), None)
-    names, patch = np.unique(table.text(key) if key else [""] * len(x), return_inverse=True)
-    first, area = np.unique(patch, return_index=True)[1], None
-    area_key = next((x for x in ("area", "area_deg2", "square_degrees") if x in table.names), None)
+    key = table.first("patch", "field")
+    area_key = table.first("area", "area_deg2", "square_degrees")
+    labels = table.words(key, "the patch's name", blanks=True) if key else [""] * len(x)
+    names, first, patch = np.unique(labels, return_index=True, return_inverse=True)
+    area = None
     if area_key or len(names) > 1:
         each = table.get(area_key or "area", 1e-9, _WHOLE_SKY, "the patch's square degrees")
         table.refuse(each != each[first][patch], "the area changes", "Give one for each patch.")

@@ -13,20 +13,9 @@ import numpy as np
 
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs import columns as usual
-from clustercal.catalogs.columns import (
-    Names,
-    Rows,
-    as_numbers,
-    find_column,
-    formula_columns,
-    need_column,
-    passing_rows,
-    plain,
-    positions,
-    to_radians,
-)
+from clustercal.catalogs.columns import Columns, Names, Rows, Table, as_numbers, plain
 from clustercal.catalogs.loading import weight_column
-from clustercal.catalogs.tables import CACHED_ROWS, Columns, Table, open_table
+from clustercal.catalogs.tables import CACHED_ROWS, open_table
 from clustercal.config import Between
 from clustercal.counting.points import blocks
 from clustercal.data import Dropped
@@ -219,12 +208,9 @@ def read_distributions(path: Path, table_name: str) -> Distributions:
                 f"{path}: needs a column z or z_mid, and bin1, bin2 and so on or n, but has "
                 f"{', '.join(table.names)}. Rename them."
             )
-        chunks = [
-            np.column_stack([as_numbers(x) for x in chunk.values()])
-            for chunk in table.read([z_name, *names])
-        ]
-    z, *density = np.vstack(chunks or [np.zeros((0, 2))]).T.astype(float)
-    if not (1 < len(z) <= _MOST_NZ_ROWS and np.all(np.diff(z) > 0) and 0 <= z[0] < z[-1] <= 20):
+        columns = table.whole([z_name, *names], _MOST_NZ_ROWS).values()
+    z, *density = np.column_stack([as_numbers(each) for each in columns]).T.astype(float)
+    if not (len(z) > 1 and np.all(np.diff(z) > 0) and 0 <= z[0] < z[-1] <= 20):
         raise InputError(
             f"{path}: needs 2 to {_MOST_NZ_ROWS:,} rows, and in each {z_name} must be a number "
             "from 0 to 20, above the one before. Mend it."
@@ -277,7 +263,7 @@ class SourceReader:
             self._describe(path, convention, {"response": str(response)} | names)
             first_bin = convention.first_bin if source.first_bin is None else int(source.first_bin)
             cuts = _cuts(table, source.cuts, convention)
-            for rows in passing_rows(table, "shear", [*names.values()], cuts, self.dropped):
+            for rows in table.rows([*names.values()], cuts):
                 # Surveys keep their failed fits, with no weight and with sentinels for shapes.
                 if weight := names.get("weight"):
                     keep = rows.checked(weight, 0, 1e20, "a weight of 0 or more") > 0
@@ -287,17 +273,16 @@ class SourceReader:
                     rows = self._kept(rows, keep, "are in no bin")
                 if not len(rows.numbers):
                     continue
-                chunk = positions(rows, names["ra"], names["dec"], source.angle_unit)
+                chunk = usual.positions(rows, names["ra"], names["dec"], source.angle_unit)
                 # A later run of a sorted file may lie in a corner, and so look like radians.
-                in_degrees = not unit and (
-                    abs(chunk["ra"]).max() > 7 or abs(chunk["dec"]).max() > 2
-                )
-                to_radians(table, "shear", {names[key]: chunk[key] for key in chunk}, unit)
-                unit = "degree" if in_degrees else unit
+                in_degrees = abs(chunk["ra"]).max() > 7 or abs(chunk["dec"]).max() > 2
+                usual.to_radians(table, {names[key]: chunk[key] for key in chunk}, unit)
+                unit = "degree" if in_degrees and not unit else unit
                 chunk |= self._quantities(rows, names, response, first_bin)
                 for key, (_, is_flipped) in zip(("e1", "e2"), self.shapes, strict=True):
                     chunk[key] = -chunk[key] if is_flipped else chunk[key]
                 yield chunk
+            self.dropped += table.dropped
 
     def _describe(self, path: Path, convention: Convention, used: dict[str, str]) -> None:
         """Set `shapes` and `note`, which must be the same for every file."""
@@ -315,11 +300,9 @@ class SourceReader:
         self.note = note
 
     def _kept(self, rows: Rows, keep: BoolArray, fault: str) -> Rows:
-        if keep.all():
-            return rows
-        self.dropped.append(Dropped(int(np.sum(~keep)), f"shear {fault}"))
-        kept = {name: values[keep] for name, values in rows.columns.items()}
-        return Rows(rows.table, "shear", rows.numbers[keep], kept)
+        if not keep.all():
+            self.dropped.append(Dropped(int(np.sum(~keep)), f"shear {fault}"))
+        return rows.select(keep)
 
     def _columns(self, table: Table, convention: Convention) -> dict[str, str]:
         source = self.source
@@ -329,20 +312,17 @@ class SourceReader:
             wanted["bin"] = _BIN
         elif not self.n_bins:
             wanted["z"] = [["z", "redshift", "z_source", "z_s"]]
-            if not find_column(table, "shear", "z", source.z, wanted["z"]):
+            if not table.find("z", source.z, wanted["z"]):
                 raise InputError(
                     f"{table.path}: no z column among {', '.join(table.names)}. Set [shear] z to "
                     "its name, [shear] nz to a table of n(z), or [lensing] source_z to one plane."
                 )
-        names = {
-            key: need_column(table, "shear", key, getattr(source, key), usual_names)
-            for key, usual_names in wanted.items()
-        }
+        names = {key: table.need(key, getattr(source, key), wanted[key]) for key in wanted}
         if _constant(response := source.response or convention.response) is None:
-            names["response"] = need_column(table, "shear", "response", response)
-        taken = {x: find_column(table, "", "", x) for x in formula_columns(response)} | names
-        usual_weight = convention.weight * (convention.weight in map(plain, table.names))
-        weight = weight_column(table, "shear", "weight", source.weight or usual_weight, taken)
+            names["response"] = table.need("response", response)
+        taken = {x: table.find("", x) for x in usual.formula_columns(response)} | names
+        usual_weight = convention.weight * (convention.weight in table.plain_names)
+        weight = weight_column(table, "weight", source.weight or usual_weight, taken)
         return names | ({"weight": weight} if weight else {})
 
     def _quantities(
@@ -361,11 +341,8 @@ class SourceReader:
             "bin": (first, last, f"a bin from {first} to {last} {other_count}"),
         }
         size = len(rows.numbers)
-        found = {
-            key: np.asarray(rows.checked(names[key], *limits[key]), np.float64)
-            for key in limits
-            if key in names
-        }
+        given = {key: rows.checked(names[key], *limits[key]) for key in limits if key in names}
+        found = {key: np.asarray(values, np.float64) for key, values in given.items()}
         for key, value in (("weight", 1.0), ("response", response)):
             found[key] = found[key] if key in names else np.full(size, value)
         if "bin" in found:
@@ -376,7 +353,7 @@ class SourceReader:
 
 def _cuts(table: Table, given: str, convention: Convention) -> str:
     """Add the survey's cuts to the user's, except on columns that those name."""
-    free = set(map(plain, table.names)) - set(re.findall(r"\w+", given.lower()))
+    free = table.plain_names - set(re.findall(r"\w+", given.lower()))
     return ", ".join([given, *(cut for cut in convention.cuts if cut.split()[0] in free)])
 
 
@@ -395,7 +372,7 @@ def _constant(response: str) -> float | None:
 
 def _convention(table: Table, source: ShearFiles) -> Convention:
     """Find whose columns these are. Refuse a calibration that would be left out in silence."""
-    names = set(map(plain, table.names))
+    names = table.plain_names
     found = next((x for x in CONVENTIONS if names >= set(x.marks.split())), _PLAIN_SHEARS)
     if table.group.endswith("unsheared") and table.selected is None and not source.cuts:
         raise InputError(

@@ -1,18 +1,16 @@
 """Tables in any format, read a few columns and many rows at a time."""
 
-import io
 import lzma
 import re
 import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
-from io import TextIOWrapper
-from itertools import chain
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,24 +21,9 @@ from astropy.utils.exceptions import AstropyWarning
 from numpy.typing import NDArray
 
 from clustercal.arrays import BoolArray, FloatArray
-from clustercal.catalogs.columns import (
-    Columns,
-    Table,
-    as_numbers,
-    as_text,
-    plain,
-    refuse_unused_corrections,
-    row_list,
-)
-from clustercal.catalogs.text import (
-    NULL_MARKS,
-    contradicts,
-    split_unit,
-    text_chunks,
-    text_layout,
-    text_parts,
-    tidy_unit,
-)
+from clustercal.catalogs import columns as usual
+from clustercal.catalogs import text
+from clustercal.catalogs.columns import Columns, Table, as_numbers, as_text, plain, row_list
 from clustercal.errors import InputError, suggest
 
 # Read at a time, to bound the memory: bytes of a FITS table, and rows of any other.
@@ -93,11 +76,9 @@ def reading(path: Path) -> Iterator[None]:
 
 def has_keyword(path: Path, keyword: str) -> bool:
     """Say whether a file is FITS with this keyword in its primary header."""
-    try:
-        with reading(path):
-            return keyword in fits.getheader(path)
-    except InputError:
-        return False
+    with suppress(InputError), reading(path):
+        return keyword in fits.getheader(path)
+    return False
 
 
 def open_bytes(path: Path) -> AbstractContextManager[IO[bytes]]:
@@ -128,40 +109,43 @@ def open_table(
     With `verbatim`, the cells of a text file stay text. `prefix` starts the names of those keys.
     """
     keys = f"[{section}] {prefix}"
-    with reading(path):
-        if (kind := file_format(path)) == "folder":
-            raise InputError(f"{path}: is a folder. Name the table's file in [{section}].")
-        if kind == "hdf5":
-            import h5py
+    with reading(path), ExitStack() as files:
+        match kind := file_format(path):
+            case "folder":
+                raise InputError(f"{path}: is a folder. Name the table's file in [{section}].")
+            case "hdf5":
+                import h5py
 
-            with h5py.File(path) as file:
-                usual = _DES_Y3.get(section, ("", ""))
-                yield _completed(_hdf5_table(path, file, keys, table, select, *usual))
-        elif kind == "fits":
-            yield _completed(_fits_table(path, keys, table))
-        elif kind in ("parquet", "numpy"):
-            yield _completed(_parquet_table(path) if kind == "parquet" else _numpy_table(path))
-        else:
-            with open_bytes(path) as file:
-                yield _completed(_text_table(path, file, kind, keys, table, verbatim))
+                file = files.enter_context(h5py.File(path))
+                found = _hdf5_table(path, file, keys, table, select, section)
+            case "fits":
+                found = _fits_table(path, keys, table)
+            case "parquet":
+                found = _parquet_table(path)
+            case "numpy":
+                found = _numpy_table(path)
+            case _:
+                file = files.enter_context(open_bytes(path))
+                found = _text_table(path, file, kind, keys, table, verbatim)
+        yield _completed(found, section)
 
 
-def _completed(table: Table) -> Table:
+def _completed(table: Table, section: str) -> Table:
     """Apply what any format can say by its columns' names: units, astropy's masks, CDS angles."""
     joined = {name: parts for name, parts in _JOINED.items() if set(parts) <= set(table.names)}
 
     def read(names: Sequence[str]) -> Iterator[Columns]:
         masks = {name: f"{name}.mask" for name in names if f"{name}.mask" in table.names}
         stored = [part for name in (*names, *masks.values()) for part in joined.get(name, [name])]
-        for chunk in table.read(list(dict.fromkeys(stored))):
+        for chunk in table.stored(list(dict.fromkeys(stored))):
             for name in joined.keys() & set(names):
                 *sign, whole, minutes, seconds = (chunk[part].astype(str) for part in joined[name])
                 minus = np.where(np.strings.strip(sign[0]) == "-", "-", "") if sign else ""
                 chunk[name] = minus + whole + ":" + minutes + ":" + seconds
             yield {n: _filled(chunk[n], n in masks and chunk[masks[n]] != 0) for n in names}
 
-    units = {n: tidy_unit(table.units.get(n)) or split_unit(n)[1] for n in table.names}
-    return replace(table, names=[*table.names, *joined], read=read, units=units)
+    units = {n: text.tidy_unit(table.units.get(n)) or text.split_unit(n)[1] for n in table.names}
+    return replace(table, names=[*table.names, *joined], stored=read, units=units, section=section)
 
 
 def _filled(values: NDArray[Any], missing: Any) -> NDArray[Any]:
@@ -266,9 +250,7 @@ def _astropy_notes(lines: Sequence[bytes]) -> tuple[dict[str, str], dict[str, An
     return units, dict(notes.get("meta", {}))
 
 
-def _hdf5_table(
-    path: Path, file: Any, keys: str, wanted: str, select: str, usual: str, usual_select: str
-) -> Table:
+def _hdf5_table(path: Path, file: Any, keys: str, wanted: str, select: str, section: str) -> Table:
     import h5py
 
     def note(name: str, item: Any) -> None:
@@ -277,15 +259,16 @@ def _hdf5_table(
 
     found: set[str] = set()
     file.visititems(note)
-    name = wanted.strip("/") or wanted or (min(found) if len(found) == 1 else usual)
+    des_group, des_select = _DES_Y3.get(section, ("", ""))
+    name = wanted.strip("/") or wanted or (min(found) if len(found) == 1 else des_group)
     if not name or name not in file or getattr(file[name], "dtype", np.dtype([])).names is None:
         raise InputError(
             f"{path}: set {keys}table to the group that holds the columns. " + suggest(name, found)
         )
-    select = select or (usual_select if name == usual and usual_select in file else "none")
-    if select != "none" and select not in file:
+    select = select or (des_select if name == des_group and des_select in file else "none")
+    if select.lower() != "none" and select not in file:
         raise InputError(f"{path}: has no dataset {select}. Change {keys}select.")
-    selected = None if select == "none" else np.asarray(file[select])
+    selected = None if select.lower() == "none" else np.asarray(file[select])
     if selected is not None and selected.dtype == bool:
         selected = np.flatnonzero(selected)
     group = file[name]
@@ -314,12 +297,11 @@ def _parquet_table(path: Path) -> Table:
                 yield {name: batch[name].to_numpy(zero_copy_only=False) for name in names}
 
     schema = parquet.read_schema(path)
-    units, header = _astropy_notes(
-        (schema.metadata or {}).get(b"table_meta_yaml", b"").splitlines()
-    )
-    units |= {
-        c.name: v for c in schema for k, v in (c.metadata or {}).items() if k in (b"unit", b"units")
-    }
+    notes = (schema.metadata or {}).get(b"table_meta_yaml", b"")
+    units, header = _astropy_notes(notes.splitlines())
+    for column in schema:
+        for key in {b"unit", b"units"}.intersection(column.metadata or ()):
+            units[column.name] = column.metadata[key]
     return Table(path, schema.names, read, units, header)
 
 
@@ -344,28 +326,28 @@ def _text_table(
         chosen = _choose(path, keys, wanted, {k: t.name or "" for k, t in tables.items()})
         table = tables[chosen].to_table(use_names_over_ids=True)
     else:
-        text = TextIOWrapper(file, encoding="utf-8-sig", errors="replace")
+        lines = TextIOWrapper(file, encoding="utf-8-sig", errors="replace")
         layout = None
         if kind == "text":
-            parts = dict(enumerate(text_parts(text, path), start=1))
+            parts = dict(enumerate(text.text_parts(lines, path), start=1))
             part = parts[_choose(path, keys, wanted, {k: p.title for k, p in parts.items()})]
-            layout = text_layout(part, path)
+            layout = text.text_layout(part, path)
         # The CDS describes a file of bare columns in a ReadMe beside it.
         readme, name = path.with_name("ReadMe"), path.name.removesuffix(".gz")
         if layout and not (layout.names[0] == "1" and _describes(readme, name)):
-            read = partial(text_chunks, part, layout, verbatim=verbatim)
+            read = partial(text.text_chunks, part, layout, verbatim=verbatim)
             return Table(path, layout.names, read, layout.units)
         from astropy.io import ascii as astropy_ascii
 
         reader = astropy_ascii.get_reader(
             getattr(astropy_ascii, "Cds" if layout else _READERS[kind]),
-            fill_values=[(mark, "0") for mark in ["", *NULL_MARKS * (kind != "ecsv")]],
+            fill_values=[(mark, "0") for mark in ["", *text.NULL_MARKS * (kind != "ecsv")]],
             fill_exclude_names=["DE-"],  # the sign of a declination
             **({"readme": str(readme)} if layout else {}),
         )
         reader.data.table_name = name
-        text.seek(0)
-        table = reader.read(text.read().splitlines())
+        lines.seek(0)
+        table = reader.read(lines.read().splitlines())
     units = {name: getattr(column, "unit", "") for name, column in table.items()}
     arrays = {name: getattr(column, "value", column) for name, column in table.items()}
     if verbatim:
@@ -376,9 +358,8 @@ def _text_table(
 def _describes(readme: Path, name: str) -> bool:
     pattern = rb"Byte-by-byte Description of file:(.*)"
     listed = re.findall(pattern, readme.read_bytes(), re.I) if readme.is_file() else []
-    return any(
-        fnmatch(name, each) for each in re.split("[, ]+", b" ".join(listed).decode().strip())
-    )
+    patterns = re.split("[, ]+", b" ".join(listed).decode().strip())
+    return any(fnmatch(name, each) for each in patterns)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -409,38 +390,38 @@ class NumberTable:
         self.used: set[str] = set()
         with open_table(path, section) as table:
             given = [name for name in table.names if name]
-            for name in given:
-                meant = next((u for end, u in _UNITS.items() if plain(name).endswith(end)), "")
-                if meant and contradicts(table.units[name], meant):
-                    raise InputError(
-                        f"{path}: column {name} is marked as {table.units[name]}, but must be in "
-                        f"{meant}. Convert it, or mend the unit."
-                    )
-            chunks = []
-            for chunk in table.read(given):
-                chunks.append(chunk)
-                if sum(len(each[given[0]]) for each in chunks) > most:
-                    raise InputError(f"{path}: has over {most:,} rows. Give a shorter table.")
+            cells = table.whole(given, most)
         self.names = [plain(name) for name in given]
         if twice := {name for name in self.names if self.names.count(name) > 1}:
             raise InputError(f"{path}: has two columns named {min(twice)}. Rename one.")
-        if not any(len(each[given[0]]) for each in chunks):
-            raise InputError(f"{path}: has no rows. Add them below the column names.")
         self.headings = dict(zip(self.names, given, strict=True))
-        self._cells = {name: [x[key] for x in chunks] for name, key in self.headings.items()}
+        self._cells = {name: cells[heading] for name, heading in self.headings.items()}
+        for name, heading in self.headings.items():
+            meant = next((unit for end, unit in _UNITS.items() if name.endswith(end)), "")
+            if meant and text.contradicts(table.units[heading], meant):
+                raise InputError(
+                    f"{path}: column {heading} is marked as {table.units[heading]}, but must be in "
+                    f"{meant}. Convert it, or mend the unit."
+                )
 
-    def _take(self, name: str, what: str) -> list[Any]:
+    def _take(self, name: str, what: str) -> NDArray[Any]:
         if name not in self.names:
             raise InputError(
                 f"{self.path}: no column {name} among {', '.join(self.names)}. Add it: {what}."
             )
+        if self._cells[name].ndim > 1:
+            raise InputError(f"{self.path}: {name} has several values in each row. It is {what}.")
         self.used.add(name)
         return self._cells[name]
 
-    def words(self, name: str, what: str) -> list[str]:
-        """Return a column of text, and refuse any blank."""
-        words = np.concatenate([as_text(each) for each in self._take(name, what)])
-        self.refuse(words == "", f"{name} is blank", f"It is {what}.")
+    def first(self, *names: str) -> str | None:
+        """Return the first of these names that a column has, if any."""
+        return next((name for name in names if name in self.names), None)
+
+    def words(self, name: str, what: str, blanks: bool = False) -> list[str]:
+        """Return a column of text. Only with `blanks` may any of it be blank."""
+        words = as_text(self._take(name, what))
+        self.refuse((words == "") & (not blanks), f"{name} is blank", f"It is {what}.")
         return words.tolist()
 
     def finite(self, name: str, what: str) -> FloatArray:
@@ -451,16 +432,11 @@ class NumberTable:
 
     def column(self, name: str, what: str) -> FloatArray:
         """Return a column, with NaN wherever it is blank."""
-        values = np.concatenate([as_numbers(each) for each in self._take(name, what)]).astype(float)
-        cells = zip(chain(*self._cells[name]), np.isnan(values), strict=True)
+        values = as_numbers(self._take(name, what)).astype(float)
+        cells = zip(self._cells[name], np.isnan(values), strict=True)
         garbled = [failed and any(map(str.isdigit, str(cell))) for cell, failed in cells]
         self.refuse(np.array(garbled), f"{name} is not a number", "Write it as in -1.25e3.")
         return values
-
-    def text(self, name: str) -> list[str]:
-        """Return a column of names."""
-        self.used.add(name)
-        return [cell for each in self._cells[name] for cell in as_text(each).tolist()]
 
     def get(
         self, name: str, low: float, high: float, what: str, rows: BoolArray | bool = True
@@ -487,13 +463,13 @@ class NumberTable:
 
     def refuse_unused(self, pattern: str, cure: str) -> None:
         """Stop at any unread column that is named like a correction, or that `pattern` matches."""
-        refuse_unused_corrections(self.path, self.names, self.used, cure)
+        usual.refuse_unused_corrections(self.path, self.names, self.used, cure)
         if found := [x for x in self.names if x not in self.used and re.search(pattern, x)]:
             raise InputError(f"{self.path}: {', '.join(found)} would be left unused. {cure}")
 
 
 def read_matrix(path: Path, shape: tuple[int, int], blanks: bool = False) -> FloatArray:
-    """Read a matrix of a known shape: .npy, or bare numbers parted by spaces or commas.
+    """Read a matrix of a known shape: .npy, or numbers parted by spaces, commas or semicolons.
 
     With `blanks`, it may hold NaN.
     """
@@ -504,12 +480,11 @@ def read_matrix(path: Path, shape: tuple[int, int], blanks: bool = False) -> Flo
         if len(content) == most:
             matrix = np.empty(0)
         elif file_format(path) == "numpy":
-            matrix = np.asarray(np.load(io.BytesIO(content)), dtype=float)
+            matrix = np.asarray(np.load(BytesIO(content)), dtype=float)
         else:
-            lines = content.decode("utf-8-sig", "replace").replace(",", " ").splitlines()
+            lines = re.sub("[,;]", " ", content.decode("utf-8-sig", "replace")).splitlines()
             matrix = np.loadtxt(lines, ndmin=2)
     if matrix.shape != shape or not (blanks or np.isfinite(matrix).all()):
-        raise InputError(
-            f"{path}: must hold {shape[0]} rows of {shape[1]} finite numbers. Mend it."
-        )
+        rows, columns = shape
+        raise InputError(f"{path}: must hold {rows} rows of {columns} finite numbers. Mend it.")
     return matrix

@@ -114,20 +114,40 @@ class Layout:
     skip: int
 
 
-@dataclass
-class Part:
-    """One table of a text file: its title, if it has one, and the characters that it spans."""
+@dataclass(eq=False)
+class Part(TextIOBase):
+    """One table of a text file, which reads like a file of its own.
+
+    It has a `title` or none, and spans the characters of `text` from `start` to `stop`. `left` of
+    them are still to be read. `spaces` says that its values are parted by spaces.
+    """
 
     text: IO[str]
     title: str = ""
     start: int = 0
     stop: int = sys.maxsize
+    left: int = 0
+    spaces: bool = False
 
-    def open(self) -> "_Reader":
-        """Start reading at its first line."""
+    def first_lines(self, count: int) -> list[str]:
+        """Go back to the start, and read so many lines."""
         self.text.seek(0)
         self.text.read(self.start)
-        return _Reader(self.text, self.stop - self.start)
+        self.left = self.stop - self.start
+        lines = map(self._taken, islice(iter(self.text.readline, ""), count))
+        return [line.rstrip("\n") for line in lines if line]
+
+    def read(self, size: int | None = -1) -> str:
+        """Give pandas whole lines, less comments: it would also cut a value at a #."""
+        block = self._taken(self.text.read(size or -1) + self.text.readline())
+        block = _COMMENT_LINE.sub("", block) + "\n" if "#" in block else block
+        has_blanks = self.spaces and ('""' in block or "#N/A" in block)
+        return _UNSEEN_BLANK.sub(_BLANK, block) if has_blanks else block
+
+    def _taken(self, block: str) -> str:
+        block = block[: self.left]
+        self.left -= len(block)
+        return block
 
 
 def text_parts(text: IO[str], path: Path) -> list[Part]:
@@ -169,8 +189,7 @@ def _gaps(text: IO[str]) -> Iterator[tuple[int, str]]:
 
 def text_layout(part: Part, path: Path) -> Layout:
     """Find the first row of numbers, and the names and units above it, or number the columns."""
-    lines = islice(iter(part.open().readline, ""), _LINES_TO_SEARCH)
-    return _layout([line.rstrip("\n") for line in lines], path)
+    return _layout(part.first_lines(_LINES_TO_SEARCH), path)
 
 
 def _layout(lines: list[str], path: Path) -> Layout:
@@ -233,10 +252,8 @@ def _units(path: Path, names: list[str], near: list[tuple[list[str], bool]]) -> 
         if known and len(row) >= len(names) and (plain or known >= min(2, len(stated))):
             return dict(zip(names, row, strict=False))
         # Spaces cannot show which columns have no unit.
-        angles, positions = (
-            [u for u in stated if degrees_in(u)],
-            list(filter(_POSITION.match, names)),
-        )
+        angles = [unit for unit in stated if degrees_in(unit)]
+        positions = list(filter(_POSITION.match, names))
         if angles and 2 * known > len(stated):
             if {degrees_in(unit) for unit in angles} in ({1}, {RADIAN}):
                 return dict.fromkeys(positions, angles[0])
@@ -247,30 +264,6 @@ def _units(path: Path, names: list[str], near: list[tuple[list[str], bool]]) -> 
                 "each column, with - for none."
             )
     return {}
-
-
-class _Reader(TextIOBase):
-    """The next `left` characters of a text, in whole lines.
-
-    `read`, which pandas calls, leaves out comment lines: pandas would also cut a value at a #.
-    """
-
-    def __init__(self, text: IO[str], left: int) -> None:
-        self.text, self.left, self.spaces = text, left, False
-
-    def readline(self, size: int = -1) -> str:  # type: ignore[override]
-        return self._taken(self.text.readline())
-
-    def read(self, size: int | None = -1) -> str:
-        block = self._taken(self.text.read(size or -1) + self.text.readline())
-        block = _COMMENT_LINE.sub("", block) + "\n" if "#" in block else block
-        has_blanks = self.spaces and ('""' in block or "#N/A" in block)
-        return _UNSEEN_BLANK.sub(_BLANK, block) if has_blanks else block
-
-    def _taken(self, block: str) -> str:
-        block = block[: self.left]
-        self.left -= len(block)
-        return block
 
 
 def text_chunks(
@@ -290,14 +283,12 @@ def text_chunks(
             column = column.mask(number, cells.translate(str.maketrans(",.", ".,")))
         return column.to_numpy()
 
-    text = part.open()
-    for _ in range(layout.skip):
-        text.readline()
-    spaces, width, done = layout.separator == " ", len(layout.names), 0
-    text.spaces = spaces
+    part.first_lines(layout.skip)
+    part.spaces = spaces = layout.separator == " "
+    width, done = len(layout.names), 0
     with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
         for frame in pd.read_csv(
-            text,
+            part,
             sep=r"\s+" if spaces else layout.separator,
             names=range(width + 1),  # one more, so that a row with too many values shows itself
             comment="#" if spaces else None,
