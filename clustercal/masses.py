@@ -18,8 +18,6 @@ from clustercal.catalogs.columns import (
     as_numbers,
     as_text,
     formula_columns,
-    need_column,
-    read_columns,
     refuse_logarithm,
     sentinels,
 )
@@ -128,14 +126,14 @@ def _copy(path: Path, source: Source, wanted: Columns) -> Table:
 
 
 def _whole(source: Source, names: Sequence[str]) -> dict[str, Any]:
-    chunks = list(read_columns(source, names))
+    chunks = list(source.read(names))
     if not sum(len(chunk[names[0]]) for chunk in chunks):
         raise InputError(f"{source.path}: no rows in the table. Give a catalogue of clusters.")
     return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in names}
 
 
 def _numbers(source: Source, key: str, given: str, names: usual.Names) -> FloatArray:
-    name = need_column(source, "clusters", key, given, names)
+    name = source.need(key, given, names)
     values = as_numbers(_whole(source, [name])[name]).astype(float)
     if values.ndim > 1 or not np.isfinite(values).any():
         raise InputError(

@@ -8,7 +8,7 @@ from scipy.special import wrightomega
 
 from clustercal.arrays import FloatArray
 from clustercal.catalogs import Catalogue
-from clustercal.catalogs.columns import Names, need_column, row_list
+from clustercal.catalogs.columns import Names, row_list
 from clustercal.catalogs.loading import read_points
 from clustercal.catalogs.tables import open_table
 from clustercal.catalogs.text import has_little_h
@@ -34,14 +34,14 @@ def read_halos(source: HaloFile, h0: float) -> Catalogue:
     """Return the halos, with the column ``mass`` in Msun."""
     assert source.file is not None
     with open_table(source.file, "halos", source.table) as table:
-        z = need_column(table, "halos", "z", source.z, _REDSHIFT)
-        name = need_column(table, "halos", "mass", source.mass, _MASS)
+        z = table.need("z", source.z, _REDSHIFT)
+        name = table.need("mass", source.mass, _MASS)
         if has_little_h(table.units.get(name, "")) not in (None, source.mass_unit == "msun/h"):
             raise InputError(
                 f"{source.file}: column {name} is in {table.units[name]}, but [halos] mass_unit is "
                 f"{source.mass_unit}. Change the one that is wrong."
             )
-        halos = read_points(table, "halos", source, {"z": z}, {"mass": name})
+        halos = read_points(table, source, {"z": z}, {"mass": name})
     mass, (low, high) = halos.columns["mass"].astype(float), _MASS_RANGE
     if np.any(bad := (mass < low) | (mass > high)):
         where = "" if source.cuts else f" in {row_list(np.flatnonzero(bad))}"
