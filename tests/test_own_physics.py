@@ -13,8 +13,11 @@ from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.files import shipped_root
 from clustercal.halos.bias import sheth01_bias, tinker10_bias
-from clustercal.halos.mass_function import tinker08_multiplicity, tinker10_multiplicity
-from clustercal.halos.own import own_mass_function
+from clustercal.halos.mass_function import (
+    own_mass_function,
+    tinker08_multiplicity,
+    tinker10_multiplicity,
+)
 from clustercal.halos.profiles import convert_mass, nfw_correlation
 from clustercal.halos.variance import mass_variance
 from clustercal.report.tables import symbol

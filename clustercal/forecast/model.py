@@ -17,8 +17,8 @@ from clustercal.forecast.settings import Survey, Values, cosmology_of, moved, pa
 from clustercal.halos.bias import HALO_BIAS_MODELS, UniversalBias
 from clustercal.halos.variance import log_collapse_mass, mass_variance, sigma_8
 from clustercal.optimise import slopes
-from clustercal.selection.assembly_bias import excess_selection
 from clustercal.selection.binning import HaloBins, bin_halos, bin_sum, masses_for, redshift_rule
+from clustercal.selection.boost import excess_selection
 from clustercal.selection.richness import LogNormal
 from clustercal.selection.richness_mass import Halos, halo_arrays, halos_from
 from clustercal.statistics.cells.prediction import cylinder_variance, sample_covariance, shot_noise

@@ -20,7 +20,7 @@ from clustercal.halos.bias import sheth01_bias
 from clustercal.halos.variance import log_collapse_mass
 from clustercal.optimise import marginal_errors
 from clustercal.report.figures import add_key, key_entry, save_figure
-from clustercal.selection.assembly_bias import wechsler06_secondary_bias
+from clustercal.selection.boost import wechsler06_secondary_bias
 
 # --------------------------------------------------------------------------------------------------
 # The panels that forecasts are drawn with.

@@ -17,7 +17,7 @@ from clustercal.halos.mass_function import MASS_FUNCTIONS, HaloTable, Multiplici
 from clustercal.parameters import MNU, N_S, WA, Parameter, W
 from clustercal.plugins import resolve
 from clustercal.selection import richness
-from clustercal.selection.assembly_bias import SECONDARY_BIASES, SecondarySeries, secondary_series
+from clustercal.selection.boost import SECONDARY_BIASES, SecondarySeries, secondary_series
 from clustercal.selection.richness import RICHNESS_MODELS, Observable, RichnessModel
 from clustercal.selection.richness_mass import ForwardOptions
 

@@ -1,9 +1,9 @@
 """The abundance of halos: published fits, and tables of it in redshift and mass."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
@@ -12,8 +12,10 @@ from numpy.typing import ArrayLike
 
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import HUBBLE_DISTANCE, Universe
-from clustercal.halos.bias import tinker10_bias
+from clustercal.errors import InputError
+from clustercal.halos.bias import CLUSTER_MASSES, HaloBiasModel, tinker10_beyond, tinker10_bias
 from clustercal.halos.variance import COLLAPSE_THRESHOLD, mass_variance
+from clustercal.plugins import Checked, read_arguments
 
 # f(sigma, z): the share of all mass that lies in halos, per unit of ln(1 / sigma).
 Multiplicity = Callable[[FloatArray, ArrayLike], FloatArray]
@@ -255,3 +257,101 @@ def table_at(table: HaloTable, z: FloatArray) -> HaloTable:
     constants = table.mean_density, table.h0
     share = None if table.m500c_share is None else moved(table.m500c_share)
     return HaloTable(z, ln_mass, sigma, slope, volume, *constants, ratio, expansion, share)
+
+
+# --------------------------------------------------------------------------------------------------
+# A user's mass function or halo bias, in the same form as the built-in ones.
+#
+# A user's function names its arguments, and is given those. It is called for one redshift and one
+# point in parameter space at a time, so it need know nothing of batches.
+
+_OWN_INPUTS = ("sigma", "mass", "z", "slope", "cosmology", "universe")
+# Stands for zero in a ratio of mass functions, whose logarithm is interpolated.
+_NO_HALOS = 1e-30
+# Published mass functions agree to some 20% at this mass in Msun. One that is this many times
+# Tinker's, or as much below it, is in other units.
+_TYPICAL_MASS, _OTHER_UNITS = 1e14, 10.0
+
+
+def _halo_inputs(function: Checked) -> list[str]:
+    inputs, _ = read_arguments(function, _OWN_INPUTS)
+    if inputs[:1] not in (["sigma"], ["mass"]):
+        raise InputError(f"{function.label} must take sigma or mass as its first argument.")
+    return inputs
+
+
+def _mass_range(function: Any) -> tuple[float, float]:
+    """Return the least and greatest mass, in Msun, at which a function may be called."""
+    limits = np.asarray(getattr(function, "mass_range", CLUSTER_MASSES), dtype=object)
+    numbers = limits.shape == (2,) and all(isinstance(each, int | float) for each in limits)
+    if not (numbers and 0 < limits[0] <= _TYPICAL_MASS < limits[1]):
+        raise InputError(
+            f"mass_range = {function.mass_range} must be two masses in Msun, on either side of "
+            "1e14, such as (1e13, 1e16)."
+        )
+    return limits[0], limits[1]
+
+
+def _of_mass(function: Checked, inputs: list[str]) -> Callable[..., FloatArray]:
+    """Return a user's function as one of a universe, and of ln M and z that broadcast."""
+
+    def evaluate(universe: Universe, ln_mass: FloatArray, z: FloatArray) -> FloatArray:
+        if "cosmology" in inputs and universe.cosmology is None:
+            raise InputError(
+                f"{function.label} takes the cosmology, which [clustercal] power = block leaves "
+                "to other modules. Use power = camb or surrogate, or take `universe` instead."
+            )
+        amplitudes = {"a_s": float(universe.a_s), "sigma_8": float(universe.sigma_8)}
+        cosmology = universe.cosmology and replace(universe.cosmology, **amplitudes)
+        ln_mass, z = np.broadcast_arrays(ln_mass, z)
+        variance, result = mass_variance(universe), np.empty(z.shape)
+        for each in np.unique(z).tolist():
+            rising, place = np.unique(ln_mass[z == each], return_inverse=True)
+            offered = {
+                "sigma": variance.sigma(rising, each),
+                "mass": np.exp(rising),
+                "z": each,
+                "slope": variance.slope(rising, each),
+                "cosmology": cosmology,
+                "universe": universe,
+            }
+            result[z == each] = function(rising.shape, **{x: offered[x] for x in inputs})[place]
+        return result
+
+    return evaluate
+
+
+def own_halo_bias(function: Callable[..., Any]) -> HaloBiasModel:
+    """Return the model for a user's b(sigma, ...) or b(mass, ...)."""
+    checked = Checked(function, "the halo bias", "positive")
+    return tinker10_beyond(_of_mass(checked, _halo_inputs(checked)), *_mass_range(function))
+
+
+def own_mass_function(function: Callable[..., Any]) -> MassFunction:
+    """Return the model for a user's multiplicity f(sigma, ...) or dn / d ln M (mass, ...).
+
+    It is Tinker et al. (2008) times a ratio. That varies far less with the cosmology than either
+    does, so it is easy for the surrogate to learn. It is constant beyond the `mass_range`.
+    """
+    inputs = _halo_inputs(Checked(function, "the mass function"))
+    is_density = inputs[0] == "mass"
+    quantity = "dn / d ln M per comoving Mpc^3" if is_density else "the multiplicity f(sigma)"
+    checked = Checked(function, quantity, "non-negative")
+    evaluate, limits = _of_mass(checked, inputs), np.log(_mass_range(function))
+
+    def ratio(universe: Universe, ln_mass: FloatArray, z: FloatArray) -> FloatArray:
+        ln_mass, variance = np.clip(ln_mass, *limits), mass_variance(universe)
+        tinker = tinker08_multiplicity(variance.sigma(ln_mass, z), z)
+        if is_density:
+            slope = variance.slope(ln_mass, z)
+            tinker = mass_function(tinker, ln_mass, slope, universe.mean_density)
+        found = evaluate(universe, ln_mass, z) / np.maximum(tinker, np.finfo(float).tiny)
+        typical = found[np.argmin(z), np.argmin(abs(ln_mass - np.log(_TYPICAL_MASS)))]
+        if not 1 / _OTHER_UNITS < typical < _OTHER_UNITS:
+            raise InputError(
+                f"At 1e14 Msun, {checked.label} is {typical:.2g} times the mass function of "
+                f"Tinker et al. (2008). Return {quantity}, for M200m in Msun, with no h."
+            )
+        return np.maximum(found, _NO_HALOS)
+
+    return MassFunction(tinker08_multiplicity, ratio)

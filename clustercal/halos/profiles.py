@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
@@ -11,8 +11,10 @@ from scipy.fft import fht
 
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import Cosmology, Universe
+from clustercal.errors import InputError
 from clustercal.halos.variance import OVERDENSITY
 from clustercal.parameters import Parameter
+from clustercal.plugins import Checked, own_values, read_arguments
 
 CRITICAL_OVERDENSITIES = {"M200c": 200.0, "M500c": 500.0}
 # In ln(concentration): how far simulations and cosmologies disagree on the mean, and its scatter.
@@ -97,7 +99,7 @@ def splashback_correlation(
 class Profile(NamedTuple):
     """A model of the halo-matter correlation.
 
-    `correlation` takes the values of the `parameters`, then each of `own.PROFILE_INPUTS` by name.
+    `correlation` takes the values of the `parameters`, then each of `_PROFILE_INPUTS` by name.
     All are arrays that broadcast, with the radius on the last axis.
     """
 
@@ -107,6 +109,45 @@ class Profile(NamedTuple):
 
 
 PROFILES = {"nfw": Profile(nfw_correlation), "splashback": Profile(splashback_correlation)}
+
+# What a user's profile may ask for: the radii, the halo, and then the matter around it.
+_OF_THE_HALO = ("mass", "z", "concentration", "r200m")
+_PROFILE_INPUTS = ("r", *_OF_THE_HALO, "mean_density", "bias", "xi_matter", "h0")
+# The Hankel transforms ring unless a profile is tame at both ends of `RADII`. Within these limits,
+# and faded out beyond 400 Mpc, power laws of slope -1.5 to -2.2 give DeltaSigma to 0.6%.
+_STEEPEST_CUSP, _MOST_AT_LAST_RADIUS = 2.2, 0.05
+_FADING = np.exp(-((RADII / 400) ** 4))
+
+
+def own_profile(function: Callable[..., Any]) -> Profile:
+    """Return the model for a user's halo-matter correlation, which is called for each halo."""
+    checked = Checked(function, "the density over the mean, less 1")
+    inputs, own = read_arguments(checked, _PROFILE_INPUTS, "profile")
+    if "r" not in inputs:
+        raise InputError(f"{checked.label} must take r, the comoving radius in Mpc.")
+
+    def correlation(*parameters: FloatArray, **offered: FloatArray) -> FloatArray:
+        given = {name: offered[name] for name in inputs} | own_values(own, parameters)
+        shape = np.broadcast_shapes(*map(np.shape, (*offered.values(), *parameters)))
+        arrays = {name: np.broadcast_to(value, shape) for name, value in given.items()}
+        xi = np.empty(shape)
+        for halo in np.ndindex(shape[:-1]):
+            arguments = {
+                name: value[halo].copy() if name in ("r", "xi_matter") else value.item(*halo, 0)
+                for name, value in arrays.items()
+            }
+            xi[halo] = checked(shape[-1:], **arguments)
+        too_steep = 1 + xi[..., 0] > (1 + xi[..., 1]) * (RADII[1] / RADII[0]) ** _STEEPEST_CUSP
+        if too_steep.any() or np.any(abs(xi[..., -1]) > _MOST_AT_LAST_RADIUS):
+            raise InputError(
+                f"{checked.label} cannot be projected. Return {checked.quantity}: it must be near "
+                f"0 at 1000 Mpc, and no steeper than r^-{_STEEPEST_CUSP} at the centre. To join a "
+                "halo to its surroundings, return np.maximum(density - 1, bias * xi_matter)."
+            )
+        return xi * _FADING
+
+    return Profile(correlation, tuple(own.values()), "concentration" in inputs)
+
 
 # An NFW halo's mean density within x scale radii, up to a factor, in order of rising density.
 _X = np.geomspace(300, 0.01, 2000)

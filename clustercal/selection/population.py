@@ -10,8 +10,7 @@ from clustercal.arrays import FloatArray
 from clustercal.data import DataSet, Sample
 from clustercal.errors import InputError
 from clustercal.halos.bias import HALO_BIAS_MODELS, HaloBiasModel
-from clustercal.halos.mass_function import Expansion
-from clustercal.halos.own import own_halo_bias
+from clustercal.halos.mass_function import Expansion, own_halo_bias
 from clustercal.halos.profiles import (
     CRITICAL_OVERDENSITIES,
     OVERDENSITY,

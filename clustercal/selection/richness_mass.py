@@ -19,9 +19,9 @@ from clustercal.halos.mass_function import (
     halo_counts,
     halo_table,
     matched_m500c,
+    own_mass_function,
     table_at,
 )
-from clustercal.halos.own import own_mass_function
 from clustercal.parameters import (
     B0,
     B0_MASS_SLOPE,

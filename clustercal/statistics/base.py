@@ -28,8 +28,8 @@ STATISTICS = {
     "wtheta": "wtheta.prediction:WthetaProbe",
     "line_of_sight": "xi_rp_pi.prediction:LineOfSightProbe",
     "galaxy_wtheta": "wtheta.prediction:GalaxyWthetaProbe",
-    "profiles": "lensing.profiles:ProfileProbe",
-    "lensing": "lensing.masses:LensingMassProbe",
+    "profiles": "lensing.prediction:ProfileProbe",
+    "lensing": "lensing.prediction:LensingMassProbe",
     "cells": "cells.prediction:CellProbe",
     "counts": "counts.prediction:CountsProbe",
 }

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from scipy.stats import norm
 
 from clustercal.errors import InputError
-from clustercal.selection.assembly_bias import (
+from clustercal.selection.boost import (
     excess_selection,
     secondary_series,
     wechsler06_secondary_bias,

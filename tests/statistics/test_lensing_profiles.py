@@ -15,7 +15,7 @@ from clustercal.model import Model
 from clustercal.parts import Point
 from clustercal.selection.population import Clusters, StackHalos
 from clustercal.statistics.lensing import BoostFactors
-from clustercal.statistics.lensing.profiles import ProfileOptions, fit_boost
+from clustercal.statistics.lensing.prediction import ProfileOptions, fit_boost
 from tests.statistics.lensing_peers import EDGES, PEERS, cosmology, single_halos, survey, values
 
 # The relation that gives the peers' single halos.

@@ -12,7 +12,7 @@ from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.halos.bias import HALO_BIAS_MODELS
 from clustercal.halos.variance import log_collapse_mass, mass_variance
-from clustercal.selection.assembly_bias import secondary_series, wechsler06_secondary_bias
+from clustercal.selection.boost import secondary_series, wechsler06_secondary_bias
 
 pytestmark = pytest.mark.validation
 

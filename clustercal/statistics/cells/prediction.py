@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
@@ -25,6 +25,10 @@ from clustercal.statistics.likelihood import Likelihood, Noise, Term, build_like
 from clustercal.statistics.pair_sum import BEYOND_LINEAR, AngularTerms
 from clustercal.statistics.projection import Physics, Projection, cluster_wtheta, plan_projection
 from clustercal.statistics.wtheta.prediction import matter_terms, require_sound_mask
+
+if TYPE_CHECKING:
+    from clustercal.report.page import Plot
+    from clustercal.report.results import Result
 
 # --------------------------------------------------------------------------------------------------
 # Counts in cells: their variance in cylinders, and in a survey's own cells.
@@ -153,7 +157,6 @@ class CellProbe(Statistic):
 
     measure = deferred("cells.measurement:measure")
     summary = deferred("cells.measurement:summary")
-    figures = deferred("counts.report:cells_plot")
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
@@ -184,6 +187,17 @@ class CellProbe(Statistic):
         w = clustered_pairs(point) * w
         w = w.reshape(*w.shape[:-1], *shape)
         return np.maximum(np.vecdot(self.average, w[..., np.newaxis, :, :]), 0)
+
+    def figures(self, result: "Result", number: int) -> "list[Plot]":
+        """Draw the variance between cells of each sample."""
+        from clustercal.report.statistic_figures import fitted_vectors, samples_plot
+
+        caption = (
+            "The covariance between cells of each sample's density contrast with that of its whole "
+            "slice, less shot noise, and the best fit. This is a summary: the fit uses every cell."
+        )
+        rows = fitted_vectors(result, "cells")
+        return samples_plot(result, "cells", rows, "variance between cells", caption)
 
 
 # --------------------------------------------------------------------------------------------------

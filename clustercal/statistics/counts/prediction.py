@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
@@ -22,6 +22,10 @@ from clustercal.statistics.base import Statistic, deferred
 from clustercal.statistics.counts import Unbinned
 from clustercal.statistics.likelihood import Likelihood, Noise, Term, with_noise
 from clustercal.statistics.projection import cluster_wtheta, redshift_range
+
+if TYPE_CHECKING:
+    from clustercal.report.page import Plot
+    from clustercal.report.results import Result
 
 # --------------------------------------------------------------------------------------------------
 # The unbinned likelihood of each cluster's observable and redshift.
@@ -238,7 +242,6 @@ class CountsProbe(Statistic):
     blind = deferred("counts.measurement:blind")
     summary = deferred("counts.measurement:summary")
     is_blinded_first = True
-    figures = deferred("counts.report:counts_plot")
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
@@ -298,6 +301,21 @@ class CountsProbe(Statistic):
         """Return the covariance from sample variance and the area, over the means' products."""
         variance, bias = self.variance(point.cosmology), clusters.bias[..., self.kept]
         return counts_covariance(variance, self.plan.slice_of, bias) + self.area_variance
+
+    def figures(self, result: "Result", number: int) -> "list[Plot]":
+        """Draw the number of clusters in each sample."""
+        from clustercal.report.statistic_figures import fitted_vectors, samples_plot
+
+        rows = fitted_vectors(result, "counts")
+        caption = (
+            "The number of clusters in each sample, and the best fit. The errors, which are "
+            "correlated, include sample variance."
+        )
+        # A shifted count would unblind whoever knows the catalogue's size.
+        if result.posterior.data.blind:
+            rows = {"residual": rows["residual"]}
+            caption = "The counts' residuals from the best fit."
+        return samples_plot(result, "counts", rows, "clusters in the bin", caption)
 
 
 def counts_likelihood(

@@ -42,7 +42,7 @@ from clustercal.parameters import CONCENTRATION
 from clustercal.selection.population import StackHalos
 from clustercal.statistics.lensing import check_profiles
 from clustercal.statistics.lensing.covariance import covariance_terms
-from clustercal.statistics.lensing.profiles import ProfileOptions
+from clustercal.statistics.lensing.prediction import ProfileOptions
 from clustercal.statistics.lensing.stacking import Lensed, matched_randoms, stack_shears
 
 # Beyond this radius in Mpc, large-scale structure rivals shape noise. A table's errors lack it if
