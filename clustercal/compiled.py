@@ -32,9 +32,9 @@ class _Cache(FunctionCache):
             super().save_overload(sig, data)
 
 
-def compiled(function: Callable[..., Any]) -> Any:
+def compiled(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function to run without the GIL, and keep the result on disk where we can."""
-    kernel: Any = numba.njit(function, nogil=True, **_OPTIONS)
+    kernel: Any = numba.njit(function, nogil=True, **_OPTIONS, **options)
     with suppress(RuntimeError):  # neither the package's folder nor the user's cache can be written
         kernel._cache = _Cache(function)
     return kernel

@@ -26,7 +26,6 @@ NOTHING_FINITE = (
     "run with -p runtime.sampler=test to see why."
 )
 _SECONDS_BETWEEN_REPORTS = 5.0
-_LARGEST_KEPT_BYTES = 32_000_000
 _FIRST_FIT, _BETWEEN_FITS = 100, 50  # steps before the proposal is fitted, and between refits
 _DIFFERENTIAL_SHARE = 0.25  # of the steps; they keep the chain moving where the proposal is poor
 # The acceptance rate to aim for. Longer steps seldom visit a curved posterior's tails.
@@ -350,9 +349,6 @@ class Ensemble:
             raise InputError(
                 f"{walkers} walkers are too few for {size} parameters. Use {default_walkers(size)}."
             )
-        # Once it has freed so large a block, glibc keeps a batch's arrays for the next batch.
-        # Taking them from the system each time costs an eighth of a joint fit.
-        np.empty(_LARGEST_KEPT_BYTES, np.uint8)
         # A resumed run must not repeat the random numbers of its first part.
         random = np.random.default_rng([self.seed, len(self.positions)])
         moving = _Walkers(self.evaluate, start.copy(), self.evaluate(start), random)

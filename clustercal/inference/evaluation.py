@@ -15,6 +15,7 @@ from clustercal.inference.stages import Setup, Stage
 from clustercal.parameters import COSMOLOGY_SECTION
 
 _CHUNK = 64  # points; few enough that the work arrays stay in the processor's cache
+_LARGEST_KEPT_BYTES = 32_000_000  # glibc raises its threshold for returning memory no further
 _COSMOLOGY = {(COSMOLOGY_SECTION, name) for name in vars(Cosmology())}
 _PAIR_STATISTICS = ("cells", "line_of_sight", "wtheta", "galaxy_wtheta")
 
@@ -44,6 +45,11 @@ class Evaluator:
     varied: Sequence[Key]
     run_others: Callable[[FloatArray], Any] | None = None
     finish_batch: Callable[[Block, int, Sequence[Key]], bool] | None = None
+
+    def __post_init__(self) -> None:
+        # Once it has freed so large a block, glibc keeps a batch's arrays for the next batch.
+        # Taking them from the system each time costs an eighth of a joint fit.
+        np.empty(_LARGEST_KEPT_BYTES, np.uint8)
 
     @cached_property
     def _unbatched(self) -> set[Key]:

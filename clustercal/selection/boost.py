@@ -94,7 +94,9 @@ def kernel_depth(point: Point, z: FloatArray, pivot_z: float) -> FloatArray:
 
 def kernel_transform(x: FloatArray) -> FloatArray:
     """Return K for the parabola 1 - (l / depth)^2, at x = k_parallel depth > 0."""
-    return 3 * (np.sin(x) / x - np.cos(x)) / x**2
+    # K = 3 (sin x / x - cos x) / x^2. One tangent gives both, and is several times as quick.
+    tangent = np.tan(x / 2)
+    return 3 * (2 * tangent / x - 1 + tangent**2) / ((1 + tangent**2) * x**2)
 
 
 def pull_transform(x: FloatArray) -> FloatArray:

@@ -1,6 +1,7 @@
 """The chance that a normal variable falls in each bin, compiled for batches of points."""
 
 import math
+from functools import partial
 
 import numpy as np
 from numpy.polynomial.hermite_e import hermevander
@@ -26,25 +27,26 @@ def _taylor_series() -> FloatArray:
 _SERIES = _taylor_series()
 
 
-@compiled
+@partial(compiled, fastmath={"contract"})  # fuses each product with its sum
 def _fill_tails(
     edges: FloatArray, mean: FloatArray, scale: FloatArray, series: FloatArray, out: FloatArray
 ) -> None:
-    """Set out[row, edge] to the chance above that edge, less the chance above the next."""
+    """Set out[edge, node] to the chance above that edge, less the chance above the next."""
     last = len(series) - 1.0
-    for row in range(len(mean)):
-        for edge in range(len(edges)):
-            places = out[row, edge]
+    for edge in range(len(edges)):
+        places = out[edge]
+        if edges[edge] == np.inf:
+            break
+        for node in range(len(places)):
+            place = (edges[edge] - mean[node]) * scale[node] - _FIRST / _STEP
+            places[node] = 0.0 if place < 0 else last if place > last else place
+        for node in range(len(places)):
+            nearest = np.uint32(places[node] + 0.5 if places[node] >= 0 else 0.0)
+            x, c = places[node] - nearest, series[nearest]
+            places[node] = c[0] + x * (c[1] + x * (c[2] + x * (c[3] + x * (c[4] + x * c[5]))))
+        if edge:
             for node in range(len(places)):
-                place = (edges[edge] - mean[row, node]) * scale[row, node] - _FIRST / _STEP
-                places[node] = 0.0 if place < 0 else last if place > last else place
-            for node in range(len(places)):
-                nearest = np.uint64(places[node] + 0.5 if places[node] >= 0 else 0.0)
-                x, c = places[node] - nearest, series[nearest]
-                places[node] = c[0] + x * (c[1] + x * (c[2] + x * (c[3] + x * (c[4] + x * c[5]))))
-            if edge:
-                for node in range(len(places)):
-                    out[row, edge - 1, node] -= places[node]
+                out[edge - 1, node] -= places[node]
 
 
 def normal_bins(edges: FloatArray, mean: FloatArray, variance: FloatArray) -> FloatArray:
@@ -53,7 +55,6 @@ def normal_bins(edges: FloatArray, mean: FloatArray, variance: FloatArray) -> Fl
     Within eight standard deviations each tail is good to 1e-8 of itself.
     """
     mean, scale = np.broadcast_arrays(mean, 1 / (_STEP * np.sqrt(variance)))
-    out = np.empty((*mean.shape[:-1], len(edges), nodes := mean.shape[-1]))
-    rows = (np.array(each, order="C").reshape(-1, nodes) for each in (mean, scale))
-    _fill_tails(np.array(edges, float), *rows, _SERIES, out.reshape(-1, len(edges), nodes))
-    return out[..., :-1, :]
+    out = np.empty((len(edges), mean.size))
+    _fill_tails(np.array(edges, float), mean.flatten(), scale.flatten(), _SERIES, out)
+    return np.moveaxis(out[:-1].reshape(-1, *mean.shape), 0, -2)

@@ -7,6 +7,7 @@ rows are merged, so that their errors are nearly Gaussian, and a wrong mask is m
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -331,9 +332,14 @@ class Merging:
     starts: IntArray
     weight: FloatArray
 
+    @cached_property
+    def _matrix(self) -> csr_array:
+        return csr_array((self.weight, self.order, np.append(self.starts, len(self.order))))
+
     def __call__(self, values: FloatArray) -> FloatArray:
         """Merge the last axis."""
-        return np.add.reduceat(values.take(self.order, -1) * self.weight, self.starts, axis=-1)
+        used = values.reshape(-1, values.shape[-1])[:, : self._matrix.shape[1]]
+        return (self._matrix @ used.T).T.reshape(*values.shape[:-1], -1)
 
     def covariance(self, measured: LineOfSight) -> FloatArray:
         """Return the covariance of the merged rows, without holding that of all rows at once."""
