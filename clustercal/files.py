@@ -20,24 +20,32 @@ def atomic_path(path: str | Path) -> Iterator[Path]:
     """
     path = Path(path)
     scratch = path.with_name(f".partial-{os.getpid()}-{path.name}")
-    try:
+    with _writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
-            with scratch.open("rb") as written:
-                os.fsync(written.fileno())
-            scratch.replace(path)
+            _put_in_place(scratch, path)
         finally:
             scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing_to(path: Path) -> Iterator[None]:
+    """Turn any failure of the disk into one message."""
+    try:
+        yield
     except OSError as error:
-        raise _unwritable(path, error) from error
+        raise InputError(
+            f"{path}: cannot be written ({error.strerror or error}). "
+            "Free some space or choose another path."
+        ) from error
 
 
-def _unwritable(path: Path, error: OSError) -> InputError:
-    return InputError(
-        f"{path}: cannot be written ({error.strerror or error}). "
-        "Free some space or choose another path."
-    )
+def _put_in_place(scratch: Path, path: Path) -> None:
+    """Rename a file once it is on the disk, so that a crash leaves the old one or the new."""
+    with scratch.open("rb") as written:
+        os.fsync(written.fileno())
+    scratch.replace(path)
 
 
 def write_text(path: str | Path, text: str) -> None:
@@ -112,13 +120,11 @@ class Outputs:
     def writing(self) -> Iterator[Path]:
         """Yield an empty folder. Once the block ends, its files replace those of the last run."""
         self.check()
-        try:
+        with _writing_to(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.folder) as scratch:
                 yield Path(scratch)
                 self._take(Path(scratch))
-        except OSError as error:
-            raise _unwritable(self.folder, error) from error
 
     def _take(self, scratch: Path) -> None:
         files = sorted(filter(Path.is_file, scratch.rglob("*")))
@@ -128,9 +134,8 @@ class Outputs:
         listed = self._listed()
         # Left in place, an earlier run's figure would pass for one of this run.
         beside = {self.folder / name for name in listed}
-        beside |= {
-            path for part in scratch.glob("*/") for path in self.folder.glob(f"{part.name}/*")
-        }
+        for subfolder in scratch.glob("*/"):
+            beside.update(self.folder.glob(f"{subfolder.name}/*"))
         inside = (path for path in beside if path.resolve().is_relative_to(self.folder.resolve()))
         stale = {os.path.relpath(path, self.folder) for path in inside} - new.keys()
         stale = {name for name in stale if self._is_ours(name, listed)}
@@ -139,10 +144,8 @@ class Outputs:
         for name in stale:
             (self.folder / name).unlink()
         for name in new:
-            with (scratch / name).open("rb") as written:
-                os.fsync(written.fileno())
             (self.folder / name).parent.mkdir(exist_ok=True)
-            (scratch / name).replace(self.folder / name)
+            _put_in_place(scratch / name, self.folder / name)
         write_text(self._manifest, json.dumps({name: [new[name]] for name in new}))
 
 

@@ -1,6 +1,6 @@
 """Catalogues of clusters and randoms: in memory here, and their readers in this folder."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -66,16 +66,12 @@ class Catalogue:
         """Return some of the rows, without a copy if a mask keeps them all."""
         if rows.dtype == bool and rows.all():
             return self
-        values = {f.name: getattr(self, f.name) for f in fields(self)}
-        arrays: dict[str, Any] = {
-            k: v[rows] for k, v in values.items() if isinstance(v, np.ndarray)
-        }
+        arrays: Any = {k: v[rows] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
         return replace(self, **arrays, columns={k: v[rows] for k, v in self.columns.items()})
 
     def without(self, drop: BoolArray, reason: str) -> "Catalogue":
         """Return the catalogue less some rows, which are counted under `reason`."""
         if not drop.any():
             return self
-        return replace(
-            self.select(~drop), dropped=(*self.dropped, Dropped(int(drop.sum()), reason))
-        )
+        dropped = (*self.dropped, Dropped(int(drop.sum()), reason))
+        return replace(self.select(~drop), dropped=dropped)

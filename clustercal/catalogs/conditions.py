@@ -90,10 +90,8 @@ def fit_conditions(
     Eq. 9 for several conditions s_k at once: n / <n> = 1 + sum B_k (s_k - <s_k>). Least squares
     without bins gives Cov(s) B = <s>_clusters - <s>_randoms, with the covariance over the randoms.
     """
-    scales = [
-        _scale(name, c, v, randoms)
-        for (name, c), v in zip(conditions.items(), randoms.values, strict=True)
-    ]
+    described = zip(conditions.items(), randoms.values, strict=True)
+    scales = [_scale(name, condition, values, randoms) for (name, condition), values in described]
     products = _without_each_patch(sum(_moments(b, scales) for b in randoms.blocks()))
     sums = _without_each_patch(sum(_moments(b, scales) for b in clusters.blocks()))[:, 0]
     weighted = [k for k, condition in enumerate(conditions.values()) if condition.weight]
@@ -107,10 +105,8 @@ def fit_conditions(
     joint = _slopes(products, sums, weighted)
     factor = np.ones(len(randoms.weight), dtype=np.float32)
     for rows, block in zip(blocks(len(factor), _BLOCK), randoms.blocks(), strict=True):
-        factor[rows] += sum(
-            slope * scales[k].standard(block.values[k])
-            for k, slope in zip(weighted, joint[0], strict=True)
-        )
+        standard = (scales[k].standard(block.values[k]) for k in weighted)
+        factor[rows] += sum(slope * s for slope, s in zip(joint[0], standard, strict=True))
     if np.any(factor[randoms.weight > 0] <= 0):
         raise InputError(
             f"The density fitted to {names} is negative in part of the footprint, so a linear "
@@ -120,10 +116,8 @@ def fit_conditions(
     trends = []
     for k, (name, scale) in enumerate(zip(conditions, scales, strict=True)):
         slope = joint[:, weighted.index(k)] if k in weighted else _slopes(products, sums, [k])[:, 0]
-        counts, before, after = (_binned(t, k, scale) for t in (clusters, randoms, reweighted))
-        trends.append(
-            _trend(name, k in weighted, scale, slope / scale.spread, counts, before, after)
-        )
+        bins = [_binned(each, k, scale) for each in (clusters, randoms, reweighted)]
+        trends.append(_trend(name, k in weighted, scale, slope / scale.spread, bins))
     return factor, tuple(trends)
 
 
@@ -143,9 +137,8 @@ def _scale(name: str, condition: Condition, values: FloatArray, randoms: Tracers
     if len(edges) == 2:
         edges = np.linspace(edges[0], edges[1], 3)
     clipped = np.clip(values[known], edges[0], edges[-1])
-    return _Scale(
-        edges, float(np.average(clipped, weights=randoms.weight[known])), float(clipped.std())
-    )
+    mean = np.average(clipped, weights=randoms.weight[known])
+    return _Scale(edges, float(mean), float(clipped.std()))
 
 
 def _moments(points: Tracers, scales: Sequence[_Scale]) -> Any:
@@ -165,6 +158,11 @@ def _without_each_patch(sums: Any) -> FloatArray:
 
 
 def _slopes(products: FloatArray, sums: FloatArray, which: Sequence[int]) -> FloatArray:
+    """Return the slopes B_k of `which` conditions, for the whole sky and then without each patch.
+
+    `products` are the randoms' sums of t_i t_j, and `sums` the clusters' of t_i, where t is 1 and
+    then each condition, less its mean and over its spread. They are the normal equations.
+    """
     terms = [0, *(k + 1 for k in which)]
     line = (np.linalg.pinv(products[:, terms][:, :, terms]) @ sums[:, terms, np.newaxis])[..., 0]
     return line[:, 1:] / line[:, :1]
@@ -183,14 +181,9 @@ def _binned(points: Tracers, k: int, scale: _Scale) -> tuple[FloatArray, FloatAr
     return _without_each_patch(weights.reshape(-1, n)), values
 
 
-def _trend(
-    name: str,
-    weighted: bool,
-    scale: _Scale,
-    slope: FloatArray,
-    *binned: tuple[FloatArray, FloatArray],
-) -> Trend:
-    (counts, _), (expected, summed), (reweighted, _) = binned
+def _trend(name: str, weighted: bool, scale: _Scale, slope: FloatArray, bins: list[Any]) -> Trend:
+    """Compare the clusters with the randoms, before and after weighting: their `_binned` sums."""
+    (counts, _), (expected, summed), (reweighted, _) = bins
     filled = np.all(expected > 1e-9 * expected[0].sum(), axis=0)
 
     def density(area: FloatArray) -> tuple[FloatArray, FloatArray, float]:
@@ -203,9 +196,8 @@ def _trend(
         chi2 = hartlap * excess @ np.linalg.pinv(covariance[:-1, :-1]) @ excess
         return ratio[0], np.sqrt(np.diag(covariance)), float(chi2)
 
-    (before, before_error, chi2_before), (after, after_error, chi2_after) = map(
-        density, (expected, reweighted)
-    )
+    before, before_error, chi2_before = density(expected)
+    after, after_error, chi2_after = density(reweighted)
     return Trend(
         name=name,
         weighted=weighted,

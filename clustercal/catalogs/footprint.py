@@ -12,15 +12,8 @@ import numpy as np
 from scipy.special import rel_entr
 
 from clustercal.arrays import BoolArray, FloatArray, IntArray
-from clustercal.catalogs import Catalogue
-from clustercal.catalogs.gaps import (
-    FEWEST_CLUSTERS,
-    GALACTIC_POLE,
-    RANDOMS_PER_CLUSTER,
-    Gaps,
-    find_gaps,
-    surroundings,
-)
+from clustercal.catalogs import Catalogue, gaps
+from clustercal.catalogs.gaps import Gaps
 from clustercal.catalogs.healpix import MapFile, SkyMap, read_map
 from clustercal.catalogs.tables import file_format, open_bytes, reading
 from clustercal.counting.points import Points
@@ -32,7 +25,7 @@ from clustercal.errors import InputError
 
 def from_galactic_plane(ra: FloatArray, dec: FloatArray) -> FloatArray:
     """Return the size of the Galactic latitude. All angles are radians."""
-    pole_ra, pole_dec = GALACTIC_POLE
+    pole_ra, pole_dec = gaps.GALACTIC_POLE
     sine = np.sin(dec) * np.sin(pole_dec) + np.cos(dec) * np.cos(pole_dec) * np.cos(ra - pole_ra)
     return np.arcsin(np.minimum(abs(sine), 1))
 
@@ -224,9 +217,9 @@ class Footprint:
         """Whether the catalogue itself has drawn some of the edge."""
         return any(isinstance(veto, Gaps) for veto in self.vetoes)
 
-    def less(self, gaps: Gaps) -> "Footprint":
+    def less(self, empty: Gaps) -> "Footprint":
         """Return the footprint without these gaps. Its area is then not known well enough."""
-        return replace(self, vetoes=(*self.vetoes, gaps), measures_area=False)
+        return replace(self, vetoes=(*self.vetoes, empty), measures_area=False)
 
     def outside(self, ra: FloatArray, dec: FloatArray) -> BoolArray:
         """Say which points the mask does not cover at all."""
@@ -288,9 +281,8 @@ class Footprint:
         if self.region != Region():
             margin = 1.05 * healpy.max_pixrad(cover.nside)
             parts = np.array_split(places, len(places) // _BATCH + 1)
-            places = np.concatenate(
-                [p[self.region.contains(*cover.centres(p), margin)] for p in parts]
-            )
+            near = [self.region.contains(*cover.centres(part), margin) for part in parts]
+            places = places[np.concatenate(near)]
         if not len(places):
             raise self._empty()
         return cover, places, np.cumsum(cover.values[places], dtype=float)
@@ -316,20 +308,24 @@ class Footprint:
 
 def footprint_of(clusters: Catalogue, vetoes: tuple[SkyMap | Polygons, ...] = ()) -> Footprint:
     """Find the outline of a catalogue from all its rows. Holes of a few clusters do not show."""
-    if len(clusters) < FEWEST_CLUSTERS:
+    if len(clusters) < gaps.FEWEST_CLUSTERS:
         raise InputError(
             f"{clusters.source}: {len(clusters)} clusters are too few to show a footprint, which "
-            f"takes {FEWEST_CLUSTERS}. Give [randoms] a file, or a mask as its footprint."
+            f"takes {gaps.FEWEST_CLUSTERS}. Give [randoms] a file, or a mask as its footprint."
         )
-    loose = Footprint(surroundings(clusters.points), None, vetoes, source="footprint = auto")
+    loose = Footprint(gaps.surroundings(clusters.points), None, vetoes, source="footprint = auto")
     return loose.less(gaps_around(clusters, loose))
 
 
 def without_galactic_plane(footprint: Footprint, clusters: Catalogue) -> Footprint:
     """Veto the latitudes at which dust and stars thin a catalogue out, if they do.
 
+    Notes
+    -----
     A few clusters remain there, so no gap shows. The cut is the likeliest step in their density,
-    and is repeated until the sky that is left has none.
+    and is repeated until the sky that is left has none. If a fraction f of N clusters lies within
+    a latitude that holds a share s of the footprint, the binomial evidence for a step there is
+    ln L = N [f ln(f / s) + (1 - f) ln((1 - f) / (1 - s))].
     """
     ours = np.degrees(from_galactic_plane(clusters.ra, clusters.dec))
     theirs = np.degrees(from_galactic_plane(*footprint.draw(20_000, np.random.default_rng(0))))
@@ -347,12 +343,13 @@ def without_galactic_plane(footprint: Footprint, clusters: Catalogue) -> Footpri
 
 def gaps_around(clusters: Catalogue, loose: Footprint | None = None) -> Gaps:
     """Return all the sky that a catalogue leaves empty, using randoms in a `loose` outline."""
-    loose = loose or Footprint(surroundings(clusters.points))
-    count = min(2 * RANDOMS_PER_CLUSTER * len(clusters), _BATCH)
+    loose = loose or Footprint(gaps.surroundings(clusters.points))
+    count = min(2 * gaps.RANDOMS_PER_CLUSTER * len(clusters), _BATCH)
     randoms = Points(*loose.draw(count, np.random.default_rng(0)), np.ones(count))
-    gaps = find_gaps(clusters.points, ~loose.vetoed(clusters.ra, clusters.dec), randoms, None)
-    assert gaps is not None
-    return gaps
+    covered = ~loose.vetoed(clusters.ra, clusters.dec)
+    found = gaps.find_gaps(clusters.points, covered, randoms, None)
+    assert found is not None
+    return found
 
 
 def footprint_for(
@@ -360,7 +357,7 @@ def footprint_for(
 ) -> Footprint:
     """Read a catalogue's footprint or, if its file is ``auto``, find it from the catalogue."""
     if str(source.path).lower() == "auto":
-        return footprint_of(catalogue, read_vetoes(source, vetoes))
+        return footprint_of(catalogue, _read_vetoes(source, vetoes))
     return read_footprint(source, vetoes, min_coverage)
 
 
@@ -368,10 +365,9 @@ def read_footprint(
     source: MapFile, vetoes: Sequence[Path] = (), min_coverage: float = 0.0
 ) -> Footprint:
     """Read a footprint and its vetoes, each as mangle polygons or a HEALPix map."""
-    holes = read_vetoes(source, vetoes)
+    holes, name = _read_vetoes(source, vetoes), str(source.path)
     if is_mangle(source.path):
-        mask = read_polygons(source.path)
-        return Footprint(mask, None, holes, min_coverage, source=str(source.path))
+        return Footprint(read_polygons(source.path), None, holes, min_coverage, source=name)
     coverage, *depth = read_map(source, _FRACTION, _DEPTH)
     if depth and np.array_equal(coverage.values, depth[0].values, equal_nan=True):
         coverage = replace(coverage, values=(coverage.values > 0).astype(np.float32))
@@ -381,31 +377,24 @@ def read_footprint(
             f"pixels do not (the first is {coverage.values[bad][0]:g}). Name the right column in "
             f"[{source.section}] field, or mend the map."
         )
-    return Footprint(
-        coverage,
-        next(iter(depth), None),
-        holes,
-        min_coverage,
-        measures_area=True,
-        source=str(source.path),
-    )
+    z_max = depth[0] if depth else None
+    return Footprint(coverage, z_max, holes, min_coverage, measures_area=True, source=name)
 
 
-def read_vetoes(like: MapFile, paths: Sequence[Path]) -> tuple[SkyMap | Polygons, ...]:
+def _read_vetoes(like: MapFile, paths: Sequence[Path]) -> tuple[SkyMap | Polygons, ...]:
     """Read vetoes. A map that does not give its own layout has that of `like`."""
-    return tuple(_read_veto(replace(like, path=path, field="", shared=True)) for path in paths)
-
-
-def _read_veto(source: MapFile) -> SkyMap | Polygons:
-    if not is_mangle(source.path):
-        return read_map(source)[0]
-    veto = read_polygons(source.path)
-    if veto.weights.any() and not veto.weights.all():
-        raise InputError(
-            f"{source.path}: some polygons have the weight 0 and some do not, so it is unclear "
-            "which are the vetoes. Keep only those, or give the file as the footprint."
-        )
-    return veto
+    vetoes: list[SkyMap | Polygons] = []
+    for path in paths:
+        if not is_mangle(path):
+            vetoes += read_map(replace(like, path=path, field="", shared=True))
+            continue
+        vetoes.append(polygons := read_polygons(path))
+        if polygons.weights.any() and not polygons.weights.all():
+            raise InputError(
+                f"{path}: some polygons have the weight 0 and some do not, so it is unclear which "
+                "are the vetoes. Keep only those, or give the file as the footprint."
+            )
+    return tuple(vetoes)
 
 
 # --------------------------------------------------------------------------------------------------

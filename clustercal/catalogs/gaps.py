@@ -79,7 +79,7 @@ def empty_strips(
         order = np.argsort(across)
         ordered = along[order], across[order], weight[order]
         for length in lengths:
-            found += _gaps(frame, length, *ordered, least)
+            found += _gaps(frame, length, ordered, least)
     strips = []
     for _, strip in sorted(found, key=lambda each: -each[0]):
         inside = in_strips([strip], randoms)
@@ -103,14 +103,13 @@ def _frames(clusters: FloatArray, radius: float) -> Iterator[tuple[Frame, list[f
 
 
 def _gaps(
-    frame: Frame,
-    length: float,
-    along: FloatArray,
-    across: FloatArray,
-    weight: FloatArray,
-    least: float,
+    frame: Frame, length: float, points: Sequence[FloatArray], least: float
 ) -> Iterator[tuple[float, Strip]]:
-    """Cut the sky into columns, and yield the wide gaps between clusters, whose weight is 0."""
+    """Cut the sky into columns, and yield the wide gaps between clusters, whose weight is 0.
+
+    `points` are the angles along and across the frame, in order of the second, and the weights.
+    """
+    along, across, weight = points
     column = ((along + np.pi) / length).astype(np.int16)
     order = np.argsort(column, kind="stable")
     column, weight = column[order], weight[order]
@@ -204,9 +203,8 @@ def find_gaps(
     for _ in range(_MOST_ROUNDS):
         centres, radii, strips, empty = sky.search(expected, least, rarity, tolerated is None)
         share = float(expected[empty].sum() / expected.sum())
-        if tolerated is not None and share <= max(
-            tolerated, _LARGEST_VOID * least / expected.sum()
-        ):
+        one_void = _LARGEST_VOID * least / expected.sum()
+        if tolerated is not None and share <= max(tolerated, one_void):
             return None
         before = least / expected.sum()
         expected, least = sky.calibrate(~empty, rarity)
@@ -235,9 +233,8 @@ class _Sky:
 
     def __init__(self, clusters: Points, covered: BoolArray, randoms: Points) -> None:
         self.xyz, self.random_xyz = unit_vectors(clusters).T, unit_vectors(randoms).T
-        self.tree, self.random_tree = (
-            KDTree(x, balanced_tree=False) for x in (self.xyz, self.random_xyz)
-        )
+        self.tree = KDTree(self.xyz, balanced_tree=False)
+        self.random_tree = KDTree(self.random_xyz, balanced_tree=False)
         self.typical = _some(self.xyz[covered])
         self.weight = randoms.weight / np.mean(randoms.weight, dtype=float)
         self.cells = pixel_of(2**_FINEST_ORDER, clusters.ra[covered], clusters.dec[covered])
@@ -263,10 +260,8 @@ class _Sky:
         for order in range(_order(self.radius(self.weight * scale, rarity)), -1, -1):
             shift = 2 * (_FINEST_ORDER - order)
             found = np.bincount(self.cells >> shift, minlength=12 * 4**order)
-            mean, noise = (
-                np.bincount(cells >> shift, (scale * weight) ** power, len(found))
-                for power in (1, 2)
-            )
+            mean = np.bincount(cells >> shift, scale * weight, len(found))
+            noise = np.bincount(cells >> shift, (scale * weight) ** 2, len(found))
             if len(means) == 1:  # clusters far from any random say nothing of the density
                 near = found[mean > 0].sum() / found.sum()
                 scale, mean, noise = scale * near, mean * near, noise * near**2
@@ -324,12 +319,13 @@ class _Sky:
         return centres, radii, strips, empty | stripped
 
     def _held(self, centres: FloatArray, radii: FloatArray) -> list[IntArray]:
-        held = self.random_tree.query_ball_point(
-            centres, 2 * np.sin(radii / 2), return_sorted=False
-        )
+        """Return the randoms within each disc."""
+        chords = 2 * np.sin(radii / 2)
+        held = self.random_tree.query_ball_point(centres, chords, return_sorted=False)
         return [np.array(rows, dtype=np.int32) for rows in held]
 
     def _union(self, held: list[IntArray], chosen: BoolArray) -> BoolArray:
+        """Say which randoms lie in any of the `chosen` discs."""
         inside = np.zeros(len(self.random_xyz), dtype=bool)
         for k in np.flatnonzero(chosen):
             inside[held[k]] = True

@@ -17,9 +17,8 @@ from clustercal.catalogs.sources import ShearFiles
 from clustercal.catalogs.tables import NumberTable, file_format, read_matrix, reading
 from clustercal.counting.points import Points, random_keys, unit_vectors
 from clustercal.counting.samples import bin_index, unrounded_edges
-from clustercal.data import make_nodes
-from clustercal.data.sacc_file import OUR_METADATA, has_scrambled_covariance, is_sacc, open_sacc
-from clustercal.errors import InputError, require
+from clustercal.data import Nodes, make_nodes, sacc_file
+from clustercal.errors import InputError
 from clustercal.statistics.lensing import (
     DELTA_SIGMA,
     DES_COSMOLOGY,
@@ -128,9 +127,8 @@ class LensingFiles:
             raise InputError("[lensing] covariance goes only with a file.")
         if self.file and self.folder:
             raise InputError("[lensing] has both a folder and a file. Keep one.")
-        if self.file and not (
-            0.05 <= (self.omega_m or 0) <= 1 and 0.2 <= (self.h0 or 0) <= 1.5 and self.source_z
-        ):
+        is_stated = None not in (self.omega_m, self.h0) and self._is_plausible and self.source_z
+        if self.file and not is_stated:
             raise InputError(
                 "[lensing] file needs the omega_m and h0 (such as 0.3 and 0.7) that its distances "
                 "assume, and source_z, the effective redshift of its sources. Set all three."
@@ -146,26 +144,29 @@ class LensingFiles:
             if not self.file and (self.source_z or (self.omega_m, self.h0) != (None, None)):
                 raise InputError("[lensing] omega_m, h0 and source_z go only with a file.")
             return
-        edges, (omega_m, h0) = self.annuli, self.assumed
-        rules = {
-            "[lensing] has stacked profiles, and [shear] would measure others. Keep one.": not (
-                self.file or self.folder
-            ),
-            f"[lensing] r_edges must be 2 to {MAX_ANNULI + 1} rising edges, from {LEAST_RADIUS} to "
-            "200 physical Mpc, each at most 3 times the one before.": (
-                1 < len(edges) <= MAX_ANNULI + 1
-                and all(LEAST_RADIUS <= a < b <= min(3 * a, 200) for a, b in pairwise(edges))
-            ),
-            "[lensing] omega_m must be from 0.05 to 1, and h0 from 0.2 to 1.5.": (
-                0.05 <= omega_m <= 1 and 0.2 <= h0 <= 1.5
-            ),
-            "With [shear], [lensing] source_z is one redshift of at most 10, in place of [shear] z "
-            "or nz.": not self.source_z
-            or (
-                len(self.source_z) == 1 and 0 < self.source_z[0] <= 10 and not (shear.z or shear.nz)
-            ),
-        }
-        require(rules)
+        if self.file or self.folder:
+            raise InputError(
+                "[lensing] has stacked profiles, and [shear] would measure others. Keep one."
+            )
+        rising = all(LEAST_RADIUS <= a < b <= min(3 * a, 200) for a, b in pairwise(self.annuli))
+        if not (rising and 1 < len(self.annuli) <= MAX_ANNULI + 1):
+            raise InputError(
+                f"[lensing] r_edges must be 2 to {MAX_ANNULI + 1} rising edges, from "
+                f"{LEAST_RADIUS} to 200 physical Mpc, each at most 3 times the one before."
+            )
+        if not self._is_plausible:
+            raise InputError("[lensing] omega_m must be from 0.05 to 1, and h0 from 0.2 to 1.5.")
+        is_one_plane = len(self.source_z) == 1 and 0 < self.source_z[0] <= 10
+        if self.source_z and (shear.z or shear.nz or not is_one_plane):
+            raise InputError(
+                "With [shear], [lensing] source_z is one redshift of at most 10, in place of "
+                "[shear] z or nz."
+            )
+
+    @property
+    def _is_plausible(self) -> bool:
+        omega_m, h0 = self.assumed
+        return 0.05 <= omega_m <= 1 and 0.2 <= h0 <= 1.5
 
     @property
     def annuli(self) -> FloatArray:
@@ -200,23 +201,23 @@ class _Rows(NamedTuple):
 def holds_sacc(path: Path) -> bool:
     """Say whether a file of profiles is SACC, and not a table."""
     with reading(path):
-        return file_format(path) in ("fits", "hdf5") and is_sacc(path)
+        return file_format(path) in ("fits", "hdf5") and sacc_file.is_sacc(path)
 
 
 def read_profiles(source: LensingFiles, clusters: Catalogue) -> Profiles | None:
     """Return the profiles that the section names, if any, as stacks of these clusters."""
     if source.folder:
         profiles = _des_y1(source.folder, clusters)
-    elif source.file:
-        sacc = holds_sacc(source.file)
-        rows = _sacc_rows(source.file, source) if sacc else _table_rows(source.file, source)
-        profiles = _stacked(rows, source, clusters)
-        if sacc and source.sacc_values == "reduced_shear":
-            profiles = _times_critical_density(profiles)
-        if not (sacc or source.covariance):
-            profiles = replace(profiles, noise=_noise_of_table(profiles, clusters))
-    else:
+    elif source.file is None:
         return None
+    elif holds_sacc(source.file):
+        profiles = _stacked(_sacc_rows(source.file, source), source, clusters)
+        if source.sacc_values == "reduced_shear":
+            profiles = _times_critical_density(profiles)
+    else:
+        profiles = _stacked(_table_rows(source.file, source), source, clusters)
+        if not source.covariance:
+            profiles = replace(profiles, noise=_noise_of_table(profiles, clusters))
     check_profiles(profiles, str(source.folder or source.file))
     return profiles
 
@@ -242,7 +243,7 @@ def in_bin(clusters: Catalogue, z: tuple[float, float], richness: tuple[float, f
 
 
 def effective_number(points: Catalogue) -> float:
-    """Return the number of equal weights that would have the same shot noise."""
+    """Return (sum w)^2 / sum w^2: the number of equal weights that has the same shot noise."""
     weight = points["weight"].astype(float)
     return float(weight.sum() ** 2 / (weight @ weight))
 
@@ -250,7 +251,11 @@ def effective_number(points: Catalogue) -> float:
 def sky_area(catalogues: Sequence[Catalogue]) -> float:
     """Return the steradians over which clusters are spread, from their number of neighbours.
 
-    A survey's edges raise it, just as they lessen the overlap of the clusters' annuli.
+    Notes
+    -----
+    N unclustered points on an area A have N (N - 1) pi (outer^2 - inner^2) / A ordered pairs
+    between two small angles. A survey's edges raise A, just as they lessen the overlap of the
+    clusters' annuli.
     """
     ra, dec = (np.concatenate([each[name] for each in catalogues]) for name in ("ra", "dec"))
     points = Points(ra, dec, np.ones(len(ra)))
@@ -265,17 +270,10 @@ def sky_area(catalogues: Sequence[Catalogue]) -> float:
     return float(min(area or np.inf, 4 * np.pi))
 
 
-def _stack(
-    clusters: Catalogue,
-    z: tuple[float, float],
-    richness: tuple[float, float],
-    source_z: float,
-    calibration: float,
-    boost: BoostFactors | None,
-) -> Stack:
+def _nodes(clusters: Catalogue, z: tuple[float, float], richness: tuple[float, float]) -> Nodes:
+    """Return the quadrature rule for the clusters of one stack."""
     own = in_bin(clusters, z, richness)
-    nodes = make_nodes(own["richness"], own["z"], z, own.weight)
-    return Stack(z, richness, nodes, source_z, calibration, boost)
+    return make_nodes(own["richness"], own["z"], z, own.weight)
 
 
 def _des_y1(folder: Path, clusters: Catalogue) -> Profiles:
@@ -296,9 +294,10 @@ def _des_y1(folder: Path, clusters: Catalogue) -> Profiles:
         blocks.append(read_matrix(folder / f"SAC_z{i}_l{j + 3}.txt", (size, size)))
         factors = _des_boost(folder, f"{_DES_PREFIX}clust_{name}_zpdf_boost")
         source_z = source_plane(mean_z[i, j], inverse_critical[i, j], *DES_COSMOLOGY)
-        stacks.append(_stack(clusters, z, richness, source_z, photoz[i, j], factors))
+        nodes = _nodes(clusters, z, richness)
+        stacks.append(Stack(z, richness, nodes, source_z, photoz[i, j], factors))
         # The release's mean redshifts are those of its catalogue, to rounding.
-        if abs((found := stacks[-1].nodes.weight @ stacks[-1].nodes.z) - mean_z[i, j]) > 1e-3:
+        if abs((found := nodes.weight @ nodes.z) - mean_z[i, j]) > 1e-3:
             raise InputError(
                 f"{clusters.source}: its clusters in the stack {name} have a mean redshift of "
                 f"{found:.4f}, but those that DES stacked have {mean_z[i, j]:.4f}. Give the whole "
@@ -329,10 +328,9 @@ def _measured(rows: _Rows, path: Path | None) -> _Rows:
     if keep.all():
         return rows
     note = f"Left out, with {fault}: {row_list(np.flatnonzero(~keep))}"
-    bins, r_min, r_max, value = (column[keep] for column in rows[:4])
-    covariance, notes = rows.covariance[np.ix_(keep, keep)], [*rows.notes, note]
-    boost, place = rows.boost[keep], rows.place[keep]
-    return _Rows(bins, r_min, r_max, value, covariance, boost, place, notes, rows.comoving)
+    by_row = ("bins", "r_min", "r_max", "delta_sigma", "boost", "place")
+    rows = rows._replace(**{name: getattr(rows, name)[keep] for name in by_row})
+    return rows._replace(covariance=rows.covariance[np.ix_(keep, keep)], notes=[*rows.notes, note])
 
 
 def _boost_factors(radius: FloatArray, boost: FloatArray, path: Path | None) -> BoostFactors | None:
@@ -363,9 +361,9 @@ def _stacked(rows: _Rows, source: LensingFiles, clusters: Catalogue) -> Profiles
     for index, (z_min, z_max, poorest, richest) in enumerate(bins.tolist()):
         boost = _boost_factors(radius[number == index], rows.boost[number == index], source.file)
         ranges = (z_min, z_max), (poorest, richest)
-        stacks.append(_stack(clusters, *ranges, source_z[index], 1.0, boost))
-    assumed = *source.assumed, rows.comoving
-    return Profiles(number, *rows[1:5], *assumed, tuple(stacks), tuple(rows.notes))
+        stacks.append(Stack(*ranges, _nodes(clusters, *ranges), source_z[index], 1.0, boost))
+    columns = number, rows.r_min, rows.r_max, rows.delta_sigma, rows.covariance
+    return Profiles(*columns, *source.assumed, rows.comoving, tuple(stacks), tuple(rows.notes))
 
 
 def _noise_of_table(rows: Profiles, clusters: Catalogue) -> Noise:
@@ -430,13 +428,11 @@ def _table_rows(path: Path, source: LensingFiles) -> _Rows:
     return _Rows(bins, r_min, r_max, value, covariance, boost, place, notes, comoving)
 
 
-def _table_boost(
-    table: NumberTable, filled: BoolArray, ignored: set[str]
-) -> tuple[FloatArray, str]:
+def _table_boost(table: NumberTable, filled: BoolArray, ignore: set[str]) -> tuple[FloatArray, str]:
     """Return each row's boost factor and its error, and a note of where they came from."""
     name = table.first(*_BOOST_NAMES)
-    if name is None or name in ignored:
-        ignored |= {each for each in table.names if name and name in each}
+    if name is None or name in ignore:
+        ignore |= {each for each in table.names if name and name in each}
         return np.full((len(filled), 2), np.nan), _NO_BOOST
     spellings = [f"{stem}_{end}" for end in ("error", "err") for stem in (name, "boost")]
     error_name = table.first(*spellings) or spellings[0]
@@ -455,18 +451,15 @@ def profile_points(path: Path, source: LensingFiles) -> list[int]:
 def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
     """Read DESC's convention: physical Mpc and Msun / Mpc^2, and bins of log10(richness)."""
     with reading(path):
-        file = open_sacc(path)
-    if file.metadata.keys() & OUR_METADATA:
+        file = sacc_file.open_sacc(path)
+    if file.metadata.keys() & sacc_file.OUR_METADATA:
         raise InputError(f"{path} is a data vector already. Fit it, as [clustercal] data_file.")
     # Firecrown, and TXPipe before 2026, call DeltaSigma cluster_shear.
     preferred = DELTA_SIGMA if source.sacc_values == "delta_sigma" else "cluster_shear"
     other = ({DELTA_SIGMA, "cluster_shear"} - {preferred}).pop()
     kind = preferred if preferred in file.get_data_types() else other
     index = file.indices(kind, warn_empty=False)
-    tracers = [
-        {file.tracers[name].type_name: file.tracers[name] for name in file.data[each].tracers}
-        for each in index
-    ]
+    tracers = [sacc_file.tracers_of(file, place) for place in index]
     kinds = ("bin_z", "bin_richness", "bin_radius")
     if not (0 < len(index) <= MAX_PROFILE_ROWS and all(t.keys() >= set(kinds) for t in tracers)):
         raise InputError(
@@ -477,7 +470,7 @@ def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
         covariance = read_matrix(source.covariance, (len(index), len(index)), blanks=True)
     elif not file.has_covariance():
         raise InputError(f"{path} has no covariance. Give the profiles' as [lensing] covariance.")
-    elif has_scrambled_covariance(file):
+    elif sacc_file.has_scrambled_covariance(file):
         raise InputError(
             f"{path}: its profiles have the counts' Poisson variances as their own, so its "
             "covariance is in another order than its points. Write it again, in the order in which "
@@ -491,7 +484,7 @@ def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
             f"{path}: SACC does not save the unit of its radii, and TXPipe's may be arcmin. If it "
             "ran with bin_units = mpc, set [lensing] sacc_radii = physical_mpc; else stack again."
         )
-    z, richness, radii = (np.array([[t[k].lower, t[k].upper] for t in tracers]) for k in kinds)
+    radii = np.array([[t["bin_radius"].lower, t["bin_radius"].upper] for t in tracers])
     if source.sacc_annuli == "center":
         every = [x.center for x in file.tracers.values() if x.type_name == "bin_radius"]
         radii = _annuli(np.array([t["bin_radius"].center for t in tracers]), radii, np.array(every))
@@ -500,9 +493,9 @@ def _sacc_rows(path: Path, source: LensingFiles) -> _Rows:
         value, covariance = _in_our_unit(value, covariance, path)
     elif np.any(abs(value) >= 1):
         raise InputError(f"{path}: no reduced shear reaches 1. Remove [lensing] sacc_values.")
-    bins = np.strings.mod("%.10g", np.hstack([z, 10**richness])).astype(float)
+    bins = np.array([sacc_file.bin_ends(each) for each in tracers])
     notes = [_NO_BOOST, f"Used: {kind}, in annuli from each bin_radius's {source.sacc_annuli}"]
-    boost = np.full((len(z), 2), np.nan)
+    boost = np.full((len(bins), 2), np.nan)
     return _Rows(bins, radii[:, 0], radii[:, 1], value, covariance, boost, index, notes)
 
 
@@ -522,9 +515,7 @@ def _annuli(centre: FloatArray, edges: FloatArray, all_centres: FloatArray) -> F
     return edges * (centre / mean_radius(*edges.T))[:, np.newaxis]
 
 
-def _in_our_unit(
-    value: FloatArray, covariance: FloatArray, path: Path
-) -> tuple[FloatArray, FloatArray]:
+def _in_our_unit(value: FloatArray, covariance: FloatArray, path: Path) -> tuple[FloatArray, ...]:
     """Convert DeltaSigma in Msun / Mpc^2, or its log10, to Msun / pc^2. Their sizes tell which."""
     given = value[np.isfinite(value) & (value != 0)]
     if np.all(abs(given) < 1e9):

@@ -108,10 +108,8 @@ def concentration(radius: FloatArray, richness: FloatArray, z: FloatArray) -> Fl
     fitted without bins so that no cell can be empty. The fit makes the sum of Delta times each of
     the polynomial's terms vanish, so Delta has no mean and no trend.
     """
-    x, y = (
-        2 * (v - v.min()) / (np.ptp(v) or 1) - 1
-        for v in (np.log(richness, dtype=float), z.astype(float))
-    )
+    coordinates = np.log(richness, dtype=float), z.astype(float)
+    x, y = (2 * (v - v.min()) / (np.ptp(v) or 1) - 1 for v in coordinates)  # from -1 to 1
     degree = sum(len(z) >= _CLUSTERS_PER_TERM * terms for terms in (3, 6, 10))
     powers = np.add.outer(np.arange(degree + 1), np.arange(degree + 1)).ravel()
     basis = legendre.legvander2d(x, y, [degree, degree])[:, powers <= degree]
@@ -195,9 +193,8 @@ def _by_position(table: Table, source: SzFile, clusters: Catalogue) -> BoolArray
 
     redshift = table.need("z", source.z, usual.REDSHIFT)
     sources = read_points(table, source, {"z_spec": redshift})
-    nearby = KDTree(unit_vectors(clusters.points).T).query_ball_point(
-        unit_vectors(sources.points).T, 2 * np.sin(source.radius * ARCMIN / 2)
-    )
+    tree, chord = KDTree(unit_vectors(clusters.points).T), 2 * np.sin(source.radius * ARCMIN / 2)
+    nearby = tree.query_ball_point(unit_vectors(sources.points).T, chord)
     matched = np.zeros(len(clusters), dtype=bool)
     for near, z in zip(nearby, sources["z_spec"], strict=True):
         if near := [i for i in near if abs(clusters["z"][i] - z) < source.z_tolerance * (1 + z)]:

@@ -173,11 +173,10 @@ class ShearFiles:
     @property
     def files(self) -> list[Path]:
         """Every file of sources, with patterns expanded. One that matches nothing stays."""
-        found = [
-            Path(name)
-            for text in map(str, self.file)
-            for name in ([text] if Path(text).exists() else sorted(glob(text)) or [text])  # noqa: PTH207
-        ]
+        found: list[Path] = []
+        for path in self.file:
+            matches = [] if Path(path).exists() else sorted(glob(str(path)))  # noqa: PTH207
+            found += map(Path, matches or [path])
         if len({path.resolve() for path in found}) < len(found):
             raise InputError("[shear] file names a file twice. Name each once.")
         return found
@@ -278,7 +277,10 @@ class SourceReader:
                 in_degrees = abs(chunk["ra"]).max() > 7 or abs(chunk["dec"]).max() > 2
                 usual.to_radians(table, {names[key]: chunk[key] for key in chunk}, unit)
                 unit = "degree" if in_degrees and not unit else unit
-                chunk |= self._quantities(rows, names, response, first_bin)
+                chunk |= self._quantities(rows, names, first_bin)
+                for key, value in (("weight", 1.0), ("response", response), ("bin", 0)):
+                    if key not in chunk:
+                        chunk[key] = np.full(len(rows.numbers), value)
                 for key, (_, is_flipped) in zip(("e1", "e2"), self.shapes, strict=True):
                     chunk[key] = -chunk[key] if is_flipped else chunk[key]
                 yield chunk
@@ -325,9 +327,7 @@ class SourceReader:
         weight = weight_column(table, "weight", source.weight or usual_weight, taken)
         return names | ({"weight": weight} if weight else {})
 
-    def _quantities(
-        self, rows: Rows, names: dict[str, str], response: float | None, first_bin: int | None
-    ) -> Columns:
+    def _quantities(self, rows: Rows, names: dict[str, str], first_bin: int | None) -> Columns:
         first = 1 if first_bin is None else first_bin
         last = first + self.n_bins - 1
         other_count = f"(if they count from {1 - first}, set [shear] first_bin = {1 - first})"
@@ -340,14 +340,11 @@ class SourceReader:
             "z": (0, MAX_SOURCE_Z, f"a redshift from 0 to {MAX_SOURCE_Z:g}"),
             "bin": (first, last, f"a bin from {first} to {last} {other_count}"),
         }
-        size = len(rows.numbers)
         given = {key: rows.checked(names[key], *limits[key]) for key in limits if key in names}
         found = {key: np.asarray(values, np.float64) for key, values in given.items()}
-        for key, value in (("weight", 1.0), ("response", response)):
-            found[key] = found[key] if key in names else np.full(size, value)
         if "bin" in found:
             rows.refuse(names["bin"], found["bin"] % 1 != 0, "a whole number")
-        found["bin"] = (found["bin"] - first).astype(int) if "bin" in found else np.zeros(size, int)
+            found["bin"] = (found["bin"] - first).astype(int)
         return found
 
 

@@ -7,7 +7,7 @@ from clustercal.data.dataset import DataSet
 from clustercal.data.samples import Nodes, Sample, Window, make_nodes, make_window, richness_limits
 from clustercal.data.survey import Abundance, DeltaSummary, Dropped, Patches, Survey, Trend
 from clustercal.statistics.cells import Cells
-from clustercal.statistics.wtheta import Correlations, Jackknife, whole_slices
+from clustercal.statistics.wtheta import Correlations, whole_slices
 
 if TYPE_CHECKING:
     from clustercal.data.files import read_datavector, write_datavector
@@ -19,7 +19,6 @@ __all__ = [
     "DataSet",
     "DeltaSummary",
     "Dropped",
-    "Jackknife",
     "Nodes",
     "Patches",
     "Sample",

@@ -37,8 +37,8 @@ BLIND_NOTICE = (
 class DataSet:
     """Everything that a fit needs, and no catalogue rows unless `unbinned`. Each part is optional.
 
-    A new field of this class, of `Survey` or of `Sample` is saved with no further code, provided
-    that it has a default and a type that `twopoint.py` lists.
+    A new field of this class or of `Survey` is saved with no further code, provided that it has a
+    default and a type that `twopoint.py` lists.
 
     Attributes
     ----------

@@ -40,9 +40,8 @@ def read_datavector(path: str | Path) -> DataSet:
             "`clustercal measure` makes the file."
         )
     try:
-        with warnings.catch_warnings():
-            # astropy only warns of a file that ends early; that is refused below.
-            warnings.simplefilter("ignore", AstropyWarning)
+        # astropy only warns of a file that ends early; that is refused below.
+        with warnings.catch_warnings(action="ignore", category=AstropyWarning):
             if is_sacc(path):
                 return load_sacc(path)
             return deepcopy(_read_twopoint(str(path), file_hash(Path(path).resolve())))

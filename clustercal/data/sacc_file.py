@@ -52,7 +52,7 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from astropy.io import fits
@@ -83,7 +83,11 @@ def is_sacc(path: str | Path) -> bool:
     """Say whether a file is SACC, in FITS or HDF5."""
     with Path(path).open("rb") as file:
         if file.read(4) == b"\x89HDF":
-            return True
+            import h5py
+
+            with h5py.File(path) as groups:
+                # The visit ends at the first answer that is not None.
+                return bool(groups.visititems(lambda _, item: "SACCTYPE" in item.attrs or None))
     with fits.open(path) as hdus:
         return "CLCALFMT" not in hdus[0].header and any("SACCTYPE" in x.header for x in hdus)
 
@@ -102,9 +106,8 @@ def save_sacc(path: Path, data: DataSet) -> None:
     """Write a data set as SACC, in FITS."""
     file, places = _to_sacc(data, list(STORAGE))
     if rows := data.wtheta:
-        file.metadata.update(
-            covariance_method=rows.covariance_method, jackknife_patches=rows.patches
-        )
+        file.metadata["covariance_method"] = rows.covariance_method
+        file.metadata["jackknife_patches"] = rows.patches
     if data.blind:
         file.metadata["blind"] = True
     # The rest is packed without the values, so that blinding the points leaves no copy of them.
@@ -230,20 +233,30 @@ def _same_tracer(a: "BaseTracer", b: "BaseTracer") -> bool:
     return all(np.allclose(getattr(a, key), getattr(b, key), 1e-6, 1e-6) for key in keys)
 
 
+def tracers_of(file: "Sacc", place: int) -> dict[str, "BaseTracer"]:
+    """Return the tracers of one of a file's points, by their kind, such as ``bin_z``."""
+    return {file.tracers[name].type_name: file.tracers[name] for name in file.data[place].tracers}
+
+
+def bin_ends(tracers: dict[str, "BaseTracer"]) -> tuple[float, ...]:
+    """Return a point's z_min, z_max, richness_min and richness_max. DESC stores log10(richness)."""
+    z, richness = tracers["bin_z"], tracers["bin_richness"]
+    ends = z.lower, z.upper, 10**richness.lower, 10**richness.upper
+    return tuple(float(f"{end:.10g}") for end in ends)  # so that 20 is not 20.000000000000004
+
+
 def counts_alone(file: "Sacc", path: str | Path, profiles: Sequence[int] = ()) -> DataSet:
     """Return counts in DESC's convention: by survey, bin of z and bin of log10(richness).
 
     `profiles` are the points of any lensing rows that will join them, for their covariance.
     """
-    found, areas = {}, set()
+    found: dict[Any, int] = {}
+    areas = set()
     for place in (points := file.indices(COUNTS, warn_empty=False)):
-        point = file.data[place]
-        own = {file.tracers[name].type_name: file.tracers[name] for name in point.tracers}
-        if own.keys() == {"survey", "bin_z", "bin_richness"} and 0 <= point.value < np.inf:
-            z, richness = own["bin_z"], own["bin_richness"]
-            ends = [z.lower, z.upper, 10**richness.lower, 10**richness.upper]
-            edges = np.strings.mod("%.10g", np.array(ends)).astype(float).tolist()
-            found[tuple(edges[:2]), tuple(edges[2:])] = place
+        own, count = tracers_of(file, place), file.data[place].value
+        if own.keys() == {"survey", "bin_z", "bin_richness"} and 0 <= count < np.inf:
+            ends = bin_ends(own)
+            found[ends[:2], ends[2:]] = place
             areas.add(float(own["survey"].sky_area))
     slices, bins = (sorted({key[axis] for key in found}) for axis in (0, 1))
     if not (len(points) == len(found) == len(slices) * len(bins) and len(areas) == 1):

@@ -110,6 +110,7 @@ def is_central(
 # --------------------------------------------------------------------------------------------------
 # Samples.
 
+Range = tuple[float, float]  # the low and high ends
 # A sample has nodes enough to average powers of richness and of 1 + z that are this steep.
 STEEPEST_RICHNESS_POWER = 1.5
 STEEPEST_REDSHIFT_POWER = 10.0
@@ -123,7 +124,7 @@ ERROR_QUANTILES = np.array([0.0, 0.25, 0.55, 0.8, 0.95, 1.0])
 # Redshifts become distances in this flat cosmology, of matter and a cosmological constant.
 FIDUCIAL_OMEGA_M = 0.3089
 FIDUCIAL_H0 = 0.6774
-_HUBBLE_DISTANCE = 2997.92458 / FIDUCIAL_H0
+_HUBBLE_DISTANCE = 2997.92458 / FIDUCIAL_H0  # c / H0 in Mpc
 NZ_STEP = 0.001  # in z, for the n(z) that files offer to other codes
 
 
@@ -150,7 +151,7 @@ class Window:
     sigma: FloatArray
     weight: FloatArray
 
-    def support(self, scatter_scale: float = 1.0) -> tuple[float, float]:
+    def support(self, scatter_scale: float = 1.0) -> Range:
         """Return the range of true redshift outside which the window is negligible."""
         reach, used = 5 * scatter_scale * self.sigma, self.weight != 0
         low, high = (self.z_low - reach)[used].min(), (self.z_high + reach)[used].max()
@@ -187,13 +188,13 @@ class Sample:
 
     slice_index: int
     richness_index: int
-    z_range: tuple[float, float]
-    richness_range: tuple[float, float]
+    z_range: Range
+    richness_range: Range
     count: float
     nodes: Nodes
     window: Window
     split_index: int | None = None
-    split_range: tuple[float, float] = (-np.inf, np.inf)
+    split_range: Range = (-np.inf, np.inf)
     mean_weight: float = 1.0
 
     @property
@@ -221,7 +222,7 @@ class Sample:
 def make_nodes(
     richness: FloatArray,
     z: FloatArray,
-    z_range: tuple[float, float],
+    z_range: Range,
     weight: FloatArray | None = None,
     delta: FloatArray | None = None,
 ) -> Nodes:
@@ -253,7 +254,7 @@ def make_nodes(
     )
 
 
-def richness_limits(nodes: Nodes) -> tuple[float, float]:
+def richness_limits(nodes: Nodes) -> Range:
     """Return the least and greatest richness of the clusters that `nodes` stand for."""
     x = np.log(np.unique(nodes.richness))
     half = np.ptp(x) / 2 / np.cos(np.pi / (2 * len(x)))
@@ -282,7 +283,7 @@ def before_rounding(edges: FloatArray, step: float) -> FloatArray:
     return np.reshape([float(f"{edge:.12g}") for edge in moved.flat], edges.shape)
 
 
-def occupied_range(z: FloatArray, z_range: tuple[float, float]) -> tuple[float, float]:
+def occupied_range(z: FloatArray, z_range: Range) -> Range:
     """Return `z_range`, less any end that the catalogue plainly does not reach."""
     if len(z) < CLUSTERS_PER_ORDER or np.ptp(z) == 0:
         return z_range
@@ -300,7 +301,7 @@ def occupied_range(z: FloatArray, z_range: tuple[float, float]) -> tuple[float, 
 def make_window(
     z: FloatArray,
     z_err: FloatArray,
-    z_range: tuple[float, float],
+    z_range: Range,
     weight: FloatArray | None = None,
     *,
     shape: FloatArray | None = None,
@@ -328,7 +329,7 @@ def make_window(
 
 
 def smooth_shares(
-    z: FloatArray, z_range: tuple[float, float], weight: FloatArray, shape: FloatArray | None = None
+    z: FloatArray, z_range: Range, weight: FloatArray, shape: FloatArray | None = None
 ) -> FloatArray:
     """Return the smoothed share of the clusters in each of equal top-hats across `z_range`.
 
@@ -353,7 +354,7 @@ def smooth_shares(
 def first_guesses(
     richness: FloatArray,
     z: FloatArray,
-    z_range: tuple[float, float],
+    z_range: Range,
     weight: FloatArray,
     limit: Limit | None,
     shape: FloatArray | None = None,
@@ -407,9 +408,8 @@ def _error_groups(
         return np.zeros((1, len(z_grid))), np.ones(1)
     known = z[photometric]
     degree = min(3, len(np.unique(known)) // CLUSTERS_PER_ORDER)
-    trend = Polynomial.fit(
-        known, np.log(z_err[photometric]), degree, domain=[known.min(), known.max() + 1e-6]
-    )
+    domain = known.min(), known.max() + 1e-6
+    trend = Polynomial.fit(known, np.log(z_err[photometric]), degree, domain=domain)
 
     def typical(at: FloatArray) -> FloatArray:
         return np.exp(trend(np.clip(at, known.min(), known.max())))
@@ -418,19 +418,14 @@ def _error_groups(
     quantiles = ERROR_QUANTILES if np.ptp(ratio) > 0.02 else np.array([0.0, 1.0])
     order = np.argsort(ratio)
     share = weight[order] / weight.sum()
-    below = np.interp(
-        quantiles, np.append(0, np.cumsum(share)), np.append(0, np.cumsum(share * ratio[order]))
-    )
+    # The integral of the ratio up to each quantile, whose differences give each group's mean.
+    shares, integral = (np.append(0, np.cumsum(x)) for x in (share, share * ratio[order]))
+    below = np.interp(quantiles, shares, integral)
     return np.outer(np.diff(below) / np.diff(quantiles), typical(z_grid)), np.diff(quantiles)
 
 
 def binned_sample(
-    i: int,
-    j: int,
-    z: tuple[float, float],
-    richness: tuple[float, float],
-    count: float,
-    sigma_z: float = 0.0,
+    i: int, j: int, z: Range, richness: Range, count: float, sigma_z: float = 0.0
 ) -> Sample:
     """Return a sample that fills its bin evenly, in z and in ln(richness).
 
@@ -502,7 +497,13 @@ def layers(tracers: Sequence[Tracer]) -> IntArray:
 def fiducial_distance(
     z: FloatArray, omega_m: float = FIDUCIAL_OMEGA_M, h0: float = FIDUCIAL_H0
 ) -> FloatArray:
-    """Return the comoving distance to each redshift in the fiducial cosmology, in Mpc."""
+    """Return the comoving distance to each redshift in the fiducial cosmology, in Mpc.
+
+    Notes
+    -----
+    chi = (c / H0) times the integral of dz / E, where E^2 = Omega_m (1 + z)^3 + 1 - Omega_m. In the
+    scale factor a, that integral is a hypergeometric function.
+    """
 
     def horizon(a: FloatArray) -> FloatArray:
         """Integrate da / (a^2 E) from 0, without radiation."""
@@ -514,7 +515,7 @@ def fiducial_distance(
 
 
 def fiducial_slope(z: FloatArray) -> FloatArray:
-    """Return d `fiducial_distance` / dz."""
+    """Return d `fiducial_distance` / dz = c / H(z), in Mpc."""
     return _HUBBLE_DISTANCE / np.sqrt(FIDUCIAL_OMEGA_M * ((1 + z) ** 3 - 1) + 1)
 
 

@@ -120,13 +120,9 @@ from clustercal.version import VERSION
 
 FORMAT_VERSION = 3
 # The fields that have a layout of their own. All others go through `record_tables`.
-_LAID_OUT = {
-    DataSet: {"samples", "config", "origin", "truth", "survey"}
-    | {name for each in STORAGE.values() for name in each.fits_fields},
-    Survey: {"area", "area_error", "slice_areas", "split", "dropped", "notes"},
-    Sample: {"slice_index", "richness_index", "z_range", "richness_range", "count", "nodes"}
-    | {"window", "split_index", "split_range", "mean_weight"},
-}
+_DATASET_LAID_OUT = {"samples", "config", "origin", "truth", "survey"}
+_DATASET_LAID_OUT |= {name for each in STORAGE.values() for name in each.fits_fields}
+_SURVEY_LAID_OUT = {"area", "area_error", "slice_areas", "split", "dropped", "notes"}
 
 
 def to_hdus(data: DataSet) -> fits.HDUList:
@@ -139,10 +135,9 @@ def to_hdus(data: DataSet) -> fits.HDUList:
         _samples_table(data.samples),
         *record_tables("NODES", [sample.nodes for sample in data.samples]),
         *record_tables("WINDOWS", [sample.window for sample in data.samples]),
-        *record_tables("SAMPLE_FIELDS", data.samples, _LAID_OUT[Sample], "SAMPLE_"),
         *_optional_hdus(data),
-        *record_tables("SURVEY", [data.survey], _LAID_OUT[Survey], prefix=""),
-        *record_tables("DATASET", [data], _LAID_OUT[DataSet], prefix=""),
+        *record_tables("SURVEY", [data.survey], _SURVEY_LAID_OUT, prefix=""),
+        *record_tables("DATASET", [data], _DATASET_LAID_OUT, prefix=""),
     ]
     return fits.HDUList([_primary(data, len(hdus)), *hdus])
 
@@ -150,7 +145,18 @@ def to_hdus(data: DataSet) -> fits.HDUList:
 def from_hdus(hdus: fits.HDUList, path: str | Path) -> DataSet:
     """Read what `to_hdus` laid out, now or in an earlier format. `path` starts error messages."""
     _check_format(hdus, path)
-    data = _datavector(hdus)
+    truth = hdus["TRUTH"].data if "TRUTH" in hdus else []
+    [others] = read_fields(hdus, "DATASET", DataSet, _DATASET_LAID_OUT, prefix="")
+    for storage in STORAGE.values():
+        others |= storage.from_fits(hdus)
+    data = DataSet(
+        **others,
+        samples=_samples(hdus),
+        config=get_text(hdus[0].header, "CFG"),
+        origin=get_text(hdus[0].header, "ORG"),
+        truth={unescape(row["NAME"]): float(row["VALUE"]) for row in truth},
+        survey=_survey(hdus),
+    )
     check_datavector(data, str(path))
     _check_nz(hdus["nz_cluster"].data, data, path)
     return data
@@ -187,23 +193,18 @@ def _nz_table(samples: Sequence[Sample]) -> fits.BinTableHDU:
 
 
 def _samples_table(samples: Sequence[Sample]) -> fits.BinTableHDU:
-    return table(
-        "SAMPLES",
-        {
-            "NAME": [s.name for s in samples],
-            "Z_BIN": [s.slice_index + 1 for s in samples],
-            "RICHNESS_BIN": [s.richness_index + 1 for s in samples],
-            "SPLIT_BIN": [0 if s.split_index is None else s.split_index + 1 for s in samples],
-            "Z_MIN": [float(s.z_range[0]) for s in samples],
-            "Z_MAX": [float(s.z_range[1]) for s in samples],
-            "RICHNESS_MIN": [float(s.richness_range[0]) for s in samples],
-            "RICHNESS_MAX": [float(s.richness_range[1]) for s in samples],
-            "SPLIT_MIN": [float(s.split_range[0]) for s in samples],
-            "SPLIT_MAX": [float(s.split_range[1]) for s in samples],
-            "COUNT": [s.count for s in samples],
-            "MEAN_WEIGHT": [float(s.mean_weight) for s in samples],
-        },
-    )
+    columns: dict[str, Any] = {
+        "NAME": [s.name for s in samples],
+        "Z_BIN": [s.slice_index + 1 for s in samples],
+        "RICHNESS_BIN": [s.richness_index + 1 for s in samples],
+        "SPLIT_BIN": [0 if s.split_index is None else s.split_index + 1 for s in samples],
+    }
+    for name in ("Z", "RICHNESS", "SPLIT"):
+        ranges = np.array([getattr(s, f"{name.lower()}_range") for s in samples], dtype=float)
+        columns[f"{name}_MIN"], columns[f"{name}_MAX"] = ranges.T
+    columns["COUNT"] = [s.count for s in samples]
+    columns["MEAN_WEIGHT"] = [float(s.mean_weight) for s in samples]
+    return table("SAMPLES", columns)
 
 
 def _optional_hdus(data: DataSet) -> list[fits.BinTableHDU | fits.ImageHDU]:
@@ -236,12 +237,12 @@ def _check_format(hdus: fits.HDUList, path: str | Path) -> None:
         _ = hdu.data
 
 
-def _check_nz(table: fits.FITS_rec, data: DataSet, path: str | Path) -> None:
-    edges = np.append(table["Z_LOW"], table["Z_HIGH"][-1])
-    on_grid = np.allclose(table["Z_MID"], (edges[:-1] + edges[1:]) / 2, rtol=0, atol=1e-7)
+def _check_nz(rows: fits.FITS_rec, data: DataSet, path: str | Path) -> None:
+    edges = np.append(rows["Z_LOW"], rows["Z_HIGH"][-1])
+    on_grid = np.allclose(rows["Z_MID"], (edges[:-1] + edges[1:]) / 2, rtol=0, atol=1e-7)
     for number, sample in enumerate(data.samples, start=1):
         expected = nz(sample, edges)
-        if not (on_grid and np.allclose(table[f"BIN{number}"], expected, 0, 1e-5 * expected.max())):
+        if not (on_grid and np.allclose(rows[f"BIN{number}"], expected, 0, 1e-5 * expected.max())):
             raise InputError(
                 f"{path}: nz_cluster BIN{number} disagrees with the table WINDOWS, from which it "
                 "was written. Fits use WINDOWS, so an edit to nz_cluster would have no effect. "
@@ -249,29 +250,10 @@ def _check_nz(table: fits.FITS_rec, data: DataSet, path: str | Path) -> None:
             )
 
 
-def _datavector(hdus: fits.HDUList) -> DataSet:
-    truth = hdus["TRUTH"].data if "TRUTH" in hdus else []
-    [others] = read_fields(hdus, "DATASET", DataSet, _LAID_OUT[DataSet], prefix="")
-    for storage in STORAGE.values():
-        others |= storage.from_fits(hdus)
-    return DataSet(
-        **others,
-        samples=_samples(hdus),
-        config=get_text(hdus[0].header, "CFG"),
-        origin=get_text(hdus[0].header, "ORG"),
-        truth={unescape(row["NAME"]): float(row["VALUE"]) for row in truth},
-        survey=_survey(hdus),
-    )
-
-
 def _samples(hdus: fits.HDUList) -> tuple[Sample, ...]:
-    rows, prefix = hdus["SAMPLES"].data, "SAMPLE_"
     nodes, windows = read_records(hdus, "NODES", Nodes), read_records(hdus, "WINDOWS", Window)
-    others = read_fields(hdus, "SAMPLE_FIELDS", Sample, _LAID_OUT[Sample], prefix)
-    others *= 1 if "SAMPLE_FIELDS" in hdus else len(rows)
     return tuple(
         Sample(
-            **other,
             slice_index=int(row["Z_BIN"]) - 1,
             richness_index=int(row["RICHNESS_BIN"]) - 1,
             z_range=(float(row["Z_MIN"]), float(row["Z_MAX"])),
@@ -283,12 +265,12 @@ def _samples(hdus: fits.HDUList) -> tuple[Sample, ...]:
             split_range=(float(row["SPLIT_MIN"]), float(row["SPLIT_MAX"])),
             mean_weight=float(row["MEAN_WEIGHT"]),
         )
-        for row, its_nodes, window, other in zip(rows, nodes, windows, others, strict=True)
+        for row, its_nodes, window in zip(hdus["SAMPLES"].data, nodes, windows, strict=True)
     )
 
 
 def _survey(hdus: fits.HDUList) -> Survey:
-    [others] = read_fields(hdus, "SURVEY", Survey, _LAID_OUT[Survey], prefix="")
+    [others] = read_fields(hdus, "SURVEY", Survey, _SURVEY_LAID_OUT, prefix="")
     header = hdus[0].header
     areas = hdus["SLICE_AREAS"].data["AREA"] if "SLICE_AREAS" in hdus else []
     cuts = (line.split(" ", 1) for line in get_text(header, "CUT").splitlines())

@@ -99,6 +99,33 @@ def test_the_names_of_the_columns_give_the_units(save, file):
     assert data.profiles.comoving
 
 
+@pytest.mark.parametrize("name", ["stacks.hdf5", "stacks.fits"])
+def test_a_table_in_a_format_that_sacc_also_has_is_read_as_a_table(name):
+    table = Table.read("stacks.csv")
+    table.write(name, **({"path": "data"} if "hdf5" in name else {}))
+    assert holds_the_rows(measure("stacks.ini", [f"lensing.file={name}"]))
+
+
+@pytest.mark.filterwarnings("ignore::astropy.utils.exceptions.AstropyWarning")
+def test_sacc_is_read_from_hdf5():
+    settings = write_sacc()
+    open_sacc("stacks.sacc").save_hdf5("stacks.hdf5")
+    assert holds_the_rows(measure("stacks.ini", [*settings, "lensing.file=stacks.hdf5"]))
+
+
+def test_a_column_of_arrays_is_refused_by_name():
+    table = Table.read("stacks.csv")
+    table["error"] = np.ones((3, 2))
+    table.write("stacks.fits")
+    with pytest.raises(InputError, match="error has several values in each row"):
+        measure("stacks.ini", ["lensing.file=stacks.fits"])
+
+
+def test_a_covariance_may_be_parted_by_semicolons():
+    np.savetxt("c.csv", np.diag(ROWS[:, 7] ** 2), delimiter=";")
+    assert holds_the_rows(measure("stacks.ini", ["lensing.covariance=c.csv"]))
+
+
 def test_stacks_too_poor_for_a_default_fit_are_measured():
     columns = np.random.default_rng(2).uniform([0, 0, 0.2, 5], [40, 40, 0.4, 10], (60, 4))
     Table(columns, names=["ra", "dec", "z", "lambda"]).write("clusters.csv", overwrite=True)

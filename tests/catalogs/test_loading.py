@@ -124,6 +124,7 @@ def test_des_y3_rows_come_from_its_index(tmp_path):
     randoms = read_randoms(CatalogueFile(tmp_path / "y3.h5"))
     assert (list(randoms.z), list(randoms.weight), randoms.dropped[0].count) == ([7, 2], [7, 2], 1)
     assert len(read_randoms(CatalogueFile(tmp_path / "y3.h5", select="none"))) == 3
+    assert len(read_randoms(CatalogueFile(tmp_path / "y3.h5", select="None"))) == 3
 
 
 def test_internal_randoms_use_their_true_redshift_and_mean_richness(tmp_path):
