@@ -176,7 +176,7 @@ class ShearFiles:
         found: list[Path] = []
         for path in self.file:
             matches = [] if Path(path).exists() else sorted(glob(str(path)))  # noqa: PTH207
-            found += map(Path, matches or [path])
+            found += [Path(name) for name in matches] or [path]
         if len({path.resolve() for path in found}) < len(found):
             raise InputError("[shear] file names a file twice. Name each once.")
         return found
