@@ -33,6 +33,8 @@ STATISTICS = {
     "cells": "cells.prediction:CellProbe",
     "counts": "counts.prediction:CountsProbe",
 }
+# Factors on the photo-z errors for which a table is made, and their weights at a point.
+PhotozCases = tuple[FloatArray, Callable[[Point], FloatArray]]
 
 
 class Statistic(Part):
@@ -155,7 +157,7 @@ def all_statistics(own: Sequence[str] = ()) -> list[type[Statistic]]:
 
 def photoz_scales(
     context: Context, parameter: Parameter = PHOTOZ_SCALE, count: int = 12
-) -> tuple[FloatArray, Callable[[Point], FloatArray]]:
+) -> PhotozCases:
     """Return factors on the photo-z errors to tabulate, and a function that gives their weights."""
     low, high = context.range_of(parameter)
     # Even steps in the square root crowd the scales near zero, where the correlations bend most.

@@ -5,19 +5,18 @@ A Gaussian covariance needs the tracers' biases, and lacks what is not Gaussian.
 1. fits smooth biases to its own rows, under the loose prior `LN_BIAS_TREND`;
 2. works out its analytic covariance for those, in the `default_universe`;
 3. adds any further scatter that the jackknife patches show: in the level of the noise
-   (`noise_level`), and in the model's amplitudes (`amplitude_scatter`, `excess_modes`).
+   (`noise_level`), and in the model's amplitudes (`excess_modes`).
 
 Nothing is ever lowered. Only a few numbers come from the patches, since a whole jackknife matrix
 is too noisy to invert.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import scipy  # loads scipy.linalg, which is slow to import, on first use
 
-from clustercal.arrays import FloatArray, IntArray
+from clustercal.arrays import FloatArray
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.counting.points import Points, unit_vectors
@@ -27,6 +26,7 @@ from clustercal.judgements import NOISE_LEVEL_WIDTH
 from clustercal.statistics.projection import redshift_range
 
 OfRows = Callable[[FloatArray], FloatArray]
+Scatter = Callable[[FloatArray], FloatArray | float]
 
 # The prior on ln(bias): its mean, its slopes with ln(richness) and ln(1 + z), and their widths.
 # They span all cluster samples, from groups to SZ surveys.
@@ -40,10 +40,12 @@ def excess_modes(
     shapes: Sequence[FloatArray],
     fitted: OfRows,
     covariance: FloatArray,
-    jackknife: OfRows,
-    marginalised: FloatArray | float = 0.0,
+    scatter: Scatter,
+    weighting: FloatArray | None = None,
 ) -> FloatArray:
-    """Return modes [row, mode], each with a unit Gaussian prior, that make up the difference.
+    """Return modes [row, mode] for any scatter in the slices' amplitudes that `covariance` lacks.
+
+    The sum of their outer products is to be added to it.
 
     Parameters
     ----------
@@ -51,30 +53,38 @@ def excess_modes(
         For each slice, the model's parts whose amplitudes may scatter, indexed [part, row].
     fitted
         Turns rows, on the last axis, into those of the `covariance`.
-    jackknife
-        Gives the jackknife's covariance of sums with some weights, indexed [fitted row, sum].
-    marginalised
-        What a fit adds to the `covariance`, for effects that do not scatter between patches.
+    scatter
+        Given weights [slice, fitted row, part], gives the covariance [part, part] that the patches
+        show for those sums of the rows, added up over the slices.
+    weighting
+        The covariance that a fit is weighted by, if that has terms which no patch can show.
 
     Notes
     -----
     Fields that are far from Gaussian mostly move all the rows of a slice together. The jackknife
-    of a long vector is noisy, but that of one amplitude per slice is not. The modes lie along the
-    model itself, so they widen a fit's errors without pulling on it. With galaxies a slice has
-    three amplitudes, for none, one and two galaxies in a pair, and so their ratios are held too.
+    of a long vector is noisy, but that of one amplitude per slice is not. The amplitude A is the
+    factor on the model m that fits the rows d best, A = m C^-1 d / (m C^-1 m). If the patches show
+    r times the variance that C predicts for it, on average over the slices, each slice gains
+    (r - 1) Var(A) m m^T. That lies along the model itself, so it widens a fit's errors without
+    pulling on it.
+
+    With galaxies a slice has three amplitudes, for none, one and two galaxies in a pair. r is then
+    a matrix, and the same is done along each of its axes, so their ratios are held too.
     """
-    factor = scipy.linalg.cho_factor(covariance + marginalised)
-    found: dict[int, list[tuple[FloatArray, FloatArray]]] = {}
+    factor = scipy.linalg.cho_factor(covariance if weighting is None else weighting)
+    by_size: dict[int, list[tuple[FloatArray, FloatArray]]] = {}
     for parts in shapes:
         weights = scipy.linalg.cho_solve(factor, fitted(parts).T)
         weights = weights @ np.linalg.inv(fitted(parts) @ weights)
+        # In units of the predicted errors of the amplitudes, so that the scatter is r itself.
         root = np.linalg.cholesky(weights.T @ covariance @ weights)
-        ratio = jackknife(np.linalg.solve(root, weights.T).T)
-        found.setdefault(len(parts), []).append((parts.T @ root, ratio))
+        scaled = parts.T @ root, np.linalg.solve(root, weights.T).T
+        by_size.setdefault(len(parts), []).append(scaled)
     modes = []
-    for alike in found.values():
-        excess, axes = np.linalg.eigh(np.mean([ratio for _, ratio in alike], axis=0))
-        modes += [own @ axes * np.sqrt(np.maximum(excess - 1, 0)) for own, _ in alike]
+    for alike in by_size.values():
+        own, weights = map(np.array, zip(*alike, strict=True))
+        ratio, axes = np.linalg.eigh(np.atleast_2d(scatter(weights)) / len(alike))
+        modes += list(own @ axes * np.sqrt(np.maximum(ratio - 1, 0)))
     return np.hstack(modes)
 
 
@@ -82,25 +92,6 @@ def default_universe(samples: Sequence[Tracer]) -> Universe:
     """Return the default cosmology's tables, to a round redshift so that runs can share them."""
     z_max = float(np.ceil(2 * redshift_range([each.window for each in samples])[1] + 0.04) / 2)
     return stored_universe(Cosmology(), z_max)
-
-
-class SliceWhitening:
-    """The Cholesky factor of each slice's fitted rows.
-
-    Slices hardly correlate, so weights that ignore that lose nothing, and their cost grows only as
-    the number of slices.
-    """
-
-    def __init__(self, blocks: Iterable[tuple[IntArray, FloatArray]]) -> None:
-        """Take the indices of each slice's rows, with their covariance."""
-        self.roots = [(rows, scipy.linalg.cholesky(each, lower=True)) for rows, each in blocks]
-
-    def whiten(self, values: FloatArray) -> FloatArray:
-        """Return the fitted rows of `values` [row, ...] as independent unit normals."""
-        solve = partial(scipy.linalg.solve_triangular, lower=True, check_finite=False)
-        return np.concatenate(
-            [values[:0], *(solve(root, values[rows]) for rows, root in self.roots)]
-        )
 
 
 def smooth_bias_prior(samples: Sequence[Sample]) -> tuple[FloatArray, FloatArray]:
@@ -134,35 +125,6 @@ def noise_level(whitened: FloatArray, patches: Patches, reach: float, area: floa
     excess = spatial_variance(whitened, patches, reach) / len(whitened) - 1
     variance = 2 * np.pi * reach**2 / area / len(whitened)
     return 1 + max(excess, 0) * NOISE_LEVEL_WIDTH**2 / (NOISE_LEVEL_WIDTH**2 + variance)
-
-
-def amplitude_scatter(
-    model: FloatArray,
-    whitening: SliceWhitening,
-    covariance: FloatArray,
-    found_variance: Callable[[FloatArray], float],
-) -> FloatArray:
-    """Return the covariance of any scatter in each slice's amplitude that `covariance` lacks.
-
-    `found_variance` gives the patches' summed variance of sums of the rows, with weights indexed
-    [sum, row].
-
-    Notes
-    -----
-    A slice's amplitude A is the factor on the `model` m that fits its rows d best,
-    A = m C^-1 d / (m C^-1 m). If the patches show r times the variance that C predicts for these,
-    each slice gains (r - 1) Var(A) m m^T. That lies along the model itself, so it widens a fit's
-    errors without pulling on it. Unlike `excess_modes`, this can count structures that span
-    several patches.
-    """
-    shapes, weights = np.zeros((2, len(whitening.roots), len(model)))
-    for index, (own, root) in enumerate(whitening.roots):
-        shapes[index, own] = model[own]
-        weights[index, own] = scipy.linalg.cho_solve((root, True), model[own])
-    weights /= np.vecdot(weights, shapes)[:, np.newaxis]
-    predicted = np.vecdot(weights @ covariance, weights)
-    modes = shapes.T * np.sqrt(max(found_variance(weights) / predicted.sum() - 1, 0) * predicted)
-    return modes @ modes.T
 
 
 def spatial_variance(influence: FloatArray, patches: Patches, reach: float) -> float:

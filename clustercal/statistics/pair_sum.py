@@ -11,8 +11,9 @@ sum serves xi(R, pi), w(theta) and counts in cells.
 Lengths are fiducial comoving Mpc, as in the data.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -93,9 +94,8 @@ class RadialShells:
     def transform(self, k: FloatArray, photoz: bool) -> NDArray[np.complex128]:
         """Return the Fourier transform of the distribution of true distances."""
         damping = np.exp(-photoz * (self.sigma[..., np.newaxis] * k) ** 2 / 2)
-        top_hats = np.diff(np.exp(1j * np.outer(self.edges, k)), axis=0) / np.outer(
-            1j * np.diff(self.edges), k
-        )
+        waves = np.exp(1j * np.outer(self.edges, k))
+        top_hats = np.diff(waves, axis=0) / np.outer(1j * np.diff(self.edges), k)
         return np.einsum("sc,sck,sk->k", self.weight, damping, top_hats)
 
 
@@ -105,12 +105,8 @@ def radial_shells(window: Window) -> RadialShells:
     order = np.argsort(window.z_low, kind="stable").reshape(len(z_low), -1)
     sigma = window.sigma * fiducial_slope((window.z_low + window.z_high) / 2)
     edges = fiducial_distance(np.append(z_low, window.z_high.max()))
-    return RadialShells(
-        (z_low + window.z_high[order[:, 0]]) / 2,
-        edges,
-        window.weight[order] / window.weight.sum(),
-        sigma[order],
-    )
+    z = (z_low + window.z_high[order[:, 0]]) / 2
+    return RadialShells(z, edges, window.weight[order] / window.weight.sum(), sigma[order])
 
 
 def refuse_idle_small_scales(context: Context, scale_dependence: bool) -> None:
@@ -160,21 +156,16 @@ def matter_spectra(universe: Universe, z: FloatArray, r_edges: FloatArray, k: Fl
     low, high = r_edges[..., :1], r_edges[..., 1:]
     radius = (low + high + x * (high - low)) / 2
     weight = weight * radius / (radius @ weight)[..., np.newaxis]
-
-    def per_group(values: FloatArray) -> FloatArray:
-        return values.reshape(-1, 1, 1, 1)
-
-    pi = per_group(along) * (_PI_EDGES[1:] + _PI_EDGES[:-1]) / 2
-    r, at_z = np.hypot(per_group(across) * radius[..., np.newaxis], pi), per_group(z)
+    # The true separations, in Mpc, are indexed [group, annulus, node in the annulus, pi].
+    at_z, stretch_r, stretch_pi = np.reshape([z, across, along], (3, -1, 1, 1, 1))
+    pi = stretch_pi * (_PI_EDGES[1:] + _PI_EDGES[:-1]) / 2
+    r = np.hypot(stretch_r * radius[..., np.newaxis], pi)
     multipoles = [table.at(each, at_z, r) for each in table.multipoles]
     density, mu2, _, mu4 = redshift_space_terms(multipoles, 1.0, 1.0, pi / r, pi / r, 1.0)
-    shape = scale_dependence(r * universe.h0, at_z)
+    r_h = r * universe.h0  # Mpc/h
+    shape = scale_dependence(r_h, at_z)
     shape[0] -= 1
-    halo_terms = density * [
-        *shape,
-        unequal_mass_term(r * universe.h0, at_z),
-        error_shape(r * universe.h0),
-    ]
+    halo_terms = density * [*shape, unequal_mass_term(r_h, at_z), error_shape(r_h)]
     terms = np.einsum("tgrap,gra->gtrp", [density, mu2, mu4, *halo_terms], weight)
     transform = 2 * np.diff(np.sin(np.outer(_PI_EDGES, k)), axis=0) / k
     # The infall term is the slope along pi of a flux of pairs, and is transformed by parts.
@@ -212,12 +203,12 @@ class Terms(NamedTuple):
 
 
 class Response(NamedTuple):
-    """A tracer's contrast over matter's: isotropic + radial mu^2 + kernel K + flow F."""
+    """A tracer's contrast over matter's: isotropic + radial mu^2 + kernel K + pull F."""
 
     isotropic: FloatArray
     radial: FloatArray
     kernel: FloatArray
-    flow: FloatArray
+    pull: FloatArray
 
 
 def _kaiser_factors(a: Response, b: Response) -> FloatArray:
@@ -230,12 +221,12 @@ def _kernel_factors(a: Response, b: Response) -> FloatArray:
     """Return the rest of that product: K, F, K^2, K F and F^2, times P and then times mu^2 P."""
     of_density = [
         a.kernel * b.isotropic + b.kernel * a.isotropic,
-        a.flow * b.isotropic + b.flow * a.isotropic,
+        a.pull * b.isotropic + b.pull * a.isotropic,
         a.kernel * b.kernel,
-        a.kernel * b.flow + b.kernel * a.flow,
-        a.flow * b.flow,
+        a.kernel * b.pull + b.kernel * a.pull,
+        a.pull * b.pull,
     ]
-    of_mu2 = [a.kernel * b.radial + b.kernel * a.radial, a.flow * b.radial + b.flow * a.radial]
+    of_mu2 = [a.kernel * b.radial + b.kernel * a.radial, a.pull * b.radial + b.pull * a.radial]
     return np.array([of_density, of_mu2 + 3 * [np.zeros_like(a.kernel)]])
 
 
@@ -243,12 +234,11 @@ def _kernel_factors(a: Response, b: Response) -> FloatArray:
 class PairLayout:
     """Rows arranged as [pair of samples, annulus], with the pairs sorted into groups of two slices.
 
-    `first`, `second` and `group` go with the pairs, `z` and `r_edges` with the groups, and `pair`
-    and `annulus` with the rows.
+    `ends` has the two tracers of each pair, indexed [end, pair]. `group` goes with the pairs too,
+    `z` and `r_edges` with the groups, and `pair` and `annulus` with the rows.
     """
 
-    first: IntArray
-    second: IntArray
+    ends: IntArray
     group: IntArray
     z: FloatArray
     r_edges: FloatArray
@@ -262,12 +252,10 @@ def pair_layout(
     """Arrange rows, each of two samples and two transverse `edges`."""
     slices, ends = layers(samples), np.column_stack([first, second])
     labels, pair = np.unique(np.c_[slices[ends], ends], axis=0, return_inverse=True)
-    pairs = labels[:, 2:]
     groups, group = np.unique(labels[:, :2], axis=0, return_inverse=True)
     count = np.array([each.count for each in samples])
-    slice_z = np.bincount(slices, count * [each.mean_z for each in samples]) / np.maximum(
-        np.bincount(slices, count), 1
-    )
+    summed_z = np.bincount(slices, count * [each.mean_z for each in samples])
+    slice_z = summed_z / np.maximum(np.bincount(slices, count), 1)
     annulus, annuli = np.empty(len(first), dtype=np.int64), []
     for index in range(len(groups)):
         own = group[pair] == index
@@ -276,31 +264,50 @@ def pair_layout(
     most = max(map(len, annuli))
     r_edges = np.array([np.resize(each, (most, 2)) for each in annuli])
     z = slice_z[groups].mean(axis=1)
-    return PairLayout(pairs[:, 0], pairs[:, 1], group, z, r_edges, pair, annulus)
+    return PairLayout(labels[:, 2:].T, group, z, r_edges, pair, annulus)
+
+
+def _sum_terms(
+    factors: FloatArray, responses: FloatArray, tables: FloatArray, group: IntArray, out: FloatArray
+) -> None:
+    """Do `PairSum._summed` in one pass, for `tables` indexed [point, group, term, annulus, k].
+
+    The nine `Terms` are written out, so that the loop over k vectorises.
+    """
+    points, _, _, annuli, size = tables.shape
+    for point in range(points):
+        for pair in range(len(group)):
+            f, t, r = factors[pair, point], tables[point, group[pair]], responses[point, pair]
+            f0, f1, f2, f3, f4, f5, f6, f7, f8 = f[:9]
+            for a in range(annuli):
+                total = out[pair, point, a]
+                for k in range(size):
+                    first = f0 * t[0, a, k] + f1 * t[1, a, k] + f2 * t[2, a, k] + f3 * t[3, a, k]
+                    others = f4 * t[4, a, k] + f5 * t[5, a, k] + f6 * t[6, a, k] + f7 * t[7, a, k]
+                    total[k] = first + others + f8 * t[8, a, k]
+                for k in range(r.shape[1]):
+                    total[k] += r[0, k] * t[0, a, k] + r[1, k] * t[1, a, k]
+
+
+@cache
+def _compiled_sum() -> Callable[..., None]:
+    """Return `_sum_terms` compiled. Only a batch of cosmologies needs it."""
+    from clustercal.compiled import compiled  # Numba is slow to load.
+
+    return compiled(_sum_terms)
 
 
 class PairSum:
     """The spectrum along the line of sight of each pair of samples, in each annulus.
 
-    `linear` includes the terms of linear bias, which w(theta) has from its exact projection.
     `photometric` is the share of each sample that is placed by its photo-z.
     """
 
     def __init__(
-        self,
-        context: Context,
-        name: str,
-        layout: PairLayout,
-        k: FloatArray,
-        *,
-        rsd: bool,
-        scale_dependent: bool,
-        linear: bool,
+        self, context: Context, name: str, layout: PairLayout, k: FloatArray, physics: Physics
     ) -> None:
-        self.context, self.layout, self.k = context, layout, k
-        self.trends, self.ends = trend_terms(context.data), np.array([layout.first, layout.second])
-        self.rsd, self.linear, self.scale_dependent = rsd, linear, scale_dependent
-        counts = [each.count for each in context.data.samples]
+        self.context, self.layout, self.k, self.physics = context, layout, k, physics
+        self.trends, counts = trend_terms(context.data), [x.count for x in context.data.samples]
         self.centred_trends = self.trends - np.average(self.trends, axis=0, weights=counts)
         self.photometric = np.ones(len(self.trends))
         self.selected = int(np.searchsorted(k, SELECTION_K_MAX))
@@ -319,7 +326,20 @@ class PairSum:
         spectra = arrays["spectra"]
         spectra = spectra[self.layout.group] if spectra.ndim == 4 else spectra
         growth_rate = np.atleast_2d(arrays["growth_rate"]).T[self.layout.group]
-        return spectra, self.rsd * growth_rate, arrays["unit"]
+        return spectra, self.physics.rsd * growth_rate, arrays["unit"]
+
+    def _of_tracers(self, point: Point, bias: FloatArray) -> list[FloatArray]:
+        """Return b, boost b, pull, tidal, and what local selection adds to b: [point, tracer].
+
+        Galaxies are not selected as clusters are, so for them all but b are 0.
+        """
+        boost, tidal = sample_boost(point, self.trends), sample_tidal(point, self.trends)
+        pull = point.get(PHOTOZ_PULL) * self.photometric
+        local = local_factor(point, self.centred_trends) - 1
+        if galaxies := bias.shape[-1] - len(self.trends):
+            of_clusters = np.atleast_2d(boost, pull, tidal, local)
+            boost, pull, tidal, local = (np.pad(x, ((0, 0), (0, galaxies))) for x in of_clusters)
+        return [np.atleast_2d(bias), boost * bias, pull, tidal, local * bias]
 
     def _responses(self, depth: FloatArray, factors: FloatArray) -> FloatArray:
         """Return what multiplies P and mu^2 P, indexed [point, pair, 2, k].
@@ -327,8 +347,8 @@ class PairSum:
         `factors` are the `_kernel_factors`, indexed [point, pair, 2, 5].
         """
         phase = np.atleast_2d(depth)[..., np.newaxis] * self.k[: self.selected]
-        kernel, flow = kernel_transform(phase), pull_transform(phase)
-        shapes = np.stack([kernel, flow, kernel**2, kernel * flow, flow**2], axis=2)
+        kernel, pull = kernel_transform(phase), pull_transform(phase)
+        shapes = np.stack([kernel, pull, kernel**2, kernel * pull, pull**2], axis=2)
         rows = factors.reshape(len(factors), -1, 5)
         total = np.empty((*rows.shape[:2], self.selected))
         for group, own in enumerate(self.rows_of_group):
@@ -338,9 +358,11 @@ class PairSum:
     def _summed(self, factors: FloatArray, responses: FloatArray, table: FloatArray) -> FloatArray:
         """Weigh each term by its `factors` [pair, point, term], and two by `responses` too."""
         if table.ndim == 5:
-            from clustercal.statistics.term_sum import sum_terms  # Numba is slow to load.
-
-            return sum_terms(factors, responses, table, self.layout.group)
+            total = np.empty((*factors.shape[:2], *table.shape[-2:]))
+            table = np.broadcast_to(table, (factors.shape[1], *table.shape[1:]))
+            inputs = map(np.ascontiguousarray, (factors, responses, table, self.layout.group))
+            _compiled_sum()(*inputs, total)
+            return total
         total = factors @ table.reshape(*table.shape[:2], -1)
         total = total.reshape(*factors.shape[:2], *table.shape[2:])
         if size := responses.shape[-1]:
@@ -348,50 +370,44 @@ class PairSum:
         return total
 
     def __call__(
-        self, point: Point, bias: FloatArray, small_scale: FloatArray | None = None
+        self, point: Point, bias: FloatArray, small_scale: FloatArray | None, *, linear: bool
     ) -> tuple[FloatArray, FloatArray]:
         """Return the spectra [pair, point, annulus, k], and a factor on the whole correlation.
 
         The factor, [pair, point, annulus], is for selection beyond linear order. One point gives
         length 1 on that axis.
 
-        `bias` may go on to galaxies, which have no boost. `small_scale` is then each pair's own
-        error, indexed [pair, point].
+        `bias` may go on to galaxies. `small_scale` is then each pair's own error, indexed
+        [pair, point]. `linear` includes the terms of linear bias, which w(theta) has from its exact
+        projection instead.
+
+        Notes
+        -----
+        For tracers a and b the spectrum is the product of their two `Response`s times P, plus
+        b_a b_b P [c_0 - 1 + c_1 x + c_2 x^2 + u (nu_a - nu_b)^2 + small_scale e], plus the infall
+        term of `Terms`. Here nu is the peak height of halos of that bias, x is the pair's mean nu
+        less `PIVOT_PEAK_HEIGHT`, and e is `error_shape`. The factor is 1 + coupling D, for the
+        `_overdensity` D.
         """
         layout, (table, growth_rate, unit) = self.layout, self.tables(point.cosmology)
         depth = kernel_depth(point, layout.z, self.context.data.proxy.pivot_z) * unit
-        boost = sample_boost(point, self.trends)
-        pull = point.get(PHOTOZ_PULL) * self.photometric
-        tidal = sample_tidal(point, self.trends)
-        local = local_factor(point, self.centred_trends) - 1
-        if galaxies := bias.shape[-1] - len(self.trends):
-            boost, pull, tidal, local = (
-                np.pad(np.atleast_2d(x), ((0, 0), (0, galaxies)))
-                for x in (boost, pull, tidal, local)
-            )
         error = point.get(SMALL_SCALE_ERROR) if small_scale is None else small_scale[:1].T
+        # A batch may vary any one of these, and all must then have its axis of points.
         *of_tracers, error, infall, _ = np.broadcast_arrays(
-            np.atleast_2d(bias),
-            boost * bias,
-            pull,
-            tidal,
-            local * bias,
-            error,
-            point.get(INFALL),
-            depth[..., :1],
+            *self._of_tracers(point, bias), error, point.get(INFALL), depth[..., :1]
         )
-        # [quantity, end of the pair, pair, point]
-        bias, kernel, flow, tidal, local = np.transpose(of_tracers, (0, 2, 1))[:, self.ends]
-        a, b = map(Response, bias + local - tidal / 3, growth_rate + tidal, kernel, flow)
+        # Each is now indexed [end of the pair, pair, point].
+        bias, kernel, pull, tidal, local = np.transpose(of_tracers, (0, 2, 1))[:, layout.ends]
+        a, b = map(Response, bias + local - tidal / 3, growth_rate + tidal, kernel, pull)
         kaiser = _kaiser_factors(a, b)
-        if not self.linear:
+        if not linear:
             kaiser[0] -= bias[0] * bias[1]
             kaiser[1] -= (bias[0] + bias[1]) * growth_rate
             kaiser[2] -= growth_rate**2
 
-        nu_a, nu_b = peak_height_of(of_tracers[0].T)[self.ends]
+        nu_a, nu_b = peak_height_of(of_tracers[0].T)[layout.ends]
         nu_offset, both = (nu_a + nu_b) / 2 - PIVOT_PEAK_HEIGHT, bias[0] * bias[1]
-        halos = both * self.scale_dependent
+        halos = both * self.physics.scale_dependence
         terms = Terms(
             density=kaiser[0],
             mu2=kaiser[1],
@@ -404,10 +420,10 @@ class PairSum:
             infall=infall.T[0] * halos * (bias[0] + bias[1]) * growth_rate,
         )
         responses = np.empty((*both.T.shape, 2, 0))
-        if kernel.any() or flow.any():
+        if kernel.any() or pull.any():
             responses = self._responses(depth, _kernel_factors(a, b).transpose(3, 2, 0, 1))
         spectra = self._summed(np.stack(terms, axis=-1), responses, table)
-        coupling = np.ravel(point.get(WING_COUPLING)) * self.scale_dependent
+        coupling = np.ravel(point.get(WING_COUPLING)) * self.physics.scale_dependence
         return spectra, 1 + coupling[:, np.newaxis] * self._overdensity(kernel, depth, table)
 
     def _overdensity(self, kernel: FloatArray, depth: FloatArray, table: FloatArray) -> FloatArray:
@@ -434,45 +450,27 @@ class AngularTerms:
 
     def __init__(self, context: Context, name: str, rows: Correlations, physics: Physics) -> None:
         samples = context.data.tracers
-        shells = [radial_shells(each.window) for each in samples]
-        # The projected correlation goes about as 1 / R, and pairs as the square of the window.
+        shells, slices = [radial_shells(each.window) for each in samples], layers(samples)
+        # Pairs go as the square of the window, and the projected correlation about as 1 / R. So a
+        # slice turns angles into R at the harmonic mean of its pairs' distances.
         squares = np.array([[s.share @ s.share, s.share @ (s.share / s.chi)] for s in shells])
-        slices = layers(samples)
         count = np.array([each.count for each in samples])
-        top, bottom = (np.bincount(slices, count * each)[slices] for each in squares.T)
-        distance = np.sqrt((top / bottom)[rows.first] * (top / bottom)[rows.second])
-        angles = (
-            np.c_[rows.theta_min, rows.theta_max]
-            if physics.bin_average
-            else np.c_[rows.theta, rows.theta]
-        )
-        self.layout = pair_layout(
-            samples, rows.first, rows.second, angles * distance[:, np.newaxis]
-        )
+        pairs, over_chi = (np.bincount(slices, count * each)[slices] for each in squares.T)
+        distance = np.sqrt((pairs / over_chi)[rows.first] * (pairs / over_chi)[rows.second])
+        angles = [rows.theta_min, rows.theta_max] if physics.bin_average else 2 * [rows.theta]
+        self.layout = pair_layout(samples, rows.first, rows.second, (distance * angles).T)
         reach = max(s.edges[-1] for s in shells) - min(s.edges[0] for s in shells)
         k, step = wavenumbers(context, reach, SELECTION_K_MAX)
-        self.spectra = PairSum(
-            context,
-            name,
-            self.layout,
-            k,
-            rsd=physics.rsd,
-            scale_dependent=physics.scale_dependence,
-            linear=False,
-        )
+        self.spectra = PairSum(context, name, self.layout, k, physics)
         windows = np.array([each.transform(k, physics.photoz) for each in shells])
-        both = windows[self.layout.first] * windows[self.layout.second].conj()
-        self.weights = step * both.real[:, np.newaxis, :, np.newaxis]
+        first, second = windows[self.layout.ends]
+        self.weights = step * (first * second.conj()).real[:, np.newaxis, :, np.newaxis]
 
     def __call__(
-        self,
-        linear: FloatArray,
-        point: Point,
-        bias: FloatArray,
-        small_scale: FloatArray | None = None,
+        self, w: FloatArray, point: Point, bias: FloatArray, small_scale: FloatArray | None = None
     ) -> FloatArray:
-        """Return w in each row, on the last axis, given its `linear` part."""
-        spectra, factor = self.spectra(point, bias, small_scale)
+        """Return w in each row, on the last axis, given its linear part `w`."""
+        spectra, factor = self.spectra(point, bias, small_scale, linear=False)
         rows = self.layout.pair, slice(None), self.layout.annulus
-        w = (linear + (spectra @ self.weights)[..., 0][rows].T) * factor[rows].T
+        w = (w + (spectra @ self.weights)[..., 0][rows].T) * factor[rows].T
         return w if point.is_batch or bias.ndim > 1 else w[0]

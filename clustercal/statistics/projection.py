@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial.legendre import leggauss
+from numpy.typing import ArrayLike
 
 from clustercal.arrays import ARCMIN, FloatArray, IntArray, lagrange_basis
 from clustercal.cosmology.correlation import K_MAX_TIMES_SEPARATION, correlation_table, kaiser_terms
@@ -44,9 +46,13 @@ class _Quadrature:
 
 @dataclass(frozen=True)
 class _SlicePair:
-    """The rows that correlate two slices, with all that does not depend on cosmology."""
+    """The rows that correlate two slices, with all that does not depend on cosmology.
+
+    Several cases of the photo-z errors may be one for these slices: `scale_of_case` says which.
+    """
 
     rows: IntArray
+    scale_of_case: IntArray
     pair_of_row: IntArray
     bin_of_row: IntArray
     theta: FloatArray
@@ -57,13 +63,16 @@ class _SlicePair:
 
 @dataclass(frozen=True)
 class Projection:
-    """A data vector's geometry, ready to project any universe."""
+    """A data vector's geometry, ready to project any universe.
+
+    `shape` is that of the `matter_templates`. `nearest` has the mean redshift and the angle of the
+    row that probes the smallest separation.
+    """
 
     physics: Physics
-    scales: FloatArray
     z_range: tuple[float, float]
     nearest: tuple[float, float]
-    size: int
+    shape: tuple[int, int, int]
     slice_pairs: tuple[_SlicePair, ...]
 
 
@@ -97,17 +106,35 @@ def angular_nodes(bins: FloatArray, bin_average: bool) -> tuple[FloatArray, Floa
     return theta, weight / weight.sum(axis=1, keepdims=True)
 
 
-def _quadrature(
-    pairs: Sequence[tuple[Window, Window]], lags: FloatArray, widths: FloatArray, scales: FloatArray
-) -> _Quadrature:
+class _Side(NamedTuple):
+    """One end of some pairs of samples: each pair's window, and the factors on their errors."""
+
+    windows: list[Window]
+    scales: FloatArray
+
+    @property
+    def z_range(self) -> tuple[float, float]:
+        """The true redshifts that it spans with the largest errors."""
+        return redshift_range(self.windows, self.scales.max())
+
+    def shares(self, edges: FloatArray, scale: float) -> list[FloatArray]:
+        """Return the fraction of each window between some true redshifts, on the last axis."""
+        distinct = {id(each): each for each in self.windows}
+        grid = np.linspace(*redshift_range(list(distinct.values()), scale), 1025)
+        share = {
+            key: np.diff(np.interp(edges, grid, window.cumulative(grid, scale)))
+            for key, window in distinct.items()
+        }
+        return [share[id(each)] for each in self.windows]
+
+
+def _quadrature(a: _Side, b: _Side, lags: FloatArray, widths: FloatArray) -> _Quadrature:
     """Build the rule for the integral of W_a(z_a) W_b(z_b) g(z_a, z_b) over both redshifts.
 
     At each lag z_a - z_b, g is a smooth function of the mean redshift, and a polynomial through a
     few nodes stands for it. The windows need not be smooth: they are summed over fine cells.
     """
-    (low_a, high_a), (low_b, high_b) = (
-        redshift_range(side, scales.max()) for side in zip(*pairs, strict=True)
-    )
+    (low_a, high_a), (low_b, high_b) = a.z_range, b.z_range
     half = lags[:, np.newaxis] / 2
     start = np.maximum(low_a - half, low_b + half)
     stop = np.maximum(np.minimum(high_a - half, high_b + half), start + 1e-9)
@@ -121,79 +148,61 @@ def _quadrature(
     nodes, _ = leggauss(8 + int(10 * span.max()))
     edges = np.linspace(-1, 1, _FINE_CELLS + 1)
     basis = lagrange_basis(nodes, (edges[1:] + edges[:-1]) / 2)
-    cell_edges = mean_z(edges)
-    measure = widths[:, np.newaxis] / np.diff(cell_edges)
-
-    def shares(side: int, z: FloatArray, scale: float) -> list[FloatArray]:
-        distinct = {id(pair[side]): pair[side] for pair in pairs}
-        grid = np.linspace(*redshift_range(list(distinct.values()), scale), 1025)
-        share = {
-            key: np.diff(np.interp(z, grid, window.cumulative(grid, scale)))
-            for key, window in distinct.items()
-        }
-        return [share[id(pair[side])] for pair in pairs]
-
-    weight = []
-    for scale in scales:
-        both = zip(
-            shares(0, cell_edges + half, scale), shares(1, cell_edges - half, scale), strict=True
-        )
-        weight.append([((a * b * measure) @ basis).ravel() for a, b in both])
-    return _Quadrature(
-        (mean_z(nodes) + half).ravel(), (mean_z(nodes) - half).ravel(), np.array(weight)
-    )
+    z, cells = mean_z(nodes), mean_z(edges)
+    measure, weight = widths[:, np.newaxis] / np.diff(cells), []
+    for scale_a, scale_b in zip(a.scales, b.scales, strict=True):
+        both = zip(a.shares(cells + half, scale_a), b.shares(cells - half, scale_b), strict=True)
+        weight.append([((w_a * w_b * measure) @ basis).ravel() for w_a, w_b in both])
+    return _Quadrature((z + half).ravel(), (z - half).ravel(), np.array(weight))
 
 
 def _slice_pair(
-    samples: Sequence[Tracer],
-    correlations: Correlations,
-    rows: IntArray,
+    tracers: Sequence[Tracer],
+    rows: Correlations,
+    own: IntArray,
     physics: Physics,
-    scales: FloatArray,
+    scale: FloatArray,
 ) -> _SlicePair:
-    indices = np.column_stack([correlations.first, correlations.second])[rows]
-    pairs, pair_of_row = np.unique(indices, axis=0, return_inverse=True)
-    edges = np.column_stack([correlations.theta_min, correlations.theta_max])[rows]
+    """Lay out the `own` rows of two slices, for a `scale` indexed [tracer, case]."""
+    pairs, pair_of_row = np.unique(np.c_[rows.first, rows.second][own], axis=0, return_inverse=True)
+    edges = np.c_[rows.theta_min, rows.theta_max][own]
     bins, bin_of_row = np.unique(edges, axis=0, return_inverse=True)
-    windows = [(samples[a].window, samples[b].window) for a, b in pairs]
+    distinct, scale_of_case = np.unique(scale[pairs[0]], axis=1, return_inverse=True)
+    a, b = (_Side([tracers[i].window for i in pairs[:, end]], distinct[end]) for end in (0, 1))
 
     # Lags are even in arcsinh, which resolves both the peak at zero and the acoustic bump.
-    (low_a, high_a), (low_b, high_b) = (
-        redshift_range(side, scales.max()) for side in zip(*windows, strict=True)
-    )
+    (low_a, high_a), (low_b, high_b) = a.z_range, b.z_range
     unit = 0.1 * min(high_a, high_b) * bins.min()
     first, last = np.arcsinh(np.array([low_a - high_b, high_a - low_b]) / unit)
     steps = np.linspace(first, last, 64 + int((last - first) / _LAG_STEP))
     middle = (steps[1:] + steps[:-1]) / 2
-    exact = _quadrature(
-        windows, unit * np.sinh(middle), unit * np.cosh(middle) * np.diff(steps), scales
-    )
-    limber = _quadrature(windows, np.zeros(1), np.ones(1), scales) if physics.limber else exact
-    return _SlicePair(
-        rows, pair_of_row, bin_of_row, *angular_nodes(bins, physics.bin_average), exact, limber
-    )
+    exact = _quadrature(a, b, unit * np.sinh(middle), unit * np.cosh(middle) * np.diff(steps))
+    limber = _quadrature(a, b, np.zeros(1), np.ones(1)) if physics.limber else exact
+    theta, weight = angular_nodes(bins, physics.bin_average)
+    return _SlicePair(own, scale_of_case, pair_of_row, bin_of_row, theta, weight, exact, limber)
 
 
 def plan_projection(
     samples: Sequence[Tracer],
     rows: Correlations,
     physics: Physics = Physics(),
-    scatter_scales: Sequence[float] = (1.0,),
+    scatter_scales: ArrayLike = (1.0,),
 ) -> Projection:
-    """Do the part of the projection that no cosmology changes, for each scale of photo-z error."""
-    scales = np.array(scatter_scales) * physics.photoz
+    """Do the part of the projection that no cosmology changes, for some cases of photo-z errors.
+
+    `scatter_scales` multiply the errors. They are indexed [case] or, if the galaxies' differ from
+    the clusters', [case, tracer].
+    """
+    scales = np.ones((len(samples), 1)) * np.transpose(scatter_scales) * physics.photoz
     slices = layers(samples)
     kinds = slices[rows.first] * (slices.max() + 1) + slices[rows.second]
+    groups = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
     return Projection(
         physics=physics,
-        scales=scales,
         z_range=redshift_range([sample.window for sample in samples], scales.max()),
         nearest=_nearest(samples, rows),
-        size=len(kinds),
-        slice_pairs=tuple(
-            _slice_pair(samples, rows, np.flatnonzero(kinds == kind), physics, scales)
-            for kind in np.unique(kinds)
-        ),
+        shape=(scales.shape[1], 4, len(kinds)),
+        slice_pairs=tuple(_slice_pair(samples, rows, own, physics, scales) for own in groups),
     )
 
 
@@ -209,7 +218,7 @@ def _require_resolution(universe: Universe, z: float, theta: float) -> None:
 
 
 def matter_templates(projection: Projection, universe: Universe) -> FloatArray:
-    """Return w_dd, w_dv, w_vd and w_vv, indexed [photo-z scale, term, row].
+    """Return w_dd, w_dv, w_vd and w_vv, indexed [case of photo-z errors, term, row].
 
     Notes
     -----
@@ -220,27 +229,27 @@ def matter_templates(projection: Projection, universe: Universe) -> FloatArray:
     physics = projection.physics
     table = correlation_table(universe, *projection.z_range)
     _require_resolution(universe, *projection.nearest)
-    templates = np.zeros((len(projection.scales), 4, projection.size))
+    templates = np.zeros(projection.shape)
     for part in projection.slice_pairs:
         theta = part.theta[..., np.newaxis]
         if physics.rsd or not physics.limber:
             terms = kaiser_terms(universe, table, part.exact.z_a, part.exact.z_b, theta)
             templates[..., part.rows] = _integrate(terms, part.exact, part)
-        if physics.limber and part.limber.weight.any():
+        if physics.limber:
+            templates[:, 0, part.rows] = 0
+        if physics.limber and part.limber.weight.any():  # Slices that never meet have no weight.
             z = part.limber.z_a
             projected = table.at(table.projected, z, universe.distance(z) * theta)
             terms = projected[np.newaxis] / universe.distance_slope(z)
             templates[:, :1, part.rows] = _integrate(terms, part.limber, part)
-        elif physics.limber:
-            templates[:, 0, part.rows] = 0
     templates[:, 1:] *= physics.rsd
     return templates
 
 
 def _integrate(terms: FloatArray, rule: _Quadrature, part: _SlicePair) -> FloatArray:
-    """Sum terms indexed [term, bin, angle, node] to [photo-z scale, term, row]."""
+    """Sum terms indexed [term, bin, angle, node] to [case, term, row]."""
     total = np.einsum("tban,ba,spn->stpb", terms, part.theta_weight, rule.weight, optimize=True)
-    return total[..., part.pair_of_row, part.bin_of_row]
+    return total[part.scale_of_case][..., part.pair_of_row, part.bin_of_row]
 
 
 def cluster_wtheta(

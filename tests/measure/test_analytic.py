@@ -119,10 +119,11 @@ def test_only_the_amplitude_is_widened_and_never_narrowed(baseline):
     plain = wtheta_covariance(plan, bias)
     w = cluster_wtheta(rings.row_terms(rows), bias, bias)
     for more in (0.04, -1e-4):
-        found = more + 1 / (w @ np.linalg.solve(plain, w))
-        whitening = calibration.SliceWhitening([(np.arange(4), plain)])
-        added = calibration.amplitude_scatter(w, whitening, plain, lambda _, found=found: found)
-        assert_allclose(added, max(more, 0) * np.outer(w, w))
+        found = plain + more * np.outer(w, w)
+        modes = calibration.excess_modes(
+            [w[np.newaxis]], np.asarray, plain, lambda x, found=found: x[0].T @ found @ x[0]
+        )
+        assert_allclose(modes @ modes.T, max(more, 0) * np.outer(w, w))
 
 
 @pytest.mark.parametrize(("variance", "level"), [(0.8, 1.0), (1.2, 1.2)])
@@ -135,8 +136,7 @@ def test_the_noise_is_raised_to_what_the_patches_show_and_never_lowered(baseline
     # 2,500 independent patches, whose sum has `variance` times that covariance.
     ra, dec = (np.indices((50, 50)).reshape(2, -1) - 25) * 0.04
     noise = np.random.default_rng(0).normal(size=(20, 2500)) * np.sqrt(variance / 2500)
-    whitening = calibration.SliceWhitening([(np.arange(20), plain)])
-    whitened = whitening.whiten(np.linalg.cholesky(plain) @ noise)
+    whitened = analytic._whitening(plan, plain)(np.linalg.cholesky(plain) @ noise)
     found = calibration.noise_level(whitened, Patches(ra, dec, 0.02), reach=0.0465, area=4.0)
     assert found == pytest.approx(level, abs=0.04)
 

@@ -13,8 +13,9 @@ from clustercal.counting.patches import patch_centres
 from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance
 from clustercal.errors import InputError
 from clustercal.measure import Inputs, read_settings
+from clustercal.measure.core import Catalogues, weigh_randoms
 from clustercal.measure.inputs import read_inputs
-from clustercal.measure.pairing import pair_up
+from clustercal.measure.pairing import check_coverage, pair_up
 from clustercal.statistics.xi_rp_pi.measurement import (
     at_best_redshifts,
     measure_separations,
@@ -39,13 +40,21 @@ def configured(*overrides):
     return read_settings(parse_config(CONFIG, overrides))
 
 
+def separations(inputs, settings, paired, centres):
+    catalogues = Catalogues(inputs, inputs, settings, paired, None, centres, None, None)
+    return measure_separations(catalogues)
+
+
 @pytest.fixture(scope="module")
 def run(toy):
     centres = patch_centres(toy.randoms.points, 40, 1)
 
     def measured(*overrides, **inputs):
         survey = replace(Inputs(toy.clusters, toy.randoms), **inputs)
-        return measure_separations(survey, configured(*overrides), centres)
+        settings = configured(*overrides)
+        paired = check_coverage(pair_up(survey, settings), settings, drawn=False)
+        paired, _ = weigh_randoms(paired, survey, settings, centres)
+        return separations(survey, settings, paired, centres)
 
     return measured
 
@@ -230,7 +239,7 @@ def test_sdss_agrees_with_an_independent_measurement(sdss, case):
     c = c.select(np.isfinite(c.z_spec)) if case == "spectroscopic" else replace(c, z_spec=None)
     inputs = replace(inputs, clusters=c)
     assert len(at_best_redshifts(paired, inputs, settings).clusters) == known["clusters"]
-    rows, realisations = measure_separations(inputs, settings, centres, paired=paired)
+    rows, realisations = separations(inputs, settings, paired, centres)
     error = np.ravel(known["jackknife_error"])
     pulls = (rows.xi - np.ravel(known["xi"])) / error
     ours = np.sqrt(np.diag(jackknife_covariance(realisations)))

@@ -86,6 +86,12 @@ class Correlations:
         return 4 * np.pi * (np.sin(self.theta_max / 2) ** 2 - np.sin(self.theta_min / 2) ** 2)
 
     @property
+    def pair_density(self) -> FloatArray:
+        """Each measured row's share of all pairs of randoms, per steradian of its annulus."""
+        assert self.random_share is not None
+        return self.random_share / self.solid_angle
+
+    @property
     def usable(self) -> BoolArray:
         """The rows that `covariance` can weigh in a fit."""
         return np.ones(len(self.w), dtype=bool) if self.rough is None else ~self.rough
@@ -94,25 +100,21 @@ class Correlations:
         """Return the rows that a mask or a list of indices names."""
         index, other = np.arange(len(self.w))[keep], self.jackknife
         both = np.ix_(index, index)
-        return replace(
-            self,
-            **{name: each[keep] for name, each in _columns(self).items()},
-            covariance=self.covariance[both],
-            jackknife=other and replace(other, covariance=other.covariance[both]),
-        )
+        columns = {name: each[keep] for name, each in _columns(self).items()}
+        jackknife = other and replace(other, covariance=other.covariance[both])
+        return replace(self, **columns, covariance=self.covariance[both], jackknife=jackknife)
+
+    def with_covariance(self, matrix: FloatArray, method: str, patches: int = 0) -> "Correlations":
+        """Return these rows with another covariance, which holds for all of them."""
+        rows = replace(self, covariance=matrix, covariance_method=method, patches=patches)
+        return replace(rows, rough=None)
 
     def with_jackknife(self) -> "Correlations":
         """Return these rows with the jackknife as their covariance, if they have one."""
         if (other := self.jackknife) is None:
             return self
-        return replace(
-            self,
-            covariance=other.covariance,
-            covariance_method=other.method,
-            patches=other.patches,
-            jackknife=None,
-            rough=None,
-        )
+        rows = self.with_covariance(other.covariance, other.method, other.patches)
+        return replace(rows, jackknife=None)
 
     def with_analytic(self, covariance: FloatArray, rough: BoolArray) -> "Correlations":
         """Return these rows with an analytic covariance, and any jackknife kept as `jackknife`.
@@ -121,8 +123,8 @@ class Correlations:
         """
         own = Jackknife(self.covariance, self.covariance_method, self.patches)
         jackknife = own if self.patches else self.jackknife
-        rows = replace(self, covariance=covariance, covariance_method="analytic", patches=0)
-        return replace(rows, jackknife=jackknife).with_rough(rough, np.diag(self.covariance))
+        rows = replace(self.with_covariance(covariance, "analytic"), jackknife=jackknife)
+        return rows.with_rough(rough, np.diag(self.covariance))
 
     def with_rough(self, rough: BoolArray, least: FloatArray | float) -> "Correlations":
         """Return these rows with the `rough` ones uncorrelated, with at least that variance."""
@@ -211,12 +213,6 @@ def whole_slices(
     return merged, matrix
 
 
-def pair_density(rows: Correlations) -> FloatArray:
-    """Return each measured row's share of all pairs of randoms, per steradian of its annulus."""
-    assert rows.random_share is not None
-    return rows.random_share / rows.solid_angle
-
-
 def paired_areas(rows: Correlations) -> FloatArray:
     """Return the area that each sample's randoms cover, from their pairs in each measured row.
 
@@ -226,7 +222,7 @@ def paired_areas(rows: Correlations) -> FloatArray:
     area. It falls linearly at small angles, so a line through it gives the area. Holes much
     smaller than the angles do not show.
     """
-    density = pair_density(rows)
+    density = rows.pair_density
     random_share = density * rows.solid_angle
     autos = ((rows.first == each) & (rows.second == each) for each in np.unique(rows.first))
     return np.array([_area(rows.theta[own], density[own], random_share[own]) for own in autos])
@@ -248,12 +244,9 @@ def with_rows(data: "DataSet", rows: Correlations, fitted: BoolArray) -> "DataSe
     """Return `data` with the `fitted` rows as its w(theta), and any others as `cross_slices`."""
     if fitted.all():
         return replace(data, wtheta=rows, cross_slices=None, cross_covariance=None)
-    return replace(
-        data,
-        wtheta=rows.select(fitted),
-        cross_slices=replace(rows.select(~fitted), influence=None),
-        cross_covariance=rows.covariance[np.ix_(fitted, ~fitted)],
-    )
+    others = replace(rows.select(~fitted), influence=None)
+    between = rows.covariance[np.ix_(fitted, ~fitted)]
+    return replace(data, wtheta=rows.select(fitted), cross_slices=others, cross_covariance=between)
 
 
 def all_rows(data: "DataSet", within: Correlations) -> Correlations:
@@ -263,9 +256,8 @@ def all_rows(data: "DataSet", within: Correlations) -> Correlations:
     rows = join_rows(within, data.cross_slices, data.cross_covariance)
     if within.influence is None:
         return rows
-    return replace(
-        rows, influence=np.pad(within.influence, ((0, len(data.cross_slices.w)), (0, 0)))
-    )
+    added = len(data.cross_slices.w)
+    return replace(rows, influence=np.pad(within.influence, ((0, added), (0, 0))))
 
 
 def _check_rows(rows: Correlations, n_samples: int, where: str) -> None:
@@ -276,16 +268,14 @@ def _check_rows(rows: Correlations, n_samples: int, where: str) -> None:
         )
     bins = np.sort([rows.first, rows.second], axis=0)
     _, first_seen = np.unique(np.vstack([bins, rows.theta_min]), axis=1, return_index=True)
+    symmetric = abs(rows.covariance - rows.covariance.T) <= 1e-8 * np.outer(rows.error, rows.error)
+    is_range = (rows.theta_min > 0) & (rows.theta_min < rows.theta_max) & (rows.theta_max < 3.1416)
     faults = {
         "w is not finite": ~np.isfinite(rows.w),
         "the covariance is not finite": ~np.isfinite(rows.covariance).all(axis=1),
-        "the covariance is not symmetric": ~(
-            abs(rows.covariance - rows.covariance.T) <= 1e-8 * np.outer(rows.error, rows.error)
-        ).all(axis=1),
+        "the covariance is not symmetric": ~symmetric.all(axis=1),
         f"a sample is not among 1 to {n_samples}": (bins[0] < 0) | (bins[1] >= n_samples),
-        "the angles are not a range within 0 to 180 degrees": ~(
-            (rows.theta_min > 0) & (rows.theta_min < rows.theta_max) & (rows.theta_max < 3.1416)
-        ),
+        "the angles are not a range within 0 to 180 degrees": ~is_range,
         "an earlier row is repeated": ~np.isin(np.arange(n), first_seen),
     }
     for fault, bad in faults.items():
@@ -416,8 +406,7 @@ def _from_sacc(name: str, data: "DataSet", edit: Edit) -> "DataSet":
     if edit.covariance is not None:
         # A count of patches that was left as we wrote it says nothing of the new matrix.
         patches = 0 if edit.patches == rows.patches else edit.patches
-        rows = replace(rows, covariance=edit.covariance, covariance_method="given", rough=None)
-        rows = replace(rows, patches=patches)
+        rows = rows.with_covariance(edit.covariance, "given", patches)
     changes: dict[str, Any] = {name: rows if edit.keep.any() else None}
     if data.cross_covariance is not None and name != "galaxy_wtheta":
         between = data.cross_covariance.compress(edit.keep, axis=int(name == "cross_slices"))

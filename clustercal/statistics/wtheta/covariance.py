@@ -4,7 +4,7 @@ It is worked in real space on the sphere, from the projection's own w(theta) in 
 second half of this file applies it to measured rows, as `statistics.calibration` describes.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import combinations_with_replacement, product
@@ -13,6 +13,7 @@ import numpy as np
 import scipy  # loads scipy.linalg, which is slow to import, on first use
 from numpy.polynomial.legendre import leggauss
 
+from clustercal import judgements
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.cosmology.prior_box import progress
 from clustercal.cosmology.universe import Universe
@@ -20,35 +21,12 @@ from clustercal.data import Correlations, DataSet, Patches, Sample
 from clustercal.data.dataset import with_notes
 from clustercal.data.samples import Tracer, slices_of
 from clustercal.errors import InputError
-from clustercal.judgements import (
-    CORE_SEPARATION,
-    FEWEST_PAIRS_KEPT,
-    HIERARCHICAL_Q,
-    SMALLEST_SEPARATION,
-)
 from clustercal.optimise import least_squares
-from clustercal.statistics.calibration import (
-    GALAXY_LN_BIAS,
-    LN_BIAS_TREND_WIDTH,
-    SliceWhitening,
-    amplitude_scatter,
-    default_universe,
-    excess_modes,
-    noise_level,
-    smooth_bias_prior,
-    spatial_variance,
-)
-from clustercal.statistics.projection import (
-    Physics,
-    cluster_wtheta,
-    matter_templates,
-    plan_projection,
-    redshift_range,
-)
+from clustercal.statistics import calibration, projection
+from clustercal.statistics.calibration import OfRows, Scatter
 from clustercal.statistics.wtheta import (
     all_rows,
     describe_angles,
-    pair_density,
     paired_areas,
     with_rows,
 )
@@ -56,7 +34,6 @@ from clustercal.statistics.wtheta.prediction import validated_rows
 
 _RING_STEP = 0.08  # in ln(theta)
 _LEAST_ONE_PLUS_W = 0.1  # It keeps the shot noise positive.
-
 
 _LN_BIAS_STEP = 1e-3  # for derivatives
 _ERROR_OF_ERRORS = 0.2  # A caution is given where the errors are themselves this uncertain.
@@ -97,7 +74,9 @@ class Rings:
 
     def wtheta(self, bias: FloatArray) -> FloatArray:
         """Return w, indexed [sample, sample, ring]."""
-        return cluster_wtheta(self.terms, bias[:, np.newaxis, np.newaxis], bias[:, np.newaxis])
+        return projection.cluster_wtheta(
+            self.terms, bias[:, np.newaxis, np.newaxis], bias[:, np.newaxis]
+        )
 
     def row_terms(self, rows: Correlations) -> FloatArray:
         """Return the terms averaged over each row's angles, indexed [term, row]."""
@@ -141,33 +120,34 @@ def blank_rows(pairs: Sequence[tuple[int, int]], edges: FloatArray) -> Correlati
     angle = np.tile(np.arange(len(edges) - 1), len(pairs))
     zero = np.zeros(len(angle))
     covariance = np.broadcast_to(0.0, (len(angle), len(angle)))
-    return Correlations(
-        first, second, angle, edges[angle], edges[angle + 1], zero, zero, covariance, "none", 0
-    )
+    low, high = edges[angle], edges[angle + 1]
+    return Correlations(first, second, angle, low, high, zero, zero, covariance, "none", 0)
 
 
 def project_rings(samples: Sequence[Tracer], universe: Universe) -> Rings:
     """Project a universe for all pairs of samples whose slices touch or overlap in redshift."""
     slices = slices_of(samples)
     mean_z = np.array([sample.mean_z for sample in samples])
-    core = np.minimum(CORE_SEPARATION / universe.distance(mean_z), 1.0)
+    core = np.minimum(judgements.CORE_SEPARATION / universe.distance(mean_z), 1.0)
     count = int(np.log(np.pi / core.min()) / _RING_STEP)
     edges = np.geomspace(core.min() * 1.001, np.pi, count + 1)
     members = [np.flatnonzero(slices == index).tolist() for index in np.unique(slices)]
+    # The redshifts of each slice, out to three times its photo-z errors.
+    spans = {
+        slices[x[0]]: projection.redshift_range([samples[i].window for i in x], 0.6)
+        for x in members
+    }
     terms = np.zeros((4, len(samples), len(samples), count + 1))
     both = list(combinations_with_replacement(members, 2))
     for near, far in progress(both, "Covariance of w(theta)", delay=5):
-        low, high = zip(
-            *(redshift_range([samples[i].window for i in side], 0.6) for side in (near, far)),
-            strict=True,
-        )
-        if max(low) > min(high) + 1e-6:
+        low, high = np.transpose([spans[slices[near[0]]], spans[slices[far[0]]]])
+        if low.max() > high.min() + 1e-6:
             continue
         pairs = [(a, b) for a, b in product(near, far) if far is not near or a <= b]
         start = np.searchsorted(edges, core[[*near, *far]].max())
         rows = blank_rows(pairs, edges[start:])
-        plan = plan_projection(samples, rows, Physics(bin_average=False))
-        found = matter_templates(plan, universe)[0].reshape(4, len(pairs), -1)
+        plan = projection.plan_projection(samples, rows, projection.Physics(bin_average=False))
+        found = projection.matter_templates(plan, universe)[0].reshape(4, len(pairs), -1)
         found = np.pad(found, ((0, 0), (0, 0), (start + 1, 0)), mode="edge")
         a, b = np.transpose(pairs)
         terms[:, b, a] = found[[0, 2, 1, 3]]
@@ -210,11 +190,33 @@ class CovariancePlan:
     def wtheta(self, bias: FloatArray) -> FloatArray:
         """Return w in each row, given each sample's linear bias on the last axis."""
         first, second = bias[..., self.rows.first], bias[..., self.rows.second]
-        return cluster_wtheta(self._row_terms, first, second)
+        return projection.cluster_wtheta(self._row_terms, first, second)
 
     @cached_property
     def _row_terms(self) -> FloatArray:
         return self.rings.row_terms(self.rows)
+
+    @property
+    def in_core(self) -> BoolArray:
+        """The rows at angles so small that their w is held constant."""
+        return self.rows.theta < self.rings.core[self.rows.first]
+
+    @property
+    def holds(self) -> BoolArray:
+        """The rows for which the covariance holds."""
+        return ~self.in_core & (self.sampling.kept >= judgements.FEWEST_PAIRS_KEPT)
+
+    @cached_property
+    def fitted(self) -> BoolArray:
+        """The rows that set the amplitudes: those within slices, where the covariance holds."""
+        slices = self.rings.slices
+        return self.holds & (slices[self.rows.first] == slices[self.rows.second])
+
+    @property
+    def fitted_by_slice(self) -> list[BoolArray]:
+        """The `fitted` rows of each slice that has any."""
+        slices = self.rings.slices[self.rows.first]
+        return [self.fitted & (slices == each) for each in np.unique(slices[self.fitted])]
 
 
 def plan_covariance(rings: Rings, rows: Correlations, sampling: Sampling) -> CovariancePlan:
@@ -254,10 +256,8 @@ def plan_covariance(rings: Rings, rows: Correlations, sampling: Sampling) -> Cov
     kinds = rings.slices[rows.first] * len(rings.slices) + rings.slices[rows.second]
     blocks = []
     for index in (np.flatnonzero(kinds == kind) for kind in np.unique(kinds)):
-        (near, a), (far, b), used = (
-            np.unique(each[index], return_inverse=True)
-            for each in (rows.first, rows.second, bin_of_row)
-        )
+        columns = rows.first, rows.second, bin_of_row
+        (near, a), (far, b), used = (np.unique(x[index], return_inverse=True) for x in columns)
         blocks.append(_Block(index, (near, far), (a, b), *used))
     return CovariancePlan(rings, rows, sampling, tuple(blocks), weight, kernel, scale)
 
@@ -275,10 +275,8 @@ def _contractions(
         fields = [field[np.ix_(left.samples[end], right.samples[end])] for end in (0, 1)]
         if not all(each.any() for each in fields):
             return 0.0
-        near, far = (
-            np.tensordot(each, kernel[block.bins], (2, 2))
-            for each, block in zip(fields, (left, right), strict=True)
-        )
+        near = np.tensordot(fields[0], kernel[left.bins], (2, 2))
+        far = np.tensordot(fields[1], kernel[right.bins], (2, 2))
         a, b, i = (index[:, np.newaxis] for index in (*left.ends, left.bin_of_row))
         products = np.tensordot(near * plan.weight, far, (3, 3))
         orders = (right.ends, right.ends[::-1])[: 1 + twice]
@@ -294,8 +292,12 @@ def _contractions(
     return (forth + np.transpose(back)) / 2
 
 
-def wtheta_covariance(plan: CovariancePlan, bias: FloatArray, q: float = 1.0) -> FloatArray:
+def wtheta_covariance(
+    plan: CovariancePlan, bias: FloatArray, q: float = 1.0, *, only_fitted: bool = False
+) -> FloatArray:
     """Return the covariance of the Landy-Szalay estimates of the plan's rows.
+
+    `only_fitted` saves time by working out no more than the blocks of `plan.fitted_by_slice`.
 
     Notes
     -----
@@ -308,42 +310,28 @@ def wtheta_covariance(plan: CovariancePlan, bias: FloatArray, q: float = 1.0) ->
     factor 1 + w, which is exact for Poisson pairs, and the others (1 + q w_i) (1 + q w_j). `q` is
     the three-point function over the products of two-point ones, and 1 for log-normal fields.
     """
-    total = np.zeros((len(plan.scale),) * 2)
-    pairs = combinations_with_replacement(plan.blocks, 2)
-    for one, other, block in _block_covariances(plan, bias, q, pairs):
-        total[np.ix_(one, other)], total[np.ix_(other, one)] = block, block.T
-    return total
-
-
-def slice_covariances(
-    plan: CovariancePlan, bias: FloatArray, used: BoolArray
-) -> list[tuple[IntArray, FloatArray]]:
-    """Return the `used` rows of each slice and their `wtheta_covariance`, with q = 1."""
-    own = [(each, each) for each in plan.blocks if used[each.rows].any()]
-    return [
-        (rows[used[rows]], block[np.ix_(used[rows], used[rows])])
-        for rows, _, block in _block_covariances(plan, bias, 1.0, own)
-    ]
-
-
-def _block_covariances(
-    plan: CovariancePlan, bias: FloatArray, q: float, pairs: Iterable[tuple[_Block, _Block]]
-) -> Iterator[tuple[IntArray, IntArray, FloatArray]]:
-    """Yield the rows of two blocks and their covariance, unless that is zero."""
     noise = plan.sampling.noise[..., np.newaxis]
     field = np.concatenate([plan.rings.wtheta(bias), noise], axis=2)
     # A linear bias can take w below -1 between slices, where no count of pairs could follow it.
     one_plus_w = np.maximum(1 + plan.wtheta(bias), _LEAST_ONE_PLUS_W)
     scale = np.sqrt(one_plus_w) * plan.scale
     non_gaussian = (1 + q * (one_plus_w - 1)) / np.sqrt(one_plus_w)
-    for one, other in pairs:
+    total = np.zeros((len(scale), len(scale)))
+    for one, other in combinations_with_replacement(plan.blocks, 2):
+        i, j = one.rows, other.rows
+        if only_fitted and not (one is other and plan.fitted[i].any()):
+            continue
         whole = _contractions(plan, field, plan.kernel, one, other)
         if np.ndim(whole):  # Distant slices share nothing.
             shot = _contractions(plan, noise, plan.kernel[..., -1:], one, other)
-            block = (whole - shot) * np.outer(
-                non_gaussian[one.rows], non_gaussian[other.rows]
-            ) + shot
-            yield one.rows, other.rows, block * np.outer(scale[one.rows], scale[other.rows])
+            block = (whole - shot) * np.outer(non_gaussian[i], non_gaussian[j]) + shot
+            block *= np.outer(scale[i], scale[j])
+            total[np.ix_(i, j)], total[np.ix_(j, i)] = block, block.T
+    return total
+
+
+# --------------------------------------------------------------------------------------------------
+# The covariance of measured rows.
 
 
 def add_analytic_covariance(data: DataSet, *, keep_jackknife: bool = True) -> DataSet:
@@ -357,27 +345,24 @@ def add_analytic_covariance(data: DataSet, *, keep_jackknife: bool = True) -> Da
         raise InputError("The data vector does not record its sampling. Measure it again.")
     if not keep_jackknife:
         rows = all_rows(data, within)
-    sampling = measured_sampling(rows, data.shot_noise)
-    plan = _plan(data.samples, rows, sampling)
+    plan = _plan(data.samples, rows, measured_sampling(rows, data.shot_noise))
     amplitude, error = fit_amplitudes(plan, data.samples)
-    covariance = wtheta_covariance(plan, amplitude, HIERARCHICAL_Q)
+    covariance = wtheta_covariance(plan, amplitude, judgements.HIERARCHICAL_Q)
     notes = _left_out(plan, data.samples) + _uncertain_errors(plan, covariance, error / amplitude)
-    if _fitted(plan).any():
+    if plan.fitted.any():
         # A shape that followed each sample's own noise would let fits discount high rows.
-        trend = smooth_bias_prior(data.samples)[0]
+        trend = calibration.smooth_bias_prior(data.samples)[0]
         smooth = np.exp(trend + np.mean(np.log(amplitude) - trend))
         covariance = _raised_to_patches(plan, smooth, covariance, data.survey.patches)
     factor = _excess_noise(plan, covariance)
-    if raised := [
-        f"{s.name} by {x - 1:.0%}" for s, x in zip(data.samples, factor, strict=True) if x > 1
-    ]:
+    if raised := [f"{data.samples[i].name} by {x - 1:.0%}" for i, x in enumerate(factor) if x > 1]:
         scale = np.sqrt(factor[rows.first] * factor[rows.second])
         covariance *= np.outer(scale, scale)
         notes.append(
             f"The jackknife errors exceed the analytic ones for {', '.join(raised)}, so those are "
             "raised to match. Look for duplicates, or for faults in the mask."
         )
-    rows = rows.with_analytic(covariance, ~_holds(plan))
+    rows = rows.with_analytic(covariance, ~plan.holds)
     if keep_jackknife:
         return with_notes(replace(data, wtheta=rows), notes)
     fitted = np.arange(len(rows.w)) < len(within.w)
@@ -398,9 +383,15 @@ def add_galaxy_covariance(data: DataSet) -> DataSet:
     plan = _plan(data.tracers, rows, joint_sampling(data, rows))
     bias = fit_amplitudes(plan, data.samples)[0]
     covariance = wtheta_covariance(plan, bias) * (skies / np.outer(own, own))[kind][:, kind]
-    if _fitted(plan).any():
-        covariance = _with_joint_excess(data, plan, bias, covariance)
-    rows = replace(rows.with_analytic(covariance, ~_holds(plan)), influence=None)
+    if plan.fitted.any():
+        assert data.survey.patches is not None
+        covariance = _raised_to_patches(plan, bias, covariance, data.survey.patches)
+        # The ratios of the kinds of row may scatter too, as the jackknife alone shows.
+        jackknife = rows.covariance[np.ix_(plan.fitted, plan.fitted)]
+        covariance = _with_excess_modes(
+            plan, bias, covariance, kind, lambda x: np.sum(x.mT @ jackknife @ x, axis=0)
+        )
+    rows = replace(rows.with_analytic(covariance, ~plan.holds), influence=None)
     return replace(data, galaxy_wtheta=rows)
 
 
@@ -415,50 +406,59 @@ def joint_sampling(data: DataSet, rows: Correlations) -> Sampling:
     return Sampling(found.noise, area, found.kept * found.area / area)
 
 
-def _with_joint_excess(
-    data: DataSet, plan: CovariancePlan, bias: FloatArray, covariance: FloatArray
-) -> FloatArray:
-    """Raise the covariance to the patches', for the ratios of the kinds of row too."""
-    rows, used, patches = plan.rows, _fitted(plan), data.survey.patches
-    assert patches is not None
-    covariance, model = _raised_to_patches(plan, bias, covariance, patches), plan.wtheta(bias)
-    kind, slices, both = data.galaxy_ends(rows), plan.rings.slices[rows.first], np.ix_(used, used)
-    inside = (used & (slices == each) for each in np.unique(slices[used]))
-    modes = excess_modes(
-        [model * own * (kind == np.unique(kind[own])[:, np.newaxis]) for own in inside],
-        lambda w: w[..., used],
-        covariance[both],
-        lambda weights: weights.T @ rows.covariance[both] @ weights,
-    )
-    return covariance + modes @ modes.T
-
-
 def _raised_to_patches(
     plan: CovariancePlan, bias: FloatArray, covariance: FloatArray, patches: Patches
 ) -> FloatArray:
     """Add any more noise, and then any more scatter in amplitude, that the patches show."""
-    rows, reach = plan.rows, _reach(plan, patches)
+    rows, area = plan.rows, plan.sampling.area.mean()
     assert rows.influence is not None
+    # The angle within which patches are neighbours.
+    widest = rows.theta_max[plan.fitted].max()
+    reach = max(_REACH_IN_PATCHES * patches.size, _REACH_IN_ANGLES * widest)
+    reach = min(reach, np.sqrt(_MOST_NEIGHBOURS * area / np.pi))
     # Any patches that only galaxies cover come last. They count in the jackknife alone.
     influence = rows.influence[:, : len(patches.ra)]
-    whitened = _whitening(plan, covariance).whiten(influence)
-    covariance = covariance * noise_level(whitened, patches, reach, plan.sampling.area.mean())
-    return covariance + amplitude_scatter(
-        plan.wtheta(bias),
-        _whitening(plan, covariance),
-        covariance,
-        lambda weights: spatial_variance(weights @ influence, patches, reach),
+    level = calibration.noise_level(_whitening(plan, covariance)(influence), patches, reach, area)
+
+    def scatter(weights: FloatArray) -> float:
+        return calibration.spatial_variance(
+            weights[..., 0] @ influence[plan.fitted], patches, reach
+        )
+
+    return _with_excess_modes(plan, bias, level * covariance, np.zeros_like(rows.first), scatter)
+
+
+def _with_excess_modes(
+    plan: CovariancePlan, bias: FloatArray, covariance: FloatArray, kind: IntArray, scatter: Scatter
+) -> FloatArray:
+    """Add the `excess_modes` of an amplitude for each `kind` of row in each slice."""
+    w, used = plan.wtheta(bias), plan.fitted
+    shapes = [w * own * (kind == np.unique(kind[own])[:, None]) for own in plan.fitted_by_slice]
+    modes = calibration.excess_modes(
+        shapes, lambda x: x[..., used], covariance[np.ix_(used, used)], scatter
     )
+    return covariance + modes @ modes.T
 
 
-def _whitening(plan: CovariancePlan, covariance: FloatArray) -> SliceWhitening:
-    used, slices = _fitted(plan), plan.rings.slices[plan.rows.first]
-    own = (np.flatnonzero(used & (slices == each)) for each in np.unique(slices[used]))
-    return SliceWhitening((rows, covariance[np.ix_(rows, rows)]) for rows in own)
+def _whitening(plan: CovariancePlan, covariance: FloatArray) -> OfRows:
+    """Return a function that turns the fitted rows of an array [row, ...] into unit normals.
+
+    Slices hardly correlate, so weights that ignore that lose nothing, and their cost grows only as
+    the number of slices.
+    """
+    roots = [(x, np.linalg.cholesky(covariance[np.ix_(x, x)])) for x in plan.fitted_by_slice]
+    solve = partial(scipy.linalg.solve_triangular, lower=True, check_finite=False)
+
+    def whiten(values: FloatArray) -> FloatArray:
+        return np.concatenate([values[:0], *(solve(root, values[own]) for own, root in roots)])
+
+    return whiten
 
 
 def _plan(tracers: Sequence[Tracer], rows: Correlations, sampling: Sampling) -> CovariancePlan:
-    return plan_covariance(project_rings(tracers, default_universe(tracers)), rows, sampling)
+    return plan_covariance(
+        project_rings(tracers, calibration.default_universe(tracers)), rows, sampling
+    )
 
 
 def measured_sampling(rows: Correlations, shot_noise: FloatArray) -> Sampling:
@@ -469,21 +469,7 @@ def measured_sampling(rows: Correlations, shot_noise: FloatArray) -> Sampling:
     area = paired_areas(rows)
     root = np.sqrt(np.outer(area, area))
     row_area = root[rows.first, rows.second]
-    return Sampling(shot_noise * root, row_area, pair_density(rows) * row_area)
-
-
-def _in_core(plan: CovariancePlan) -> BoolArray:
-    return plan.rows.theta < plan.rings.core[plan.rows.first]
-
-
-def _holds(plan: CovariancePlan) -> BoolArray:
-    return ~_in_core(plan) & (plan.sampling.kept >= FEWEST_PAIRS_KEPT)
-
-
-def _fitted(plan: CovariancePlan) -> BoolArray:
-    """Return the rows that set the amplitudes: those within slices, where the covariance holds."""
-    slices = plan.rings.slices
-    return _holds(plan) & (slices[plan.rows.first] == slices[plan.rows.second])
+    return Sampling(shot_noise * root, row_area, rows.pair_density * row_area)
 
 
 def fit_amplitudes(
@@ -499,32 +485,22 @@ def fit_amplitudes(
     A loose prior ties the samples to a common trend. Without it, one that is low by chance would
     get small errors, and pull every later fit down: by 17% in w for 500 square degrees.
     """
-    expected, whitening = smooth_bias_prior(samples)
+    expected, prior = calibration.smooth_bias_prior(samples)
     galaxies = np.ones(len(plan.rings.slices) - len(samples))
-    expected = np.r_[expected, GALAXY_LN_BIAS * galaxies]
-    whitening = scipy.linalg.block_diag(whitening, np.diag(galaxies / LN_BIAS_TREND_WIDTH[0]))
+    expected = np.r_[expected, calibration.GALAXY_LN_BIAS * galaxies]
+    prior = scipy.linalg.block_diag(prior, np.diag(galaxies / calibration.LN_BIAS_TREND_WIDTH[0]))
 
-    def residuals(ln_bias: FloatArray, weights: SliceWhitening) -> FloatArray:
+    def residuals(ln_bias: FloatArray, whiten: OfRows) -> FloatArray:
         bias = np.exp(np.minimum(ln_bias, 20))  # A trial step can overshoot far.
         misfit = plan.wtheta(bias) - plan.rows.w
-        return np.concatenate([weights.whiten(misfit.T), whitening @ (ln_bias - expected).T]).T
+        return np.concatenate([whiten(misfit.T), prior @ (ln_bias - expected).T]).T
 
     ln_bias = expected
     for _ in range(2):
-        weights = SliceWhitening(slice_covariances(plan, np.exp(ln_bias), _fitted(plan)))
-        (ln_bias, _), covariance = least_squares(
-            partial(residuals, weights=weights), ln_bias, _LN_BIAS_STEP
-        )
+        whiten = _whitening(plan, wtheta_covariance(plan, np.exp(ln_bias), only_fitted=True))
+        fit = least_squares(partial(residuals, whiten=whiten), ln_bias, _LN_BIAS_STEP)
+        (ln_bias, _), covariance = fit
     return np.exp(ln_bias), np.exp(ln_bias) * np.sqrt(np.diag(covariance))
-
-
-def _reach(plan: CovariancePlan, patches: Patches) -> float:
-    """Return the angle within which patches are neighbours."""
-    widest = plan.rows.theta_max[_fitted(plan)].max()
-    return min(
-        max(_REACH_IN_PATCHES * patches.size, _REACH_IN_ANGLES * widest),
-        np.sqrt(_MOST_NEIGHBOURS * plan.sampling.area.mean() / np.pi),
-    )
 
 
 def _excess_noise(plan: CovariancePlan, covariance: FloatArray) -> FloatArray:
@@ -532,7 +508,7 @@ def _excess_noise(plan: CovariancePlan, covariance: FloatArray) -> FloatArray:
     rows, factor = plan.rows, np.ones(len(plan.rings.slices))
     if rows.patches:
         # Only where the patches are wider than the angles.
-        checked = (rows.theta**2 < plan.sampling.area / rows.patches) & _holds(plan)
+        checked = (rows.theta**2 < plan.sampling.area / rows.patches) & plan.holds
         # With few pairs, a row that is high by chance has a large jackknife error too.
         density = 1 / np.diag(plan.sampling.noise)[rows.first]
         expected = density**2 * plan.sampling.area * plan.sampling.kept * rows.solid_angle / 2
@@ -546,13 +522,13 @@ def _excess_noise(plan: CovariancePlan, covariance: FloatArray) -> FloatArray:
 
 def _left_out(plan: CovariancePlan, samples: Sequence[Sample]) -> list[str]:
     """Name the rows that fits will leave out, and why."""
-    rows, wide = plan.rows, plan.sampling.kept < FEWEST_PAIRS_KEPT
+    rows, core, smallest = plan.rows, judgements.CORE_SEPARATION, judgements.SMALLEST_SEPARATION
+    unvalidated = ~validated_rows(samples, rows) & ~plan.in_core
+    wide = plan.sampling.kept < judgements.FEWEST_PAIRS_KEPT
     reasons = {
-        f"the analytic covariance does not hold within {CORE_SEPARATION:g} Mpc": _in_core(plan),
-        f"the model is validated only from {SMALLEST_SEPARATION:g} physical Mpc/h": (
-            ~validated_rows(samples, rows) & ~_in_core(plan)
-        ),
-        f"the survey's edges remove over {1 - FEWEST_PAIRS_KEPT:.0%} of the pairs": wide,
+        f"the analytic covariance does not hold within {core:g} Mpc": plan.in_core,
+        f"the model is validated only from {smallest:g} physical Mpc/h": unvalidated,
+        f"the survey's edges remove over {1 - judgements.FEWEST_PAIRS_KEPT:.0%} of the pairs": wide,
     }
     return [
         f"Fits leave out {describe_angles(samples, rows, chosen)}: {reason}."
@@ -568,7 +544,7 @@ def _uncertain_errors(plan: CovariancePlan, covariance: FloatArray, error: Float
     shot = (noise[a, a] * noise[b, b] + noise[a, b] ** 2) / (area * rows.solid_angle)
     # The rest of the variance goes as the second to fourth power of the amplitudes.
     growth = (1 - shot / np.diag(covariance)) * (((1 + error[a]) * (1 + error[b])) ** 1.5 - 1)
-    doubt = np.sqrt(1 + growth[_holds(plan)].max(initial=0)) - 1
+    doubt = np.sqrt(1 + growth[plan.holds].max(initial=0)) - 1
     return [
         f"The analytic errors are uncertain by up to {doubt:.0%}, since these rows hardly measure "
         "how strongly some samples cluster. Use wider bins of richness or redshift."

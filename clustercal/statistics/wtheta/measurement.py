@@ -1,9 +1,7 @@
 """Measure w(theta), a slice or two at a time; choose its covariance, blind it and describe it."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import combinations, combinations_with_replacement, product
-from typing import Any
 
 import numpy as np
 
@@ -15,18 +13,7 @@ from clustercal.counting.samples import MAX_SAMPLES
 from clustercal.data import Correlations, DataSet, Patches, whole_slices
 from clustercal.data.dataset import with_notes
 from clustercal.errors import InputError
-from clustercal.measure.blinding import (
-    CLUSTERING_PRIORS,
-    FEW_PAIRS,
-    Blinder,
-    FittedRows,
-    PairRows,
-    Reference,
-    reference_model,
-    rounded,
-    shifted_pairs,
-    with_matched_chi2,
-)
+from clustercal.measure import blinding
 from clustercal.measure.core import Catalogues
 from clustercal.measure.pairing import Paired, PairedGalaxies
 from clustercal.measure.settings import Settings
@@ -54,17 +41,16 @@ Estimates = dict[Block, Estimate]
 
 def measure(data: DataSet, catalogues: Catalogues) -> DataSet:
     """Add the w(theta) of every two samples, and of any galaxies, with the jackknife."""
-    paired, settings, comm = catalogues.paired, catalogues.settings, catalogues.comm
-    assert data.survey.patches is not None
-    blocks = plan_blocks(paired, settings, data.survey.patches)
-    estimates = estimate_blocks(paired, blocks, catalogues.centres, settings, comm)
-    rows, fitted = joined_rows(estimates, settings)
+    settings, patches = catalogues.settings, data.survey.patches
+    assert patches is not None
+    blocks = plan_blocks(catalogues.paired, settings, patches)
+    found = {block: _estimate(catalogues, block, catalogues.centres) for block in blocks}
+    rows, fitted = joined_rows(found, settings)
     if (fewer := catalogues.jackknife_centres) is not None:
-        coarse, _ = joined_rows(estimate_blocks(paired, blocks, fewer, settings, comm), settings)
-        rows = replace(coarse, influence=rows.influence)
+        coarse = {block: _estimate(catalogues, block, fewer) for block in blocks}
+        rows = replace(joined_rows(coarse, settings)[0], influence=rows.influence)
     if galaxies := catalogues.galaxies:
-        joint = measure_galaxy_wtheta(paired, galaxies, estimates, settings, comm)
-        data = replace(data, galaxy_wtheta=joint)
+        data = replace(data, galaxy_wtheta=_joint_rows(catalogues, galaxies, found))
     return with_rows(data, rows, fitted)
 
 
@@ -92,16 +78,10 @@ def plan_blocks(paired: Paired, settings: Settings, patches: Patches) -> list[Bl
         Block(list(combinations_with_replacement(bins.in_slice(i), 2)), bins.angular_edges(i), True)
         for i in range(bins.shape[0])
     ]
-    chosen = _slice_pairs(paired, settings, patches)
     # Neighbours overlap at the far slice's near edge, where its smallest angle was chosen.
-    blocks += [
-        Block(
-            list(product(bins.in_slice(i), bins.in_slice(j))),
-            bins.angular_edges(j, cross.n_theta),
-            cross.fit and j == i + 1,
-        )
-        for i, j in chosen
-    ]
+    for i, j in _slice_pairs(paired, settings, patches):
+        pairs = list(product(bins.in_slice(i), bins.in_slice(j)))
+        blocks.append(Block(pairs, bins.angular_edges(j, cross.n_theta), cross.fit and j == i + 1))
     if (n_rows := sum(len(b.pairs) * (len(b.edges) - 1) for b in blocks)) > MAX_ROWS:
         raise InputError(
             f"{n_rows:,} rows with those between slices; the limit is {MAX_ROWS:,}. "
@@ -128,66 +108,61 @@ def _slice_pairs(paired: Paired, settings: Settings, patches: Patches) -> list[t
             float(counted[i]) * counted[j] * np.pi * bins.angular_edges(j)[-1] ** 2 / area
             for i, j in pairs
         )
-        if (
-            work < CHEAP_PAIRS
-            and len(pairs) * n**2 * cross.n_theta <= CHEAP_ROWS
-            and 2 * n <= MAX_SAMPLES
-        ):
+        n_rows = len(pairs) * n**2 * cross.n_theta
+        if work < CHEAP_PAIRS and n_rows <= CHEAP_ROWS and 2 * n <= MAX_SAMPLES:
             return pairs
     return choices["adjacent" if cross.fit else "none"]
 
 
-def estimate_blocks(
-    paired: Paired, blocks: Iterable[Block], centres: FloatArray, settings: Settings, comm: Any
-) -> Estimates:
-    """Count the pairs of each block."""
-    return {block: _estimate(paired, block, centres, settings, comm) for block in blocks}
+def _estimate(catalogues: Catalogues, block: Block, centres: FloatArray) -> Estimate:
+    """Count the pairs of a block. Its last tracer may be the galaxies of a slice."""
+    paired, settings, galaxies = catalogues.paired, catalogues.settings, catalogues.galaxies
+    tracers = sorted({tracer for pair in block.pairs for tracer in pair})
+    samples = [each for each in tracers if each < len(paired.serving)]
+    points, randoms = paired.points(samples)
+    names, served = list(map(paired.bins.describe, samples)), paired.served()[samples].tolist()
+    if galaxies and (index := tracers[-1] - len(paired.serving)) >= 0:
+        own, own_randoms = galaxies.points(index, settings.galaxies.multiple)
+        points, randoms = [*points, own], [*randoms, own_randoms]
+        names.append(f"the galaxies of slice {galaxies.samples[index].slice_index + 1}")
+        # Galaxies have little shot noise, so their randoms go in small groups.
+        served.append(galaxies.samples[index].count // 25)
+    return estimate_wtheta(
+        points,
+        randoms,
+        [(tracers.index(a), tracers.index(b)) for a, b in block.pairs],
+        block.edges,
+        centres,
+        names=names,
+        engine=settings.counting.engine,
+        method=settings.jackknife.method,
+        served=served,
+        comm=catalogues.comm,
+    )
 
 
-def measure_galaxy_wtheta(
-    paired: Paired, galaxies: PairedGalaxies, clusters: Estimates, settings: Settings, comm: Any
-) -> Correlations:
+def _joint_rows(catalogues: Catalogues, galaxies: PairedGalaxies, found: Estimates) -> Correlations:
     """Correlate each slice's galaxies with its clusters and themselves, in the slice's angles.
 
-    The fitted rows of the `clusters` come first, so that one jackknife covers all.
+    The fitted rows that were `found` for the clusters come first, so that one jackknife covers all.
+    They are counted again if the galaxies bring more patches.
     """
-    found, centres = {block: x for block, x in clusters.items() if block.fitted}, galaxies.centres
-    if any(len(each.realisations) != len(centres) for each in found.values()):
-        found = estimate_blocks(paired, found, centres, settings, comm)
-    for index, sample in enumerate(galaxies.samples):
-        own, number = paired.bins.in_slice(sample.slice_index), len(paired.serving) + index
-        edges = paired.bins.angular_edges(sample.slice_index)
-        block = Block([(each, number) for each in (*own, number)], edges, True)
-        (points, randoms), theirs = (
-            paired.points(own),
-            galaxies.points(index, settings.galaxies.multiple),
-        )
-        found[block] = estimate_wtheta(
-            [*points, theirs[0]],
-            [*randoms, theirs[1]],
-            [(each, len(own)) for each in range(len(own) + 1)],
-            edges,
-            centres,
-            names=[
-                *map(paired.bins.describe, own),
-                f"the galaxies of slice {sample.slice_index + 1}",
-            ],
-            engine=settings.counting.engine,
-            method=settings.jackknife.method,
-            # Galaxies have little shot noise, so their randoms go in small groups.
-            served=[*paired.served()[own].tolist(), sample.count // 25],
-            comm=comm,
-        )
-    return joined_rows(found, settings)[0]
+    bins, blocks = catalogues.paired.bins, [each for each in found if each.fitted]
+    for tracer, sample in enumerate(galaxies.samples, len(bins.places)):
+        pairs = [(each, tracer) for each in (*bins.in_slice(sample.slice_index), tracer)]
+        blocks.append(Block(pairs, bins.angular_edges(sample.slice_index), True))
+    known = found if len(galaxies.centres) == len(catalogues.centres) else {}
+    every = {x: known.get(x) or _estimate(catalogues, x, galaxies.centres) for x in blocks}
+    return joined_rows(every, catalogues.settings)[0]
 
 
 def joined_rows(found: Estimates, settings: Settings) -> tuple[Correlations, BoolArray]:
     """Return every block's rows with their joint covariance, and which of them are fitted."""
-    blocks, estimates = list(found), list(found.values())
+    estimates = list(found.values())
     patches = len(estimates[0].realisations)
     rows = [
         (*pair, k, block.edges[k], block.edges[k + 1], block.fitted)
-        for block in blocks
+        for block in found
         for pair in block.pairs
         for k in range(len(block.edges) - 1)
     ]
@@ -212,40 +187,28 @@ def joined_rows(found: Estimates, settings: Settings) -> tuple[Correlations, Boo
     return measured, fitted
 
 
-def _estimate(
-    paired: Paired, block: Block, centres: FloatArray, settings: Settings, comm: Any
-) -> Estimate:
-    samples = sorted({sample for pair in block.pairs for sample in pair})
-    return estimate_wtheta(
-        *paired.points(samples),
-        [(samples.index(a), samples.index(b)) for a, b in block.pairs],
-        block.edges,
-        centres,
-        names=[paired.bins.describe(sample) for sample in samples],
-        engine=settings.counting.engine,
-        method=settings.jackknife.method,
-        served=paired.served()[samples].tolist(),
-        comm=comm,
-    )
+def _reference(data: DataSet) -> blinding.Reference:
+    return blinding.Reference(blinding.reference_model(data).predict, blinding.CLUSTERING_PRIORS)
 
 
-def _pair_rows(rows: Correlations) -> PairRows:
+def _pair_rows(rows: Correlations) -> blinding.PairRows:
     assert rows.random_share is not None
-    share = rounded(rows.random_share, 3)
-    return PairRows(rows.first, rows.second, rows.angle_bin, rows.w, share, rows.error)
+    share = blinding.rounded(rows.random_share, 3)
+    return blinding.PairRows(rows.first, rows.second, rows.angle_bin, rows.w, share, rows.error)
 
 
-def blind(hidden: DataSet, blinder: Blinder) -> DataSet:
+def blind(hidden: DataSet, blinder: blinding.Blinder) -> DataSet:
     """Shift all rows, those between slices too, and scale their jackknife to the blind counts."""
     true = blinder.true
     if true.wtheta is None:
         return hidden
     rows = all_rows(true, true.wtheta)
     pairs = _pair_rows(rows)
-    reference = Reference(reference_model(replace(true, wtheta=rows)).predict, CLUSTERING_PRIORS)
-    w, scale = shifted_pairs(pairs, reference, hidden, blinder)
+    w, scale = blinding.shifted_pairs(
+        pairs, _reference(replace(true, wtheta=rows)), hidden, blinder
+    )
     # The jackknife of a sparse row tells how many pairs it holds.
-    kept = scale * (pairs.expected(true) >= FEW_PAIRS)
+    kept = scale * (pairs.expected(true) >= blinding.FEW_PAIRS)
     shot = np.diag((kept == 0) / pairs.expected(hidden))
     rows = replace(
         rows,
@@ -261,17 +224,16 @@ def blind(hidden: DataSet, blinder: Blinder) -> DataSet:
 def match_chi2(hidden: DataSet, true: DataSet) -> DataSet:
     """Scale the blind residuals, if a fit could use any rows."""
 
-    def fitted_rows(data: DataSet) -> FittedRows:
+    def fitted_rows(data: DataSet) -> blinding.FittedRows:
         rows = data.require("wtheta")
         used = np.flatnonzero(rows.usable & validated_rows(data.samples, rows))
-        reference = Reference(reference_model(data).predict, CLUSTERING_PRIORS)
         covariance = rows.covariance[np.ix_(used, used)]
-        return FittedRows(reference, rows.w, lambda w: w.take(used, -1), covariance)
+        return blinding.FittedRows(_reference(data), rows.w, lambda w: w.take(used, -1), covariance)
 
     rows, both = hidden.require("wtheta"), (fitted_rows(hidden), fitted_rows(true))
     if not all(len(each.covariance) for each in both):
         return hidden
-    w = with_matched_chi2(*both)
+    w = blinding.with_matched_chi2(*both)
     return replace(hidden, wtheta=replace(rows, w=w, pairs=_pair_rows(rows).weighted(hidden, w)))
 
 
@@ -309,16 +271,11 @@ def galaxy_summary(data: DataSet) -> list[str]:
     if not data.galaxies:
         return []
     counts = ", ".join(f"{each.count:,} in slice {each.slice_index + 1}" for each in data.galaxies)
-    statistics = {
-        "w(theta)": data.galaxy_wtheta,
-        "xi(R, pi)": data.line_of_sight and data.line_of_sight.rows,
-    }
-    values = (
+    separations = data.line_of_sight and data.line_of_sight.rows
+    values = [
         f"{np.count_nonzero(data.galaxy_ends(rows))} values of {name}"
-        for name, rows in statistics.items()
+        for name, rows in (("w(theta)", data.galaxy_wtheta), ("xi(R, pi)", separations))
         if rows
-    )
-    return [
-        f"Galaxies: {counts}, over {data.galaxies[0].overlap:.0%} of the clusters' sky; "
-        f"they are in {' and '.join(values)}"
     ]
+    sky = f"over {data.galaxies[0].overlap:.0%} of the clusters' sky"
+    return [f"Galaxies: {counts}, {sky}; they are in {' and '.join(values)}"]

@@ -4,15 +4,13 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, make_dataclass, replace
 from functools import cached_property, partial
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from clustercal.arrays import ARCMIN, Arrays, BoolArray, FloatArray, IntArray, is_positive_definite
-from clustercal.cosmology.correlation import correlation_table
-from clustercal.cosmology.universe import Universe
+from clustercal.arrays import ARCMIN, BoolArray, FloatArray, is_positive_definite
 from clustercal.data import Correlations, DataSet, Sample
-from clustercal.data.samples import FIDUCIAL_H0, Galaxies, Tracer, fiducial_distance, slices_of
+from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance, slices_of
 from clustercal.errors import InputError
 from clustercal.judgements import (
     BOOST_PRIOR,
@@ -25,12 +23,13 @@ from clustercal.parameters import BOOST, GALAXY_PHOTOZ_SCALE, PHOTOZ_SCALE, UNCL
 from clustercal.parts import Context, Point, option
 from clustercal.selection.boost import clustered_pairs
 from clustercal.selection.population import Clusters
-from clustercal.statistics.base import Statistic, deferred, photoz_scales
+from clustercal.statistics import pair_sum
+from clustercal.statistics.base import PhotozCases, Statistic, deferred, photoz_scales
 from clustercal.statistics.galaxies import (
     GalaxyTerms,
     galaxy_parameters,
-    lensing_strength,
-    magnification_slopes,
+    joint_photoz_scales,
+    lensing_in_angle,
 )
 from clustercal.statistics.likelihood import (
     EDGE_TOLERANCE,
@@ -41,20 +40,12 @@ from clustercal.statistics.likelihood import (
     cut_for_each,
     with_noise,
 )
-from clustercal.statistics.pair_sum import (
-    BEYOND_LINEAR,
-    AngularTerms,
-    refuse_excess,
-    refuse_idle_small_scales,
-)
 from clustercal.statistics.projection import (
     Physics,
     Projection,
-    angular_nodes,
     cluster_wtheta,
     matter_templates,
     plan_projection,
-    redshift_range,
 )
 from clustercal.statistics.wtheta import describe_angles
 from clustercal.statistics.xi_rp_pi import DISTANT
@@ -62,11 +53,7 @@ from clustercal.statistics.xi_rp_pi import DISTANT
 log = logging.getLogger("clustercal")
 
 _ROUNDED_EDGE = 0.97  # A bin may start 3% inside the limit, since angles are rounded.
-
-_LENS_PLANES = 400  # Even in z, from 0 to the farthest source.
-_SCALES = 6  # of each tracer's photo-z errors; the table has their square
-_BEYOND_LINEAR = {each.key for each in BEYOND_LINEAR}
-Some = TypeVar("Some", Sample, Galaxies)
+_BEYOND_LINEAR = {each.key for each in pair_sum.BEYOND_LINEAR}
 
 
 def validated_rows(samples: Sequence[Sample], rows: Correlations) -> BoolArray:
@@ -124,20 +111,24 @@ def matter_terms(
     context: Context,
     name: str,
     physics: Physics,
-    plan: Callable[[Physics, Sequence[float]], Projection],
+    plan: Callable[[Physics, Any], Projection],
+    cases: Callable[[Context], PhotozCases] = photoz_scales,
+    tolerance: float | None = None,
 ) -> Callable[[Point], FloatArray]:
     """Return a function that gives w_dd, w_dv, w_vd and w_vv at a point, end to end.
 
-    `plan` lays out the rows, for each of some factors on the photo-z errors.
+    `plan` lays out the rows, for the factors on the photo-z errors that `cases` gives.
+    `tolerance` replaces the relative error that the context allows to a surrogate.
     """
     if PHOTOZ_SCALE.key in context.ranges and not physics.photoz:
         raise InputError("[photoz] scatter_scale does nothing with photoz = F. Remove one of them.")
-    scales, blend = photoz_scales(context)
-    projection = plan(physics, scales.tolist())
+    scales, blend = cases(context)
+    projection = plan(physics, scales)
     at_scales = context.per_cosmology(
         name,
         lambda universe: {"terms": matter_templates(projection, universe).reshape(len(scales), -1)},
         lambda arrays: arrays["terms"],
+        tolerance=tolerance,
         signed=["terms"],
         batched=True,
     )
@@ -163,7 +154,7 @@ class WthetaProbe(Statistic):
     )
     likelihood = "wtheta.prediction:WthetaLikelihood"
     Options = Physics
-    parameters = (*BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
+    parameters = (*pair_sum.BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
 
     measure = deferred("wtheta.measurement:measure")
     add_covariance = deferred("wtheta.measurement:add_covariance")
@@ -186,9 +177,9 @@ class WthetaProbe(Statistic):
         return matter_terms(self.context, "matter_w", self.options, plan)
 
     @cached_property
-    def beyond_linear(self) -> AngularTerms:
+    def beyond_linear(self) -> pair_sum.AngularTerms:
         """The function that adds selection and scale-dependent bias."""
-        return AngularTerms(self.context, "wtheta", self.rows, self.options)
+        return pair_sum.AngularTerms(self.context, "wtheta", self.rows, self.options)
 
     def is_beyond_linear(self, point: Point) -> bool:
         """Say whether w needs more of the cosmology than the four matter terms."""
@@ -197,7 +188,14 @@ class WthetaProbe(Statistic):
     def predict(
         self, point: Point, clusters: Clusters, terms: FloatArray | None = None
     ) -> FloatArray:
-        """Return w in every row. `terms` replaces our own `matter`."""
+        """Return w in every row. `terms` replaces our own `matter`.
+
+        Notes
+        -----
+        w = (1 - unclustered)^2 (w_linear + w_added) f. w_linear is `cluster_wtheta`. `AngularTerms`
+        gives w_added, from selection and the scale dependence of bias, and the factor f by which
+        the overdense regions that selection prefers cluster more.
+        """
         rows, terms = self.rows, self.matter(point) if terms is None else terms
         first, second = clusters.bias.take(rows.first, -1), clusters.bias.take(rows.second, -1)
         if clusters.row_factors is not None:
@@ -209,83 +207,13 @@ class WthetaProbe(Statistic):
         return clustered_pairs(point) * w
 
 
-def lensing_templates(data: DataSet, rows: Correlations, universe: Universe) -> FloatArray:
-    """Return w of the first's density with the second's convergence, the reverse, and of both.
-
-    Notes
-    -----
-    In Limber's approximation each is the integral over distance of two kernels times the projected
-    correlation of matter. That of convergence is 3/2 Omega_m (H_0 / c)^2 (1 + z) chi times the mean
-    of 1 - chi / chi_source over the sources behind (Bartelmann & Schneider 2001).
-    """
-    windows = [each.window for each in data.tracers]
-    edges = np.linspace(0, redshift_range(windows)[1], _LENS_PLANES + 1)
-    z = (edges[1:] + edges[:-1]) / 2
-    chi, width = universe.distance(z), np.diff(universe.distance(edges))
-    share = np.array([np.diff(each.cumulative(edges)) for each in windows])
-    lensing = lensing_strength(universe, z) * chi * (share @ np.maximum(1 - chi / chi[:, None], 0))
-    theta, weight = angular_nodes(np.c_[rows.theta_min, rows.theta_max], bin_average=True)
-    table = correlation_table(universe, 0.0, float(edges[-1]))
-    projected = np.vecdot(
-        weight[:, None], table.at(table.projected, z[:, None], theta[:, None] * chi[:, None])
-    )
-    a, b = rows.first, rows.second
-    kernels = share[a] * lensing[b], lensing[a] * share[b], lensing[a] * lensing[b] * width
-    return np.vecdot(kernels, projected)
-
-
-def served_joint_rows(
-    data: DataSet, rows: Correlations, galaxy_r_min: float, wanted: BoolArray, asked: BoolArray
-) -> BoolArray:
-    """Return the rows that a fit can use. Those with galaxies also start at a comoving Mpc/h."""
-    # Galaxies have the slices, and so the smallest angles, of the clusters.
-    of_slice = {each.slice_index: each for each in data.samples}
-    samples = [*data.samples, *(of_slice[each.slice_index] for each in data.galaxies)]
-    distance = fiducial_distance(np.array([each.mean_z for each in data.tracers]))[rows.second]
-    far = EDGE_TOLERANCE * rows.theta_min * distance * FIDUCIAL_H0 >= galaxy_r_min
-    return served_rows(samples, rows, wanted & (far | (data.galaxy_ends(rows) == 0)), asked)
-
-
-def _with_errors(tracer: Some, scale: float) -> Some:
-    return replace(tracer, window=replace(tracer.window, sigma=scale * tracer.window.sigma))
-
-
-def _plan_at_scales(
-    data: DataSet, rows: Correlations, physics: Physics, ours: FloatArray, theirs: FloatArray
-) -> tuple[Projection, IntArray]:
-    """Lay out the rows for some factors on the clusters' photo-z errors, and on the galaxies'.
-
-    Each tracer has a copy for each of its factors. The indices returned are of the projection's
-    rows, as [pair of factors, row].
-    """
-    tracers: list[Tracer] = [_with_errors(each, x) for each in data.samples for x in ours]
-    first_galaxy = len(tracers)
-    tracers += [_with_errors(each, x) for each in data.galaxies for x in theirs]
-    i, j = np.indices((len(ours), len(theirs))).reshape(2, -1, 1)
-    clusters = len(ours) * np.arange(len(data.samples)) + i
-    copy = np.hstack([clusters, first_galaxy + len(theirs) * np.arange(len(data.galaxies)) + j])
-    labels = np.broadcast_arrays(copy[:, rows.first], copy[:, rows.second], np.arange(len(rows.w)))
-    (first, second, row), index = np.unique(
-        np.reshape(labels, (3, -1)), axis=1, return_inverse=True
-    )
-    # A projection reads only these four columns.
-    copies = replace(
-        rows,
-        first=first,
-        second=second,
-        theta_min=rows.theta_min[row],
-        theta_max=rows.theta_max[row],
-    )
-    return plan_projection(tracers, copies, physics), index.reshape(len(copy), -1)
-
-
 class GalaxyWthetaProbe(Statistic):
     """Predicts `DataSet.galaxy_wtheta`, with the parameters of xi(R, pi) and with magnification."""
 
     title, measures = "w(θ) of clusters and galaxies", "clustering"
     likelihood = "wtheta.prediction:GalaxyWthetaLikelihood"
     Options = Physics
-    parameters: tuple[Parameter, ...] = (*BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
+    parameters: tuple[Parameter, ...] = (*pair_sum.BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)
 
     # It is measured with the clusters' w(theta), since one jackknife must cover both.
     summary = deferred("wtheta.measurement:galaxy_summary")
@@ -293,56 +221,24 @@ class GalaxyWthetaProbe(Statistic):
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options or Physics(scale_dependence=True))
-        data, physics = self.data, self.options
-        rows = self.rows = data.require("galaxy_wtheta")
+        data, physics, rows = self.data, self.options, self.data.require("galaxy_wtheta")
         self.parameters = (*self.parameters, *galaxy_parameters(data))
-        (ours, theirs), self.blends = zip(
-            *(
-                photoz_scales(context, each, _SCALES)
-                for each in (PHOTOZ_SCALE, GALAXY_PHOTOZ_SCALE)
-            ),
-            strict=True,
-        )
-        projection, index = _plan_at_scales(data, rows, physics, ours, theirs)
-
-        def compute(universe: Universe) -> Arrays:
-            lensing = lensing_templates(data, rows, universe)
-            return {"matter": matter_templates(projection, universe)[0], "lensing": lensing}
-
-        def finish(arrays: Arrays) -> tuple[FloatArray, FloatArray]:
-            matter = arrays["matter"][..., index].swapaxes(-3, -2)
-            return matter.reshape(*matter.shape[:-2], -1), arrays["lensing"]
-
         # Taking the rows as independent overstates their precision, by about this factor.
         precision = np.sqrt(max(np.sum((rows.w / rows.error) ** 2) / 2, 1))
-        self.templates = context.per_cosmology(
-            "galaxy_wtheta",
-            compute,
-            finish,
-            tolerance={"matter": min(context.tolerance, 0.05 / precision), "lensing": 0.05},
-            signed=True,
-            batched=True,
-        )
-        self.beyond_linear = AngularTerms(context, "galaxy_wtheta_halos", rows, physics)
-        self.galaxies = GalaxyTerms(data, self.beyond_linear.layout)
+        tolerance = min(context.tolerance, 0.05 / precision)
+        plan, name = partial(plan_projection, data.tracers, rows), "galaxy_wtheta"
+        self.matter = matter_terms(context, name, physics, plan, joint_photoz_scales, tolerance)
+        self.beyond_linear = pair_sum.AngularTerms(context, "galaxy_wtheta_halos", rows, physics)
+        self.galaxies = GalaxyTerms(data, self.beyond_linear.layout, lensing_in_angle(context))
 
     def predict(self, point: Point, clusters: Clusters) -> FloatArray:
         """Return w in every row."""
-        (matter, lensing), galaxies = self.templates(point.cosmology), self.galaxies
-        ours, theirs = (np.atleast_2d(blend(point)) for blend in self.blends)
-        weights = ours[:, :, np.newaxis] * theirs[:, np.newaxis]
-        weights = weights.reshape(len(weights), -1)
-        matter = weights @ matter if matter.ndim == 2 else (weights[:, np.newaxis] @ matter)[:, 0]
-        bias, a, b = galaxies.bias(point, clusters.bias), self.rows.first, self.rows.second
-        w = cluster_wtheta(np.split(matter, 4, axis=-1), bias[:, a], bias[:, b])
+        galaxies, (a, b) = self.galaxies, self.galaxies.ends_of_rows
+        bias = galaxies.bias(point, clusters.bias)
+        w = cluster_wtheta(np.split(self.matter(point), 4, axis=-1), bias[:, a], bias[:, b])
         w = self.beyond_linear(w, point, bias, galaxies.small_scale(point))
         w = w * galaxies.correlation(point)[self.beyond_linear.layout.pair].T
-        slope, (first, second, both) = (
-            magnification_slopes(point, self.data),
-            np.moveaxis(lensing, -2, 0),
-        )
-        w = w + bias[:, a] * slope[:, b] * first
-        w = w + slope[:, a] * (bias[:, b] * second + slope[:, b] * both)
+        w = w + galaxies.magnification(point, bias)
         return w if point.is_batch or clusters.bias.ndim > 1 else w[0]
 
 
@@ -380,10 +276,10 @@ class WthetaOptions(AngularCuts, Physics):
 
 def distant_correlation(data: DataSet) -> tuple[float, float] | None:
     """Return the mean xi of clusters so distant that only a mask adds any, and its error."""
-    measured = data.line_of_sight
-    if not (
-        measured and (far := (measured.rows.pi_min > DISTANT) & (measured.galaxy_ends == 0)).any()
-    ):
+    if (measured := data.line_of_sight) is None:
+        return None
+    far = (measured.rows.pi_min > DISTANT) & (measured.galaxy_ends == 0)
+    if not far.any():
         return None
     weight = 1 / measured.rows.shot_variance[far]
     return float(np.average(measured.rows.xi[far], weights=weight)), float(weight.sum() ** -0.5)
@@ -532,7 +428,7 @@ class AngularLikelihood(Likelihood):
 
     def show_covariance(self, covariance: FloatArray) -> None:
         """Have reports show the fitted rows with a user's covariance, which is taken as exact."""
-        self.rows = replace(self.rows, covariance=covariance, covariance_method="given", patches=0)
+        self.rows = self.rows.with_covariance(covariance, "given")
 
     def with_rows(self, data: DataSet, mean: FloatArray, rng: Noise) -> DataSet:
         """Return `data` with this w(theta). The clusters' own rows come before any of galaxies."""
@@ -550,7 +446,7 @@ class WthetaLikelihood(AngularLikelihood):
     Options = WthetaOptions
 
     def __init__(self, statistic: Any, options: WthetaOptions) -> None:
-        refuse_idle_small_scales(statistic.context, options.scale_dependence)
+        pair_sum.refuse_idle_small_scales(statistic.context, options.scale_dependence)
         super().__init__(statistic, options)
         for name, scale in (("galaxy_photoz", GALAXY_PHOTOZ_SCALE), ("photoz", PHOTOZ_SCALE)):
             if scale in statistic.parameters:
@@ -571,16 +467,25 @@ class GalaxyWthetaLikelihood(WthetaLikelihood):
     name = "galaxy_wtheta"
 
     def usable_rows(self, rows: Correlations, wanted: BoolArray, asked: BoolArray) -> BoolArray:
-        """Return the rows that can be fitted, and refuse galaxies that would mislead the fit."""
-        refuse_excess(self.statistic.context, "a fit with galaxies")
-        keep = served_joint_rows(self.data, rows, self.options.galaxy_r_min, wanted, asked)
-        if self.data.galaxies[0].edge_from_catalogue:
+        """Return the rows that can be fitted, and refuse galaxies that would mislead the fit.
+
+        Rows with galaxies must also start beyond `galaxy_r_min`, in comoving Mpc/h.
+        """
+        pair_sum.refuse_excess(self.statistic.context, "a fit with galaxies")
+        data, has_galaxies = self.data, self.data.galaxy_ends(rows) > 0
+        # Galaxies have the slices, and so the smallest angles, of the clusters.
+        of_slice = {each.slice_index: each for each in data.samples}
+        samples = [*data.samples, *(of_slice[each.slice_index] for each in data.galaxies)]
+        distance = fiducial_distance(np.array([each.mean_z for each in data.tracers]))[rows.second]
+        far = EDGE_TOLERANCE * rows.theta_min * distance * FIDUCIAL_H0 >= self.options.galaxy_r_min
+        keep = served_rows(samples, rows, wanted & (far | ~has_galaxies), asked)
+        if data.galaxies[0].edge_from_catalogue:
             raise InputError(
                 "The galaxies' footprint was drawn by a catalogue, and w(theta) would take its "
                 "unseen holes for clustering. Fit xi(R, pi), which marginalises over them; or "
                 "measure again with the galaxies' own mask or randoms."
             )
-        if not self.data.galaxy_ends(rows)[keep].any():
+        if not has_galaxies[keep].any():
             raise InputError(
                 "No row of w(theta) with galaxies is left to fit. Lower [clustering_like] "
                 "galaxy_r_min, or measure wider angles."

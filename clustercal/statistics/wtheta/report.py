@@ -10,21 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from clustercal.arrays import ARCMIN, BoolArray, FloatArray
+from clustercal.arrays import ARCMIN, BoolArray, FloatArray, IntArray
 from clustercal.data import Correlations, DataSet, Sample, whole_slices
 from clustercal.data.samples import slices_of
 from clustercal.inference.fitting import Fit, derivatives
 from clustercal.inference.posterior import Posterior
-from clustercal.report.figures import (
-    BAXTER,
-    GREY,
-    add_key,
-    colour,
-    key_entry,
-    literal,
-    log_x,
-    panels,
-)
+from clustercal.report import figures
 from clustercal.report.page import Finding, Plot
 from clustercal.report.posterior_figures import chain_key
 from clustercal.report.results import MAX_CHAINS, Result, same_data
@@ -34,6 +25,7 @@ from clustercal.statistics.likelihood import build_likelihood
 from clustercal.statistics.wtheta.prediction import distant_correlation, validated_rows
 
 _PANEL = 1.9, 1.5  # inches
+_MOST_PANELS = 12  # Of the correlations between slices, the nearest first.
 
 
 @dataclass(frozen=True)
@@ -69,6 +61,12 @@ def between_slices(result: Result) -> BetweenSlices | None:
     return BetweenSlices(rows, matrix @ predict_wtheta(posterior, result.fit.point, cross))
 
 
+def _each_pair(first: IntArray, second: IntArray) -> dict[tuple[int, int], BoolArray]:
+    """Return the rows of each two samples or slices, in order."""
+    pairs = sorted(set(zip(first.tolist(), second.tolist(), strict=True)))
+    return {(a, b): (first == a) & (second == b) for a, b in pairs}
+
+
 def _is_of_mask(data: DataSet, excess: float) -> bool:
     """Say whether the distant pairs of xi(R, pi), which set the mask term, show an excess of w too.
 
@@ -86,8 +84,7 @@ def slice_tests(result: Result) -> list[NullTest]:
     if (between := between_slices(result)) is None:
         return []
     data, tests = result.posterior.data, []
-    for near, far in sorted(set(zip(between.rows.first, between.rows.second, strict=True))):
-        chosen = (between.rows.first == near) & (between.rows.second == far)
+    for (near, far), chosen in _each_pair(between.rows.first, between.rows.second).items():
         rows = between.rows.select(chosen)
         model = np.zeros(len(rows.w)) if between.model is None else between.model[chosen]
         chi2 = build_likelihood(rows.w, rows.covariance, rows.patches).chi2(model)
@@ -160,18 +157,22 @@ def _points(
         panel.errorbar(theta, w, error, fmt="o", ms=3, lw=1, color=shade, label=label)
 
 
-def _angle_columns(rows: Correlations, chosen: BoolArray) -> dict[str, Any]:
+def _model_line(panel: Axes, theta: FloatArray, model: FloatArray, shade: Any) -> None:
+    """Draw a model, which is NaN in the rows that were cut. A single row gets a dash."""
+    panel.plot(theta / ARCMIN, model, "-" if np.isfinite(model).sum() > 1 else "_", color=shade)
+
+
+def _angle_columns(rows: Correlations, chosen: BoolArray | slice = slice(None)) -> dict[str, Any]:
     """Return rows of w(theta) for the file beside a figure, with the samples counted from 1."""
-    columns = {
-        "first": rows.first + 1,
-        "second": rows.second + 1,
-        "theta_arcmin": rows.theta / ARCMIN,
-    }
-    return {name: x[chosen] for name, x in (columns | {"w": rows.w, "error": rows.error}).items()}
+    names = "first", "second", "theta_arcmin", "w", "error"
+    columns = rows.first + 1, rows.second + 1, rows.theta / ARCMIN, rows.w, rows.error
+    return {name: each[chosen] for name, each in zip(names, columns, strict=True)}
 
 
 def _angle_axis(panel: Axes, rows: Correlations, chosen: BoolArray) -> None:
-    log_x(panel, rows.theta_min[chosen].min() / ARCMIN, rows.theta_max[chosen].max() / ARCMIN)
+    figures.log_x(
+        panel, rows.theta_min[chosen].min() / ARCMIN, rows.theta_max[chosen].max() / ARCMIN
+    )
 
 
 def angular_statistic(result: Result) -> str | None:
@@ -205,19 +206,19 @@ def _spans(data: DataSet) -> dict[int, str]:
 def _pair_grid(data: DataSet, block: BoolArray) -> tuple[Figure, dict[tuple[int, int], Axes]]:
     """Lay out a panel for each pair of samples, by hand: a layout engine is slow for so many."""
     rows = data.require("wtheta")
-    pairs = sorted(set(zip(rows.first[block].tolist(), rows.second[block].tolist(), strict=True)))
+    pairs = _each_pair(rows.first[block], rows.second[block])
     down, across = (sorted(set(side)) for side in zip(*pairs, strict=True))
     width, height = max(_PANEL[0] * len(across), 3.6) + 1.2, _PANEL[1] * len(down) + 1.0
     figure = Figure(figsize=(width, height))
     figure.set_layout_engine("none")
     figure.subplots_adjust(0.8 / width, 0.55 / height, 1 - 0.4 / width, 1 - 0.4 / height)
     grid = figure.add_gridspec(len(down), len(across), wspace=0.06, hspace=0.08)
+    names = [figures.literal(richness_bin(each, data)).replace(", ", "\n") for each in data.samples]
     axes: dict[tuple[int, int], Axes] = {}
     for a, b in pairs:
         row_start = next((panel for pair, panel in axes.items() if pair[0] == a), None)
-        axes[a, b] = panel = figure.add_subplot(
-            grid[down.index(a), across.index(b)], sharey=row_start
-        )
+        panel = figure.add_subplot(grid[down.index(a), across.index(b)], sharey=row_start)
+        axes[a, b] = panel
         lowest = a == max(first for first, second in pairs if second == b)
         panel.tick_params(labelleft=row_start is None, labelbottom=lowest, labelsize="small")
         panel.set(xlabel="θ [arcmin]" * lowest, ylabel="w(θ)" * (row_start is None))
@@ -226,14 +227,11 @@ def _pair_grid(data: DataSet, block: BoolArray) -> tuple[Figure, dict[tuple[int,
         low, high = panel.get_xlim()
         # A label at the right edge would run into those of the next panel down.
         panel.set_xticks([x for x in panel.get_xticks() if low <= x < high * (low / high) ** 0.08])
-        first, second = (
-            literal(richness_bin(data.samples[each], data)).replace(", ", "\n") for each in (a, b)
-        )
         if a == down[0]:
-            panel.set_title(second, fontsize="small", y=1)
+            panel.set_title(names[b], fontsize="small", y=1)
         if b == across[-1]:
-            place = panel.transAxes
-            panel.text(1.03, 0.5, first, size="small", transform=place, rotation=270, va="center")
+            at = panel.transAxes
+            panel.text(1.03, 0.5, names[a], size="small", transform=at, rotation=270, va="center")
     return figure, axes
 
 
@@ -241,44 +239,34 @@ def wtheta_plots(results: Sequence[Result], shown: Sequence[Result]) -> list[Plo
     """Draw w(theta) for every pair of samples, a figure to a slice, with each chain's best fit."""
     data = shown[0].posterior.data
     rows, slices = data.require("wtheta"), slices_of(data.samples)
-    fitting, (used, kept) = list(filter(angular_statistic, shown)), _used_rows(shown)
-    fitting = [each for each in fitting if each.has_best_fit]
-    key, models = (
-        chain_key(results, fitting, "best fit: "),
-        np.full((len(fitting), len(rows.w)), np.nan),
-    )
+    fitting = [each for each in shown if angular_statistic(each) and each.has_best_fit]
+    key, (used, kept) = chain_key(results, fitting, "best fit: "), _used_rows(shown)
+    models = np.full((len(fitting), len(rows.w)), np.nan)
     for model, result in zip(models, fitting, strict=True):
         own = result.posterior.kept(str(angular_statistic(result)))[: len(model)]
         model[own] = result.posterior.predict(result.fit.point)[: own.sum()]
     plots = []
-    for near, far in sorted(set(zip(slices[rows.first], slices[rows.second], strict=True))):
-        block = (slices[rows.first] == near) & (slices[rows.second] == far)
+    for (near, far), block in _each_pair(slices[rows.first], slices[rows.second]).items():
         figure, axes = _pair_grid(data, block)
         for (a, b), panel in axes.items():
             chosen = (rows.first == a) & (rows.second == b)
-            panel.axhline(0, color=GREY, linewidth=0.5)
+            panel.axhline(0, color=figures.GREY, linewidth=0.5)
             _points(panel, used, chosen[kept])
-            _points(panel, rows, chosen & ~kept, "cut from the fit", GREY)
+            _points(panel, rows, chosen & ~kept, "cut from the fit", figures.GREY)
             for model, entry in zip(models, key, strict=True):
-                style = "-" if np.isfinite(model[chosen]).sum() > 1 else "_"
-                panel.plot(
-                    rows.theta[chosen] / ARCMIN, model[chosen], style, color=entry.get_color()
-                )
+                _model_line(panel, rows.theta[chosen], model[chosen], entry.get_color())
         numbers = dict.fromkeys((near, far))
-        title = " with ".join(
-            interval(data.samples[np.argmax(slices == each)].z_range, "z") for each in numbers
-        )
-        add_key(figure, *key, title=title)
+        z_ranges = (data.samples[np.argmax(slices == each)].z_range for each in numbers)
+        title = " with ".join(interval(each, "z") for each in z_ranges)
+        figures.add_key(figure, *key, title=title)
         caption = (
             f"Auto- and cross-correlations for {title}"
             + ", with the best fit" * bool(key)
-            + f" (after {BAXTER}, Figs. 8 and 9)."
+            + f" (after {figures.BAXTER}, Figs. 8 and 9)."
             + f" The errors, which are correlated, are {_method(used)}."
         )
-        values = {
-            "data": _angle_columns(used, block[kept]),
-            "cut": _angle_columns(rows, block & ~kept),
-        }
+        values = {"data": _angle_columns(used, block[kept])}
+        values["cut"] = _angle_columns(rows, block & ~kept)
         for result, model in zip(fitting, models, strict=True):
             fit = {"w": model[block], "error": np.nan}
             values[f"best fit, {result.legend}"] = _angle_columns(rows, block) | fit
@@ -298,22 +286,21 @@ def galaxy_wtheta_plot(result: Result, number: int) -> list[Plot]:
     model = np.full(len(kept), np.nan)
     predicted = posterior.predict(result.fit.point, "galaxy_wtheta")
     model[kept] = predicted if is_fitted else predicted[kept]
-    figure, axes = panels(len(data.galaxies), 3, (3.1, 3.2), sharey=True)
+    figure, axes = figures.panels(len(data.galaxies), 3, (3.1, 3.2), sharey=True)
     for index, (galaxies, panel) in enumerate(zip(data.galaxies, axes, strict=True)):
         own = rows.second == len(data.samples) + index
         for place, first in enumerate(np.unique(rows.first[own])):
             chosen, tracer = own & (rows.first == first), data.tracers[first]
             name = richness_bin(tracer, data) if isinstance(tracer, Sample) else "galaxies"
-            shade = colour(place) if isinstance(tracer, Sample) else "black"
-            _points(panel, rows, chosen & kept, literal(name), shade)
-            _points(panel, rows, chosen & ~kept, "cut from the fit", GREY)
-            theta = rows.theta[chosen] / ARCMIN
-            panel.plot(theta, model[chosen], "-" if (chosen & kept).sum() > 1 else "_", color=shade)
+            shade = figures.colour(place) if isinstance(tracer, Sample) else "black"
+            _points(panel, rows, chosen & kept, figures.literal(name), shade)
+            _points(panel, rows, chosen & ~kept, "cut from the fit", figures.GREY)
+            _model_line(panel, rows.theta[chosen], model[chosen], shade)
         _angle_axis(panel, rows, own)
         panel.set_title(f"z: {_spans(data)[galaxies.slice_index]}", fontsize="medium")
         panel.set_xlabel("θ [arcmin]")
     axes[0].set_ylabel("w(θ) with galaxies")
-    add_key(figure, key_entry("best fit" if is_fitted else "predicted by the fit"))
+    figures.add_key(figure, figures.key_entry("best fit" if is_fitted else "predicted by the fit"))
     lines = (
         f"The lines are the best fit of {result.label}, with magnification."
         if is_fitted
@@ -328,12 +315,10 @@ def galaxy_wtheta_plot(result: Result, number: int) -> list[Plot]:
 def correlation_plot(shown: Sequence[Result]) -> Plot:
     """Draw the correlation matrix of the fitted w(theta)."""
     data, (rows, _) = shown[0].posterior.data, _used_rows(shown)
-    figure, [axes] = panels(1, size=(4.6, 3.9))
-    ends = (0.5, len(rows.w) + 0.5)
+    figure, [axes] = figures.panels(1, size=(4.6, 3.9))
+    extent = (0.5, len(rows.w) + 0.5, len(rows.w) + 0.5, 0.5)
     matrix = rows.covariance / np.outer(rows.error, rows.error)
-    image = axes.imshow(
-        matrix, cmap="RdBu_r", vmin=-1, vmax=1, extent=(*ends, *ends[::-1]), interpolation="none"
-    )
+    image = axes.imshow(matrix, cmap="RdBu_r", vmin=-1, vmax=1, extent=extent, interpolation="none")
     slices = slices_of(data.samples)[rows.first]
     for edge in np.flatnonzero(np.diff(slices)) + 1.5:
         axes.axhline(edge, color="black", linewidth=0.5)
@@ -347,40 +332,39 @@ def correlation_plot(shown: Sequence[Result]) -> Plot:
     figure.colorbar(image, label="correlation coefficient")
     caption = (
         f"The correlation matrix of w(θ), {_method(rows)}: by slice, then by pair of samples, then "
-        f"by angle (after {BAXTER}, Fig. 1)."
+        f"by angle (after {figures.BAXTER}, Fig. 1)."
     )
-    columns = _angle_columns(rows, np.ones(len(matrix), bool))
+    columns = _angle_columns(rows)
     columns |= {f"with_{number}": each for number, each in enumerate(matrix, 1)}
     return Plot("correlation_matrix", caption, figure, {"correlation": columns})
 
 
 def between_slices_plot(between: BetweenSlices, data: DataSet) -> Plot:
     """Draw the correlations between whole slices, with what the fit predicts for them."""
-    rows = between.rows
-    pairs = sorted(set(zip(rows.first, rows.second, strict=True)), key=lambda p: (p[1] - p[0], p))
-    pairs, spans = pairs[:12], _spans(data)
+    rows, spans = between.rows, _spans(data)
+    rows_of = _each_pair(rows.first, rows.second)
+    pairs = sorted(rows_of, key=lambda pair: pair[1] - pair[0])[:_MOST_PANELS]
     size = (4.0, 2.6) if len(pairs) == 1 else (2.8, 2.0)
-    figure, axes = panels(len(pairs), 3, size, sharey=True)
+    figure, axes = figures.panels(len(pairs), 3, size, sharey=True)
     for (near, far), panel in zip(pairs, axes, strict=True):
-        chosen = (rows.first == near) & (rows.second == far)
-        panel.axhline(0, color=GREY, linewidth=0.5)
+        chosen = rows_of[near, far]
+        panel.axhline(0, color=figures.GREY, linewidth=0.5)
         _points(panel, rows, chosen)
         if between.model is not None:
-            edges = (rows.theta_min[chosen] / ARCMIN, rows.theta_max[chosen] / ARCMIN)
-            panel.hlines(
-                between.model[chosen], *edges, color=colour(0), label="predicted by the fit"
-            )
+            low, high = rows.theta_min[chosen] / ARCMIN, rows.theta_max[chosen] / ARCMIN
+            model = between.model[chosen]
+            panel.hlines(model, low, high, color=figures.colour(0), label="predicted by the fit")
         _angle_axis(panel, rows, chosen)
         panel.set_title(f"z: {spans[near]} with {spans[far]}", fontsize="medium")
     figure.supxlabel("θ [arcmin]", fontsize="medium")
     figure.supylabel("w(θ)", fontsize="medium")
-    add_key(figure)
+    figures.add_key(figure)
     caption = (
         "Correlations between redshift slices, as w(θ)"
         + ", and the best fit's prediction, with no mask term" * (between.model is not None)
         + ". Neighbours correlate through photo-z scatter and structure across their shared edge."
     )
-    columns = _angle_columns(rows, np.ones(len(rows.w), bool))
+    columns = _angle_columns(rows)
     columns["model"] = np.nan if between.model is None else between.model
     return Plot("between_slices", caption, figure, {"slices": columns})
 

@@ -13,17 +13,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.sparse import csr_array, diags_array, eye_array
 
+from clustercal import judgements
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.data.samples import FIDUCIAL_H0, Tracer, fiducial_distance, layers, slices_of
 from clustercal.data.storage import MEASURE_AGAIN, Edit, Points, Storage, pair_labels
 from clustercal.errors import InputError
-from clustercal.judgements import (
-    CATALOGUE_SCALE_ERROR,
-    FEWEST_PAIRS_IN_A_ROW,
-    MASK_ERROR,
-    MASK_SHARE_BY_SLICE,
-    MASK_SMOOTHNESS,
-)
 
 if TYPE_CHECKING:
     from sacc import Sacc
@@ -103,7 +97,7 @@ class RedshiftErrors:
     spectra: int = 0
     offset: float = 0.0
     scale: float = 1.0
-    scale_error: float = CATALOGUE_SCALE_ERROR
+    scale_error: float = judgements.CATALOGUE_SCALE_ERROR
     tail_fraction: float = 0.0
     tail_scale: float = 1.0
     correlation: float = 0.0
@@ -202,10 +196,8 @@ class LineOfSight:
         rows, parts = self.rows, self.analytic
         yield weights, diags_array(rows.shot_variance * (1 + np.maximum(parts.xi, 0)))
 
-        ends, shape = (
-            np.array([rows.first, rows.second]),
-            (len(rows.xi), parts.four_clusters.shape[0]),
-        )
+        ends = np.array([rows.first, rows.second])
+        shape = len(rows.xi), parts.four_clusters.shape[0]
         row = np.broadcast_to(np.arange(len(rows.xi)), ends.shape)
 
         def by_cell(factor: FloatArray, used: BoolArray) -> csr_array:
@@ -242,11 +234,8 @@ class LineOfSight:
         # Only the entries that join a row's own two cells matter.
         own = np.hstack([parts.cell[[0, 0]], parts.cell, parts.cell[::-1], parts.cell[[1, 1]]])
         kept = csr_array((np.full(own.shape[1], True), tuple(own)), parts.four_clusters.shape)
-        few = replace(
-            parts,
-            four_clusters=kept * parts.four_clusters,
-            three_clusters=kept * parts.three_clusters,
-        )
+        four, three = kept * parts.four_clusters, kept * parts.three_clusters
+        few = replace(parts, four_clusters=four, three_clusters=three)
         terms = replace(self, factors=few)._terms(eye_array(len(self.rows.xi), format="csr"))
         variance = sum((sums @ factor * sums).sum(axis=1) for sums, factor in terms)
         return np.sqrt(variance + sum(mode**2 for mode in parts.modes.T))
@@ -348,15 +337,23 @@ class Merging:
         return measured.covariance_of(csr_array((self.weight, self.order, ends), shape))
 
 
+def weighted_means(order: IntArray, starts: IntArray, weight: FloatArray) -> Merging:
+    """Return the `Merging` in which each of the data's rows counts in proportion to a `weight`."""
+    totals = np.repeat(np.add.reduceat(weight[order], starts), np.diff(starts, append=len(order)))
+    return Merging(order, starts, weight[order] / totals)
+
+
 @dataclass(frozen=True, eq=False)
 class FittedSeparations:
     """How xi(R, pi) is fitted: the merging of its rows, and their `covariance`.
 
-    That includes the `mask_modes`, which are indexed [row before merging, mode].
+    That is the covariance `of_pairs`, plus the outer product of each of the `mask_modes`, which are
+    indexed [row before merging, mode].
     """
 
     merge: Merging
     mask_modes: FloatArray
+    of_pairs: FloatArray
     covariance: FloatArray
 
 
@@ -383,8 +380,7 @@ def merge_sparse_rows(data: "DataSet", keep: BoolArray) -> Merging:
     """
     measured: LineOfSight = data.require("line_of_sight")
     rows, ends = measured.rows, np.array([measured.rows.first, measured.rows.second])
-    slices = slices_of(data.tracers)
-    layer = layers(data.tracers)
+    slices, layer = slices_of(data.tracers), layers(data.tracers)
     kinds = (np.arange(len(layer)) - np.searchsorted(layer, layer))[ends]  # places in their slices
     bands = slices // math.ceil((slices.max() + 1) / _MOST_BANDS)
     bands[len(data.samples) :] += _MOST_BANDS  # Galaxies are not merged with clusters.
@@ -400,17 +396,16 @@ def merge_sparse_rows(data: "DataSet", keep: BoolArray) -> Merging:
     alike = _labels(cell, *np.where(np.diff(bands[ends], axis=0), kinds, np.sort(kinds, axis=0)))
     order = np.lexsort((pairs, alike, np.bincount(alike, pairs)[alike], cell))
     order = order[keep[order]]
-    fewest, most = FEWEST_PAIRS_IN_A_ROW, max(MOST_ROWS, 2 * len(np.unique(cell[order])))
+    fewest, most = judgements.FEWEST_PAIRS_IN_A_ROW, max(MOST_ROWS, 2 * len(np.unique(cell[order])))
     while len(starts := _starts(cell[order], pairs[order], fewest)) > most:
         fewest *= 2
     bias = measured.analytic.bias
-    weight = (bias[rows.first] * bias[rows.second] / (rows.shot_variance * one_plus_xi))[order]
-    sizes = np.diff(starts, append=len(order))
-    return Merging(order, starts, weight / np.repeat(np.add.reduceat(weight, starts), sizes))
+    weight = bias[rows.first] * bias[rows.second] / (rows.shot_variance * one_plus_xi)
+    return weighted_means(order, starts, weight)
 
 
 def mask_modes(
-    samples: Sequence[Tracer], measured: LineOfSight, error: float = MASK_ERROR
+    samples: Sequence[Tracer], measured: LineOfSight, error: float = judgements.MASK_ERROR
 ) -> FloatArray:
     """Return the changes in xi that errors in the mask can make, indexed [row, mode].
 
@@ -428,16 +423,28 @@ def mask_modes(
     chi = fiducial_distance(np.array([each.mean_z for each in samples]))
     ln_angle = np.log(rows.r_min * rows.r_max / (chi[rows.first] * chi[rows.second])) / 2
     centres = np.arange(ln_angle.min() - 1.5, ln_angle.max() + 1.9, 0.5)
-    bumps = np.exp(-((np.subtract.outer(ln_angle, centres) / MASK_SMOOTHNESS) ** 2))
+    bumps = np.exp(-((np.subtract.outer(ln_angle, centres) / judgements.MASK_SMOOTHNESS) ** 2))
     bumps /= np.linalg.norm(bumps, axis=1, keepdims=True)
     kinds = measured.galaxy_ends[:, np.newaxis]
     bumps = np.hstack([bumps * (kinds == each) for each in np.unique(kinds)])
-    slices = layers(samples)
-    group = np.unique(slices[np.c_[rows.first, rows.second]], axis=0, return_inverse=True)[1]
-    modes = error * np.hstack([bumps, MASK_SHARE_BY_SLICE * np.eye(group.max() + 1)[group]])
+    group = _labels(*layers(samples)[[rows.first, rows.second]])
+    modes = error * np.hstack(
+        [bumps, judgements.MASK_SHARE_BY_SLICE * np.eye(group.max() + 1)[group]]
+    )
     if measured.uneven_depth and error:
-        pair = np.unique(np.c_[rows.first, rows.second], axis=0, return_inverse=True)[1]
+        pair = _labels(rows.first, rows.second)
         own = np.eye(pair.max() + 1)[pair]
         tilt = own * np.subtract.outer(ln_angle, ln_angle @ own / own.sum(axis=0))
         modes = np.hstack([modes, measured.uneven_depth * np.hstack([2 * own, tilt / 4])])
     return modes * (1 + measured.analytic.xi[:, np.newaxis])
+
+
+def fitted_separations(
+    data: "DataSet", keep: BoolArray | bool = True, mask_error: float = judgements.MASK_ERROR
+) -> FittedSeparations:
+    """Return how some rows are fitted, with a prior of width `mask_error` on the mask term."""
+    measured: LineOfSight = data.require("line_of_sight")
+    merge = merge_sparse_rows(data, np.full(len(measured.rows.xi), keep))
+    modes, of_pairs = mask_modes(data.tracers, measured, mask_error), merge.covariance(measured)
+    merged = merge(modes.T)
+    return FittedSeparations(merge, modes, of_pairs, of_pairs + merged.T @ merged)

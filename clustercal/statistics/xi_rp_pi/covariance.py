@@ -7,13 +7,14 @@ slices are cut into cells, so that their depths and the pairs that cross them ar
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
 from scipy.sparse import csr_array, vstack
 from scipy.special import j1
 
-from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.arrays import FloatArray, IntArray
 from clustercal.cosmology.universe import Universe
 from clustercal.counting.jackknife import jackknife_covariance
 from clustercal.data import DataSet
@@ -24,23 +25,15 @@ from clustercal.parameters import BOOST, CENTRE_VELOCITY, DEPTH, galaxy_bias
 from clustercal.parts import Point
 from clustercal.selection.boost import kernel_transform, trend_terms
 from clustercal.selection.population import Clusters
-from clustercal.statistics.calibration import (
-    GALAXY_LN_BIAS,
-    LN_BIAS_TREND,
-    LN_BIAS_TREND_WIDTH,
-    default_universe,
-    excess_modes,
-)
+from clustercal.statistics import calibration
 from clustercal.statistics.pair_sum import radial_shells
 from clustercal.statistics.wtheta import paired_areas
 from clustercal.statistics.xi_rp_pi import (
     LineOfSight,
-    Merging,
     RedshiftErrors,
     SeparationCovariance,
     SeparationRows,
-    mask_modes,
-    merge_sparse_rows,
+    fitted_separations,
 )
 from clustercal.statistics.xi_rp_pi.prediction import centre_damping, error_transform
 
@@ -54,8 +47,8 @@ _FARTHEST = 250.0
 
 # The smooth fit's loose priors: on `LN_BIAS_TREND`, then the selection boost and the mask's m.
 _TREND, _BOOST, _MASK = slice(3), 3, 4
-_CENTRE = np.r_[LN_BIAS_TREND, 0.1, 0.0]
-_WIDTH = np.r_[LN_BIAS_TREND_WIDTH, 0.3, 0.1]
+_CENTRE = np.r_[calibration.LN_BIAS_TREND, 0.1, 0.0]
+_WIDTH = np.r_[calibration.LN_BIAS_TREND_WIDTH, 0.3, 0.1]
 # Sample variance, as a share of xi, for weighing the rows before their covariance is known.
 _ROUGH_SHARE = 0.1
 _STEP = 1e-4  # for derivatives
@@ -77,6 +70,13 @@ class _Slice:
 
 
 def _slice(data: DataSet, index: int, universe: Universe, bias: FloatArray, boost: float) -> _Slice:
+    """Cut one slice of clusters or galaxies into cells, and give it its samples' mean field.
+
+    Notes
+    -----
+    The amplitude is sqrt(P(k)) [1 + (f / b) mu^2 + boost K(k_z depth)] D(k_z). D is the damping by
+    photo-z errors, by wrong centres and by the depth of a cell.
+    """
     own = np.flatnonzero(layers(data.tracers) == index)
     samples, errors = [data.tracers[i] for i in own], data.require("line_of_sight").redshifts
     if isinstance(samples[0], Galaxies):
@@ -110,9 +110,7 @@ def _field(a: _Slice, b: _Slice) -> FloatArray:
 def _pair_weights(a: _Slice, b: _Slice, bins: FloatArray, area: float) -> FloatArray:
     """Return the share of each bin's pairs in two cells, over the root of their area."""
     offsets = (np.arange(6) + 0.5) / 6
-    fine_a, fine_b = (
-        s.edges[:-1, np.newaxis] + np.outer(np.diff(s.edges), offsets) for s in (a, b)
-    )
+    fine_a, fine_b = (s.edges[:-1, None] + np.outer(np.diff(s.edges), offsets) for s in (a, b))
     pi = np.abs(np.subtract.outer(fine_a, fine_b))
     inside = np.array([((pi >= low) & (pi < high)).mean(axis=(1, 3)) for low, high in bins])
     weight = inside * np.outer(a.share / a.chi, b.share / b.chi)
@@ -128,6 +126,13 @@ def _annulus_products(annuli: FloatArray) -> FloatArray:
     # The integrand falls steeply, so it is k times it that the spline follows.
     spline = scipy.interpolate.CubicSpline(np.log(_K_ACROSS), np.diag(_K_ACROSS))(np.log(k))
     return np.einsum("kn,rk,sk->nrs", spline, window, window) * (k[1] - k[0]) / (2 * np.pi)
+
+
+def _in_columns(values: FloatArray, columns: IntArray, width: int) -> csr_array:
+    """Return a sparse matrix of some `width`, in which each row's `values` fill those `columns`."""
+    starts = len(columns) * np.arange(len(values) + 1, dtype=np.int32)
+    indices = np.tile(columns.astype(np.int32), len(values))
+    return csr_array((values.ravel(), indices, starts), (len(values), width))
 
 
 def geometry_terms(
@@ -177,8 +182,7 @@ def geometry_terms(
         one = _pair_weights(slices[s], slices[t], bins[groups[own, 2]], area)
         blocks[s, t] = own, one
         at = flat(np.flatnonzero(owner == s), np.flatnonzero(owner == t))
-        layout = np.tile(at, len(own)), len(at) * np.arange(len(own) + 1)
-        weights.append(csr_array((one.ravel(), *layout), (len(own), len(owner) ** 2)))
+        weights.append(_in_columns(one, at, len(owner) ** 2))
 
     def term(first_ends: FloatArray, of_groups: csr_array, times: FloatArray) -> csr_array:
         """Return the upper triangle of a term, with the lower added to it.
@@ -202,11 +206,7 @@ def geometry_terms(
             summed = np.tensordot(traces[reached].reshape(-1, *spread.shape[:2]), across, (1, 0))
             values = summed[at, group[i, np.newaxis] - own[0], cells[i, 3:], cells[j, 3]]
             values *= 1 + np.sign(j - i[:, np.newaxis])
-            layout = (
-                np.tile(j.astype(np.int32), len(i)),
-                len(j) * np.arange(len(i) + 1, dtype=np.int32),
-            )
-            parts.append(csr_array((values.ravel(), *layout), (len(i), len(cells))))
+            parts.append(_in_columns(values, j, len(cells)))
         (total := vstack(parts)).eliminate_zeros()
         return total
 
@@ -232,13 +232,13 @@ def add_separation_covariance(data: DataSet, _settings: object = None) -> DataSe
     if (measured := data.line_of_sight) is None:
         return data
     rows, probe = measured.rows, Model(data, None).part("line_of_sight")
-    universe = default_universe(data.samples)
+    universe = calibration.default_universe(data.samples)
     count = np.array([each.count for each in data.samples])
     design = trend_terms(data)
     design = np.column_stack([np.ones(len(count)), design - count @ design / count.sum()])
     area = float(paired_areas(data.require("wtheta")).max())
     keys, n_masks = [galaxy_bias(each.name).key for each in data.galaxies], 2 * bool(data.galaxies)
-    centre = np.r_[_CENTRE, np.zeros(n_masks), np.full(len(keys), GALAXY_LN_BIAS)]
+    centre = np.r_[_CENTRE, np.zeros(n_masks), np.full(len(keys), calibration.GALAXY_LN_BIAS)]
     width = np.r_[_WIDTH, np.full(n_masks, _WIDTH[_MASK]), np.full(len(keys), _WIDTH[0])]
     of_galaxies = slice(len(centre) - len(keys), None)
 
@@ -256,16 +256,10 @@ def add_separation_covariance(data: DataSet, _settings: object = None) -> DataSe
 
     def with_covariance(x: FloatArray) -> DataSet:
         bias, [xi] = np.exp(np.r_[design @ x[_TREND], x[of_galaxies]]), predict(x[np.newaxis])
-        factors = SeparationCovariance(
-            xi,
-            bias,
-            data.tracer_noise,
-            1 + HIERARCHICAL_Q * np.maximum(xi, 0),
-            *geometry_terms(data, universe, area, bias, x[_BOOST]),
-            modes=np.zeros((len(xi), 1)),
-        )
-        found = _with_factors(data, factors)
-        return _with_factors(found, replace(factors, modes=_excess_modes(found)))
+        non_gaussian = 1 + HIERARCHICAL_Q * np.maximum(xi, 0)
+        geometry = geometry_terms(data, universe, area, bias, x[_BOOST])
+        factors = SeparationCovariance(xi, bias, data.tracer_noise, non_gaussian, *geometry)
+        return _with_excess_modes(data, factors)
 
     usual = np.maximum(predict(centre[np.newaxis])[0], 0)
     rough_error = np.sqrt(rows.shot_variance * (1 + usual) + (_ROUGH_SHARE * usual) ** 2)
@@ -273,25 +267,16 @@ def add_separation_covariance(data: DataSet, _settings: object = None) -> DataSe
     found = with_covariance(x)
     if data.galaxies:
         # Their rows are mostly sample variance, which the rough errors lack where xi is small.
-        merged, covariance, mask = as_fitted(found)
-        root = np.linalg.cholesky(covariance + mask)
-        x = fit(lambda y: scipy.linalg.solve_triangular(root, merged(y).T, lower=True).T, x)
+        fitted = fitted_separations(found)
+        root = np.linalg.cholesky(fitted.covariance)
+        x = fit(lambda y: scipy.linalg.solve_triangular(root, fitted.merge(y).T, lower=True).T, x)
         found = _with_excess_sample_variance(with_covariance(x))
-    return replace(found, line_of_sight=replace(found.require("line_of_sight"), realisations=None))
+    return _changed(found, realisations=None)
 
 
-def _with_factors(data: DataSet, factors: SeparationCovariance) -> DataSet:
-    return replace(data, line_of_sight=replace(data.require("line_of_sight"), factors=factors))
-
-
-def as_fitted(
-    data: DataSet, keep: BoolArray | bool = True
-) -> tuple[Merging, FloatArray, FloatArray]:
-    """Return a fit's merging of some rows, their covariance, and what the mask adds to it."""
-    measured: LineOfSight = data.require("line_of_sight")
-    merged = merge_sparse_rows(data, np.full(len(measured.rows.xi), keep))
-    mask = merged(mask_modes(data.tracers, measured).T)
-    return merged, merged.covariance(measured), mask.T @ mask
+def _changed(data: DataSet, **changes: Any) -> DataSet:
+    """Return `data` with some fields of its xi(R, pi) replaced."""
+    return replace(data, line_of_sight=replace(data.require("line_of_sight"), **changes))
 
 
 def _with_excess_sample_variance(data: DataSet) -> DataSet:
@@ -307,41 +292,40 @@ def _with_excess_sample_variance(data: DataSet) -> DataSet:
     measured: LineOfSight = data.require("line_of_sight")
     if (realisations := measured.realisations) is None:
         return data
-    rows, factors, kind = measured.rows, measured.analytic, measured.galaxy_ends
-    bare = replace(factors, modes=np.zeros((len(kind), 1)))
-    shot = replace(measured, factors=replace(bare, non_gaussian=np.zeros(len(kind))))
-    inner, non_gaussian = (
-        rows.r_min <= np.median(np.unique(rows.r_min)),
-        factors.non_gaussian.copy(),
-    )
+    rows, kind = measured.rows, measured.galaxy_ends
+    bare = replace(measured.analytic, modes=np.zeros((len(kind), 1)))
+    with_sample_variance = replace(measured, factors=bare)
+    shot_alone = replace(measured, factors=replace(bare, non_gaussian=np.zeros(len(kind))))
+    inner, non_gaussian = rows.r_min <= np.median(np.unique(rows.r_min)), bare.non_gaussian.copy()
     for ends in np.unique(kind[inner & (kind > 0)]):
-        merged, covariance, mask = as_fitted(data, inner & (kind == ends))
-        inverse, size = np.linalg.inv(covariance + mask), len(covariance)
-        excess = np.sum(inverse * (jackknife_covariance(merged(realisations)) - covariance))
-        sample_variance = merged.covariance(replace(measured, factors=bare)) - merged.covariance(
-            shot
-        )
-        share = max(np.sum(inverse * sample_variance), _LEAST_SAMPLE_VARIANCE * size)
+        fitted = fitted_separations(data, inner & (kind == ends))
+        merge, inverse = fitted.merge, np.linalg.inv(fitted.covariance)
+        excess = np.sum(inverse * (jackknife_covariance(merge(realisations)) - fitted.of_pairs))
+        sample_variance = merge.covariance(with_sample_variance) - merge.covariance(shot_alone)
+        share = max(np.sum(inverse * sample_variance), _LEAST_SAMPLE_VARIANCE * len(inverse))
         non_gaussian[kind == ends] *= np.sqrt(1 + max(excess, 0) / share)
-    raised = _with_factors(data, replace(bare, non_gaussian=non_gaussian))
-    return _with_factors(
-        data, replace(bare, non_gaussian=non_gaussian, modes=_excess_modes(raised))
-    )
+    return _with_excess_modes(data, replace(bare, non_gaussian=non_gaussian))
 
 
-def _excess_modes(data: DataSet) -> FloatArray:
-    """Return modes [row, mode] for any scatter in amplitude that only the jackknife finds."""
+def _with_excess_modes(data: DataSet, factors: SeparationCovariance) -> DataSet:
+    """Return `data` with these factors, and any scatter in amplitude that the jackknife adds."""
+    data = _changed(data, factors=replace(factors, modes=np.zeros((len(factors.xi), 1))))
     measured: LineOfSight = data.require("line_of_sight")
     if measured.realisations is None:
-        return measured.analytic.modes
-    rows, slices = measured.rows, slices_of(data.tracers)
-    ends, kind, shapes = slices[[rows.first, rows.second]], measured.galaxy_ends, []
+        return data
+    rows, kind, shapes = measured.rows, measured.galaxy_ends, []
+    ends = slices_of(data.tracers)[[rows.first, rows.second]]
     for index in np.unique(ends):
         share = (ends == index).mean(axis=0)
         kinds = np.unique(kind[share == 1] if np.any(share == 1) else 0)
-        shapes.append(measured.analytic.xi * share * (kind == kinds[:, np.newaxis]))
-    merged, covariance, mask = as_fitted(data)
-    realisations = merged(measured.realisations)
-    return excess_modes(
-        shapes, merged, covariance, lambda x: jackknife_covariance(realisations @ x), mask
+        shapes.append(factors.xi * share * (kind == kinds[:, np.newaxis]))
+    fitted = fitted_separations(data)
+    realisations = fitted.merge(measured.realisations)
+
+    def scatter(weights: FloatArray) -> FloatArray:
+        return np.sum([jackknife_covariance(realisations @ each) for each in weights], axis=0)
+
+    modes = calibration.excess_modes(
+        shapes, fitted.merge, fitted.of_pairs, scatter, fitted.covariance
     )
+    return _changed(data, factors=replace(factors, modes=modes))

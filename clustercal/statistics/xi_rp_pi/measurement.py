@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from itertools import combinations_with_replacement
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import chdtrc
 from tqdm import tqdm
 
+from clustercal import judgements, parameters
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.counting.cylinders import Located
 from clustercal.counting.estimator import Layer, SeparationEstimate, build_layer, estimate_xi
@@ -20,47 +21,18 @@ from clustercal.data import DataSet, Sample
 from clustercal.data.dataset import with_notes
 from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance, fiducial_slope, slices_of
 from clustercal.errors import InputError
-from clustercal.judgements import (
-    NATURAL_DEPTH_SCATTER,
-    PI_EDGES_WITH_SPECTRA,
-    XI_RANDOMS_PER_CLUSTER,
-)
-from clustercal.measure.blinding import (
-    CLUSTERING_PRIORS,
-    FEW_PAIRS,
-    REFERENCE_RANGES,
-    Blinder,
-    FittedRows,
-    PairRows,
-    Reference,
-    reference_model,
-    rounded,
-    shifted_pairs,
-    with_matched_chi2,
-)
-from clustercal.measure.core import Catalogues, weigh_randoms
+from clustercal.measure import blinding
+from clustercal.measure.core import Catalogues
 from clustercal.measure.inputs import Inputs, sample_labels, select_clusters
-from clustercal.measure.pairing import Paired, PairedGalaxies, check_coverage, pair_up
+from clustercal.measure.pairing import Paired, PairedGalaxies, check_coverage
 from clustercal.measure.settings import Settings
-from clustercal.parameters import (
-    CENTRE_VELOCITY,
-    DEPTH,
-    PHOTOZ_PULL,
-    PHOTOZ_SCALE,
-    SMALL_SCALE_ERROR,
-    TIDAL,
-    galaxy_bias,
-)
-from clustercal.statistics.xi_rp_pi import DISTANT, LineOfSight, RedshiftErrors, SeparationRows
-from clustercal.statistics.xi_rp_pi.covariance import as_fitted
-from clustercal.statistics.xi_rp_pi.redshifts import (
-    calibrate_errors,
-    is_discordant,
-    photoz_offset,
-    randoms_in_slice,
-    selection_keys,
-    without_copied_spectra,
-    without_offset,
+from clustercal.statistics.xi_rp_pi import (
+    DISTANT,
+    LineOfSight,
+    RedshiftErrors,
+    SeparationRows,
+    fitted_separations,
+    redshifts,
 )
 
 # RR within groups of this many randoms a cluster adds 0.5% to the variance, and costs as DR does.
@@ -70,13 +42,13 @@ _GROUP_PER_GALAXY = 2
 _ENOUGH_SPECTRA = 0.3  # With this share, a tenth of the pairs have two spectra.
 _PHOTOZ_EDGES = (15,)  # Mpc/h. Pairs of photo-zs need one further edge, to show the errors' size.
 # For blinding, loose priors as (centre, width).
-_REFERENCE_PRIORS = CLUSTERING_PRIORS | {
-    DEPTH: (180.0, 60.0),
-    TIDAL: (0.0, 0.5),
-    CENTRE_VELOCITY: (300.0, 200.0),
-    SMALL_SCALE_ERROR: (0.0, 0.2),
-    PHOTOZ_PULL: (0.15, 0.2),
-    PHOTOZ_SCALE: (1.0, 0.15),
+_REFERENCE_PRIORS = blinding.CLUSTERING_PRIORS | {
+    parameters.DEPTH: (180.0, 60.0),
+    parameters.TIDAL: (0.0, 0.5),
+    parameters.CENTRE_VELOCITY: (300.0, 200.0),
+    parameters.SMALL_SCALE_ERROR: (0.0, 0.2),
+    parameters.PHOTOZ_PULL: (0.15, 0.2),
+    parameters.PHOTOZ_SCALE: (1.0, 0.15),
 }
 _GALAXY_BIAS_PRIOR = (1.8, 1.0)
 _PROGRESS = "Counting along the line of sight: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
@@ -90,42 +62,66 @@ _MOST_BANDS = 3
 
 
 def check_size(catalogues: Catalogues) -> list[str]:
-    """Refuse too many rows before any counting starts, or say that they will be left out."""
-    return within_limits(catalogues.settings, len(catalogues.centres), catalogues.galaxies)[1]
+    """Refuse too many rows if the config chose their bins, or else say that they are left out."""
+    asked, galaxies = catalogues.settings.line_of_sight, catalogues.galaxies
+    try:
+        plan_separations(catalogues.settings, len(catalogues.centres), galaxies)
+    except InputError as error:
+        if galaxies or asked != type(asked)():
+            raise
+        return [f"xi(R, pi) is not measured, so fits cannot measure the selection boost. {error}"]
+    return []
 
 
 def measure(data: DataSet, catalogues: Catalogues) -> DataSet:
-    """Add xi(R, pi), with its jackknife."""
-    centres, galaxies = catalogues.centres, catalogues.galaxies
-    settings, _ = within_limits(catalogues.settings, len(centres), galaxies)
-    measured = measure_line_of_sight(
-        catalogues.inputs, settings, centres, catalogues.paired, catalogues.comm, galaxies
+    """Calibrate the photo-z errors, take out their offset, and add xi(R, pi) with its jackknife."""
+    settings, paired, galaxies = catalogues.settings, catalogues.paired, catalogues.galaxies
+    if check_size(catalogues) or not settings.line_of_sight.pi_edges:
+        return data
+    offset, guessed = redshifts.photoz_offset(paired.clusters), bool(settings.clusters.sigma_z)
+    errors = redshifts.calibrate_errors(paired.clusters, paired.sample.astype(int), offset, guessed)
+    clusters = redshifts.without_offset(
+        redshifts.without_copied_spectra(catalogues.inputs.clusters), offset
     )
+    if errors.discordant:
+        clusters = clusters.select(~redshifts.is_discordant(clusters))
+    inputs = replace(catalogues.inputs, clusters=clusters)
+    settings = _with_inner_edges(catalogues, errors)
+    rows, realisations = measure_separations(replace(catalogues, inputs=inputs, settings=settings))
+    crossed = FIDUCIAL_H0 * rows.pi_min[data.galaxy_ends(rows) == 1]
+    if galaxies and not np.isclose(crossed, settings.line_of_sight.pi_edges[0]).any():
+        raise InputError(
+            f"{galaxies.paired.clusters.source}: too few galaxies lie near any cluster, on the sky "
+            "and in redshift. Use galaxies that overlap the clusters, or remove [galaxies]."
+        )
+    if not len(rows.xi):
+        return data
+    error = np.sqrt((len(realisations) - 1) * realisations.var(axis=0))
+    measured = LineOfSight(rows, errors, error, realisations=realisations)
     measured, notes = without_uneven_depth(measured, data.samples)
     return with_notes(replace(data, line_of_sight=measured), notes)
 
 
-def measure_separations(
-    inputs: Inputs,
-    settings: Settings,
-    centres: FloatArray,
-    *,
-    paired: Paired | None = None,
-    comm: Any = None,
-    galaxies: PairedGalaxies | None = None,
-) -> tuple[SeparationRows, FloatArray]:
+def _with_inner_edges(catalogues: Catalogues, errors: RedshiftErrors) -> Settings:
+    """Divide the first bin of pi as finely as the redshifts allow, if there is room."""
+    settings, asked = catalogues.settings, catalogues.settings.line_of_sight
+    if asked.edges != "auto" or settings.clusters.selection != "optical":
+        return settings
+    sharp = errors.spec_fraction.mean() > _ENOUGH_SPECTRA
+    inner = judgements.PI_EDGES_WITH_SPECTRA if sharp else _PHOTOZ_EDGES
+    edges = tuple(sorted(asked.pi_edges + inner))
+    finer = replace(settings, line_of_sight=replace(asked, edges=edges))
+    try:
+        plan_separations(finer, len(catalogues.centres), catalogues.galaxies)
+    except InputError:
+        return settings
+    return finer
+
+
+def measure_separations(catalogues: Catalogues) -> tuple[SeparationRows, FloatArray]:
     """Measure xi(R, pi), with each cluster at its best redshift.
 
-    Parameters
-    ----------
-    centres
-        Of the jackknife patches, as unit vectors.
-    paired
-        The samples of w(theta) with their weighted randoms, to save making them again.
-    comm
-        An mpi4py communicator. Every rank gives the same arguments and gets the same result.
-    galaxies
-        Further tracers, numbered on after the samples. Their patches replace `centres`.
+    Any galaxies are further tracers, numbered on after the samples, and bring their own patches.
 
     Returns
     -------
@@ -135,16 +131,12 @@ def measure_separations(
     realisations
         `rows.xi` with each patch left out, with shape (n_patches, n_rows).
     """
-    centres = galaxies.centres if galaxies else centres
+    settings, galaxies = catalogues.settings, catalogues.galaxies
+    centres = galaxies.centres if galaxies else catalogues.centres
     blocks = plan_separations(settings, len(centres), galaxies)
-    if not blocks:
-        return _joined([], len(centres))
-    if paired is None:
-        paired = check_coverage(pair_up(inputs, settings), settings, drawn=inputs.randoms is None)
-        paired, _ = weigh_randoms(paired, inputs, settings, centres)
-    paired, seed = at_best_redshifts(paired, inputs, settings), settings.randoms.seed
-    workers = available_workers(comm)
-    slices = _slices(paired, 0, seed, XI_RANDOMS_PER_CLUSTER, _GROUP_PER_CLUSTER)
+    paired = at_best_redshifts(catalogues.paired, catalogues.inputs, settings)
+    workers, seed = available_workers(catalogues.comm), settings.randoms.seed
+    slices = _slices(paired, 0, seed, judgements.XI_RANDOMS_PER_CLUSTER, _GROUP_PER_CLUSTER)
     if galaxies:
         multiple = settings.galaxies.multiple
         slices += _slices(galaxies.paired, len(paired.serving), seed, multiple, _GROUP_PER_GALAXY)
@@ -168,22 +160,27 @@ def measure_separations(
             estimate = estimate_xi(
                 layers[i], layers[j], r_edges, pi_edges, workers, settings.jackknife.method, advance
             )
-            parts.append(_rows(estimate, slices[i].tracers, slices[j].tracers, r_edges, pi_edges))
+            parts.append(_rows(estimate, slices[i].first, slices[j].first, r_edges, pi_edges))
     return _joined(parts, len(centres))
 
 
 class _Slice(NamedTuple):
-    """The clusters or the galaxies of a slice: their numbers as tracers, and how many they are."""
+    """The clusters or the galaxies of a slice: the number of its `first` tracer, and its points."""
 
-    tracers: range
+    first: int
     size: int
     build: Callable[[FloatArray, Workers], Layer]
+
+
+def _in_single_precision(randoms: Located) -> Located:
+    points = replace(randoms.points, weight=randoms.points.weight.astype("f4"))
+    return Located(points, randoms.distance.astype("f4"))
 
 
 def _slices(paired: Paired, first: int, seed: int, multiple: int, per_group: int) -> list[_Slice]:
     """Prepare to count each slice with at most `multiple` randoms a point."""
     bins, clusters = paired.bins, paired.clusters
-    keys = selection_keys(paired.randoms, seed)
+    keys = redshifts.selection_keys(paired.randoms, seed)
     sizes = np.bincount(bins.places[paired.sample, 0], minlength=bins.shape[0]).tolist()
     used = np.minimum(paired.counts()[1], multiple * paired.counts()[0])
     n_groups = group_count(int(used.sum()) // len(sizes), len(clusters) // len(sizes), per_group)
@@ -194,86 +191,12 @@ def _slices(paired: Paired, first: int, seed: int, multiple: int, per_group: int
             Located(select_rows(clusters.points, rows), fiducial_distance(clusters["z"][rows]))
             for rows in members
         ]
-        randoms = randoms_in_slice(paired, index, keys, centres, multiple)
+        randoms = redshifts.randoms_in_slice(paired, index, keys, centres, multiple)
         if first:  # Galaxies' randoms fill the memory, and need no more precision than this.
-            randoms = [
-                Located(
-                    replace(x.points, weight=x.points.weight.astype("f4")), x.distance.astype("f4")
-                )
-                for x in randoms
-            ]
+            randoms = list(map(_in_single_precision, randoms))
         return build_layer(data, randoms, n_groups, centres, workers)
 
-    return [
-        _Slice(range(first + own.start, first + own.stop), sizes[i], partial(layer, i))
-        for i, own in enumerate(map(bins.in_slice, range(len(sizes))))
-    ]
-
-
-def measure_line_of_sight(
-    inputs: Inputs,
-    settings: Settings,
-    centres: FloatArray,
-    paired: Paired,
-    comm: Any = None,
-    galaxies: PairedGalaxies | None = None,
-) -> LineOfSight | None:
-    """Calibrate the photo-z errors, take out their offset, and measure xi(R, pi)."""
-    offset = photoz_offset(paired.clusters)
-    guessed = bool(settings.clusters.sigma_z)
-    redshifts = calibrate_errors(paired.clusters, paired.sample.astype(int), offset, guessed)
-    clusters = without_offset(without_copied_spectra(inputs.clusters), offset)
-    if redshifts.discordant:
-        clusters = clusters.select(~is_discordant(clusters))
-    inputs = replace(inputs, clusters=clusters)
-    n_patches = len(galaxies.centres if galaxies else centres)
-    settings = _with_inner_edges(settings, redshifts, n_patches, galaxies)
-    rows, realisations = measure_separations(
-        inputs, settings, centres, paired=paired, comm=comm, galaxies=galaxies
-    )
-    n, edges = len(paired.serving), settings.line_of_sight.pi_edges
-    crossed = rows.pi_min[(rows.first < n) & (rows.second >= n)]
-    if galaxies and edges and not np.isclose(crossed * FIDUCIAL_H0, edges[0]).any():
-        raise InputError(
-            f"{galaxies.paired.clusters.source}: too few galaxies lie near any cluster, on the sky "
-            "and in redshift. Use galaxies that overlap the clusters, or remove [galaxies]."
-        )
-    if not len(rows.xi):
-        return None
-    error = np.sqrt((len(realisations) - 1) * realisations.var(axis=0))
-    return LineOfSight(rows, redshifts, error, realisations=realisations)
-
-
-def _with_inner_edges(
-    settings: Settings, redshifts: RedshiftErrors, n_patches: int, galaxies: PairedGalaxies | None
-) -> Settings:
-    """Divide the first bin of pi as finely as the redshifts allow, if there is room."""
-    asked = settings.line_of_sight
-    if asked.edges != "auto" or settings.clusters.selection != "optical":
-        return settings
-    sharp = redshifts.spec_fraction.mean() > _ENOUGH_SPECTRA
-    edges = tuple(sorted(asked.pi_edges + (PI_EDGES_WITH_SPECTRA if sharp else _PHOTOZ_EDGES)))
-    finer = replace(settings, line_of_sight=replace(asked, edges=edges))
-    try:
-        plan_separations(finer, n_patches, galaxies)
-    except InputError:
-        return settings
-    return finer
-
-
-def within_limits(
-    settings: Settings, n_patches: int, galaxies: PairedGalaxies | None = None
-) -> tuple[Settings, list[str]]:
-    """Refuse too many rows if the config chose their bins, and otherwise leave them out."""
-    try:
-        plan_separations(settings, len(galaxies.centres) if galaxies else n_patches, galaxies)
-    except InputError as error:
-        asked = settings.line_of_sight
-        if galaxies or asked != type(asked)():
-            raise
-        note = f"xi(R, pi) is not measured, so fits cannot measure the selection boost. {error}"
-        return replace(settings, line_of_sight=replace(asked, edges="none")), [note]
-    return settings, []
+    return [_Slice(first + bins.in_slice(i)[0], x, partial(layer, i)) for i, x in enumerate(sizes)]
 
 
 def plan_separations(
@@ -281,16 +204,17 @@ def plan_separations(
 ) -> dict[tuple[int, int], FloatArray]:
     """Return the edges in pi (Mpc) that each two slices reach, and refuse too many rows.
 
-    The galaxies' slices are numbered on after the clusters'. Near slices come first.
+    The galaxies' slices are numbered on after the clusters', and their patches replace the
+    `n_patches` of those. Near slices come first.
     """
     bins, asked = settings.bins, settings.line_of_sight
     edges = np.array(asked.pi_edges) / FIDUCIAL_H0
     bounds = fiducial_distance(np.array(bins.redshift))
-    place = [
-        *range(bins.shape[0]),
-        *(x.slice_index for x in (galaxies.samples if galaxies else ())),
-    ]
-    sizes = [len(bins.in_slice(i)) if i < bins.shape[0] else 1 for i in range(len(place))]
+    place = list(range(bins.shape[0]))
+    sizes = [len(bins.in_slice(each)) for each in place]
+    if galaxies:
+        place += [each.slice_index for each in galaxies.samples]
+        sizes, n_patches = sizes + [1] * len(galaxies.samples), len(galaxies.centres)
     both = combinations_with_replacement(range(len(place)), 2)
     blocks, n_rows = {}, 0
     for i, j in sorted(both, key=lambda pair: min(place[k] for k in pair)):
@@ -323,15 +247,12 @@ def at_best_redshifts(paired: Paired, inputs: Inputs, settings: Settings) -> Pai
 
 
 def _rows(
-    estimate: SeparationEstimate,
-    ours: range,
-    theirs: range,
-    r_edges: FloatArray,
-    pi_edges: FloatArray,
+    found: SeparationEstimate, ours: int, theirs: int, r_edges: FloatArray, pi_edges: FloatArray
 ) -> tuple[SeparationRows, FloatArray]:
-    a, b, r, pi = np.meshgrid(*map(np.arange, estimate.xi.shape), indexing="ij")
-    first, second = a + ours.start, b + theirs.start
-    kept = estimate.defined & (first <= second)
+    """Return the rows of two slices and their realisations, given the first tracer of each."""
+    a, b, r, pi = np.meshgrid(*map(np.arange, found.xi.shape), indexing="ij")
+    first, second = a + ours, b + theirs
+    kept = found.defined & (first <= second)
     rows = SeparationRows(
         first=first[kept],
         second=second[kept],
@@ -339,12 +260,12 @@ def _rows(
         r_max=r_edges[r[kept] + 1],
         pi_min=pi_edges[pi[kept]],
         pi_max=pi_edges[pi[kept] + 1],
-        xi=estimate.xi[kept],
-        pairs=estimate.pairs[kept],
-        random_share=estimate.random_share[kept],
-        shot_variance=estimate.shot_variance[kept],
+        xi=found.xi[kept],
+        pairs=found.pairs[kept],
+        random_share=found.random_share[kept],
+        shot_variance=found.shot_variance[kept],
     )
-    return rows, estimate.realisations[:, kept]
+    return rows, found.realisations[:, kept]
 
 
 def _joined(
@@ -386,20 +307,22 @@ def _uneven(found: FloatArray, pairs: FloatArray) -> tuple[FloatArray, float] | 
     """
     if not (tested := pairs > _FEWEST_DISTANT_PAIRS).any():
         return None
-    noise = max(1 + np.average(found, weights=pairs), 1) / pairs + NATURAL_DEPTH_SCATTER**2
+    noise = (
+        max(1 + np.average(found, weights=pairs), 1) / pairs + judgements.NATURAL_DEPTH_SCATTER**2
+    )
     weight = tested / noise
     mean, total = np.average(found, weights=weight), weight.sum()
     chi2, dof = weight @ (found - mean) ** 2, tested.sum() - 1
     if not (mean > max(_LARGE_M, 4 / total**0.5) or (dof and chdtrc(dof, chi2) < _UNEVEN_P_VALUE)):
         return None
     excess = (chi2 - dof) / (total - weight @ weight / total) if dof else 0.0
-    variance = max(excess, 1 / total, NATURAL_DEPTH_SCATTER**2)
+    variance = max(excess, 1 / total, judgements.NATURAL_DEPTH_SCATTER**2)
     return mean + (found - mean) * variance / (variance + noise), float(np.sqrt(variance))
 
 
 def without_uneven_depth(
-    measured: LineOfSight | None, samples: Sequence[Sample]
-) -> tuple[LineOfSight | None, list[str]]:
+    measured: LineOfSight, samples: Sequence[Sample]
+) -> tuple[LineOfSight, list[str]]:
     """Divide each two samples' 1 + xi by 1 + m, if m is large or plainly differs; give a note.
 
     Notes
@@ -409,8 +332,6 @@ def without_uneven_depth(
     Distant pairs show m alone. Fits marginalise over what is left, so they do not rest on these
     estimates. Rows with galaxies are left alone.
     """
-    if measured is None:
-        return None, []
     rows, own = measured.rows, measured.galaxy_ends == 0
     blur = np.array([each.mean_sigma_z * fiducial_slope(np.array(each.mean_z)) for each in samples])
     ends = own * np.array([rows.first, rows.second])
@@ -439,64 +360,62 @@ def without_uneven_depth(
     return corrected, [note]
 
 
-def _reference(data: DataSet) -> Reference:
-    biases = {galaxy_bias(each.name): _GALAXY_BIAS_PRIOR for each in data.galaxies}
-    model = reference_model(data, ranges=REFERENCE_RANGES)
-    return Reference(partial(model.predict, statistic="line_of_sight"), _REFERENCE_PRIORS | biases)
+def _reference(data: DataSet) -> blinding.Reference:
+    biases = {parameters.galaxy_bias(each.name): _GALAXY_BIAS_PRIOR for each in data.galaxies}
+    model = blinding.reference_model(data, ranges=blinding.REFERENCE_RANGES)
+    return blinding.Reference(
+        partial(model.predict, statistic="line_of_sight"), _REFERENCE_PRIORS | biases
+    )
 
 
-def _pair_rows(measured: LineOfSight) -> PairRows:
+def _pair_rows(measured: LineOfSight) -> blinding.PairRows:
     rows, error = measured.rows, measured.jackknife_error
     annulus = np.unique(np.c_[measured.galaxy_ends, rows.r_min], axis=0, return_inverse=True)[1]
-    return PairRows(rows.first, rows.second, annulus, rows.xi, rounded(rows.random_share, 2), error)
+    return blinding.PairRows(
+        rows.first, rows.second, annulus, rows.xi, blinding.rounded(rows.random_share, 2), error
+    )
 
 
-def blind(hidden: DataSet, blinder: Blinder) -> DataSet:
+def blind(hidden: DataSet, blinder: blinding.Blinder) -> DataSet:
     """Shift the rows, and give them the shot noise and jackknife of the blind counts."""
     true = blinder.true
     if (measured := true.line_of_sight) is None:
         return hidden
     rows, kind, pairs = measured.rows, measured.galaxy_ends, _pair_rows(measured)
-    xi, scale = shifted_pairs(pairs, _reference(true), hidden, blinder)
+    xi, scale = blinding.shifted_pairs(pairs, _reference(true), hidden, blinder)
     # The randoms add a little to the shot noise.
     total = np.bincount(kind, rows.shot_variance * pairs.expected(true))[kind]
-    added = rounded(total / np.bincount(kind)[kind], 3)
+    added = blinding.rounded(total / np.bincount(kind)[kind], 3)
     shot_variance = added / pairs.expected(hidden)
-    moved = replace(
-        rows,
-        xi=xi,
-        pairs=pairs.weighted(hidden, xi),
-        random_share=pairs.share,
-        shot_variance=shot_variance,
-    )
+    moved = replace(rows, xi=xi, pairs=pairs.weighted(hidden, xi), random_share=pairs.share)
+    moved = replace(moved, shot_variance=shot_variance)
     # A sparse row's jackknife error tells how many pairs it holds.
     error = measured.jackknife_error * scale
-    error = np.where(pairs.expected(true) < 4 * FEW_PAIRS, np.sqrt(shot_variance), error)
-    own, redshifts = measured.realisations, measured.redshifts
+    error = np.where(pairs.expected(true) < 4 * blinding.FEW_PAIRS, np.sqrt(shot_variance), error)
+    own, errors = measured.realisations, measured.redshifts
     realisations = None if own is None else xi + scale * (own - rows.xi)
     if hidden.survey.area is not None:
         # The counts are blind, and any count of the spectra, or an exact share, would give them.
-        redshifts = replace(
-            redshifts,
-            spec_fraction=redshifts.spec_fraction.round(2),
-            spectra=min(redshifts.spectra, 1),
-            scale_error=float(rounded(redshifts.scale_error, 1 if redshifts.spectra else 2)),
+        errors = replace(
+            errors,
+            spec_fraction=errors.spec_fraction.round(2),
+            spectra=min(errors.spectra, 1),
+            scale_error=float(blinding.rounded(errors.scale_error, 1 if errors.spectra else 2)),
         )
-    shifted = LineOfSight(moved, redshifts, error, None, realisations, measured.uneven_depth)
+    shifted = LineOfSight(moved, errors, error, None, realisations, measured.uneven_depth)
     return replace(hidden, line_of_sight=shifted)
 
 
 def match_chi2(hidden: DataSet, true: DataSet) -> DataSet:
     """Scale the blind residuals."""
 
-    def fitted_rows(data: DataSet) -> FittedRows:
-        merged, covariance, mask = as_fitted(data)
-        xi = data.require("line_of_sight").rows.xi
-        return FittedRows(_reference(data), xi, merged, covariance + mask)
+    def fitted_rows(data: DataSet) -> blinding.FittedRows:
+        xi, fitted = data.require("line_of_sight").rows.xi, fitted_separations(data)
+        return blinding.FittedRows(_reference(data), xi, fitted.merge, fitted.covariance)
 
     if (measured := hidden.line_of_sight) is None:
         return hidden
-    xi = with_matched_chi2(fitted_rows(hidden), fitted_rows(true))
+    xi = blinding.with_matched_chi2(fitted_rows(hidden), fitted_rows(true))
     rows = replace(measured.rows, xi=xi, pairs=_pair_rows(measured).weighted(hidden, xi))
     return replace(hidden, line_of_sight=replace(measured, rows=rows))
 

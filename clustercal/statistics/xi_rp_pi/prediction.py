@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
 
-from clustercal.arrays import BoolArray, FloatArray
+from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.cosmology.universe import SPEED_OF_LIGHT
 from clustercal.data import DataSet
 from clustercal.data.samples import FIDUCIAL_H0, fiducial_slope
@@ -29,40 +29,22 @@ from clustercal.parameters import (
     INFALL,
     PHOTOZ_SCALE,
     UNCLUSTERED,
-    Parameter,
 )
 from clustercal.parts import Context, Point, Value, option
 from clustercal.selection.boost import clustered_pairs
 from clustercal.selection.population import Clusters
+from clustercal.statistics import likelihood, pair_sum
 from clustercal.statistics.base import Statistic, deferred, photoz_scales
-from clustercal.statistics.galaxies import GalaxyTerms, Magnification, galaxy_parameters
-from clustercal.statistics.likelihood import (
-    EDGE_TOLERANCE,
-    Calibration,
-    Gaussian,
-    Likelihood,
-    Noise,
-    build_likelihood,
-    cut_for_each,
-    with_noise,
+from clustercal.statistics.galaxies import (
+    GalaxyTerms,
+    galaxy_parameters,
+    lensing_in_separation,
 )
-from clustercal.statistics.pair_sum import (
-    BEYOND_LINEAR,
-    SELECTION_K_MAX,
-    PairSum,
-    RadialShells,
-    pair_layout,
-    radial_shells,
-    refuse_excess,
-    refuse_idle_small_scales,
-    wavenumbers,
-)
+from clustercal.statistics.projection import Physics
 from clustercal.statistics.xi_rp_pi import (
-    FittedSeparations,
     LineOfSight,
     RedshiftErrors,
-    mask_modes,
-    merge_sparse_rows,
+    fitted_separations,
 )
 
 log = logging.getLogger("clustercal")
@@ -83,7 +65,9 @@ class LineOfSightPhysics:
     )
 
 
-def error_transform(shells: RadialShells, errors: RedshiftErrors, k: FloatArray) -> FloatArray:
+def error_transform(
+    shells: pair_sum.RadialShells, errors: RedshiftErrors, k: FloatArray
+) -> FloatArray:
     """Return the Fourier transform of the photo-z errors in each shell, indexed [shell, k].
 
     Notes
@@ -112,7 +96,7 @@ def centre_damping(z: FloatArray, velocity: Value, k: FloatArray) -> FloatArray:
 
 
 def _pair_damping(
-    shells: list[RadialShells], errors: RedshiftErrors, pairs: list[tuple[int, int]], k: FloatArray
+    shells: list[pair_sum.RadialShells], errors: RedshiftErrors, pairs: IntArray, k: FloatArray
 ) -> FloatArray:
     """Return the transform of the error in the separation of each pair of samples: [pair, k].
 
@@ -122,9 +106,7 @@ def _pair_damping(
     part of two photo-z errors that neighbours share drops out of their difference.
     """
     alone = [error_transform(each, errors, k) for each in shells]
-    unshared = [
-        error_transform(each, errors, k * (1 - errors.correlation) ** 0.5) for each in shells
-    ]
+    unshared = [error_transform(x, errors, k * (1 - errors.correlation) ** 0.5) for x in shells]
     spec = [errors.spec_share(i, x.z, x.share + 1e-30).clip(0, 1) for i, x in enumerate(shells)]
     damping = []
     for a, b in pairs:
@@ -146,10 +128,10 @@ def _pair_damping(
 
 
 def _lag_weights(
-    shells: list[RadialShells], pairs: list[tuple[int, int]], bins: FloatArray, k: FloatArray
+    shells: list[pair_sum.RadialShells], pairs: IntArray, bins: FloatArray, k: FloatArray
 ) -> FloatArray:
     """Return the mean of cos(k pi) over the random pairs in each bin of pi: [pair, k, bin]."""
-    first, second = np.transpose(pairs)
+    first, second = pairs.T
     ranges, range_of = np.unique([x.edges[[0, -1]] for x in shells], axis=0, return_inverse=True)
     means = np.zeros((len(pairs), len(k), len(bins)))
     for index, (low, high) in enumerate(bins):
@@ -176,7 +158,7 @@ def _fewer_wavenumbers(k: FloatArray) -> tuple[FloatArray, FloatArray]:
 
     Beyond the finder's kernel only the weights of the bins oscillate fast, and not the spectra.
     """
-    first = int(np.searchsorted(k, SELECTION_K_MAX))
+    first = int(np.searchsorted(k, pair_sum.SELECTION_K_MAX))
     smooth = np.geomspace(k[first], k[-1], 2 + int(np.log(k[-1] / k[first]) / _SMOOTH_STEP))
     between = scipy.interpolate.CubicSpline(smooth, np.eye(len(smooth)))(k[first:])
     return np.append(k[:first], smooth), scipy.linalg.block_diag(np.eye(first), between.T)
@@ -189,13 +171,7 @@ class LineOfSightProbe(Statistic):
     measures_boost = True
     likelihood = "xi_rp_pi.prediction:LineOfSightLikelihood"
     Options = LineOfSightPhysics
-    parameters: tuple[Parameter, ...] = (
-        *BEYOND_LINEAR,
-        INFALL,
-        CENTRE_VELOCITY,
-        UNCLUSTERED,
-        PHOTOZ_SCALE,
-    )
+    parameters = (*pair_sum.BEYOND_LINEAR, INFALL, CENTRE_VELOCITY, UNCLUSTERED, PHOTOZ_SCALE)
 
     check_size = deferred("xi_rp_pi.measurement:check_size")
     measure = deferred("xi_rp_pi.measurement:measure")
@@ -211,30 +187,22 @@ class LineOfSightProbe(Statistic):
         super().__init__(context, options)
         measured: LineOfSight = self.data.require("line_of_sight")
         rows, samples = measured.rows, self.data.tracers
-        edges = np.column_stack([rows.r_min, rows.r_max])
-        layout = pair_layout(samples, rows.first, rows.second, edges)
+        layout = pair_sum.pair_layout(
+            samples, rows.first, rows.second, np.c_[rows.r_min, rows.r_max]
+        )
         k_max = np.clip(_K_MAX_TIMES_RADIUS / rows.r_min.min(), 0.2, 0.6)
-        even, step = wavenumbers(context, rows.pi_max.max(), k_max)
+        even, step = pair_sum.wavenumbers(context, rows.pi_max.max(), k_max)
         k, spread = _fewer_wavenumbers(even)
-        self.spectra = PairSum(
-            context,
-            "line_of_sight",
-            layout,
-            k,
-            rsd=self.options.rsd,
-            scale_dependent=self.options.scale_dependence,
-            linear=True,
+        self.spectra = pair_sum.PairSum(
+            context, "line_of_sight", layout, k, Physics(**vars(self.options))
         )
         self.spectra.photometric = 1 - measured.redshifts.spec_fraction
-        shells = [radial_shells(each.window) for each in samples]
-        pairs = list(zip(layout.first.tolist(), layout.second.tolist(), strict=True))
-        bins, pi_bin = np.unique(
-            np.column_stack([rows.pi_min, rows.pi_max]), axis=0, return_inverse=True
-        )
-        weights = _lag_weights(shells, pairs, bins, even)
+        shells = [pair_sum.radial_shells(each.window) for each in samples]
+        pairs = layout.ends.T
+        bins, pi_bin = np.unique(np.c_[rows.pi_min, rows.pi_max], axis=0, return_inverse=True)
         n_samples, n_galaxies = len(self.data.samples), len(self.data.galaxies)
-        self.weights = spread @ (weights * step)
-        self.cluster_ends = np.sum(np.array(pairs) < n_samples, axis=1).reshape(-1, 1, 1)
+        self.weights = spread @ (_lag_weights(shells, pairs, bins, even) * step)
+        self.cluster_ends = np.sum(pairs < n_samples, axis=1).reshape(-1, 1, 1)
         self.index = (layout.pair, slice(None), layout.annulus, pi_bin)
 
         # The errors of clusters and of galaxies are independent. Each has a factor of its own, in
@@ -250,8 +218,9 @@ class LineOfSightProbe(Statistic):
             damping = _pair_damping(shells, own, pairs, np.outer(scales, k).ravel())
             self.dampings.append((blend, damping.reshape(len(pairs), len(scales), -1)))
         self.parameters = (*self.parameters, *galaxy_parameters(self.data))
-        self.galaxies = GalaxyTerms(self.data, layout) if n_galaxies else None
-        self.magnification = Magnification(context, shells) if n_galaxies else None
+        self.galaxies = None
+        if n_galaxies:
+            self.galaxies = GalaxyTerms(self.data, layout, lensing_in_separation(context, shells))
 
     def _wrong_centres(self, point: Point) -> FloatArray:
         """Return the damping by the velocities of wrong centres, indexed [pair, point, k]."""
@@ -269,7 +238,7 @@ class LineOfSightProbe(Statistic):
         For samples a and b, xi(R, pi) is the integral over k > 0 of P_ab(R, k) D_ab(k) <cos(k pi)>
         dk / pi. Here k runs along the line of sight, P_ab is `PairSum`'s spectrum in the annulus,
         D_ab is the damping by redshift errors and by the velocities of wrong centres, and the mean
-        is over the random pairs in the bin of pi. Galaxies add `Magnification`.
+        is over the random pairs in the bin of pi. Galaxies add their `magnification`.
         """
         bias, small_scale = clusters.bias, None
         factors = [np.atleast_2d(blend(point)) @ table for blend, table in self.dampings]
@@ -277,13 +246,13 @@ class LineOfSightProbe(Statistic):
             bias, small_scale = self.galaxies.bias(point, bias), self.galaxies.small_scale(point)
             factors.append(self.galaxies.damping(point, self.spectra.k))
         damping = reduce(mul, factors) * self._wrong_centres(point)
-        spectra, non_linear = self.spectra(point, bias, small_scale)
+        spectra, non_linear = self.spectra(point, bias, small_scale, linear=True)
         in_place = spectra if spectra.shape[1] >= damping.shape[1] else None
         spectra = np.multiply(spectra, damping[:, :, np.newaxis], out=in_place)
         xi = spectra.reshape(len(spectra), -1, spectra.shape[-1]) @ self.weights
         xi = (xi.reshape(*spectra.shape[:3], -1) * non_linear[..., np.newaxis])[self.index].T
-        if self.magnification:
-            xi = xi + self.magnification(point, bias)
+        if self.galaxies:
+            xi = xi + self.galaxies.magnification(point, bias)
         else:  # With galaxies, their `damping` holds this.
             xi = clustered_pairs(point) * xi
         return xi if point.is_batch or clusters.bias.ndim > 1 else xi[0]
@@ -314,7 +283,7 @@ class AmplitudePrior:
 
 
 def amplitude_prior(
-    gaussian: Gaussian, smooth: FloatArray, shapes: float = MEASURED_SHAPES
+    gaussian: likelihood.Gaussian, smooth: FloatArray, shapes: float = MEASURED_SHAPES
 ) -> AmplitudePrior:
     """Return the term for data of which `smooth` is a rough fit."""
     whitened = smooth @ gaussian.whitening
@@ -324,7 +293,7 @@ def amplitude_prior(
 
 
 def amplitude_prior_of_rows(
-    gaussian: Gaussian, covariance: FloatArray, smooth: FloatArray, own: BoolArray
+    gaussian: likelihood.Gaussian, covariance: FloatArray, smooth: FloatArray, own: BoolArray
 ) -> AmplitudePrior:
     """Return the term for the amplitude of the clusters' `own` rows, as if there were no others.
 
@@ -333,7 +302,7 @@ def amplitude_prior_of_rows(
     """
     if own.all() or not own.any():
         return amplitude_prior(gaussian, smooth)
-    alone = build_likelihood(gaussian.data[own], covariance[np.ix_(own, own)])
+    alone = likelihood.build_likelihood(gaussian.data[own], covariance[np.ix_(own, own)])
     term, weights = amplitude_prior(alone, smooth[own]), np.zeros(len(own))
     weights[own] = term.weights
     return AmplitudePrior(weights, term.power)
@@ -367,11 +336,11 @@ def kept_rows(measured: LineOfSight, cuts: LineOfSightOptions) -> BoolArray:
     r_min, r_max, pi_max = (FIDUCIAL_H0 * each for each in (rows.r_min, rows.r_max, rows.pi_max))
 
     def starts_beyond(radius: float | FloatArray) -> BoolArray:
-        return EDGE_TOLERANCE * r_min >= radius
+        return likelihood.EDGE_TOLERANCE * r_min >= radius
 
     def of_both_samples(name: str, for_galaxies: float) -> FloatArray:
         count, given = len(measured.redshifts.spec_fraction), getattr(cuts, name)
-        cut = cut_for_each(given, count, f"[clustering_like] {name}", "samples")
+        cut = likelihood.cut_for_each(given, count, f"[clustering_like] {name}", "samples")
         # Galaxies are numbered after the samples, and take the loosest of their cuts.
         return np.append(cut, for_galaxies)[np.minimum([rows.first, rows.second], count)]
 
@@ -379,7 +348,9 @@ def kept_rows(measured: LineOfSight, cuts: LineOfSightOptions) -> BoolArray:
     most = of_both_samples("r_max", np.max(cuts.r_max)).min(axis=0)
     deepest = of_both_samples("pi_max", np.max(cuts.pi_max)).min(axis=0)
     keep = starts_beyond(least) & starts_beyond(np.where(has_galaxies, cuts.galaxy_r_min, 0.0))
-    keep &= (r_max <= EDGE_TOLERANCE * most) & (pi_max <= EDGE_TOLERANCE * deepest)
+    keep &= (r_max <= likelihood.EDGE_TOLERANCE * most) & (
+        pi_max <= likelihood.EDGE_TOLERANCE * deepest
+    )
     if not keep.any():
         raise InputError(
             "The cuts in [clustering_like] leave no data. A bin is kept only if it lies wholly "
@@ -399,7 +370,7 @@ def kept_rows(measured: LineOfSight, cuts: LineOfSightOptions) -> BoolArray:
     return keep
 
 
-class LineOfSightLikelihood(Likelihood):
+class LineOfSightLikelihood(likelihood.Likelihood):
     """A Gaussian in xi(R, pi), after rows with few pairs have been merged.
 
     Notes
@@ -413,37 +384,30 @@ class LineOfSightLikelihood(Likelihood):
 
     def __init__(self, statistic: LineOfSightProbe, options: LineOfSightOptions) -> None:
         super().__init__(statistic, options)
-        refuse_idle_small_scales(statistic.context, options.scale_dependence)
-        refuse_excess(statistic.context, "xi(R, pi)")
+        pair_sum.refuse_idle_small_scales(statistic.context, options.scale_dependence)
+        pair_sum.refuse_excess(statistic.context, "xi(R, pi)")
         measured: LineOfSight = self.data.require(self.name)
         self.keep = kept_rows(measured, options)
-        merge = merge_sparse_rows(self.data, self.keep)
-        unmerged_modes = mask_modes(self.data.tracers, measured, options.mask_error)
-        modes = merge(unmerged_modes.T)
+        self.rows = fitted_separations(self.data, self.keep, options.mask_error)
+        merge, covariance = self.rows.merge, self.rows.covariance
+        modes = merge(self.rows.mask_modes.T)
         self.added_covariance, self.has_mask_term = modes.T @ modes, bool(modes.any())
-        covariance = merge.covariance(measured) + self.added_covariance
-        self.rows = FittedSeparations(merge, unmerged_modes, covariance)
-        self.gaussian = build_likelihood(merge(measured.rows.xi), covariance)
+        self.gaussian = likelihood.build_likelihood(merge(measured.rows.xi), covariance)
         self.marginalised = float(np.sum((modes @ self.gaussian.whitening) ** 2))
         if options.amplitude_prior:
-            smooth = merge(measured.analytic.xi)
-            of_clusters = merge(measured.galaxy_ends.astype(float)) == 0
-            self.amplitude_prior = amplitude_prior_of_rows(
-                self.gaussian, covariance, smooth, of_clusters
-            )
+            smooth, own = merge(measured.analytic.xi), merge(1.0 * measured.galaxy_ends) == 0
+            self.amplitude_prior = amplitude_prior_of_rows(self.gaussian, covariance, smooth, own)
         # Without spectra, nothing has checked the catalogue's stated photo-z errors.
-        errors, unchecked = measured.redshifts, not measured.redshifts.spectra
-        self.calibrate(
-            "photoz",
-            Calibration(PHOTOZ_SCALE, 0.0, errors.scale_error, in_log=True, heavy_tails=unchecked),
-        )
+        width, unchecked = measured.redshifts.scale_error, not measured.redshifts.spectra
+        scale = likelihood.Calibration(PHOTOZ_SCALE, 0.0, width, in_log=True, heavy_tails=unchecked)
+        self.calibrate("photoz", scale)
 
     def fitted(self, values: FloatArray) -> FloatArray:
         """Cut and merge the rows on the last axis."""
         return self.rows.merge(values)
 
-    def with_rows(self, data: DataSet, mean: FloatArray, rng: Noise) -> DataSet:
+    def with_rows(self, data: DataSet, mean: FloatArray, rng: likelihood.Noise) -> DataSet:
         """Return `data` with this xi(R, pi), as measured through a mask that is right."""
         measured: LineOfSight = self.data.require(self.name)
-        rows = replace(measured.rows, xi=with_noise(mean, measured.covariance, rng))
+        rows = replace(measured.rows, xi=likelihood.with_noise(mean, measured.covariance, rng))
         return replace(data, line_of_sight=replace(measured, rows=rows))

@@ -11,6 +11,7 @@ from numpy.polynomial import Polynomial
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
+from clustercal import judgements
 from clustercal.arrays import BoolArray, FloatArray, IntArray
 from clustercal.catalogs import Catalogue
 from clustercal.counting.cylinders import Located
@@ -31,16 +32,6 @@ from clustercal.data.samples import (
     occupied_range,
     smooth_shares,
 )
-from clustercal.judgements import (
-    CLIPPED_SIGMAS,
-    DISCORDANT_SIGMAS,
-    GUESSED_SCALE_ERROR,
-    LEAST_SCALE_ERROR,
-    UNCHECKED_SCALE_ERROR,
-    USUAL_PHOTOZ_CORRELATION,
-    USUAL_PHOTOZ_TAIL,
-    XI_RANDOMS_PER_CLUSTER,
-)
 from clustercal.measure.pairing import Paired
 from clustercal.statistics.xi_rp_pi import RedshiftErrors
 
@@ -59,7 +50,6 @@ _CLOSE = 60.0  # Mpc; the pairs that make the core of the correlation
 _FEWEST_PAIRS = 200  # Of neighbours. They give a correlation to 0.07.
 _INNER, _OUTER = 20.0, 60.0  # Mpc across the line of sight: neighbours, and their background
 _MOST_TESTED = 2000  # Discordant clusters. More would only take longer.
-
 
 MIN_RANDOMS = 10_000  # for a sample. They cost nothing, and define the narrow bins of a rare one.
 _RANDOMS_FOR_AREA = 500_000  # More would only take longer.
@@ -111,10 +101,12 @@ def _calibrators(clusters: Catalogue) -> Catalogue:
 
 
 def _deviates(clusters: Catalogue) -> FloatArray:
+    """Return z_spec - z, in units of the stated photo-z error."""
     return (clusters["z_spec"] - clusters["z"].astype(float)) / clusters["z_err"]
 
 
 def _robust_spread(values: FloatArray) -> float:
+    """Return the median absolute deviation, scaled to be a Gaussian's standard deviation."""
     return float(1.4826 * np.median(np.abs(values - np.median(values))))
 
 
@@ -125,12 +117,11 @@ def photoz_offset(clusters: Catalogue) -> Polynomial:
         return Polynomial([0.0])
     x = _deviates(known)
     spread = _robust_spread(x)
-    known = known.select(np.abs(x - np.median(x)) <= CLIPPED_SIGMAS * spread)
+    known = known.select(np.abs(x - np.median(x)) <= judgements.CLIPPED_SIGMAS * spread)
     # Where the spectra end, only errors of one sign are left.
     margin = 2 * spread * known["z_err"]
-    inside = (known["z"] - margin > known["z_spec"].min()) & (
-        known["z"] + margin < known["z_spec"].max()
-    )
+    low, high = known["z_spec"].min(), known["z_spec"].max()
+    inside = (known["z"] - margin > low) & (known["z"] + margin < high)
     known = known.select(inside | (inside.sum() < FEWEST_SPECTRA))
     z, order = known["z"].astype(float), min(len(known) // _SPECTRA_PER_ORDER, 2)
     domain = [z.min(), z.max() + 1e-6]
@@ -150,9 +141,8 @@ def is_discordant(clusters: Catalogue) -> BoolArray:
     if len(known := _calibrators(clusters)) < FEWEST_SPECTRA:
         return np.zeros(len(clusters), dtype=bool)
     error = np.maximum(_robust_spread(_deviates(known)) * clusters["z_err"], _SPECTROSCOPIC_ERROR)
-    return (np.abs(clusters["z_spec"] - clusters["z"]) > DISCORDANT_SIGMAS * error) & (
-        clusters["z_err"] > 0
-    )
+    difference = np.abs(clusters["z_spec"] - clusters["z"])
+    return (difference > judgements.DISCORDANT_SIGMAS * error) & (clusters["z_err"] > 0)
 
 
 def _spectra_are_at_fault(clusters: Catalogue, discordant: BoolArray) -> bool:
@@ -203,9 +193,8 @@ def _neighbour_correlation(positions: FloatArray, values: FloatArray, reach: flo
     """Return the correlation of a quantity between near neighbours, or 0 with too few of them."""
     if values.std() == 0:
         return 0.0
-    distance, other = KDTree(positions).query(
-        positions, _NEIGHBOURS + 1, distance_upper_bound=reach
-    )
+    tree = KDTree(positions)
+    distance, other = tree.query(positions, _NEIGHBOURS + 1, distance_upper_bound=reach)
     own, rank = np.nonzero(np.isfinite(distance[:, 1:]))
     if len(own) < 2 * _FEWEST_PAIRS:
         return 0.0
@@ -249,24 +238,19 @@ def calibrate_errors(
     errors = _describe_spectra(clusters.select(kept), sample[kept], has_spectrum(clusters)[kept])
     errors = replace(errors, copied=copied, discordant=float(discordant.mean()))
     if len(known) < FEWEST_SPECTRA:
-        share, width = USUAL_PHOTOZ_TAIL
-        error = GUESSED_SCALE_ERROR if guessed else UNCHECKED_SCALE_ERROR
-        return replace(
-            errors,
-            scale_error=error,
-            tail_fraction=share,
-            tail_scale=width,
-            correlation=USUAL_PHOTOZ_CORRELATION,
-        )
+        share, width = judgements.USUAL_PHOTOZ_TAIL
+        error = judgements.GUESSED_SCALE_ERROR if guessed else judgements.UNCHECKED_SCALE_ERROR
+        errors = replace(errors, scale_error=error, correlation=judgements.USUAL_PHOTOZ_CORRELATION)
+        return replace(errors, tail_fraction=share, tail_scale=width)
     x = _deviates(without_offset(known, offset))
     if _spectra_are_at_fault(corrected, discordant):
         # As many wrong spectra agree with the photo-z by chance as lie just beyond the limit.
-        size = np.abs(x) / (DISCORDANT_SIGMAS * _robust_spread(x))
+        size = np.abs(x) / (judgements.DISCORDANT_SIGMAS * _robust_spread(x))
         unseen = np.sum((size > 1) & (size < 2)) / np.sum(size <= 1)
         errors = replace(errors, spec_fraction=errors.spec_fraction * (1 - min(unseen, 1)))
         known, x = known.select(size <= 1), x[size <= 1]
     scale, tail_fraction, tail_scale = _core_and_tail(x)
-    clipped = np.clip(x / scale, -CLIPPED_SIGMAS, CLIPPED_SIGMAS)
+    clipped = np.clip(x / scale, -judgements.CLIPPED_SIGMAS, judgements.CLIPPED_SIGMAS)
     # Near the ends of the sample's range of photo-z, all errors at one true redshift lean one way.
     shell = np.argsort(np.argsort(known["z_spec"])) // _SPECTRA_PER_SHELL
     clipped -= (np.bincount(shell, clipped) / np.bincount(shell))[shell]
@@ -275,7 +259,7 @@ def calibrate_errors(
         spectra=len(known),
         offset=float(np.mean(offset(np.clip(known["z"], *offset.domain)))),
         scale=scale,
-        scale_error=float(np.hypot(len(known) ** -0.5, LEAST_SCALE_ERROR)),
+        scale_error=float(np.hypot(len(known) ** -0.5, judgements.LEAST_SCALE_ERROR)),
         tail_fraction=tail_fraction,
         tail_scale=tail_scale,
         correlation=_neighbour_correlation(_positions(known, known["z_spec"]), clipped, _CLOSE),
@@ -283,15 +267,11 @@ def calibrate_errors(
 
 
 def randoms_in_slice(
-    paired: Paired,
-    index: int,
-    keys: Keys,
-    centres: FloatArray,
-    multiple: int = XI_RANDOMS_PER_CLUSTER,
+    paired: Paired, index: int, keys: Keys, centres: FloatArray, multiple: int
 ) -> list[Located]:
     """Return the randoms of each of a slice's samples, at distances that follow its smooth n(z).
 
-    `keys` come from `selection_keys`.
+    `keys` come from `selection_keys`. A sample gets at most `multiple` randoms a cluster.
 
     Notes
     -----
@@ -299,21 +279,18 @@ def randoms_in_slice(
     it out of xi: the radial integral constraint (de Mattia & Ruhlmann-Kleider 2019).
     """
     samples, randoms = paired.bins.in_slice(index), paired.randoms
-    in_slice = np.isin(paired.sample, samples)
-    richness, z, weight = (
-        paired.clusters[name][in_slice].astype(float) for name in ("richness", "z", "weight")
-    )
+    clusters, in_slice = paired.clusters, np.isin(paired.sample, samples)
+    richness, z, weight = (clusters[x][in_slice].astype(float) for x in ("richness", "z", "weight"))
     sample = paired.sample[in_slice]
     reach = occupied_range(z, (paired.bins.redshift[index], paired.bins.redshift[index + 1]))
     edges = np.linspace(*reach, N_TOP_HATS + 1)
     usable = randoms["weight"] > 0
     if randoms.z is not None:
         usable &= (randoms.z >= reach[0]) & (randoms.z < reach[1])
-    groups = paired.serving[samples].tolist()
-    short = np.min_scalar_type(len(usable))
-    pools = {
-        x: np.flatnonzero(usable & (paired.group == x)).astype(short) for x in sorted({*groups})
-    }
+    groups = paired.serving[samples]
+    short = np.min_scalar_type(len(usable))  # The least type that holds an index saves memory.
+    distinct = np.unique(groups)
+    pools = {x: np.flatnonzero(usable & (paired.group == x)).astype(short) for x in distinct}
     shape = np.diff(edges**3)
     # The patches of a limit give the area at each redshift themselves.
     if randoms.z is not None and not (paired.limit and len(paired.limit.names) > 1):
@@ -339,7 +316,8 @@ def randoms_in_slice(
         weights = randoms["weight"][rows]
         if randoms.z is not None:
             weights = weights.astype(float)
-            _rank(randoms.z[rows], weights, quantile, edges, shape, shares)
+            theirs = smooth_shares(randoms.z[rows], (edges[0], edges[-1]), weights, shape)
+            _rank(randoms.z[rows], weights, quantile, edges, shares / np.maximum(theirs, 1e-300))
         below = np.append(0, np.cumsum(shares))
         distance = np.interp(quantile, below, fiducial_distance(edges))
         del quantile  # A slice may have tens of millions.
@@ -360,21 +338,15 @@ def _some(rows: IntArray, keys: Keys, wanted: int, start: float = 0.0) -> IntArr
 
 
 def _rank(
-    z: FloatArray,
-    weight: FloatArray,
-    quantile: FloatArray,
-    edges: FloatArray,
-    shape: FloatArray,
-    shares: FloatArray,
+    z: FloatArray, weight: FloatArray, quantile: FloatArray, edges: FloatArray, factor: FloatArray
 ) -> None:
-    """Give randoms that have redshifts their weight and quantile in the smooth n(z), `shares`.
+    """Give randoms that have redshifts their weight and quantile in the clusters' smooth n(z).
 
-    Both change in place. `quantile` comes in at random, to break ties.
-    Weights take out any broad difference between their n(z) and that one. What is left is
+    Both change in place. `quantile` comes in at random, to break ties. `factor` is that n(z) over
+    the randoms' own smooth one, between the `edges`, and the weights take it out. What is left is
     structure, which goes when each random moves a few Mpc, in order; so depth is still followed.
     """
-    own = smooth_shares(z, (edges[0], edges[-1]), weight, shape)
-    factor = np.clip(shares / np.maximum(own, 1e-300), 1 / _MAX_REWEIGHTING, _MAX_REWEIGHTING)
+    factor = np.clip(factor, 1 / _MAX_REWEIGHTING, _MAX_REWEIGHTING)
     for part in blocks(len(z)):
         weight[part] *= factor[np.searchsorted(edges[1:-1], z[part], side="right")]
         quantile[part] = z[part] + 1e-6 * quantile[part]

@@ -3,16 +3,15 @@
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
+from matplotlib.ticker import FixedLocator, NullLocator
 
 from clustercal.arrays import FloatArray, IntArray
-from clustercal.data import DataSet
 from clustercal.data.samples import FIDUCIAL_H0
 from clustercal.parameters import BOOST
 from clustercal.report.figures import GREY, add_key, colour, panels
 from clustercal.report.page import Finding, Numbers, Plot
 from clustercal.report.results import Result
-from clustercal.statistics.xi_rp_pi import FittedSeparations, Merging
+from clustercal.statistics.xi_rp_pi import Merging, SeparationRows, weighted_means
 
 _TIDAL = "selection_bias--tidal"
 # By the number of galaxies in a pair: the end of the figure's name, and words for its caption.
@@ -26,7 +25,7 @@ _KINDS_OF_ROW = (
 def line_of_sight_terms(result: Result) -> tuple[FloatArray, FloatArray, FloatArray]:
     """Return the best fit's core, wings and mask term, in every row of xi(R, pi)."""
     posterior = result.posterior
-    fitted: FittedSeparations = posterior.fitted_rows("line_of_sight")
+    fitted = posterior.fitted_rows("line_of_sight")
     probe, (point, clusters) = posterior.model.part("line_of_sight"), posterior.at(result.fit.point)
     model = probe.predict(point, clusters)
     core = probe.predict(point._replace(values={**point.values, BOOST.key: 0.0}), clusters)
@@ -36,13 +35,11 @@ def line_of_sight_terms(result: Result) -> tuple[FloatArray, FloatArray, FloatAr
     return core, model - core, fitted.mask_modes @ amplitudes
 
 
-def _stacking(data: DataSet, rows_used: IntArray, label: IntArray) -> Merging:
-    """Return the mean of the rows of each label, over all samples, weighted by their pairs."""
-    measured = data.require("line_of_sight")
-    order = np.argsort(label, kind="stable")
-    weight = 1 / measured.rows.shot_variance[rows_used[order]]
-    weight /= np.bincount(label[order], weight)[label[order]]
-    return Merging(rows_used[order], np.unique(label[order], return_index=True)[1], weight)
+def _stacking(rows: SeparationRows, used: IntArray) -> Merging:
+    """Return the mean of the `used` rows in each bin of pi, weighted by their pairs."""
+    order = used[np.argsort(rows.pi_min[used], kind="stable")]
+    starts = np.unique(rows.pi_min[order], return_index=True)[1]
+    return weighted_means(order, starts, 1 / rows.shot_variance)
 
 
 def line_of_sight_plot(result: Result, number: int) -> list[Plot]:
@@ -69,7 +66,7 @@ def _profile_plot(
     has_wings = bool(terms[1][used].any())
     for group, panel in zip(groups, axes, strict=True):
         own = used[np.isin(rows.r_min[used], group)]
-        stack = _stacking(data, own, np.unique(rows.pi_min[own], return_inverse=True)[1])
+        stack = _stacking(rows, own)
         edges = np.append(np.unique(rows.pi_min[own]), rows.pi_max[own].max()) * FIDUCIAL_H0
         core, wings, mask = stack(terms)
         panel.axhline(0, color=GREY, linewidth=0.5)
@@ -78,9 +75,8 @@ def _profile_plot(
         if has_wings:
             panel.stairs(core + wings, edges, baseline=core, label="wings: selection", **style)
         panel.stairs(mask, edges, baseline=None, color="#b3261e", ls="--", label="mask term")
-        panel.stairs(
-            core + wings + mask, edges, baseline=None, color=shade, lw=1.5, label="best fit"
-        )
+        total = core + wings + mask
+        panel.stairs(total, edges, baseline=None, color=shade, lw=1.5, label="best fit")
         middles, error = (edges[1:] + edges[:-1]) / 2, np.sqrt(np.diag(stack.covariance(measured)))
         panel.errorbar(middles, stack(rows.xi), error, fmt="o", ms=3, lw=1, c="black", label="data")
         low, high = group[0] * FIDUCIAL_H0, rows.r_max[own].max() * FIDUCIAL_H0
@@ -97,16 +93,13 @@ def _profile_plot(
         }
     axes[0].set_yscale("asinh", linear_width=0.1)
     axes[0].yaxis.set_major_locator(FixedLocator([-1, -0.3, -0.1, 0, 0.1, 0.3, 1, 3, 10, 30]))
-    axes[0].yaxis.set_major_formatter(
-        FuncFormatter(lambda value, _: f"{value:g}".replace("-", "−"))
-    )
+    axes[0].yaxis.set_major_formatter(lambda value, _: f"{value:g}".replace("-", "−"))
     axes[0].yaxis.set_minor_locator(NullLocator())
     add_key(figure)
     suffix, whose, bias_gives = _KINDS_OF_ROW[kind]
     axes[0].set_ylabel(f"ξ(R, π) {whose}".strip())
-    meaning = (
-        f"The core gives {bias_gives}" + ", and the wings the boost from selection" * has_wings
-    )
+    meaning = f"The core gives {bias_gives}"
+    meaning += ", and the wings the boost from selection" * has_wings
     caption = (
         f"The correlation {whose}along the line of sight, averaged over all pairs of samples, and "
         f"the best fit of {result.label}. {meaning}; an error in the mask persists at every π. "
