@@ -20,9 +20,9 @@ from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.host.guards import stages_of
 from clustercal.host.pipeline import PipelinePosterior as Posterior
-from clustercal.inference.accuracy import focus_surrogates
 from clustercal.inference.chains import read_chains
 from clustercal.inference.ensemble import default_walkers
+from clustercal.inference.fitting import focus_surrogates
 
 PIPELINE = "pipelines/joint_cosmology.ini"
 

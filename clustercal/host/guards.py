@@ -2,8 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import redirect_stdout
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +12,21 @@ from cosmosis import DataBlock, Inifile, LikelihoodPipeline, Sampler
 from cosmosis.runtime.parameter import Parameter
 from cosmosis.runtime.prior import Prior
 
-from clustercal.cosmology.universe import Cosmology
+from clustercal.arrays import FloatArray
+from clustercal.cosmology.camb import camb_universe
+from clustercal.cosmology.universe import (
+    GROWTH_WAVENUMBER,
+    Cosmology,
+    Universe,
+)
 from clustercal.errors import InputError, suggest
-from clustercal.host.one_universe import check_moves, logged, run_modules
 from clustercal.host.stage import own_options
 from clustercal.inference.block import (
     AMPLITUDES,
     OTHER_NAMES,
     OTHER_PHYSICS,
+    Key,
+    TableSource,
     cure_for,
     require_agreement,
 )
@@ -313,3 +321,236 @@ def check_fisher_start(pipeline: LikelihoodPipeline) -> None:
                 f"sampler, which steps {reach * each.width():.3g} each way. Move the start "
                 "inwards, fix the parameter or lower [fisher] step_size."
             )
+
+
+# --------------------------------------------------------------------------------------------------
+# Refuse a pipeline that has two universes. It is run at its start, and again with its parameters
+# moved. Each time, whatever the finished block says of the expansion, the growth and the halos must
+# be what the clusters were given. So the test is of what modules do, whatever their names or order.
+
+_TABLES = {"distances", "growth_parameters", "matter_power_lin"}
+_UNIVERSE = {*_TABLES, "matter_power_nl", SECTION, *OTHER_PHYSICS}
+# Where other modules tabulate halos, and the section of ours that does the same job.
+_HALO_TABLES = {
+    "mass_function": "mass_function",
+    "halo_bias": "halo_bias",
+    "tinker_bias_function": "halo_bias",
+}
+# Tensors, the CMB's lensing and BAO's free ruler leave the matter alone.
+_WITHOUT_MATTER = ("r_t", "n_t", "a_lens", "alens", "h0rd")
+# These depend on the masses and profiles of halos, and not only on P(k).
+_HALO_PROBES = {"counts", "cells", "lensing", "profiles"}
+# Codes that solve one cosmology agree to well within these, and so do definitions of growth.
+_SAME_DISTANCE, _SAME_GROWTH = 0.003, 0.02
+_Z_MAX = 3.0  # the redshift up to which tables are compared; BAO reach z = 2.3
+_CURE = (
+    "Put the modules that make distances and P(k) before clustercal's, and set [clustercal] "
+    "power = block"
+)
+
+
+@dataclass
+class Run:
+    """One run of a pipeline: its block, and what other people's modules did there.
+
+    `read` has all that they read, `read_first` the sections that they read before the clusters
+    took their `cosmology`, and `causes` what was read by those that describe the universe.
+    `writers` names the last to write each entry. `read_by_us` is what our own modules read.
+    """
+
+    block: DataBlock
+    cosmology: Cosmology | Universe | None = None
+    read: set[Key] = field(default_factory=set)
+    read_by_us: set[Key] = field(default_factory=set)
+    read_first: set[str] = field(default_factory=set)
+    causes: set[Key] = field(default_factory=set)
+    writers: dict[Key, str] = field(default_factory=dict)
+
+
+def logged(block: DataBlock, kinds: Collection[str], since: int = 0) -> set[Key]:
+    """Return the entries that a block's log lists under these kinds, such as READ-OK."""
+    log = map(block.get_log_entry, range(since, block.get_log_count()))
+    return {(entry[1].lower(), entry[2].lower()) for entry in log if entry[0] in kinds}
+
+
+def _taken_by(stage: Stage, block: DataBlock) -> dict[Key, float]:
+    """Return the value that a stage has used for each parameter, given or not."""
+    parameters = list(stage.parameters)
+    if stage.of_survey(0).uses_cosmology:
+        parameters += [each for each in COSMOLOGY if each.name != "tau"]
+    return {
+        (each.section, each.name): block[each.section, each.name] if given else each.default
+        for each in parameters
+        # A Boltzmann module may add the other form of the amplitude.
+        if (given := block.has_value(each.section, each.name)) or not each.required
+    }
+
+
+def run_modules(pipeline: LikelihoodPipeline, point: FloatArray) -> Run | None:
+    """Run the modules and check that they agree, or return None if one rules the point out."""
+    run = Run(block := pipeline.build_starting_block(point))
+    taken: dict[Key, float] = {}
+    ours: set[Key] = set()
+    for module in pipeline.modules:
+        since = block.get_log_count()
+        if module.execute(block) != 0:
+            return None
+        if isinstance(stage := module.data, Stage):
+            run.read_by_us |= logged(block, ["READ-OK"], since)
+            taken |= _taken_by(stage, block)
+            ours |= logged(block, ["WRITE-OK"], since)
+            if run.cosmology is None and stage.of_survey(0).uses_cosmology:
+                total = TableSource(True, stage.model.context.z_max)
+                from_tables = stage.setup.shared.power == "block"
+                run.cosmology = total(block) if from_tables else stage.setup.cosmology(block)
+            continue
+        read = logged(block, ("READ-OK", "READ-DEFAULT"), since)
+        written = logged(block, ("WRITE-OK", "REPLACE-OK"), since)
+        if (SECTION, "s_8") in read & ours and (SECTION, "sigma_8") in written - taken.keys():
+            raise InputError(
+                f"The module {module.name} would make the amplitude from the S_8 that clustercal "
+                "writes, in place of a_s. Put it first in [pipeline] modules."
+            )
+        run.read |= read
+        run.read_first |= {section for section, _ in read if run.cosmology is None}
+        run.causes |= read if any(section in _UNIVERSE for section, _ in written) else set()
+        run.writers |= dict.fromkeys(written, module.name)
+        for key in sorted(written & taken.keys()):
+            # A later Boltzmann module writes back what it was given, to its own precision.
+            if not np.isclose(block[key], taken[key], rtol=2e-3, atol=1e-13):
+                raise InputError(
+                    f"The module {module.name} changes {key[1]} from {taken[key]:.4g} to "
+                    f"{block[key]:.4g} after clustercal has used it. Put it first in [pipeline] "
+                    "modules."
+                )
+    if run.cosmology is not None:
+        _refuse_other_physics(run, {section for section, _ in taken})
+        _refuse_other_tables(run, run.cosmology)
+    return run
+
+
+def _refuse_other_physics(run: Run, our_sections: Collection[str]) -> None:
+    """Refuse what a module says of dark energy, halos and the like, if the clusters ignore it."""
+    for (section, name), module in sorted(run.writers.items()):
+        if _HALO_TABLES.get(section) in our_sections and f"{section}.{name}" not in PARAMETERS:
+            raise InputError(
+                f"The module {module} writes {section}/{name}, but clustercal would use its own. "
+                f"Remove that module, and choose ours with the option {_HALO_TABLES[section]}."
+            )
+        # Boltzmann modules write their defaults to these two.
+        if section in OTHER_PHYSICS - {"recfast", "halo_model_parameters"} and not (
+            isinstance(run.cosmology, Universe) and section in run.read_first
+        ):
+            raise InputError(
+                f"The module {module} writes [{section}], which the clusters would ignore. Remove "
+                "it; or list it, then a Boltzmann module that reads it, then clustercal's, and set "
+                "[clustercal] power = block."
+            )
+
+
+def _ratios(block: DataBlock, universe: Universe) -> Iterator[tuple[Key, FloatArray, float]]:
+    """Yield each of the block's tables over that of `universe`, and how far from 1 it may be."""
+
+    def growth(z: FloatArray) -> FloatArray:
+        return np.sqrt(universe.power(np.array([GROWTH_WAVENUMBER]), z)[:, 0])
+
+    def reached(z: FloatArray) -> FloatArray:
+        return (z > max(0.01, universe.z_power[0])) & (
+            z < min(universe.z[-1], universe.z_power[-1])
+        )
+
+    ours: dict[Key, Callable[[FloatArray], FloatArray]] = {
+        ("distances", "h"): lambda z: 1 / universe.distance_slope(z),
+        ("distances", "d_m"): universe.distance,
+        ("distances", "d_a"): lambda z: universe.distance(z) / (1 + z),
+        ("distances", "d_l"): lambda z: universe.distance(z) * (1 + z),
+        ("growth_parameters", "f_z"): universe.growth_rate,
+        ("growth_parameters", "d_z"): growth,
+    }
+    # Codes take growth on different scales, and with or without the neutrinos' share of matter.
+    omega_nu = block[SECTION, "omega_nu"] if block.has_value(SECTION, "omega_nu") else 0.0
+    same_growth = _SAME_GROWTH + 1.5 * omega_nu / universe.omega_m
+    for (section, name), function in ours.items():
+        if block.has_value(section, name) and (rows := reached(z := block[section, "z"])).any():
+            ratio = block[section, name][rows] / function(z[rows])
+            ratio /= ratio[0] if name == "d_z" else 1  # Codes normalise it in several ways.
+            yield (section, name), ratio, _SAME_DISTANCE if section == "distances" else same_growth
+    if block.has_value("matter_power_lin", "p_k"):
+        z, k_h, power = block.get_grid("matter_power_lin", "z", "k_h", "p_k")
+        # Halos form from these scales.
+        if (rows := reached(z)).any() and (columns := (k_h > 0.01) & (k_h < 1)).any():
+            expected = universe.power(k_h[columns] * universe.h0, z[rows]) * universe.h0**3
+            yield ("matter_power_lin", "p_k"), power[rows][:, columns] / expected, _SAME_GROWTH
+
+
+def _refuse_other_tables(run: Run, cosmology: Cosmology | Universe) -> None:
+    if not any(section in _TABLES for section, _ in run.writers):
+        return
+    if isinstance(cosmology, Cosmology):
+        cosmology = camb_universe(cosmology, _Z_MAX, total_matter=True)
+    for key, ratio, allowed in _ratios(run.block, cosmology):
+        if not (error := np.abs(ratio - 1).max()) <= allowed:
+            module = run.writers.get(key, "that wrote it")
+            raise InputError(
+                f"{'/'.join(key)}, from the module {module}, differs by {error:.1%} from that of "
+                f"the clusters' cosmology. {_CURE}. All tables must be of one cosmology, in the "
+                "standard library's units."
+            )
+
+
+def _run_moved(pipeline: LikelihoodPipeline, moved: Collection[Parameter]) -> Run | None:
+    """Run with these parameters across their priors from the start, or as far as is allowed."""
+    start, step = pipeline.start_vector(), np.zeros(pipeline.nvaried)
+    for index, each in enumerate(pipeline.varied_params):
+        if each in moved:
+            ends = np.array([each.denormalize_from_prior(x) for x in (0.2, 0.8)]) - each.start
+            step[index] = ends[np.argmax(np.abs(ends))]
+    runs = (run_modules(pipeline, start + share * step) for share in (1, 0.5, 0.2))
+    return next(filter(None, runs), None)
+
+
+def _differs(first: Run, second: Run, *tables: str) -> bool:
+    """Say whether two runs gave the clusters other cosmologies, or other such `tables`."""
+    if not isinstance(first.cosmology, Universe):
+        return first.cosmology != second.cosmology
+    return any(
+        not np.array_equal(getattr(first.cosmology, x), getattr(second.cosmology, x))
+        for x in tables
+    )
+
+
+def _refuse_unfelt(given: Parameter, start: Run, moved: Run, probes: Collection[str]) -> None:
+    """Refuse a parameter of the universe that the clusters do not feel, or feel only in part."""
+    where, nonlinear = f"[{given.section}] {given.name} is varied", ("matter_power_nl", "p_k")
+    if _differs(start, moved, "hubble", "linear"):
+        return
+    if _differs(start, moved, "nonlinear"):
+        if probes:
+            raise InputError(
+                f"{where} and changes the non-linear P(k), but not the halos from which clustercal "
+                f"predicts {' and '.join(probes)}. Fix it, or fit only the clusters' clustering."
+            )
+        return
+    changes_power = start.block.has_value(*nonlinear) and not np.array_equal(
+        start.block[nonlinear], moved.block[nonlinear]
+    )
+    if changes_power or (given.section in _UNIVERSE and given.name not in _WITHOUT_MATTER):
+        raise InputError(
+            f"{where} for other modules, but the clusters would ignore it. {_CURE}; or fix it. If "
+            "it has no effect on distances or matter, give it a section of its own."
+        )
+
+
+def check_moves(pipeline: LikelihoodPipeline, start: Run) -> None:
+    """Refuse modules that agree with the clusters at the `start`, but not elsewhere."""
+    ours = {(SECTION, name) for name in (*OTHER_NAMES, *(each.name for each in COSMOLOGY))}
+    physics = start.causes | {key for key in start.read if key[0] in _UNIVERSE}
+    varied = pipeline.varied_params if start.cosmology is not None else []
+    # Those that we know can move together. Each of the others must show its own effect.
+    known = [each for each in varied if (each.section, each.name) in ours]
+    if known and any(section in _UNIVERSE for section, _ in start.writers):
+        _run_moved(pipeline, known)
+    probes = {x for each in pipeline.clustercal_setups for x in each.model.parts} & _HALO_PROBES
+    for each in varied:
+        if (each.section, each.name) in physics - ours and (moved := _run_moved(pipeline, [each])):
+            _refuse_unfelt(each, start, moved, sorted(probes))

@@ -64,7 +64,7 @@ from clustercal.host.stage import (
     load_parameters,
     without_traceback,
 )
-from clustercal.inference import accuracy, chains
+from clustercal.inference import chains, fitting
 from clustercal.inference.chains import MARKOV_SAMPLERS, NESTED_SAMPLERS, read_chains
 from clustercal.inference.ensemble import NOTHING_FINITE
 from clustercal.inference.stages import Stage
@@ -151,7 +151,7 @@ def _check_surrogates(sampler: Sampler, output: OutputBase) -> None:
     if _is_emulated(sampler.pipeline) and sampler.name in _POSTERIOR_SAMPLERS:
         output.flush()
         [chain] = read_chains([output.clustercal_path])
-        error = accuracy.chain_error(PipelinePosterior(sampler.pipeline), chain)
+        error = fitting.chain_error(PipelinePosterior(sampler.pipeline), chain)
         output.final(chains.SURROGATE_KEY, f"{error:.3g}")
         print(
             f"At a few points of this chain, the surrogate's chi2 is within {error:.2g} of CAMB's."

@@ -23,15 +23,14 @@ from clustercal.data import DataSet, write_datavector
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.host import guards
-from clustercal.host.one_universe import Run
+from clustercal.host.guards import Run
 from clustercal.host.outputs import file_digest, fingerprint, model_digest
 from clustercal.host.stage import as_run, own_options
-from clustercal.inference.accuracy import focus_surrogates
 from clustercal.inference.block import Block, Key, ParameterSource
 from clustercal.inference.evaluation import Evaluator
 from clustercal.inference.fast_camb import FastCambStage
-from clustercal.inference.posterior import Posterior, Settings, as_texts
-from clustercal.inference.priors import LEVELS, Prior
+from clustercal.inference.fitting import focus_surrogates
+from clustercal.inference.posterior import LEVELS, Posterior, Prior, Settings, as_texts
 from clustercal.inference.stages import Stage
 
 

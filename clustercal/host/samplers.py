@@ -22,7 +22,7 @@ from clustercal.host.stage import without_traceback
 from clustercal.inference.chains import ROW_WORTH_KEY, even_draws, read_chain_file, read_chains
 from clustercal.inference.ensemble import EFFECTIVE_SAMPLES, MAX_STEPS, Ensemble, default_walkers
 from clustercal.inference.fitting import better_start, guide_fitter, trial_samples
-from clustercal.inference.priors import gaussian_quantiles
+from clustercal.inference.posterior import gaussian_quantiles
 
 
 def evaluate_point(point: FloatArray) -> list[float]:

@@ -14,8 +14,7 @@ from cosmosis.runtime.prior import Prior
 from clustercal.data import DataSet, read_datavector
 from clustercal.errors import InputError
 from clustercal.files import split_paths
-from clustercal.host.one_universe import TableSource
-from clustercal.inference.block import AMPLITUDES, ParameterSource
+from clustercal.inference.block import AMPLITUDES, ParameterSource, TableSource
 from clustercal.inference.stages import (
     EachSurvey,
     Section,

@@ -11,9 +11,17 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import scipy  # loads scipy.interpolate, which is slow to import, on first use
 
 from clustercal.arrays import FloatArray
-from clustercal.cosmology.universe import Cosmologies, Cosmology
+from clustercal.cosmology.approximate import hubble_rate, on_fine_grid, rms_contrast
+from clustercal.cosmology.universe import (
+    Cosmologies,
+    Cosmology,
+    Universe,
+    require_flat,
+    without_neutrinos,
+)
 from clustercal.errors import InputError
 from clustercal.parameters import (
     A_S,
@@ -24,7 +32,9 @@ from clustercal.parameters import (
     OMEGA_M,
     OPTIONAL_COSMOLOGY,
     SIGMA_8,
+    WA,
     Parameter,
+    W,
     values_lines,
 )
 from clustercal.parameters import COSMOLOGY_SECTION as SECTION
@@ -295,3 +305,161 @@ class ParameterSource:
         columns = {name: each for name, each in named if name in vars(first)}
         self.last = block, Cosmologies(**vars(first) | columns)
         return self.last[1]
+
+
+# --------------------------------------------------------------------------------------------------
+# The distances and spectra that another module has tabulated, and checks on them.
+
+# With these steps, in ln(1 + z) and in ln k, interpolation moves w(theta) by under 0.2%.
+_MAX_Z_STEP = 0.15
+_MAX_K_STEP = 0.16
+_WIGGLES = (0.03, 0.3)  # h / Mpc
+_LINEAR_K = 1e-3  # h / Mpc
+
+
+def _widest_step(nodes: FloatArray, low: float, high: float) -> float:
+    reaches = (nodes[1:] > low) & (nodes[:-1] < high)
+    return float(np.diff(np.log(nodes))[reaches].max(initial=0))
+
+
+def _require_fine(section: str, z: FloatArray, z_max: float, k_h: FloatArray | None = None) -> None:
+    """Refuse a table whose redshifts up to `z_max`, or wavenumbers, are too far apart."""
+    if len(z) < 4 or _widest_step(1 + np.sort(z), 1, 1 + z_max) > _MAX_Z_STEP:
+        raise InputError(
+            f"{section} has {len(z)} redshifts from {z.min():g} to {z.max():g}, too few to "
+            f"interpolate. It needs at least 4, in steps under {_MAX_Z_STEP} (1 + z). Raise nz in "
+            "the module that writes it."
+        )
+    if k_h is not None and (k_h[0] > 2 * _LINEAR_K or _widest_step(k_h, *_WIGGLES) > _MAX_K_STEP):
+        raise InputError(
+            f"{section} has {len(k_h)} wavenumbers from {k_h[0]:.2g} to {k_h[-1]:.2g} h/Mpc, too "
+            f"few to interpolate. They must start by {2 * _LINEAR_K:g}, in steps under "
+            f"{_MAX_K_STEP} in ln k. Raise nk in the module that writes it."
+        )
+
+
+def _require_same(what: str, found: FloatArray, expected: FloatArray, allowed: float) -> None:
+    error = np.max(np.abs(found / expected - 1), initial=0)
+    if not error <= allowed:
+        raise InputError(
+            f"The tables of [clustercal] power = block disagree: {what} differ by {error:.1%}. "
+            "They must all be of the stated cosmology, in the standard library's units. A module "
+            "that rescales one spectrum must rescale all; or give sigma_8 to camb itself."
+        )
+
+
+def require_consistent(
+    total: Universe, cdm_baryon: FloatArray | None, stated: Mapping[str, float]
+) -> None:
+    """Refuse tables that contradict each other, or the `stated` sigma_8, w, wa and omega_nu."""
+    z, k_h = total.z, total.k / total.h0
+    # Radiation, and neutrinos that are still fast, count for under 1e-3 here.
+    near = z <= (min(2.0, total.z_power[-1]) if "w" in stated else 0)
+    cosmology = Cosmology(total.omega_m, total.h0, w=stated.get("w", -1), wa=stated.get("wa", 0))
+    hubble = hubble_rate(cosmology, z[near])
+    _require_same("distances/h and that of h0, omega_m, w and wa", total.hubble[near], hubble, 2e-3)
+
+    near = z <= total.z_power[-1]
+    chi = scipy.interpolate.CubicSpline(z, 1 / total.hubble).antiderivative()(z[near][1:])
+    found = total.chi[near][1:] - total.chi[0]
+    _require_same("distances/d_m and the integral of 1 / h", found, chi, 2e-3)
+
+    large = np.searchsorted(k_h, _LINEAR_K)
+    what = "matter_power_nl and matter_power_lin on large scales"
+    _require_same(what, total.nonlinear[:, large], total.linear[:, large], 0.01)
+    if cdm_baryon is not None:
+        # Neutrinos cluster like the rest on the largest scales, and not at all on the smallest.
+        most = total.linear * (1 - stated["omega_nu"] / total.omega_m) ** -2
+        expected = np.clip(cdm_baryon, total.linear, most)
+        what = "cdm_baryon_power_lin and matter_power_lin, beyond the effect of neutrinos,"
+        _require_same(what, cdm_baryon[:, large:], expected[:, large:], 0.005)
+    if "sigma_8" in stated and total.z_power[0] == 0:
+        sigma_8 = rms_contrast(8 / total.h0, on_fine_grid(total.k, total.linear[0]))
+        what = "sigma_8 and that of matter_power_lin"
+        _require_same(what, np.array(sigma_8), np.array(stated["sigma_8"]), 0.005)
+
+
+class TableSource:
+    """Universes from the standard library's sections, keyed on their bytes."""
+
+    def __init__(self, total_matter: bool, z_max: float) -> None:
+        self.total_matter, self.z_max = total_matter, z_max
+
+    def __call__(self, block: Block) -> Universe:
+        """Return the universe in a block's tables."""
+        sections = ["matter_power_lin", "matter_power_nl"]
+        if not self.total_matter:
+            massless = block.has_value(SECTION, "mnu") and block[SECTION, "mnu"] == 0
+            if not massless:
+                sections.append("cdm_baryon_power_lin")
+        for section in ["distances", *sections]:
+            if not block.has_section(section):
+                cure = "Put one that does first in [pipeline] modules."
+                if "cdm" in section:
+                    cure = (
+                        "Give the standard library's camb `power_spectra = delta_tot delta_nonu`, "
+                        "or set [clustercal] matter = total."
+                    )
+                raise InputError(
+                    f"[clustercal] power = block, but no earlier module wrote the {section} "
+                    f"section. {cure}"
+                )
+        stated = [OMEGA_M, H0, *[cosmological("omega_nu", "0.0014")] * (len(sections) == 3)]
+        # A table of w(z) takes the place of w and wa.
+        optional = [A_S, SIGMA_8, *[W, WA] * (not block.has_section("de_equation_of_state"))]
+        stated += [each for each in optional if block.has_value(SECTION, each.name)]
+        if block.has_value(SECTION, "omega_k"):
+            require_flat(block[SECTION, "omega_k"])
+        arrays = [block["distances", name] for name in ("z", "d_m", "h")]
+        for section in sections:
+            arrays += block.get_grid(section, "z", "k_h", "p_k")
+        values = zip((each.name for each in stated), read_parameters(block, stated), strict=True)
+        tables = (np.ascontiguousarray(each).tobytes() for each in arrays)
+        return _block_universe(tuple(values), self.z_max, tuple(sections), *tables)
+
+
+def _regrid(
+    z: FloatArray, k: FloatArray, power: FloatArray, new_z: FloatArray, new_k: FloatArray
+) -> FloatArray:
+    spline = scipy.interpolate.RectBivariateSpline(z, np.log(k), np.log(power).reshape(len(z), -1))
+    return np.exp(spline(new_z, np.log(new_k)))
+
+
+@lru_cache(maxsize=2)
+def _block_universe(
+    values: tuple[tuple[str, float], ...], z_max: float, sections: tuple[str, ...], *raw: bytes
+) -> Universe:
+    stated = dict(values)
+    omega_m, h0 = stated["omega_m"], stated["h0"]
+    z, chi, hubble, *grids = (np.frombuffer(each) for each in raw)
+    z_axes, k_axes = grids[0::3], grids[1::3]
+    _require_fine("distances", z, z_max)
+    for section, z_axis, k_axis in zip(sections, z_axes, k_axes, strict=True):
+        _require_fine(section, z_axis, z_max, k_axis)
+    # Modules may tabulate each spectrum on its own grid; use the part that all of them cover.
+    z_power, k_h = (
+        axes[0][(axes[0] >= max(map(min, axes))) & (axes[0] <= min(map(max, axes)))]
+        for axes in (z_axes, k_axes)
+    )
+    _require_fine("The range that all spectra cover", z_power, z_max)
+    linear, nonlinear, *cdm_baryon = (
+        _regrid(z_axis, k_axis, p_k, z_power, k_h) / h0**3
+        for z_axis, k_axis, p_k in zip(z_axes, k_axes, grids[2::3], strict=True)
+    )
+    order = np.argsort(z)
+    total = Universe(
+        h0,
+        omega_m,
+        omega_m,
+        z[order],
+        chi[order],
+        hubble[order],
+        z_power,
+        k_h * h0,
+        linear,
+        nonlinear,
+        stated.get("a_s", np.nan),
+        stated.get("sigma_8", np.nan),
+    )
+    require_consistent(total, cdm_baryon[0] if cdm_baryon else None, stated)
+    return without_neutrinos(total, cdm_baryon[0], stated["omega_nu"]) if cdm_baryon else total

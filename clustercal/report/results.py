@@ -21,8 +21,7 @@ from clustercal.inference.chains import (
     read_chains,
 )
 from clustercal.inference.fitting import Fit, best_fit, fit_at, gaussian_likelihoods
-from clustercal.inference.posterior import Posterior, Settings
-from clustercal.inference.priors import Prior
+from clustercal.inference.posterior import Posterior, Prior, Settings
 from clustercal.optimise import marginal_errors
 from clustercal.parameters import BOOST_VARIANCE, COSMOLOGY_SECTION
 from clustercal.report.relation import MOST_DRAWS, Relation, chain_relation

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from clustercal import best_fit, load_pipeline
 from clustercal.errors import InputError
 from clustercal.host.pipeline import set_up
-from clustercal.inference.accuracy import chi2_errors
+from clustercal.inference.fitting import chi2_errors
 from clustercal.workspace import init
 from tests.pipelines import add_module
 from tests.test_frozen_likelihoods import NORTH

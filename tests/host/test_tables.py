@@ -3,7 +3,7 @@ import pytest
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError
-from clustercal.host.one_universe import require_consistent
+from clustercal.inference.block import require_consistent
 
 STATED = {"sigma_8": 0.9, "w": -0.8, "wa": -0.6}
 

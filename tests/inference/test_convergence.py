@@ -8,8 +8,7 @@ from scipy.signal import lfilter
 from clustercal import load_pipeline, sample
 from clustercal.inference import fitting
 from clustercal.inference.chains import read_chain_file
-from clustercal.inference.ensemble import Ensemble, autocorrelation_time, diagnose
-from clustercal.inference.guide import Guide
+from clustercal.inference.ensemble import Ensemble, Guide, autocorrelation_time, diagnose
 from tests.pipelines import run
 
 

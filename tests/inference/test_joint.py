@@ -17,8 +17,7 @@ from clustercal.errors import InputError
 from clustercal.files import shipped_root
 from clustercal.halos.bias import tinker10_bias
 from clustercal.host.guards import stages_of
-from clustercal.inference.accuracy import chi2_errors
-from clustercal.inference.fitting import best_fit
+from clustercal.inference.fitting import best_fit, chi2_errors
 from tests.pipelines import SDSS
 
 pytestmark = pytest.mark.usefixtures("workspace")

@@ -10,7 +10,7 @@ from clustercal import read_datavector
 from clustercal.data import Abundance
 from clustercal.errors import InputError
 from clustercal.files import shipped_root
-from clustercal.inference.priors import Prior
+from clustercal.inference.posterior import Prior
 from clustercal.inference.tables import read_lensing
 from clustercal.parameters import PARAMETERS
 from clustercal.report.relation import is_catalogue, power_law, published_relations

@@ -10,8 +10,8 @@ from clustercal import load_pipeline, mocks, read_chains
 from clustercal.config import read_config
 from clustercal.data import write_datavector
 from clustercal.host.chains import chain_posterior
-from clustercal.inference.accuracy import chi2_errors
 from clustercal.inference.chains import SURROGATE_KEY
+from clustercal.inference.fitting import chi2_errors
 from clustercal.measure import read_settings
 from tests.pipelines import run
 
