@@ -79,9 +79,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_overrides(masses, "the columns (clusters.richness=NAME) or the chain's pipeline")
 
     study = command("study", "studies:run", "run one of the analyses of Baxter et al. (2016)")
-    study.add_argument(
-        "name", metavar="NAME", help="error-budget, cosmology, assembly-bias, robustness or physics"
-    )
+    purpose = "error-budget, cosmology, assembly-bias, robustness or physics"
+    study.add_argument("name", metavar="NAME", help=purpose)
     study.add_argument("pipeline", metavar="PIPELINE")
     study.add_argument("--output", metavar="DIR", required=True)
     _add_overrides(study, "the pipeline or the study")
@@ -89,46 +88,36 @@ def _parser() -> argparse.ArgumentParser:
 
     forecast = command("forecast", "forecast:run", "forecast a survey's calibration of mass")
     subject = forecast.add_mutually_exclusive_group(required=True)
-    subject.add_argument(
-        "--survey", help="SDSS, DES, SPT, SPT5, LSST, SDSS_richness, DES_richness or an ini file"
-    )
+    purpose = "SDSS, DES, SPT, SPT5, LSST, SDSS_richness, DES_richness or an ini file"
+    subject.add_argument("--survey", help=purpose)
     subject.add_argument("--pipeline", metavar="FILE", help="any pipeline, at its values' start")
-    subject.add_argument(
-        "--paper", metavar="DIR", help="write Figs. 1-5 and Table 3 of Wu, Rozo & Wechsler (2008)"
-    )
-    forecast.add_argument(
-        "--wtheta", action="store_true", help="forecast w(theta) in place of counts in cells"
-    )
+    purpose = "write Figs. 1-5 and Table 3 of Wu, Rozo & Wechsler (2008)"
+    subject.add_argument("--paper", metavar="DIR", help=purpose)
+    purpose = "forecast w(theta) in place of counts in cells"
+    forecast.add_argument("--wtheta", action="store_true", help=purpose)
     forecast.add_argument("--cosmology", help="WMAP1, WMAP3 (default), Planck or an ini file")
     forecast.add_argument("--scatter", type=float, metavar="S", help="scatter of the observable")
     forecast.add_argument("--r", type=float, help="its correlation with concentration")
     forecast.add_argument("--json", dest="as_json", action="store_true", help="print JSON only")
     forecast.add_argument("--output", metavar="DIR", help="also write the tables and figures")
-    forecast.add_argument(
-        "--sources",
-        nargs=3,
-        type=float,
-        metavar=("N", "Z", "E"),
-        help="with --pipeline: planned lensing, by N sources per square arcminute at redshift Z, "
-        "with shape noise E",
-    )
+    purpose = "with --pipeline: planned lensing, by N sources per square arcminute at redshift Z, "
+    purpose += "with shape noise E"
+    forecast.add_argument("--sources", nargs=3, type=float, metavar=("N", "Z", "E"), help=purpose)
     _add_overrides(forecast, "the survey, cosmology or pipeline")
     _add_variables(forecast)
 
     simulate = command("simulate", "simulate:run", "write a pipeline's model as a data vector")
     simulate.add_argument("pipeline", metavar="PIPELINE")
-    simulate.add_argument(
-        "--output", metavar="FILE", nargs="+", required=True, help="one for each of its data files"
-    )
+    purpose = "one for each of its data files"
+    simulate.add_argument("--output", metavar="FILE", nargs="+", required=True, help=purpose)
     simulate.add_argument("--seed", type=int, metavar="N", help="add noise, drawn with this seed")
     _add_overrides(simulate, "the pipeline")
     _add_variables(simulate)
 
     demo = command("demo", "demo:run", "run the whole job on a mock")
     demo.add_argument("folder", metavar="DIR", nargs="?", default="demo")
-    demo.add_argument(
-        "--joint", action="store_true", help="stack shears too, and fit the cosmology"
-    )
+    purpose = "stack shears too, and fit the cosmology"
+    demo.add_argument("--joint", action="store_true", help=purpose)
     return parser
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from clustercal import parameters
 from clustercal.cosmology.approximate import FINE_K, rms_contrast, smooth_power
 from clustercal.cosmology.prior_box import progress
 from clustercal.cosmology.universe import CRITICAL_DENSITY, Cosmology
@@ -27,18 +28,7 @@ from clustercal.inference.surveys import (
     join_surveys,
     require_independent,
 )
-from clustercal.parameters import (
-    COSMOLOGY,
-    COSMOLOGY_SECTION,
-    GALAXY_PRIORS,
-    LENSING_TRANSITION,
-    LN_A,
-    OWN_BOOST,
-    RICHNESS_MASS,
-    Parameter,
-    free_bias,
-    values_lines,
-)
+from clustercal.parameters import COSMOLOGY_SECTION, LN_A, Parameter, free_bias, values_lines
 from clustercal.selection.population import free_samples
 from clustercal.statistics.galaxies import galaxy_parameters
 from clustercal.statistics.lensing import SourceBins
@@ -55,6 +45,7 @@ _WITHOUT_POISSON = {
     ("values", "richness_mass", "scatter"): "0.05  0.2  0.8",
     ("priors", "richness_mass", "scatter"): "gaussian 0.25 0.2",
 }
+_OPTICAL_LENSING = (*parameters.LENSING_TRANSITION, *parameters.OWN_BOOST)
 _FOR_GAS = {
     # Mass goes as a power of 0.5 to 1 of SZ and X-ray observables, and a flux falls with distance.
     ("values", "mass_richness", "ln_a"): "31.0  34.0  36.0",
@@ -72,7 +63,7 @@ _FOR_GAS = {
     ("priors", "richness_mass", "z_slope"): "gaussian 0.0 4.0",
 } | {
     (folder, each.section, each.name): ""
-    for folder, each in product(("values", "priors"), (*LENSING_TRANSITION, *OWN_BOOST))
+    for folder, each in product(("values", "priors"), _OPTICAL_LENSING)
 }
 _JOINT = Path("pipelines/joint.ini")
 # These add modules of the standard library to it, which init cannot set up and need not.
@@ -97,12 +88,9 @@ Files = dict[Path, bytes]
 
 def data_name(folder: Path, data_file: Path) -> Path:
     """Return where in the folder the data vector is, or else where its copy goes."""
-    inside = data_file.resolve().is_relative_to(folder.resolve())
-    name = (
-        data_file.resolve().relative_to(folder.resolve())
-        if inside
-        else Path("data", data_file.name)
-    )
+    name = Path("data", data_file.name)
+    if data_file.resolve().is_relative_to(folder.resolve()):
+        name = data_file.resolve().relative_to(folder.resolve())
     # An ini file would take these for a variable or a comment.
     return Path(re.sub(r"[$;#\r\n]", "_", str(name)))
 
@@ -110,13 +98,14 @@ def data_name(folder: Path, data_file: Path) -> Path:
 def _galaxy_section(file: Path, data: DataSet) -> str:
     """Return the galaxies' priors or values. Their biases start from the measurement's own fit."""
     if file.parts[0] == "priors":
-        lines = (f"{x.name} = gaussian {mean} {sd}\n" for x, (mean, sd) in GALAXY_PRIORS.items())
+        priors = parameters.GALAXY_PRIORS.items()
+        lines = (f"{each.name} = gaussian {mean} {sd}\n" for each, (mean, sd) in priors)
         return f"[galaxies]\n{''.join(lines)}"
-    measured, parameters = data.line_of_sight, list(galaxy_parameters(data))
+    measured, own = data.line_of_sight, list(galaxy_parameters(data))
     for index, bias in enumerate(measured.analytic.bias[len(data.samples) :] if measured else ()):
         usual = f"{bias / 3:.2f}  {bias:.2f}  {bias * 3:.2f}"
-        parameters[index] = replace(parameters[index], usual=usual)
-    return values_lines(parameters)
+        own[index] = replace(own[index], usual=usual)
+    return values_lines(own)
 
 
 def _source_lines(file: Path, bins: SourceBins) -> str:
@@ -166,10 +155,9 @@ def _likely_ranges(data: DataSet) -> dict[Parameter, tuple[float, float]]:
     ln_a = np.average(list(masses), weights=counts) + to_pivot
     # ln_richness is at 5e14 Msun/h, which is reached with a slope of 0.8 +- 0.3.
     rise = np.log(5e14 / Cosmology().h0) - ln_a
-    return {
-        LN_A: (ln_a, max(2.5, 2.0 + abs(to_pivot))),
-        RICHNESS_MASS[0]: (np.log(proxy.pivot / proxy.unit) + 0.8 * rise, 1.0 + 0.3 * abs(rise)),
-    }
+    for_mass = ln_a, max(2.5, 2.0 + abs(to_pivot))
+    for_richness = np.log(proxy.pivot / proxy.unit) + 0.8 * rise, 1.0 + 0.3 * abs(rise)
+    return {LN_A: for_mass, parameters.RICHNESS_MASS[0]: for_richness}
 
 
 def _widened(text: str, parameter: Parameter, centre: float, half_width: float) -> str:
@@ -242,7 +230,7 @@ def _fitted(text: str, file: Path, surveys: Sequence[tuple[SurveyNames, DataSet]
 
 def _checked_cosmology(given: Mapping[str, float | str]) -> dict[str, float]:
     """Return the parameters as numbers, or refuse any that describe no universe."""
-    known, values = {each.name: each for each in COSMOLOGY}, {}
+    known, values = {each.name: each for each in parameters.COSMOLOGY}, {}
     for name, value in given.items():
         if (each := known.get(name.lower())) is None:
             raise InputError(f"--cosmology has no parameter {name}. {suggest(name.lower(), known)}")
@@ -397,9 +385,7 @@ def _fit_to_data(files: Files, folder: Path, data_files: Sequence[Path]) -> dict
     relations = {f"{each.survey.noise.relation}_sz" for each in surveys if each.survey.noise}
     for_sz = [x for x in pipelines if x.stem.endswith("_sz") and x.stem not in relations]
     left_out |= dict.fromkeys(for_sz, "For another survey's signal-to-noise.")
-    others = [
-        name for name in pipelines if name not in left_out and name not in (_JOINT, *_WITH_LIBRARY)
-    ]
+    others = [x for x in pipelines if x not in (*left_out, _JOINT, *_WITH_LIBRARY)]
     outcomes = _set_up(files, [(name, {}) for name in others])
     left_out |= {name: x for name, x in zip(others, outcomes, strict=True) if isinstance(x, str)}
     if why := _suit_joint(files, surveys):

@@ -24,12 +24,8 @@ from clustercal.measure.core import caution, measure_statistics
 from clustercal.measure.inputs import Inputs, read_inputs
 from clustercal.measure.settings import Settings, read_settings
 from clustercal.statistics.base import all_statistics
-from clustercal.statistics.lensing.measurement import (
-    StackSettings,
-    add_covariance,
-    gather_stacks,
-    stack_settings,
-)
+from clustercal.statistics.lensing import measurement as lensing
+from clustercal.statistics.lensing.measurement import StackSettings
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
@@ -98,13 +94,13 @@ def _settings(config_path: str | Path, overrides: Sequence[str]) -> Settings | S
     if "blinding" in config.sections and not config.sections["blinding"].get("phrase"):
         # Besides the wish to unblind, a phrase that starts with # or ; ends up here.
         caution(["[blinding] has no phrase, so this measurement is NOT blind."], None)
-    return stack_settings(config) or read_settings(config)
+    return lensing.stack_settings(config) or read_settings(config)
 
 
 def _measure(settings: Settings | StackSettings, comm: Any = None) -> DataSet:
     if isinstance(settings, StackSettings):
-        stacks, phrase = gather_stacks(settings), settings.blinding.phrase
-        return add_covariance(blind(stacks, phrase) if phrase else stacks)
+        data, phrase = lensing.gather_stacks(settings), settings.blinding.phrase
+        return lensing.add_covariance(blind(data, phrase) if phrase else data)
     return measure_catalogue(read_inputs(settings), settings, comm=comm)
 
 
@@ -216,13 +212,12 @@ def summary(data: DataSet) -> str:
             f"The model follows [selection] {what}, in {patches} patch{'es' * (patches > 1)}. "
             "Any bin with under two clusters is left out"
         )
-    lines += [
-        f"Condition {t.name}: slope {t.slope:.3g} +- {t.slope_error:.2g}; chi2 {t.chi2_before:.1f} "
-        f"before and {t.chi2_after:.1f} after weighting, for {t.dof} degrees of freedom"
-        + " (not weighted)"
-        * (not t.weighted)
-        for t in survey.trends
-    ]
+    for trend in survey.trends:
+        lines.append(
+            f"Condition {trend.name}: slope {trend.slope:.3g} +- {trend.slope_error:.2g}; chi2 "
+            f"{trend.chi2_before:.1f} before and {trend.chi2_after:.1f} after weighting, for "
+            f"{trend.dof} degrees of freedom{'' if trend.weighted else ' (not weighted)'}"
+        )
     if sz := survey.sz_delta:
         lines.append(f"SZ sample: {sz.count} clusters, <Delta> = {sz.mean:.4f} +- {sz.error:.4f}")
     for statistic in all_statistics():

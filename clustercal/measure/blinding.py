@@ -14,6 +14,7 @@ import scipy  # loads scipy.linalg, which is slow to import, on first use
 from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
+from clustercal import parameters
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.data import DataSet, Survey
 from clustercal.data.dataset import STORAGE
@@ -21,19 +22,7 @@ from clustercal.data.samples import Galaxies
 from clustercal.errors import InputError
 from clustercal.model import POPULATIONS, Model
 from clustercal.optimise import least_squares
-from clustercal.parameters import (
-    ALPHA,
-    BETA,
-    BOOST,
-    LN_A,
-    OMEGA_M,
-    PHOTOZ_SCALE,
-    PLANCK_SZ,
-    RICHNESS_MASS,
-    SIGMA_8,
-    SPT_SZ,
-    Parameter,
-)
+from clustercal.parameters import ALPHA, BETA, BOOST, LN_A, OMEGA_M, SIGMA_8, Parameter
 from clustercal.parts import Ranges
 from clustercal.statistics.base import all_statistics
 
@@ -42,9 +31,10 @@ MASS_SHIFT = (0.3, 0.55)
 S_8_SHIFT, OMEGA_M_SHIFT = 0.06, 0.1
 # Loose priors for the reference, which need only come near the data: (centre, width).
 RELATION_PRIORS = {LN_A: (33.5, 1.0), ALPHA: (1.2, 0.3), BETA: (0.0, 1.5)}
-LN_RICHNESS, MASS_SLOPE, Z_SLOPE, _ = RICHNESS_MASS
+LN_RICHNESS, MASS_SLOPE, Z_SLOPE, _ = parameters.RICHNESS_MASS
 CLUSTERING_PRIORS = RELATION_PRIORS | {BOOST: (0.1, 0.3)}
-REFERENCE_RANGES = {PHOTOZ_SCALE.key: (0.5, 2.0)}
+REFERENCE_RANGES = {parameters.PHOTOZ_SCALE.key: (0.5, 2.0)}
+_SZ_MASS_BIASES = {parameters.PLANCK_SZ[0].key, parameters.SPT_SZ[0].key}  # Each is 1 - b.
 # The share of its prediction by which the reference may miss a row, besides the row's own error.
 MODEL_ERROR = 0.1
 # A row that expects fewer pairs than this may well hold none.
@@ -106,10 +96,17 @@ class Shift:
         moved = values | {OMEGA_M.key: self.omega_m, SIGMA_8.key: self.sigma_8}
         if LN_A.key in values:
             return moved | {LN_A.key: values[LN_A.key] + self.ln_mass}
-        for key in values.keys() & {PLANCK_SZ[0].key, SPT_SZ[0].key}:  # which is 1 - b
+        for key in values.keys() & _SZ_MASS_BIASES:
             return moved | {key: values[key] * np.exp(-self.ln_mass)}
         lower = values[MASS_SLOPE.key] * self.ln_mass
         return moved | {LN_RICHNESS.key: values[LN_RICHNESS.key] - lower}
+
+
+class Reference(NamedTuple):
+    """A model of a statistic that is free enough to leave only noise, and its loose priors."""
+
+    predict: Predict
+    priors: Priors
 
 
 @dataclass(frozen=True, repr=False)
@@ -122,7 +119,7 @@ class Blinder:
 
     def predictions(
         self,
-        reference: "Reference",
+        reference: Reference,
         measured: FloatArray,
         error: FloatArray,
         model_error: float = MODEL_ERROR,
@@ -133,10 +130,7 @@ class Blinder:
 
 
 def rough_fit(
-    reference: "Reference",
-    measured: FloatArray,
-    error: FloatArray,
-    model_error: float = MODEL_ERROR,
+    reference: Reference, measured: FloatArray, error: FloatArray, model_error: float = MODEL_ERROR
 ) -> Values:
     """Return the reference's best parameters, with independent rows that it may miss a little."""
     predict, priors = reference
@@ -183,13 +177,6 @@ def with_true_chi2(hidden: DataSet, true: DataSet) -> DataSet:
         for statistic in all_statistics():
             hidden = statistic.match_chi2(hidden, true)
     return hidden
-
-
-class Reference(NamedTuple):
-    """A model of a statistic that is free enough to leave only noise, and its loose priors."""
-
-    predict: Predict
-    priors: Priors
 
 
 def reference_model(

@@ -108,20 +108,17 @@ def _prepare(
             "The selection varies over the sky, but no clusters or randoms name their patch, so "
             "the randoms cannot follow it. xi(R, pi) allows for that; w(theta) and cells do not."
         )
-    bins = settings.bins
-    proxy = describe_proxy(
-        paired.clusters, settings.clusters, bins.pivot, bins.pivot_z, bins.richness
-    )
+    bins, clusters = settings.bins, paired.clusters
+    proxy = describe_proxy(clusters, settings.clusters, bins.pivot, bins.pivot_z, bins.richness)
     centres, jackknife_centres = _patch_centres(paired, settings, centres)
     galaxies = pair_galaxies(inputs, settings, paired, centres)
     notes += proxy_notes(proxy) + (galaxies.notes if galaxies else [])
     patches = describe_patches(centres)
-    survey = _survey(paired, inputs, settings, patches)
+    survey = replace(_survey(paired, inputs, settings, patches), columns=as_read.columns)
     dropped = survey.dropped + (galaxies.dropped if galaxies else ())
     paired, trends = weigh_randoms(paired, inputs, settings, centres)
     notes += jackknife_notes(settings, patches) + trend_notes(trends)
 
-    clusters = paired.clusters
     delta = np.zeros(len(clusters)) if clusters.delta is None else clusters.delta
     richness, z, z_err, weight = (clusters[x] for x in ("richness", "z", "z_err", "weight"))
     data = DataSet(
@@ -134,9 +131,7 @@ def _prepare(
         proxy=proxy,
         galaxies=galaxies.samples if galaxies else (),
         shot_noise=paired.shot_noise(),
-        survey=replace(
-            survey, dropped=dropped, trends=trends, notes=tuple(notes), columns=as_read.columns
-        ),
+        survey=replace(survey, dropped=dropped, trends=trends, notes=tuple(notes)),
     )
     return data, Catalogues(
         as_read, inputs, settings, paired, galaxies, centres, jackknife_centres, comm
@@ -241,6 +236,7 @@ def effective_areas(
 # What the report shows besides w(theta): trends, counts by region and cautions.
 
 _RICHNESS_BINS_PER_DECADE = 10  # in the report's figure of the abundance
+_TREND_P_VALUE = 0.001  # A trend that chance gives less often than this gets a caution.
 _POINTS_FOR_AREAS = 200_000  # They give a region's share of the area to about 0.2%.
 
 
@@ -256,12 +252,12 @@ def describe_patches(centres: FloatArray) -> Patches:
 
 def jackknife_notes(settings: Settings, patches: Patches) -> list[str]:
     """Say where a jackknife cannot be trusted, if it is all that fits will have."""
-    notes, n, bins = [], settings.jackknife.patches, settings.bins
-    widest = max(bins.angular_edges(index)[-1] for index in range(bins.shape[0])) / ARCMIN
-    if settings.covariance.method == "both" and not settings.keeps_jackknife:
+    n, bins, method = settings.jackknife.patches, settings.bins, settings.covariance.method
+    if method == "both" and not settings.keeps_jackknife:
         return [f"No jackknife is kept: {settings.n_rows} values need more patches than {n}."]
-    if settings.covariance.method != "jackknife":
+    if method != "jackknife":
         return []
+    notes, widest = [], max(bins.angular_edges(i)[-1] for i in range(bins.shape[0])) / ARCMIN
     if widest * ARCMIN > patches.size:
         notes.append(
             f"The jackknife patches are about {patches.size / ARCMIN:.0f}' wide, but angles reach "
@@ -301,7 +297,7 @@ def weigh_randoms(
     factor, trends = fit_conditions(
         settings.conditions,
         tracers(paired.clusters, paired.clusters["weight"]),
-        tracers(paired.randoms, paired.expected(range(len(paired.serving)))),
+        tracers(paired.randoms, paired.expected()),
     )
     weight = paired.randoms["weight"] * np.maximum(factor, 0)
     return replace(paired, randoms=replace(paired.randoms, weight=weight)), trends
@@ -309,16 +305,12 @@ def weigh_randoms(
 
 def trend_notes(trends: tuple[Trend, ...]) -> list[str]:
     """Point to the conditions on which the density still depends."""
+    cures = {True: "The trend is not linear: mask its extremes.", False: "Set its weight = T."}
     return [
         f"The cluster density still depends on {trend.name} (chi2 {trend.chi2_after:.1f} for "
-        f"{trend.dof} degrees of freedom), which adds to w. "
-        + (
-            "The trend is not linear: mask its extremes."
-            if trend.weighted
-            else "Set its weight = T."
-        )
+        f"{trend.dof} degrees of freedom), which adds to w. {cures[trend.weighted]}"
         for trend in trends
-        if chdtrc(trend.dof, trend.chi2_after) < 0.001
+        if chdtrc(trend.dof, trend.chi2_after) < _TREND_P_VALUE
     ]
 
 
@@ -375,15 +367,12 @@ def _weight_by_slice(
     sums, weight = np.zeros((len(regions), len(z_edges) - 1)), points["weight"]
     for rows in blocks(len(points)):
         for total, region in zip(sums, regions, strict=True):
-            inside = weight[rows] * (
-                usable[rows] & region.contains(points.ra[rows], points.dec[rows])
-            )
+            inside = usable[rows] & region.contains(points.ra[rows], points.dec[rows])
             if points.z is None:
-                total += inside.sum(dtype=float)
+                total += np.sum(weight[rows] * inside, dtype=float)
             else:
-                total += np.bincount(bin_index(points.z[rows], z_edges) + 1, inside, len(z_edges))[
-                    1:
-                ]
+                slices = bin_index(points.z[rows], z_edges)
+                total += np.bincount(slices + 1, weight[rows] * inside, len(z_edges))[1:]
     return sums
 
 
@@ -398,12 +387,8 @@ def halves(patches: Patches) -> dict[str, Region]:
 
 def _whole_survey(inputs: Inputs, settings: Settings) -> tuple[Catalogue, Catalogue, BoolArray]:
     """Return the binned clusters and some randoms, inside [region] or not."""
-    bins, clusters, footprint, probe = (
-        settings.bins,
-        inputs.clusters,
-        inputs.footprint,
-        inputs.randoms,
-    )
+    bins, clusters = settings.bins, inputs.clusters
+    footprint, probe = inputs.footprint, inputs.randoms
     binned = bin_index(clusters["z"], bins.redshift) >= 0
     clusters = clusters.select(binned & (bin_index(clusters["richness"], bins.richness) >= 0))
     if footprint is None:

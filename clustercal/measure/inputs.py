@@ -8,39 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clustercal.arrays import BoolArray, FloatArray
-from clustercal.catalogs import Catalogue
+from clustercal.catalogs import Catalogue, loading, selection
 from clustercal.catalogs.columns import RICHNESS as USUAL_NAMES
 from clustercal.catalogs.columns import plain, row_list
 from clustercal.catalogs.conditions import read_condition_map
 from clustercal.catalogs.footprint import Footprint, footprint_for, without_galactic_plane
 from clustercal.catalogs.healpix import SkyMap
 from clustercal.catalogs.lensing import read_profiles
-from clustercal.catalogs.loading import (
-    ClusterFile,
-    GalaxySurvey,
-    read_clusters,
-    read_galaxies,
-    read_randoms,
-    read_uncut,
-    split_by_redshift,
-)
 from clustercal.catalogs.members import concentration, match_sz, member_radius
-from clustercal.catalogs.selection import (
-    above_limit,
-    read_area_curve,
-    read_completeness,
-    read_selection,
-)
 from clustercal.catalogs.tables import reading
 from clustercal.counting.samples import Bins, FilledBins, bin_index, for_rounded_values
-from clustercal.data.samples import (
-    PIVOT_RICHNESS,
-    PIVOT_Z,
-    RICHNESS,
-    Proxy,
-    is_central,
-    pivot_coordinates,
-)
+from clustercal.data import samples
+from clustercal.data.samples import PIVOT_RICHNESS, PIVOT_Z, RICHNESS, Proxy
 from clustercal.data.survey import AreaCurve, Completeness, Limit, NoiseMap
 from clustercal.errors import InputError
 from clustercal.measure.settings import Settings
@@ -67,7 +46,7 @@ class Inputs:
     area_curve: AreaCurve | None = None
     profiles: Profiles | None = None
     completeness: Completeness | None = None
-    galaxies: GalaxySurvey | None = None
+    galaxies: loading.GalaxySurvey | None = None
     uncut: Catalogue | None = None
     limit: Limit | None = None
     noise: NoiseMap | None = None
@@ -106,12 +85,12 @@ def read_inputs(settings: Settings) -> Inputs:
     split = "" if split.lower() == "delta" else split
     statistics = all_statistics(settings.own.statistics)
     signals = {column: "own.statistics" for each in statistics for column in each.columns}
-    table = read_selection(settings.selection, settings.bins.redshift)
+    table = selection.read_selection(settings.selection, settings.bins.redshift)
     patch = settings.selection.patch if table and len(table.names) > 1 else "none"
     with_z, without_z = settings.clusters, None
     if table or settings.selection.unbinned:
-        with_z, without_z = split_by_redshift(settings.clusters)
-    clusters = read_clusters(
+        with_z, without_z = loading.split_by_redshift(settings.clusters)
+    clusters = loading.read_clusters(
         with_z,
         signals | shared | ({split: "bins.split"} if split else {}),
         identifiers=settings.members.file is not None,
@@ -128,21 +107,23 @@ def read_inputs(settings: Settings) -> Inputs:
         # The patches of a selection function describe any thinning themselves.
         if source.is_auto and not (table and len(table.names) > 1):
             footprint = without_galactic_plane(footprint, clusters)
-    randoms = read_randoms(source, shared, if_present=split, patch=patch) if source.file else None
+    randoms = None
+    if source.file:
+        randoms = loading.read_randoms(source, shared, if_present=split, patch=patch)
     is_placed = any(each and each.patch is not None for each in (clusters, randoms))
     if patch.lower() not in ("", "none") and not is_placed:
         raise InputError(f"No clusters or randoms have a column {patch}. Change [selection] patch.")
     if isinstance(table, Limit):
-        clusters = above_limit(clusters, table)
+        clusters = selection.above_limit(clusters, table)
     area_file, found = settings.region.area_file, settings.region.completeness_file
-    slices = settings.bins.redshift
+    richness, slices = clusters["richness"], settings.bins.redshift
     has_area = settings.region.area or area_file or (footprint and footprint.measures_area)
     return Inputs(
-        completeness=read_completeness(found, clusters["richness"], slices) if found else None,
-        area_curve=read_area_curve(area_file, slices) if area_file else None,
+        completeness=selection.read_completeness(found, richness, slices) if found else None,
+        area_curve=selection.read_area_curve(area_file, slices) if area_file else None,
         profiles=read_profiles(settings.lensing, clusters),
         clusters=clusters,
-        uncut=read_uncut(settings.clusters) if has_area else None,
+        uncut=loading.read_uncut(settings.clusters) if has_area else None,
         in_sz=match_sz(settings.sz, clusters) if settings.sz.file else None,
         footprint=footprint,
         maps={name: read_condition_map(name, c) for name, c in conditions if c.map},
@@ -150,7 +131,7 @@ def read_inputs(settings: Settings) -> Inputs:
         limit=table if isinstance(table, Limit) else None,
         noise=table if isinstance(table, NoiseMap) else None,
         without_z=without_z or None,
-        galaxies=read_galaxies(settings.galaxies),
+        galaxies=loading.read_galaxies(settings.galaxies),
     )
 
 
@@ -302,7 +283,7 @@ def _typical(values: FloatArray) -> float:
 
 def describe_proxy(
     clusters: Catalogue,
-    source: ClusterFile,
+    source: loading.ClusterFile,
     pivot: float | None = None,
     pivot_z: float | None = None,
     edges: Sequence[float] = (),
@@ -317,7 +298,8 @@ def describe_proxy(
     lower = [edge for edge in edges[:-1] if counts and RICHNESS.describes(edge, None)]
     modelled = values >= min(lower, default=0)
     modelled |= not modelled.any()
-    central = is_central((PIVOT_RICHNESS, PIVOT_Z), pivot_coordinates(values, z)[modelled])
+    coordinates = samples.pivot_coordinates(values, z)[modelled]
+    central = samples.is_central((PIVOT_RICHNESS, PIVOT_Z), coordinates)
     if pivot is None:
         pivot = PIVOT_RICHNESS if central[0] else _typical(values[modelled])
     elif not values.min() / _PIVOT_REACH <= pivot <= values.max() * _PIVOT_REACH:

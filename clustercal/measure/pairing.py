@@ -1,7 +1,7 @@
 """Give each sample of clusters or galaxies its randoms, and check that they cover the same sky."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,13 +10,8 @@ from scipy.spatial import KDTree
 
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.catalogs import Catalogue
-from clustercal.catalogs.footprint import (
-    Footprint,
-    GalacticPlane,
-    depth_randoms,
-    gaps_around,
-    uniform_randoms,
-)
+from clustercal.catalogs import footprint as footprints
+from clustercal.catalogs.footprint import Footprint, GalacticPlane
 from clustercal.catalogs.gaps import FEWEST_CLUSTERS, RANDOMS_PER_CLUSTER, Gaps, find_gaps
 from clustercal.catalogs.healpix import centre_of, pixel_of
 from clustercal.catalogs.loading import GalaxySurvey
@@ -86,10 +81,7 @@ class Paired:
     def counts(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the numbers of clusters and of randoms in each sample."""
         n = len(self.serving)
-        randoms = sum(
-            np.bincount(self.group[b] + 1, minlength=n + 1) for b in blocks(len(self.group))
-        )
-        return np.bincount(self.sample, minlength=n), np.asarray(randoms)[1:][self.serving]
+        return np.bincount(self.sample, minlength=n), _sums_by(self.group, n)[self.serving]
 
     def shot_noise(self) -> np.ndarray:
         """Return `DataSet.shot_noise`, from the weights of the clusters and of their randoms."""
@@ -102,26 +94,30 @@ class Paired:
         """Return the number of clusters, in all slices, that each sample's randoms stand for."""
         return np.bincount(self.serving[self.sample])[self.serving]
 
-    def expected(self, samples: Iterable[int]) -> np.ndarray:
-        """Return the weight of these samples' clusters that each random stands for."""
-        n, weight = len(self.serving) + 1, self.randoms["weight"]
-        chosen = self.clusters["weight"] * np.isin(self.sample, list(samples))
-        served = np.bincount(self.serving[self.sample] + 1, chosen, n)
-        total = sum(np.bincount(self.group[b] + 1, weight[b], n) for b in blocks(len(weight)))
-        scale = served / np.where(served > 0, total, 1)
-        return np.append(scale[1:], 0).astype(np.float32)[self.group] * weight
+    def expected(self, samples: Sequence[int] = ()) -> np.ndarray:
+        """Return the weight of clusters that each random stands for: of these samples, or all."""
+        n, weight = len(self.serving), self.randoms["weight"]
+        chosen = self.clusters["weight"] * np.isin(self.sample, samples or range(n))
+        served = np.bincount(self.serving[self.sample], chosen, n)
+        scale = served / np.where(served > 0, _sums_by(self.group, n, weight), 1)
+        return np.append(scale, 0).astype(np.float32)[self.group] * weight
+
+
+def _sums_by(label: Labels, n: int, weight: np.ndarray | None = None, power: int = 1) -> np.ndarray:
+    """Return the number of points of each label from 0 to `n` - 1, or the sum of weight^power.
+
+    The label -1 is left out. It works in blocks, since randoms may fill much of the memory.
+    """
+    sums = []
+    for rows in blocks(len(label)):
+        terms = None if weight is None else weight[rows].astype(float) ** power
+        sums.append(np.bincount(label[rows] + 1, terms, n + 1)[1:])
+    return np.sum(sums, axis=0)
 
 
 def _inverse_numbers(label: Labels, weight: np.ndarray, n: int) -> np.ndarray:
-    """Return 1 / the effective number of points of each label from 0 to `n` - 1; -1 is unused."""
-    total, squares = (
-        sum(
-            np.bincount(label[part] + 1, weight[part].astype(float) ** power, n + 1)[1:]
-            for part in blocks(len(label))
-        )
-        for power in (1, 2)
-    )
-    return squares / np.maximum(total, 1e-100) ** 2
+    """Return 1 / the effective number of points of each label: sum(w^2) / sum(w)^2."""
+    return _sums_by(label, n, weight, 2) / np.maximum(_sums_by(label, n, weight), 1e-100) ** 2
 
 
 def pair_up(inputs: Inputs, settings: Settings) -> Paired:
@@ -148,9 +144,9 @@ def pair_up(inputs: Inputs, settings: Settings) -> Paired:
             # All slices share the randoms, unless a limit gives them redshifts and rejects some.
             fullest = np.bincount(bins.places[:, 0], counts).max()
             served = 2 * len(clusters) if must_follow and inputs.limit else fullest
-            randoms = uniform_randoms(footprint, int(multiple * served), rng)
+            randoms = footprints.uniform_randoms(footprint, int(multiple * served), rng)
         else:
-            randoms = depth_randoms(footprint, clusters, multiple, rng)
+            randoms = footprints.depth_randoms(footprint, clusters, multiple, rng)
     if table and must_follow:
         randoms = following_randoms(randoms, table, clusters, inputs.clusters)
     group, serving = sample_labels(randoms, bins)
@@ -163,6 +159,11 @@ def _exclude_unused(
     randoms: Catalogue, group: Labels, footprint: Footprint | None, settings: Settings
 ) -> Catalogue:
     """Set `group` to -1 for the randoms that the cuts remove, and count them."""
+    if footprint is not None and footprint.depth is not None and randoms.z is None:
+        raise InputError(
+            f"{randoms.source}: has no redshifts, so it cannot follow the depth of "
+            f"{footprint.source}. Set [randoms] z, or remove [randoms] file to draw randoms."
+        )
     lost = {"randoms lie outside [bins]": int(np.sum(group < 0))}
     for rows in blocks(len(group), 1 << 20):
         ra, dec = randoms.ra[rows], randoms.dec[rows]
@@ -170,22 +171,13 @@ def _exclude_unused(
         if randoms.weight is not None:
             cuts["randoms have no weight"] = randoms.weight[rows] == 0
         if footprint is not None:
-            z = None if footprint.depth is None else _redshifts(randoms, footprint)[rows]
+            z = None if footprint.depth is None else randoms["z"][rows]
             cuts["randoms are masked by the footprint"] = ~footprint.allows(ra, dec, z)
         for reason, cut in cuts.items():
             lost[reason] = lost.get(reason, 0) + int(np.sum(cut & (group[rows] >= 0)))
             group[rows][cut] = -1
     dropped = [Dropped(count, reason) for reason, count in lost.items() if count]
     return replace(randoms, dropped=(*randoms.dropped, *dropped))
-
-
-def _redshifts(randoms: Catalogue, footprint: Footprint) -> np.ndarray:
-    if randoms.z is None:
-        raise InputError(
-            f"{randoms.source}: has no redshifts, so it cannot follow the depth of "
-            f"{footprint.source}. Set [randoms] z, or remove [randoms] file to draw randoms."
-        )
-    return randoms.z
 
 
 def check_randoms(paired: Paired) -> list[str]:
@@ -279,13 +271,12 @@ def _gaps(paired: Paired, inputs: Inputs, settings: Settings) -> Gaps | None:
     if covered.sum() < FEWEST_CLUSTERS:
         return None
     wanted = min(RANDOMS_PER_CLUSTER * int(covered.sum()), _MOST_RANDOMS_SEARCHED)
-    weight = paired.expected(range(len(paired.serving)))
-    rows = thinned(wanted, weight > 0, random_keys(randoms.points, seed=0))
-    some = Points(randoms.ra[rows], randoms.dec[rows], weight[rows])
+    weight = paired.expected()
+    some = _thinned(Points(randoms.ra, randoms.dec, weight), weight > 0, wanted)
     gaps = find_gaps(clusters.points, covered, some, settings.region.max_empty)
     if gaps is None or gaps.share < _LOOSEST:
         return gaps
-    return replace(gaps_around(clusters), share=gaps.share, example=gaps.example)
+    return replace(footprints.gaps_around(clusters), share=gaps.share, example=gaps.example)
 
 
 def check_coverage(paired: Paired, settings: Settings, *, drawn: bool) -> Paired:
@@ -317,7 +308,7 @@ def check_coverage(paired: Paired, settings: Settings, *, drawn: bool) -> Paired
 def density_maps(paired: Paired) -> DensityMaps:
     """Return coarse maps of the randoms and clusters in use, for the figure of the footprint."""
     order, randoms = _FINEST_FOR_CLUSTERS, paired.randoms
-    expected, size = paired.expected(range(len(paired.serving))), 12 * 4**order
+    expected, size = paired.expected(), 12 * 4**order
     weight = np.zeros(size)
     for rows in blocks(len(randoms), 1 << 22):
         pixels = pixel_of(2**order, randoms.ra[rows], randoms.dec[rows])
@@ -423,13 +414,10 @@ def pair_galaxies(
         return None
     own, slices = _as_clusters(survey, inputs, settings, clusters.bins.redshift)
     edges = clusters.bins.redshift[slices.start : slices.stop + 1]
-    alone = Settings(
-        Bins((0, np.inf), edges, theta_max=(2,), n_theta=1, theta_min=(1,)),
-        randoms=replace(
-            settings.randoms, multiple=settings.galaxies.multiple, seed=settings.randoms.seed + 1
-        ),
-        region=settings.region,
-    )
+    bins = Bins((0, np.inf), edges, theta_max=(2,), n_theta=1, theta_min=(1,))
+    multiple, seed = settings.galaxies.multiple, settings.randoms.seed + 1
+    randoms = replace(settings.randoms, multiple=multiple, seed=seed)
+    alone = Settings(bins=bins, randoms=randoms, region=settings.region)
     shared = survey.randoms is None and survey.footprint is None
     try:
         own, paired, notes = pair_on_one_sky(own, alone, borrowed=shared)
@@ -444,7 +432,8 @@ def pair_galaxies(
             f"{survey.galaxies.source} and {clusters.clusters.source} share next to no sky. Check "
             "RA, Dec and their units, or remove [galaxies]."
         )
-    noise, samples = np.diag(paired.shot_noise()), []
+    noise, samples = np.diag(paired.shot_noise()).tolist(), []
+    own_edge = bool(own.footprint and own.footprint.follows_clusters)
     for index, slice_index in enumerate(slices):
         members = paired.clusters.select(paired.sample == index)
         z, z_err, weight = (members[name].astype(float) for name in ("z", "z_err", "weight"))
@@ -452,19 +441,8 @@ def pair_galaxies(
         z = np.clip(z, *z_range)
         window = make_window(z, z_err, occupied_range(z, z_range), weight)
         mean_z = float(np.average(z, weights=weight))
-        samples.append(
-            Galaxies(
-                slice_index,
-                len(z),
-                mean_z,
-                window,
-                float(noise[index]),
-                area,
-                overlap,
-                float(weight.mean()),
-                bool(own.footprint and own.footprint.follows_clusters),
-            )
-        )
+        described = slice_index, len(z), mean_z, window, noise[index]
+        samples.append(Galaxies(*described, area, overlap, float(weight.mean()), own_edge))
     return PairedGalaxies(
         paired,
         tuple(samples),

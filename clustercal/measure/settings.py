@@ -1,9 +1,9 @@
 """The measurement config: a class for each section, with each key's meaning."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from clustercal.catalogs.conditions import Condition
 from clustercal.catalogs.footprint import Region
@@ -23,8 +23,8 @@ from clustercal.errors import InputError, require, suggest
 SPARE_PATCHES = 5
 # The analytic covariance takes the scatter in amplitude from at least this many patches.
 FEWEST_PATCHES = 100
-WHOLE_SKY = 41253
-MAX_SEPARATION_BINS = 50
+WHOLE_SKY = 41253  # square degrees
+MAX_SEPARATION_BINS = 50  # in each of R and pi; the covariance grows as their product squared
 
 
 @dataclass(frozen=True)
@@ -199,15 +199,15 @@ class Output:
     """One line of credit, which the report shows."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     """A whole config, checked. `text` is what the data vector records of it."""
 
-    bins: Bins
     clusters: ClusterFile = field(default_factory=ClusterFile)
     randoms: Randoms = field(default_factory=Randoms)
     region: SurveyRegion = field(default_factory=SurveyRegion)
     selection: SelectionFiles = field(default_factory=SelectionFiles)
+    bins: Bins
     jackknife: Jackknife = field(default_factory=Jackknife)
     covariance: Covariance = field(default_factory=Covariance)
     counting: Counting = field(default_factory=Counting)
@@ -255,27 +255,7 @@ class Settings:
         return [path for path in paths if path is not None]
 
 
-SECTIONS: dict[str, type] = {
-    "clusters": ClusterFile,
-    "randoms": Randoms,
-    "region": SurveyRegion,
-    "selection": SelectionFiles,
-    "bins": Bins,
-    "jackknife": Jackknife,
-    "covariance": Covariance,
-    "counting": Counting,
-    "cross_slices": CrossSlices,
-    "line_of_sight": LineOfSight,
-    "cells": CellGrid,
-    "galaxies": GalaxyFile,
-    "members": MemberFile,
-    "shear": ShearFiles,
-    "lensing": LensingFiles,
-    "sz": SzFile,
-    "own": Own,
-    "blinding": Blinding,
-    "output": Output,
-}
+SECTIONS: dict[str, Any] = {x.name: x.type for x in fields(Settings) if is_dataclass(x.type)}
 
 
 def read_settings(config: Config) -> Settings:

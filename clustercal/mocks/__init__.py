@@ -25,20 +25,8 @@ from clustercal.mocks.settings import MockSettings, read_mock_settings
 from clustercal.mocks.survey import Sky, draw_sources, mock_sky
 from clustercal.version import VERSION
 
-__all__ = [
-    "MockPlan",
-    "MockSettings",
-    "clusters_from_halos",
-    "draw_clusters",
-    "draw_galaxies",
-    "expected_samples",
-    "expected_wtheta",
-    "integral_constraint",
-    "measure_mock",
-    "plan_mock",
-    "read_mock_settings",
-    "run",
-]
+__all__ = ["clusters_from_halos", "draw_clusters", "draw_galaxies", "measure_mock", "plan_mock"]
+__all__ += ["expected_samples", "expected_wtheta", "integral_constraint", "read_mock_settings"]
 
 # --------------------------------------------------------------------------------------------------
 # Write a mock from a config file, or measure one without writing it.
@@ -113,12 +101,8 @@ def measure_mock(
         output=replace(settings.output, origin=f"Mock {seed} from clustercal; not real data"),
     )
     maps = dict.fromkeys(settings.conditions, sky.condition)
-    inputs = Inputs(
-        clusters,
-        footprint=sky.footprint,
-        maps=maps,
-        galaxies=None if galaxies is None else GalaxySurvey(galaxies),
-    )
+    others = None if galaxies is None else GalaxySurvey(galaxies)
+    inputs = Inputs(clusters, footprint=sky.footprint, maps=maps, galaxies=others)
     return measure_catalogue(inputs, settings, centres=centres)
 
 
@@ -191,14 +175,11 @@ def _points(name: str, points: Catalogue, columns: dict[str, Any]) -> fits.BinTa
 def _clusters(clusters: Catalogue) -> fits.BinTableHDU:
     number = np.arange(1, len(clusters) + 1, dtype=np.int32)
     measured = {"Z_LAMBDA": "z", "Z_LAMBDA_ERR": "z_err", "LAMBDA": "richness"}
-    hdu = _points(
-        "CLUSTERS",
-        clusters,
-        {"ID": number, "NAME": np.strings.add(b"MOCK", number.astype("S9"))}
-        | {column: clusters[name] for column, name in measured.items()}
-        | {name.upper(): values for name, values in clusters.columns.items()}
-        | {"Z_SPEC": clusters["z_spec"], "DELTA_TRUE": clusters["delta"]},
-    )
+    columns = {"ID": number, "NAME": np.strings.add(b"MOCK", number.astype("S9"))}
+    columns |= {column: clusters[name] for column, name in measured.items()}
+    columns |= {name.upper(): values for name, values in clusters.columns.items()}
+    columns |= {"Z_SPEC": clusters["z_spec"], "DELTA_TRUE": clusters["delta"]}
+    hdu = _points("CLUSTERS", clusters, columns)
     for name, value in clusters.truth.items():
         hdu.header[f"HIERARCH TRUTH {name.upper()}"] = value
     return hdu
@@ -221,12 +202,13 @@ def _members(clusters: Catalogue, rng: np.random.Generator) -> fits.BinTableHDU:
     mean = (richness / 100) ** 0.2 / 2 * (1 + clusters["delta"])
     radius *= (mean * count / np.bincount(host, radius))[host]
     columns = {"R": radius, "P": (richness / count)[host]}
-    return table(
-        "MEMBERS",
-        {"ID": host + 1}
-        | {name: values.astype(np.float32) for name, values in columns.items()}
-        | dict.fromkeys(("P_FREE", "THETA_I", "THETA_R"), np.ones(len(host), np.float32)),
-    )
+    columns |= dict.fromkeys(("P_FREE", "THETA_I", "THETA_R"), np.ones(len(host), np.float32))
+    return table("MEMBERS", {"ID": host + 1} | _single(columns))
+
+
+def _single(columns: dict[str, Any]) -> dict[str, Any]:
+    """Return the columns in single precision, which halves the largest files."""
+    return {name: values.astype(np.float32, copy=False) for name, values in columns.items()}
 
 
 def _randoms(
@@ -234,10 +216,8 @@ def _randoms(
 ) -> fits.BinTableHDU:
     bare = Catalogue(clusters.ra, clusters.dec, z=clusters.z, richness=clusters.richness)
     randoms = depth_randoms(sky.footprint, bare, multiple, rng)
-    columns = {"Z": "z", "LAMBDA": "richness", "WEIGHT": "weight"}
-    return _points(
-        "RANDOMS", randoms, {key: randoms[name].astype(np.float32) for key, name in columns.items()}
-    )
+    columns = {"Z": randoms["z"], "LAMBDA": randoms["richness"], "WEIGHT": randoms["weight"]}
+    return _points("RANDOMS", randoms, _single(columns))
 
 
 def _galaxy_randoms(galaxies: Catalogue, sky: Sky, rng: np.random.Generator) -> fits.BinTableHDU:
@@ -248,10 +228,10 @@ def _galaxy_randoms(galaxies: Catalogue, sky: Sky, rng: np.random.Generator) -> 
 
 def _sources(sources: Catalogue) -> fits.BinTableHDU:
     columns = {"E1": sources.columns["e1"], "E2": sources.columns["e2"], "Z": sources["z"]}
-    return _points("SOURCES", sources, {key: x.astype(np.float32) for key, x in columns.items()})
+    return _points("SOURCES", sources, _single(columns))
 
 
 def _condition(sky: Sky) -> fits.BinTableHDU:
-    hdu = table("CONDITION", {"CONDITION": sky.condition.values.astype(np.float32)})
+    hdu = table("CONDITION", _single({"CONDITION": sky.condition.values}))
     hdu.header.update(PIXTYPE="HEALPIX", ORDERING="NESTED", COORDSYS="C", NSIDE=sky.condition.nside)
     return hdu

@@ -177,12 +177,8 @@ def _matter_modes(field: Field, peaks: IntArray) -> tuple[NDArray[Any], tuple[ND
     shape = tuple(n // 2 for n in field.box.shape)
     counts = np.bincount(np.ravel_multi_index(tuple(peaks // 2), shape), minlength=np.prod(shape))
     modes = fft.rfftn(counts.reshape(shape).astype(np.float32))
-    frequencies: tuple[NDArray[np.float32], ...] = np.ix_(
-        *(
-            fft.fftfreq(n)[:kept].astype(np.float32)
-            for n, kept in zip(shape, modes.shape, strict=True)
-        )
-    )
+    axes = [fft.fftfreq(n)[:kept] for n, kept in zip(shape, modes.shape, strict=True)]
+    frequencies: tuple[NDArray[Any], ...] = np.ix_(*(each.astype(np.float32) for each in axes))
     squared = sum(np.square(each) for each in frequencies)
     modes /= np.where(squared > 0, squared, np.inf)
     # Undo the smoothing by the cells and the interpolation, but not where aliases dominate.

@@ -12,23 +12,13 @@ from clustercal.catalogs import Catalogue
 from clustercal.cosmology.correlation import correlation_table
 from clustercal.cosmology.universe import SPEED_OF_LIGHT, Universe
 from clustercal.errors import InputError
+from clustercal.mocks import field as matter
 from clustercal.mocks import population, survey
-from clustercal.mocks.field import (
-    Draws,
-    Field,
-    draw_peaks,
-    draws_of,
-    enclosing_box,
-    infall_factor,
-    linear_infall,
-    plan_field,
-    radial_displacement,
-    radial_tide,
-)
+from clustercal.mocks.field import Draws, Field, draw_peaks, draws_of
 from clustercal.mocks.population import Finder, OfCluster
-from clustercal.mocks.settings import MockSettings
+from clustercal.mocks.settings import MASS_FUNCTION_CHANGES, MockSettings
 from clustercal.mocks.survey import Sky, mock_sky
-from clustercal.parameters import MASS_FUNCTION_SCALING, MASS_FUNCTION_TILT, TIDAL
+from clustercal.parameters import TIDAL
 
 # --------------------------------------------------------------------------------------------------
 # Clusters on a light cone, with true positions, peculiar velocities and photo-z errors.
@@ -55,7 +45,11 @@ class Candidates(NamedTuple):
 
 
 class _Points(NamedTuple):
-    """Halos in the survey. `places` are in cells, and `state` is that of their `Draws`."""
+    """Halos in the survey. `places` are in cells, and `state` is that of their `Draws`.
+
+    `own` is the richness before a finder adds any group to it. `selection_factor` is as in
+    `with_infall`.
+    """
 
     places: FloatArray
     in_peak: BoolArray
@@ -66,6 +60,8 @@ class _Points(NamedTuple):
     richness: FloatArray
     delta: FloatArray
     bias: FloatArray
+    own: FloatArray
+    selection_factor: FloatArray
 
     def select(self, kept: BoolArray, draws: Draws) -> "_Points":
         """Return some of the halos, whose random numbers go on from `draws`."""
@@ -120,21 +116,18 @@ def plan_mock(settings: MockSettings) -> MockPlan:
     h0, cell, model = universe.h0, settings.mock.cell, settings.counting
     finder = population.plan_finder(model, h0, cell) if model.fraction else None
     reach = finder.reach if finder else 0.0
-    box = enclosing_box(sky.directions, chi[0] - reach, chi[-1] + reach, cell)
+    box = matter.enclosing_box(sky.directions, chi[0] - reach, chi[-1] + reach, cell)
 
     own = population.own_richness_nodes(model, richness) if finder else richness
     if settings.richness.model == "forward":
         halos = population.forward_halos(settings, universe, own, z)
         seen = population.as_observed(model, halos, own, richness) if finder else halos
-        densities, biases = (_checked(each, richness, z) for each in seen[:2])
+        tables = [seen.density, seen.bias]
     else:
-        functions = (
-            population.schechter_density(settings.richness),
-            population.model_bias(settings, universe),
-        )
-        densities, biases = (
-            _checked(f(richness[:, np.newaxis], z), richness, z) for f in functions
-        )
+        density = population.schechter_density(settings.richness)
+        bias = population.model_bias(settings, universe)
+        tables = [each(richness[:, np.newaxis], z) for each in (density, bias)]
+    densities, biases = (_checked(each, richness, z) for each in tables)
 
     table, z_field = correlation_table(universe, z[0], z[-1]), np.mean(settings.mock.redshift)
     rich = richness >= min(population.RICH, richness[-1] / 2)
@@ -149,7 +142,7 @@ def plan_mock(settings: MockSettings) -> MockPlan:
 
     growth = np.sqrt(xi(_GROWTH_SEPARATION, z) / xi(_GROWTH_SEPARATION))
     ceiling = _bias_ceiling(settings, (biases * growth)[rich], (densities * chi**2)[rich])
-    field = plan_field(xi, ceiling, box)
+    field = matter.plan_field(xi, ceiling, box)
     candidates, boost = Candidates(richness, densities, biases), np.zeros_like(biases)
     truth = settings.truth(settings.relation)
     if finder:
@@ -157,7 +150,7 @@ def plan_mock(settings: MockSettings) -> MockPlan:
         reaches = population.chance_to_reach(model, own, richness[0])[:, np.newaxis]
         candidates = Candidates(own, halos.density * reaches, halos.bias)
         boost = population.selection_bias(model, halos, own, richness, ceiling / growth) / biases
-        truth = settings.truth([MASS_FUNCTION_SCALING, *MASS_FUNCTION_TILT])
+        truth = settings.truth(MASS_FUNCTION_CHANGES)
         truth |= population.observed_truth(seen, boost, richness, z, number)
         truth["selection_bias--depth"] = model.depth
     r = np.geomspace(2 * box.cell, max(60, 2 * box.cell), 12)
@@ -179,7 +172,7 @@ def plan_mock(settings: MockSettings) -> MockPlan:
         finder=finder,
         candidates=candidates,
         accuracy=float(np.max(np.abs(error))),
-        infall=infall_factor(field, xi),
+        infall=matter.infall_factor(field, xi),
         truth=truth,
     )
 
@@ -231,6 +224,14 @@ def field_generator(seed: int) -> np.random.Generator:
     return np.random.default_rng([seed, 1])
 
 
+def _check_number(expected: float, what: str, cure: str) -> None:
+    if expected > MAX_CLUSTERS:
+        raise InputError(
+            f"The mock's box would hold {expected:,.0f} {what}; the limit is {MAX_CLUSTERS:,}. "
+            f"{cure}, or narrow [region]."
+        )
+
+
 def draw_clusters(plan: MockPlan, seed: int) -> Catalogue:
     """Return one realisation, in memory.
 
@@ -240,41 +241,31 @@ def draw_clusters(plan: MockPlan, seed: int) -> Catalogue:
     settings, field, box = plan.settings, plan.field, plan.field.box
     rng = field_generator(seed)
     peak_density = plan.candidates.density.max(axis=1)
-    envelope = np.maximum(peak_density[1:], peak_density[:-1]) * np.diff(
-        np.log(plan.candidates.richness)
-    )
-    if (expected := envelope.sum() * plan.sky.oversampling * box.volume) > MAX_CLUSTERS:
-        raise InputError(
-            f"The mock's box would hold {expected:,.0f} clusters; the limit is "
-            f"{MAX_CLUSTERS:,}. Raise the low end of [richness] range, or narrow [region]."
-        )
+    steps = np.diff(np.log(plan.candidates.richness))
+    envelope = np.maximum(peak_density[1:], peak_density[:-1]) * steps
+    expected = envelope.sum() * plan.sky.oversampling * box.volume
+    _check_number(expected, "clusters", "Raise the low end of [richness] range")
     peaks = draw_peaks(field, rng)
     cells = draws_of(np.ravel_multi_index(tuple(peaks), box.shape), rng)
     parent, inside = cells.offspring(expected / np.prod(box.shape) / field.filling)
     tidal = settings.point.get(TIDAL)
-    _, anywhere = draws_of(np.arange(1), rng).offspring(
-        expected * (_MOST_TIDAL_FACTOR if tidal else 1)
-    )
+    excess = _MOST_TIDAL_FACTOR if tidal else 1
+    _, anywhere = draws_of(np.arange(1), rng).offspring(expected * excess)
     in_peaks = peaks[:, parent] + [inside.uniform() for _ in box.shape]
     in_box = np.array([side * anywhere.uniform() for side in box.shape])
-    parts = [
-        _candidates(plan, in_peaks, envelope, inside, clustered=True),
-        _candidates(plan, in_box, envelope, anywhere, clustered=False),
-    ]
-    found = _Points(*map(np.hstack, zip(*parts, strict=True)))
-    columns, selection_factor = {}, np.ones(len(found.z))
+    clustered = _candidates(plan, in_peaks, envelope, inside, clustered=True)
+    even = _candidates(plan, in_box, envelope, anywhere, clustered=False)
+    found = _Points._make(map(np.hstack, zip(clustered, even, strict=True)))
     if plan.finder:
-        found, columns["lambda_members"], selection_factor = _count(plan, plan.finder, peaks, found)
+        found = _count(plan, plan.finder, peaks, found)
     if tidal:
-        found, kept, response = _select_by_tide(plan, peaks, found)
-        columns, selection_factor = (
-            {k: v[kept] for k, v in columns.items()},
-            selection_factor[kept] * response,
-        )
-    places, in_peak, state, ra, dec, z, richness, delta, bias = found
+        found = _select_by_tide(plan, peaks, found)
+    places, in_peak, state, ra, dec, z, richness, delta, bias, own, selection_factor = found
 
     z_spec = with_infall(plan, peaks, places, in_peak, z, bias, selection_factor)
-    columns = {"z_true": z, "z_spec": z_spec, "bias": bias, **columns}
+    columns = {"z_true": z, "z_spec": z_spec, "bias": bias}
+    if plan.finder:
+        columns["lambda_members"] = own
     clusters = Catalogue(ra, dec, richness=richness, delta=delta, columns=columns, truth=plan.truth)
     return survey.observe(clusters, settings, plan.sky, plan.mean_photoz_pull, Draws(state), rng)
 
@@ -292,20 +283,19 @@ def with_infall(
 
     `selection_factor` is how far a finder raises the density of such points outside peaks.
     """
-    field, flow = plan.field, radial_displacement(plan.field, peaks)
+    field, flow = plan.field, matter.radial_displacement(plan.field, peaks)
     growth, rate = (np.interp(z, plan.z, x) for x in (plan.growth, plan.growth_rate))
     if plan.settings.mock.linear_infall:
         share = (1 - bias * growth / field.bias) * selection_factor
-        moved = linear_infall(field.box, flow, places, in_peak, share, plan.infall * rate * growth)
+        speed = plan.infall * rate * growth
+        moved = matter.linear_infall(field.box, flow, places, in_peak, share, speed)
     else:
         moved = rate * growth * flow(places, field.box.outward(places))
     return z + moved / plan.universe.distance_slope(z) if len(z) else z
 
 
-def _select_by_tide(
-    plan: MockPlan, peaks: IntArray, halos: _Points
-) -> tuple[_Points, BoolArray, FloatArray]:
-    """Return the halos that the tide selects, which they were, and its factor on their density.
+def _select_by_tide(plan: MockPlan, peaks: IntArray, halos: _Points) -> _Points:
+    """Return the halos that the tide selects.
 
     Notes
     -----
@@ -318,7 +308,8 @@ def _select_by_tide(
     growth = np.interp(halos.z, plan.z, plan.growth)
     draws, outside = Draws(halos.state), ~halos.in_peak
     share = np.maximum(plan.field.bias - halos.bias * growth, _LEAST_OUTSIDE) / plan.field.bias
-    tide, smooth = (radial_tide(plan.field, peaks, halos.places, r) for r in (0, _TIDAL_SCALE))
+    tide = matter.radial_tide(plan.field, peaks, halos.places)
+    smooth = matter.radial_tide(plan.field, peaks, halos.places, _TIDAL_SCALE)
     linear, smooth = plan.settings.point.get(TIDAL) * growth * tide / share, smooth * outside
     gain = offset = achieved = 1.0
     for _ in range(30):
@@ -332,16 +323,11 @@ def _select_by_tide(
             f"raise [mock] max_bias above {plan.field.bias:.1f}."
         )
     kept = halos.in_peak | (_MOST_TIDAL_FACTOR * draws.uniform() < response)
-    return halos.select(kept, draws), kept, response[kept]
+    return halos._replace(selection_factor=halos.selection_factor * response).select(kept, draws)
 
 
-def _count(
-    plan: MockPlan, finder: Finder, peaks: IntArray, halos: _Points
-) -> tuple[_Points, FloatArray, FloatArray]:
-    """Return the halos that the finder makes rich enough, their own richness, and its effect.
-
-    The last is the `selection_factor` of `with_infall`.
-    """
+def _count(plan: MockPlan, finder: Finder, peaks: IntArray, halos: _Points) -> _Points:
+    """Return the halos that the finder makes rich enough."""
     own, outside, draws = halos.richness, ~halos.in_peak, Draws(halos.state)
     count = np.ones(len(own))
     count[outside] = population.count_peaks(finder, plan.field, peaks, halos.places[:, outside])
@@ -351,7 +337,8 @@ def _count(
     halos = halos._replace(richness=richness).select(kept, draws)
     outside_peaks = np.maximum(plan.field.bias / plan.growth - plan.bias, _LEAST_OUTSIDE)
     response = population.tabulated(plan.richness, plan.z, plan.boost * plan.bias / outside_peaks)
-    return halos, own[kept], 1 + response(halos.richness, halos.z) * (count[kept] - 1)
+    factor = 1 + response(halos.richness, halos.z) * (count[kept] - 1)
+    return halos._replace(selection_factor=factor)
 
 
 def _candidates(
@@ -373,9 +360,8 @@ def _candidates(
     rows, draws, chi, x, y, height = thin(in_shell, np.arange(len(chi)), draws, chi, *position)
     ra, dec = np.arctan2(y, x) % (2 * np.pi), np.arcsin(height / chi)
     z = np.interp(chi, plan.chi, plan.z)
-    rows, draws, ra, dec, z = thin(
-        plan.sky.finds(ra, dec, draws.uniform()), rows, draws, ra, dec, z
-    )
+    seen = plan.sky.finds(ra, dec, draws.uniform())
+    rows, draws, ra, dec, z = thin(seen, rows, draws, ra, dec, z)
 
     step = np.searchsorted(np.cumsum(envelope[:-1]), envelope.sum() * draws.uniform())
     width = np.log(nodes[1] / nodes[0])
@@ -390,8 +376,9 @@ def _candidates(
     highest = plan.field.bias / np.interp(z, plan.z, plan.growth)
     chance = share_excess(bias / highest, np.lexsort((-richness, z // _Z_SHELL)), 1.0)
     kept = (draws.uniform() < chance) == clustered
-    columns = thin(kept, draws.state, ra, dec, z, richness, delta, chance * highest)
-    return _Points(places[:, rows[kept]], np.full(kept.sum(), clustered), *columns)
+    columns = thin(kept, draws.state, ra, dec, z, richness, delta, chance * highest, richness)
+    in_peak = np.full(kept.sum(), clustered)
+    return _Points._make([places[:, rows[kept]], in_peak, *columns, np.ones(len(in_peak))])
 
 
 # --------------------------------------------------------------------------------------------------
@@ -413,19 +400,13 @@ def draw_galaxies(plan: MockPlan, seed: int) -> Catalogue | None:
             f"[galaxies] bias = {model.bias:g} is above the {field.bias / plan.growth.max():.1f} "
             "that this mock can give. Lower it, or raise [mock] max_bias."
         )
-    if (expected := model.density * box.volume) > MAX_CLUSTERS:
-        raise InputError(
-            f"The mock's box would hold {expected:,.0f} galaxies; the limit is {MAX_CLUSTERS:,}. "
-            "Lower [galaxies] density, or narrow [region]."
-        )
+    expected = model.density * box.volume
+    _check_number(expected, "galaxies", "Lower [galaxies] density")
     peaks, rng = draw_peaks(field, field_generator(seed)), np.random.default_rng([seed, 3])
     clustered = rng.poisson(expected * peaks.shape[1] / np.prod(box.shape) / field.filling)
-    places = np.hstack(
-        [
-            peaks[:, rng.integers(peaks.shape[1], size=clustered)] + rng.random((3, clustered)),
-            rng.random((3, rng.poisson(expected))) * np.array(box.shape)[:, np.newaxis],
-        ]
-    )
+    in_peaks = peaks[:, rng.integers(peaks.shape[1], size=clustered)] + rng.random((3, clustered))
+    in_box = rng.random((3, rng.poisson(expected))) * np.array(box.shape)[:, np.newaxis]
+    places = np.hstack([in_peaks, in_box])
     in_peak, (x, y, height) = np.arange(places.shape[1]) < clustered, box.positions(places)
     chi = np.sqrt(x**2 + y**2 + height**2)
     kept = (rng.random(len(chi)) < np.interp(chi, plan.chi, chance)) == in_peak

@@ -20,20 +20,10 @@ from clustercal.halos.variance import COLLAPSE_THRESHOLD
 from clustercal.mocks.field import Draws, Field
 from clustercal.mocks.settings import Counting, MockSettings, Schechter
 from clustercal.parameters import ASSEMBLY_BIAS, B_SCALING, MASS_RICHNESS
+from clustercal.selection import richness_mass
 from clustercal.selection.binning import mass_weights
-from clustercal.selection.mass_richness import (
-    ClusterSum,
-    bias_at_point,
-    cluster_sum,
-    power_law_terms,
-)
+from clustercal.selection.mass_richness import bias_at_point, cluster_sum, power_law_terms
 from clustercal.selection.richness import RICHNESS_MODELS
-from clustercal.selection.richness_mass import (
-    at_richness,
-    halo_arrays,
-    halos_from,
-    mass_function_factor,
-)
 
 # --------------------------------------------------------------------------------------------------
 # What a mock's clusters are like: their number, bias and Delta.
@@ -77,12 +67,9 @@ def model_bias(settings: MockSettings, universe: Universe) -> OfCluster:
         richness, z = np.broadcast_arrays(richness, z)
         # One sample of one cluster, with the others on the axis that points of a chain take.
         one = cluster_sum([Nodes(np.ones(1), np.zeros(1), np.ones(1), np.zeros(1))])
-        column = z[..., np.newaxis]
-        return bias_at_point(
-            ClusterSum(richness[..., np.newaxis], column, one.scatter, one.weight, one.delta),
-            lambda ln_mass: halo_bias(universe, ln_mass, column),
-            settings.point,
-        )[..., 0]
+        each = replace(one, richness=richness[..., np.newaxis], z=z[..., np.newaxis])
+        bias = bias_at_point(each, lambda ln_m: halo_bias(universe, ln_m, each.z), settings.point)
+        return bias[..., 0]
 
     return mean_bias
 
@@ -107,12 +94,14 @@ def forward_halos(
 ) -> HaloMeans:
     """Return the halos that the forward model gives each richness."""
     mock, point, ln_mass = settings.mock, settings.point, mass_nodes(1e11, 2e16, 0.03)
-    arrays = halo_arrays(universe, z, ln_mass, HALO_BIAS_MODELS[mock.halo_bias.lower()])
-    halos = halos_from(arrays, z, ln_mass, MASS_FUNCTIONS[mock.mass_function.lower()])
+    halo_bias = HALO_BIAS_MODELS[mock.halo_bias.lower()]
+    arrays = richness_mass.halo_arrays(universe, z, ln_mass, halo_bias)
+    halos = richness_mass.halos_from(arrays, z, ln_mass, MASS_FUNCTIONS[mock.mass_function.lower()])
     model = RICHNESS_MODELS[mock.richness_model.lower()]
     observable = model.distribution(halos.table, *point.each(model.parameters))
-    halos = replace(halos, number=halos.number * mass_function_factor(halos.table, point))
-    density = at_richness(halos, observable, richness)[0]
+    factor = richness_mass.mass_function_factor(halos.table, point)
+    halos = replace(halos, number=halos.number * factor)
+    density = richness_mass.at_richness(halos, observable, richness)[0]
     bias = (1 + point.get(B_SCALING)) * halos.bias
     nu = np.clip(COLLAPSE_THRESHOLD / halos.table.sigma, *PEAK_HEIGHT_RANGE)
     values = np.broadcast_arrays(

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
+from clustercal import parameters
 from clustercal.catalogs.footprint import Region
 from clustercal.catalogs.healpix import MapLayout
 from clustercal.catalogs.loading import SkyTable
@@ -15,28 +16,16 @@ from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError, choose, require
 from clustercal.halos.bias import HALO_BIAS_MODELS
 from clustercal.halos.mass_function import MASS_FUNCTIONS
-from clustercal.parameters import (
-    ALPHA,
-    ASSEMBLY_BIAS,
-    B_SCALING,
-    BLENDING,
-    COSMOLOGY,
-    COSMOLOGY_SECTION,
-    MASS_FUNCTION_SCALING,
-    MASS_FUNCTION_TILT,
-    MASS_RICHNESS,
-    TIDAL,
-    UNCLUSTERED,
-    Parameter,
-)
+from clustercal.parameters import ASSEMBLY_BIAS, B_SCALING, BLENDING, MASS_RICHNESS, Parameter
 from clustercal.parts import Point
 from clustercal.selection.richness import RICHNESS_MODELS
 from clustercal.selection.richness_mass import ForwardOptions
 
-_COSMOLOGY = [each for each in COSMOLOGY if hasattr(Cosmology, each.name)]
+_COSMOLOGY = [each for each in parameters.COSMOLOGY if hasattr(Cosmology, each.name)]
+MASS_FUNCTION_CHANGES = (parameters.MASS_FUNCTION_SCALING, *parameters.MASS_FUNCTION_TILT)
 _FORWARD = [each for model in RICHNESS_MODELS.values() for each in model.parameters]
-_FORWARD += [MASS_FUNCTION_SCALING, *MASS_FUNCTION_TILT]
-_SELECTION = (TIDAL, UNCLUSTERED)
+_FORWARD += MASS_FUNCTION_CHANGES
+_SELECTION = (parameters.TIDAL, parameters.UNCLUSTERED)
 _PARAMETERS = (*_COSMOLOGY, *MASS_RICHNESS, *BLENDING, *ASSEMBLY_BIAS, B_SCALING, *_FORWARD)
 _PARAMETERS += _SELECTION
 
@@ -278,17 +267,16 @@ class MockSettings:
         if self.richness.model == "schechter":
             return (*MASS_RICHNESS, *BLENDING)
         model = choose(RICHNESS_MODELS, self.mock.richness_model, "[mock] richness_model")
-        return (*model.parameters, MASS_FUNCTION_SCALING, *MASS_FUNCTION_TILT)
+        return (*model.parameters, *MASS_FUNCTION_CHANGES)
 
-    def truth(self, parameters: Iterable[Parameter]) -> dict[str, float]:
+    def truth(self, chosen: Iterable[Parameter]) -> dict[str, float]:
         """Return the cosmology, the halos' bias and these parameters, keyed ``section--name``."""
-        values = {f"{COSMOLOGY_SECTION}--{k}": v for k, v in vars(self.cosmology).items()}
-        del values[f"{COSMOLOGY_SECTION}--{'a_s' if self.cosmology.sigma_8 else 'sigma_8'}"]
+        section = parameters.COSMOLOGY_SECTION
+        values = {f"{section}--{name}": value for name, value in vars(self.cosmology).items()}
+        del values[f"{section}--{'a_s' if self.cosmology.sigma_8 else 'sigma_8'}"]
         selection = [each for each in _SELECTION if self.point.get(each)]
-        return values | {
-            each.column: float(self.point.get(each))
-            for each in (*parameters, B_SCALING, *ASSEMBLY_BIAS, *selection)
-        }
+        stated = (*chosen, B_SCALING, *ASSEMBLY_BIAS, *selection)
+        return values | {each.column: float(self.point.get(each)) for each in stated}
 
 
 def read_mock_settings(path: str | Path, overrides: Sequence[str] = ()) -> MockSettings:
@@ -322,12 +310,14 @@ def _check_combinations(settings: MockSettings) -> None:
     mock, mask, halos, point = settings.mock, settings.footprint, settings.halos, settings.point
     (z_low, z_high), (poorest, richest) = mock.redshift, settings.richness.range
     blends, (mean_delta, c1) = point.get(BLENDING[0]), point.each(ASSEMBLY_BIAS)
-    modelled = (
-        blends or any(point.each((B_SCALING, TIDAL))) or c1 or mock.halo_bias != Mock.halo_bias
-    )
-    forward = settings.richness.model == "forward"
+    scaling, tidal = point.each((B_SCALING, parameters.TIDAL))
+    modelled = blends or scaling or tidal or c1 or mock.halo_bias != Mock.halo_bias
+    forward, counting = settings.richness.model == "forward", settings.counting
     changed = {each for each in _PARAMETERS if point.get(each) != each.default}
     options = (mock.mass_function, mock.richness_model, mock.scale_dependent_bias)
+    forward_keys = counting.fraction or options != (Mock.mass_function, Mock.richness_model, False)
+    schechter_keys = settings.richness != Schechter("forward", settings.richness.range)
+    power_law_keys = halos != HaloFile() or changed.intersection(MASS_RICHNESS) or blends
     rules = {
         "[mock] redshift must be two rising values.": z_low < z_high,
         "[richness] range must be two rising values.": poorest < richest,
@@ -348,23 +338,13 @@ def _check_combinations(settings: MockSettings) -> None:
         "[richness_mass] and [mass_function] are used only with [richness] model = forward. Set "
         "that, or remove them.": forward or changed.isdisjoint(_FORWARD),
         "[counting], and [mock] mass_function, richness_model and scale_dependent_bias, need "
-        "[richness] model = forward. Set that, or remove them.": forward
-        or (
-            not settings.counting.fraction
-            and options == (Mock.mass_function, Mock.richness_model, False)
-        ),
+        "[richness] model = forward. Set that, or remove them.": forward or not forward_keys,
         f"[mock] richness_model = {mock.richness_model} has other parameters than those given. "
         f"Keep to {', '.join(each.key for each in settings.relation)}.": (
             changed.intersection(_FORWARD) <= set(settings.relation)
         ),
         "[richness] model = forward takes no [halos], [mass_richness], [projection] or Schechter "
-        "parameters. Remove them.": not forward
-        or (
-            halos == HaloFile()
-            and changed.isdisjoint(MASS_RICHNESS)
-            and not blends
-            and settings.richness == Schechter("forward", settings.richness.range)
-        ),
+        "parameters. Remove them.": not (forward and (schechter_keys or power_law_keys)),
         "[halos] file is missing. Set it.": halos.file or halos == HaloFile(),
         "[halos] mass_unit is missing. Set it to Msun or Msun/h.": (
             halos.mass_unit or not halos.file
@@ -372,7 +352,7 @@ def _check_combinations(settings: MockSettings) -> None:
         "Halos bring their own bias, so with [halos] leave f, b_scaling, tidal and c1 at 0, and "
         "[mock] halo_bias unset.": not (halos.file and modelled),
         "With [halos], [mass_richness] alpha must be 0.1 or more.": (
-            point.get(ALPHA) >= 0.1 or not halos.file
+            point.get(parameters.ALPHA) >= 0.1 or not halos.file
         ),
     }
     require(rules)

@@ -14,15 +14,9 @@ from clustercal.cosmology.universe import SPEED_OF_LIGHT, Universe
 from clustercal.counting.points import Points, unit_vectors
 from clustercal.data.samples import FIDUCIAL_H0, PIVOT_Z, fiducial_distance
 from clustercal.errors import InputError
+from clustercal.halos import profiles
 from clustercal.halos.bias import HALO_BIAS_MODELS
-from clustercal.halos.profiles import (
-    RADII,
-    Projector,
-    duffy08_concentration,
-    halo_radius,
-    matter_correlation,
-    splashback_correlation,
-)
+from clustercal.halos.profiles import RADII
 from clustercal.mocks.field import Draws
 from clustercal.mocks.population import OfCluster, forward_halos, tabulated
 from clustercal.mocks.settings import Centres, MockSettings, Spectra
@@ -246,7 +240,7 @@ def _with_false_entries(
 # once the lensing by its correlated neighbours has been added.
 
 MAX_SOURCES = 30_000_000  # They then take 4 GB.
-_FARTHEST_Z = 3.0
+_FARTHEST_Z = 3.0  # The rare sources beyond it are put here, where the tables of distance end.
 # Comoving Mpc. A cluster lenses out to the last, which serves stacks to about half as far.
 _PROFILE_RADII = np.geomspace(0.02, 60, 80)
 _SHELL = 0.03  # in redshift: clusters that share a density and a spectrum
@@ -274,13 +268,15 @@ def draw_sources(clusters: Catalogue, settings: MockSettings, sky: Sky) -> Catal
     if "unclustered" in clusters.columns:
         clusters = clusters.select(clusters.columns["unclustered"] == 0)
     lens_z = clusters.columns.get("z_true", clusters.columns["z_spec"])
-    profiles = _profiles(clusters, lens_z, settings, universe, sky.area, rng)
+    lenses = replace(clusters, z=lens_z)
+    masses = _masses(lenses, settings, universe, rng)
+    signals = _profiles(lenses, masses, settings, universe, sky.area)
 
     xyz, distance = unit_vectors(Points(ra, dec, z)), universe.distance(z)
     tree = scipy.spatial.KDTree(xyz.T, balanced_tree=False)
     convergence, shear = np.zeros(len(z)), np.zeros(len(z), complex)
-    lenses = zip(unit_vectors(clusters.points).T, lens_z, universe.distance(lens_z), strict=True)
-    for (lens, redshift, chi), (sigma, delta_sigma) in zip(lenses, profiles, strict=True):
+    places = zip(unit_vectors(clusters.points).T, lens_z, universe.distance(lens_z), strict=True)
+    for (lens, redshift, chi), (sigma, delta_sigma) in zip(places, signals, strict=True):
         near = np.array(tree.query_ball_point(lens, _PROFILE_RADII[-1] / chi), int)
         near = near[distance[near] > chi]
         x, y, height = source = xyz[:, near]
@@ -298,16 +294,12 @@ def draw_sources(clusters: Catalogue, settings: MockSettings, sky: Sky) -> Catal
 
 
 def _masses(
-    clusters: Catalogue,
-    z: FloatArray,
-    settings: MockSettings,
-    universe: Universe,
-    rng: np.random.Generator,
+    clusters: Catalogue, settings: MockSettings, universe: Universe, rng: np.random.Generator
 ) -> FloatArray:
     """Return each halo's own M200m, or draw one from the mock's true relation."""
     if "mass" in clusters.columns:
         return clusters.columns["mass"]
-    richness = clusters["richness"]
+    richness, z = clusters["richness"], clusters["z"]
     relation = [clusters.truth.get(each.column) for each in MASS_RICHNESS]
     if None not in relation:
         power_law = MassRichness(*relation)  # type: ignore[arg-type]
@@ -320,12 +312,7 @@ def _masses(
 
 
 def _profiles(
-    clusters: Catalogue,
-    z: FloatArray,
-    settings: MockSettings,
-    universe: Universe,
-    area: float,
-    rng: np.random.Generator,
+    clusters: Catalogue, mass: FloatArray, settings: MockSettings, universe: Universe, area: float
 ) -> FloatArray:
     """Return Sigma and DeltaSigma in comoving Msun / pc^2, indexed [cluster, which, radius].
 
@@ -335,31 +322,25 @@ def _profiles(
     the matter's spectrum P and the clusters' densities n. That is the wanted profile t if
     u = t - b P sum(n b t) / (1 + P sum(n b^2)).
     """
-    mass, density = _masses(clusters, z, settings, universe, rng), np.array(universe.mean_density)
-    halo_bias = HALO_BIAS_MODELS[settings.mock.halo_bias.lower()]
-    bias = (
-        clusters.columns["bias"]
-        if "bias" in clusters.columns
-        else halo_bias(universe, np.log(mass), z)
-    )
+    z, density = clusters["z"], np.array(universe.mean_density)
+    if (bias := clusters.columns.get("bias")) is None:
+        bias = HALO_BIAS_MODELS[settings.mock.halo_bias.lower()](universe, np.log(mass), z)
     truth = Point({key.replace("--", "."): value for key, value in clusters.truth.items()})
     boosts = sample_boost(truth, power_law_terms(clusters["richness"], z)[:, 1:])
-    project, outside = (
-        Projector.onto(_PROFILE_RADII),
-        1 / (1 + (_TRANSITION / universe.h0 / RADII) ** 4),
-    )
-    profiles = np.empty((len(z), 2, len(_PROFILE_RADII)))
+    project = profiles.Projector.onto(_PROFILE_RADII)
+    outside = 1 / (1 + (_TRANSITION / universe.h0 / RADII) ** 4)
+    signals = np.empty((len(z), 2, len(_PROFILE_RADII)))
     for shell in np.unique(z // _SHELL):
         own, middle = z // _SHELL == shell, np.array([(shell + 0.5) * _SHELL])
-        matter = matter_correlation(universe, middle, RADII[np.newaxis])[0]
+        matter = profiles.matter_correlation(universe, middle, RADII[np.newaxis])[0]
         matter *= np.exp(-((RADII / 400) ** 2))
         m, b, boost = (each[own, np.newaxis] for each in (mass, bias, boosts))
         selection = 1 + boost * (_OWN_BOOST + (1 - _OWN_BOOST) * outside)
-        correlation = splashback_correlation(
+        correlation = profiles.splashback_correlation(
             r=RADII,
             mass=m,
-            r200m=halo_radius(m, density),
-            concentration=duffy08_concentration(m * universe.h0, middle),
+            r200m=profiles.halo_radius(m, density),
+            concentration=profiles.duffy08_concentration(m * universe.h0, middle),
             mean_density=density,
             bias=b,
             xi_matter=matter / RADII**2,
@@ -370,5 +351,5 @@ def _profiles(
         ends = np.clip(np.array([shell, shell + 1]) * _SHELL, z.min() - 1e-3, z.max() + 1e-3)
         volume, b = area / 3 * np.diff(universe.distance(ends) ** 3), b * (1 + boost)
         spectrum = wanted - b * power * np.sum(b * wanted, axis=0) / (volume + power * np.sum(b**2))
-        profiles[own] = np.stack([spectrum @ project.sigma, spectrum @ project.delta_sigma], axis=1)
-    return profiles * density * 1e-12
+        signals[own] = np.stack([spectrum @ project.sigma, spectrum @ project.delta_sigma], axis=1)
+    return signals * density * 1e-12
