@@ -11,6 +11,7 @@ import timeit
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from clustercal.arrays import FloatArray
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.forecast.paper import figure_4
@@ -22,7 +23,7 @@ from clustercal.halos.mass_function import (
     tinker08_multiplicity,
 )
 from clustercal.parameters import RICHNESS_MASS
-from clustercal.selection.binning import BinnedHalos, bin_halos, redshift_rule
+from clustercal.selection.binning import grid_bins, redshift_rule
 from clustercal.selection.richness import log_richness
 
 
@@ -38,13 +39,13 @@ def command_seconds(survey: str, *options: str) -> float:
 
 def forward_model_seconds(z_edges: list[float], richness_edges: list[float]) -> float:
     """Return the CPU time from a halo table to counts, masses and biases, with photo-z."""
-    rule, ln_edges = redshift_rule(z_edges, 0.01), np.log(richness_edges)
-    table = halo_table(camb_universe(Cosmology(), 0.5), rule.z, mass_nodes())
+    bins = grid_bins(redshift_rule(z_edges, 0.01), np.log(richness_edges))
+    table = halo_table(camb_universe(Cosmology(), 0.5), bins.rule.z, mass_nodes())
 
-    def call() -> BinnedHalos:
-        selection = log_richness(table, *(each.default for each in RICHNESS_MASS)).chance(ln_edges)
+    def call() -> list[FloatArray]:
+        richness = log_richness(table, *(each.default for each in RICHNESS_MASS))
         number = halo_counts(table, tinker08_multiplicity)
-        return bin_halos(table, rule, selection, number, tinker10_bias(table.sigma))
+        return bins.means(richness, number, np.exp(table.ln_mass), tinker10_bias(table.sigma))
 
     return min(timeit.repeat(call, timer=time.process_time, number=500)) / 500
 

@@ -106,7 +106,7 @@ MASS_SKEWNESS, BOOST_VARIANCE = _declare(
      "Variance that projections add to ln M at fixed richness, per unit of the boost",
      0.0, (0, 3), "0.0  1.2  2.4"),
 )
-BLENDING = _declare(
+BLENDING = BLENDED, _, _ = _declare(
     "projection",
     ("f", "f", "Fraction of clusters that are blends of two halos", 0.0, (0, 1), "0.0  0.1  1.0"),
     ("q", "q", "The larger halo's share of a blend's richness", 0.75, (0.5, 1), "0.5  0.75  1.0"),
@@ -357,8 +357,10 @@ GALAXY_PRIORS = {
 # fmt: on
 
 
+# The boost and the tidal response at the pivot, each followed by its slopes.
+BOOST_LAW, TIDAL_LAW = (BOOST, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE), (TIDAL, TIDAL_RICHNESS_SLOPE)
 # Effects of counting galaxies, which vanish at zero: the boost, tides, blends and assembly bias.
-OPTICAL_TERMS = (BOOST, TIDAL, EXCESS, BLENDING[0], ASSEMBLY_BIAS[1])
+OPTICAL_TERMS = (BOOST, TIDAL, EXCESS, BLENDED, ASSEMBLY_BIAS[1])
 
 
 def free_bias(sample_name: str) -> Parameter:

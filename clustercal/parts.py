@@ -23,6 +23,12 @@ Ranges = Mapping[str, tuple[float, float]]
 Result = TypeVar("Result")
 
 
+def with_axes(*values: Value, count: int = 1) -> list[FloatArray]:
+    """Give each value `count` more axes at its end, so that it broadcasts against a grid."""
+    index = (..., *[np.newaxis] * count)
+    return [np.asarray(each)[index] for each in values]
+
+
 class Point(NamedTuple):
     """Parameters by ``section.name``, and a cosmology: one for the batch, or `Cosmologies`."""
 

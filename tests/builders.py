@@ -1,6 +1,7 @@
 """Small samples and rows built by hand, for tests of the theory."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -8,6 +9,8 @@ from clustercal.arrays import ARCMIN
 from clustercal.data import Correlations, DataSet, Nodes, Sample, Survey, Window
 from clustercal.data.samples import Proxy, binned_sample
 from clustercal.data.survey import NoiseMap
+from clustercal.halos.bias import tinker10_bias
+from clustercal.selection.binning import grid_bins
 from clustercal.statistics.counts import Unbinned
 
 
@@ -78,3 +81,11 @@ def sz_survey(relation, edges=(6, 9, np.inf), slices=(0.02, 0.2, 0.9)):
         proxy=Proxy(8.0, 0.25, "gas", "q", False),
         unbinned=Unbinned(ratio, z, np.ones(300), edges, *grids),
     )
+
+
+def bin_halos(table, rule, richness, ln_edges, number):
+    """Return the `counts`, mean `mass` and mean `bias` of halos, indexed [..., slice, bin]."""
+    bins, bias = grid_bins(rule, ln_edges), tinker10_bias(table.sigma)
+    found = np.array(bins.means(richness, number, np.exp(table.ln_mass), bias))
+    counts, mass, bias = found.reshape(*found.shape[:-1], len(rule.weight), -1)
+    return SimpleNamespace(counts=counts, mass=mass, bias=bias)

@@ -17,7 +17,7 @@ from clustercal.forecast.settings import Survey, Values, cosmology_of, moved, pa
 from clustercal.halos.bias import HALO_BIAS_MODELS, UniversalBias
 from clustercal.halos.variance import log_collapse_mass, mass_variance, sigma_8
 from clustercal.optimise import slopes
-from clustercal.selection.binning import HaloBins, bin_halos, bin_sum, masses_for, redshift_rule
+from clustercal.selection.binning import bin_sum, grid_bins, masses_for, redshift_rule
 from clustercal.selection.boost import excess_selection
 from clustercal.selection.richness import LogNormal
 from clustercal.selection.richness_mass import Halos, halo_arrays, halos_from
@@ -216,6 +216,7 @@ class CountsModel:
         self.free = [name for name in self.truth if name != "r" and survey.priors.get(name) != 0]
         points = 3 + int(np.diff(survey.z_edges).max() / 0.11)
         self._rule = redshift_rule(survey.z_edges, points=points)
+        self._bins = grid_bins(self._rule, survey.ln_edges)
         is_universal = isinstance(HALO_BIAS_MODELS[survey.halo_bias], UniversalBias)
         is_plain = cosmological.keys().isdisjoint(("wa", "mnu"))
         nearby = ScaledByGrowth if is_universal and is_plain else SteppedCamb
@@ -227,7 +228,7 @@ class CountsModel:
         kept = reach > _SEVEN_SIGMA
         if not isinstance(observable, LogNormal):
             # Projections can lift any halo into a bin, so stop where the pipelines do.
-            kept &= masses_for([HaloBins(self._rule, survey.ln_edges, None)])[0] <= LN_MASS
+            kept &= masses_for(survey.ln_edges[0])[0] <= LN_MASS
         self._masses = slice(min(int(np.argmax(kept)), len(LN_MASS) - 2), None)
         self.halos = lru_cache(maxsize=32)(self._halos)
 
@@ -250,12 +251,12 @@ class CountsModel:
         survey, rule, edges = self.survey, self._rule, self.survey.ln_edges
         halos, ln_mass_ratio, variance = self.halos(cosmology_of(values))
         observable = survey.distribution(halos.table, values)
-        found = bin_halos(halos.table, rule, observable.chance(edges), halos.number, halos.bias)
-        bias = found.bias
+        found = self._bins.means(observable, halos.number, np.exp(halos.table.ln_mass), halos.bias)
+        counts, mass, bias = np.reshape(found, (3, len(rule.weight), -1))
         if r := values["r"]:
             excess = excess_selection(survey.secondary, ln_mass_ratio, observable, edges, r)
-            bias = bias + bin_sum(rule, excess, halos.number * halos.bias) / found.counts
-        return Cells(survey.cell_area * found.counts, found.mass, bias, variance)
+            bias = bias + bin_sum(rule, excess, halos.number * halos.bias) / counts
+        return Cells(survey.cell_area * counts, mass, bias, variance)
 
     def prior_matrix(self, names: list[str]) -> FloatArray:
         """Return the priors' share of the Fisher matrix."""

@@ -254,8 +254,8 @@ def table_at(table: HaloTable, z: FloatArray) -> HaloTable:
     if expansion is not None:
         expansion = Expansion(*(np.exp(at_z(np.log(each))) for each in expansion))
     sigma, slope, volume = np.exp(moved(np.log(table.sigma))), moved(table.slope), np.ones(len(z))
-    constants = table.mean_density, table.h0
     share = None if table.m500c_share is None else moved(table.m500c_share)
+    constants = table.mean_density, table.h0
     return HaloTable(z, ln_mass, sigma, slope, volume, *constants, ratio, expansion, share)
 
 

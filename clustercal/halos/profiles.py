@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.errors import InputError
 from clustercal.halos.variance import OVERDENSITY
 from clustercal.parameters import Parameter
+from clustercal.parts import Value
 from clustercal.plugins import Checked, own_values, read_arguments
 
 CRITICAL_OVERDENSITIES = {"M200c": 200.0, "M500c": 500.0}
@@ -162,31 +164,32 @@ class Conversion(NamedTuple):
     scatter: FloatArray
 
 
-def nfw_log_mass_ratio(concentration: FloatArray, density_ratio: FloatArray) -> FloatArray:
-    """Return ln of the share of a halo's mass within which it is `density_ratio` times as dense."""
+def log_mass_ratio(
+    mass_over_h: FloatArray, z: FloatArray, overdensity: FloatArray, ln_factor: float = 0.0
+) -> FloatArray:
+    """Return ln(M / M200m), for the sphere of another `overdensity` with respect to the mean.
+
+    Notes
+    -----
+    Hu & Kravtsov (2003), Appendix C: the halo is NFW, with M200m in Msun/h. Its concentration is
+    that of Duffy et al. (2008), times exp(`ln_factor`).
+    """
+    concentration = duffy08_concentration(mass_over_h, z) * np.exp(ln_factor)
     whole = nfw_enclosed(concentration)
-    x = np.interp(np.log(density_ratio * whole / concentration**3), _LN_DENSITY, _X)
+    x = np.interp(np.log(overdensity / OVERDENSITY * whole / concentration**3), _LN_DENSITY, _X)
     return np.log(nfw_enclosed(x) / whole)
 
 
 def convert_mass(
     ln_mass: FloatArray, z: FloatArray, definition: str, cosmology: Cosmology
 ) -> Conversion:
-    """Return the conversion of ln(M200m / Msun) to M200c or M500c, in a flat universe.
-
-    Notes
-    -----
-    Hu & Kravtsov (2003), Appendix C, with the concentrations of Duffy et al. (2008).
-    """
+    """Return the conversion of ln(M200m / Msun) to M200c or M500c, in a flat universe."""
     omega_m, w, wa = cosmology.omega_m, cosmology.w, cosmology.wa
     dark_energy_growth = (1 + z) ** (3 * (w + wa)) * np.exp(-3 * wa * z / (1 + z))  # over matter's
     critical_over_mean = 1 + (1 / omega_m - 1) * dark_energy_growth
-    density_ratio = CRITICAL_OVERDENSITIES[definition] / OVERDENSITY * critical_over_mean
-    concentration = duffy08_concentration(np.exp(ln_mass) * cosmology.h0, z)
-    low, middle, high = (
-        nfw_log_mass_ratio(concentration * np.exp(step * CONCENTRATION_ERROR), density_ratio)
-        for step in (-1, 0, 1)
-    )
+    overdensity = CRITICAL_OVERDENSITIES[definition] * critical_over_mean
+    of_halos = partial(log_mass_ratio, np.exp(ln_mass) * cosmology.h0, z, overdensity)
+    low, middle, high = (of_halos(step * CONCENTRATION_ERROR) for step in (-1, 0, 1))
     error = np.abs(high - low) / 2
     return Conversion(middle, error, error * CONCENTRATION_SCATTER / CONCENTRATION_ERROR)
 
@@ -213,9 +216,8 @@ def matter_correlation(universe: Universe, z: FloatArray, r: FloatArray) -> Floa
     power = universe.power(_FINE_K, z, nonlinear=True) * np.exp(-((_FINE_K / 1e5) ** 2))
     transform = fht(_FINE_K**1.5 * power, np.log(fine[1] / fine[0]), 0.5, bias=0.5)
     table = transform * np.sqrt(fine) / (2 * np.pi) ** 1.5
-    return np.array(
-        [np.interp(np.log(at), np.log(fine), row) for at, row in zip(r, table, strict=True)]
-    )
+    rows = zip(np.log(r), table, strict=True)
+    return np.array([np.interp(ln_r, np.log(fine), row) for ln_r, row in rows])
 
 
 def miscentring(fraction: ArrayLike, scale: FloatArray) -> FloatArray:
@@ -252,9 +254,7 @@ class Projector:
         hankel = (fht(unit, _LN_STEP, order) @ spline / (2 * np.pi * radii) for order in (0, 2))
         return cls(spectrum / np.sqrt(_K), *hankel)
 
-    def __call__(
-        self, density: FloatArray, offsets: FloatArray | float = 1.0
-    ) -> tuple[FloatArray, ...]:
+    def __call__(self, density: FloatArray, offsets: Value = 1.0) -> tuple[FloatArray, ...]:
         """Return Sigma and DeltaSigma, given r^2 rho(r) and the factor from `miscentring`.
 
         Notes

@@ -101,7 +101,7 @@ def forward_halos(
     observable = model.distribution(halos.table, *point.each(model.parameters))
     factor = richness_mass.mass_function_factor(halos.table, point)
     halos = replace(halos, number=halos.number * factor)
-    density = richness_mass.at_richness(halos, observable, richness)[0]
+    density = richness_mass.density_at(halos, observable, richness)
     bias = (1 + point.get(B_SCALING)) * halos.bias
     nu = np.clip(COLLAPSE_THRESHOLD / halos.table.sigma, *PEAK_HEIGHT_RANGE)
     values = np.broadcast_arrays(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
@@ -12,14 +13,14 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtr
 
 from clustercal.arrays import FloatArray, lagrange_basis
-from clustercal.data import DataSet, Sample, richness_limits
+from clustercal.data import DataSet, Sample, Survey, richness_limits
 from clustercal.data.samples import RICHNESS, Proxy, slices_of
 from clustercal.data.survey import AreaCurve, Completeness, Limit
 from clustercal.errors import InputError
-from clustercal.halos.mass_function import HaloTable, mass_nodes
+from clustercal.halos.mass_function import mass_nodes
 from clustercal.selection.richness import FINE_LN_MASS_STEP, LEAST_LN_MASS_SCATTER, Observable
 
-# Keeps the mean mass and bias of a bin that no halo reaches finite.
+# The counts of a bin that no halo reaches. It keeps their logarithm finite.
 _FEWEST_COUNTS = 1e-100
 # Halos are summed to this many photo-z errors beyond the outer edges.
 _PHOTOZ_REACH = 4.0
@@ -52,15 +53,6 @@ class RedshiftRule:
 
     z: FloatArray
     weight: FloatArray
-
-
-@dataclass(frozen=True, eq=False)
-class BinnedHalos:
-    """The number of clusters, their mean mass and their mean bias, indexed [..., slice, bin]."""
-
-    counts: FloatArray
-    mass: FloatArray
-    bias: FloatArray
 
 
 def redshift_rule(
@@ -126,36 +118,56 @@ def bin_sum(rule: RedshiftRule, selection: FloatArray, quantity: FloatArray) -> 
     return np.vecdot(rule.weight, at_z.mT[..., np.newaxis, :, :])
 
 
-def bin_halos(
-    table: HaloTable, rule: RedshiftRule, selection: FloatArray, halos: FloatArray, bias: FloatArray
-) -> BinnedHalos:
-    """Return each bin's counts, mean mass and mean bias.
-
-    `halos` is `halo_counts` times an area. `bias` is any b(M, z) on the table's nodes.
-
-    Notes
-    -----
-    Wu, Rozo & Wechsler (2008), Eqs. 9 and 11, integrated over each slice.
-    """
-    counts = np.maximum(bin_sum(rule, selection, halos), _FEWEST_COUNTS)
-    return BinnedHalos(
-        counts=counts,
-        mass=bin_sum(rule, selection, halos * np.exp(table.ln_mass)) / counts,
-        bias=bin_sum(rule, selection, halos * bias) / counts,
-    )
-
-
 @dataclass(frozen=True, eq=False)
 class HaloBins:
     """Ranges of redshift and richness, each a union of the cells of one grid.
 
-    `member` is 1 where a cell lies in a range, and is indexed [cell, range]. It is None if the
-    ranges are the cells.
+    `member` is 1 where a cell lies in a range, and is indexed [cell, range].
     """
 
     rule: RedshiftRule
     ln_edges: FloatArray
-    member: FloatArray | None
+    member: FloatArray
+
+    def means(
+        self, richness: Observable, halos: FloatArray, *quantities: FloatArray
+    ) -> list[FloatArray]:
+        """Return each range's counts per steradian, then its mean of each quantity.
+
+        Parameters
+        ----------
+        richness
+            The distribution of the observable at each node in redshift and mass.
+        halos
+            The halos that each node stands for, from `halo_counts`, indexed [..., z, mass].
+        quantities
+            Functions of mass and redshift on the same nodes.
+
+        Notes
+        -----
+        Wu, Rozo & Wechsler (2008), Eqs. 9 and 11. The mean of q is the integral over z and M of
+        (dV / dz) (dn / dM) P(bin | M, z) q(M, z), over the same without q, which is the counts.
+
+        At a corner of a wide prior no halo may reach a range. Its means are then those of the
+        lightest halo, so that its lensing profile is finite, and the point merely fits badly.
+        """
+        chance = richness.chance(self.ln_edges)
+
+        def total(quantity: FloatArray) -> FloatArray:
+            in_cells = bin_sum(self.rule, chance, quantity)
+            return in_cells.reshape(*in_cells.shape[:-2], -1) @ self.member
+
+        counts = np.maximum(total(halos), _FEWEST_COUNTS)
+        means = [total(halos * each) / counts for each in quantities]
+        if (is_empty := counts == _FEWEST_COUNTS).any():
+            lightest = [np.atleast_2d(each)[..., 0, :1] for each in quantities]
+            means = [np.where(is_empty, *pair) for pair in zip(lightest, means, strict=True)]
+        return [counts, *means]
+
+
+def grid_bins(rule: RedshiftRule, ln_edges: FloatArray) -> HaloBins:
+    """Return the bins that are the cells themselves: each slice's bins of richness in turn."""
+    return HaloBins(rule, ln_edges, np.eye(len(rule.weight) * (len(ln_edges) - 1)))
 
 
 def _cells_within(
@@ -197,8 +209,7 @@ def make_bins(
     found = partial(completeness.in_cells, ln_edges) if completeness else None
     rule = redshift_rule(z_edges, sigma_z, points, calibrated, area, found)
     member = (in_z[:, np.newaxis] * in_richness).reshape(-1, len(z_ranges))
-    same = np.array_equal(member, np.eye(len(z_ranges)))
-    return HaloBins(rule, ln_edges, None if same else member)
+    return HaloBins(rule, ln_edges, member)
 
 
 def _photoz_trend(samples: Sequence[Sample]) -> Callable[[FloatArray], FloatArray]:
@@ -207,14 +218,12 @@ def _photoz_trend(samples: Sequence[Sample]) -> Callable[[FloatArray], FloatArra
     for window in (sample.window for sample in samples):
         middle, group = np.unique((window.z_low + window.z_high) / 2, return_inverse=True)
         weight = np.maximum(window.weight, 1e-30)
+        variance = np.bincount(group, weight * window.sigma**2) / np.bincount(group, weight)
         z += list(middle)
-        rms += list(
-            np.sqrt(np.bincount(group, weight * window.sigma**2) / np.bincount(group, weight))
-        )
+        rms += list(np.sqrt(variance))
     low, high, margin = min(z), max(z), 2 * max(rms)
-    trend = Polynomial.fit(
-        z, np.log(np.maximum(rms, 1e-5)), min(2, len(set(z)) - 1), domain=[low, high + 1e-6]
-    )
+    degree = min(2, len(set(z)) - 1)
+    trend = Polynomial.fit(z, np.log(np.maximum(rms, 1e-5)), degree, domain=[low, high + 1e-6])
     return lambda at: np.exp(trend(np.clip(at, low - margin, high + margin)))
 
 
@@ -224,13 +233,11 @@ def require_filled(samples: Sequence[Sample], proxy: Proxy = RICHNESS) -> None:
         z = np.array([sample.window.z_low.min(), sample.window.z_high.max()])
         poorest, edge = richness_limits(sample.nodes)[0], sample.richness_range[0]
         spacing = float(sample.mean_richness - poorest) / max(sample.count, 1)
+        # Richnesses may be whole numbers, and chance leaves a gap of a few spacings.
+        has_gap = poorest - edge > max(0.99 * proxy.unit, 20 * spacing)
         if np.ptp(z**3) < _LEAST_VOLUME * np.ptp(np.power(sample.z_range, 3)):
             key, found = "redshift", f"span only z = {z[0]:.3f} to {z[1]:.3f}"
-        # Richnesses may be whole numbers, and chance leaves a gap of a few spacings.
-        elif (
-            poorest - edge > max(0.99 * proxy.unit, 20 * spacing)
-            and sample.count >= _FEWEST_FOR_A_GAP
-        ):
+        elif has_gap and sample.count >= _FEWEST_FOR_A_GAP:
             key, found = "richness", f"start at a richness of {poorest:.3g}, not {edge:g}"
         else:
             continue
@@ -242,72 +249,29 @@ def require_filled(samples: Sequence[Sample], proxy: Proxy = RICHNESS) -> None:
 
 
 def sample_bins(
-    samples: Sequence[Sample],
-    calibrated: bool = True,
-    area: AreaCurve | None = None,
-    completeness: Completeness | Limit | None = None,
-    is_steep: bool = False,
+    samples: Sequence[Sample], survey: Survey, calibrated: bool, is_steep: bool = False
 ) -> HaloBins:
     """Return the samples' bins, with each richness bin's photo-z errors."""
-    richness = np.array([sample.richness_range for sample in samples])
-    trends = [
-        _photoz_trend(
-            [sample for sample, held in zip(samples, cell, strict=True) if held] or samples
-        )
-        for cell in _cells_within(richness, completeness)[1]
-    ]
-    z = np.array([sample.z_range for sample in samples])
-    return make_bins(
-        z,
-        richness,
-        lambda at: np.array([trend(at) for trend in trends]),
-        calibrated,
-        area,
-        completeness,
-        is_steep,
-    )
+    z, richness = np.array([(each.z_range, each.richness_range) for each in samples]).swapaxes(0, 1)
+    _, holders = _cells_within(richness, survey.found)
+    trends = [_photoz_trend(list(compress(samples, held)) or samples) for held in holders]
+
+    def sigma_z(at: FloatArray) -> FloatArray:
+        return np.array([trend(at) for trend in trends])
+
+    return make_bins(z, richness, sigma_z, calibrated, survey.area_curve, survey.found, is_steep)
 
 
-def masses_for(
-    every: Sequence[HaloBins], proxy: Proxy = RICHNESS, has_poisson_scatter: bool = True
-) -> FloatArray:
-    """Return nodes in ln M that reach low enough for the poorest of these bins.
+def masses_for(ln_poorest: float, proxy: Proxy = RICHNESS, is_broad: bool = True) -> FloatArray:
+    """Return nodes in ln M that reach low enough for the least ln(richness) of any bin.
 
-    Without Poisson scatter the distribution can be narrow, and needs finer steps.
+    With Poisson scatter the distribution `is_broad`. Any other can be narrow, and needs fine steps.
     """
     if not proxy.counts_galaxies:
         return mass_nodes(low=1e12, step=FINE_LN_MASS_STEP)
-    poorest = np.exp(min(bins.ln_edges[0] for bins in every))
     # 2e12 Msun serves richness 20 and above. Poorer bins need lower masses, down to 2e10.
-    low = 2e12 * np.clip(poorest / 20, 0.1, 1) ** 2
-    return mass_nodes(low) if has_poisson_scatter else mass_nodes(low, step=FINE_LN_MASS_STEP)
-
-
-def bin_means(
-    bins: HaloBins, richness: Observable, halos: FloatArray, *quantities: FloatArray
-) -> list[FloatArray]:
-    """Return each range's counts per steradian, then its mean of each quantity.
-
-    Parameters
-    ----------
-    richness
-        The distribution of the observable at each node in redshift and mass.
-    halos
-        The halos that each node stands for, from `halo_counts`, indexed [..., z, mass].
-    quantities
-        Functions of mass and redshift on the same nodes.
-
-    Notes
-    -----
-    The mean of q is the integral over z and M of (dV / dz) (dn / dM) P(bin | M, z) q(M, z), over
-    the same integral without q, which is the counts.
-    """
-    chance = richness.chance(bins.ln_edges)
-    cells = (bin_sum(bins.rule, chance, each) for each in (halos, *(halos * q for q in quantities)))
-    sums = [each.reshape(*each.shape[:-2], -1) for each in cells]
-    counts, *totals = sums if bins.member is None else (each @ bins.member for each in sums)
-    counts = np.maximum(counts, _FEWEST_COUNTS)
-    return [counts, *(each / counts for each in totals)]
+    low = 2e12 * np.clip(np.exp(ln_poorest) / 20, 0.1, 1) ** 2
+    return mass_nodes(low) if is_broad else mass_nodes(low, step=FINE_LN_MASS_STEP)
 
 
 def redshift_basis(nodes: FloatArray, z: FloatArray) -> FloatArray:
@@ -330,7 +294,7 @@ class Abundance:
         rows, survey = data.require("unbinned"), data.survey
         whole = rows.richness_edges[0], rows.richness_edges[-1]
         samples = [replace(each, richness_range=whole) for each in data.samples]
-        self.bins = sample_bins(samples, calibrated, survey.area_curve, survey.found, True)
+        self.bins = sample_bins(samples, survey, calibrated, is_steep=True)
         # The samples of one slice now have the same range, so they share its area.
         slices = slices_of(samples)
         areas = survey.areas(slices[-1] + 1) if survey.area else np.zeros(slices[-1] + 1)
@@ -342,20 +306,13 @@ class Abundance:
 
     def __call__(self, richness: Observable, halos: FloatArray) -> FloatArray:
         """Return the expected number, followed by ln n[z, richness] on the grid."""
-        total = bin_means(self.bins, richness, halos)[0] @ self.area
+        total = self.bins.means(richness, halos)[0] @ self.area
         chance = np.exp(richness.log_density(self.ln_richness))
         on_nodes = np.log(np.vecdot(chance, halos[..., np.newaxis, :]) + _FEWEST_COUNTS)
         ln_n, nearer, farther = (each @ on_nodes for each in self.basis)
         ln_mean = np.logaddexp(np.log(4), np.logaddexp(nearer, farther) - ln_n) - np.log(6)
         ln_n = (ln_n + self.sign * ln_mean).reshape(*total.shape, -1)
         return np.concatenate([total[..., np.newaxis], ln_n], axis=-1)
-
-
-def predict_bins(
-    bins: HaloBins, table: HaloTable, richness: Observable, halos: FloatArray, bias: FloatArray
-) -> BinnedHalos:
-    """Return the counts, mean mass and mean bias of each range, on the last axis."""
-    return BinnedHalos(*bin_means(bins, richness, halos, np.exp(table.ln_mass), bias))
 
 
 def mass_weights(richness: Observable, halos: FloatArray, at: FloatArray) -> FloatArray:

@@ -13,22 +13,11 @@ import numpy as np
 from numpy.polynomial.hermite_e import hermegauss, hermevander
 from scipy.special import factorial, ndtri
 
+from clustercal import parameters as params
 from clustercal.arrays import FloatArray
 from clustercal.data import DataSet, Sample
 from clustercal.errors import InputError
 from clustercal.halos.mass_function import HaloTable
-from clustercal.parameters import (
-    BOOST,
-    BOOST_RICHNESS_SLOPE,
-    BOOST_Z_SLOPE,
-    DEPTH,
-    DEPTH_Z_SLOPE,
-    FALSE_SHARE,
-    LOCAL_SLOPES,
-    TIDAL,
-    TIDAL_RICHNESS_SLOPE,
-    UNCLUSTERED,
-)
 from clustercal.parts import Point, Value
 from clustercal.selection.mass_richness import power_law_terms
 from clustercal.selection.richness import PIVOT_MASS, LogNormal, Observable
@@ -44,10 +33,20 @@ def trend_terms(data: DataSet, tracers: Sequence[Sample | Stack] = ()) -> FloatA
     return np.array([x.weight @ power_law_terms(x.richness, x.z, data.proxy)[:, 1:] for x in nodes])
 
 
+def with_trends(
+    point: Point, parameters: Sequence[params.Parameter], trends: FloatArray
+) -> FloatArray:
+    """Return a power law for each sample, on the last axis, given their `trend_terms`.
+
+    The `parameters` are its value at the pivot, and its powers of richness and of 1 + z.
+    """
+    at_pivot, richness_slope, z_slope = point.each(parameters)
+    return at_pivot * np.exp(richness_slope * trends[:, 0] + z_slope * trends[:, 1])
+
+
 def sample_boost(point: Point, trends: FloatArray) -> FloatArray:
     """Return the boost of each sample, on the last axis, given their `trend_terms`."""
-    boost, richness_slope, z_slope = point.each((BOOST, BOOST_RICHNESS_SLOPE, BOOST_Z_SLOPE))
-    return boost * np.exp(richness_slope * trends[:, 0] + z_slope * trends[:, 1])
+    return with_trends(point, params.BOOST_LAW, trends)
 
 
 def sample_tidal(point: Point, trends: FloatArray) -> FloatArray:
@@ -59,7 +58,8 @@ def sample_tidal(point: Point, trends: FloatArray) -> FloatArray:
     contrast so gains tidal (mu^2 - 1/3) delta (Hirata 2009). Rich clusters are rare, so the same
     gain in richness changes their number more.
     """
-    return point.get(TIDAL) * np.exp(point.get(TIDAL_RICHNESS_SLOPE) * trends[:, 0])
+    tidal, richness_slope = point.each(params.TIDAL_LAW)
+    return tidal * np.exp(richness_slope * trends[:, 0])
 
 
 def local_factor(point: Point, trends: FloatArray) -> FloatArray:
@@ -73,23 +73,24 @@ def local_factor(point: Point, trends: FloatArray) -> FloatArray:
     lowers it. Neither makes wings, so no measurement can tell them from mass. In simulated finders
     they nearly cancel on average, but the first gains with redshift and the second with richness.
     """
-    richness_slope, z_slope = point.each(LOCAL_SLOPES)
-    return np.exp(point.get(BOOST) * (richness_slope * trends[:, 0] + z_slope * trends[:, 1]))
+    boost, richness_slope, z_slope = point.each((params.BOOST, *params.LOCAL_SLOPES))
+    return np.exp(boost * (richness_slope * trends[:, 0] + z_slope * trends[:, 1]))
 
 
 def clustered_pairs(point: Point) -> Value:
     """Return the share of pairs of entries in which neither is false, nor far from its redshift."""
-    return (1 - point.get(UNCLUSTERED)) ** 2
+    return (1 - point.get(params.UNCLUSTERED)) ** 2
 
 
 def purity(point: Point) -> Value:
     """Return the share of a catalogue's entries that are real halos."""
-    return 1 - point.get(UNCLUSTERED) * point.get(FALSE_SHARE)
+    return 1 - point.get(params.UNCLUSTERED) * point.get(params.FALSE_SHARE)
 
 
 def kernel_depth(point: Point, z: FloatArray, pivot_z: float) -> FloatArray:
     """Return the kernel's half-length at some redshifts, in comoving Mpc/h."""
-    return point.get(DEPTH) * ((1 + z) / (1 + pivot_z)) ** point.get(DEPTH_Z_SLOPE)
+    depth, z_slope = point.each((params.DEPTH, params.DEPTH_Z_SLOPE))
+    return depth * ((1 + z) / (1 + pivot_z)) ** z_slope
 
 
 def kernel_transform(x: FloatArray) -> FloatArray:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.polynomial.hermite_e import hermegauss
 from scipy.linalg import block_diag
 
+from clustercal import parameters as params
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.data import Nodes
@@ -19,26 +20,10 @@ from clustercal.data.samples import RICHNESS, Proxy
 from clustercal.errors import InputError
 from clustercal.halos.bias import HaloBiasModel
 from clustercal.halos.variance import LN_MASS_RANGE
-from clustercal.parameters import (
-    ASSEMBLY_BIAS,
-    B_SCALING,
-    BIAS_RICHNESS,
-    BLENDING,
-    BOOST,
-    BOOST_VARIANCE,
-    MASS_RICHNESS,
-    MASS_SKEWNESS,
-)
-from clustercal.parts import Context, Point, Value
+from clustercal.parts import Context, Point, Value, with_axes
 from clustercal.plugins import digests
-from clustercal.selection.population import (
-    Clusters,
-    HaloPopulation,
-    MassesAt,
-    OfHalos,
-    Population,
-    StackHalos,
-)
+from clustercal.selection import population
+from clustercal.selection.population import Clusters, MassesAt, OfHalos, StackHalos
 
 # b as a function of ln(M200m / Msun), at the redshifts of some points.
 HaloBias = Callable[[FloatArray], FloatArray]
@@ -69,26 +54,19 @@ def projection_variance(boost_variance: Value, boost: Value) -> Value:
 
 def relation_at(point: Point) -> MassRichness:
     """Return a point's relation, with all of its scatter."""
-    ln_a, alpha, beta, sigma = point.each(MASS_RICHNESS)
-    variance = sigma**2 + projection_variance(point.get(BOOST_VARIANCE), point.get(BOOST))
-    return MassRichness(ln_a, alpha, beta, variance**0.5, point.get(MASS_SKEWNESS))
+    ln_a, alpha, beta, sigma = point.each(params.MASS_RICHNESS)
+    variance = sigma**2 + projection_variance(
+        point.get(params.BOOST_VARIANCE), point.get(params.BOOST)
+    )
+    return MassRichness(ln_a, alpha, beta, variance**0.5, point.get(params.MASS_SKEWNESS))
 
 
-@dataclass(frozen=True)
-class Blending:
-    """Projections (Eq. 20): a fraction `f` of clusters are two halos, the larger with share `q`."""
+def pivot_logs(richness: FloatArray, z: FloatArray, proxy: Proxy) -> tuple[FloatArray, FloatArray]:
+    """Return ln(richness / pivot) and ln((1 + z) / (1 + pivot_z)), at the data's own pivot.
 
-    f: Value = 0.0
-    q: Value = 1.0
-    g: Value = 0.0
-
-
-@dataclass(frozen=True)
-class AssemblyBias:
-    """The slope `c1` of bias with Delta, and the mean of Delta at fixed mass (Eqs. 23 and 27)."""
-
-    mean_delta: Value = 0.0
-    c1: Value = 0.0
+    The power laws of Eqs. 10 and 14 have the slopes alpha and beta in these two.
+    """
+    return np.log(richness / proxy.pivot), np.log((1 + z) / (1 + proxy.pivot_z))
 
 
 @dataclass(frozen=True)
@@ -107,9 +85,8 @@ class ClusterSum:
 
     @cached_property
     def logs(self) -> tuple[FloatArray, FloatArray]:
-        """ln(richness / pivot) and ln((1 + z) / (1 + pivot_z)), which no parameter changes."""
-        pivot, pivot_z = self.proxy.pivot, self.proxy.pivot_z
-        return np.log(self.richness / pivot), np.log((1 + self.z) / (1 + pivot_z))
+        """The `pivot_logs` of the points, which no parameter changes."""
+        return pivot_logs(self.richness, self.z, self.proxy)
 
 
 def cluster_sum(
@@ -129,30 +106,9 @@ def cluster_sum(
     )
 
 
-def log_power_law(
-    richness: FloatArray,
-    z: FloatArray,
-    ln_amplitude: Value,
-    alpha: Value,
-    beta: Value,
-    proxy: Proxy = RICHNESS,
-) -> FloatArray:
-    """Logarithm of the power law in richness and 1 + z that Eqs. 10 and 14 share.
-
-    Notes
-    -----
-    It is A (richness / pivot)^alpha ((1 + z) / (1 + pivot_z))^beta, at the data's own pivot.
-    """
-    return (
-        ln_amplitude
-        + alpha * np.log(richness / proxy.pivot)
-        + beta * np.log((1 + z) / (1 + proxy.pivot_z))
-    )
-
-
 def power_law_terms(richness: FloatArray, z: FloatArray, proxy: Proxy = RICHNESS) -> FloatArray:
-    """Return what multiplies each of `log_power_law`'s three parameters, on a last axis."""
-    return np.stack([log_power_law(richness, z, a, b, c, proxy) for a, b, c in np.eye(3)], axis=-1)
+    """Return what multiplies a power law's ln A, alpha and beta in its logarithm: a last axis."""
+    return np.stack(np.broadcast_arrays(1.0, *pivot_logs(richness, z, proxy)), axis=-1)
 
 
 def mean_log_mass(
@@ -164,8 +120,9 @@ def mean_log_mass(
     -----
     Baxter et al. (2016), Eq. 15. The amplitude refers to the mean mass, hence the scatter term.
     """
+    ln_richness, ln_z = pivot_logs(richness, z, proxy)
     ln_median = relation.ln_a - relation.sigma**2 / 2
-    return log_power_law(richness, z, ln_median, relation.alpha, relation.beta, proxy)
+    return ln_median + relation.alpha * ln_richness + relation.beta * ln_z
 
 
 def _log_masses(points: ClusterSum, relation: MassRichness) -> FloatArray:
@@ -193,8 +150,8 @@ def power_law_bias(points: ClusterSum, a: Value, alpha: Value, beta: Value) -> F
     -----
     Baxter et al. (2016), Eqs. 10 and 11.
     """
-    ln_bias = log_power_law(points.richness, points.z, 0.0, alpha, beta, points.proxy)
-    return a * np.exp(ln_bias) @ points.weight
+    ln_richness, ln_z = points.logs
+    return a * np.exp(alpha * ln_richness + beta * ln_z) @ points.weight
 
 
 def halo_bias_grid(
@@ -226,7 +183,7 @@ def interpolate_halo_bias(grid: FloatArray, z: FloatArray) -> HaloBias:
     return halo_bias
 
 
-def blended_log_mass_shift(alpha: Value, blending: Blending) -> Value:
+def blended_log_mass_shift(point: Point) -> Value:
     """Return ln of a blend's effective mass over that of a single halo of the same richness.
 
     Notes
@@ -235,19 +192,12 @@ def blended_log_mass_shift(alpha: Value, blending: Blending) -> Value:
     halo's share of the richness and g the share of the smaller halo's mass that counts. At q = 1
     there is no second halo, whatever the sign of alpha.
     """
-    q = blending.q
+    alpha, (_, q, g) = point.get(params.ALPHA), point.each(params.BLENDING)
     companion = (q < 1) * ((1 - q) / q + (q == 1)) ** alpha
-    return alpha * np.log(q) + np.log1p(blending.g * companion)
+    return alpha * np.log(q) + np.log1p(g * companion)
 
 
-def mass_richness_bias(
-    points: ClusterSum,
-    halo_bias: HaloBias,
-    relation: MassRichness,
-    blending: Blending,
-    assembly: AssemblyBias,
-    b_scaling: Value,
-) -> FloatArray:
+def bias_at_point(points: ClusterSum, halo_bias: HaloBias, point: Point) -> FloatArray:
     """Return each sample's bias.
 
     Notes
@@ -261,56 +211,40 @@ def mass_richness_bias(
     c0 = 1 - c1 <Delta> keeps the mean bias at fixed mass. b_scaling is the fractional error of
     b(M), from section 5.3.2.
     """
-    shift = blended_log_mass_shift(relation.alpha, blending)
-    ln_blended = _log_masses(points, relation) + shift
-    single, blended = halo_bias(np.array([ln_blended - shift, ln_blended]))
-    bias = single + blending.f * (blended - single)
-    c0 = 1 - assembly.c1 * assembly.mean_delta
-    return (1 + b_scaling) * (c0 * (bias @ points.weight) + assembly.c1 * (bias @ points.delta))
-
-
-def bias_at_point(points: ClusterSum, halo_bias: HaloBias, point: Point) -> FloatArray:
-    """Return `mass_richness_bias` with the parameters of a point."""
-    return mass_richness_bias(
-        points,
-        halo_bias,
-        relation_at(point),
-        Blending(*point.each(BLENDING)),
-        AssemblyBias(*point.each(ASSEMBLY_BIAS)),
-        point.get(B_SCALING),
+    f, mean_delta, c1, b_scaling = point.each(
+        (params.BLENDED, *params.ASSEMBLY_BIAS, params.B_SCALING)
     )
+    shift = blended_log_mass_shift(point)
+    ln_blended = _log_masses(points, relation_at(point)) + shift
+    single, blended = halo_bias(np.array([ln_blended - shift, ln_blended]))
+    bias = single + f * (blended - single)
+    c0 = 1 - c1 * mean_delta
+    return (1 + b_scaling) * (c0 * (bias @ points.weight) + c1 * (bias @ points.delta))
 
 
 def stack_halos(points: ClusterSum, halo_bias: HaloBias, point: Point) -> StackHalos:
     """Return the halos of the lensing stacks that `points` describe."""
-    relation, blending = relation_at(point), Blending(*point.each(BLENDING))
-    ln_mass = _log_masses(points, relation)
-    root_mass, shift = np.exp(ln_mass / 2), blended_log_mass_shift(relation.alpha, blending)
+    root_mass = np.exp(_log_masses(points, relation_at(point)) / 2)
+    f, shift = point.get(params.BLENDED), blended_log_mass_shift(point)
     return StackHalos.of(
-        mass=root_mass**2 @ points.weight * (1 + blending.f * np.expm1(shift)),
-        root_mass=root_mass @ points.weight * (1 + blending.f * np.expm1(shift / 2)),
+        mass=root_mass**2 @ points.weight * (1 + f * np.expm1(shift)),
+        root_mass=root_mass @ points.weight * (1 + f * np.expm1(shift / 2)),
         bias=bias_at_point(points, halo_bias, point),
     )
 
 
-class MassRichnessPopulation(HaloPopulation):
+class MassRichnessPopulation(population.HaloPopulation):
     """Averages the halo bias over the masses of each sample's clusters."""
 
-    parameters = (
-        *MASS_RICHNESS,
-        MASS_SKEWNESS,
-        BOOST_VARIANCE,
-        *BLENDING,
-        *ASSEMBLY_BIAS,
-        B_SCALING,
-    )
+    _systematics = (*params.BLENDING, *params.ASSEMBLY_BIAS, params.B_SCALING)
+    parameters = (*params.MASS_RICHNESS, params.MASS_SKEWNESS, params.BOOST_VARIANCE, *_systematics)
 
     def __init__(
         self, context: Context, options: Any = None, halo_bias: HaloBiasModel | None = None
     ) -> None:
         super().__init__(context, options, halo_bias)
-        if BOOST_VARIANCE.key in context.ranges:
-            self.parameters = (*self.parameters, BOOST)
+        if params.BOOST_VARIANCE.key in context.ranges:
+            self.parameters = (*self.parameters, params.BOOST)
         self.points = cluster_sum([sample.nodes for sample in self.modelled], proxy=self.data.proxy)
         self.tables = self._bias_tables("mass_richness", self.points.z)
         if profiles := self.data.profiles:
@@ -335,27 +269,23 @@ class MassRichnessPopulation(HaloPopulation):
 
     def mean(self, point: Point, function: OfHalos) -> FloatArray:
         """Return the mean over single halos and, for the fraction f, over blends."""
-        relation, blending = relation_at(point), Blending(*point.each(BLENDING))
-        mass, z = np.exp(_log_masses(self.points, relation)), self.points.z
-        single = function(mass, z)
-        if blending.f:
-            blend = function(mass * np.exp(blended_log_mass_shift(relation.alpha, blending)), z)
-            return (single + blending.f * (blend - single)) @ self.points.weight
-        return single @ self.points.weight
+        mass, z = np.exp(_log_masses(self.points, relation_at(point))), self.points.z
+        mean = function(mass, z)
+        if f := point.get(params.BLENDED):
+            mean = mean + f * (function(mass * np.exp(blended_log_mass_shift(point)), z) - mean)
+        return mean @ self.points.weight
 
     def masses(self, point: Point, richness: FloatArray, z: FloatArray) -> MassesAt:
         """Return Baxter et al. (2016), Eq. 14."""
-        ln_a, alpha, beta, sigma, _ = (
-            np.asarray(x)[..., np.newaxis] for x in vars(relation_at(point)).values()
-        )
-        ln_mass = log_power_law(richness, z[:, np.newaxis], ln_a, alpha, beta, self.data.proxy)
-        return MassesAt(*np.broadcast_arrays(ln_mass, sigma))
+        ln_a, alpha, beta, sigma, _ = with_axes(*vars(relation_at(point)).values())
+        ln_richness, ln_z = pivot_logs(richness, z[:, np.newaxis], self.data.proxy)
+        return MassesAt(*np.broadcast_arrays(ln_a + alpha * ln_richness + beta * ln_z, sigma))
 
 
-class BiasRichness(Population):
+class BiasRichness(population.Population):
     """Bias as a power law in richness and redshift, with no masses."""
 
-    parameters = BIAS_RICHNESS
+    parameters = params.BIAS_RICHNESS
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
@@ -363,4 +293,4 @@ class BiasRichness(Population):
 
     def modelled_clusters(self, point: Point) -> Clusters:
         """Return the samples' biases."""
-        return Clusters(power_law_bias(self.points, *point.each(BIAS_RICHNESS)))
+        return Clusters(power_law_bias(self.points, *point.each(params.BIAS_RICHNESS)))

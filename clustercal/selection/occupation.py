@@ -11,7 +11,7 @@ from scipy.special import expit, log_ndtr, ndtr
 
 from clustercal.arrays import FloatArray
 from clustercal.halos.mass_function import HaloTable
-from clustercal.parts import Value
+from clustercal.parts import Value, with_axes
 
 # --------------------------------------------------------------------------------------------------
 # Projection in the richness: what a finder reports for a halo of a given true richness.
@@ -60,9 +60,8 @@ class Coefficients(NamedTuple):
 
     def _masked(self, observed: FloatArray, order: int) -> FloatArray:
         """Return, with the loss: the density (`order` 0) or the chance above (`order` 1)."""
-        near, far = (
-            self._unmasked(np.minimum(observed, _OPEN_EDGE) + loss) for loss in (0, self.true)
-        )
+        observed = np.minimum(observed, _OPEN_EDGE)
+        near, far = self._unmasked(observed), self._unmasked(observed + self.true)
         averaged = (near[order + 1] - far[order + 1]) / self.true
         return np.maximum((1 - self.fmsk) * near[order] + self.fmsk * averaged, 0)
 
@@ -73,12 +72,6 @@ class Coefficients(NamedTuple):
     def above(self, observed: FloatArray) -> FloatArray:
         """Return the chance of a greater observed richness."""
         return self._masked(observed, 1)
-
-    def draw(self, rng: np.random.Generator) -> FloatArray:
-        """Return one observed richness for each true one."""
-        projected, masked, loss = rng.random((3, *self.mu.shape))
-        gain = (projected < self.fprj) * rng.exponential(1 / self.tau)
-        return rng.normal(self.mu, self.sigma) + gain - (masked < self.fmsk) * loss * self.true
 
 
 # A function of redshift and true richness, whose arguments broadcast.
@@ -100,9 +93,8 @@ class FittedKernel:
         """Return the coefficients."""
         x = np.log(np.clip(true, *FITTED_RICHNESS) / 30)
         offset = np.clip(z, *self.z_range) - sum(self.z_range) / 2
-        mu, sigma, tau, fprj, fmsk = (
-            a + b * x + c * x**2 + d * offset for a, b, c, d in self.terms
-        )
+        fits = (a + b * x + c * x**2 + d * offset for a, b, c, d in self.terms)
+        mu, sigma, tau, fprj, fmsk = fits
         return Coefficients(true, mu * true, np.exp(sigma), np.exp(tau), expit(fprj), expit(fmsk))
 
 
@@ -158,12 +150,6 @@ _LN_SATELLITES = np.arange(-1.0, 7.0, _LN_SATELLITES_STEP)
 _SCATTER = np.arange(0, 0.81, _SCATTER_STEP)
 
 
-def _width_and_skew(mean: FloatArray, scatter: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """Return the standard deviation of the true richness, and a sixth of its skewness."""
-    width = np.sqrt(mean + (scatter * mean) ** 2)
-    return width, mean / width**3 / 6
-
-
 def _deviate(true: FloatArray, mean: FloatArray, scatter: FloatArray) -> tuple[FloatArray, ...]:
     """Return the unit Gaussian variable that stands for a true richness, and its derivative.
 
@@ -172,14 +158,15 @@ def _deviate(true: FloatArray, mean: FloatArray, scatter: FloatArray) -> tuple[F
     The transform of Wilson & Hilferty (1931) gives the mean, variance and third cumulant of
     1 + Poisson(mean) + Gaussian(0, scatter x mean). Costanzi et al. use a skew-normal to that end.
     """
-    width, skew = _width_and_skew(mean, scatter)
+    width = np.sqrt(mean + (scatter * mean) ** 2)  # the standard deviation
+    skew = mean / width**3 / 6  # a sixth of the skewness
     root = np.cbrt(np.maximum(1 + 3 * skew * (true - 1 - mean) / width, 1e-3))
     return (root - 1) / skew + skew, 1 / (width * root**2)
 
 
 def _node_weights(mean: FloatArray, scatter: FloatArray) -> FloatArray:
     """Return the chance of each of the nodes in true richness, on a new last axis."""
-    mean, scatter = mean[..., np.newaxis], scatter[..., np.newaxis]
+    mean, scatter = with_axes(mean, scatter)
     x, slope = _deviate(_TRUE_RICHNESS, mean, scatter)
     weight = np.exp(-(x**2) / 2) * slope * np.sqrt(_TRUE_RICHNESS)
     positive = ndtr(-_deviate(np.zeros(1), mean, scatter)[0])
@@ -189,17 +176,14 @@ def _node_weights(mean: FloatArray, scatter: FloatArray) -> FloatArray:
 @cache
 def _tabulated_weights() -> FloatArray:
     """Return `_node_weights` on the grid. Rows run over the scatter, then the mean."""
-    return _node_weights(np.exp(_LN_SATELLITES), _SCATTER[:, np.newaxis]).reshape(
-        -1, len(_TRUE_RICHNESS)
-    )
+    weights = _node_weights(np.exp(_LN_SATELLITES), _SCATTER[:, np.newaxis])
+    return weights.reshape(-1, len(_TRUE_RICHNESS))
 
 
 @lru_cache(maxsize=8)
 def _chance_table(kernel: Kernel, z: bytes, ln_edges: bytes) -> FloatArray:
     """Return the chance of each bin. Rows run over z, then the scatter, then the mean."""
-    coefficients = kernel(
-        np.frombuffer(z)[:, np.newaxis, np.newaxis], _TRUE_RICHNESS[:, np.newaxis]
-    )
+    coefficients = kernel(np.frombuffer(z).reshape(-1, 1, 1), _TRUE_RICHNESS[:, np.newaxis])
     in_bin = np.maximum(-np.diff(coefficients.above(np.exp(np.frombuffer(ln_edges)))), 0)
     return (_tabulated_weights() @ in_bin).reshape(-1, in_bin.shape[-1])
 
@@ -208,9 +192,7 @@ def _chance_table(kernel: Kernel, z: bytes, ln_edges: bytes) -> FloatArray:
 def _kernel_density(kernel: Kernel, z: bytes, ln_values: bytes) -> FloatArray:
     """Return the probability per unit ln(observed richness), indexed [z, value, true richness]."""
     observed = np.exp(np.frombuffer(ln_values))[:, np.newaxis]
-    return observed * kernel(np.frombuffer(z)[:, np.newaxis, np.newaxis], _TRUE_RICHNESS).density(
-        observed
-    )
+    return observed * kernel(np.frombuffer(z).reshape(-1, 1, 1), _TRUE_RICHNESS).density(observed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,11 +208,8 @@ class Occupation:
         return replace(self, z=self.z[nodes], ln_satellites=self.ln_satellites[..., nodes, :])
 
     def _deviates(self, ln_values: FloatArray) -> tuple[FloatArray, ...]:
-        mean, scatter = (
-            np.exp(self.ln_satellites)[..., np.newaxis, :],
-            self.scatter[..., np.newaxis],
-        )
-        return _deviate(np.exp(ln_values)[:, np.newaxis], mean, scatter)
+        mean = np.exp(self.ln_satellites)[..., np.newaxis, :]
+        return _deviate(np.exp(ln_values)[:, np.newaxis], mean, self.scatter[..., np.newaxis])
 
     def chance(self, ln_edges: FloatArray) -> FloatArray:
         """Return the chance of each bin, indexed [..., z, bin, mass]."""
@@ -240,13 +219,6 @@ class Occupation:
         """Return ln of the probability per unit logarithm, indexed [..., z, value, mass]."""
         x, slope = self._deviates(ln_values)
         return np.log(slope / np.sqrt(2 * np.pi)) + ln_values[:, np.newaxis] - x**2 / 2
-
-    def draw(self, rng: np.random.Generator) -> FloatArray:
-        """Return the logarithm of one random richness at each node, of at least 0.1."""
-        mean = np.exp(self.ln_satellites)
-        width, skew = _width_and_skew(mean, self.scatter)
-        root = 1 + skew * (rng.normal(size=width.shape) - skew)
-        return np.log(np.maximum(1 + mean + width * (root**3 - 1) / (3 * skew), 0.1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -265,13 +237,11 @@ class ProjectedOccupation:
         # Bilinear interpolation in the table: along the mean, and across the scatter.
         z, scatter = self.true.z, self.true.scatter
         table = _chance_table(self.kernel, z.tobytes(), ln_edges.tobytes())
-        position = (
-            np.minimum(self.true.ln_satellites, _LN_SATELLITES[-2]) - _LN_SATELLITES[0]
-        ) / _LN_SATELLITES_STEP
+        ln_satellites = np.minimum(self.true.ln_satellites, _LN_SATELLITES[-2])
+        position = (ln_satellites - _LN_SATELLITES[0]) / _LN_SATELLITES_STEP
         column, row = position.astype(np.intp), (scatter / _SCATTER_STEP).astype(np.intp)
-        index = (np.arange(len(z))[:, np.newaxis] * len(_SCATTER) + row) * len(
-            _LN_SATELLITES
-        ) + column
+        rows_before = np.arange(len(z))[:, np.newaxis] * len(_SCATTER) + row
+        index = rows_before * len(_LN_SATELLITES) + column
         along = (position - column)[..., np.newaxis]
         # The chances are nearly linear in the variance.
         across = (((scatter / _SCATTER_STEP) ** 2 - row**2) / (2 * row + 1))[..., np.newaxis]
@@ -287,11 +257,6 @@ class ProjectedOccupation:
         mean = np.exp(np.minimum(self.true.ln_satellites, _LN_SATELLITES[-1]))
         return np.log(density @ _node_weights(mean, self.true.scatter).mT + 1e-300)
 
-    def draw(self, rng: np.random.Generator) -> FloatArray:
-        """Return the logarithm of one random richness at each node, of at least 0.1."""
-        coefficients = self.kernel(self.true.z[:, np.newaxis], np.exp(self.true.draw(rng)))
-        return np.log(np.maximum(coefficients.draw(rng), 0.1))
-
 
 def occupation(
     table: HaloTable, *parameters: Value, kernel: Kernel | None = None
@@ -304,9 +269,7 @@ def occupation(
     number of satellites is ((M - Mmin) / (M1 - Mmin))^alpha ((1 + z) / 1.45)^z_slope. It is held
     above 0.37, far below that of any halo that a catalogue of clusters holds.
     """
-    log10_m1, log10_ratio, alpha, z_slope, scatter, h0 = (
-        np.asarray(each)[..., np.newaxis] for each in (*parameters, table.h0)
-    )
+    log10_m1, log10_ratio, alpha, z_slope, scatter, h0 = with_axes(*parameters, table.h0)
     mass_over_m1, min_over_m1 = np.exp(table.ln_mass) * h0 / 10.0**log10_m1, 10.0**-log10_ratio
     excess = (mass_over_m1 - min_over_m1) / (1 - min_over_m1)
     ln_expansion = np.log((1 + table.z[:, np.newaxis]) / (1 + OCCUPATION_PIVOT_Z))

@@ -11,12 +11,7 @@ from clustercal.data import DataSet, Sample
 from clustercal.errors import InputError
 from clustercal.halos.bias import HALO_BIAS_MODELS, HaloBiasModel
 from clustercal.halos.mass_function import Expansion, own_halo_bias
-from clustercal.halos.profiles import (
-    CRITICAL_OVERDENSITIES,
-    OVERDENSITY,
-    duffy08_concentration,
-    nfw_log_mass_ratio,
-)
+from clustercal.halos.profiles import CRITICAL_OVERDENSITIES, log_mass_ratio
 from clustercal.parameters import free_bias
 from clustercal.parts import Context, NoOptions, Part, Point, Value, option
 from clustercal.plugins import resolve
@@ -38,9 +33,7 @@ def halo_inputs(
         inputs |= {"e_z": expansion.rate, "distance": z * expansion.distance_over_z}
         for definition, overdensity in CRITICAL_OVERDENSITIES.items():
             if definition.lower() in names:
-                concentration = duffy08_concentration(mass * h0, z)
-                density_ratio = overdensity / OVERDENSITY / expansion.omega_m
-                ln_ratio = nfw_log_mass_ratio(concentration, density_ratio)
+                ln_ratio = log_mass_ratio(mass * h0, z, overdensity / expansion.omega_m)
                 inputs[definition.lower()] = mass * np.exp(ln_ratio)
     return {name: inputs[name] for name in names}
 
@@ -146,9 +139,8 @@ class Population(Part):
                 "describe none of them. Lower free_below. For SZ or X-ray clusters, measure with "
                 "[clusters] selection = gas, and run `clustercal init DIR --data FILE`."
             )
-        self._place_free, self._place_modelled = (
-            np.eye(len(samples))[chosen] for chosen in (self.is_free, ~self.is_free)
-        )
+        places = np.eye(len(samples))
+        self._place_free, self._place_modelled = places[self.is_free], places[~self.is_free]
 
     def modelled_clusters(self, point: Point) -> Clusters:
         """Return `clusters`, with the biases of the `modelled` samples alone."""

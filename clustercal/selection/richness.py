@@ -4,7 +4,7 @@ A parameter is a float, or a column of shape (points, 1) to evaluate many points
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -17,7 +17,7 @@ from clustercal.data.samples import RICHNESS, Proxy
 from clustercal.errors import InputError
 from clustercal.halos.mass_function import Expansion, HaloTable
 from clustercal.parameters import BOOST, OCCUPATION, RICHNESS_MASS, RICHNESS_SCATTER, Parameter
-from clustercal.parts import Value
+from clustercal.parts import Value, with_axes
 from clustercal.plugins import Checked, own_values, read_arguments
 from clustercal.selection.occupation import DES_Y1_KERNEL, SDSS_KERNEL, occupation
 from clustercal.selection.population import HALO_INPUTS, halo_inputs
@@ -55,9 +55,6 @@ class Observable(Protocol):
     def log_density(self, ln_values: FloatArray) -> FloatArray:
         """Return ln of the probability per unit logarithm, indexed [..., z, value, mass]."""
 
-    def draw(self, rng: np.random.Generator) -> FloatArray:
-        """Return the logarithm of one random value at each node."""
-
 
 @dataclass(frozen=True, eq=False)
 class LogNormal:
@@ -93,10 +90,6 @@ class LogNormal:
         norm = np.log(2 * np.pi * self.variance)[..., np.newaxis, :]
         return -(self.deviates(ln_values) ** 2 + norm) / 2
 
-    def draw(self, rng: np.random.Generator) -> FloatArray:
-        """Return the logarithm of one random value at each node."""
-        return rng.normal(self.mean, np.sqrt(self.variance))
-
 
 @dataclass(frozen=True, eq=False)
 class WithTail:
@@ -121,11 +114,6 @@ class WithTail:
         core, tail = self.core.log_density(ln_values), self.tail.log_density(ln_values)
         return np.logaddexp(np.log1p(-share) + core, np.log(share) + tail)
 
-    def draw(self, rng: np.random.Generator) -> FloatArray:
-        """Return the logarithm of one random value at each node."""
-        core, tail = self.core.draw(rng), self.tail.draw(rng)
-        return np.where(rng.random(core.shape) < self.share, tail, core)
-
 
 @dataclass(frozen=True)
 class ObservedMassModel:
@@ -135,11 +123,6 @@ class ObservedMassModel:
     scatter: Value = 0.2
     bias_evolution: Value = 0.0
     scatter_evolution: Value = 0.0
-
-
-def _on_nodes(*parameters: Value) -> list[FloatArray]:
-    """Shape parameters to broadcast against [z, mass]."""
-    return [np.asarray(value)[..., np.newaxis] for value in parameters]
 
 
 def _poisson_variance(ln_richness: FloatArray) -> FloatArray:
@@ -152,7 +135,7 @@ def _power_law(
     table: HaloTable, ln_richness: Value, mass_slope: Value, z_slope: Value
 ) -> FloatArray:
     """Return ln_richness + mass_slope ln(M / 5e14 Msun/h) + z_slope ln((1 + z) / 1.45)."""
-    ln_richness, mass_slope, z_slope, h0 = _on_nodes(ln_richness, mass_slope, z_slope, table.h0)
+    ln_richness, mass_slope, z_slope, h0 = with_axes(ln_richness, mass_slope, z_slope, table.h0)
     ln_expansion = np.log((1 + table.z[:, np.newaxis]) / (1 + FORWARD_PIVOT_Z))
     ln_mass = table.ln_mass - np.log(PIVOT_MASS / h0)
     return (ln_richness + z_slope * ln_expansion) + mass_slope * ln_mass
@@ -168,7 +151,7 @@ def log_richness(table: HaloTable, *parameters: Value, proxy: Proxy = RICHNESS) 
     satellites, which is zero for a halo too small to have any. An observable that counts no
     galaxies lacks that term, and m is in units of its pivot / 35.
     """
-    mean, [scatter] = _power_law(table, *parameters[:3]), _on_nodes(parameters[3])
+    mean, [scatter] = _power_law(table, *parameters[:3]), with_axes(parameters[3])
     if not proxy.counts_galaxies:
         return LogNormal(mean + np.log(proxy.unit), scatter**2 + 0 * mean, scatter**2)
     return LogNormal(mean, scatter**2 + _poisson_variance(mean), scatter**2)
@@ -192,7 +175,7 @@ def projected_richness(table: HaloTable, *parameters: Value) -> Observable:
     - The share tail B of halos also gains `PROJECTED_GAIN` (e^m / 30)^0.35 galaxies, with a
       standard deviation of half that.
     """
-    scatter, boost_variance, z_slope, poisson, tail, missed, boost = _on_nodes(*parameters[3:])
+    scatter, boost_variance, z_slope, poisson, tail, missed, boost = with_axes(*parameters[3:])
     boost = np.maximum(boost, 0)
     richness = np.exp(_power_law(table, *parameters[:3])) - missed * boost
     mean = np.log(np.maximum(richness, _FEWEST_GALAXIES))
@@ -216,9 +199,7 @@ def log_observed_mass(table: HaloTable, model: ObservedMassModel) -> LogNormal:
     Wu, Rozo & Wechsler (2008), section 4.1: the mean is ln M + ln M_bias. Here M_bias and the
     scatter may also go as powers of 1 + z.
     """
-    ln_m_bias, scatter, bias_evolution, scatter_evolution = _on_nodes(
-        model.ln_m_bias, model.scatter, model.bias_evolution, model.scatter_evolution
-    )
+    ln_m_bias, scatter, bias_evolution, scatter_evolution = with_axes(*vars(model).values())
     # Without evolution one row serves every redshift.
     evolves = bias_evolution.any() or scatter_evolution.any()
     expansion = 1 + table.z[: None if evolves else 1, np.newaxis]
@@ -255,20 +236,11 @@ RICHNESS_MODELS = {
 }
 
 
-def _relation_inputs(table: HaloTable, names: Collection[str]) -> dict[str, Value]:
-    """Return some of `HALO_INPUTS`, in shapes that broadcast to [..., z, mass]."""
-    mass, z, [h0] = np.exp(table.ln_mass), table.z[:, np.newaxis], _on_nodes(table.h0)
-    expansion = None if table.expansion is None else Expansion(*_on_nodes(*table.expansion))
-    return halo_inputs(mass, z, h0, expansion, names)
-
-
-def own_richness_model(
-    function: Callable[..., Any], observed: tuple[float, float]
-) -> RichnessModel:
+def own_richness_model(function: Callable[..., Any], observed: FloatArray) -> RichnessModel:
     """Return the log-normal model for a user's function, which gives its mean and scatter.
 
-    The function is called for one point at a time, with all nodes in flat arrays. `observed` is
-    the range of the observable in which the grid in mass must resolve the scatter.
+    The function is called for one point at a time, with all nodes in flat arrays. The grid in
+    mass must resolve the scatter over the range of the `observed` values.
     """
     mean_of = Checked(function, "the mean of ln(observable)")
     scatter_of = Checked(function, "the scatter of ln(observable)", "non-negative")
@@ -282,20 +254,11 @@ def own_richness_model(
             "default. The values file can fix a slope."
         )
 
-    def at_one_point(size: int, arguments: dict[str, Any]) -> list[FloatArray]:
-        pair = mean_of.run(**arguments)
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise InputError(
-                f"{mean_of.label} must return two things: the mean of ln(observable), and its "
-                "scatter."
-            )
-        return [
-            mean_of.check(pair[0], (size,), arguments),
-            scatter_of.check(pair[1], (size,), arguments),
-        ]
-
     def distribution(table: HaloTable, *parameters: Value) -> LogNormal:
-        given = _relation_inputs(table, inputs) | own_values(own, _on_nodes(*parameters))
+        mass, z, [h0] = np.exp(table.ln_mass), table.z[:, np.newaxis], with_axes(table.h0)
+        expansion = table.expansion and Expansion(*with_axes(*table.expansion))
+        given = halo_inputs(mass, z, h0, expansion, inputs)
+        given |= own_values(own, with_axes(*parameters))
         nodes = len(table.z), len(table.ln_mass)
         shape = np.broadcast_shapes(nodes, *map(np.shape, given.values()))
         arrays = {name: np.broadcast_to(value, shape) for name, value in given.items()}
@@ -305,9 +268,16 @@ def own_richness_model(
                 name: value.item(*point, 0, 0) if name in (*own, "h0") else value[point].flatten()
                 for name, value in arrays.items()
             }
-            mean[point].flat, scatter[point].flat = at_one_point(math.prod(nodes), arguments)
+            pair = mean_of.run(**arguments)
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise InputError(
+                    f"{mean_of.label} must return two things: the mean of ln(observable), and its "
+                    "scatter."
+                )
+            mean[point].flat = mean_of.check(pair[0], (math.prod(nodes),), arguments)
+            scatter[point].flat = scatter_of.check(pair[1], (math.prod(nodes),), arguments)
         slope = np.gradient(mean, table.ln_mass[1] - table.ln_mass[0], axis=-1)
-        counted = (mean > np.log(observed[0])) & (mean < np.log(observed[1]))
+        counted = (mean > np.log(observed.min())) & (mean < np.log(observed.max()))
         if np.any(counted & (scatter < 0.999 * LEAST_LN_MASS_SCATTER * abs(slope))):
             raise InputError(
                 f"{mean_of.label} gives a scatter of under {LEAST_LN_MASS_SCATTER} in ln M, too "

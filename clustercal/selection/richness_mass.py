@@ -6,71 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from clustercal import parameters as params
 from clustercal.arrays import Arrays, FloatArray
 from clustercal.cosmology.universe import Universe
 from clustercal.errors import InputError, choose
+from clustercal.halos import mass_function as hmf
 from clustercal.halos.bias import HaloBiasModel
-from clustercal.halos.mass_function import (
-    MASS_FUNCTIONS,
-    Expansion,
-    HaloTable,
-    MassFunction,
-    Multiplicity,
-    halo_counts,
-    halo_table,
-    matched_m500c,
-    own_mass_function,
-    table_at,
-)
-from clustercal.parameters import (
-    B0,
-    B0_MASS_SLOPE,
-    B_SCALING,
-    BARYON_MASS,
-    BOOST,
-    EXCESS,
-    FALSE_SHARE,
-    INCOMPLETENESS,
-    MASS_FUNCTION_SCALING,
-    MASS_FUNCTION_TILT,
-    OCCUPATION,
-    PLANCK_SZ,
-    R0,
-    RICHNESS_MASS,
-    RICHNESS_SCATTER,
-    SELECTION_FACTOR,
-    SPT_SZ,
-    UNCLUSTERED,
-)
-from clustercal.parts import Context, Point, option
+from clustercal.halos.mass_function import Expansion, HaloTable, halo_counts, halo_table
+from clustercal.parts import Context, Point, option, with_axes
 from clustercal.plugins import digests, resolve
-from clustercal.selection.binning import (
-    LEAST_SCATTER,
-    Abundance,
-    HaloBins,
-    bin_means,
-    make_bins,
-    mass_weights,
-    masses_for,
-    require_filled,
-    sample_bins,
-)
+from clustercal.selection import binning, population
+from clustercal.selection import richness as observables
 from clustercal.selection.boost import purity, scale_dependent_boost, selection_boost
 from clustercal.selection.occupation import Kernel
-from clustercal.selection.population import (
-    Clusters,
-    HaloOptions,
-    HaloPopulation,
-    MassesAt,
-    OfHalos,
-    StackHalos,
-)
-from clustercal.selection.richness import (
-    RICHNESS_MODELS,
-    Observable,
-    RichnessModel,
-    own_richness_model,
-)
+from clustercal.selection.population import Clusters, MassesAt, OfHalos, StackHalos
+from clustercal.selection.richness import RICHNESS_MODELS, Observable, RichnessModel
 from clustercal.selection.signal_to_noise import signal_to_noise_model
 from clustercal.statistics.lensing import Profiles
 
@@ -81,7 +31,7 @@ UNBIASED_AT = {"observed": True, "true_z": False}
 
 
 @dataclass(frozen=True)
-class ForwardOptions(HaloOptions):
+class ForwardOptions(population.HaloOptions):
     """The options of the forward model."""
 
     mass_function: str = option("tinker08", "n(M200m): tinker08, tinker10 or my.py:function")
@@ -122,7 +72,7 @@ def halo_arrays(
 
 
 def halos_from(
-    arrays: Arrays, z: FloatArray, ln_mass: FloatArray, multiplicity: Multiplicity
+    arrays: Arrays, z: FloatArray, ln_mass: FloatArray, multiplicity: hmf.Multiplicity
 ) -> Halos:
     """Return the halos, given `halo_arrays` on the same nodes."""
     volume, density_and_h0 = arrays["background"][..., :-2], arrays["background"][..., -2:]
@@ -145,12 +95,12 @@ def mass_function_factor(table: HaloTable, point: Point) -> FloatArray:
     A finder also loses the share incompleteness boost (M / 2e14 Msun/h)^-0.3 of the halos, which
     it merges into richer ones along the line of sight.
     """
-    slope, log10_pivot = point.each(MASS_FUNCTION_TILT)
+    slope, log10_pivot = point.each(params.MASS_FUNCTION_TILT)
     log10_mass = (table.ln_mass + np.log(table.h0)) / np.log(10)
-    factor = 1 + point.get(MASS_FUNCTION_SCALING) + slope * (log10_mass - log10_pivot)
-    if point.has(INCOMPLETENESS):
-        lost = point.get(INCOMPLETENESS) * point.get(BOOST) * (10**log10_mass / 2e14) ** -0.3
-        factor = factor * (1 - lost)
+    factor = 1 + point.get(params.MASS_FUNCTION_SCALING) + slope * (log10_mass - log10_pivot)
+    if point.has(params.INCOMPLETENESS):
+        lost_at_pivot = point.get(params.INCOMPLETENESS) * point.get(params.BOOST)
+        factor = factor * (1 - lost_at_pivot * (10**log10_mass / 2e14) ** -0.3)
     return np.maximum(factor, 0)[..., np.newaxis, :]
 
 
@@ -164,21 +114,17 @@ def mass_with_baryons(table: HaloTable, point: Point) -> FloatArray:
     the lensing profile is that of the lower mass.
     """
     mass = np.exp(table.ln_mass)
-    lost = GAS_FRACTION / (1 + (mass * table.h0 / 10 ** point.get(BARYON_MASS)) ** 2)
+    lost = GAS_FRACTION / (1 + (mass * table.h0 / 10 ** point.get(params.BARYON_MASS)) ** 2)
     return (mass * (1 - lost))[..., np.newaxis, :]
 
 
-def at_richness(
-    halos: Halos, observable: Observable, richness: FloatArray
-) -> tuple[FloatArray, FloatArray]:
-    """Return the clusters per comoving Mpc^3 and ln(richness), and their bias: [z, richness]."""
+def density_at(halos: Halos, observable: Observable, richness: FloatArray) -> FloatArray:
+    """Return the clusters per comoving Mpc^3 and ln(richness), indexed [z, richness]."""
     per_volume = halos.number / halos.table.volume[:, np.newaxis]
-    density = np.exp(observable.log_density(np.log(richness))) @ per_volume[..., np.newaxis]
-    bias = mass_weights(observable, halos.number, richness) @ halos.bias[..., np.newaxis]
-    return density[..., 0], bias[..., 0]
+    return np.vecdot(np.exp(observable.log_density(np.log(richness))), per_volume[:, np.newaxis])
 
 
-def _as_lensed(bins: HaloBins, profiles: Profiles) -> HaloBins:
+def _as_lensed(bins: binning.HaloBins, profiles: Profiles) -> binning.HaloBins:
     """Return the stacks' bins, with the halos at each redshift counted as in the profiles."""
     z, stacks = bins.rule.z, profiles.stacks
     low, high = np.transpose([each.z_range for each in stacks])
@@ -187,24 +133,18 @@ def _as_lensed(bins: HaloBins, profiles: Profiles) -> HaloBins:
     return replace(bins, rule=replace(bins.rule, weight=bins.rule.weight * weight))
 
 
-class RichnessMass(HaloPopulation):
+class RichnessMass(population.HaloPopulation):
     """Sums the halos that a richness model puts in each sample, and in each lensing bin.
 
     `kernel` projects the richness of a halo occupation that has no kernel of its own.
     """
 
     Options = ForwardOptions
-    shared = (
-        *SELECTION_FACTOR,
-        B_SCALING,
-        MASS_FUNCTION_SCALING,
-        *MASS_FUNCTION_TILT,
-        BARYON_MASS,
-        INCOMPLETENESS,
-        UNCLUSTERED,
-        FALSE_SHARE,
-    )
-    parameters = (*RICHNESS_MASS, *RICHNESS_SCATTER, *OCCUPATION, *PLANCK_SZ, *SPT_SZ, *shared)
+    _of_halos = (params.MASS_FUNCTION_SCALING, *params.MASS_FUNCTION_TILT, params.BARYON_MASS)
+    _of_catalogue = (params.INCOMPLETENESS, params.UNCLUSTERED, params.FALSE_SHARE)
+    shared = (*params.SELECTION_FACTOR, params.B_SCALING, *_of_halos, *_of_catalogue)
+    _of_richness = (*params.RICHNESS_MASS, *params.RICHNESS_SCATTER, *params.OCCUPATION)
+    parameters = (*_of_richness, *params.PLANCK_SZ, *params.SPT_SZ, *shared)
 
     def __init__(
         self,
@@ -215,57 +155,55 @@ class RichnessMass(HaloPopulation):
     ) -> None:
         super().__init__(context, options, halo_bias)
         samples, options, proxy = self.data.samples, self.options, self.data.proxy
-        if self.data.survey.split or any(each.split_index is not None for each in samples):
+        survey, ranges = self.data.survey, context.ranges
+        if survey.split or any(each.split_index is not None for each in samples):
             raise InputError(
                 "The samples are split by a column, of which richness_mass knows nothing. "
                 "Measure again without the split, or use the mass_richness module."
             )
-        if R0.key in context.ranges and EXCESS.key not in context.ranges:
+        if params.R0.key in ranges and params.EXCESS.key not in ranges:
             raise InputError(
                 "[selection_bias] r0 does nothing without excess. Add that, or remove r0."
             )
-        if BOOST.key in context.ranges and any(x.key in context.ranges for x in SELECTION_FACTOR):
+        if params.BOOST.key in ranges and any(x.key in ranges for x in params.SELECTION_FACTOR):
             raise InputError(
                 "[selection_bias] boost describes the same effect as b0, mass_slope, excess and "
                 "r0, so together they would count it twice. Keep boost, or those."
             )
-        survey, found = self.data.survey, self.data.survey.found
-        require_filled([] if survey.has_selection else self.modelled, proxy)
+        binning.require_filled([] if survey.has_selection else self.modelled, proxy)
         if str(options.mass_function).lower() == "jenkins01":
             raise InputError(
                 "mass_function = jenkins01 counts friends-of-friends masses, but the halo bias, "
                 "the profiles and the results are for M200m. Use tinker08 or tinker10."
             )
-        built_in = {name: MassFunction(each) for name, each in MASS_FUNCTIONS.items()}
-        self.multiplicity, ratio = resolve(
-            built_in, options.mass_function, "mass_function", own_mass_function
-        )
+        built_in = {name: hmf.MassFunction(each) for name, each in hmf.MASS_FUNCTIONS.items()}
+        model = resolve(built_in, options.mass_function, "mass_function", hmf.own_mass_function)
+        self.multiplicity, ratio = model
         self.richness = self._richness_model(kernel)
         self.parameters = (*self.richness.parameters, *self.free, *self.shared)
-        if INCOMPLETENESS.key in context.ranges and BOOST not in self.parameters:
-            self.parameters = (*self.parameters, BOOST)
+        if params.INCOMPLETENESS.key in ranges and params.BOOST not in self.parameters:
+            self.parameters = (*self.parameters, params.BOOST)
         calibrated = choose(UNBIASED_AT, options.photoz_unbiased_at, "photoz_unbiased_at")
-        area, is_steep = survey.area_curve, bool(survey.limit or survey.noise)
-        self.bins = {"samples": sample_bins(samples, calibrated, area, found, is_steep)}
+        is_steep = bool(survey.limit or survey.noise)
+        self.bins = {"samples": binning.sample_bins(samples, survey, calibrated, is_steep)}
         if self.data.unbinned:
-            self.abundance = Abundance(self.data, calibrated)
+            self.abundance = binning.Abundance(self.data, calibrated)
             self.bins["unbinned"] = self.abundance.bins
-        selected_bins = partial(make_bins, completeness=found, is_steep=is_steep)
+        selected_bins = partial(binning.make_bins, completeness=survey.found, is_steep=is_steep)
         if lensing := self.data.lensing_masses:
             self.bins["masses"] = selected_bins(lensing.z_ranges, lensing.richness_ranges)
         if profiles := self.data.profiles:
-            ranges = np.array([[each.z_range, each.richness_range] for each in profiles.stacks])
-            self.bins["stacks"] = _as_lensed(selected_bins(ranges[:, 0], ranges[:, 1]), profiles)
+            limits = np.array([[each.z_range, each.richness_range] for each in profiles.stacks])
+            self.bins["stacks"] = _as_lensed(selected_bins(limits[:, 0], limits[:, 1]), profiles)
 
         # One table holds the nodes of each set of bins, and then the pivot.
         every = list(self.bins.values())
         z = np.concatenate([*(bins.rule.z for bins in every), [proxy.pivot_z]])
         ends = np.cumsum([len(bins.rule.z) for bins in every]).tolist()
         self.nodes = dict(zip(self.bins, map(slice, [0, *ends], ends), strict=True))
-        ln_mass = masses_for(every, proxy, self.richness.has_poisson_scatter)
+        ln_poorest = min(bins.ln_edges[0] for bins in every)
+        ln_mass = binning.masses_for(ln_poorest, proxy, self.richness.has_poisson_scatter)
         mean_z = np.array([each.mean_z for each in samples])
-
-        is_sz = survey.noise is not None
 
         def compute(universe: Universe) -> Arrays:
             arrays = halo_arrays(universe, z, ln_mass, self.halo_bias)
@@ -274,8 +212,8 @@ class RichnessMass(HaloPopulation):
                 arrays["ratio"] = ratio(universe, ln_mass, z[:, np.newaxis])
             if self.richness.uses_expansion:
                 arrays["expansion"] = np.array(Expansion.of(universe, z))
-            if is_sz:
-                arrays["m500c"] = matched_m500c(universe, z, ln_mass)
+            if survey.noise:
+                arrays["m500c"] = hmf.matched_m500c(universe, z, ln_mass)
             return arrays
 
         # Counts go as about the fourth power of sigma, and are known to their shot noise at best.
@@ -304,7 +242,7 @@ class RichnessMass(HaloPopulation):
                 )
             return signal_to_noise_model(noise)
         observed = np.concatenate([each.nodes.richness for each in self.data.samples])
-        own = partial(own_richness_model, observed=(observed.min(), observed.max()))
+        own = partial(observables.own_richness_model, observed=observed)
         model: RichnessModel = resolve(RICHNESS_MODELS, name, "richness_model", own)
         if model.has_poisson_scatter and not proxy.counts_galaxies:
             if model is not RICHNESS_MODELS["lognormal"]:
@@ -312,11 +250,11 @@ class RichnessMass(HaloPopulation):
                     f"richness_model = {name} counts galaxies, and these data's {proxy.name} does "
                     "not. Use lognormal."
                 )
-            if self.context.range_of(RICHNESS_MASS[-1])[0] < LEAST_SCATTER:
+            least = binning.LEAST_SCATTER
+            if self.context.range_of(params.RICHNESS_MASS[-1])[0] < least:
                 raise InputError(
-                    f"With no Poisson term, [richness_mass] scatter must be {LEAST_SCATTER} or "
-                    "more. `clustercal init DIR --data FILE` writes values files that suit a data "
-                    "vector."
+                    f"With no Poisson term, [richness_mass] scatter must be {least} or more. "
+                    "`clustercal init DIR --data FILE` writes values files that suit a data vector."
                 )
             model = model._replace(distribution=partial(model.distribution, proxy=proxy))
         if kernel:
@@ -330,36 +268,33 @@ class RichnessMass(HaloPopulation):
 
         Notes
         -----
-        Each is a mean from `bin_means`, over the mass function times `mass_function_factor`. The
+        Each is from `HaloBins.means`, over the mass function times `mass_function_factor`. The
         bias is the mean of (1 + b_scaling) b(M, z) times the selection's factor b0(M).
         """
         halos, distance = self.tables(point.cosmology)
         table, mass = halos.table, mass_with_baryons(halos.table, point)
         number = halos.number * mass_function_factor(table, point)
         richness = self.richness.distribution(table, *point.each(self.richness.parameters))
-        selection = selection_boost(table, point.get(B0), point.get(B0_MASS_SLOPE))
+        selection = selection_boost(table, point.get(params.B0), point.get(params.B0_MASS_SLOPE))
 
         def means(name: str, *quantities: FloatArray) -> list[FloatArray]:
             nodes = self.nodes[name]
-            return bin_means(
-                self.bins[name], richness.at(nodes), number[..., nodes, :], *quantities
-            )
+            return self.bins[name].means(richness.at(nodes), number[..., nodes, :], *quantities)
 
-        scaling, pivot = 1 + point.get(B_SCALING), slice(-1, None)
-        density, mean_mass, bias = means(
-            "samples", mass, selection * halos.bias[..., self.nodes["samples"], :]
-        )
+        scaling, pivot = 1 + point.get(params.B_SCALING), slice(-1, None)
+        selected = selection * halos.bias[..., self.nodes["samples"], :]
+        density, mean_mass, bias = means("samples", mass, selected)
         at_pivot = np.array([self.data.proxy.pivot])
-        weight = mass_weights(richness.at(pivot), number[..., pivot, :], at_pivot)
+        weight = binning.mass_weights(richness.at(pivot), number[..., pivot, :], at_pivot)
         found = Clusters(
             bias=scaling * bias[..., ~self.is_free],
             density=density / purity(point),
             mass=mean_mass,
             ln_a=np.log(np.vecdot(weight[..., 0, :], mass))[..., 0][()],
-            row_factors=self._row_factors(point, distance) if point.has(EXCESS) else None,
+            row_factors=self._row_factors(point, distance) if point.has(params.EXCESS) else None,
         )
         if nodes := self.nodes.get("unbinned"):
-            real = np.asarray(purity(point))[..., np.newaxis]
+            [real] = with_axes(purity(point))
             found.abundance = self.abundance(richness.at(nodes), number[..., nodes, :] / real)
         if "masses" in self.bins:
             found.lensing_mass = means("masses", mass)[1] * table.h0
@@ -377,7 +312,7 @@ class RichnessMass(HaloPopulation):
         richness = self.richness.distribution(table, *point.each(self.richness.parameters))
         mass, z = np.broadcast_arrays(mass_with_baryons(table, point), table.z[nodes, np.newaxis])
         values = function(mass.ravel(), z.ravel()).reshape(-1, *mass.shape)
-        _, *means = bin_means(self.bins["samples"], richness.at(nodes), number, *values)
+        _, *means = self.bins["samples"].means(richness.at(nodes), number, *values)
         return np.array(means)[:, ~self.is_free]
 
     def _row_factors(self, point: Point, distance: FloatArray) -> FloatArray:
@@ -385,15 +320,16 @@ class RichnessMass(HaloPopulation):
         rows = self.data.require("wtheta")
         sample = np.concatenate([rows.first, rows.second])
         separation = np.tile((rows.theta_min + rows.theta_max) / 2, 2) * distance[..., sample]
-        factor = scale_dependent_boost(separation, *point.each((B0, EXCESS, R0)))
+        b0, _, excess, r0 = point.each(params.SELECTION_FACTOR)
+        factor = scale_dependent_boost(separation, b0, excess, r0)
         return np.where(self.is_free[sample], 1.0, factor)
 
     def masses(self, point: Point, richness: FloatArray, z: FloatArray) -> MassesAt:
         """Return the masses of clusters on a grid of richness and redshift."""
-        table = table_at(self.tables(point.cosmology)[0].table, z)
+        table = hmf.table_at(self.tables(point.cosmology)[0].table, z)
         observable = self.richness.distribution(table, *point.each(self.richness.parameters))
         number = halo_counts(table, self.multiplicity) * mass_function_factor(table, point)
-        weight = mass_weights(observable, number, richness)
+        weight = binning.mass_weights(observable, number, richness)
         offset = table.ln_mass - (weight @ table.ln_mass)[..., np.newaxis]
         mean = np.vecdot(weight, mass_with_baryons(table, point)[..., np.newaxis, :])
         return MassesAt(np.log(mean), np.sqrt(np.vecdot(weight, offset**2)))

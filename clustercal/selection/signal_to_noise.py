@@ -16,7 +16,7 @@ from clustercal.arrays import ARCMIN, FloatArray
 from clustercal.data.survey import NoiseMap
 from clustercal.halos.mass_function import HaloTable
 from clustercal.parameters import PLANCK_SZ, SPT_SZ, Parameter
-from clustercal.parts import Value
+from clustercal.parts import Value, with_axes
 from clustercal.selection.richness import RichnessModel
 
 # Halos whose true ratio is lower are never counted: a peak there is noise (Bocquet et al. 2019).
@@ -42,8 +42,7 @@ class SzHalos(NamedTuple):
         """Return those on a table's nodes, in shapes that broadcast to [..., z, mass]."""
         assert table.expansion is not None
         assert table.m500c_share is not None
-        z, h0 = table.z[:, np.newaxis], np.asarray(table.h0)[..., np.newaxis]
-        e_z, distance_over_z, omega_m = (each[..., np.newaxis] for each in table.expansion)
+        z, h0, e_z, distance_over_z, omega_m = with_axes(table.z, table.h0, *table.expansion)
         mass = one_minus_b * table.m500c_share * np.exp(table.ln_mass)
         return cls(mass, h0, omega_m * e_z**2 / (1 + z) ** 3, e_z, distance_over_z * z / (1 + z))
 
@@ -125,14 +124,6 @@ class SignalToNoise:
         """Return ln of the probability per unit logarithm, over one step of the grid."""
         return np.log(self._between(ln_values - _STEP / 2, ln_values + _STEP / 2) / _STEP + 1e-300)
 
-    def draw(self, rng: np.random.Generator) -> FloatArray:
-        """Return the logarithm of one random value at each node."""
-        passed = rng.random((*self.mean.shape[:-1], 1)) > self.share.cumsum(axis=-1)[..., :-1]
-        mean = np.take_along_axis(self.mean, passed.sum(axis=-1, keepdims=True), -1)[..., 0]
-        true = np.exp(rng.normal(mean, self.scatter[..., 0]))
-        measured = rng.normal(np.sqrt(true**2 + self.freedom)) * (true > FAINTEST)
-        return np.log(np.maximum(measured, 1e-10))
-
     def _between(self, low: FloatArray, high: FloatArray) -> FloatArray:
         """Return the chance that ln(measured ratio) lies in each range: [..., z, range, mass].
 
@@ -188,7 +179,7 @@ def signal_to_noise_model(noise: NoiseMap) -> RichnessModel:
     relation, depths = SZ_RELATIONS[noise.relation], typical_depths(noise)
 
     def distribution(table: HaloTable, *parameters: Value) -> SignalToNoise:
-        one_minus_b, *own, scatter = (np.asarray(x)[..., np.newaxis] for x in parameters)
+        one_minus_b, *own, scatter = with_axes(*parameters)
         halos = SzHalos.of(table, one_minus_b)
         size = halos.size
         rms, share = (np.stack([np.interp(size, noise.grid, x) for x in xs], -1) for xs in depths)

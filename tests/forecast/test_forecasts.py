@@ -13,7 +13,6 @@ from clustercal.forecast import CountsModel, forecast, paper, read_forecast
 from clustercal.forecast.calibration import population
 from clustercal.forecast.fisher import assembly_bias_shift, standard_analysis, summarise
 from clustercal.forecast.settings import paper_parameters
-from clustercal.halos.bias import tinker10_bias
 from clustercal.halos.mass_function import (
     halo_counts,
     halo_table,
@@ -23,10 +22,11 @@ from clustercal.halos.mass_function import (
 from clustercal.model import Model
 from clustercal.parameters import RICHNESS_MASS
 from clustercal.parts import Point
-from clustercal.selection.binning import bin_halos, redshift_rule
+from clustercal.selection.binning import redshift_rule
 from clustercal.selection.richness import RICHNESS_MODELS, LogNormal, RichnessModel, log_richness
 from clustercal.selection.richness_mass import ForwardOptions
 from clustercal.statistics.cells.prediction import cylinder_variance
+from tests.builders import bin_halos
 
 REFERENCE = json.loads(Path(__file__).with_name("independent_code.json").read_text())
 CASES = [
@@ -145,11 +145,9 @@ def test_the_model_follows_camb_far_from_the_fiducial():
 
     universe, rule = stored_universe(moved, 0.8), redshift_rule(survey.z_edges)
     table = halo_table(universe, rule.z, mass_nodes())
-    selection = log_richness(table, *(each.default for each in RICHNESS_MASS)).chance(
-        survey.ln_edges
-    )
+    richness = log_richness(table, *(each.default for each in RICHNESS_MASS))
     number = survey.cell_area * halo_counts(table, tinker08_multiplicity)
-    direct = bin_halos(table, rule, selection, number, tinker10_bias(table.sigma))
+    direct = bin_halos(table, rule, richness, survey.ln_edges, number)
     assert_allclose(cells.counts, direct.counts, 0.004)
     assert_allclose(cells.bias, direct.bias, 0.001)
 

@@ -11,7 +11,6 @@ from clustercal import mocks
 from clustercal.arrays import SQUARE_DEGREE
 from clustercal.config import parse_config
 from clustercal.errors import InputError
-from clustercal.halos.bias import tinker10_bias
 from clustercal.halos.mass_function import (
     halo_counts,
     halo_table,
@@ -23,10 +22,11 @@ from clustercal.mocks import population
 from clustercal.mocks.lightcone import share_excess
 from clustercal.model import Model
 from clustercal.parts import Point
-from clustercal.selection.binning import bin_halos, redshift_rule
+from clustercal.selection.binning import redshift_rule
 from clustercal.selection.richness import log_richness
 from clustercal.selection.richness_mass import ForwardOptions
 from clustercal.statistics.projection import cluster_wtheta, matter_templates, plan_projection
+from tests.builders import bin_halos
 
 BINS = """[bins]
 richness = 15 30 inf
@@ -143,13 +143,8 @@ def test_the_forward_model_gives_the_theorys_counts_and_biases(catalog_config, d
     rule = redshift_rule([0.18, 0.26, 0.33], 0.01)
     table = halo_table(plan.universe, rule.z, mass_nodes())
     richness = log_richness(table, 4.26, 0.8, 0.207, 0.15)
-    theory = bin_halos(
-        table,
-        rule,
-        richness.chance(np.log([15, 30, 1000])),
-        plan.sky.area * halo_counts(table, tinker08_multiplicity),
-        tinker10_bias(table.sigma),
-    )
+    halos = plan.sky.area * halo_counts(table, tinker08_multiplicity)
+    theory = bin_halos(table, rule, richness, np.log([15, 30, 1000]), halos)
     assert number == pytest.approx(theory.counts.ravel(), rel=0.01)
     assert bias == pytest.approx(theory.bias.ravel(), rel=0.005)
     assert plan.truth["richness_mass--mass_slope"] == 0.8

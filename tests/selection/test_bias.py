@@ -6,21 +6,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
+from clustercal import parameters
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import make_nodes
 from clustercal.errors import InputError
 from clustercal.halos.bias import tinker10_bias
 from clustercal.halos.variance import mass_variance
+from clustercal.parts import Point
 from clustercal.selection.mass_richness import (
-    AssemblyBias,
-    Blending,
-    MassRichness,
+    bias_at_point,
     blended_log_mass_shift,
     cluster_sum,
     halo_bias_grid,
     interpolate_halo_bias,
-    mass_richness_bias,
     power_law_bias,
 )
 
@@ -40,6 +39,12 @@ def tabulate_halo_bias(bias, z):
     return interpolate_halo_bias(halo_bias_grid(bias, z), z)
 
 
+def point_of(values, **more):
+    names = (*parameters.MASS_RICHNESS, *parameters.BLENDING, *parameters.ASSEMBLY_BIAS)
+    keys = [each.key for each in (*names, parameters.B_SCALING)]
+    return Point(dict(zip(keys, values, strict=False)) | more)
+
+
 def within(box):
     return st.tuples(*(st.floats(low, high) for low, high in box))
 
@@ -52,14 +57,7 @@ def tinker(ln_mass, z):
 @pytest.fixture(scope="module")
 def equation_38():
     table = tabulate_halo_bias(tinker, POINTS.z)
-    return lambda p: mass_richness_bias(
-        POINTS,
-        table,
-        MassRichness(*p[:4]),
-        Blending(*p[4:7]),
-        AssemblyBias(*p[7:9]),
-        p[9],
-    )
+    return lambda values: bias_at_point(POINTS, table, point_of(values))
 
 
 def literal_sum(ln_a, alpha, beta, sigma, f, q, g, mean_delta, c1, b_scaling):
@@ -94,7 +92,7 @@ def test_bias_is_finite_and_positive_at_every_corner_of_the_prior(equation_38):
 
 @pytest.mark.parametrize("alpha", [-0.5, 0.0, 1.2])
 def test_a_blend_with_no_second_halo_is_a_single_halo(alpha):
-    assert blended_log_mass_shift(alpha, Blending(0.3, 1.0, 1.0)) == 0
+    assert blended_log_mass_shift(point_of([33.0, alpha, 0.0, 0.2, 0.3, 1.0, 1.0])) == 0
 
 
 def test_masses_beyond_the_table_are_refused(equation_38):
@@ -110,10 +108,10 @@ def test_power_law_equals_the_mean_over_clusters():
 @pytest.mark.parametrize(("sigma", "skewness"), [(0.3, 0.0), (0.6, -0.45), (0.9, -0.8)])
 def test_skewed_masses_keep_their_mean_and_scatter(sigma, skewness):
     points = cluster_sum([make_nodes(np.r_[35.0, 35.001], np.r_[0.25, 0.25], (0.249, 0.251))], 30)
-    relation = MassRichness(33.5, 0.0, 0.0, sigma, skewness)
+    point = point_of([33.5, 0.0, 0.0, sigma], **{"mass_richness.skewness": skewness})
 
     def mean(function):
-        return mass_richness_bias(points, function, relation, Blending(), AssemblyBias(), 0.0)[0]
+        return bias_at_point(points, function, point)[0]
 
     assert np.log(mean(np.exp)) == pytest.approx(33.5, abs=1e-6)
     centre = mean(lambda ln_mass: ln_mass)

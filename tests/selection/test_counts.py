@@ -19,12 +19,13 @@ from clustercal.halos.mass_function import (
 )
 from clustercal.halos.variance import COLLAPSE_THRESHOLD, log_collapse_mass, mass_variance
 from clustercal.parameters import RICHNESS_MASS
-from clustercal.selection.binning import bin_halos, redshift_rule
+from clustercal.selection.binning import redshift_rule
 from clustercal.selection.richness import (
     ObservedMassModel,
     log_observed_mass,
     log_richness,
 )
+from tests.builders import bin_halos
 
 H = 0.69
 DES = [each.default for each in RICHNESS_MASS]
@@ -55,9 +56,8 @@ def universe(ccl):
 
 def predict(universe, rule, model=DES, edges=EDGES, mass_function="tinker08"):
     table = halo_table(universe, rule.z, mass_nodes())
-    selection = log_richness(table, *model).chance(np.log(edges))
     number = AREA * halo_counts(table, MASS_FUNCTIONS[mass_function])
-    return bin_halos(table, rule, selection, number, tinker10_bias(table.sigma))
+    return bin_halos(table, rule, log_richness(table, *model), np.log(edges), number)
 
 
 def brute_force(ccl, z_low, z_high, sigma_z):

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -5,7 +7,7 @@ from scipy.special import ndtr
 
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
-from clustercal.data import Nodes, Sample, Window
+from clustercal.data import Nodes, Sample, Survey, Window
 from clustercal.halos.bias import tinker10_bias
 from clustercal.halos.mass_function import (
     halo_counts,
@@ -14,13 +16,7 @@ from clustercal.halos.mass_function import (
     table_at,
     tinker08_multiplicity,
 )
-from clustercal.selection.binning import (
-    make_bins,
-    mass_weights,
-    masses_for,
-    predict_bins,
-    sample_bins,
-)
+from clustercal.selection.binning import make_bins, mass_weights, masses_for, sample_bins
 from clustercal.selection.richness import log_richness
 
 MODEL = (4.0, 0.75, 0.3, 0.2)
@@ -33,10 +29,11 @@ def universe():
 
 def predict(universe, z, richness):
     bins = make_bins(np.array(z, dtype=float), np.array(richness, dtype=float))
-    table = halo_table(universe, bins.rule.z, masses_for([bins]))
+    table = halo_table(universe, bins.rule.z, masses_for(bins.ln_edges[0]))
     number = halo_counts(table, tinker08_multiplicity)
     bias = tinker10_bias(table.sigma)
-    return predict_bins(bins, table, log_richness(table, *MODEL), number, bias)
+    means = bins.means(log_richness(table, *MODEL), number, np.exp(table.ln_mass), bias)
+    return SimpleNamespace(counts=means[0], mass=means[1], bias=means[2])
 
 
 def test_overlapping_ranges_give_what_each_gives_alone(universe):
@@ -67,7 +64,7 @@ def test_counts_follow_photoz_errors_that_grow_with_redshift(calibrated):
         window = Window(edges[:-1], edges[1:], sigma((edges[1:] + edges[:-1]) / 2), np.ones(16))
         return Sample(0, 0, (low, high), (20.0, np.inf), 1, Nodes(*np.ones((4, 1))), window)
 
-    rule = sample_bins([sample(0.18, 0.26), sample(0.26, 0.33)], calibrated).rule
+    rule = sample_bins([sample(0.18, 0.26), sample(0.26, 0.33)], Survey(), calibrated).rule
     # One kind of redshift has the density z^2, and scatters into the other.
     z, step = np.linspace(0.1, 0.42, 3201, retstep=True)
     edges = np.array([0.18, 0.26, 0.33])

@@ -27,13 +27,20 @@ def agrees(chance, found):
     return np.all(abs(chance - found) < 4 * np.sqrt(chance / N) + 0.02 * chance + 1e-5)
 
 
+def observe(kernel, rng):
+    """Draw one observed richness for each true one, as Costanzi et al. (2019) describe it."""
+    projected, masked, loss = rng.random((3, *kernel.mu.shape))
+    gain = (projected < kernel.fprj) * rng.exponential(1 / kernel.tau)
+    return rng.normal(kernel.mu, kernel.sigma) + gain - (masked < kernel.fmsk) * loss * kernel.true
+
+
 @pytest.mark.parametrize("scatter", [0.11, 0.31])
 @pytest.mark.parametrize("kernel", [None, DES_Y1_KERNEL])
 def test_the_chance_of_each_bin_is_that_of_drawn_galaxies(kernel, scatter):
     rng, m1, least = np.random.default_rng(2), 10**12.4, 10**11.2
     mean = ((MASS - least) / (m1 - least)) ** 0.75 * (1.3 / 1.45) ** 0.5
     true = 1 + rng.poisson(mean, (N, 3)) + scatter * mean * rng.normal(size=(N, 3))
-    drawn = kernel(0.3, np.maximum(true, 0.01)).draw(rng) if kernel else true
+    drawn = observe(kernel(0.3, np.maximum(true, 0.01)), rng) if kernel else true
     model = occupation(TABLE, 12.4, 1.2, 0.75, 0.5, scatter, kernel=kernel)
     chance = model.chance(np.log(EDGES))[0]
     # Three cumulants do not fix the far tail of the true richness, which projection buries.
@@ -44,9 +51,6 @@ def test_the_chance_of_each_bin_is_that_of_drawn_galaxies(kernel, scatter):
     fine = np.linspace(np.log(20), np.log(30), 41)
     density = np.exp(model.log_density(fine))[0]
     assert_allclose(np.trapezoid(density, fine, axis=0), chance[0], 0.01, 1e-5)
-    many = SimpleNamespace(**vars(TABLE) | {"z": np.full(N, 0.3)})
-    own = occupation(many, 12.4, 1.2, 0.75, 0.5, scatter, kernel=kernel).draw(rng)
-    assert agrees(chance, shares(np.exp(own)))
 
 
 def test_a_batch_of_occupations_gives_what_each_does():

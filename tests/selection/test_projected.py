@@ -101,6 +101,18 @@ def test_a_stacks_mass_favours_the_near_clusters_that_its_profile_does(data, pop
     assert np.log(found[0] / found[1]) == pytest.approx(np.log(expected[0] / expected[1]), rel=0.3)
 
 
+def test_stacks_that_no_halo_reaches_have_finite_profiles_that_fit_badly(model):
+    # A corner of joint.ini: the finder loses all light halos, and the others are too rich.
+    values = {"richness_mass.ln_richness": [5.5, 3.9], "richness_mass.mass_slope": [1.3, 0.7]}
+    values |= {"richness_mass.scatter": 0.08, "richness_mass.poisson": 0.0}
+    values |= {"selection_bias.boost": [1.5, 0.2], "selection_bias.incompleteness": 1.1}
+    corner, usual = model.predict(values, "profiles")
+    poorest = model.data.profiles.stack == 0
+    assert model.clusters(values).density[0, 0] < 1e-50
+    assert np.isfinite(corner).all()
+    assert corner[poorest].sum() < usual[poorest].sum() / 2
+
+
 def test_a_boost_that_is_all_the_halos_own_multiplies_the_profile(data):
     model = Model(data, "richness_mass", {"selection_bias.boost": (0, 1)})
     values = {"selection_bias.boost": 0.2, "lensing.own_boost": 1.0}
