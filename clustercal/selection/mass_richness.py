@@ -55,10 +55,9 @@ def projection_variance(boost_variance: Value, boost: Value) -> Value:
 def relation_at(point: Point) -> MassRichness:
     """Return a point's relation, with all of its scatter."""
     ln_a, alpha, beta, sigma = point.each(params.MASS_RICHNESS)
-    variance = sigma**2 + projection_variance(
-        point.get(params.BOOST_VARIANCE), point.get(params.BOOST)
-    )
-    return MassRichness(ln_a, alpha, beta, variance**0.5, point.get(params.MASS_SKEWNESS))
+    projected = projection_variance(point.get(params.BOOST_VARIANCE), point.get(params.BOOST))
+    scatter = (sigma**2 + projected) ** 0.5
+    return MassRichness(ln_a, alpha, beta, scatter, point.get(params.MASS_SKEWNESS))
 
 
 def pivot_logs(richness: FloatArray, z: FloatArray, proxy: Proxy) -> tuple[FloatArray, FloatArray]:
@@ -211,9 +210,8 @@ def bias_at_point(points: ClusterSum, halo_bias: HaloBias, point: Point) -> Floa
     c0 = 1 - c1 <Delta> keeps the mean bias at fixed mass. b_scaling is the fractional error of
     b(M), from section 5.3.2.
     """
-    f, mean_delta, c1, b_scaling = point.each(
-        (params.BLENDED, *params.ASSEMBLY_BIAS, params.B_SCALING)
-    )
+    f, b_scaling = point.get(params.BLENDED), point.get(params.B_SCALING)
+    mean_delta, c1 = point.each(params.ASSEMBLY_BIAS)
     shift = blended_log_mass_shift(point)
     ln_blended = _log_masses(points, relation_at(point)) + shift
     single, blended = halo_bias(np.array([ln_blended - shift, ln_blended]))

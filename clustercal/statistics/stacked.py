@@ -222,10 +222,8 @@ class StackedStatistic(Statistic):
     @property
     def covariance(self) -> FloatArray:
         """Their covariance. A jackknife's is raised, so that its inverse is unbiased."""
-        rows = self.rows
-        return rows.covariance / (
-            hartlap_factor(rows.patches, len(rows.value)) if rows.patches else 1
-        )
+        patches, size = self.rows.patches, len(self.rows.value)
+        return self.rows.covariance / (hartlap_factor(patches, size) if patches else 1)
 
     def predict(self, point: Point, clusters: Clusters) -> FloatArray:
         """Return the mean of `of_halo` over the halos of each row's sample, at one point."""

@@ -162,7 +162,7 @@ def test_either_order_with_the_librarys_camb_gives_our_own_likelihood(modules, p
     assert posterior.pipeline.run_count < 5
     assert posterior.log_likelihood(point) == pytest.approx(alone.log_likelihood(point), abs=0.05)
     # Counts integrate over the survey once for each cosmology.
-    monkeypatch.setattr("clustercal.statistics.counts.prediction.survey_variance", None)
+    monkeypatch.setattr("clustercal.statistics.counts.prediction.SurveyVariance.of_slices", None)
     assert np.isfinite(posterior.log_likelihood(posterior.start))
 
 

@@ -9,10 +9,9 @@ from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import Patches
 from clustercal.statistics.counts.prediction import (
+    SurveyVariance,
     counts_covariance,
     footprint_power,
-    plan_variance,
-    survey_variance,
 )
 from clustercal.statistics.projection import cluster_wtheta, matter_templates, plan_projection
 from tests.builders import empty_rows, volume_sample
@@ -48,8 +47,8 @@ def test_the_variance_is_the_mean_of_w_over_all_pairs_in_the_footprint(first, se
         volume_sample(universe, 0.26, 0.33, 0.013, slice_index=1),
     ]
     area, bias = 1.0, np.array([2.0, 3.0])
-    plan = plan_variance(samples, area, None)
-    found = counts_covariance(survey_variance(plan, universe), plan.slice_of, bias)
+    plan = SurveyVariance(samples, area, None)
+    found = counts_covariance(plan.of_slices(universe), plan.slice_of, bias)
 
     (ra_a, dec_a), (ra_b, dec_b) = (points_in_cap(area, 1_000_000, seed) for seed in (1, 2))
     cosine = np.sin(dec_a) * np.sin(dec_b) + np.cos(dec_a) * np.cos(dec_b) * np.cos(ra_a - ra_b)

@@ -15,9 +15,8 @@ from clustercal.cosmology.universe import Cosmology
 from clustercal.data import write_datavector
 from clustercal.inference.fitting import best_fit, sample
 from clustercal.statistics.counts.prediction import (
+    SurveyVariance,
     counts_covariance,
-    plan_variance,
-    survey_variance,
 )
 from clustercal.statistics.projection import cluster_wtheta, matter_templates, plan_projection
 from tests.statistics import lensing_peers as peers
@@ -142,11 +141,11 @@ def rich():
     bias = mocks.expected_samples(SDSS.plan, first.samples)[1]
     universe = camb_universe(Cosmology(), 0.5, 10.0, False)
 
-    plan = plan_variance(
+    plan = SurveyVariance(
         [first.samples[index] for index in kept], first.survey.area, first.survey.patches
     )
     mean = counts.mean(axis=0)
-    relative = counts_covariance(survey_variance(plan, universe), plan.slice_of, bias[kept])
+    relative = counts_covariance(plan.of_slices(universe), plan.slice_of, bias[kept])
 
     chosen = first.wtheta.select(rows)
     [templates] = matter_templates(plan_projection(first.samples, chosen), universe)

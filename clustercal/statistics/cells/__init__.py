@@ -99,25 +99,12 @@ def _to_fits(data: "DataSet") -> list[Any]:
 
     if (cells := data.cells) is None:
         return []
-    counts = table(
-        "CELLS",
-        {
-            "PIXEL": cells.pixel,
-            "COUNTS": cells.counts,
-            "SHARE": cells.share,
-            "KIND": cells.kind + 1,
-        },
-    )
+    columns = {"PIXEL": cells.pixel, "COUNTS": cells.counts, "SHARE": cells.share}
+    counts = table("CELLS", columns | {"KIND": cells.kind + 1})
     counts.header.update({"NSIDE": cells.nside, "ORDERING": "NESTED", "COORDSYS": "C"})
-    geometry = table(
-        "CELL_GEOMETRY",
-        {
-            "THETA_EDGES": np.tile(cells.theta_edges / ARCMIN, (len(cells.noise), 1)),
-            "SEPARATIONS": cells.separations,
-            "NOISE": cells.noise,
-            "REDUNDANCY": cells.redundancy,
-        },
-    )
+    edges = np.tile(cells.theta_edges / ARCMIN, (len(cells.noise), 1))
+    columns = {"THETA_EDGES": edges, "SEPARATIONS": cells.separations, "NOISE": cells.noise}
+    geometry = table("CELL_GEOMETRY", columns | {"REDUNDANCY": cells.redundancy})
     geometry.columns["THETA_EDGES"].unit = "arcmin"
     if cells.variance is None:
         return [counts, geometry]

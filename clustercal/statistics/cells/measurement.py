@@ -8,14 +8,8 @@ import numpy as np
 from clustercal.arrays import SQUARE_DEGREE, FloatArray, IntArray
 from clustercal.catalogs import Catalogue
 from clustercal.catalogs.healpix import centre_of, pixel_of
-from clustercal.counting.points import (
-    Points,
-    blocks,
-    random_keys,
-    select_rows,
-    thinned,
-    unit_vectors,
-)
+from clustercal.counting import points as sky_points
+from clustercal.counting.points import Points, blocks, select_rows, thinned, unit_vectors
 from clustercal.data import DataSet
 from clustercal.measure.core import Catalogues
 from clustercal.measure.pairing import Paired
@@ -120,7 +114,7 @@ def _kinds(mean: FloatArray) -> IntArray:
 def _shuffled_randoms(paired: Paired, cell: np.ndarray) -> tuple[Points, IntArray, IntArray]:
     """Return some of the randoms with their cells and groups: by cell, and in no order within."""
     everything, used = paired.randoms.points, paired.group >= 0
-    keys = random_keys(everything, seed=0)
+    keys = sky_points.random_keys(everything, seed=0)
     wanted = _PAIRS_PER_SLICE * (1 if paired.randoms.z is None else paired.bins.shape[0])
     rows = np.flatnonzero(thinned(wanted, used, keys))
     rows = rows[np.argsort(cell[rows].astype(np.int64) << 32 | keys[rows], kind="stable")]

@@ -19,16 +19,8 @@ from clustercal.data.dataset import with_notes
 from clustercal.data.survey import DensityMaps, Limit
 from clustercal.errors import InputError
 from clustercal.judgements import COMPLETE_ABOVE_MEDIAN, INCOMPLETE_SHARE
-from clustercal.measure.blinding import (
-    LN_RICHNESS,
-    MASS_SLOPE,
-    MODEL_ERROR,
-    Z_SLOPE,
-    Blinder,
-    Reference,
-    Values,
-    reference_model,
-)
+from clustercal.measure import blinding
+from clustercal.measure.blinding import LN_RICHNESS, MASS_SLOPE, Z_SLOPE, Blinder, Reference
 from clustercal.measure.core import Catalogues, caution, on_measured_sky
 from clustercal.measure.inputs import Inputs
 from clustercal.measure.pairing import Paired
@@ -99,14 +91,8 @@ def _unbinned(catalogues: Catalogues) -> Unbinned:
     ends = np.clip([richness.min() / 2, 2 * richness.max()], bins.richness[0], bins.richness[-1])
     near, far = np.add([bins.redshift[0], bins.redshift[-1]], NEARBY_Z)
     z_grid = np.geomspace(near, far, _GRID_NODES) - NEARBY_Z
-    return Unbinned(
-        richness,
-        z,
-        weight,
-        bins.richness,
-        np.log(np.geomspace(ends[0], ends[1], _GRID_NODES)),
-        z_grid,
-    )
+    ln_richness_grid = np.log(np.geomspace(ends[0], ends[1], _GRID_NODES))
+    return Unbinned(richness, z, weight, bins.richness, ln_richness_grid, z_grid)
 
 
 def summary(data: DataSet) -> list[str]:
@@ -185,9 +171,8 @@ def _lost_to_cuts(clusters: Catalogue, rows: Catalogue, sample: Sample) -> str:
     found, listed = max(np.count_nonzero(weight), weight.sum()), _in_bin(rows, sample).sum()
     if found >= (1 - INCOMPLETE_SHARE) * listed:
         return ""
-    return (
-        f"[clusters] cuts or weights of 0 leave out as many as {1 - found / listed:.0%} of its rows"
-    )
+    lost = 1 - found / listed
+    return f"[clusters] cuts or weights of 0 leave out as many as {lost:.0%} of its rows"
 
 
 def _near_threshold(kept: Catalogue, sample: Sample) -> str:
@@ -266,9 +251,8 @@ def check_area(
         limits.append(("the footprint holds", np.array([survey.area / outline]), error))
     # Randoms that are split too may keep to a part of the sky, and drawn ones fill the footprint.
     # Those that follow a selection function keep to its deeper parts.
-    is_whole = survey.split not in paired.randoms.columns and not (
-        (table := inputs.limit or inputs.noise) and len(table.names) > 1
-    )
+    table = inputs.limit or inputs.noise
+    is_whole = survey.split not in paired.randoms.columns and not (table and len(table.names) > 1)
     if inputs.randoms is not None and is_whole:
         slices = map(paired.bins.in_slice, range(paired.bins.shape[0]))
         covered = np.array([covered[samples].max() for samples in slices])
@@ -300,14 +284,8 @@ def blind(hidden: DataSet, blinder: Blinder) -> DataSet:
     if (counts := _blind_counts(blinder)) is None:
         no_area = replace(hidden.survey, area=None, area_error=0.0, slice_areas=(), area_curve=None)
         return replace(hidden, survey=no_area)
-    survey = replace(
-        hidden.survey,
-        dropped=(),
-        abundances=(),
-        delta=None,
-        sz_delta=None,
-        maps=None,  # The noise in the randoms would show their number, and so the clusters'.
-    )
+    # The noise in the maps of the randoms would show their number, and so the clusters'.
+    survey = replace(hidden.survey, dropped=(), abundances=(), delta=None, sz_delta=None, maps=None)
     true, noise = blinder.true.samples, hidden.shot_noise
     if noise is not None:
         # The randoms' small part of the noise would show the ratios of the true counts.
@@ -322,8 +300,9 @@ def _blind_counts(blinder: Blinder) -> IntArray | None:
     data, samples = blinder.true, blinder.true.samples
     if data.survey.area is None:
         return None
+    binned = replace(data, profiles=None, unbinned=None)
     try:
-        model = reference_model(replace(data, profiles=None, unbinned=None), "richness_mass")
+        model = blinding.reference_model(binned, "richness_mass")
     except InputError:  # The forward model refuses these samples, as it would in any fit.
         return None
     areas = data.survey.areas(samples[-1].slice_index + 1)
@@ -331,10 +310,10 @@ def _blind_counts(blinder: Blinder) -> IntArray | None:
     # An empty bin, as a SACC file may have, needs an error and a logarithm too.
     count = np.array([max(each.count, 0.5) for each in samples])
 
-    def predict(values: Values) -> FloatArray:
+    def predict(values: blinding.Values) -> FloatArray:
         return np.maximum(area * model.clusters(values).density, 1e-10)
 
-    error = np.hypot(count**0.5, MODEL_ERROR * count)
+    error = np.hypot(count**0.5, blinding.MODEL_ERROR * count)
     priors = _REFERENCE_PRIORS
     if data.survey.noise:
         one_minus_b, _, mass_slope, z_slope, _ = SZ_RELATIONS[data.survey.noise.relation].parameters

@@ -124,23 +124,6 @@ _PHASE_STEP = 0.5  # Radians of k chi. The sums resolve every oscillation of j_l
 _PAIR_BINS = 8192  # Bins of the angle between patches, each 1.3' wide.
 
 
-@dataclass(frozen=True, eq=False)
-class VariancePlan:
-    """The part of `survey_variance` that no cosmology changes.
-
-    Distances are fractions `edges` of that to `z[-1]`, and wavenumbers are `phase` over it.
-    `bessel` is indexed [multipole, phase, cell], and the cumulative windows `below` [slice, z].
-    """
-
-    slice_of: IntArray
-    z: FloatArray
-    below: FloatArray
-    edges: FloatArray
-    phase: FloatArray
-    bessel: FloatArray
-    multipole_weight: FloatArray
-
-
 def footprint_power(area: float, patches: Patches | None, highest: int) -> FloatArray:
     """Return the mean of P_l(cos theta) over all pairs of points in the footprint, from l = 0.
 
@@ -158,56 +141,64 @@ def footprint_power(area: float, patches: Patches | None, highest: int) -> Float
     return between / pairs.sum() * disc**2
 
 
-def plan_variance(samples: Sequence[Sample], area: float, patches: Patches | None) -> VariancePlan:
-    """Plan for the slices of these samples, over a footprint of `area` steradians."""
-    z = np.linspace(0, redshift_range([each.window for each in samples])[1], 1025)
-    slices, slice_of = np.unique([each.slice_index for each in samples], return_inverse=True)
-    share = np.eye(len(slices))[slice_of].T * [max(each.count, 1) for each in samples]
-    below = share @ [each.window.cumulative(z) for each in samples] / share.sum(1, keepdims=True)
+class SurveyVariance:
+    """The sample variance of some samples' slices, over a footprint of `area` steradians.
 
-    usual_distance = 1.25 * HUBBLE_DISTANCE / 0.7 * np.log1p(z[-1])
-    reach = _K_MAX * usual_distance
-    phase = np.arange(_PHASE_STEP, reach, 2 * _PHASE_STEP)
-    edges = np.linspace(0, 1.02, int(reach / _PHASE_STEP))
-
-    # The angular spectrum is smooth, so a few multipoles stand for all.
-    every = np.arange(int(reach) + 1)
-    multipoles = np.unique(np.append(0, np.geomspace(1, every[-1], 28).round()))
-    power = (2 * every + 1) / (4 * np.pi) * footprint_power(area, patches, every[-1])
-    weight = [power @ np.interp(every, multipoles, multipoles == each) for each in multipoles]
-
-    x = np.outer(phase, (edges[1:] + edges[:-1]) / 2)
-    fine = np.arange(0, x.max() + 0.1, 0.05)
-    bessel = [np.interp(x, fine, spherical_jn(int(each), fine)) for each in multipoles]
-    return VariancePlan(slice_of, z, below, edges, phase, np.array(bessel), np.array(weight))
-
-
-def survey_variance(plan: VariancePlan, universe: Universe) -> FloatArray:
-    """Return the covariance of the slices' mean contrasts, indexed [term, slice, term, slice].
-
-    The terms are density and velocity: a sample's contrast is b times the first plus the second.
-
-    Notes
-    -----
-    It is the sum over l of (2l + 1) / (4 pi) `footprint_power` C_l, where C_l is 2 / pi times the
-    integral of k^2 P(k) F_l(k) F'_l(k) dk, with linear P(k) and no Limber approximation. F_l is
-    the integral of W D j_l(k chi) dz for density, and of -W D f j_l''(k chi) dz for velocity.
+    Its attributes are the part that no cosmology changes. Distances are fractions `edges` of that
+    to `z[-1]`, and wavenumbers are `phase` over it. `bessel` is indexed [multipole, phase, cell],
+    and the cumulative windows `below` [slice, z].
     """
-    chi = universe.distance(plan.z)
-    edges, k = plan.edges * chi[-1], plan.phase / chi[-1]
-    z = np.interp((edges[1:] + edges[:-1]) / 2, chi, plan.z)
-    power = universe.power(np.append(k, GROWTH_WAVENUMBER), plan.z[:1])[0]
-    growth = np.sqrt(universe.power(np.array([GROWTH_WAVENUMBER]), z)[:, 0] / power[-1])
-    density = np.array([np.diff(np.interp(edges, chi, each)) for each in plan.below]) * growth
 
-    # By parts, the two derivatives move from the Bessel function to the window.
-    bend = np.diff(density * universe.growth_rate(z), 2, prepend=0, append=0)
-    transforms = plan.bessel @ np.concatenate([density, -bend]).T
-    transforms[..., len(density) :] /= (2 * np.sin(k * edges[1] / 2)[:, np.newaxis]) ** 2
+    def __init__(self, samples: Sequence[Sample], area: float, patches: Patches | None) -> None:
+        z = np.linspace(0, redshift_range([each.window for each in samples])[1], 1025)
+        slices, self.slice_of = np.unique(slices_of(samples), return_inverse=True)
+        share = np.eye(len(slices))[self.slice_of].T * [max(each.count, 1) for each in samples]
+        windows = [each.window.cumulative(z) for each in samples]
+        self.z, self.below = z, share @ windows / share.sum(1, keepdims=True)
 
-    weight = np.outer(plan.multipole_weight, 2 / np.pi * k**2 * power[:-1] * (k[1] - k[0]))
-    transforms = transforms.reshape(weight.size, -1)
-    return ((transforms.T * weight.ravel()) @ transforms).reshape(2 * (2, len(density)))
+        usual_distance = 1.25 * HUBBLE_DISTANCE / 0.7 * np.log1p(z[-1])
+        reach = _K_MAX * usual_distance
+        self.phase = np.arange(_PHASE_STEP, reach, 2 * _PHASE_STEP)
+        self.edges = edges = np.linspace(0, 1.02, int(reach / _PHASE_STEP))
+
+        # The angular spectrum is smooth, so a few multipoles stand for all.
+        every = np.arange(int(reach) + 1)
+        multipoles = np.unique(np.append(0, np.geomspace(1, every[-1], 28).round()))
+        power = (2 * every + 1) / (4 * np.pi) * footprint_power(area, patches, every[-1])
+        weight = [power @ np.interp(every, multipoles, multipoles == each) for each in multipoles]
+
+        x = np.outer(self.phase, (edges[1:] + edges[:-1]) / 2)
+        fine = np.arange(0, x.max() + 0.1, 0.05)
+        bessel = [np.interp(x, fine, spherical_jn(int(each), fine)) for each in multipoles]
+        self.bessel, self.multipole_weight = np.array(bessel), np.array(weight)
+
+    def of_slices(self, universe: Universe) -> FloatArray:
+        """Return the covariance of the slices' mean contrasts: [term, slice, term, slice].
+
+        The terms are density and velocity: a contrast is b times the first plus the second.
+
+        Notes
+        -----
+        It is the sum over l of (2l + 1) / (4 pi) `footprint_power` C_l, where C_l is 2 / pi times
+        the integral of k^2 P(k) F_l(k) F'_l(k) dk, with linear P(k) and no Limber approximation.
+        F_l is the integral of W D j_l(k chi) dz for density, and of -W D f j_l''(k chi) dz
+        for velocity.
+        """
+        chi = universe.distance(self.z)
+        edges, k = self.edges * chi[-1], self.phase / chi[-1]
+        z = np.interp((edges[1:] + edges[:-1]) / 2, chi, self.z)
+        power = universe.power(np.append(k, GROWTH_WAVENUMBER), self.z[:1])[0]
+        growth = np.sqrt(universe.power(np.array([GROWTH_WAVENUMBER]), z)[:, 0] / power[-1])
+        density = np.array([np.diff(np.interp(edges, chi, each)) for each in self.below]) * growth
+
+        # By parts, the two derivatives move from the Bessel function to the window.
+        bend = np.diff(density * universe.growth_rate(z), 2, prepend=0, append=0)
+        transforms = self.bessel @ np.concatenate([density, -bend]).T
+        transforms[..., len(density) :] /= (2 * np.sin(k * edges[1] / 2)[:, np.newaxis]) ** 2
+
+        weight = np.outer(self.multipole_weight, 2 / np.pi * k**2 * power[:-1] * (k[1] - k[0]))
+        transforms = transforms.reshape(weight.size, -1)
+        return ((transforms.T * weight.ravel()) @ transforms).reshape(2 * (2, len(density)))
 
 
 def counts_covariance(variance: FloatArray, slice_of: IntArray, bias: FloatArray) -> FloatArray:
@@ -281,10 +272,10 @@ class CountsProbe(Statistic):
         self.observed = np.array([float(each.count) for each in kept])
         whole = survey.area or float(self.area.max())
         self.area_variance = (survey.area_error / whole) ** 2
-        self.plan = plan_variance(kept, whole, survey.patches)
+        self.plan = SurveyVariance(kept, whole, survey.patches)
         self.variance = context.per_cosmology(
             "counts",
-            lambda universe: {"variance": survey_variance(self.plan, universe)},
+            lambda universe: {"variance": self.plan.of_slices(universe)},
             lambda arrays: arrays["variance"],
             tolerance=0.005,
             signed=["variance"],

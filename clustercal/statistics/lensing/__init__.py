@@ -29,7 +29,7 @@ LEAST_RADIUS = 0.01
 # their distances assume.
 DES_RADII, DES_COSMOLOGY = np.geomspace(0.0323, 30.0, 16), (0.3, 0.7)
 DELTA_SIGMA = "cluster_delta_sigma"
-_PC2_PER_MPC2 = 1e12
+PC2_PER_MPC2 = 1e12
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,26 +229,19 @@ def source_plane(z: float, inverse_critical: float, omega_m: float, h0: float) -
     return float(np.interp(inverse_critical, inverse_critical_density(z, chi[0], chi), grid))
 
 
-def check_profiles(profiles: Profiles, where: str) -> None:
+def check_profiles(rows: Profiles, where: str) -> None:
     """Refuse profiles that would give a fit no meaning. `where` starts the message."""
-    rows, stacks = profiles, profiles.stacks
-    matrices = [rows.covariance, *(each.boost.covariance for each in stacks if each.boost)]
+    matrices = [rows.covariance, *(each.boost.covariance for each in rows.stacks if each.boost)]
+    inner, outer, annuli = rows.r_min, rows.r_max, np.c_[rows.stack, rows.r_min]
+    fits = all((inner >= LEAST_RADIUS) & (inner < outer) & (outer <= 200) & (outer <= 3 * inner))
+    behind = all(each.z_range[1] < each.source_z <= 10 for each in rows.stacks)
+    invertible = all(map(is_positive_definite, matrices))
     rules = {
         "every value must be finite": np.isfinite(rows.delta_sigma).all(),
-        "each annulus must be a range within 0.01 to 200 Mpc, and at most a factor of 3 wide": all(
-            (rows.r_min >= LEAST_RADIUS)
-            & (rows.r_min < rows.r_max)
-            & (rows.r_max <= 200)
-            & (rows.r_max <= 3 * rows.r_min)
-        ),
-        "no annulus may be repeated in a stack": len(rows.stack)
-        == len(np.unique(np.c_[rows.stack, rows.r_min], axis=0)),
-        "the sources must lie behind the clusters, at a source_z of at most 10": all(
-            each.z_range[1] < each.source_z <= 10 for each in stacks
-        ),
-        "each covariance must be symmetric and positive definite": all(
-            map(is_positive_definite, matrices)
-        ),
+        "each annulus must be a range within 0.01 to 200 Mpc, and at most a factor of 3 wide": fits,
+        "no annulus may be repeated in a stack": len(annuli) == len(np.unique(annuli, axis=0)),
+        "the sources must lie behind the clusters, at a source_z of at most 10": behind,
+        "each covariance must be symmetric and positive definite": invertible,
     }
     for rule, holds in rules.items():
         if not holds:
@@ -273,15 +266,15 @@ def _profiles_to_sacc(file: "Sacc", data: "DataSet") -> Points | None:
     tracers = [(*bins[i], f"radius_{k}") for i, k in zip(rows.stack, annulus, strict=True)]
     # DESC's type is for physical lengths.
     types = [DELTA_SIGMA + "_comoving" * rows.comoving] * len(tracers)
-    value, covariance = rows.delta_sigma * _PC2_PER_MPC2, rows.covariance * _PC2_PER_MPC2**2
+    value, covariance = rows.delta_sigma * PC2_PER_MPC2, rows.covariance * PC2_PER_MPC2**2
     return Points(types, tracers, value, covariance, {})
 
 
 def _profiles_from_sacc(data: "DataSet", edit: Edit) -> "DataSet":
     rows = data.require("profiles").select(edit.keep)
-    rows = replace(rows, delta_sigma=edit.value / _PC2_PER_MPC2)
+    rows = replace(rows, delta_sigma=edit.value / PC2_PER_MPC2)
     if edit.covariance is not None:
-        rows = replace(rows, covariance=edit.covariance / _PC2_PER_MPC2**2)
+        rows = replace(rows, covariance=edit.covariance / PC2_PER_MPC2**2)
     return replace(data, profiles=rows if edit.keep.any() else None)
 
 

@@ -15,29 +15,12 @@ from clustercal.cosmology.universe import Universe
 from clustercal.data import DataSet
 from clustercal.data.samples import fiducial_distance
 from clustercal.errors import InputError
-from clustercal.halos.profiles import (
-    CONCENTRATION_SCATTER,
-    RADII,
-    Projector,
-    duffy08_concentration,
-    halo_radius,
-    matter_correlation,
-    miscentring,
-    nfw_correlation,
-)
+from clustercal.halos import profiles
+from clustercal.halos.profiles import RADII, Projector, halo_radius, miscentring, nfw_correlation
 from clustercal.selection.population import StackHalos
-from clustercal.statistics.lensing import (
-    DES_COSMOLOGY,
-    DES_RADII,
-    Noise,
-    Profiles,
-    SourceBins,
-    Stack,
-    inverse_critical_density,
-    mean_radius,
-)
+from clustercal.statistics import lensing
+from clustercal.statistics.lensing import PC2_PER_MPC2, Noise, Profiles, inverse_critical_density
 
-_SQUARE_PARSEC = 1e-12  # Mpc^2
 # The multipoles of the integrals. They resolve the oscillations of annuli up to a few degrees.
 _ELL = np.geomspace(1, 1e6, 3000)
 _ELL_WEIGHT = _ELL**2 * np.log(_ELL[1] / _ELL[0]) / (2 * np.pi)
@@ -107,15 +90,14 @@ def covariance_terms(
     terms = Terms(np.diag(noise.shape_variance), *np.zeros((2, len(rows.stack), len(rows.stack))))
     mean_z = rows.mean_z
     expansion = (1 + mean_z[rows.stack]) ** (not rows.comoving)
-    inner, outer = (
-        x * expansion / rows.distance(mean_z[rows.stack]) for x in (rows.r_min, rows.r_max)
-    )
+    distance = rows.distance(mean_z[rows.stack])
+    inner, outer = np.array([rows.r_min, rows.r_max]) * expansion / distance
     filters = annulus_filter(inner, outer) * expansion[:, np.newaxis] ** 2
     per_cluster = 1 / noise.clusters + (0 if noise.randoms is None else 1 / noise.randoms)
     # The white noise that gives each row its variance, with the holes and edges that it has.
     white = noise.shape_variance * np.pi * (outer**2 - inner**2) / per_cluster[rows.stack]
     white /= expansion**4
-    density = universe.mean_density * _SQUARE_PARSEC
+    density = universe.mean_density / PC2_PER_MPC2
 
     def integral(first: FloatArray, spectrum: FloatArray, second: FloatArray) -> FloatArray:
         return (first * spectrum * _ELL_WEIGHT) @ second.T
@@ -129,10 +111,9 @@ def covariance_terms(
         source_z = float(np.mean([rows.stacks[k].source_z for k in members]))
         matter = density**2 * _line_of_sight_power(universe, z, source_z, depth)
         # Clusters that are spread evenly over this thickness have the same spread in distance.
-        spread = np.mean(
-            [x.nodes.weight @ x.nodes.z**2 for x in rows.stacks if x.z_range == z_range]
-        )
-        spread = np.sqrt(12 * abs(spread - np.mean(mean_z[members] ** 2)))
+        nodes = [rows.stacks[k].nodes for k in members]
+        mean_square = np.mean([each.weight @ each.z**2 for each in nodes])
+        spread = np.sqrt(12 * abs(mean_square - np.mean(mean_z[members] ** 2)))
         clustering = power / (max(spread, 0.01) * universe.distance_slope(z))
 
         block, biased = np.ix_(own, own), filters[own] * halos.bias[rows.stack[own], np.newaxis]
@@ -140,7 +121,7 @@ def covariance_terms(
         terms.shapes[block] += integral(shared, clustering, shared) / noise.area
         mass = halos.mass[rows.stack[own], np.newaxis]
         extent = _ELL / chi * halo_radius(mass, universe.mean_density)
-        own_halo = mass * _SQUARE_PARSEC / chi**2 / (1 + _MEAN_SQUARE_RADIUS * extent**2 / 6)
+        own_halo = mass / PC2_PER_MPC2 / chi**2 / (1 + _MEAN_SQUARE_RADIUS * extent**2 / 6)
         crossed = biased * density * power + filters[own] * own_halo
         terms.structure[block] = integral(biased, clustering * matter, biased) / noise.area
         terms.structure[block] += integral(crossed, np.ones(1), crossed) / noise.area
@@ -149,7 +130,7 @@ def covariance_terms(
             block, filtered = np.ix_(own, own), filters[own]
             terms.structure[block] += per_cluster[k] * integral(filtered, matter, filtered)
             halo = StackHalos(*(each[k] for each in halos))
-            radius = mean_radius(inner[own], outer[own]) * universe.distance(mean_z[k])
+            radius = lensing.mean_radius(inner[own], outer[own]) * universe.distance(mean_z[k])
             scatter, column = _halo_scatter(universe, halo, mean_z[k], radius)
             # The matter that gathers about a cluster lenses as so much more of the line of sight.
             crowded = filtered * np.sqrt(_POWER_RESPONSE * column)[:, np.newaxis]
@@ -169,7 +150,7 @@ def planned_profiles(
     Sources of `density` n per square arcminute, each with the rms `shape_noise` s, give N clusters
     the variance (s Sigma_crit)^2 / (n N A) in an annulus of solid angle A.
     """
-    samples, edges = data.samples, DES_RADII[4:]
+    samples, edges = data.samples, lensing.DES_RADII[4:]
     behind = max(each.z_range[1] for each in samples)
     if not (0 < density <= 1000 and behind < source_z <= 10 and 0 < shape_noise <= 1):
         raise InputError(
@@ -183,23 +164,24 @@ def planned_profiles(
         )
     stack, annulus = np.indices((len(samples), len(edges) - 1)).reshape(2, -1)
     z, counts = np.array([(each.mean_z, each.count) for each in samples]).T
-    lens, source = (fiducial_distance(x, *DES_COSMOLOGY) for x in (z, np.array(source_z)))
+    lens, source = (fiducial_distance(x, *lensing.DES_COSMOLOGY) for x in (z, np.array(source_z)))
     per_square_mpc = density / ARCMIN**2 * counts * ((1 + z) / lens) ** 2
     level = (shape_noise / inverse_critical_density(z, lens, source)) ** 2 / per_square_mpc
     variance = level[stack] / (np.pi * np.diff(edges**2)[annulus])
     # Any measured bins of sources keep their parameters, which the pipeline may have.
     if bins := data.profiles.sources if data.profiles else None:
         trends = np.tile(bins.trends.mean(axis=0), (len(stack), 1))
-        bins = SourceBins(bins.errors, trends, 0 * variance)
+        bins = lensing.SourceBins(bins.errors, trends, 0 * variance)
+    stacks = [lensing.Stack(x.z_range, x.richness_range, x.nodes, source_z) for x in samples]
     return Profiles(
         stack,
         edges[annulus],
         edges[annulus + 1],
         0 * variance,
         np.diag(variance),
-        *DES_COSMOLOGY,
+        *lensing.DES_COSMOLOGY,
         comoving=False,
-        stacks=tuple(Stack(x.z_range, x.richness_range, x.nodes, source_z) for x in samples),
+        stacks=tuple(stacks),
         sources=bins,
         noise=Noise(variance, counts, data.survey.area),
     )
@@ -234,17 +216,17 @@ def _halo_scatter(
     deviates, shares = hermegauss(5)
     mass = halo.mass * np.exp(halo.scatter * (deviates - halo.scatter / 2))
     mass = mass[:, np.newaxis, np.newaxis]
-    concentration = duffy08_concentration(mass * universe.h0, z)
-    concentration = concentration * np.exp(CONCENTRATION_SCATTER * deviates)[:, np.newaxis]
+    concentration = profiles.duffy08_concentration(mass * universe.h0, z)
+    concentration = concentration * np.exp(profiles.CONCENTRATION_SCATTER * deviates)[:, np.newaxis]
     mean_density, none = np.array(universe.mean_density), np.zeros(())
     one_halo = nfw_correlation(RADII, mass, concentration, mean_density, none, none)
     project = Projector.onto(np.clip(radius, 0.01, 200))
     offsets = miscentring(np.array([0.0, 1.0]), np.full(2, _OFFSET * (1 + z)))
-    profiles = project(one_halo.reshape(-1, 1, len(RADII)) * RADII**2, offsets)[1]
-    profiles = profiles.reshape(-1, len(radius)) * mean_density * _SQUARE_PARSEC
+    signals = project(one_halo.reshape(-1, 1, len(RADII)) * RADII**2, offsets)[1]
+    signals = signals.reshape(-1, len(radius)) * mean_density / PC2_PER_MPC2
     chance = np.einsum("i,j,k->ijk", shares, shares, [1 - _MISCENTRED, _MISCENTRED]).ravel()
     chance /= chance.sum()
-    mean, square = chance @ profiles, (profiles.T * chance) @ profiles
-    matter = matter_correlation(universe, np.array([z]), RADII[np.newaxis])[0]
+    mean, square = chance @ signals, (signals.T * chance) @ signals
+    matter = profiles.matter_correlation(universe, np.array([z]), RADII[np.newaxis])[0]
     column = halo.bias * project(matter * np.exp(-((RADII / 400) ** 2)))[0]
     return (1 + _ORIENTATION_SCATTER**2) * square - np.outer(mean, mean), np.maximum(column, 0)

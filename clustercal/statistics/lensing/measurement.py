@@ -4,18 +4,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import get_type_hints
 
 import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.catalogs import Catalogue
-from clustercal.catalogs.lensing import (
-    LensingFiles,
-    holds_sacc,
-    in_bin,
-    profile_points,
-    read_profiles,
-)
+from clustercal.catalogs import lensing as lensing_files
+from clustercal.catalogs.lensing import LensingFiles, in_bin, read_profiles
 from clustercal.catalogs.loading import ClusterFile, read_clusters
 from clustercal.config import Config
 from clustercal.cosmology.camb import stored_universe
@@ -26,13 +22,8 @@ from clustercal.data.dataset import with_notes
 from clustercal.data.sacc_file import counts_alone, open_sacc
 from clustercal.data.samples import make_nodes
 from clustercal.errors import InputError
-from clustercal.measure.blinding import (
-    RELATION_PRIORS,
-    Blinder,
-    Reference,
-    reference_model,
-    rough_fit,
-)
+from clustercal.measure import blinding
+from clustercal.measure.blinding import Blinder, Reference
 from clustercal.measure.core import Catalogues, caution
 from clustercal.measure.inputs import Inputs, describe_proxy
 from clustercal.measure.pairing import Paired
@@ -49,12 +40,6 @@ from clustercal.statistics.lensing.stacking import Lensed, matched_randoms, stac
 # the analytic ones are larger there by this factor, which is more than they can be off.
 _OUTER_RADIUS, _LACKING = 8.0, 1.15
 _USUAL_SLOPE = -2.5  # d ln(dN / d ln richness) / d ln richness, where a single bin cannot show it
-_SECTIONS: dict[str, type] = {
-    "clusters": ClusterFile,
-    "lensing": LensingFiles,
-    "blinding": Blinding,
-    "output": Output,
-}
 
 
 @dataclass(frozen=True)
@@ -79,13 +64,9 @@ def measure(data: DataSet, catalogues: Catalogues) -> DataSet:
     settings = catalogues.settings
     if not settings.shear.file:
         return replace(data, profiles=catalogues.inputs.profiles)
-    profiles, cautions = stack_shears(
-        _lensed(catalogues.paired, settings.shear.randoms),
-        settings.shear,
-        settings.lensing,
-        catalogues.centres,
-        available_workers(catalogues.comm),
-    )
+    stacks = _lensed(catalogues.paired, settings.shear.randoms)
+    centres, workers = catalogues.centres, available_workers(catalogues.comm)
+    profiles, cautions = stack_shears(stacks, settings.shear, settings.lensing, centres, workers)
     check_profiles(profiles, str(settings.shear.files[0]))
     return with_notes(replace(data, profiles=profiles), cautions)
 
@@ -108,16 +89,16 @@ def _lensed(paired: Paired, randoms_each: int) -> list[Lensed]:
 
 def _reference(data: DataSet) -> tuple[Model, Reference]:
     """Return a model that is free enough to follow the profiles, in all their rows."""
-    model = reference_model(data)
-    model.use("profiles", ProfileOptions(r_min=0.0, r_max=np.inf, richness_min=0.0))
+    model = blinding.reference_model(data)
+    model.use("profiles", ProfileOptions(r_min=(0.0,), r_max=(np.inf,), richness_min=0.0))
     predict = partial(model.predict, statistic="profiles")
-    return model, Reference(predict, RELATION_PRIORS | {CONCENTRATION: (1.0, 0.2)})
+    return model, Reference(predict, blinding.RELATION_PRIORS | {CONCENTRATION: (1.0, 0.2)})
 
 
 def smooth_profiles(data: DataSet) -> tuple[FloatArray, StackHalos, Universe]:
     """Return one relation's fit to all the stacks, their halos, and a universe to the sources."""
     rows, (model, reference) = data.require("profiles"), _reference(data)
-    best = rough_fit(reference, rows.delta_sigma, rows.error)
+    best = blinding.rough_fit(reference, rows.delta_sigma, rows.error)
     halos = model.clusters(best).stacks
     assert halos is not None
     z_max = np.ceil(max(each.source_z for each in rows.stacks))
@@ -168,11 +149,11 @@ def summary(data: DataSet) -> list[str]:
 
 def stack_settings(config: Config) -> StackSettings | None:
     """Return a config's settings if it has no other sections than those that stacks need."""
-    if "lensing" not in config.sections or not config.sections.keys() <= _SECTIONS.keys():
+    kinds = {name: kind for name, kind in get_type_hints(StackSettings).items() if name != "text"}
+    if "lensing" not in config.sections or not config.sections.keys() <= kinds.keys():
         return None
-    return StackSettings(
-        **{name: config.section(name, kind) for name, kind in _SECTIONS.items()}, text=config.text
-    )
+    sections = {name: config.section(name, kind) for name, kind in kinds.items()}
+    return StackSettings(**sections, text=config.text)
 
 
 def _spread_through_bins(counts: DataSet) -> Catalogue:
@@ -200,7 +181,9 @@ def _spread_through_bins(counts: DataSet) -> Catalogue:
 
 def _whole_sacc(settings: StackSettings, path: Path) -> DataSet:
     """Return the counts and profiles of a file of DESC's, which comes with no catalogue."""
-    counts = counts_alone(open_sacc(path), path, profile_points(path, settings.lensing))
+    counts = counts_alone(
+        open_sacc(path), path, lensing_files.profile_points(path, settings.lensing)
+    )
     clusters, samples = _spread_through_bins(counts), []
     for each in counts.samples:
         own = in_bin(clusters, each.z_range, each.richness_range)
@@ -211,14 +194,8 @@ def _whole_sacc(settings: StackSettings, path: Path) -> DataSet:
     below = np.cumsum(clusters["weight"])
     unweighted = clusters.select(np.searchsorted(below, np.arange(0.5, 1000) / 1000 * below[-1]))
     caution(counts.survey.notes, None)
-    return replace(
-        counts,
-        samples=tuple(samples),
-        profiles=profiles,
-        config=settings.text,
-        origin=origin,
-        proxy=describe_proxy(unweighted, settings.clusters),
-    )
+    counts = replace(counts, samples=tuple(samples), config=settings.text, origin=origin)
+    return replace(counts, profiles=profiles, proxy=describe_proxy(unweighted, settings.clusters))
 
 
 def gather_stacks(settings: StackSettings) -> DataSet:
@@ -226,7 +203,7 @@ def gather_stacks(settings: StackSettings) -> DataSet:
     # A fit of the stacks alone does not use redshift errors, so a catalogue need not have them.
     settings.lensing.check_for()
     source, file = settings.clusters, settings.lensing.file
-    if source.file is None and file and holds_sacc(file):
+    if source.file is None and file and lensing_files.holds_sacc(file):
         return _whole_sacc(settings, file)
     clusters = read_clusters(replace(source, z_err="none", sigma_z=source.sigma_z or 0.0))
     if (profiles := read_profiles(settings.lensing, clusters)) is None:
@@ -239,15 +216,12 @@ def gather_stacks(settings: StackSettings) -> DataSet:
         window = make_window(np.asarray(own["z"], float), own["z_err"], stack.z_range)
         samples.append(Sample(index, earlier, *ranges, len(own), stack.nodes, window))
     ends = np.array([x for s in samples for x in zip(s.z_range, s.richness_range, strict=True)])
+    columns, richest = Inputs(clusters).columns, float(clusters["richness"].max())
     return DataSet(
         samples=tuple(samples),
         config=settings.text,
         origin=settings.output.origin or f"Lensing stacks of {Path(clusters.source).name}",
-        survey=Survey(
-            dropped=clusters.dropped,
-            columns=Inputs(clusters).columns,
-            richest=float(clusters["richness"].max()),
-        ),
+        survey=Survey(dropped=clusters.dropped, columns=columns, richest=richest),
         profiles=profiles,
         proxy=describe_proxy(in_bin(clusters, *np.transpose([ends.min(0), ends.max(0)])), source),
     )

@@ -8,51 +8,21 @@ import numpy as np
 from numpy.polynomial.hermite_e import hermegauss
 from numpy.polynomial.legendre import leggauss
 
-from clustercal.arrays import Arrays, FloatArray
+from clustercal import parameters as params
+from clustercal.arrays import Arrays, BoolArray, FloatArray
 from clustercal.cosmology.universe import HUBBLE_DISTANCE, Universe
 from clustercal.data import DataSet
 from clustercal.errors import InputError
-from clustercal.halos.profiles import (
-    PROFILES,
-    RADII,
-    Profile,
-    Projector,
-    duffy08_concentration,
-    halo_radius,
-    matter_correlation,
-    miscentring,
-    nfw_surface_shape,
-    own_profile,
-)
-from clustercal.parameters import (
-    BOOST,
-    BOOST_RICHNESS_SLOPE,
-    BOOST_Z_SLOPE,
-    CONCENTRATION,
-    CONCENTRATION_SLOPE,
-    FALSE_SHARE,
-    LENSING,
-    LENSING_TRANSITION,
-    MISCENTRED,
-    MULTIPLICATIVE_BIAS,
-    OFFSET,
-    OWN_BOOST,
-    TIDAL,
-    TIDAL_RICHNESS_SLOPE,
-    UNCLUSTERED,
-    Parameter,
-)
-from clustercal.parts import Context, Point, option
+from clustercal.halos import profiles as halo_profiles
+from clustercal.halos.profiles import PROFILES, RADII, Profile, Projector, own_profile
+from clustercal.parameters import BOOST, LENSING, LENSING_TRANSITION, OWN_BOOST, Parameter
+from clustercal.parts import Context, Point, option, with_axes
 from clustercal.plugins import resolve
-from clustercal.selection.boost import purity, sample_boost, sample_tidal, trend_terms
+from clustercal.selection.boost import purity, sample_boost, sample_tidal, trend_terms, with_trends
 from clustercal.selection.population import Clusters, StackHalos
+from clustercal.statistics import lensing
 from clustercal.statistics.base import Statistic, deferred
-from clustercal.statistics.lensing import (
-    BoostFactors,
-    LensingMasses,
-    Profiles,
-    inverse_critical_density,
-)
+from clustercal.statistics.lensing import Profiles, inverse_critical_density
 from clustercal.statistics.likelihood import (
     EDGE_TOLERANCE,
     Likelihood,
@@ -64,8 +34,10 @@ from clustercal.statistics.likelihood import (
 
 log = logging.getLogger("clustercal")
 
-_SQUARE_PARSEC = 1e-12  # Mpc^2
-_PIVOT_MASS = 2e14  # Msun / h
+# The radii over which the model has been tested, in physical Mpc.
+_LEAST_VALIDATED, _MOST_VALIDATED = 0.2, 30.0
+# The concentration over that of Duffy et al. (2008) at this pivot in Msun/h, and its power of mass.
+_CONCENTRATION_LAW, _PIVOT_MASS = (params.CONCENTRATION, params.CONCENTRATION_SLOPE), 2e14
 _DEVIATES, _SHARES = hermegauss(4)
 # d ln b / d ln M. It only shares a stack's mean bias among its halos, so it may be rough.
 _BIAS_SLOPE = 0.36
@@ -74,7 +46,9 @@ _BOOST_SCALES = np.geomspace(0.01, 10, 400)  # Mpc
 _RELEVANCE = 1 / (1 + (RADII / 50) ** 2) ** 2
 
 
-def fit_boost(boost: BoostFactors | None, radii: FloatArray) -> tuple[FloatArray, FloatArray]:
+def fit_boost(
+    boost: lensing.BoostFactors | None, radii: FloatArray
+) -> tuple[FloatArray, FloatArray]:
     """Return the smooth boost factor at some radii, and its covariance.
 
     Notes
@@ -85,7 +59,8 @@ def fit_boost(boost: BoostFactors | None, radii: FloatArray) -> tuple[FloatArray
     if boost is None:
         return np.ones(len(radii)), np.zeros((len(radii), len(radii)))
     measured, wanted = (
-        nfw_surface_shape(each / _BOOST_SCALES[:, np.newaxis]) for each in (boost.radius, radii)
+        halo_profiles.nfw_surface_shape(each / _BOOST_SCALES[:, np.newaxis])
+        for each in (boost.radius, radii)
     )
     weighted = np.linalg.solve(boost.covariance, measured.T).T
     precision = np.vecdot(weighted, measured)
@@ -125,10 +100,16 @@ class _Tables(NamedTuple):
 
 @dataclass(frozen=True)
 class ProfileOptions:
-    """The model of the profiles, and the rows that are fitted."""
+    """The section [profiles_like]: the model of the profiles, and the rows that are fitted."""
 
-    r_min: float = option(0.2, "Bins that start below this are left out; physical Mpc")
-    r_max: float = option(30.0, "Bins that end beyond this are left out; physical Mpc")
+    r_min: tuple[float, ...] = option(
+        (_LEAST_VALIDATED,),
+        "Bins that start below this are left out, in physical Mpc: one, or one for each stack. "
+        "inf leaves a stack out",
+    )
+    r_max: tuple[float, ...] = option(
+        (_MOST_VALIDATED,), "Bins that end beyond this are left out, likewise"
+    )
     richness_min: float | None = option(
         None, "Stacks that start below this are left out; unset, 20 for a count of galaxies"
     )
@@ -159,41 +140,28 @@ class ProfileProbe(Statistic):
     findings = deferred("lensing.report:profile_findings")
 
     Options = ProfileOptions
-    parameters = (
-        *LENSING,
-        *LENSING_TRANSITION,
-        *OWN_BOOST,
-        UNCLUSTERED,
-        FALSE_SHARE,
-        BOOST,
-        BOOST_RICHNESS_SLOPE,
-        BOOST_Z_SLOPE,
-        TIDAL,
-        TIDAL_RICHNESS_SLOPE,
-    )
+    _of_selection = (params.UNCLUSTERED, params.FALSE_SHARE, *params.BOOST_LAW, *params.TIDAL_LAW)
+    parameters = (*LENSING, *LENSING_TRANSITION, *OWN_BOOST, *_of_selection)
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
         self.rows: Profiles = self.data.require("profiles")
-        if BOOST.key not in context.ranges and any(
-            x.key in context.ranges for x in (*LENSING_TRANSITION, *OWN_BOOST)
-        ):
+        need_boost = (*LENSING_TRANSITION, *OWN_BOOST)
+        if BOOST.key not in context.ranges and any(x.key in context.ranges for x in need_boost):
             raise InputError(
                 "[lensing] transition, own_boost and their slopes do nothing without "
                 "[selection_bias] boost. Add that, or remove them."
             )
         self.profile: Profile = resolve(PROFILES, self.options.profile, "profile", own_profile)
-        idle = () if self.profile.uses_concentration else (CONCENTRATION, CONCENTRATION_SLOPE)
+        idle = () if self.profile.uses_concentration else _CONCENTRATION_LAW
         self.parameters = (*self.profile.parameters, *(x for x in self.parameters if x not in idle))
         self.trends = trend_terms(self.data, self.rows.stacks)
-        nodes = [stack.nodes for stack in self.rows.stacks]
-        mean_z = np.array([each.weight @ each.z for each in nodes])
+        nodes, mean_z = [stack.nodes for stack in self.rows.stacks], self.rows.mean_z
         variance = np.array([each.weight @ each.z**2 for each in nodes]) - mean_z**2
         # Two redshifts stand for each stack's, with their mean and variance.
         self.z = mean_z[:, np.newaxis] + np.outer(np.sqrt(np.abs(variance)), [-1, 1])
-        self.richness = (
-            np.array([each.weight @ each.richness for each in nodes]) / self.data.proxy.unit
-        )
+        richness = np.array([each.weight @ each.richness for each in nodes])
+        self.richness = richness / self.data.proxy.unit
         self.source_z = np.array([stack.source_z for stack in self.rows.stacks])
         self.calibration = np.array([stack.calibration for stack in self.rows.stacks])
 
@@ -203,7 +171,7 @@ class ProfileProbe(Statistic):
         self.richness_radius = (self.richness / 100) ** 0.2 / self.rows.h0 * unit / shrunk
         distances = self.rows.distance(mean_z), self.rows.distance(self.source_z)
         self.inverse_critical = inverse_critical_density(mean_z, *distances) * unit**2
-        self.kept = self._within_cuts(unit[self.rows.stack])
+        self.kept = self._within_cuts(unit)
         self._plan_annuli()
         self._plan_source_bins()
         self.tables = context.per_cosmology(
@@ -216,18 +184,19 @@ class ProfileProbe(Statistic):
             batched=True,
         )
 
-    def _within_cuts(self, unit: FloatArray) -> FloatArray:
-        rows, cuts = self.rows, self.options
-        lowest = self.data.proxy.lowest(cuts.richness_min)
-        rich = np.array(
-            [self.data.proxy.describes(x.richness_range[0], lowest) for x in rows.stacks]
-        )
-        # People type a bin's edge to two or three figures.
-        kept = (1.01 * rows.r_min >= cuts.r_min * unit) & (rows.r_max <= 1.01 * cuts.r_max * unit)
-        if not (kept := kept & rich[rows.stack]).any():
+    def _within_cuts(self, unit: FloatArray) -> BoolArray:
+        """Say which rows pass the cuts, given each stack's lengths over physical ones."""
+        rows, cuts, proxy = self.rows, self.options, self.data.proxy
+        name, lowest = "[profiles_like] r_min, like r_max,", proxy.lowest(cuts.richness_min)
+        low, high = (cut_for_each(x, len(unit), name, "stacks") for x in (cuts.r_min, cuts.r_max))
+        kept = np.array([proxy.describes(x.richness_range[0], lowest) for x in rows.stacks])
+        kept = kept[rows.stack] & (EDGE_TOLERANCE * rows.r_min >= (low * unit)[rows.stack])
+        kept &= rows.r_max <= EDGE_TOLERANCE * (high * unit)[rows.stack]
+        if not kept.any():
             raise InputError(
-                f"No lensing bin lies wholly between r_min = {cuts.r_min:g} and r_max = "
-                f"{cuts.r_max:g} Mpc, above richness_min = {lowest:g}. Widen the cuts."
+                f"No lensing bin lies wholly between r_min = {low.min():g} and r_max = "
+                f"{high.max():g} Mpc, within its stack's own cuts and above richness_min = "
+                f"{lowest:g}. Widen the cuts."
             )
         return kept
 
@@ -276,8 +245,9 @@ class ProfileProbe(Statistic):
         stretch = distance_ratio * expansion
         share = rows.weight(z, source_z)
         share /= share.sum(axis=1, keepdims=True)
-        density = universe.mean_density * _SQUARE_PARSEC * expansion**2 * stretch
-        correlation = matter_correlation(universe, z.ravel(), np.outer(stretch, RADII))
+        density = universe.mean_density / lensing.PC2_PER_MPC2 * expansion**2 * stretch
+        radii = np.outer(stretch, RADII)
+        correlation = halo_profiles.matter_correlation(universe, z.ravel(), radii)
         return {
             "correlation": correlation.reshape(*z.shape, -1) * _RELEVANCE,
             "geometry": np.array([stretch, share * shear_ratio * density]),
@@ -298,22 +268,21 @@ class ProfileProbe(Statistic):
         -----
         Four halos stand for each stack's log-normal distribution of mass (Gauss-Hermite).
         """
-        # Indexed [..., stack, z, halo, r].
-        values = point.each((CONCENTRATION, CONCENTRATION_SLOPE, *self.profile.parameters))
-        mean, scatter, bias, mean_density, h0, amplitude, slope, *own = (
-            np.asarray(each)[..., np.newaxis, np.newaxis, np.newaxis]
-            for each in (*halos, tables.mean_density, tables.h0, *values)
-        )
+        # Each is indexed [..., stack, z, halo, r].
+        mean, scatter, bias = with_axes(*halos, count=3)
+        mean_density, h0 = with_axes(tables.mean_density, tables.h0, count=3)
+        values = point.each((*_CONCENTRATION_LAW, *self.profile.parameters))
+        amplitude, slope, *own = with_axes(*values, count=3)
         deviates, z = _DEVIATES[:, np.newaxis], self.z[..., np.newaxis, np.newaxis]
         mass = mean * np.exp(scatter * (deviates - scatter / 2))
-        duffy = duffy08_concentration(mass * h0, z)
+        duffy = halo_profiles.duffy08_concentration(mass * h0, z)
         correlation = self.profile.correlation(
             *own,
             r=tables.r[..., np.newaxis, :],
             mass=mass,
             z=z,
             concentration=duffy * amplitude * (mass * h0 / _PIVOT_MASS) ** slope,
-            r200m=halo_radius(mass, mean_density),
+            r200m=halo_profiles.halo_radius(mass, mean_density),
             mean_density=mean_density,
             bias=bias * np.exp(_BIAS_SLOPE * scatter * (deviates - _BIAS_SLOPE * scatter / 2)),
             xi_matter=tables.correlation[..., np.newaxis, :],
@@ -336,21 +305,11 @@ class ProfileProbe(Statistic):
         two-halo term alone, which fades within `transition`. The neighbours are themselves halos,
         so that part is steeper than matter's correlation, by (10 Mpc/h / r)^two_halo_tilt.
         """
-        large_scale = sample_boost(point, self.trends) - sample_tidal(point, self.trends) / (
-            3 * bias
-        )
-        share, richness_slope, z_slope = point.each(OWN_BOOST)
-        share = share * np.exp(richness_slope * self.trends[:, 0] + z_slope * self.trends[:, 1])
-        own = share * np.maximum(large_scale, 0)
-        everywhere, outside, radius, slope, tilt, h0 = (
-            np.asarray(each)[..., np.newaxis, np.newaxis]
-            for each in (
-                own,
-                (large_scale - own) * bias,
-                *point.each(LENSING_TRANSITION),
-                tables.h0,
-            )
-        )
+        tidal = sample_tidal(point, self.trends)
+        large_scale = sample_boost(point, self.trends) - tidal / (3 * bias)
+        own = with_trends(point, OWN_BOOST, self.trends) * np.maximum(large_scale, 0)
+        everywhere, outside, h0 = with_axes(own, (large_scale - own) * bias, tables.h0, count=2)
+        radius, slope, tilt = with_axes(*point.each(LENSING_TRANSITION), count=2)
         r = h0 * tables.r  # Mpc/h
         two_halo = tables.correlation * (10 / r) ** tilt / (1 + (radius / r) ** slope)
         return (1 + everywhere) * correlation + outside * two_halo
@@ -361,71 +320,37 @@ class ProfileProbe(Statistic):
             raise InputError("Lensing profiles need masses. Use mass_richness or richness_mass.")
         tables = self.tables(point.cosmology)
         correlation = self._correlation(point, clusters.stacks, tables)
-        if point.has(BOOST) or point.has(TIDAL):
+        if point.has(BOOST) or point.has(params.TIDAL):
             correlation = self._selected(correlation, point, clusters.stacks.bias, tables)
-        offsets = miscentring(point.get(MISCENTRED), point.get(OFFSET) * self.richness_radius)
+        miscentred, offset = point.each((params.MISCENTRED, params.OFFSET))
+        offsets = halo_profiles.miscentring(miscentred, offset * self.richness_radius)
         sigma, delta_sigma = self.project((correlation * tables.weight).sum(axis=-2), offsets)
         # Sources show the reduced shear. The floor is reached only where lensing is strong.
         reduced = delta_sigma / np.maximum(1 - sigma * self.inverse_critical[:, np.newaxis], 0.2)
-        scale = purity(point) * (self.calibration + point.get(MULTIPLICATIVE_BIAS))
+        scale = purity(point) * (self.calibration + point.get(params.MULTIPLICATIVE_BIAS))
         reduced = reduced * scale[..., np.newaxis]
         rows = np.vecdot(reduced.reshape(*reduced.shape[:-2], -1)[..., self.index], self.average)
         return rows * (1 + sum(point.get(x) * trend for x, trend in self.source_trends.items()))
-
-
-@dataclass(frozen=True)
-class ProfileCuts(ProfileOptions):
-    """The section [profiles_like], whose radii may differ between stacks."""
-
-    r_min: tuple[float, ...] = option(  # type: ignore[assignment]
-        (ProfileOptions.r_min,),
-        "Bins that start below this are left out, in physical Mpc: one, or one for each stack. "
-        "inf leaves a stack out",
-    )
-    r_max: tuple[float, ...] = option(  # type: ignore[assignment]
-        (ProfileOptions.r_max,), "Bins that end beyond this are left out, likewise"
-    )
 
 
 class ProfileLikelihood(Likelihood):
     """A Gaussian in DeltaSigma, within the cuts."""
 
     name = "profiles"
-    Options = ProfileCuts
+    Options = ProfileOptions
 
-    def __init__(self, statistic: ProfileProbe, options: ProfileCuts) -> None:
+    def __init__(self, statistic: ProfileProbe, options: ProfileOptions) -> None:
         super().__init__(statistic, options)
-        least, most = ProfileOptions.r_min, ProfileOptions.r_max
-        if np.min(options.r_min) < least or np.max(options.r_max) > most:
+        if np.min(options.r_min) < _LEAST_VALIDATED or np.max(options.r_max) > _MOST_VALIDATED:
             log.warning(
-                "Caution: [profiles_like] asks for radii beyond %g to %g physical Mpc, where the "
-                "model is not validated.",
-                least,
-                most,
+                f"Caution: [profiles_like] asks for radii beyond {_LEAST_VALIDATED:g} to "
+                f"{_MOST_VALIDATED:g} physical Mpc, where the model is not validated."
             )
-        rows, name = statistic.rows, "[profiles_like] r_min, like r_max,"
-        to_data_units = (1 + statistic.z.mean(axis=1)) ** rows.comoving
-        low, high = (
-            (cut_for_each(each, len(rows.stacks), name, "stacks") * to_data_units)[rows.stack]
-            for each in (options.r_min, options.r_max)
-        )
-        statistic.kept *= (EDGE_TOLERANCE * rows.r_min >= low) & (
-            rows.r_max <= EDGE_TOLERANCE * high
-        )
-        if not statistic.kept.any():
-            raise InputError(f"{name} leaves no lensing bin in any stack. Widen the cuts.")
         self.needs = {"stacks": len(statistic.rows.stacks)}
-        self.keep = keep = statistic.kept.astype(bool)
-        self.added_covariance = (statistic.covariance - statistic.rows.covariance)[keep][:, keep]
-        self.gaussian = build_likelihood(
-            statistic.rows.delta_sigma[keep], statistic.covariance[np.ix_(keep, keep)]
-        )
-
-    @classmethod
-    def physics(cls, options: ProfileCuts) -> ProfileOptions:
-        """Return the model's options, with the widest of the stacks' cuts."""
-        own = super().physics(options)
-        return replace(own, r_min=np.min(options.r_min), r_max=np.max(options.r_max))
+        self.keep, fitted = statistic.kept, np.ix_(statistic.kept, statistic.kept)
+        rows, covariance = statistic.rows, statistic.covariance[fitted]
+        self.added_covariance = covariance - rows.covariance[fitted]
+        self.gaussian = build_likelihood(rows.delta_sigma[self.keep], covariance)
 
     def with_rows(self, data: DataSet, mean: FloatArray, rng: Noise) -> DataSet:
         """Return `data` with these profiles."""
@@ -458,13 +383,9 @@ class LensingMassProbe(Statistic):
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)
-        self.table: LensingMasses = self.data.require("lensing_masses")
-        self.ln_a_s = context.per_cosmology(
-            "lensing",
-            _amplitude,
-            lambda arrays: np.log(1e10 * arrays["a_s"]),
-            tolerance=0.01,
-            batched=True,
+        self.table: lensing.LensingMasses = self.data.require("lensing_masses")
+        self.a_s = context.per_cosmology(
+            "lensing", _amplitude, lambda arrays: arrays["a_s"], tolerance=0.01, batched=True
         )
 
     def predict(self, point: Point, clusters: Clusters) -> FloatArray:
@@ -480,7 +401,8 @@ class LensingMassProbe(Statistic):
             raise InputError("Lensing masses need a forward model of richness. Use richness_mass.")
         shift = table.slope * (point.cosmology.omega_m - table.omega_m)
         if table.a_s_slope is not None:
-            shift = shift + table.a_s_slope * (self.ln_a_s(point.cosmology) - table.ln_a_s)
+            ln_a_s = np.log(1e10 * self.a_s(point.cosmology))
+            shift = shift + table.a_s_slope * (ln_a_s - table.ln_a_s)
         return np.log10(np.maximum(mass, 1.0)) - shift
 
 

@@ -1,5 +1,7 @@
 """What a report shows and checks of lensing masses and of stacked profiles."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -52,9 +54,8 @@ def profiles_plot(result: Result, _number: int) -> list[Plot]:
         for index, edges in enumerate(np.unique(bins, axis=0)):
             own = (z_ranges == ends).all(1) & (bins == edges).all(1)
             label = literal(interval(edges, proxy.symbol))
-            draw_rows(
-                top, bottom, radius * (1 + 0.02 * index), fitted, own, index, label, line=True
-            )
+            nudged = radius * (1 + 0.02 * index)
+            draw_rows(top, bottom, nudged, fitted, own, index, label, line=True)
         top.set_title(interval(ends, "z"), fontsize="medium")
         bottom.set_xlabel(f"R [{'comoving' if profiles.comoving else 'physical'} Mpc]")
     log_x(lower[0], radius.min() / 1.3, radius.max() * 1.3)
@@ -93,17 +94,11 @@ def _checks_plot(profiles: Profiles, checks: ShearChecks, observable: str) -> Pl
         panel.axhline(null, color=GREY, lw=0.8, zorder=0)
         panel.set(xlabel="R [physical Mpc]", ylabel=label)
     log_x(cross, radius.min() / 1.3, radius.max() * 1.3)
-    add_key(
-        figure,
-        *(
-            Patch(color=colour(k), label=literal(interval(x, observable)))
-            for k, x in enumerate(bins)
-        ),
-        *(
-            key_entry(interval(x, "z"), **series_style(k) | {"color": GREY})
-            for k, x in enumerate(slices)
-        ),
-    )
+    names = [literal(interval(each, observable)) for each in bins]
+    key: list[Any] = [Patch(color=colour(k), label=name) for k, name in enumerate(names)]
+    for k, ends in enumerate(slices):
+        key.append(key_entry(interval(ends, "z"), **series_style(k) | {"color": GREY}))
+    add_key(figure, *key)
     caption = (
         "Checks of the stacked shears. Lensing gives no cross component. The signal about random "
         "points has been subtracted. A boost factor above 1 shows members among the sources."
@@ -117,13 +112,8 @@ def shear_tests(result: Result) -> list[NullTest]:
     data, is_fitted = result.posterior.data, "profiles" in result.posterior.likelihoods
     if not (checks := data.profiles and data.profiles.checks):
         return []
-    cross, randoms = (
-        float(np.sum((value / error) ** 2))
-        for value, error in (
-            (checks.cross, checks.cross_error),
-            (checks.about_randoms, checks.about_randoms_error),
-        )
-    )
+    cross = float(np.sum((checks.cross / checks.cross_error) ** 2))
+    randoms = float(np.sum((checks.about_randoms / checks.about_randoms_error) ** 2))
     rows, cure = len(checks.cross), "Check the shapes for a rotation, or for the PSF's residuals."
     return [
         NullTest(

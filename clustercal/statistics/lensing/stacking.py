@@ -23,38 +23,17 @@ from clustercal.catalogs.sources import (
     read_distributions,
 )
 from clustercal.catalogs.tables import CACHED_ROWS
+from clustercal.counting import shears
 from clustercal.counting.jackknife import jackknife_covariance
-from clustercal.counting.patches import PatchArray, nearest_centres
+from clustercal.counting.patches import nearest_centres
 from clustercal.counting.points import Points, random_keys, unit_vectors
-from clustercal.counting.shears import (
-    CROSS,
-    E1_COS,
-    E1_SIN,
-    E2_COS,
-    E2_SIN,
-    N_SUMS,
-    RESPONSE,
-    TANGENTIAL,
-    VARIANCE,
-    Lenses,
-    Sources,
-    sum_shears,
-)
+from clustercal.counting.shears import CROSS, N_SUMS, RESPONSE, TANGENTIAL, VARIANCE, Lenses
 from clustercal.counting.workers import Workers
 from clustercal.data import make_nodes
 from clustercal.data.samples import fiducial_distance
 from clustercal.errors import InputError
-from clustercal.statistics.lensing import (
-    BoostFactors,
-    Noise,
-    Profiles,
-    ShearChecks,
-    SourceBins,
-    Stack,
-    inverse_critical_density,
-    mean_radius,
-    source_plane,
-)
+from clustercal.statistics import lensing as records
+from clustercal.statistics.lensing import inverse_critical_density, mean_radius, source_plane
 
 # Distances are interpolated on this grid, to a part in 1e7. It also bins the sources' redshifts.
 _Z_STEP = 0.0005
@@ -197,7 +176,7 @@ def sum_pairs(
     lenses = _lenses(catalogues, geometry, r_edges, centres, workers)
     bias = 1 + shear.for_each_bin("m", len(lenses.strength))
     reader = SourceReader(shear, len(bias) if geometry.bins else 0)
-    sources = Sources(PIECE_SIZE + CACHED_ROWS)
+    sources = shears.Sources(PIECE_SIZE + CACHED_ROWS)
     size = workers.comm.size if workers.comm else 1
     total, own = Sums(np.zeros(shape), np.zeros(len(bias) if geometry.bins else len(_Z)), 0), None
 
@@ -218,7 +197,7 @@ def sum_pairs(
             responses += np.bincount(place, weight * response, len(responses))
             points = Points(chunk["ra"], chunk["dec"], weight)
             sources.add(points, label, chunk["e1"], chunk["e2"], response, nearness)
-        sum_shears(lenses, sources, pairs, workers, advance)
+        shears.sum_shears(lenses, sources, pairs, workers, advance)
         return Sums(pairs, responses, sources.size)
 
     with tqdm(bar_format=_PROGRESS, delay=2, mininterval=1, disable=workers.rank > 0) as bar:
@@ -306,7 +285,7 @@ def stack_shears(
     lensing: LensingFiles,
     centres: FloatArray,
     workers: Workers,
-) -> tuple[Profiles, list[str]]:
+) -> tuple[records.Profiles, list[str]]:
     """Return the profiles, with shape noise alone as their covariance, and any cautions.
 
     Notes
@@ -327,9 +306,8 @@ def stack_shears(
     def signal(factors: FloatArray) -> Estimate:
         return about(clusters, factors) - about(randoms, factors)
 
-    planes, trends = zip(
-        *(_sources_behind(x.clusters, geometry, sums) for x in stacks), strict=True
-    )
+    behind = [_sources_behind(each.clusters, geometry, sums) for each in stacks]
+    planes, trends = zip(*behind, strict=True)
     is_behind = np.array([x.z_range[1] < z for x, z in zip(stacks, planes, strict=True)])
     totals = np.array([clusters.sum(axis=0), randoms.sum(axis=0)])
     response, variance = totals[..., RESPONSE], totals[..., VARIANCE]
@@ -348,7 +326,8 @@ def stack_shears(
         """Few clusters give a noisy jackknife, which cannot truly lie below the shape noise."""
         return np.sqrt(np.maximum(np.diag(estimate.covariance(rows)), least))
 
-    cross_error = error(signal(CROSS), noise)
+    cross, about_randoms = signal(CROSS), about(randoms, TANGENTIAL)
+    cross_error, randoms_error = error(cross, noise), error(about_randoms, random_noise)
     # The best weights for an isothermal profile, 1 / R.
     matched = 1 / (radius[annulus] * cross_error**2)
     parts = [signal(each) for each in np.eye(N_SUMS)[:RESPONSE]]
@@ -360,25 +339,15 @@ def stack_shears(
         for x, used in zip(stacks, rows, strict=True)
         if not used.any()
     ]
-    patches = [nearest_centres(each.points, centres, workers) for each in catalogues]
-    weights = np.zeros(sums.pairs.shape[:2])
-    for k, each in enumerate(catalogues):
-        weights[:, k] = np.bincount(patches[k], each["weight"], len(centres))
-    boost = _boost_factors(sums.pairs[..., RESPONSE], weights)
-    # The sources may cover only a part of the clusters' sky, and only that part averages down.
-    per_lens = sums.pairs[..., RESPONSE].sum(axis=-1) / np.where(weights > 0, weights, np.inf)
-    weighed = list(map(_as_weighed, catalogues, patches, per_lens.T))
-    about_randoms = about(randoms, TANGENTIAL)
-    checks = ShearChecks(
-        signal(CROSS).value[rows],
-        cross_error,
-        about_randoms.value[rows],
-        error(about_randoms, random_noise),
-    )
     kept = np.flatnonzero(rows.any(axis=1)).tolist()
-    n_bins = len(trends[0][0])
-    widths = [shear.for_each_bin(key, n_bins) for key in ("m_error", "z_error")]
-    profiles = Profiles(
+    boost, weighed = _pair_weights(catalogues, sums.pairs[..., RESPONSE], centres, workers)
+    lenses = [weighed[k] for k in kept]
+    points = [weighed[len(stacks) + k] or stacks[k].randoms for k in kept]
+    n_clusters, n_randoms = (np.array(list(map(effective_number, x))) for x in (lenses, points))
+    checks = cross.value[rows], cross_error, about_randoms.value[rows], randoms_error
+    widths = [shear.for_each_bin(key, len(trends[0][0])) for key in ("m_error", "z_error")]
+    row_trends = np.array([trends[k].ravel("F") for k in number])
+    profiles = records.Profiles(
         np.searchsorted(kept, number),
         edges[annulus],
         edges[annulus + 1],
@@ -388,21 +357,10 @@ def stack_shears(
         comoving=False,
         stacks=tuple(_stack(stacks[k], planes[k], boost, k, radius, rows[k]) for k in kept),
         notes=sums.notes,
-        checks=checks,
-        sources=SourceBins(
-            np.ravel(widths, "F"),
-            np.array([trends[k].ravel("F") for k in number]),
-            tangential.value[rows],
-        ),
+        checks=records.ShearChecks(*checks),
+        sources=records.SourceBins(np.ravel(widths, "F"), row_trends, tangential.value[rows]),
         jackknife=tangential.covariance(rows),
-        noise=Noise(
-            noise,
-            np.array([effective_number(weighed[k]) for k in kept]),
-            sky_area([weighed[k] for k in kept]),
-            np.array(
-                [effective_number(weighed[len(stacks) + k] or stacks[k].randoms) for k in kept]
-            ),
-        ),
+        noise=records.Noise(noise, n_clusters, sky_area(lenses), n_randoms),
     )
     return profiles, cautions
 
@@ -454,8 +412,9 @@ def _check_convention(
     cannot truly be negative, lowers chi2 by S^2.
     """
     signals, crosses = {}, {}
+    swapped = shears.E2_COS, shears.E1_SIN, shears.E2_SIN, shears.E1_COS
     for swap, first, second in product((False, True), (1, -1), (1, -1)):
-        cos_1, sin_2, sin_1, cos_2 = (E2_COS, E1_SIN, E2_SIN, E1_COS) if swap else range(4)
+        cos_1, sin_2, sin_1, cos_2 = swapped if swap else range(4)
         key = swap, first < 0, second < 0
         signals[key] = -first * parts.value[cos_1] - second * parts.value[sin_2]
         crosses[key] = first * parts.without[sin_1] - second * parts.without[cos_2]
@@ -481,22 +440,31 @@ def _check_convention(
     ]
 
 
-def _as_weighed(lenses: Catalogue, patch: PatchArray, per_lens: FloatArray) -> Catalogue:
-    """Return the lenses that have sources, weighted by the pairs that their patch's lenses have."""
-    weight = lenses["weight"] * per_lens[patch]
-    return replace(lenses, weight=weight).select(weight > 0)
+def _pair_weights(
+    catalogues: Sequence[Catalogue], responses: FloatArray, centres: FloatArray, workers: Workers
+) -> tuple[Estimate, list[Catalogue]]:
+    """Return the boost factors, and each catalogue's lenses as its profile weights them.
 
-
-def _boost_factors(responses: FloatArray, weights: FloatArray) -> Estimate:
-    """Return the weighted pairs per cluster, over those per random point."""
+    The `catalogues` are the stacks' clusters and then their randoms, and `responses` holds their
+    weighted pairs, indexed [patch, catalogue, annulus]. A boost factor is the pairs per cluster,
+    over those per random point.
+    """
+    weights, weighed = np.zeros(responses.shape[:2]), []
+    for k, lenses in enumerate(catalogues):
+        patch = nearest_centres(lenses.points, centres, workers)
+        weights[:, k] = total = np.bincount(patch, lenses["weight"], len(centres))
+        # The sources may cover only a part of the clusters' sky, and only that part averages down.
+        pairs_each = responses[:, k].sum(axis=-1) / np.where(total > 0, total, np.inf)
+        weight = lenses["weight"] * pairs_each[patch]
+        weighed.append(replace(lenses, weight=weight).select(weight > 0))
     per_lens = _ratio(responses, weights[..., np.newaxis])
     with np.errstate(divide="ignore", invalid="ignore"):
-        return Estimate(*(np.divide(*np.split(each, 2, axis=-2)) for each in per_lens))
+        return Estimate(*(np.divide(*np.split(each, 2, axis=-2)) for each in per_lens)), weighed
 
 
 def _stack(
     stack: Lensed, plane: float, boost: Estimate, number: int, radius: FloatArray, used: BoolArray
-) -> Stack:
+) -> records.Stack:
     own = Estimate(boost.value[number], boost.without[:, number])
     used = used & np.isfinite(own.without).all(axis=0)
     used[used] = np.ptp(own.without[:, used], axis=0) > 0
@@ -504,7 +472,7 @@ def _stack(
     if used.any():
         covariance = own.covariance(used)
         covariance += _SHRINKAGE * (np.diag(np.diag(covariance)) - covariance)
-        factors = BoostFactors(radius[used], own.value[used], covariance)
+        factors = records.BoostFactors(radius[used], own.value[used], covariance)
     clusters = stack.clusters
     nodes = make_nodes(clusters["richness"], clusters["z"], stack.z_range, clusters.weight)
-    return Stack(stack.z_range, stack.richness_range, nodes, plane, 1.0, factors)
+    return records.Stack(stack.z_range, stack.richness_range, nodes, plane, 1.0, factors)
