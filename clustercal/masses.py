@@ -12,15 +12,8 @@ from astropy.io import fits
 from astropy.table import Table
 
 from clustercal.arrays import FloatArray
-from clustercal.catalogs import columns as usual
+from clustercal.catalogs import columns
 from clustercal.catalogs.columns import Table as Source
-from clustercal.catalogs.columns import (
-    as_numbers,
-    as_text,
-    formula_columns,
-    refuse_logarithm,
-    sentinels,
-)
 from clustercal.catalogs.tables import file_format, open_bytes, open_table
 from clustercal.catalogs.text import RADIAN, degrees_in
 from clustercal.config import parse_config, recorded_section
@@ -29,7 +22,7 @@ from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.files import Outputs
 from clustercal.halos.profiles import CRITICAL_OVERDENSITIES
-from clustercal.report.headline import mass_at_pivot
+from clustercal.inference.posterior import Settings
 from clustercal.report.relation import Relation
 from clustercal.report.results import Result, load_results
 from clustercal.report.verdict import findings, require_quotable, rests_on_prior
@@ -49,17 +42,12 @@ _ADDED = {*COLUMNS, BLIND_COLUMN} | {
 _ANOTHER_UNIT = 30
 # Without its unit, an angle would pass for degrees. The keys are sizes in degrees.
 _ANGLES: dict[float | None, str] = {15: "h", RADIAN: "rad", 1 / 60: "arcmin", 1 / 3600: "arcsec"}
-_FORMATS: dict[str, dict[str, Any]] = {
-    ".fits": {"format": "fits"},
-    ".fit": {"format": "fits"},
-    ".fits.gz": {"format": "fits"},
-    ".csv": {"format": "ascii.csv"},
-    ".ecsv": {"format": "ascii.ecsv"},
-    ".txt": {"format": "ascii.commented_header"},
-    ".parquet": {"format": "parquet"},
-    ".hdf5": {"format": "hdf5", "path": "clusters", "serialize_meta": True},
-    ".h5": {"format": "hdf5", "path": "clusters", "serialize_meta": True},
-}
+# astropy's name for the format of each suffix.
+_FORMATS = dict.fromkeys((".fits", ".fit", ".fits.gz"), "fits")
+_FORMATS |= {".csv": "ascii.csv", ".ecsv": "ascii.ecsv", ".txt": "ascii.commented_header"}
+_FORMATS |= {".parquet": "parquet", ".hdf5": "hdf5", ".h5": "hdf5"}
+# New columns, by name.
+Added = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -71,9 +59,7 @@ class Columns:
     z: str = ""
 
 
-def mass_columns(
-    result: Result, relation: Relation, richness: FloatArray, z: FloatArray
-) -> dict[str, Any]:
+def mass_columns(result: Result, relation: Relation, richness: FloatArray, z: FloatArray) -> Added:
     """Return the mean mass of each cluster in Msun, its total and calibration errors, and a flag.
 
     Each error is the mass times the standard deviation of its logarithm.
@@ -114,15 +100,13 @@ def _copy(path: Path, source: Source, wanted: Columns) -> Table:
     if kind == "ecsv":
         with open_bytes(path) as file:
             return Table.read(file.read().decode("utf-8-sig").splitlines(), format="ascii.ecsv")
-    columns = _whole(source, names)
+    cells = _whole(source, names)
     if kind == "text":
         with open_table(path, "clusters", wanted.table, verbatim=True) as text:
-            columns = {k: _typed(v, columns[k]) for k, v in _whole(text, names).items()}
+            cells = {k: _typed(v, cells[k]) for k, v in _whole(text, names).items()}
     units = {name: _ANGLES.get(degrees_in(source.units[name])) for name in names}
-    return Table(
-        {k: as_text(v) if v.dtype == object else v for k, v in columns.items()},
-        units={name: unit for name, unit in units.items() if unit},
-    )
+    cells = {name: columns.as_text(x) if x.dtype == object else x for name, x in cells.items()}
+    return Table(cells, units={name: unit for name, unit in units.items() if unit})
 
 
 def _whole(source: Source, names: Sequence[str]) -> dict[str, Any]:
@@ -132,17 +116,17 @@ def _whole(source: Source, names: Sequence[str]) -> dict[str, Any]:
     return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in names}
 
 
-def _numbers(source: Source, key: str, given: str, names: usual.Names) -> FloatArray:
+def _numbers(source: Source, key: str, given: str, names: columns.Names) -> FloatArray:
     name = source.need(key, given, names)
-    values = as_numbers(_whole(source, [name])[name]).astype(float)
+    values = columns.as_numbers(_whole(source, [name])[name]).astype(float)
     if values.ndim > 1 or not np.isfinite(values).any():
         raise InputError(
             f"{source.path}: column {name} does not hold one number in each row. Name the right "
             f"one with -p clusters.{key}=NAME."
         )
     if key == "richness":
-        values[sentinels(values)] = np.nan
-        refuse_logarithm(source, name, "-p clusters.richness=", values)
+        values[columns.sentinels(values)] = np.nan
+        columns.refuse_logarithm(source, name, "-p clusters.richness=", values)
     return values
 
 
@@ -152,11 +136,11 @@ def _as_measured(wanted: Columns, path: Path, data: DataSet) -> Columns:
     same_file = Path(keys.get("file", "")).name == path.name
     table = wanted.table or keys.get("table", "") * same_file
     with open_table(path, "clusters", table) as source:
-        names = set(map(usual.plain, source.names))
+        names = set(map(columns.plain, source.names))
     richness, z = (keys.get(key, "") for key in ("richness", "z"))
     # Another redshift will do, or another of the usual names for richness, but no other observable.
-    needed = usual.plain(richness) in names or usual.plain(richness) not in usual.RICHNESS[0]
-    has_z = names >= set(map(usual.plain, formula_columns(z) or [z]))
+    needed = columns.plain(richness) in names or columns.plain(richness) not in columns.RICHNESS[0]
+    has_z = names >= set(map(columns.plain, columns.formula_columns(z) or [z]))
     return Columns(table, wanted.richness or richness * needed, wanted.z or z * has_z)
 
 
@@ -180,14 +164,12 @@ def _read(path: Path, wanted: Columns) -> tuple[Table, FloatArray, FloatArray]:
                 f"{path}: the output would have two columns called {taken[0]}. Rename this one, or "
                 "give the catalogue as it was before masses were added."
             )
-        richness = _numbers(source, "richness", wanted.richness, usual.RICHNESS)
-        z = _numbers(source, "z", wanted.z, usual.REDSHIFT)
+        richness = _numbers(source, "richness", wanted.richness, columns.RICHNESS)
+        z = _numbers(source, "z", wanted.z, columns.REDSHIFT)
         return _copy(path, source, wanted), richness, z
 
 
-def _calibration(
-    chain: Path, options: dict[str, Any], survey: int | None
-) -> tuple[Result, Relation]:
+def _calibration(chain: Path, options: Settings, survey: int | None) -> tuple[Result, Relation]:
     result, *others = load_results([chain], options)
     if others:
         raise InputError(f"The files of {chain} hold different runs. Name one of them.")
@@ -210,12 +192,11 @@ def _calibration(
     return own, own.relation
 
 
-def _format(output: Path) -> dict[str, Any]:
-    """Return astropy's options for the output."""
-    suffix = next((each for each in _FORMATS if output.name.lower().endswith(each)), None)
-    if suffix is None:
-        raise InputError(f"{output}: end its name with one of {', '.join(_FORMATS)}.")
-    return _FORMATS[suffix]
+def _format(output: Path) -> str:
+    for suffix, name in _FORMATS.items():
+        if output.name.lower().endswith(suffix):
+            return name
+    raise InputError(f"{output}: end its name with one of {', '.join(_FORMATS)}.")
 
 
 def _outputs(output: Path, names: Sequence[str]) -> Outputs:
@@ -231,13 +212,14 @@ def _outputs(output: Path, names: Sequence[str]) -> Outputs:
     return outputs
 
 
-def _write(table: Table, output: Path, outputs: Outputs, options: dict[str, Any]) -> None:
-    if options["format"] == "hdf5":
+def _write(table: Table, output: Path, outputs: Outputs, kind: str) -> None:
+    options = {"path": "clusters", "serialize_meta": True} if kind == "hdf5" else {}
+    if kind == "hdf5":
         table.convert_unicode_to_bytestring()
     with outputs.writing() as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            table.write(scratch / output.name, **options)
+            table.write(scratch / output.name, format=kind, **options)
         except (ValueError, TypeError, fits.VerifyError) as error:
             raise InputError(
                 f"{output}: this format cannot hold the catalogue's columns ({error}). Write "
@@ -247,7 +229,7 @@ def _write(table: Table, output: Path, outputs: Outputs, options: dict[str, Any]
 
 def _header(result: Result, origin: str) -> dict[str, Any]:
     """Return where the masses come from, the cosmology that they assume, and their scatter."""
-    found = mass_at_pivot(result)
+    found = result.headline
     cosmology, slopes = found["cosmology"], found["slopes"]
     numbers = {
         "CAL_OM": cosmology["omega_m"],
@@ -297,26 +279,25 @@ def run(
     config = parse_config("", overrides, "-p")
     wanted = config.section("clusters", Columns)
     config.sections.pop("clusters", None)
-    options = _format(output)
+    kind = _format(output)
     result, relation = _calibration(chain, config.settings, survey)
     table, richness, z = _read(catalog, _as_measured(wanted, catalog, result.posterior.data))
     outputs = _outputs(output, table.colnames)
     _require_same_unit(catalog, richness, relation)
     added = mass_columns(result, relation, richness, z)
     if definition:
-        other = mass_columns(result, relation.converted(definition, result.cosmology), richness, z)
+        other = mass_columns(result, relation.converted(definition), richness, z)
         mass = _FITTED if relation.is_own(definition) else _CONVERTED[definition]
         added |= {name.replace("M200M", mass): other[name] for name in COLUMNS[:-1]}
     for name, values in added.items():
         table[name] = values
         table[name].unit = None if name == COLUMNS[-1] else "solMass"
-    ranges = "{:.4g} to {:.4g} and z {:g} to {:g}".format(
-        *relation.richness_range, *relation.z_range
-    )
+    (low, high), (near, far) = relation.richness_range, relation.z_range
+    ranges = f"{low:.4g} to {high:.4g} and z {near:g} to {far:g}"
     table.meta.update(_header(result, f"clustercal, from {chain.name}, for richness {ranges}"))
     if result.posterior.data.blind:
         table[BLIND_COLUMN] = True  # Not every format has a header.
-    _write(table, output, outputs, options)
+    _write(table, output, outputs, kind)
     for finding in findings(result.whole or result):
         if finding.kind in ("caution", "headline"):
             print(finding.text)

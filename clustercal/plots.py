@@ -21,11 +21,9 @@ import numpy as np
 
 from clustercal.data import DataSet
 from clustercal.errors import InputError
-from clustercal.report import mass_figures, posterior_figures, survey_figures
+from clustercal.report import data_figures, mass_figures, posterior_figures
 from clustercal.report.page import Plot
 from clustercal.report.results import Result, load_results, same_data
-from clustercal.report.statistic_figures import fit_figures
-from clustercal.report.survey_figures import footprint_plot
 from clustercal.statistics.wtheta import report as wtheta_figures
 
 Chains = Result | str | Path | Sequence[Result] | Sequence[str | Path]
@@ -57,15 +55,13 @@ def _pick(results: Sequence[Result], plots: Sequence[Plot], name: str, needs: st
     for plot in plots:
         if plot.name == name:
             return plot.blinded() if any(x.posterior.data.blind for x in results) else plot
-    problems = [
-        f" {x.label} has not converged: {x.chain.problem}." for x in results if x.chain.problem
-    ]
-    raise InputError(f"The figure {name} needs {needs}.{''.join(problems)}")
+    why = [f" {x.label} has not converged: {x.chain.problem}." for x in results if x.chain.problem]
+    raise InputError(f"The figure {name} needs {needs}.{''.join(why)}")
 
 
 def _of_fit(chains: Chains, name: str, needs: str) -> Plot:
     results = _surveys(chains)[:1]
-    plots = [plot for section in fit_figures(results).values() for plot in section]
+    plots = [plot for section in data_figures.fit_figures(results).values() for plot in section]
     return _pick(results, plots, name, f"a converged fit {needs}")
 
 
@@ -94,9 +90,8 @@ def corner(chains: Chains, parameters: Sequence[str] = ()) -> Plot:
 def marginals(chains: Chains) -> Plot:
     """Draw every parameter's posterior over its prior."""
     results = _results(chains)
-    return _pick(
-        results, posterior_figures.marginals_plot(results), "marginals", "a converged chain"
-    )
+    plots = posterior_figures.marginals_plot(results)
+    return _pick(results, plots, "marginals", "a converged chain")
 
 
 def cosmology(chains: Chains) -> Plot:
@@ -137,9 +132,8 @@ def wtheta(chains: Chains, slices: int | Sequence[int] = 1) -> Plot:
 def correlation_matrix(chains: Chains) -> Plot:
     """Draw the correlation matrix of w(theta)."""
     results = _surveys(chains)[:1]
-    return _pick(
-        results, [wtheta_figures.correlation_plot(results)], "correlation_matrix", "w(theta)"
-    )
+    plots = [wtheta_figures.correlation_plot(results)]
+    return _pick(results, plots, "correlation_matrix", "w(theta)")
 
 
 def between_slices(chains: Chains) -> Plot:
@@ -182,32 +176,25 @@ def _of_data(chains: Chains, draw: Callable[[DataSet], list[Plot]], name: str, n
 
 def footprint(chains: Chains) -> Plot:
     """Draw the clusters over the randoms."""
-    return _of_data(chains, lambda data: footprint_plot(data.survey), "footprint", "measured data")
+    return _of_data(chains, data_figures.footprint_plot, "footprint", "measured data")
 
 
 def redshift_distribution(chains: Chains) -> Plot:
     """Draw each sample's distribution of true redshift."""
-    return _of_data(
-        chains,
-        lambda data: [survey_figures.redshift_plot(data)],
-        "redshift_distribution",
-        "samples",
-    )
+    return _of_data(chains, data_figures.redshift_plot, "redshift_distribution", "samples")
 
 
 def abundance(chains: Chains) -> Plot:
     """Draw the density of clusters against richness, in each region of the sky."""
-    return _of_data(chains, survey_figures.abundance_plot, "abundance", "data that are not blind")
+    return _of_data(chains, data_figures.abundance_plot, "abundance", "data that are not blind")
 
 
 def observing_conditions(chains: Chains) -> Plot:
     """Draw the density of clusters against each observing condition."""
     needs = "a [condition_NAME] in the measurement"
-    return _of_data(
-        chains, lambda data: survey_figures.trends_plot(data.survey), "observing_conditions", needs
-    )
+    return _of_data(chains, data_figures.trends_plot, "observing_conditions", needs)
 
 
 def concentration(chains: Chains) -> Plot:
     """Draw the member concentration Delta against richness."""
-    return _of_data(chains, survey_figures.delta_plot, "concentration", "Delta in the measurement")
+    return _of_data(chains, data_figures.delta_plot, "concentration", "Delta in the measurement")

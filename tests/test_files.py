@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from clustercal.errors import InputError
 from clustercal.files import Outputs, write_text
-from clustercal.report.page import Plot, Section, page_outputs, write_page
+from clustercal.report.page import Plot, page_outputs, write_page
 from clustercal.report.tables import Table
 
 
@@ -61,7 +61,7 @@ def test_a_page_without_its_manifest_is_known_by_the_copies_that_it_holds(tmp_pa
     def page(size):
         items = [Plot("p", "", Figure((size, 1))), Table("t", f"'{size}' <&>", ["α"], [["x"]])]
         outputs = page_outputs(tmp_path, "report")
-        write_page(outputs, "", [Section("s", items)], {"size": size}, blind=False)
+        write_page(outputs, "", {"s": items}, {"size": size}, blind=False)
         (tmp_path / ".clustercal-report").unlink()
 
     page(1)

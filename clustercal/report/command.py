@@ -1,7 +1,7 @@
 """Put the report together, in the order in which it is read."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,38 +12,32 @@ from clustercal.errors import InputError
 from clustercal.files import Outputs
 from clustercal.inference.chains import ChainPaths
 from clustercal.inference.posterior import Settings
-from clustercal.report import listings, mass_figures, posterior_figures, survey_figures
+from clustercal.report import data_figures, listings, mass_figures, posterior_figures
 from clustercal.report.figures import Style, styled
-from clustercal.report.headline import mass_at_pivot
-from clustercal.report.page import Finding, Item, Plot, Section, page_outputs, write_page
+from clustercal.report.page import Finding, Item, Plot, Sections, page_outputs, write_page
 from clustercal.report.results import AT_EDGE, BY_PRIOR, Result, load_results, same_data
-from clustercal.report.statistic_figures import fit_figures
-from clustercal.report.survey_figures import footprint_plot
 from clustercal.report.tables import Table, as_formula, symbol
 from clustercal.report.verdict import failures, findings, null_tests, prior_pulls, worst_first
 from clustercal.statistics.base import all_statistics
 
 
+def _named(moments: Mapping[str, tuple[float, float]]) -> dict[str, Any]:
+    return {name: {"mean": mean, "sd": sd} for name, (mean, sd) in moments.items()}
+
+
 def _survey_summary(result: Result) -> dict[str, Any]:
-    summary: dict[str, Any] = {
+    quotable, biases = result.relation and not failures(result.whole or result), None
+    if result.biases is not None:
+        columns = zip(result.posterior.data.samples, result.biases.T, strict=True)
+        biases = _named({sample.name: (x.mean(), x.std()) for sample, x in columns})
+    return {
         "data_file": result.posterior.data_file,
         "null_tests": [asdict(test) | {"p_value": test.p_value} for test in null_tests(result)],
-        "mass_at_pivot": None,
-        "ln_mass_at_pivot": {},
+        "mass_at_pivot": result.headline if quotable else None,
+        "ln_mass_at_pivot": _named(result.masses_at_pivot) if quotable else {},
         "against_shared_relation": (test := result.against_shared) and test._asdict(),
-        "bias": None,
+        "bias": biases,
     }
-    if result.relation and not failures(result.whole or result):
-        summary["mass_at_pivot"] = mass_at_pivot(result)
-        summary["ln_mass_at_pivot"] = {
-            name: {"mean": mean, "sd": sd} for name, (mean, sd) in result.masses_at_pivot.items()
-        }
-    if (biases := result.biases) is not None:
-        summary["bias"] = {
-            sample.name: {"mean": column.mean(), "sd": column.std()}
-            for sample, column in zip(result.posterior.data.samples, biases.T, strict=True)
-        }
-    return summary
 
 
 def chain_summary(result: Result) -> dict[str, Any]:
@@ -78,7 +72,7 @@ def chain_summary(result: Result) -> dict[str, Any]:
             }
             for index, name in enumerate(chain.names)
         },
-        "derived": {name: {"mean": mean, "sd": sd} for name, (mean, sd) in result.derived.items()},
+        "derived": _named(result.derived),
         "cautions": [each.text for each in findings(result) if each.kind in ("caution", "failure")],
     }
     surveys = [_survey_summary(each) for each in result.surveys]
@@ -124,15 +118,12 @@ def _of_first_data(results: Sequence[Result]) -> dict[str, list[Item]]:
     sections: dict[str, list[Item]] = {
         "Biases": [*mass_figures.bias_plot(results, alike)],
         "Data and model": [Finding(whose)] * (len(alike) < len(results)),
-        "Null tests": [
-            *survey_figures.trends_plot(data.survey),
-            *survey_figures.abundance_plot(data),
-        ],
+        "Null tests": [*data_figures.trends_plot(data), *data_figures.abundance_plot(data)],
         "Survey": [
             *listings.survey_items(data),
-            *footprint_plot(data.survey),
-            survey_figures.redshift_plot(data),
-            *survey_figures.delta_plot(data),
+            *data_figures.footprint_plot(data),
+            *data_figures.redshift_plot(data),
+            *data_figures.delta_plot(data),
         ],
     }
     for statistic in all_statistics():
@@ -148,37 +139,35 @@ def _numbered(item: Item, number: int) -> Item:
     return replace(item, name=name, caption=f"Survey {number}. {item.caption}")
 
 
-def _details(results: Sequence[Result], chosen: Sequence[str]) -> list[Section]:
+def _sections(results: Sequence[Result], chosen: Sequence[str]) -> Sections:
     surveys = [survey for each in results for survey in each.surveys]
     sections: dict[str, list[Item]] = {
-        "Mass and richness": [
-            *listings.mass_table(surveys),
-            *mass_figures.relation_plot(surveys),
-        ],
+        "Verdict": [*verdict(results)],
+        "Mass and richness": [listings.mass_table(surveys), *mass_figures.relation_plot(surveys)],
         "Cosmology": [*posterior_figures.cosmology_plot(results)],
         "Along the line of sight": [],
         "Parameters": [
-            *listings.reproduction_tables(results),
-            *listings.parameter_tables(results),
+            *listings.for_each(results, listings.reproduction_table),
+            *listings.for_each(results, listings.parameter_table),
             *posterior_figures.corner_plots(results, chosen),
             *posterior_figures.marginals_plot(results),
             *(x for n, r in enumerate(results, 1) for x in posterior_figures.trace_plot(r, n)),
         ],
         "Evidence and tension": listings.comparison_items(results),
-        "Biases": [*listings.bias_tables(surveys)],
-        "Data and model": [*listings.chi2_table(results)],
-        "Null tests": [x for n, r in enumerate(surveys, 1) for x in listings.null_table(r, n)],
+        "Biases": [*listings.for_each(surveys, listings.bias_table)],
+        "Data and model": [listings.chi2_table(results)],
+        "Null tests": [listings.null_table(each, number) for number, each in enumerate(surveys, 1)],
         "Survey": [],
         "Settings and versions": listings.settings_items(results),
         "What to cite": listings.citations(results),
     }
-    for title, plots in fit_figures(results).items():
+    for title, plots in data_figures.fit_figures(results).items():
         sections[title] += plots
     for index, survey in enumerate(results[0].surveys):
         views = [each.surveys[index] if same_data(each, survey) else each for each in results]
         for title, items in _of_first_data(views).items():
             sections[title] += [_numbered(x, index + 1) for x in items] if survey.whole else items
-    return [Section(*each) for each in sections.items()]
+    return sections
 
 
 def write_report(
@@ -219,25 +208,22 @@ def write_report(
                 "show the shifts. Measure all with one [blinding] phrase, or report each alone."
             )
         _write(results, outputs, posterior_figures.chosen_parameters(results, parameters))
-    print(
-        f"\nWrote {Path(output, 'index.html')}, with summary.json, figures/, tables/ and getdist/."
-    )
+    page = outputs.folder / "index.html"
+    print(f"\nWrote {page}, with summary.json, figures/, tables/ and getdist/.")
 
 
 def _write(results: Sequence[Result], outputs: Outputs, chosen: Sequence[str]) -> None:
     print(*(finding.text for finding in verdict(results)), sep="\n")
     surveys = [survey for each in results for survey in each.surveys]
-    tables = listings.parameter_tables(results) + listings.reproduction_tables(results)
-    for table in tables + listings.mass_table(surveys):
+    tables = listings.for_each(results, listings.parameter_table)
+    tables += listings.for_each(results, listings.reproduction_table)
+    for table in filter(None, [*tables, listings.mass_table(surveys)]):
         print(f"\n{table.caption}\n{table.text}", flush=True)
     chains = [chain_summary(result) for result in results]
-    summary = chains[0] | {
-        "evidence_ratios": listings.evidence_ratios(results),
-        "tensions": listings.tensions(results),
-        "chains": chains,
-    }
+    summary = chains[0] | {"evidence_ratios": listings.evidence_ratios(results)}
+    summary |= {"tensions": listings.tensions(results), "chains": chains}
     title = f"Cluster calibration: {', '.join(result.label for result in results)}"
-    sections = [Section("Verdict", verdict(results)), *_details(results, chosen)]
+    sections = _sections(results, chosen)
     texts: dict[str, str] = {}
     for number, result in enumerate(results, 1):
         # GetDist would take chain_2.txt for more samples of the first chain.

@@ -2,7 +2,8 @@
 
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from itertools import combinations
 from pathlib import Path
@@ -14,31 +15,14 @@ from scipy.special import chdtrc, logsumexp, ndtri
 from clustercal.arrays import SQUARE_DEGREE, FloatArray
 from clustercal.data import DataSet
 from clustercal.data.dataset import shown_count
-from clustercal.halos.profiles import CONCENTRATION_ERROR, CRITICAL_OVERDENSITIES
+from clustercal.halos.profiles import CONCENTRATION_ERROR
 from clustercal.inference.chains import NESTED_SAMPLERS
 from clustercal.parameters import COSMOLOGY_SECTION
+from clustercal.report import relation as relations
+from clustercal.report import tables
 from clustercal.report.page import Finding, Item, Listing
-from clustercal.report.relation import (
-    POWER_LAW,
-    all_relations,
-    has_power_law,
-    is_catalogue,
-    published_relations,
-    published_results,
-)
-from clustercal.report.results import AT_EDGE, BOOST, BY_PRIOR, CLUSTERING, Result, same_data
-from clustercal.report.tables import (
-    CODE_NAME,
-    Table,
-    interval,
-    numbered,
-    probability,
-    richness_bin,
-    signed,
-    symbol,
-    with_error,
-    with_unit,
-)
+from clustercal.report.results import AT_EDGE, BOOST, BY_PRIOR, Result, chosen_option, same_data
+from clustercal.report.tables import Table, interval, probability, signed, symbol, with_error
 from clustercal.report.verdict import null_tests, unquotable_label
 from clustercal.statistics.base import STATISTICS, statistic_class
 
@@ -55,153 +39,117 @@ _CALIBRATIONS = {
     "galaxy_photoz": "the galaxies' photo-z calibration",
     "boost_prior": "prior on the boost",
 }
-_HALO_FITS = {
-    "tinker10": "Halo bias: Tinker et al. (2010)",
-    "sheth01": "Halo bias: Sheth, Mo & Tormen (2001)",
-    "castro24": "Halo bias: Castro et al. (2024)",
-}
-_MASS_FUNCTIONS = {
+# Of the halos' bias and of their mass function.
+_FITS = {
     "tinker08": "Tinker et al. (2008)",
     "tinker10": "Tinker et al. (2010)",
-}
-_CORRECTIONS = {
-    "hartlap": "Hartlap, Simon & Schneider (2007)",
-    "sellentin": "Sellentin & Heavens (2016)",
-    "percival": "Percival et al. (2022)",
+    "sheth01": "Sheth, Mo & Tormen (2001)",
+    "castro24": "Castro et al. (2024)",
 }
 
 
-def _suffix(results: Sequence[Result], index: int) -> str:
-    return f"_{index + 1}" if len(results) > 1 else ""
+def for_each(results: Sequence[Result], make: Callable[[Result], Table | None]) -> list[Table]:
+    """Return a table of each result that has one. Those of several results are numbered."""
+    made = {number: make(result) for number, result in enumerate(results, 1)}
+    suffix = "_{}" if len(results) > 1 else ""
+    return [replace(x, name=x.name + suffix.format(number)) for number, x in made.items() if x]
 
 
-def parameter_tables(results: Sequence[Result]) -> list[Table]:
-    """Return the counterpart of Table 1 for each converged chain, or a sampler's single point."""
-    tables = []
-    for index, result in enumerate(results):
-        chain = result.chain
-        columns = {
-            "Parameter": [with_unit(name) for name in chain.names],
-            "Prior": [prior.text for prior in result.priors.values()],
-        }
-        values = list(map(with_error, chain.mean, result.sd))
-        if result.is_point:
-            name, columns["Point"] = "point", values
-            caption = f"The point of {result.label}, with Gaussian errors. It is not a posterior."
-        elif chain.converged:
-            name, columns["Posterior"] = "parameters", values
-            caption = f"Priors and posteriors (mean ± standard deviation) of {result.label}"
-            caption += f"{unquotable_label(result)}."
-        else:
-            continue
-        if (truth := result.truth).keys() & set(chain.names):
-            columns["Truth"] = [f"{truth[n]:.4g}" if n in truth else "" for n in chain.names]
-        if any(result.roles.values()):
-            words = {AT_EDGE: "at the prior's edge", BY_PRIOR: "set by the prior", "": ""}
-            columns["Note"] = [words[role] for role in result.roles.values()]
-        columns[CODE_NAME] = [name.replace("--", ".") for name in chain.names]
-        rows = [list(row) for row in zip(*columns.values(), strict=True)]
-        rows += [
-            [with_unit(key), "derived", with_error(*moments)]
-            + [""] * (len(columns) - 4)
-            + [key.replace("--", "/")]
-            for key, moments in result.derived.items()
-        ]
-        tables.append(Table(name + _suffix(results, index), caption, list(columns), rows))
-    return tables
+def parameter_table(result: Result) -> Table | None:
+    """Return the priors and posteriors of a converged chain, or a sampler's single point."""
+    if result.is_point:
+        name, heading = "point", "Point"
+        caption = f"The point of {result.label}, with Gaussian errors. It is not a posterior."
+    elif result.chain.converged:
+        name, heading = "parameters", "Posterior"
+        caption = f"Priors and posteriors (mean ± standard deviation) of {result.label}"
+        caption += f"{unquotable_label(result)}."
+    else:
+        return None
+    moments, priors = result.moments | result.derived, result.priors
+    columns = {
+        "Parameter": [tables.with_unit(x) for x in moments],
+        "Prior": [priors[x].text if x in priors else "derived" for x in moments],
+        heading: [with_error(*each) for each in moments.values()],
+    }
+    if truth := {x: f"{value:.4g}" for x, value in result.truth.items() if x in priors}:
+        columns["Truth"] = [truth.get(x, "") for x in moments]
+    if any(result.roles.values()):
+        words = {AT_EDGE: "at the prior's edge", BY_PRIOR: "set by the prior", "": ""}
+        columns["Note"] = [words[result.roles.get(x, "")] for x in moments]
+    columns[tables.CODE_NAME] = [x.replace("--", "." if x in priors else "/") for x in moments]
+    return Table(name, caption, list(columns), list(map(list, zip(*columns.values(), strict=True))))
 
 
-def _beside_the_paper(result: Result) -> list[tuple[str, Any, Any]]:
-    """Return each quantity that a reproduced paper gives, with our mean and error and with its."""
-    chain, relation = result.chain, result.relation
-    moments = zip(chain.mean, chain.sd, strict=True)
-    ours = dict(zip(chain.names, moments, strict=True)) | result.derived
-    rows: list[tuple[str, Any, Any]] = [
-        (symbol(key), ours[key], theirs)
-        for name, theirs in published_results(result.reproduces).items()
-        if (key := f"{COSMOLOGY_SECTION}--{name}") in ours
-    ]
-    for paper in all_relations(result.assumed) if relation else ():
+def _beside_the_paper(result: Result) -> Iterator[tuple[str, Any, Any]]:
+    """Yield each quantity that a reproduced paper gives, with our mean and error and with its."""
+    ours, relation = result.moments | result.derived, result.relation
+    for name, theirs in relations.published_results(result.reproduces).items():
+        if (key := f"{COSMOLOGY_SECTION}--{name}") in ours:
+            yield symbol(key), ours[key], theirs
+    for paper in relations.all_relations(result.assumed) if relation else ():
         if relation and paper.source == result.reproduces:
             amplitude, *slopes = zip(paper.mean, paper.error, strict=True)
-            mass = relation.at(*map(np.array, paper.pivot))
+            mass = relation.at(*paper.pivot)
             name = "ln M200m at richness {:g}, z = {:g}".format(*paper.pivot)
-            rows.append((name, (float(mass.ln_mass), float(mass.error)), amplitude))
-            rows += [
-                (symbol(x), ours[x], y)
-                for x, y in zip(POWER_LAW[1:], slopes, strict=True)
-                if x in ours
-            ]
-    return rows
+            yield name, (float(mass.ln_mass), float(mass.error)), amplitude
+            for key, theirs in zip(relations.POWER_LAW[1:], slopes, strict=True):
+                if key in ours:
+                    yield symbol(key), ours[key], theirs
 
 
-def reproduction_tables(results: Sequence[Result]) -> list[Table]:
-    """Return the parameters of each reproduction of a published analysis, beside the paper's."""
-    tables = []
-    for index, result in enumerate(results):
-        data = result.posterior.data
-        if not (result.reproduces and result.chain.converged) or data.blind:
-            continue
-        rows = [[name, with_error(*x), with_error(*y)] for name, x, y in _beside_the_paper(result)]
-        caption = (
-            f"{result.label} beside the paper that it reproduces, with any mass moved to this "
-            f"cosmology. The data of this fit: {data.origin or 'not stated'}."
-        )
-        header = ["Quantity", "This fit", result.reproduces]
-        if rows:
-            tables.append(Table("reproduction" + _suffix(results, index), caption, header, rows))
-    return tables
+def reproduction_table(result: Result) -> Table | None:
+    """Return the parameters of a reproduction of a published analysis, beside the paper's."""
+    data = result.posterior.data
+    if not (result.reproduces and result.chain.converged) or data.blind:
+        return None
+    rows = [[name, with_error(*x), with_error(*y)] for name, x, y in _beside_the_paper(result)]
+    caption = (
+        f"{result.label} beside the paper that it reproduces, with any mass moved to this "
+        f"cosmology. The data of this fit: {data.origin or 'not stated'}."
+    )
+    return Table("reproduction", caption, ["Quantity", "This fit", result.reproduces], rows)
 
 
-def mass_table(results: Sequence[Result]) -> list[Table]:
+def mass_table(results: Sequence[Result]) -> Table:
     """Return the mean mass at each pivot, in each definition."""
-    rows = [
-        [
-            each.label + unquotable_label(each),
-            "{} {:g}, z = {:g}".format(each.relation.proxy.name, *each.relation.pivot),
-            "{:.3f}, {:.3f}, {:.3f}".format(*each.assumed[:3]),
-            *(
-                with_error(*mass)
-                for mass in each.relation.in_each_definition(each.cosmology).values()
-            ),
-        ]
-        for each in results
-        if each.relation
-    ]
-    masses = [f"ln {name}" for name in ("M200m", *CRITICAL_OVERDENSITIES)]
-    header = ["Chain", "Pivot", "Ωₘ, σ₈, h", *masses]
+    rows = []
+    for each in results:
+        if relation := each.relation:
+            pivot = "{} {:g}, z = {:g}".format(relation.proxy.name, *relation.pivot)
+            cosmology = "{:.3f}, {:.3f}, {:.3f}".format(*each.assumed[:3])
+            masses = [with_error(*mass) for mass in relation.in_each_definition.values()]
+            rows.append([each.label + unquotable_label(each), pivot, cosmology, *masses])
+    header = ["Chain", "Pivot", "Ωₘ, σ₈, h", *(f"ln {name}" for name in relations.DEFINITIONS)]
     caption = (
         "Mean masses in M☉. M200c and M500c are for NFW halos with the concentrations of Duffy et "
         f"al. (2008), whose error of {CONCENTRATION_ERROR:.0%} is included."
     )
     if any(each.relation and each.relation.is_sz for each in results):
         caption += " A fit of an SZ relation gives its own M500c instead."
-    return [Table("masses", caption, header, rows)] if rows else []
+    return Table("masses", caption, header, rows)
 
 
-def bias_tables(results: Sequence[Result]) -> list[Table]:
-    """Return the counterpart of Table 2 for each chain that gives biases."""
-    tables, header = [], ["Redshift", "Bin", "Bias"]
-    for index, result in enumerate(results):
-        if (biases := result.biases) is None:
-            continue
-        data = result.posterior.data
-        rows = [
-            [
-                interval(sample.z_range, "z"),
-                richness_bin(sample, data),
-                with_error(b.mean(), b.std()),
-            ]
-            for sample, b in zip(data.samples, biases.T, strict=True)
+def bias_table(result: Result) -> Table | None:
+    """Return the bias of each sample, as in Table 2 of Baxter et al. (2016)."""
+    if (biases := result.biases) is None:
+        return None
+    data = result.posterior.data
+    rows = [
+        [
+            interval(each.z_range, "z"),
+            tables.richness_bin(each, data),
+            with_error(b.mean(), b.std()),
         ]
-        free = all(f"cluster_bias--b_{each.name}" in result.chain.names for each in data.samples)
-        how = "each fitted freely" if free else "as its model implies them"
-        caption = f"The biases of the samples in {result.label}, {how}."
-        tables.append(Table("bias" + _suffix(results, index), caption, header, rows))
-    return tables
+        for each, b in zip(data.samples, biases.T, strict=True)
+    ]
+    free = all(f"cluster_bias--b_{each.name}" in result.chain.names for each in data.samples)
+    how = "each fitted freely" if free else "as its model implies them"
+    caption = f"The biases of the samples in {result.label}, {how}."
+    return Table("bias", caption, ["Redshift", "Bin", "Bias"], rows)
 
 
-def chi2_table(results: Sequence[Result]) -> list[Table]:
+def chi2_table(results: Sequence[Result]) -> Table:
     """Return each likelihood's part of chi-squared, and its posterior predictive check."""
     rows = []
     for result in (each for each in results if each.chain.converged):
@@ -217,35 +165,27 @@ def chi2_table(results: Sequence[Result]) -> list[Table]:
             rows.append([result.label, title, size, f"{chi2:.1f}", check])
     header = ["Chain", "Likelihood", "Data points", "χ²", "Posterior predictive"]
     caption = "χ² at each best fit, and the chance that data drawn from the posterior fit worse."
-    return [Table("chi2", caption, header, rows)] if rows else []
+    return Table("chi2", caption, header, rows)
 
 
-def null_table(result: Result, number: int) -> list[Table]:
+def null_table(result: Result, number: int) -> Table:
     """Return a chain's null tests with their probabilities."""
-    rows = [
-        [t.name, f"{t.chi2:.1f}", str(t.dof), probability(t.p_value)] for t in null_tests(result)
-    ]
+    tests = null_tests(result)
+    rows = [[x.name, f"{x.chi2:.1f}", str(x.dof), probability(x.p_value)] for x in tests]
     header = ["Test", "χ²", "Degrees of freedom", "Probability to exceed"]
     caption = f"Null tests of {result.label}. Those with Poisson errors do not enter the verdict."
-    return [Table(numbered("null_tests", number), caption, header, rows)] if rows else []
+    return Table(tables.numbered("null_tests", number), caption, header, rows)
 
 
 def survey_items(data: DataSet) -> list[Item]:
     """Say where the data come from, and list the samples."""
     survey = data.survey
     area = f" Effective area: {survey.area / SQUARE_DEGREE:,.0f} deg²." if survey.area else ""
-    rows = [
-        [
-            sample.name,
-            interval(sample.z_range, "z"),
-            richness_bin(sample, data),
-            shown_count(data, sample),
-            f"{sample.mean_richness:.3g}",
-            f"{sample.mean_z:.3f}",
-            f"{sample.mean_sigma_z:.4f}",
-        ]
-        for sample in data.samples
-    ]
+    rows = []
+    for each in data.samples:
+        bins = [each.name, interval(each.z_range, "z"), tables.richness_bin(each, data)]
+        means = [f"{each.mean_richness:.3g}", f"{each.mean_z:.3f}", f"{each.mean_sigma_z:.4f}"]
+        rows.append([*bins, shown_count(data, each), *means])
     header = ["Sample", "Redshift", "Bin", "Clusters", f"Mean {data.proxy.name}", "Mean z", "σ(z)"]
     items: list[Item] = [Finding(f"{data.origin.rstrip('.')}.{area}")] if data.origin else []
     items.append(Table("samples", "The samples.", header, rows))
@@ -261,24 +201,19 @@ def settings_items(results: Sequence[Result]) -> list[Item]:
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
     items: list[Item] = [Finding(f"This page: {versions}, Python {platform.python_version()}.")]
     for result in results:
-        metadata = result.file.metadata
-        fixed = ", ".join(
-            f"{n.partition('--')[2]} = {v:g}" for n, v in result.posterior.fixed.items()
+        metadata, held = result.file.metadata, result.posterior.fixed
+        fixed = ", ".join(f"{name.partition('--')[2]} = {x:g}" for name, x in held.items())
+        text = (
+            f"{result.label}: {result.file.path.name}, sampled by {result.chain.sampler} with "
+            f"clustercal {metadata.get('clustercal_version', '')} on "
+            f"{metadata.get('timestamp', 'an unknown date').partition('T')[0]}, from the data "
+            f"vector {metadata.get('clustercal_data')}. Fixed: {fixed or 'nothing'}."
         )
-        items.append(
-            Finding(
-                f"{result.label}: {result.file.path.name}, sampled by {result.chain.sampler} with "
-                f"clustercal {metadata.get('clustercal_version', '')} on "
-                f"{metadata.get('timestamp', 'an unknown date').partition('T')[0]}, from the data "
-                f"vector {metadata.get('clustercal_data')}. Fixed: {fixed or 'nothing'}."
-            )
-        )
+        items.append(Finding(text))
         texts = {f"{part} file": result.file.ini(part) for part in ("params", "values", "priors")}
         for view in result.posterior.surveys:
             texts[f"measurement config of {Path(view.data_file).name}"] = view.data.config
-        items += [
-            Listing(f"{result.label}: {k}", text) for k, text in texts.items() if text.strip()
-        ]
+        items += [Listing(f"{result.label}: {k}", ini) for k, ini in texts.items() if ini.strip()]
     return items
 
 
@@ -291,31 +226,21 @@ def citations(results: Sequence[Result]) -> list[Item]:
     ]
     for result in (survey for each in results for survey in each.surveys):
         posterior = result.posterior
-        options = {key.partition(".")[2]: text.lower() for key, text in posterior.options.items()}
-        if set(CLUSTERING) & set(posterior.likelihoods):
-            works += ["Halofit: Takahashi et al. (2012)", "The estimator: Landy & Szalay (1993)"]
-        if "clustering_like" in posterior.modules:
-            works.append("Scale-dependent bias, from Dark Emulator: Nishimichi et al. (2019)")
-        if rows := posterior.fitted_rows():
-            if rows.covariance_method.startswith("corrected"):
-                works.append("The corrected jackknife: Mohammad & Percival (2022)")
-            correction = options.get("correction", "hartlap")
-            if rows.patches and correction in _CORRECTIONS:
-                works.append(f"The estimated covariance: {_CORRECTIONS[correction]}")
+        for fit in posterior.setup.likelihoods.values():
+            works += fit.statistic.citations(posterior)
         forward = posterior.model.relation == "richness_mass"
-        if forward or has_power_law(posterior):
-            works.append(_HALO_FITS.get(options.get("halo_bias", "tinker10"), "Your own halo bias"))
+        if forward or relations.has_power_law(posterior):
+            bias = chosen_option(posterior, "halo_bias", "tinker10")
+            works.append(f"Halo bias: {_FITS.get(bias, 'your own')}")
         if forward:
-            fit = _MASS_FUNCTIONS.get(options.get("mass_function", "tinker08"), "your own")
-            works.append(f"The mass function: {fit}")
-        if "lensing" in posterior.likelihoods:
-            works.append("The lensing masses: the source named in their table")
+            abundance = chosen_option(posterior, "mass_function", "tinker08")
+            works.append(f"The mass function: {_FITS.get(abundance, 'your own')}")
         if result.chain.sampler in _SAMPLERS:
             works.append(_SAMPLERS[result.chain.sampler])
-        if is_catalogue(posterior.data, "redmapper sdss|dr8"):
+        if relations.is_catalogue(posterior.data, "redmapper sdss|dr8"):
             works.append("SDSS redMaPPer: Rykoff et al. (2014); Rozo et al. (2015)")
         if result.relation:
-            published = published_relations(posterior.data, result.assumed)
+            published = relations.published_relations(posterior.data, result.assumed)
             works += [f"The calibration by {each.method}: {each.source}" for each in published]
     works.append("GetDist, for the contours: Lewis (2019)")
     return [Finding(f"{work}.") for work in dict.fromkeys(works)]
@@ -386,6 +311,14 @@ def _fixed_apart(a: Result, b: Result) -> bool:
     return any(x != other.get(k, x) for k, x in fixed.items() if k.startswith(COSMOLOGY_SECTION))
 
 
+def _from_data_alone(result: Result) -> list[str]:
+    """Return the parameters that a chain's data constrain, and that other data could too."""
+    posterior = result.posterior
+    left_out = result.set_by_prior + [BOOST] * ("boost_prior" in posterior.likelihoods)
+    flat = [name for name, prior in posterior.priors.items() if not prior.gaussian]
+    return [x for x in flat if x not in left_out and not x.startswith(("cluster_bias", "photoz"))]
+
+
 def tensions(results: Sequence[Result]) -> list[dict[str, Any]]:
     """Return the tension of each two chains of different data, in what both of them constrain.
 
@@ -397,17 +330,7 @@ def tensions(results: Sequence[Result]) -> list[dict[str, Any]]:
     """
     found = []
     for a, b in combinations((each for each in results if each.chain.converged), 2):
-        names = [
-            name
-            for name in a.chain.names
-            if name in b.chain.names and not name.startswith(("cluster_bias", "photoz"))
-            if not (
-                name == BOOST and "boost_prior" in a.posterior.likelihoods + b.posterior.likelihoods
-            )
-            if not any(
-                r.roles[name] == BY_PRIOR or r.posterior.priors[name].gaussian for r in (a, b)
-            )
-        ]
+        names = [name for name in _from_data_alone(a) if name in _from_data_alone(b)]
         if a.posterior.data.proxy != b.posterior.data.proxy or _fixed_apart(a, b):
             # An amplitude means something else at another pivot, or in another cosmology.
             names = [name for name in names if name.startswith(COSMOLOGY_SECTION)]
@@ -425,30 +348,23 @@ def comparison_items(results: Sequence[Result]) -> list[Item]:
     """Return the tables of evidences, their ratios and tensions."""
     evidences = {each.label: log_evidence(each) for each in results}
     rows = [[f"ln Z of {k}", with_error(*z)] for k, z in evidences.items() if np.isfinite(z[0])]
-    rows += [
-        [
-            "ln of the ratio, {} over {}".format(*each["chains"]),
-            f"{signed(each['log_ratio'])} ± {each['sd']:.2f}",
-        ]
-        for each in evidence_ratios(results)
-    ]
+    for each in evidence_ratios(results):
+        name = "ln of the ratio, {} over {}".format(*each["chains"])
+        rows.append([name, f"{signed(each['log_ratio'])} ± {each['sd']:.2f}"])
     caption = (
         "Evidences. Each lacks its likelihoods' constant factors, so a ratio is given only for "
         "chains that fit the same rows with the same covariance. It depends on the priors' widths."
     )
-    items: list[Item] = [Table("evidence", caption, ["", "Value"], rows)] * bool(rows)
+    items: list[Item] = [Table("evidence", caption, ["", "Value"], rows)]
     if len(rows) < len(results) > 1:
         items.append(Finding("For a chain's evidence, sample it with -p runtime.sampler=nautilus."))
-    rows = [
-        [
-            " and ".join(each["chains"]),
-            ", ".join(map(symbol, each["parameters"])),
-            f"{each['sigma']:.1f}σ ({probability(each['p_value'])})",
-        ]
-        for each in tensions(results)
-    ]
+    rows = []
+    for each in tensions(results):
+        size = f"{each['sigma']:.1f}σ ({probability(each['p_value'])})"
+        names = ", ".join(map(symbol, each["parameters"]))
+        rows.append([" and ".join(each["chains"]), names, size])
     caption = (
         "Tensions between the posteriors, taken as Gaussian and independent. Clusters or "
         "systematics that two chains share make the true tension larger."
     )
-    return items + [Table("tension", caption, ["Chains", "In", "Tension"], rows)] * bool(rows)
+    return [*items, Table("tension", caption, ["Chains", "In", "Tension"], rows)]

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
-from scipy.interpolate import CubicSpline
 
 from clustercal.arrays import FloatArray
 from clustercal.data import Nodes
@@ -19,30 +18,12 @@ from clustercal.errors import InputError
 from clustercal.optimise import minimise, slopes
 from clustercal.parameters import LN_A, OCCUPATION, RICHNESS_MASS
 from clustercal.parts import Point
-from clustercal.report.figures import (
-    BAXTER,
-    GREY,
-    TRUTH,
-    add_key,
-    axis_label,
-    colour,
-    key_entry,
-    literal,
-    log_x,
-    log_y,
-    panels,
-)
-from clustercal.report.headline import hydrostatic_bias
+from clustercal.report import figures
+from clustercal.report.figures import BAXTER, GREY, TRUTH, colour, literal
 from clustercal.report.page import Numbers, Plot
 from clustercal.report.posterior_figures import chain_key, legend_text
-from clustercal.report.relation import (
-    POWER_LAW,
-    Masses,
-    MassFunction,
-    power_law,
-    published_relations,
-)
-from clustercal.report.results import CLUSTERING, MAX_CHAINS, Result
+from clustercal.report.relation import POWER_LAW, Relation, power_law, published_relations
+from clustercal.report.results import MAX_CHAINS, Result, fitted_pairs
 from clustercal.report.tables import interval, numbered
 
 _UNIT = 1e14  # Msun
@@ -81,8 +62,7 @@ def measured_biases(result: Result) -> tuple[FloatArray, FloatArray] | None:
     The errors are those at the model's biases. Pairs go as the square of the bias, so errors at a
     sparse sample's own best value, which may be near zero, would mean nothing.
     """
-    posterior = result.posterior
-    name = next((each for each in CLUSTERING if posterior.fitted_rows(each)), None)
+    posterior, name = result.posterior, fitted_pairs(result.posterior)
     if name is None or name not in posterior.model.parts or not result.chain.converged:
         return None
     probe, (point, clusters) = posterior.model.part(name), posterior.at(result.centre)
@@ -110,7 +90,8 @@ def measured_biases(result: Result) -> tuple[FloatArray, FloatArray] | None:
     return np.where(error < 100, bias, np.nan), error
 
 
-def _means(nodes: Sequence[Nodes]) -> FloatArray:
+def mean_richness_and_z(nodes: Sequence[Nodes]) -> FloatArray:
+    """Return the mean richness of each set of clusters, and then the mean redshift."""
     return np.transpose([[each.richness, each.z] @ each.weight for each in nodes])
 
 
@@ -133,7 +114,7 @@ def _from_clustering(result: Result, batch: Point, pivot_z: float) -> list[MassP
     if model.population is None or (measured := measured_biases(result)) is None:
         return []
     modelled = ~model.population.is_free
-    richness, z = _means([each.nodes for each in model.population.modelled])
+    richness, z = mean_richness_and_z([each.nodes for each in model.population.modelled])
     curves = model.clusters(batch).bias[:, modelled]
     ln_mass = model.masses(batch, richness, pivot_z).ln_mass[:, 0]
     levels = (measured[0] + np.outer([-1, 0, 1], measured[1]))[:, modelled]
@@ -145,72 +126,18 @@ def _from_clustering(result: Result, batch: Point, pivot_z: float) -> list[MassP
     return [MassPoints("clustering", richness, z, z_ranges, np.transpose(found))]
 
 
-def _from_profiles(result: Result, batch: Point, pivot_z: float) -> list[MassPoints]:
-    model = result.posterior.model
-    if "profiles" not in model.parts:
-        return []
-    probe = model.part("profiles")
-    stacks = np.unique(probe.rows.stack[probe.kept])
-    richness, z = _means([probe.rows.stacks[each].nodes for each in stacks])
-    residual = probe.rows.delta_sigma - model.predict(batch, "profiles")
-    ln_mass, found = model.masses(batch, richness, pivot_z).ln_mass[:, 0], []
-    for stack, masses in zip(stacks, ln_mass.T, strict=True):
-        own = probe.kept & (probe.rows.stack == stack)
-        weighted = np.linalg.solve(probe.covariance[np.ix_(own, own)], residual[:, own].T).T
-        fine = np.linspace(masses[0], masses[-1], 2000)
-        chi2 = CubicSpline(masses, np.vecdot(residual[:, own], weighted))(fine)
-        fine[[0, -1]] = -np.inf, np.inf
-        allowed = fine[chi2 < chi2.min() + 1]
-        found.append([allowed[0], fine[chi2.argmin()], allowed[-1]])
-    z_ranges = np.array([probe.rows.stacks[each].z_range for each in stacks])
-    return [MassPoints("lensing", richness, z, z_ranges, np.transpose(found))]
-
-
-def bin_centres(result: Result, ranges: FloatArray) -> FloatArray:
-    """Return the mean richness of the samples with each range or, lacking any, a typical one.
-
-    That is the mean for dN / d richness falling as the fourth power, as redMaPPer's nearly does.
-    """
-    samples = result.posterior.data.samples
-    means = _means([each.nodes for each in samples])[0]
-    edges = np.array([each.richness_range for each in samples])
-    same = np.isclose(ranges[:, np.newaxis], edges, rtol=0.01).all(axis=-1)
-    typical = 1.5 * np.diff(ranges**-2.0)[:, 0] / np.diff(ranges**-3.0)[:, 0]
-    return np.where(same.any(1), same @ means / np.maximum(same.sum(1), 1), typical)
-
-
-def _from_lensing_masses(result: Result, pivot_z: float) -> list[MassPoints]:
-    posterior = result.posterior
-    if "lensing" not in posterior.model.parts:
-        return []
-    table = posterior.data.require("lensing_masses")
-    richness = bin_centres(result, table.richness_ranges)
-    fitted = posterior.model.masses(posterior.at(result.centre)[0], richness, pivot_z).ln_mass[0]
-    excess = table.log10_mass - posterior.predict(result.centre, "lensing")
-    levels = excess + np.outer([-1, 0, 1], np.sqrt(np.diag(table.covariance)))
-    ln_mass = fitted + np.log(10) * levels
-    return [MassPoints("lensing", richness, table.z_ranges.mean(1), table.z_ranges, ln_mass)]
-
-
 def mass_points(result: Result, pivot_z: float) -> list[MassPoints]:
     """Return the masses of single bins, by each method that the chain fits."""
-    found = _from_lensing_masses(result, pivot_z)
+    statistics = [each.statistic for each in result.posterior.setup.likelihoods.values()]
+
+    def weighed(batch: Point | None) -> list[MassPoints]:
+        found = _from_clustering(result, batch, pivot_z) if batch else []
+        return found + [x for each in statistics for x in each.bin_masses(result, batch, pivot_z)]
+
     for share in (1, 0.5, 0.25):
-        if batch := _with_other_masses(result, share * _LN_MASS_SHIFTS):
-            with suppress(InputError):  # It reaches beyond the masses that the model tabulates.
-                pairs = _from_clustering(result, batch, pivot_z)
-                return pairs + _from_profiles(result, batch, pivot_z) + found
-    return found
-
-
-def _band(
-    axes: Axes, richness: FloatArray, masses: Masses, shade: str, label: str, style: Any = "-"
-) -> FloatArray:
-    levels = masses.ln_mass + np.outer([-1, 0, 1], masses.error)
-    low, middle, high = np.exp(levels) / _UNIT
-    axes.fill_between(richness, low, high, color=shade, alpha=0.25 if style == "-" else 0.15, lw=0)
-    axes.plot(richness, middle, color=shade, linestyle=style, label=f" {label}")
-    return levels
+        with suppress(InputError):  # It reaches beyond the masses that the model tabulates.
+            return weighed(_with_other_masses(result, share * _LN_MASS_SHIFTS))
+    return weighed(None)
 
 
 def _draw_points(axes: Axes, points: MassPoints, shade: str) -> None:
@@ -235,24 +162,15 @@ def _draw_points(axes: Axes, points: MassPoints, shade: str) -> None:
             axes.errorbar(x[own], middle[own], errors, fmt=_MARKERS[index], label=label, **style)
     for level, side, marker in ((2, "upper", _ARROW), (0, "lower", _ARROW * [1, -1])):
         if (own := known[level] & ~known[1]).any():
-            label = f"1σ {side} limit"
-            axes.plot(
-                x[own],
-                levels[level, own],
-                ls="",
-                marker=marker,
-                ms=18,
-                c=shade,
-                mfc="none",
-                label=label,
-            )
+            style |= {"ls": "", "marker": marker, "ms": 18, "mfc": "none"}
+            axes.plot(x[own], levels[level, own], label=f"1σ {side} limit", **style)
     axes.set_ylim(reach.min(), reach.max())
 
 
 def _about_points(result: Result, found: Sequence[MassPoints]) -> str:
     """Return the caption's sentences on the masses of single bins, or on why there are none."""
     if not found:
-        if {*CLUSTERING, "profiles"}.isdisjoint(result.posterior.likelihoods):
+        if not (fitted_pairs(result.posterior) or "lensing" in result.fitted_statistics):
             return " There are no points: only pairs or lensing can weigh a bin on its own."
         return " There are no points: this model has no known amplitude to refit in each bin."
     bounded = [np.isfinite(levels).any() for each in found for levels in each.ln_mass.T]
@@ -274,71 +192,66 @@ def relation_plot(results: Sequence[Result], number: int = 1) -> list[Plot]:
     # Other observables do not belong on this axis, and get figures of their own.
     others = [k for k, each in relations.items() if not each.proxy.is_same(relations[first].proxy)]
     relations = {k: each for k, each in relations.items() if k not in others}
-    data, z = results[first].posterior.data, np.array(relations[first].pivot[1])
-    figure, [axes] = panels(1, size=(5.0, 3.4))
+    result, relation = results[first], relations[first]
+    data, z = result.posterior.data, np.array(relation.pivot[1])
+    figure, [axes] = figures.panels(1, size=(5.0, 3.4))
     numbers: Numbers = {}
     # Gas samples are weighed in M500c.
     definition = "M200m" if data.proxy.is_optical else "M500c"
     column = f"{definition.lower()}_msun"
 
-    def shown(at: MassFunction, richness: FloatArray, index: int = first) -> Masses:
-        return relations[index].converting(at, definition, results[index].cosmology)(richness, z)
-
     def columns(richness: FloatArray, z: Any, ln_mass: FloatArray) -> dict[str, Any]:
         low, middle, high = np.exp(ln_mass)
         return {"richness": richness, "z": z, column: middle, "low": low, "high": high}
 
-    for index, relation in relations.items():
-        richness, label = np.geomspace(*relation.richness_range), legend_text(results[index])
-        label = f"fit to {label}" if label == results[index].fitted_to else label
-        masses = shown(relation.at, richness, index)
-        levels = _band(axes, richness, masses, colour(index), literal(label))
+    def band(shown: Relation, label: str, shade: str, style: Any = "-") -> None:
+        richness = np.geomspace(*shown.richness_range)
+        masses = shown.converted(definition).at(richness, z)
+        levels = masses.ln_mass + np.outer([-1, 0, 1], masses.error)
+        (low, middle, high), alpha = np.exp(levels) / _UNIT, 0.25 if style == "-" else 0.15
+        axes.fill_between(richness, low, high, color=shade, alpha=alpha, lw=0)
+        axes.plot(richness, middle, color=shade, linestyle=style, label=f" {literal(label)}")
         numbers[label] = columns(richness, z, levels)
-    published = {
-        each.source: (each, relation.richness_range)
-        for index, relation in relations.items()
-        for each in published_relations(results[index].posterior.data, results[first].assumed)
-    }
+
+    published = {}
+    for index, own in relations.items():
+        label = legend_text(results[index])
+        band(own, f"fit to {label}" if label == results[index].fitted_to else label, colour(index))
+        for each in published_relations(results[index].posterior.data, result.assumed):
+            published[each.source] = each, own.richness_range
     shades = chain([colour(len(results))], repeat("#555555"))
     for (each, ends), style, shade in zip(published.values(), cycle(("--", ":", "-.")), shades):
-        where, label = np.geomspace(*ends), f"{each.source}, {each.method}"
-        levels = _band(axes, where, shown(each.at, where), shade, literal(label), style)
-        numbers[label] = columns(where, z, levels)
+        theirs = replace(relation, at=each.at, richness_range=ends)
+        band(theirs, f"{each.source}, {each.method}", shade, style)
     reach = np.array([each.richness_range for each in relations.values()])
     if data.truth.keys() >= set(POWER_LAW):
         richness, pivot = np.geomspace(*reach[0]), (data.proxy.pivot, data.proxy.pivot_z)
-        values = np.array([data.truth[name] for name in POWER_LAW])
-        truth = np.exp(shown(power_law(values, np.zeros((3, 3)), pivot=pivot), richness).ln_mass)
+        true = power_law(np.array([data.truth[x] for x in POWER_LAW]), np.zeros((3, 3)), pivot)
+        truth = np.exp(replace(relation, at=true).converted(definition).at(richness, z).ln_mass)
         axes.plot(richness, truth / _UNIT, label=" truth", **TRUTH)
         numbers["truth"] = {"richness": richness, "z": z, column: truth}
-    bias = hydrostatic_bias(results[first])
-    if bias and bias["unit"] and bias["definition"] == definition:
-        own = reach[0] * bias["unit"]
-        axes.plot(reach[0], own / _UNIT, ":", color="black", label=" the catalogue's own mass")
-        numbers["catalogue"] = {"richness": reach[0], "z": z, column: own}
-    log_y(axes)
+    if (bias := result.one_minus_b) and bias["unit"] and bias["definition"] == definition:
+        stated = reach[0] * bias["unit"]
+        axes.plot(reach[0], stated / _UNIT, ":", color="black", label=" the catalogue's own mass")
+        numbers["catalogue"] = {"richness": reach[0], "z": z, column: stated}
+    figures.log_y(axes)
     caption = f"Mean mass at fixed {data.proxy.name} and z = {z:g}. Bands are ±1σ on the mean."
-    caption += f" Published relations are moved to the cosmology of {results[first].label}." * any(
-        each.rescaled is not None for each, _ in published.values()
-    )
+    if any(each.rescaled is not None for each, _ in published.values()):
+        caption += f" Published relations are moved to the cosmology of {result.label}."
     # More than the first chain's points would hide the bands.
-    found = mass_points(results[first], float(z))
-    caption += _about_points(results[first], found)
+    found = mass_points(result, float(z))
+    caption += _about_points(result, found)
     for points in found:
         ln_mass, known = points.ln_mass.copy(), np.isfinite(points.ln_mass)
         if definition != "M200m":
-            ln_mass[known] += (
-                relations[first]
-                .convert(ln_mass[known], z, definition, results[first].cosmology)
-                .ln_ratio
-            )
+            ln_mass[known] += relation.convert(ln_mass[known], z, definition).ln_ratio
         _draw_points(axes, points._replace(ln_mass=ln_mass), colour(first))
         numbers[f"bins, {points.method}"] = columns(points.richness, points.z, ln_mass)
-    log_x(axes, reach.min(), reach.max())
-    log_y(axes)
-    axes.set_xlabel("catalogue's " * ("catalogue" in numbers) + axis_label(data.proxy))
+    figures.log_x(axes, reach.min(), reach.max())
+    figures.log_y(axes)
+    axes.set_xlabel("catalogue's " * ("catalogue" in numbers) + figures.axis_label(data.proxy))
     axes.set_ylabel(f"⟨{definition}⟩ at z = {z:g}  [10¹⁴ M☉]")
-    add_key(figure)
+    figures.add_key(figure)
     plot = Plot(numbered("mass_richness", number), caption, figure, numbers)
     return [plot, *relation_plot([results[k] for k in others], number + 1)]
 
@@ -352,8 +265,9 @@ def bias_plot(results: Sequence[Result], shown: Sequence[Result]) -> list[Plot]:
     slices = slices_of(data.samples)
     nodes = [sample.nodes for sample in data.samples]
     x = np.array([n.delta.sum() if by_delta else n.weight @ n.richness for n in nodes])
-    figure, axes = panels(slices.max() + 1, 4, (2.9, 2.7), sharex=True, sharey=True)
+    figure, axes = figures.panels(slices.max() + 1, 4, (2.9, 2.7), sharex=True, sharey=True)
     key, numbers = chain_key(results, shown), Numbers()
+    where = {"sample": [each.name for each in data.samples], "delta" if by_delta else "richness": x}
     for place, (result, entry) in enumerate(zip(shown, key, strict=True)):
         assert result.biases is not None
         population, shade = result.posterior.model.population, entry.get_color()
@@ -372,17 +286,14 @@ def bias_plot(results: Sequence[Result], shown: Sequence[Result]) -> list[Plot]:
             bias, error = model[:, own]
             panel.bar(at[own], 2 * error, 3 * step[own], bias - error, color=shade, alpha=0.3)
             panel.use_sticky_edges = False
-        numbers[result.legend] = {
-            "sample": [sample.name for sample in data.samples],
-            "delta" if by_delta else "richness": x,
-        } | dict(zip(("bias", "error", "model", "model_error"), (*measured, *model), strict=True))
+        columns = {"bias": measured[0], "error": measured[1]}
+        numbers[result.legend] = where | columns | {"model": model[0], "model_error": model[1]}
     for number, panel in enumerate(axes):
-        panel.set_title(
-            interval(data.samples[np.argmax(slices == number)].z_range, "z"), size="medium"
-        )
-        panel.set_xlabel("mean Δ" if by_delta else f"mean {axis_label(data.proxy)}")
+        z_range = data.samples[np.argmax(slices == number)].z_range
+        panel.set_title(interval(z_range, "z"), size="medium")
+        panel.set_xlabel("mean Δ" if by_delta else f"mean {figures.axis_label(data.proxy)}")
     if not by_delta:
-        log_x(axes[0], x.min() / 1.3, x.max() * 1.3)
+        figures.log_x(axes[0], x.min() / 1.3, x.max() * 1.3)
     axes[0].set_ylim(bottom=max(axes[0].get_ylim()[0], 0))
     figure.supylabel("halo bias b", fontsize="medium")
     key = key * (len(results) > 1)
@@ -392,10 +303,10 @@ def bias_plot(results: Sequence[Result], shown: Sequence[Result]) -> list[Plot]:
         key.append(Patch(color=shade, alpha=0.3, label="model, ±1σ"))
         caption += " Boxes are what the model implies."
     if any(np.isfinite(each["bias"]).any() for each in numbers.values()):
-        key.append(key_entry("measured", color=shade, marker="o", ms=4, ls=""))
+        key.append(figures.key_entry("measured", color=shade, marker="o", ms=4, ls=""))
         caption += " Points are fitted freely to the pairs; beside a box, they hold all other "
         caption += "parameters at their means."
     else:
         caption += " There are no points, since no pairs were fitted."
-    add_key(figure, *key)
+    figures.add_key(figure, *key)
     return [Plot("bias", caption, figure, numbers)]

@@ -8,11 +8,12 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
-import jinja2
 import numpy as np
+from jinja2 import StrictUndefined, Template
 from matplotlib.figure import Figure
 
 from clustercal.files import Outputs, write_text
@@ -97,14 +98,8 @@ class Listing:
 
 
 Item = Plot | Table | Finding | Listing
-
-
-@dataclass(frozen=True)
-class Section:
-    """A heading and what stands under it."""
-
-    title: str
-    items: Sequence[Item]
+# What stands under each heading.
+Sections = Mapping[str, Sequence[Item]]
 
 
 def page_outputs(folder: Path, command: str) -> Outputs:
@@ -120,7 +115,7 @@ def page_outputs(folder: Path, command: str) -> Outputs:
             if path.suffix in (".png", ".pdf"):
                 copy = f',{base64.b64encode(content).decode()}"'
             else:
-                copy = jinja2.Template("<pre>{{ text | e }}</pre>").render(text=content.decode())
+                copy = Template("<pre>{{ text | e }}</pre>").render(text=content.decode())
         except (OSError, ValueError, LookupError, TypeError):
             return False
         return path in [folder / name for name in _PAGE] or copy.encode() in page
@@ -141,23 +136,19 @@ def plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _html(folder: Path, title: str, sections: Sequence[Section]) -> str:
+def _html(folder: Path, title: str, sections: Sections) -> str:
     def embedded(plot: Plot, kind: str) -> str:
         return base64.b64encode((folder / f"figures/{plot.name}.{kind}").read_bytes()).decode()
 
-    template = jinja2.Template(
-        Path(__file__).with_suffix(".html").read_text(encoding="utf-8"),
-        autoescape=True,
-        trim_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
+    text = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
+    template = Template(text, autoescape=True, trim_blocks=True, undefined=StrictUndefined)
     return template.render(title=title, sections=sections, embedded=embedded, version=VERSION)
 
 
 def write_page(
     outputs: Outputs,
     title: str,
-    sections: Sequence[Section],
+    sections: Sections,
     summary: dict[str, Any],
     texts: Mapping[str, str] = {},
     *,
@@ -168,10 +159,10 @@ def write_page(
     Figures and tables travel alone, so each says for itself if it is `blind`.
     """
     title, summary = "BLIND. " * blind + title, summary | {"blind": blind}
-    sections = [section for section in sections if section.items]
+    sections = {name: list(filter(None, items)) for name, items in sections.items() if any(items)}
     files = []
     with outputs.writing() as scratch:
-        for item in (item for section in sections for item in section.items):
+        for item in chain(*sections.values()):
             if isinstance(item, Table):
                 files.append(f"tables/{item.name}.tex")
                 table = replace(item, caption="BLIND. " * blind + item.caption)

@@ -16,16 +16,8 @@ from matplotlib.ticker import MaxNLocator
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError, suggest
 from clustercal.inference.chains import MARKOV_SAMPLERS, even_draws
-from clustercal.report.figures import (
-    BAXTER,
-    GREY,
-    TRUTH,
-    add_key,
-    colour,
-    key_entry,
-    literal,
-    panels,
-)
+from clustercal.report import figures
+from clustercal.report.figures import BAXTER, GREY, TRUTH, colour, literal
 from clustercal.report.page import Numbers, Plot
 from clustercal.report.relation import POWER_LAW
 from clustercal.report.results import BOOST, BY_PRIOR, Result
@@ -100,10 +92,7 @@ def main_parameters(results: Sequence[Result]) -> list[str]:
     ]
 
     def rank(name: str) -> int:
-        last = "cluster_bias" in name
-        return (
-            _FIRST.index(name) if name in _FIRST else len(_FIRST) + 2 * last - ("mass" in name) + 1
-        )
+        return _FIRST.index(name) if name in _FIRST else len(_FIRST) + ("mass" not in name)
 
     names = sorted(dict.fromkeys(names or results[0].chain.names), key=rank)
     return ([name for name in names if "cluster_bias" not in name] or names)[:MAX_IN_CORNER]
@@ -224,7 +213,9 @@ def _corner(results: Sequence[Result], done: Sequence[Result], names: Sequence[s
         panel.tick_params("x", labelrotation=45)
         panel.set(xlabel=_label(x) * bottom, ylabel=_label(y) * left)
     figure.align_labels()
-    add_key(figure, *key, *[key_entry("truth", **TRUTH)] * bool(truth.keys() & set(names)))
+    figures.add_key(
+        figure, *key, *[figures.key_entry("truth", **TRUTH)] * bool(truth.keys() & set(names))
+    )
     return figure
 
 
@@ -244,7 +235,7 @@ def cosmology_plot(results: Sequence[Result]) -> list[Plot]:
     if not done:
         return []
     key, densities = chain_key(results, done), [_Densities(x, list(_PLANCK)) for x in done]
-    figure, axes = panels(2, 2, (3.2, 2.8))
+    figure, axes = figures.panels(2, 2, (3.2, 2.8))
     truth = _truth(done[0])
     for panel, name in zip(axes, (_SIGMA_8, _S_8), strict=True):
         for each, entry in zip(densities, key, strict=True):
@@ -256,7 +247,7 @@ def cosmology_plot(results: Sequence[Result]) -> list[Plot]:
         panel.set_xlim(_limits(densities, _OMEGA_M, x - 3 * dx, x + 3 * dx, truth.get(_OMEGA_M, x)))
         panel.set_ylim(_limits(densities, name, y - 3 * dy, y + 3 * dy, truth.get(name, y)))
         panel.set(xlabel=symbol(_OMEGA_M), ylabel=symbol(name))
-    add_key(figure, *key)
+    figures.add_key(figure, *key)
     caption = (
         "Posteriors of Ωₘ, σ₈ and S₈, which is σ₈ times the root of Ωₘ / 0.3, enclosing 68% and "
         "95%. The cross is ±1σ from Planck Collaboration (2020), with CMB lensing."
@@ -269,22 +260,18 @@ def marginals_plot(results: Sequence[Result]) -> list[Plot]:
     done = [each for each in results if each.chain.converged]
     if not (names := list(dict.fromkeys(name for each in done for name in each.chain.names))):
         return []
-    figure, axes = panels(len(names), 5, (1.9, 1.45))
+    figure, axes = figures.panels(len(names), 5, (1.9, 1.45))
     key, numbers = chain_key(results, done), Numbers()
     for name, panel in zip(names, axes, strict=True):
         having = [(r, entry) for r, entry in zip(done, key, strict=True) if name in r.chain.names]
         for result, entry in having:
             chain, prior = result.chain, result.priors[name]
-            index = chain.names.index(name)
-            reach = chain.mean[index] + 4 * chain.sd[index] * np.array([-1, 1])
-            edges = np.linspace(max(reach[0], prior.low), min(reach[1], prior.high), 21)
+            index, (mean, sd) = chain.names.index(name), result.moments[name]
+            edges = np.linspace(max(mean - 4 * sd, prior.low), min(mean + 4 * sd, prior.high), 21)
             shares = np.histogram(chain.samples[:, index], edges, weights=chain.weights)[0]
             panel.stairs(shares / np.diff(edges), edges, color=entry.get_color(), linewidth=1.3)
-            numbers[f"{result.legend}: {name.replace('--', '.')}"] = {
-                "low": edges[:-1],
-                "high": edges[1:],
-                "density": shares / np.diff(edges),
-            }
+            columns = {"low": edges[:-1], "high": edges[1:], "density": shares / np.diff(edges)}
+            numbers[f"{result.legend}: {name.replace('--', '.')}"] = columns
         first, limits = having[0][0], panel.get_xlim()
         steps = first.priors[name].quantiles
         middles, density = (steps[1:] + steps[:-1]) / 2, 1 / (len(steps) * np.diff(steps))
@@ -294,7 +281,7 @@ def marginals_plot(results: Sequence[Result]) -> list[Plot]:
             limits = (min(limits[0], first.truth[name]), max(limits[1], first.truth[name]))
         panel.set(xlim=limits, yticks=[], xlabel=_label(name, 22))
         panel.locator_params("x", nbins=3)
-    add_key(figure, *key)
+    figures.add_key(figure, *key)
     return [Plot("marginals", "Each parameter's posterior over its prior.", figure, numbers)]
 
 
@@ -305,7 +292,7 @@ def trace_plot(result: Result, number: int) -> list[Plot]:
         return []
     walkers = int(file.metadata.get("walkers", 1))
     names = [*(chain.names[index] for index in np.argsort(chain.ess)[:3]), "post"]
-    figure, axes = panels(len(names), 2, (4.0, 1.9), sharex=True)
+    figure, axes = figures.panels(len(names), 2, (4.0, 1.9), sharex=True)
     steps = np.arange(len(file.rows) // walkers)
     steps = steps[:: max(len(steps) // 400, 1)]
     numbers: Numbers = {}

@@ -1,44 +1,46 @@
-"""The mass at a given richness and redshift that a chain implies, and published calibrations."""
+"""The masses that a chain implies, how they move with cosmology, and published calibrations."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import chdtrc
 
 from clustercal.arrays import FloatArray
 from clustercal.catalogs.tables import NumberTable
 from clustercal.config import recorded_section
 from clustercal.cosmology.camb import stored_universe
-from clustercal.cosmology.universe import Cosmology
+from clustercal.cosmology.surrogate import Emulator
+from clustercal.cosmology.universe import Cosmology, Universe
 from clustercal.data import DataSet, Sample, richness_limits
-from clustercal.data.samples import (
-    PIVOT_RICHNESS,
-    PIVOT_Z,
-    RICHNESS,
-    Proxy,
-    is_central,
-    pivot_coordinates,
-)
+from clustercal.data.samples import Proxy, is_central, pivot_coordinates
 from clustercal.errors import InputError, choose
 from clustercal.files import shipped_root
 from clustercal.halos.mass_function import mass_nodes, matched_m500c
 from clustercal.halos.profiles import CRITICAL_OVERDENSITIES, Conversion, convert_mass
+from clustercal.halos.variance import sigma_8
+from clustercal.inference.block import AMPLITUDES
 from clustercal.inference.chains import Chain
+from clustercal.inference.fitting import Fit, derivatives, fit_at, gaussian_likelihoods
 from clustercal.inference.posterior import Posterior
-from clustercal.parameters import BOOST, BOOST_VARIANCE
-from clustercal.report.response import Assumed
+from clustercal.parameters import BOOST, BOOST_VARIANCE, COSMOLOGY_SECTION
+from clustercal.parts import Context, Point
 from clustercal.selection.mass_richness import projection_variance
+from clustercal.selection.population import Clusters
 
 SECTION = "mass_richness"
 POWER_LAW = [f"{SECTION}--{name}" for name in ("ln_a", "alpha", "beta")]
+DEFINITIONS = ("M200m", *CRITICAL_OVERDENSITIES)
 MOST_DRAWS = 400  # points at which masses are worked out; so many give their error to 4%
 
 RELATIONS, PARAMETERS = Path("data/published_relations.csv"), Path("data/published_parameters.csv")
 _LN_Z_STEP = 0.5  # A spline at such steps follows an SZ relation to 0.005 in ln M.
+_WORDS = ["source", "method", "catalogue"]
 _NUMBERS = ["mass", "mass_error", "pivot", "alpha", "alpha_error", "pivot_z", "beta", "beta_error"]
 
 
@@ -51,55 +53,56 @@ class Masses:
     scatter: FloatArray
 
 
-MassFunction = Callable[[FloatArray, FloatArray], Masses]
+# Of richness and redshift, which may be numbers or arrays.
+MassFunction = Callable[[Any, Any], Masses]
+Range = tuple[float, float]
 
 
-def _z_range(samples: Sequence[Sample]) -> tuple[float, float]:
-    return samples[0].z_range[0], samples[-1].z_range[1]
+def _calibrated_ranges(samples: Sequence[Sample]) -> tuple[Range, Range]:
+    """Return the ranges of richness and of redshift that some samples calibrate.
 
-
-def _richness_range(samples: Sequence[Sample]) -> tuple[float, float]:
-    """Return the bins' outer edges, or the extreme clusters where those fall well short of them."""
+    Richness ends at the bins' outer edges, or at the extreme clusters if those fall well short.
+    """
     clusters = np.array([richness_limits(sample.nodes) for sample in samples])
     edges = np.array([sample.richness_range for sample in samples])
-    return max(edges.min(), clusters.min() / 1.02), min(edges.max(), clusters.max() * 1.02)
+    richness = max(edges.min(), clusters.min() / 1.02), min(edges.max(), clusters.max() * 1.02)
+    return richness, (samples[0].z_range[0], samples[-1].z_range[1])
 
 
 @dataclass(frozen=True)
 class Relation:
     """Masses as a function of (richness, z), and the samples that calibrated them.
 
-    `chosen` says whether the user chose the pivot's richness, and its redshift. `is_sz` says that
-    the fit was of an SZ signal against M500c.
+    Attributes
+    ----------
+    richness_range, z_range
+        What is calibrated.
+    cosmology
+        The expansion, for conversions between definitions of mass.
+    chosen
+        Whether the user chose the pivot's richness, and its redshift.
+    is_sz
+        Whether the fit was of an SZ signal against M500c.
     """
 
     at: MassFunction
     samples: Sequence[Sample]
-    proxy: Proxy = RICHNESS
-    chosen: tuple[bool, ...] = (False, False)
-    is_sz: bool = False
+    richness_range: Range
+    z_range: Range
+    proxy: Proxy
+    cosmology: Cosmology
+    chosen: list[bool]
+    is_sz: bool
 
     def is_own(self, definition: str) -> bool:
         """Say whether a mass is the one that an SZ relation was fitted to, and no NFW halo's."""
         return self.is_sz and definition == "M500c"
 
-    def convert(
-        self, ln_mass: FloatArray, z: FloatArray, definition: str, cosmology: Cosmology
-    ) -> Conversion:
+    def convert(self, ln_mass: FloatArray, z: FloatArray, definition: str) -> Conversion:
         """Return the step from ln M200m to another definition of mass."""
         if self.is_own(definition):
-            return as_in_sz_fits(ln_mass, z, cosmology)
-        return convert_mass(ln_mass, z, definition, cosmology)
-
-    @property
-    def z_range(self) -> tuple[float, float]:
-        """The calibrated redshifts."""
-        return _z_range(self.samples)
-
-    @property
-    def richness_range(self) -> tuple[float, float]:
-        """The calibrated richnesses."""
-        return _richness_range(self.samples)
+            return as_in_sz_fits(ln_mass, z, self.cosmology)
+        return convert_mass(ln_mass, z, definition, self.cosmology)
 
     @cached_property
     def _clusters(self) -> tuple[FloatArray, FloatArray]:
@@ -126,30 +129,24 @@ class Relation:
     @property
     def at_pivot(self) -> tuple[float, float]:
         """Ln of the mean M200m / Msun at the `pivot`, and its error."""
-        masses = self.at(*map(np.array, self.pivot))
+        masses = self.at(*self.pivot)
         return float(masses.ln_mass), float(masses.error)
 
-    def converted(self, definition: str, cosmology: Cosmology) -> "Relation":
-        """Return the relation in another definition of mass."""
-        return replace(self, at=self.converting(self.at, definition, cosmology))
-
-    def converting(
-        self, m200m: MassFunction, definition: str, cosmology: Cosmology
-    ) -> MassFunction:
-        """Return any masses as M200m, or as M200c or M500c with the conversion's errors added."""
+    def converted(self, definition: str) -> "Relation":
+        """Return the relation in M200m, or in M200c or M500c with the conversion's errors added."""
 
         def at(richness: FloatArray, z: FloatArray) -> Masses:
-            found = m200m(richness, z)
-            ln_ratio, error, scatter = self.convert(found.ln_mass, z, definition, cosmology)
+            found = self.at(richness, z)
+            ln_ratio, error, scatter = self.convert(found.ln_mass, np.asarray(z), definition)
             errors = np.hypot(found.error, error), np.hypot(found.scatter, scatter)
             return Masses(found.ln_mass + ln_ratio, *errors)
 
-        return m200m if definition == "M200m" else at
+        return self if definition == "M200m" else replace(self, at=at)
 
-    def in_each_definition(self, cosmology: Cosmology) -> dict[str, tuple[float, float]]:
-        """Return `at_pivot` for M200m, M200c and M500c."""
-        names = ("M200m", *CRITICAL_OVERDENSITIES)
-        return {name: self.converted(name, cosmology).at_pivot for name in names}
+    @property
+    def in_each_definition(self) -> dict[str, tuple[float, float]]:
+        """`at_pivot` in each of the `DEFINITIONS`."""
+        return {name: self.converted(name).at_pivot for name in DEFINITIONS}
 
 
 def as_in_sz_fits(ln_mass: FloatArray, z: FloatArray, cosmology: Cosmology) -> Conversion:
@@ -167,12 +164,16 @@ def as_in_sz_fits(ln_mass: FloatArray, z: FloatArray, cosmology: Cosmology) -> C
 
 
 def power_law(
-    mean: FloatArray,
-    covariance: FloatArray,
-    scatter: float = 0.0,
-    pivot: tuple[float, float] = (PIVOT_RICHNESS, PIVOT_Z),
+    mean: FloatArray, covariance: FloatArray, pivot: tuple[float, float], scatter: float = 0.0
 ) -> MassFunction:
-    """Return Baxter et al. (2016), Eq. 14, given the mean and covariance of ln A, alpha, beta."""
+    """Return the masses of a power law, given the mean and covariance of ln A, alpha and beta.
+
+    Notes
+    -----
+    Baxter et al. (2016), Eq. 14, about the `pivot` (richness_0, z_0), with M200m in Msun:
+
+        ln <M> = ln A + alpha ln(richness / richness_0) + beta ln((1 + z) / (1 + z_0))
+    """
 
     def at(richness: FloatArray, z: FloatArray) -> Masses:
         # ln M is linear in the parameters, so their first two moments give its own exactly.
@@ -203,10 +204,10 @@ def _fitted_power_law(chain: Chain, posterior: Posterior, draws: FloatArray) -> 
     added = [known.get(each.column, 0.0) for each in (BOOST_VARIANCE, BOOST)]
     projections = np.average(projection_variance(*added) + 0 * chain.weights, weights=chain.weights)
     scatter, proxy = float(np.sqrt(weights @ values[3] ** 2 + projections)), posterior.data.proxy
-    return power_law(values[:3] @ weights, covariance, scatter, (proxy.pivot, proxy.pivot_z))
+    return power_law(values[:3] @ weights, covariance, (proxy.pivot, proxy.pivot_z), scatter)
 
 
-def _tabulated(posterior: Posterior, draws: FloatArray, samples: Sequence[Sample]) -> MassFunction:
+def _tabulated(posterior: Posterior, draws: FloatArray, ends: Range, z_ends: Range) -> MassFunction:
     """Tabulate the masses of a forward model of richness, and go on as a power law beyond.
 
     At a fixed flux or signal-to-noise, mass goes as a power of the distance. So the model is run
@@ -214,7 +215,7 @@ def _tabulated(posterior: Posterior, draws: FloatArray, samples: Sequence[Sample
     """
     from scipy.interpolate import CubicSpline, RegularGridInterpolator
 
-    richness, (near, far) = np.geomspace(*_richness_range(samples), 16), _z_range(samples)
+    richness, (near, far) = np.geomspace(*ends, 16), z_ends
     near = max(near, far / 200)
     z = np.geomspace(near, far, max(4, 1 + round(np.log(far / near) / _LN_Z_STEP)))
     ln_mass, scatter = posterior.evaluate(
@@ -242,14 +243,217 @@ def chain_relation(chain: Chain, posterior: Posterior, draws: FloatArray) -> Rel
     if population is None or not posterior.model.has_masses:
         return None
     samples, data = population.modelled, posterior.data
-    bins = recorded_section(data.config, "bins")
-    chosen = tuple(
-        bins.get(key, "none").lower() not in ("", "none") for key in ("pivot", "pivot_z")
-    )
+    ranges, bins = _calibrated_ranges(samples), recorded_section(data.config, "bins")
+    chosen = [bins.get(key, "").lower() not in ("", "none") for key in ("pivot", "pivot_z")]
     if has_power_law(posterior):
-        return Relation(_fitted_power_law(chain, posterior, draws), samples, data.proxy, chosen)
-    is_sz = bool(data.survey.noise)
-    return Relation(_tabulated(posterior, draws, samples), samples, data.proxy, chosen, is_sz)
+        at, is_sz = _fitted_power_law(chain, posterior, draws), False
+    else:
+        at, is_sz = _tabulated(posterior, draws, *ranges), bool(data.survey.noise)
+    # The expansion at the posterior's mean, whichever module gives its parameters.
+    names = [x for x in ("omega_m", "h0", "w", "wa") if posterior.writes(COSMOLOGY_SECTION, x)]
+    centre = np.clip(chain.mean, posterior.lower, posterior.upper)
+    values = posterior.outputs(centre, *((COSMOLOGY_SECTION, name) for name in names))
+    cosmology = Cosmology.of(dict(zip(names, map(float, values), strict=True)))
+    return Relation(at, samples, *ranges, data.proxy, cosmology, chosen, is_sz)
+
+
+# --------------------------------------------------------------------------------------------------
+# How a fit's mass responds, to first order, to the cosmology and to each survey's own data.
+
+# The names under which a values file may give the density of matter.
+_DENSITIES = ("omega_m", "ommh2", "omega_c", "omch2")
+# The fractional change to each side: well above CAMB's noise, and small enough to be linear.
+_STEP = 0.02
+# Over a smaller fractional spread of a parameter, a chain's noise would swamp the slope with it.
+_NARROW = 0.03
+
+
+class Assumed(NamedTuple):
+    """The parameters on which masses depend most. `ln_a_s` is ln(1e10 A_s), and may be NaN."""
+
+    omega_m: float
+    sigma_8: float
+    h0: float
+    ln_a_s: float
+
+
+def _sigma_8(universe: Universe) -> float:
+    """Return that of all matter. Neutrinos hardly cluster on this scale, so they dilute it."""
+    stated = universe.cosmology and universe.cosmology.sigma_8
+    return stated or sigma_8(universe) * universe.omega_traced / universe.omega_m
+
+
+def assumed_cosmology(posterior: Posterior, point: FloatArray) -> Assumed:
+    """Return the cosmology at a point. Where it is fixed, this reuses the fit's own CAMB run."""
+    universe, box = posterior.at(point)[0].cosmology, posterior.model.context.box()
+    if isinstance(universe, Cosmology):
+        universe = stored_universe(universe, box.z_max, box.k_max, box.total_matter)
+    values = universe.omega_m, _sigma_8(universe), universe.h0, np.log(1e10 * universe.a_s)
+    return Assumed(*map(float, values))
+
+
+@contextmanager
+def _closed_forms(posterior: Posterior, on_a_s: float) -> Iterator[None]:
+    """Meanwhile, take spectra from closed forms, whose errors cancel in differences, and not CAMB.
+
+    `on_a_s` is the factor on A_s with which they have CAMB's sigma_8.
+    """
+
+    def source(context: Context) -> Callable[[Cosmology], Universe]:
+        closed_form = Emulator(context.box(context.surrogates.z_max))
+        return lambda cosmology: closed_form(replace(cosmology, a_s=on_a_s * cosmology.a_s))
+
+    with ExitStack() as stack:
+        for context in (each.model.context for each in posterior.surveys):
+            stack.enter_context(context.surrogates.bypass(source(context)))
+        yield
+
+
+def _theory_slopes(posterior: Posterior, name: str, point: FloatArray) -> FloatArray:
+    """Return the derivatives of a likelihood's theory, indexed [parameter, row]."""
+    return derivatives(lambda x: posterior.predict(x, name).reshape(len(x), -1), posterior, point)
+
+
+def _ln_like_slopes(posterior: Posterior, names: Sequence[str], point: FloatArray) -> FloatArray:
+    if not (keys := [("likelihoods", f"{name}_like") for name in names]):
+        return np.zeros(len(point))
+    return derivatives(lambda x: np.sum(posterior.outputs(x, *keys), axis=0), posterior, point)
+
+
+def _score(posterior: Posterior, point: FloatArray) -> Callable[[], FloatArray]:
+    """Return a function that gives d ln L / d parameters at a point, less a constant.
+
+    Notes
+    -----
+    For a Gaussian likelihood of a theory t, that is -J C^-1 t. Its derivatives J are taken once,
+    so that the score changes with the cosmology just as the Fisher matrix expects.
+    """
+    weights = {
+        name: _theory_slopes(posterior, name, point) @ posterior.inverse_covariance(name)
+        for name in gaussian_likelihoods(posterior)
+    }
+    others = [name for name in posterior.likelihoods if name not in weights]
+
+    def score() -> FloatArray:
+        gaussian = sum(x @ np.ravel(posterior.predict(point, name)) for name, x in weights.items())
+        return _ln_like_slopes(posterior, others, point) - gaussian
+
+    return score
+
+
+def cosmology_slopes(
+    posterior: Posterior, chain: Chain, draws: FloatArray, pivot: tuple[float, float]
+) -> dict[str, float]:
+    """Return d ln M / d ln Omega_m at fixed sigma_8, and d ln M / d ln sigma_8 at fixed Omega_m.
+
+    Notes
+    -----
+    The density and the amplitude each give a move in (ln Omega_m, ln sigma_8, ln M), and the slopes
+    are those of the plane through both. A varied parameter's move is its covariance with those
+    three, which makes this a regression. That is the chain's or, where the parameter hardly varies,
+    the Fisher matrix's. A fixed parameter is changed, and the varied ones follow by their Fisher
+    covariance times the change in d ln L / d parameters. `draws` are points of equal weight.
+    """
+    centre, names = np.clip(chain.mean, posterior.lower, posterior.upper), posterior.names
+    closed_form = Emulator(posterior.model.context.box())
+
+    def logs(point: Point, _: Clusters) -> FloatArray:
+        given = point.cosmology
+        if isinstance(given, Cosmology):
+            amplitude = given.sigma_8 or _sigma_8(closed_form(given))
+        else:
+            amplitude = _sigma_8(given)
+        ln_mass = posterior.model.masses(point, *pivot).ln_mass[..., 0, 0]
+        return np.stack(np.broadcast_arrays(*np.log([given.omega_m, amplitude]), ln_mass), axis=-1)
+
+    gradient = derivatives(lambda x: posterior.evaluate(x, logs), posterior, centre)
+
+    @cache
+    def in_chain() -> FloatArray:
+        # The whole chain gives the linear part, so that the draws add little noise.
+        curved = posterior.evaluate(draws, logs) - draws @ gradient
+        covariance = np.atleast_2d(np.cov(chain.samples.T, aweights=chain.weights, ddof=0))
+        return covariance @ gradient + (draws - draws.mean(0)).T @ curved / len(draws)
+
+    @cache
+    def linear() -> tuple[Callable[[], FloatArray], FloatArray]:
+        return _score(posterior, centre), fit_at(posterior, centre).covariance @ gradient
+
+    def move(name: str) -> FloatArray:
+        if name in names:
+            index = names.index(name)
+            is_narrow = chain.sd[index] < _NARROW * abs(chain.mean[index])
+            return (linear()[1] if is_narrow else in_chain())[index]
+        (score, follows), ends = linear(), []
+        rough = np.exp(logs(*posterior.at(centre))[1])
+        on_a_s = (assumed_cosmology(posterior, centre).sigma_8 / rough) ** 2
+        for factor in (1 - _STEP, 1 + _STEP):
+            changed = posterior.holding(name, factor * posterior.fixed[name])
+            with _closed_forms(posterior, on_a_s), changed:
+                ends.append(logs(*posterior.at(centre)) + score() @ follows)
+        return ends[1] - ends[0]
+
+    keys = [[f"{COSMOLOGY_SECTION}--{x}" for x in kind] for kind in (_DENSITIES, AMPLITUDES)]
+    given = [[key for key in kind if key in (*names, *posterior.fixed)] for kind in keys]
+    if all(given):
+        moves = np.array([move(kind[0]) for kind in given])
+        with suppress(np.linalg.LinAlgError):
+            omega_m, amplitude = np.linalg.solve(moves[:, :2], moves[:, 2]).tolist()
+            return {"omega_m": omega_m, "sigma_8": amplitude}
+    # Another module sets the cosmology by parameters of its own, or reads it from files.
+    return {"omega_m": np.nan, "sigma_8": np.nan}
+
+
+class SurveyTest(NamedTuple):
+    """One survey's ln M less that of the others on its relation, with its error and p-value.
+
+    `p_with_slopes` tests the whole relation, and not only its amplitude.
+    """
+
+    ln_mass: float
+    sd: float
+    p_value: float
+    p_with_slopes: float
+
+
+def survey_test(
+    survey: Posterior, fit: Fit, names: Sequence[str], centre: FloatArray
+) -> SurveyTest | None:
+    """Let one of several surveys have its own offsets in shared parameters, the amplitude first.
+
+    `centre` is its clusters' ln(richness) and ln(1 + z). A survey that has no Gaussian likelihood
+    of those parameters gives no test.
+
+    Notes
+    -----
+    Rao's score test, about the joint fit and with all its parameters marginalised. The offsets are
+    F^-1 s and their chi-squared is s F^-1 s, for the score s and Fisher matrix F that remain.
+    """
+    gaussians = gaussian_likelihoods(survey)
+    own = [x for x in gaussians if not x.startswith("survey") and not x.endswith("_prior")]
+    information = np.zeros_like(fit.covariance)
+    for name in own:
+        slopes = _theory_slopes(survey, name, fit.point)
+        information += slopes @ survey.inverse_covariance(name) @ slopes.T
+    chosen = [survey.names.index(name) for name in names]
+    absorbed = information[chosen] @ fit.covariance
+    score = _ln_like_slopes(survey, own, fit.point)[chosen]
+    score -= absorbed @ derivatives(survey.log_profile, survey, fit.point)
+    fisher = information[np.ix_(chosen, chosen)] - absorbed @ information[:, chosen]
+    if not fisher[0, 0] > 0:
+        return None
+
+    def ln_mass(point: Point, _: Clusters) -> FloatArray:
+        return survey.model.masses(point, np.exp(centre[0]), np.expm1(centre[1])).ln_mass[..., 0, 0]
+
+    scale = derivatives(lambda x: survey.evaluate(x, ln_mass), survey, fit.point)[chosen[0]]
+    offset, error = score[0] / fisher[0, 0], fisher[0, 0] ** -0.5
+    chi2 = (offset / error) ** 2, score @ np.linalg.pinv(fisher) @ score
+    return SurveyTest(scale * offset, abs(scale) * error, *chdtrc((1, len(chosen)), chi2))
+
+
+# --------------------------------------------------------------------------------------------------
+# Published calibrations.
 
 
 @dataclass(frozen=True)
@@ -271,7 +475,20 @@ class Published:
     @property
     def at(self) -> MassFunction:
         """Its masses."""
-        return power_law(self.mean, np.diag(self.error**2), pivot=self.pivot)
+        return power_law(self.mean, np.diag(self.error**2), self.pivot)
+
+
+def own_definition(data: DataSet) -> str | None:
+    """Return which mass a gas sample's observable is, by its label or column; None if it is none.
+
+    Planck's MSZ and a bare M500 are M500c.
+    """
+    column = recorded_section(data.config, "clusters").get("richness", "")
+    names = f"{data.proxy.symbol} {column}".lower()
+    found = re.search(r"(?<!lu)m(?:ass)?_?(?:sz_?)?(500|200m?|sz)", names)
+    if data.proxy.is_optical or not found:
+        return None
+    return {"200": "M200c", "200m": "M200m"}.get(found[1], "M500c")
 
 
 def is_catalogue(data: DataSet, words: str) -> bool:
@@ -314,9 +531,7 @@ def _rescaling(source: str, assumed: Assumed) -> float | None:
 def all_relations(assumed: Assumed) -> list[Published]:
     """Return every relation in the table, in Msun and at the `assumed` cosmology."""
     found = []
-    for source, method, catalogue, *row in _rows(
-        RELATIONS, ["source", "method", "catalogue"], _NUMBERS
-    ):
+    for source, method, catalogue, *row in _rows(RELATIONS, _WORDS, _NUMBERS):
         mass, mass_error, pivot, alpha, alpha_error, pivot_z, beta, beta_error = row
         if not (mass > 1e11 and pivot > 0):
             raise InputError(
@@ -326,16 +541,12 @@ def all_relations(assumed: Assumed) -> list[Published]:
         shift = _rescaling(source, assumed)
         mean = np.array([np.log(mass / assumed.h0) + (shift or 0), alpha, beta])
         error = np.array([mass_error / mass, alpha_error, beta_error])
-        found.append(
-            Published(source, method.lower(), catalogue, (pivot, pivot_z), mean, error, shift)
-        )
+        about = pivot, pivot_z
+        found.append(Published(source, method.lower(), catalogue, about, mean, error, shift))
     return found
 
 
 def published_relations(data: DataSet, assumed: Assumed) -> list[Published]:
     """Return those of this catalogue, unless it has been measured in another unit."""
-    return [
-        each
-        for each in all_relations(assumed)
-        if is_catalogue(data, each.catalogue) and 0.2 < each.pivot[0] / data.proxy.pivot < 5
-    ]
+    named = [each for each in all_relations(assumed) if is_catalogue(data, each.catalogue)]
+    return [each for each in named if 0.2 < each.pivot[0] / data.proxy.pivot < 5]

@@ -2,35 +2,29 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.special import chdtrc
 
 from clustercal.arrays import FloatArray
-from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError
 from clustercal.host.chains import chain_posterior
-from clustercal.inference.chains import (
-    POINT_SAMPLERS,
-    Chain,
-    ChainFile,
-    ChainPaths,
-    even_draws,
-    read_chains,
-)
+from clustercal.inference import chains as chain_files
+from clustercal.inference.chains import Chain, ChainFile, ChainPaths
 from clustercal.inference.fitting import Fit, best_fit, fit_at, gaussian_likelihoods
 from clustercal.inference.posterior import Posterior, Prior, Settings
 from clustercal.optimise import marginal_errors
 from clustercal.parameters import BOOST_VARIANCE, COSMOLOGY_SECTION
-from clustercal.report.relation import MOST_DRAWS, Relation, chain_relation
-from clustercal.report.response import Assumed, SurveyTest, assumed_cosmology, survey_test
+from clustercal.report import relation as relations
+from clustercal.report.relation import MOST_DRAWS, Assumed, Relation, SurveyTest
 from clustercal.statistics.base import STATISTICS, Statistic, statistic_class
 
 MAX_CHAINS = 6  # in one report, which has so many colours
 BOOST = "selection_bias--boost"
-CLUSTERING = ("line_of_sight", "wtheta", "galaxy_wtheta")
 # The endings of the names of likelihoods that act as priors.
 CALIBRATIONS = ("photoz", "_prior")
 _STATISTICS = ("clustering", "counts", "lensing")
@@ -47,12 +41,18 @@ AT_EDGE = "against its prior's edge"
 BY_PRIOR = "set by its prior"
 # A Gaussian that is cut two standard deviations from its mean has this share within half of one.
 _EDGE_SHARE = 0.045
+# An observable above this is in Msun. A smaller one is in some power of ten of that.
+_IN_MSUN = 1e12
+
+
+def _mean_and_sd(values: FloatArray, weights: FloatArray) -> tuple[float, float]:
+    mean = float(weights @ values)
+    return mean, float(np.sqrt(weights @ (values - mean) ** 2))
 
 
 def prior_role(prior: Prior, values: FloatArray, weights: FloatArray) -> str:
     """Say how a prior shapes these samples of the posterior; nothing if it hardly does."""
-    mean = weights @ values
-    sd, width = np.sqrt(weights @ (values - mean) ** 2), prior.quantiles.std()
+    (mean, sd), width = _mean_and_sd(values, weights), prior.quantiles.std()
     if sd > 0.8 * width and abs(mean - prior.quantiles.mean()) < 0.4 * width:
         return BY_PRIOR
     shares = [weights @ (abs(values - edge) < sd / 2) for edge in (prior.low, prior.high)]
@@ -100,16 +100,11 @@ class Result:
         """The result as each data file sees it; for one file, the result itself."""
         if self.whole or len(views := self.posterior.surveys) == 1:
             return [self]
-        return [
-            Result(
-                f"{self.label}, survey {n}",
-                replace(self.chain, names=view.names),
-                view,
-                self,
-                f"{self.legend}, survey {n}",
-            )
-            for n, view in enumerate(views, 1)
-        ]
+        results = []
+        for number, view in enumerate(views, 1):
+            chain, suffix = replace(self.chain, names=view.names), f", survey {number}"
+            results.append(Result(self.label + suffix, chain, view, self, self.legend + suffix))
+        return results
 
     @property
     def file(self) -> ChainFile:
@@ -120,7 +115,7 @@ class Result:
     @property
     def is_point(self) -> bool:
         """Whether the sampler gave one point, and no samples."""
-        return self.chain.sampler in POINT_SAMPLERS
+        return self.chain.sampler in chain_files.POINT_SAMPLERS
 
     @property
     def has_best_fit(self) -> bool:
@@ -133,12 +128,10 @@ class Result:
         if self.whole:
             return self.whole.fit
         best = self._inside(self.chain.best)
-        if self.is_point or self.posterior.is_slow or not self.chain.converged:
-            return fit_at(self.posterior, best)
-        try:
-            return best_fit(self.posterior, best)
-        except InputError:
-            return fit_at(self.posterior, best)
+        if self.chain.converged and not (self.is_point or self.posterior.is_slow):
+            with suppress(InputError):
+                return best_fit(self.posterior, best)
+        return fit_at(self.posterior, best)
 
     @property
     def p_value(self) -> float:
@@ -149,6 +142,11 @@ class Result:
     def sd(self) -> FloatArray:
         """The posterior's widths or, about a single point, their Gaussian approximation."""
         return self.fit.error if self.is_point else self.chain.sd
+
+    @cached_property
+    def moments(self) -> dict[str, tuple[float, float]]:
+        """The mean and `sd` of each varied parameter."""
+        return {name: (self.chain.mean[k], self.sd[k]) for k, name in enumerate(self.chain.names)}
 
     @cached_property
     def fisher_sd(self) -> FloatArray:
@@ -167,7 +165,7 @@ class Result:
     def draws(self) -> FloatArray:
         """Points of equal weight, spread through the chain, from which to derive quantities."""
         count = 60 if self.posterior.is_slow else 4000 if self.posterior.is_fast else 500
-        return self._inside(self.chain.samples[even_draws(self.chain.weights, count)])
+        return self._inside(self.chain.samples[chain_files.even_draws(self.chain.weights, count)])
 
     @cached_property
     def columns(self) -> tuple[dict[str, FloatArray], FloatArray]:
@@ -186,11 +184,7 @@ class Result:
         if not self.chain.converged:
             return {}
         columns, weights = self.columns
-        return {
-            name: (mean := float(weights @ values), float(np.sqrt(weights @ (values - mean) ** 2)))
-            for name, values in columns.items()
-            if name not in self.chain.names
-        }
+        return {k: _mean_and_sd(x, weights) for k, x in columns.items() if k not in self.moments}
 
     @cached_property
     def biases(self) -> FloatArray | None:
@@ -204,7 +198,7 @@ class Result:
         """The mass-richness relation, for a converged model that has one."""
         if not self.chain.converged:
             return None
-        return chain_relation(self.chain, self.posterior, self.draws)
+        return relations.chain_relation(self.chain, self.posterior, self.draws)
 
     @property
     def relation_names(self) -> tuple[str, str, str]:
@@ -222,7 +216,7 @@ class Result:
         if sum(each.chain.names[column] == amplitude for each in self.whole.surveys) < 2:
             return None
         varied = [name for name in self.relation_names if name in names]
-        return survey_test(self.posterior, self.fit, varied, self.relation.centre)
+        return relations.survey_test(self.posterior, self.fit, varied, self.relation.centre)
 
     @property
     def masses_at_pivot(self) -> dict[str, tuple[float, float]]:
@@ -232,7 +226,7 @@ class Result:
         if self.relation is None:
             return {}
         require_quotable(self.whole or self)
-        return self.relation.in_each_definition(self.cosmology)
+        return self.relation.in_each_definition
 
     @cached_property
     def corner_masses(self) -> FloatArray:
@@ -277,13 +271,9 @@ class Result:
         if not (self.chain.converged and names):
             return {}
         keys = [("data_vector", f"{name}_chi2") for name in names]
-        chances = {}
-        for name, chi2 in zip(
-            names, posterior.outputs(self.draws[:MOST_DRAWS], *keys), strict=True
-        ):
-            size = len(posterior.at_start("data_vector", f"{name}_theory"))
-            chances[name] = float(np.mean(chdtrc(size, chi2)))
-        return chances
+        chi2 = posterior.outputs(self.draws[:MOST_DRAWS], *keys)
+        sizes = [len(posterior.at_start("data_vector", f"{name}_theory")) for name in names]
+        return {name: float(chdtrc(sizes[k], chi2[k]).mean()) for k, name in enumerate(names)}
 
     @cached_property
     def priors(self) -> dict[str, Prior]:
@@ -306,8 +296,7 @@ class Result:
         """Return the share of a parameter's precision that its prior gives: 1 if it is fixed."""
         if name not in self.priors:
             return float(name in self.posterior.fixed)
-        sd = self.chain.sd[self.chain.names.index(name)]
-        return float(sd**2 / self.priors[name].quantiles.var())
+        return float(self.moments[name][1] ** 2 / self.priors[name].quantiles.var())
 
     @cached_property
     def roles(self) -> dict[str, str]:
@@ -317,6 +306,11 @@ class Result:
             name: prior_role(priors[name], values, chain.weights) if chain.converged else ""
             for name, values in zip(chain.names, chain.samples.T, strict=True)
         }
+
+    @property
+    def set_by_prior(self) -> list[str]:
+        """The parameters that the data hardly constrain."""
+        return [name for name, role in self.roles.items() if role == BY_PRIOR]
 
     @property
     def truth(self) -> dict[str, float]:
@@ -336,15 +330,56 @@ class Result:
     @cached_property
     def assumed(self) -> Assumed:
         """The cosmology of a model with masses: as it is fixed, or at the posterior's mean."""
-        return assumed_cosmology(self.posterior, self.centre)
+        return relations.assumed_cosmology(self.posterior, self.centre)
 
     @cached_property
-    def cosmology(self) -> Cosmology:
-        """The expansion at the posterior's mean, whichever module gives its parameters."""
-        keys = [(COSMOLOGY_SECTION, name) for name in ("omega_m", "h0", "w", "wa")]
-        keys = [key for key in keys if self.posterior.writes(*key)]
-        found = zip(keys, self.posterior.outputs(self.centre, *keys), strict=True)
-        return Cosmology.of({name: float(value) for (_, name), value in found})
+    def one_minus_b(self) -> dict[str, Any] | None:
+        """The catalogue's own mass over the mean true one at the pivot, if it has one.
+
+        Its `unit` in Msun is the power of ten that brings the two nearest. An SZ relation has 1 - b
+        as a parameter, and no unit. Blind data give none.
+        """
+        data, relation, amplitude = self.posterior.data, self.relation, self.relation_names[0]
+        if data.blind or relation is None:
+            return None
+        if data.survey.noise and amplitude in self.moments:
+            mean, sd = self.moments[amplitude]
+            return {"mean": mean, "sd": sd, "definition": "M500c", "unit": None}
+        if not (definition := relations.own_definition(data)):
+            return None
+        (ln_mass, error), own = relation.converted(definition).at_pivot, relation.pivot[0]
+        unit = 1.0 if own > _IN_MSUN else 10.0 ** round((ln_mass - np.log(own)) / np.log(10))
+        ratio = own * unit / np.exp(ln_mass)
+        return {"mean": ratio, "sd": ratio * error, "definition": definition, "unit": unit}
+
+    @cached_property
+    def headline(self) -> dict[str, Any]:
+        """One survey's mass and all that must be quoted with it, as summary.json has them."""
+        relation, assumed, prefix = self.relation, self.assumed, f"{COSMOLOGY_SECTION}--"
+        assert relation
+        (richness, z), (ln_mass, error) = relation.pivot, relation.at_pivot
+        cosmology = {"omega_m": assumed.omega_m, "sigma_8": assumed.sigma_8, "h0": assumed.h0}
+        cosmology |= {"w": relation.cosmology.w, "wa": relation.cosmology.wa}
+        varied = [x.removeprefix(prefix) for x in self.chain.names if x.startswith(prefix)]
+        return {"richness": richness, "z": z, "ln_m200m": ln_mass, "sd": error} | {
+            "scatter": float(relation.at(richness, z).scatter),
+            "slopes": relations.cosmology_slopes(
+                self.posterior, self.chain, self.draws, relation.pivot
+            ),
+            "cosmology": cosmology | {"varied": varied},
+            "one_minus_b": self.one_minus_b,
+        }
+
+
+def fitted_pairs(posterior: Posterior) -> str | None:
+    """Return the name of the statistic of pairs that is fitted, if any. There is at most one."""
+    return next(filter(posterior.fitted_rows, posterior.likelihoods), None)
+
+
+def chosen_option(posterior: Posterior, name: str, default: str) -> str:
+    """Return an option in lower case, from whichever section sets it."""
+    options = {key.partition(".")[2]: text.lower() for key, text in posterior.options.items()}
+    return options.get(name, default)
 
 
 def same_data(a: Result, b: Result) -> bool:
@@ -380,7 +415,7 @@ def load_results(
     >>> 33 < ln_mass < 34.5
     True
     """
-    chains = read_chains(paths)
+    chains = chain_files.read_chains(paths)
     if len(chains) > MAX_CHAINS:
         raise InputError(
             f"These files hold {len(chains)} different chains, and a report can overlay "

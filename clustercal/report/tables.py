@@ -58,6 +58,10 @@ class Table:
     header: list[str]
     rows: list[list[str]]
 
+    def __len__(self) -> int:
+        """Count the rows. A page leaves out a table that has none."""
+        return len(self.rows)
+
     @property
     def text(self) -> str:
         """The table with its columns lined up."""

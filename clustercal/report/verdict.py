@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import combinations
+from itertools import combinations, product
+from typing import Any
 
 import numpy as np
 from scipy.special import chdtrc, erfcx
@@ -15,10 +16,10 @@ from clustercal.data.samples import pivot_coordinates
 from clustercal.errors import InputError
 from clustercal.inference.chains import SAME_POSTERIOR, SURROGATE_KEY
 from clustercal.inference.posterior import Prior
-from clustercal.report.headline import headline, where
+from clustercal.parameters import COSMOLOGY_SECTION
 from clustercal.report.page import Finding, Kind
 from clustercal.report.relation import published_relations
-from clustercal.report.results import AT_EDGE, BOOST, BY_PRIOR, MAX_CHAINS, Result
+from clustercal.report.results import AT_EDGE, BOOST, MAX_CHAINS, Result
 from clustercal.report.tables import probability, signed, symbol, to_precision, with_error
 from clustercal.statistics.base import all_statistics
 
@@ -42,6 +43,12 @@ _WITHOUT_SLOPE = np.array([0.25 / 0.5, 0.25 / 3])
 _NARROWEST_BOOST = 0.05
 _DES_FACTOR = "selection_bias--b0"  # DES's factor on the bias, which may stand in for the boost
 _FEWEST_EXPECTED = 5  # clusters in a bin, for its Poisson chi2 to hold
+_SCATTERS = (
+    "mass_richness--sigma",
+    "richness_mass--scatter",
+    "occupation--scatter",
+    "richness_model--scatter",
+)
 
 
 @dataclass(frozen=True)
@@ -95,11 +102,15 @@ def _by_probability(p: float) -> Kind:
     return "failure" if p < FAILING_P else "caution" if p < DOUBTFUL_P else "fine"
 
 
+def _chi2_text(chi2: float, dof: int) -> str:
+    return f"χ² = {chi2:.1f} for {dof} degrees of freedom ({probability(chdtrc(dof, chi2))})"
+
+
 def _unquoted(result: Result) -> list[Finding]:
     if result.relation is None or result.reproduces:
         return []
     mass = with_error(*result.relation.at_pivot)
-    return [Finding(f"Not to be quoted: ln M = {mass} {where(result)}.")]
+    return [Finding(f"Not to be quoted: ln M = {mass} {_where(result)}.")]
 
 
 def _against_published(result: Result) -> list[Finding]:
@@ -108,7 +119,7 @@ def _against_published(result: Result) -> list[Finding]:
     ln_mass, error = result.relation.at_pivot
     found = []
     for each in published_relations(result.posterior.data, result.assumed):
-        theirs = each.at(*map(np.array, result.relation.pivot))
+        theirs = each.at(*result.relation.pivot)
         difference = ln_mass - float(theirs.ln_mass)
         text = (
             f"{np.exp(difference):.2f} times the {each.method} mass of {each.source}, "
@@ -203,15 +214,11 @@ def _against_other_surveys(result: Result) -> list[Finding]:
 def _selection(result: Result) -> list[Finding]:
     """Give the boost from selection and say where it comes from, or else fail the fit."""
     posterior, fitted = result.posterior, {each.measures for each in result.statistics}
-    if not (
-        result.relation and fitted & {"clustering", "lensing"} and posterior.data.proxy.is_optical
-    ):
+    boosted = [each for each in result.statistics if each.measures in ("clustering", "lensing")]
+    if not (result.relation and boosted and posterior.data.proxy.is_optical):
         return []
-    free = [
-        name
-        for name in (BOOST, _DES_FACTOR)
-        if name in result.priors and result.priors[name].quantiles.std() > _NARROWEST_BOOST
-    ]
+    varied = [name for name in (BOOST, _DES_FACTOR) if name in result.priors]
+    free = [name for name in varied if result.priors[name].quantiles.std() > _NARROWEST_BOOST]
     if not free:
         text = (
             "This fit allows no boost from selection, or holds it fixed. Optically selected "
@@ -220,14 +227,12 @@ def _selection(result: Result) -> list[Finding]:
         )
         is_excused = result.reproduces or not (BOOST in result.priors or result.holds_fixed(BOOST))
         return [] if is_excused else [Finding(text, "failure")]
-    index = result.chain.names.index(free[0])
-    boost = with_error(result.chain.mean[index], result.chain.sd[index])
-    text = f"The {symbol(free[0])} from selection"
+    text, boost = f"The {symbol(free[0])} from selection", with_error(*result.moments[free[0]])
     if any(each.measures_boost for each in result.statistics):
         return [Finding(f"{text}, measured along the line of sight, is {boost}.", "fine")]
     if fitted >= {"clustering", "lensing"}:
         return [Finding(f"{text}, measured with lensing, is {boost}.", "fine")]
-    alone = next(x for x in result.statistics if x.measures in ("clustering", "lensing"))
+    alone = boosted[0]
     if alone.fails_for_optical and not posterior.data.truth:
         return [Finding(alone.fails_for_optical, "failure")]
     text = (
@@ -269,7 +274,7 @@ def _peaks_at_edge(prior: Prior) -> bool:
     return bool(prior.gaussian and abs(prior.gaussian[0] - prior.low) < 1e-3 * prior.gaussian[1])
 
 
-def _edge(result: Result, index: int) -> Finding:
+def _edge(result: Result, name: str) -> Finding:
     """Estimate what a parameter, and the masses with it, would do if its edge were not there.
 
     Notes
@@ -277,17 +282,17 @@ def _edge(result: Result, index: int) -> Finding:
     The parameter would be a Gaussian of its Fisher width, centred so that the cut leaves the mean
     that the chain has. A cut on it does not change how the masses regress on it.
     """
-    chain, name = result.chain, result.chain.names[index]
-    prior, mean, width = result.priors[name], chain.mean[index], result.fisher_sd[index]
+    index, (mean, sd) = result.chain.names.index(name), result.moments[name]
+    prior, width = result.priors[name], result.fisher_sd[index]
     edge = min(prior.low, prior.high, key=lambda each: abs(each - mean))
     pull = beyond_edge(abs(mean - edge) / width)
-    text = f"{symbol(name)} is against its prior's edge at {to_precision(edge, chain.sd[index])}"
+    text = f"{symbol(name)} is against its prior's edge at {to_precision(edge, sd)}"
     cure = "Widen that range or, if it is a physical limit, add what the model lacks."
     if result.relation:
         ln_mass = np.hstack([each.corner_masses for each in result.surveys])
         with np.errstate(invalid="ignore", divide="ignore"):  # A fixed mass has no correlation.
             correlation = np.corrcoef(result.draws[: len(ln_mass), index], ln_mass.T)[0, 1:]
-        spread = np.hypot(pull * width + abs(mean - edge), width) / chain.sd[index]
+        spread = np.hypot(pull * width + abs(mean - edge), width) / sd
         growth = np.sqrt(1 + np.nanmax(correlation**2, initial=0) * (spread**2 - 1))
         if growth > _DECIDED_BY_EDGE:
             text += f", without which masses could be off by {growth:.1f} times their error"
@@ -305,8 +310,8 @@ def prior_pulls(result: Result) -> dict[str, float]:
     The posterior's mean scatters about the prior's by the difference of their variances (Raveri &
     Hu 2019). That is held above a quarter of the prior's, so that noise cannot make it vanish.
     """
-    chain, pulls = result.chain, {}
-    for name, mean, sd in zip(chain.names, chain.mean, chain.sd, strict=True):
+    pulls = {}
+    for name, (mean, sd) in result.moments.items():
         if (prior := result.priors[name]).gaussian:
             variance = prior.quantiles.var()
             scatter = np.sqrt(max(variance - sd**2, variance / 4))
@@ -315,22 +320,19 @@ def prior_pulls(result: Result) -> dict[str, float]:
 
 
 def _priors(result: Result) -> list[Finding]:
-    found = [
-        Finding(
+    found = []
+    for name, pull in prior_pulls(result).items():
+        text = (
             f"The data pull {symbol(name)} {abs(pull):.1f}σ {'above' if pull > 0 else 'below'} its "
-            f"prior of {result.priors[name].text}. The prior or the model is wrong.",
-            "failure" if abs(pull) > FAILING_PULL else "caution",
+            f"prior of {result.priors[name].text}. The prior or the model is wrong."
         )
-        for name, pull in prior_pulls(result).items()
-        if abs(pull) > DOUBTFUL_PULL
-    ]
-    found += [
-        _edge(result, i)
-        for i, role in enumerate(result.roles.values())
-        if role == AT_EDGE and not _peaks_at_edge(result.posterior.priors[result.chain.names[i]])
-    ]
+        if abs(pull) > DOUBTFUL_PULL:
+            found.append(Finding(text, "failure" if abs(pull) > FAILING_PULL else "caution"))
+    for name, role in result.roles.items():
+        if role == AT_EDGE and not _peaks_at_edge(result.posterior.priors[name]):
+            found.append(_edge(result, name))
     found = found or [Finding("No parameter strains against its prior.", "fine")]
-    if loose := [symbol(name) for name, role in result.roles.items() if role == BY_PRIOR]:
+    if loose := [symbol(name) for name in result.set_by_prior]:
         found.append(Finding(f"Set by their priors, not by the data: {', '.join(loose)}.", "fine"))
     return found
 
@@ -340,8 +342,7 @@ def _goodness(result: Result, acceptable: bool) -> Finding:
     fit, p = result.fit, result.p_value
     if not np.isfinite(p):
         return Finding("No goodness of fit: the likelihoods leave no χ² with degrees of freedom.")
-    text = f"χ² = {fit.chi2:.1f} for {fit.dof} degrees of freedom ({probability(p)})"
-    counted = result.posterior.likelihoods_with("chi2")
+    text, counted = _chi2_text(fit.chi2, fit.dof), result.posterior.likelihoods_with("chi2")
     if others := [name for name in result.posterior.likelihoods if name not in counted]:
         text += f", without the likelihood {' or '.join(others)}"
     if p >= DOUBTFUL_P and result.posterior.data.origin.startswith(NOISELESS):
@@ -374,17 +375,14 @@ def _data(result: Result) -> list[Finding]:
     decisive = [test for test in null_tests(result) if test.decisive]
     # Most tests look for faults in the mask, which a fit with a mask term has allowed for.
     absorbed = any(each.has_mask_term for each in result.posterior.setup.likelihoods.values())
-    found = [
-        Finding(
-            f"A null test fails. {test.name}: χ² = {test.chi2:.1f} for {test.dof} degrees of "
-            f"freedom ({probability(test.p_value)}). {test.cure}"
-            + " The fit's mask term allows for this."
-            * (absorbed and test.of_mask),
-            "caution" if absorbed and test.of_mask else kind,
-        )
-        for test in sorted(decisive, key=lambda test: test.p_value)
-        if (kind := _by_probability(test.p_value * len(decisive))) != "fine"
-    ]
+    found = []
+    for test in sorted(decisive, key=lambda test: test.p_value):
+        text = f"A null test fails. {test.name}: {_chi2_text(test.chi2, test.dof)}. {test.cure}"
+        kind = _by_probability(test.p_value * len(decisive))
+        if kind != "fine" and absorbed and test.of_mask:
+            found.append(Finding(f"{text} The fit's mask term allows for this.", "caution"))
+        elif kind != "fine":
+            found.append(Finding(text, kind))
     found += [Finding(BLIND_NOTICE, "caution")] * result.posterior.data.blind
     return found + _measurement_cautions(result)
 
@@ -410,12 +408,8 @@ def _same_sky(result: Result) -> list[Finding]:
 
 
 def _truth(result: Result) -> list[Finding]:
-    chain = result.chain
-    pulls = {
-        name: (mean - result.truth[name]) / sd
-        for name, mean, sd in zip(chain.names, chain.mean, chain.sd, strict=True)
-        if name in result.truth and result.roles[name] != BY_PRIOR
-    }
+    truth = {name: x for name, x in result.truth.items() if name not in result.set_by_prior}
+    pulls = {k: (mean - truth[k]) / sd for k, (mean, sd) in result.moments.items() if k in truth}
     if not pulls:
         return []
     listed = ", ".join(f"{symbol(name)} {signed(pull, 1)}σ" for name, pull in pulls.items())
@@ -449,15 +443,73 @@ def _sampling(result: Result) -> list[Finding]:
     return [*found, Finding(text, "fine")]
 
 
+def _in_msun(ln_mass: float, error: float) -> str:
+    power = int(ln_mass / np.log(10))
+    low, middle, high = np.exp(ln_mass + error * np.array([-1, 0, 1])) / 10.0**power
+    value, up, down = (to_precision(x, middle - low) for x in (middle, high - middle, middle - low))
+    return f"{value} (+{up}, −{down}) × {_power_of_ten(power)} M☉"
+
+
+def _power_of_ten(power: float) -> str:
+    return "10" + str(round(power)).translate(str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹"))
+
+
+def _where(result: Result) -> str:
+    """Say at which observable and redshift the mass is quoted."""
+    assert result.relation
+    return "at {} {:g} and z = {:g}".format(result.relation.proxy.name, *result.relation.pivot)
+
+
+def _cosmology_text(numbers: dict[str, Any]) -> str:
+    cosmology = numbers["cosmology"]
+    shown = ["omega_m", "sigma_8", "h0"]
+    shown += [name for name, usual in (("w", -1), ("wa", 0)) if cosmology[name] != usual]
+    values = ", ".join(f"{symbol(f'{COSMOLOGY_SECTION}--{x}')} = {cosmology[x]:.3g}" for x in shown)
+    text = f"It assumes {values}."
+    if varied := ", ".join(symbol(f"{COSMOLOGY_SECTION}--{x}") for x in cosmology["varied"]):
+        text = f"It is marginalised over {varied}, about {values}."
+    omega_m, sigma_8 = numbers["slopes"].values()
+    if np.isnan(omega_m):
+        return f"{text} Its slopes are unknown, since another module sets that cosmology."
+    slopes = f"{signed(omega_m, 1)} with ln Ωₘ, {signed(sigma_8, 1)} with ln σ₈"
+    return f"{text} Slopes of ln M: {slopes}."
+
+
+def _headline(result: Result) -> list[Finding]:
+    """Return one survey's mass with its cosmology and scatter; for gas, M500c and 1 - b too."""
+    if result.relation is None:
+        return []
+    numbers, mass = result.headline, result.relation.at_pivot
+    assumed = [*result.posterior.fixed, *result.set_by_prior]
+    by_prior = any(name in assumed for name in _SCATTERS)
+    texts = [
+        f"Mean M200m = {_in_msun(*mass)} {_where(result)}: ln M = {with_error(*mass)}. "
+        f"{_cosmology_text(numbers)} Single clusters scatter by {numbers['scatter']:.2f} in ln M"
+        + (", as the prior has it." if by_prior else ".")
+    ]
+    if not result.posterior.data.proxy.is_optical:
+        mass = result.relation.converted("M500c").at_pivot
+        texts.append(f"Mean M500c = {_in_msun(*mass)} there.")
+    if (bias := numbers["one_minus_b"]) and bias["unit"] is None:
+        texts[-1] += f" The scaling relation has 1 − b = {with_error(bias['mean'], bias['sd'])}."
+    elif bias:
+        unit = f"{_power_of_ten(np.log10(bias['unit']))} M☉" if bias["unit"] > 1 else "M☉"
+        texts[-1] += (
+            f" The catalogue's own mass, read as {bias['definition']} in {unit}, over ours is "
+            f"1 − b = {with_error(bias['mean'], bias['sd'])}."
+        )
+    return [Finding("BLIND. " * result.posterior.data.blind + x, "headline") for x in texts]
+
+
 def worst_first(found: Iterable[Finding]) -> list[Finding]:
     """Put failures first, then cautions, and leave the rest in order."""
     return sorted(found, key=lambda each: (each.kind != "failure", each.kind != "caution"))
 
 
-def _of_surveys(result: Result, judge: Callable[[Result], list[Finding]]) -> list[Finding]:
+def _of_surveys(result: Result, *judges: Callable[[Result], list[Finding]]) -> list[Finding]:
     """Return the findings on each data file, numbered if there are several."""
     numbers: dict[Finding, list[str]] = {}
-    for number, survey in enumerate(result.surveys, 1):
+    for judge, (number, survey) in product(judges, enumerate(result.surveys, 1)):
         for each in judge(survey):
             numbers.setdefault(each, []).append(str(number))
     if len(result.surveys) == 1:
@@ -474,23 +526,11 @@ def checks(result: Result) -> list[Finding]:
     sampling, data = _sampling(result), _of_surveys(result, _data)
     if not result.chain.converged:
         return worst_first(sampling + data)
-    others = [
-        *_priors(result),
-        *_of_surveys(result, _information),
-        *_of_surveys(result, _against_other_surveys),
-        *_each_likelihood(result),
-        *data,
-    ]
-    found = [
-        *_reproduction(result),
-        *sampling,
-        _goodness(result, all(each.kind != "failure" for each in sampling + others)),
-        *others,
-        *_of_surveys(result, _selection),
-        *_of_surveys(result, _of_statistics),
-        *_same_sky(result),
-        *_truth(result),
-    ]
+    others = _priors(result) + _of_surveys(result, _information, _against_other_surveys)
+    others += _each_likelihood(result) + data
+    goodness = _goodness(result, all(each.kind != "failure" for each in sampling + others))
+    found = [*_reproduction(result), *sampling, goodness, *others]
+    found += _of_surveys(result, _selection, _of_statistics) + _same_sky(result) + _truth(result)
     quotable = all(each.kind != "failure" for each in found)
     return worst_first(_of_surveys(result, _against_published if quotable else _unquoted) + found)
 
@@ -502,15 +542,15 @@ def failures(result: Result) -> list[str]:
 
 def findings(result: Result) -> list[Finding]:
     """Return the whole verdict: what should worry the reader, any headline, and then the rest."""
-    return worst_first(([] if failures(result) else _of_surveys(result, headline)) + checks(result))
+    return worst_first(
+        ([] if failures(result) else _of_surveys(result, _headline)) + checks(result)
+    )
 
 
 def require_quotable(result: Result) -> None:
     """Refuse a fit that fails the verdict."""
-    if reasons := " ".join(failures(result)):
-        raise InputError(
-            f"The fit {result.label} cannot be quoted, so it gives no masses. {reasons}"
-        )
+    if why := " ".join(failures(result)):
+        raise InputError(f"The fit {result.label} cannot be quoted, so it gives no masses. {why}")
 
 
 def unquotable_label(result: Result) -> str:

@@ -16,9 +16,11 @@ from clustercal.plugins import load
 from clustercal.selection.population import Clusters, Population
 
 if TYPE_CHECKING:
+    from clustercal.inference.posterior import Posterior
     from clustercal.measure.blinding import Blinder
     from clustercal.measure.core import Catalogues
     from clustercal.measure.settings import Settings
+    from clustercal.report.mass_figures import MassPoints
     from clustercal.report.page import Finding, Plot
     from clustercal.report.results import Result
     from clustercal.report.verdict import NullTest
@@ -89,6 +91,27 @@ class Statistic(Part):
     def findings(cls, result: "Result") -> "list[Finding]":
         """Return what the verdict must say of a converged fit that has this statistic."""
         return []
+
+    @classmethod
+    def citations(cls, posterior: "Posterior") -> list[str]:
+        """Return the works behind a fit that has this statistic."""
+        return []
+
+    @classmethod
+    def bin_masses(cls, result: "Result", shifted: Point | None, z: float) -> "list[MassPoints]":
+        """Return the mass that each bin gives alone, if it can, moved along the relation to `z`.
+
+        `shifted` is a batch of points, which differ only in a factor on all masses.
+        """
+        return []
+
+    @classmethod
+    def scale_cuts(cls, posterior: "Posterior") -> dict[str, Callable[[], dict[str, Any]]]:
+        """Name each end of the fitted scales, with a function that gives a fit without it.
+
+        That returns the changed `options` or `data` of the pipeline.
+        """
+        return {}
 
     @classmethod
     def check_size(cls, catalogues: "Catalogues") -> list[str]:

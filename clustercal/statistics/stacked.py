@@ -241,8 +241,8 @@ class StackedStatistic(Statistic):
 
     def figures(self, result: "Result", number: int) -> "list[Plot] | None":
         """Draw it against richness, if each sample has one value."""
+        from clustercal.report.data_figures import fitted_vectors, samples_plot
         from clustercal.report.figures import literal
-        from clustercal.report.statistic_figures import fitted_vectors, samples_plot
 
         if self.rows.width > 1:
             return None

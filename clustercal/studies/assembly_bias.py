@@ -1,11 +1,12 @@
 """The study of assembly bias: how clustering depends on the member concentration Delta."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy.special import chdtrc
 
-from clustercal import measure
+from clustercal import measure, parameters
 from clustercal.arrays import FloatArray
 from clustercal.catalogs import Catalogue
 from clustercal.data import DataSet, DeltaSummary, make_nodes
@@ -15,25 +16,15 @@ from clustercal.inference.posterior import Posterior
 from clustercal.measure.inputs import Labels, sample_labels, select_clusters
 from clustercal.model import Model
 from clustercal.optimise import least_squares, slopes
-from clustercal.parameters import (
-    ALPHA,
-    ASSEMBLY_BIAS,
-    BETA,
-    BLENDING,
-    LN_A,
-    MASS_RICHNESS,
-    PHOTOZ_SCALE,
-    SIGMA,
-)
 from clustercal.parts import Point
-from clustercal.report.figures import add_key, colour, panels
+from clustercal.report.figures import BAXTER, add_key, colour, panels
 from clustercal.report.page import Finding, Item, Listing, Plot
 from clustercal.report.tables import Table, probability, signed, to_precision, with_error
 from clustercal.selection.mass_richness import MassRichness, mean_log_mass
 from clustercal.selection.population import Clusters
 from clustercal.statistics.likelihood import build_likelihood
 from clustercal.statistics.wtheta.prediction import served_rows, within_angles
-from clustercal.studies import Json, MeasuringSettings, Outcome, Study, fits
+from clustercal.studies import Json, MeasuringSettings, Outcome, Study, identity
 
 # --------------------------------------------------------------------------------------------------
 # The biases of clusters split by member concentration: measured, and in three models.
@@ -92,7 +83,8 @@ def fit_biases(base: Posterior, model: Model, point: Point) -> Json:
         raise InputError("The cuts leave no angle in one slice. Widen them, or drop that slice.")
     likelihood = build_likelihood(rows.w, rows.covariance, rows.patches)
     # The free biases take up any boost from selection.
-    point = point._replace(values={k: x for k, x in point.values.items() if k == PHOTOZ_SCALE.key})
+    photoz = parameters.PHOTOZ_SCALE.key
+    point = point._replace(values={key: x for key, x in point.values.items() if key == photoz})
 
     def residuals(bias: FloatArray) -> FloatArray:
         w = model.part("wtheta").predict(point, Clusters(bias))[..., kept]
@@ -143,17 +135,18 @@ def measure_delta_bins(base: Posterior, best: FloatArray, settings: measure.Sett
         values = {**point.values, **dict.fromkeys((mean_delta.key, c1.key), 0.0), **changes}
         return model.clusters(point._replace(values=values)).bias
 
-    mean_delta, c1 = ASSEMBLY_BIAS
+    mean_delta, c1 = parameters.ASSEMBLY_BIAS
     plain, with_delta = bias(model, {}), bias(model, {c1.key: 1.0})
     assert data.survey.delta is not None
     clusters, bins = select_clusters(inputs.clusters, inputs.footprint, settings)
-    relation = MassRichness(*point.each(MASS_RICHNESS))
+    relation = MassRichness(*point.each(parameters.MASS_RICHNESS))
     ln_mass = maximally_correlated_log_mass(clusters, data.survey.delta, relation, data.proxy)
     # With a slope of 1 and no scatter, evolution or blends, a richness is a mass.
-    richness = data.proxy.pivot * np.exp(ln_mass - point.get(LN_A))
+    richness = data.proxy.pivot * np.exp(ln_mass - point.get(parameters.LN_A))
     weighed = _with_masses(data, clusters, sample_labels(clusters, bins)[0], richness)
-    identity = {ALPHA.key: 1.0, BETA.key: 0.0, SIGMA.key: 0.0, BLENDING[0].key: 0.0}
-    maximal, sz = bias(model.with_data(weighed), identity), data.survey.sz_delta
+    zeros = (parameters.BETA, parameters.SIGMA, parameters.BLENDING[0])
+    as_mass = {parameters.ALPHA.key: 1.0} | {each.key: 0.0 for each in zeros}
+    maximal, sz = bias(model.with_data(weighed), as_mass), data.survey.sz_delta
     return fit_biases(base, model, point) | {
         "plain": plain,
         "times_delta": with_delta - plain,
@@ -172,8 +165,8 @@ def measure_delta_bins(base: Posterior, best: FloatArray, settings: measure.Sett
 # With fewer, the jackknife's error on d1 would itself be uncertain by over 10%.
 FEWEST_PATCHES = 50
 MODELS = {
-    "linear": "assembly bias (Eq. 33)",
-    "maximal_correlation": "mass follows Δ (Eq. 34)",
+    "linear": "assembly bias, linear in Δ",
+    "maximal_correlation": "mass follows Δ",
     "none": "Δ plays no part",
 }
 
@@ -254,62 +247,40 @@ def _values_lines(priors: dict[str, list[float]]) -> str:
     return "\n".join(["[assembly_bias]", *lines, ""])
 
 
-def _plot(result: Json) -> Plot:
-    bins = result["bins"]
+def _plot(bins: Json, models: Json) -> Plot:
     figure, [axes] = panels(1, size=(5.4, 3.6))
-    edges = np.clip(
-        bins["edges"], *(bins["delta"][[0, -1]] + np.ptp(bins["delta"]) * np.array([-0.35, 0.35]))
-    )
-    for index, name in enumerate(("maximal_correlation", "linear")):
-        model = result["models"][name]
-        style: Json = {
-            "color": colour(2 - index),
-            "alpha": 0.45,
-            "fill": True,
-            "label": MODELS[name],
-        }
-        low, high = model["bias"] - model["error"], model["bias"] + model["error"]
-        axes.stairs(high, edges, baseline=low, **style)
-    axes.errorbar(
-        bins["delta"], bins["bias"], bins["error"], fmt="o", color="black", label="measured"
-    )
+    columns = {name: bins[name] for name in ("delta", "bias", "error")}
+    axes.errorbar(bins["delta"], bins["bias"], bins["error"], fmt="ko", label="measured")
+    numbers, width = {"measured": columns}, 0.15 * np.diff(bins["delta"]).min()
+    # The models stand side by side, since overlapping boxes would give colours that no key has.
+    for index, (name, model) in enumerate(models.items()):
+        x, bias, error = bins["delta"] + (index - 1) * width, model["bias"], model["error"]
+        axes.bar(x, 2 * error, width, bias - error, color=(colour(index), 0.6), label=MODELS[name])
+        numbers[name] = columns | {"bias": bias, "error": error}
     axes.use_sticky_edges = False
-    axes.autoscale_view()
-    axes.set(xlabel="member concentration Δ", ylabel="bias b")
+    axes.set(xlabel="mean member concentration Δ", ylabel="halo bias b")
     add_key(figure)
-    return Plot(
-        "bias_against_delta",
-        "Bias in bins of Δ, with each model's ±1σ (after Baxter et al. 2016, Fig. 4).",
-        figure,
-    )
+    caption = f"Bias in bins of Δ, with each model's ±1σ (after {BAXTER}, Fig. 4)."
+    return Plot("bias_against_delta", caption, figure, numbers)
 
 
-def _tables(result: Json) -> list[Item]:
-    bins, models = result["bins"], result["models"]
-    rows = [
-        [
-            signed(delta, 3),
-            f"{bins['clusters'][index]:,}",
-            with_error(bins["bias"][index], error),
-            *(to_precision(model["bias"][index], error) for model in models.values()),
-        ]
-        for index, (delta, error) in enumerate(zip(bins["delta"], bins["error"], strict=True))
-    ]
-    fitted = [
-        f"{m['chi2']:.1f} / {m['dof']} ({probability(m['p_value'])})" for m in models.values()
-    ]
+def _table(bins: Json, models: Json) -> Table:
+    rows = []
+    for k, (delta, error) in enumerate(zip(bins["delta"], bins["error"], strict=True)):
+        measured = with_error(bins["bias"][k], error)
+        modelled = [to_precision(each["bias"][k], error) for each in models.values()]
+        rows.append([signed(delta, 3), f"{bins['clusters'][k]:,}", measured, *modelled])
+    fits = [f"{x['chi2']:.1f} / {x['dof']} ({probability(x['p_value'])})" for x in models.values()]
     header = ["Mean Δ", "Clusters", "Measured", *MODELS.values()]
     caption = "Bias in bins of Δ, and in three models that each have a free amplitude."
-    return [Table("bias_against_delta", caption, header, [*rows, ["χ² / dof", "", "", *fitted]])]
+    return Table("bias_against_delta", caption, header, [*rows, ["χ² / dof", "", "", *fits]])
 
 
 def run(study: Study) -> Outcome:
     """Measure the modelled clusters again in bins of Delta, and fit for d1."""
     base = study.base
     base.section("mass_richness")
-    edges = np.array(
-        [sample.richness_range for sample in base.model.part("mass_richness").modelled]
-    )
+    edges = np.array([each.richness_range for each in base.model.part("mass_richness").modelled])
     changes = {
         "bins.richness": f"{edges.min()} {edges.max()}",
         "bins.split": "delta",
@@ -320,18 +291,15 @@ def run(study: Study) -> Outcome:
         "line_of_sight.edges": "none",
         "covariance.method": "both",
     }
-    settings = fits.measurement(study, changes)
+    settings = study.measurement(changes)
     if settings.jackknife.patches < FEWEST_PATCHES:
         raise InputError(
             f"The error of d1 comes from the jackknife, and {settings.jackknife.patches} patches "
             f"are too few for it. Set -p measure.jackknife.patches={FEWEST_PATCHES}, or more."
         )
-    best = base.point(fits.nuisances(base) | fits.fit_part(study, "the relation")["point"])
-    split = study.part(
-        "biases in bins of Delta",
-        fits.identity(settings),
-        lambda: measure_delta_bins(base, best, settings),
-    )
+    best = base.point(study.nuisances | study.fit("the relation")["point"])
+    compute = partial(measure_delta_bins, base, best, settings)
+    split = study.part("biases in bins of Delta", identity(settings), compute)
     result = analyse(split)
     d1, error, sz = result["d1"], result["d1_error"], split["sz"]
     priors = {"c1": flat_prior(d1, error)}
@@ -343,8 +311,9 @@ def run(study: Study) -> Outcome:
         mean = with_error(sz["mean"], sz["error"])
         items.append(Finding(f"⟨Δ⟩ = {mean} over {sz['count']} SZ-selected clusters."))
     if chdtrc(split["dof"], split["chi2"]) < 0.001:
-        text = f"Free biases fit w(θ) badly: χ² / dof = {split['chi2']:.1f} / {split['dof']}."
-        items.append(Finding(text, "caution"))
+        misfit = f"χ² / dof = {split['chi2']:.1f} / {split['dof']}"
+        study.caution(f"Free biases fit w(θ) badly: {misfit}.")
     study.texts["assembly_bias_values.ini"] = lines = _values_lines(priors)
-    items += [*_tables(result), _plot(result), Listing("Lines for a values file", lines, False)]
+    items += [show(result["bins"], result["models"]) for show in (_table, _plot)]
+    items.append(Listing("Lines for a values file", lines, folded=False))
     return result | {"mean_delta": sz, "priors": priors}, items

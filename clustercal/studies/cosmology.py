@@ -8,10 +8,10 @@ import numpy as np
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
 from clustercal.parameters import COSMOLOGY_SECTION as SECTION
-from clustercal.report.figures import GREY, colour, literal, panels
+from clustercal.report.figures import GREY, add_key, colour, literal, panels
 from clustercal.report.page import Finding, Item, Plot
 from clustercal.report.tables import Table, signed, symbol, to_precision
-from clustercal.studies import Outcome, Study, fits
+from clustercal.studies import Outcome, Study
 
 # The middles of a cube's twelve edges. No quadratic term can leak into the slopes.
 DESIGN = np.array([point for point in product((-1, 0, 1), repeat=3) if point.count(0) == 1])
@@ -41,41 +41,43 @@ def _fiducial(study: Study) -> dict[str, float]:
 
 
 def _plot(
-    labels: list[str], axes_names: list[str], x: FloatArray, y: FloatArray, fit: FloatArray
+    labels: list[str], names: list[str], x: FloatArray, y: FloatArray, fit: FloatArray
 ) -> Plot:
-    """Draw each fit against each fractional change, less the terms of the other two."""
+    """Draw each fit against each fractional change, less the terms of the other two.
+
+    `x` has those changes in the parameters `names`, and `y` the best value of each of `labels`. The
+    rows of `fit` are their fiducial values, and then their three slopes.
+    """
     figure, axes = panels(3 * len(labels), 3, (2.6, 1.9), sharex=True, sharey="row")
+    numbers = {}
     for (row, column), panel in zip(np.ndindex(len(labels), 3), axes, strict=True):
-        slopes, change = fit[1:, row], x[:, column]
-        ends = np.array([change.min(), change.max()])
-        panel.plot(ends, fit[0, row] + slopes[column] * ends, color=GREY)
-        panel.plot(0, fit[0, row], "*", ms=9, color="black")
-        alone = y[:, row] - x @ slopes + slopes[column] * change
-        panel.plot(change, alone, "o", ms=4, color=colour(0))
-        panel.set_ylabel(literal(labels[row]) * (column == 0))
-        panel.set_xlabel(f"δ{axes_names[column]}" * (row == len(labels) - 1))
+        label, change, slope = labels[row], x[:, column], fit[1 + column, row]
+        alone = y[:, row] - x @ fit[1:, row] + slope * change
+        panel.plot(change, fit[0, row] + slope * change, color=GREY, label="linear relation")
+        panel.plot(0, fit[0, row], "*", ms=12, color="black", label="fiducial fit")
+        panel.plot(change, alone, "o", ms=4, color=colour(0), label="other cosmologies")
+        panel.set(xlabel=f"fractional change in {names[column]}", ylabel=literal(label))
+        panel.label_outer()
+        numbers[f"{label} against {names[column]}"] = {"change": change, "best": alone}
+    add_key(figure)
     caption = (
         "Best fits against each fractional change, less the linear terms of the other two. The "
         "lines go through the fiducial fit (star), so curvature puts the others to one side."
     )
-    return Plot("cosmology", caption, figure)
+    return Plot("cosmology", caption, figure, numbers)
 
 
 def run(study: Study) -> Outcome:
     """Fit at twelve cosmologies, and regress on the fractional changes (Eqs. 39 to 44)."""
-    fiducial, labels = _fiducial(study), fits.labels(study.base)
-    centre = fits.fit_part(study, "the pipeline's cosmology")
+    fiducial, labels = _fiducial(study), study.labels
+    centre = study.fit("the pipeline's cosmology")
     changes = study.settings.step * DESIGN
-    points = [
-        dict(zip(fiducial, (list(fiducial.values()) * (1 + change)).tolist(), strict=True))
-        for change in changes
-    ]
-    found = {}
+    values = np.array(list(fiducial.values())) * (1 + changes)
+    points, found = [dict(zip(fiducial, row, strict=True)) for row in values.tolist()], {}
     for number, point in enumerate(points, 1):
         name = f"cosmology {number} of {len(points)}"
-        found[name] = fits.fit_part(
-            study, name, values={f"{SECTION}.{k}": x for k, x in point.items()}
-        )
+        found[name] = study.fit(name, values={f"{SECTION}.{k}": x for k, x in point.items()})
+    study.check_edges(found)
     best = np.array([list(fit["best"].values()) for fit in found.values()])
     # Pinned to the fiducial fit, the line is exact where it will be used.
     origin = np.array(list(centre["best"].values()))
@@ -84,38 +86,25 @@ def run(study: Study) -> Outcome:
 
     axes = [symbol(f"{SECTION}--{name}") for name in fiducial]
     errors = list(centre["error"].values())
-    relations = [
-        [label, to_precision(x, error), *map(signed, slope), to_precision(worst, error)]
-        for label, x, slope, worst, error in zip(
-            labels.values(), origin, slopes.T, residual, errors, strict=True
-        )
-    ]
-    rows = [
-        [
-            *(f"{x:.4g}" for x in point.values()),
-            *map(to_precision, values, errors),
-            f"{fit['chi2']:.1f}",
-        ]
-        for point, values, fit in zip(points, best, found.values(), strict=True)
-    ]
+    relations, rows, by_target = [], [], {}
+    for k, (name, label) in enumerate(labels.items()):
+        usual, worst = (to_precision(x[k], errors[k]) for x in (origin, residual))
+        relations.append([label, usual, *map(signed, slopes[:, k]), worst])
+        by_target[name] = dict(zip(fiducial, slopes[:, k], strict=True))
+    for cosmology, fit in zip(values, found.values(), strict=True):
+        cells = map(to_precision, fit["best"].values(), errors)
+        rows.append([*(f"{x:.4g}" for x in cosmology), *cells, f"{fit['chi2']:.1f}"])
     about = ", ".join(f"{axis} = {x:.4g}" for axis, x in zip(axes, fiducial.values(), strict=True))
+    caption = f"Linear relations in the fractional changes δ about {about}."
+    header = ["", "Fiducial", *(f"× δ{axis}" for axis in axes), "Largest residual"]
     items: list[Item] = [
-        *fits.edge_findings(found),
-        Table(
-            "slopes",
-            f"Linear relations in the fractional changes δ about {about}.",
-            ["", "Fiducial", *(f"× δ{axis}" for axis in axes), "Largest residual"],
-            relations,
-        ),
+        Table("slopes", caption, header, relations),
         _plot(list(labels.values()), axes, changes, best, np.vstack([origin, slopes])),
         Table("best_fits", "The best fits.", [*axes, *labels.values(), "χ²"], rows),
         Finding("All other cosmological parameters, omega_b among them, keep their values."),
     ]
     summary = {
-        "slopes": {
-            name: dict(zip(fiducial, slope, strict=True))
-            for name, slope in zip(labels, slopes.T, strict=True)
-        },
+        "slopes": by_target,
         "intercept": centre["best"],
         "largest_residual": dict(zip(labels, residual, strict=True)),
         "fiducial": fiducial,

@@ -9,12 +9,12 @@ from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
 from clustercal.inference.fitting import guide_fitter, sample
 from clustercal.inference.posterior import Posterior
-from clustercal.report.figures import colour, literal, panels
+from clustercal.report.figures import add_key, colour, literal, panels
 from clustercal.report.page import Finding, Item, Plot
 from clustercal.report.relation import has_power_law
 from clustercal.report.results import BOOST
 from clustercal.report.tables import Table, signed, to_precision
-from clustercal.studies import Json, Outcome, Study, fits
+from clustercal.studies import Json, Outcome, Study, shift, shift_cells
 
 # The sections of nuisance parameters that always have a row.
 GROUPS = ("halo_bias", "assembly_bias", "projection")
@@ -81,15 +81,10 @@ def _moments(study: Study, name: str, held: dict[str, float], number: int) -> Js
 
     def compute() -> Json:
         posterior, settings = study.load(values=held), study.settings
-        mean, variance, ess = posterior_moments(
-            posterior, settings.effective_samples, settings.seed + number
-        )
-        columns = {k: posterior.names.index(full) for k, full in fits.targets(study.base).items()}
-        return {
-            "mean": {short: mean[index] for short, index in columns.items()},
-            "variance": {short: variance[index] for short, index in columns.items()},
-            "ess": ess,
-        }
+        seed = settings.seed + number
+        mean, variance, ess = posterior_moments(posterior, settings.effective_samples, seed)
+        means, variances = (study.of_targets(posterior, each) for each in (mean, variance))
+        return {"mean": means, "variance": variances, "ess": ess}
 
     return study.part(name, held, compute)
 
@@ -108,47 +103,48 @@ def variance_share(run: Json, less: Json | None, total: Json, name: str) -> tupl
 
 def _plot(labels: dict[str, str], shares: Json, noise: Json) -> Plot:
     figure, axes = panels(len(labels), 3, (2.8, 2.0), sharex=True, sharey=True)
+    numbers = {}
     for (name, label), panel in zip(labels.items(), axes, strict=True):
         groups = [literal(group.replace("_", " ")) for group in shares[name]]
         widths, errors = list(shares[name].values()), list(noise[name].values())
-        panel.barh(groups, widths, xerr=errors, color=list(map(colour, range(len(groups)))))
+        panel.barh(groups, widths, color=colour(0), alpha=0.6, label="share")
+        panel.errorbar(widths, groups, None, errors, "none", c="black", label="noise of sampling")
         panel.set_xlabel(f"share of the variance of {literal(label)}")
+        numbers[name] = {"source": list(shares[name]), "share": widths, "noise": errors}
     axes[0].invert_yaxis()
-    return Plot("error_budget", "Each source's share of the variance, with its noise.", figure)
+    add_key(figure)
+    caption = "Each source's share of the variance, with its noise."
+    return Plot("error_budget", caption, figure, numbers)
 
 
 def _left_out(study: Study) -> tuple[Json, list[Item]]:
     """Return the shifts of the best fit from leaving out each effect."""
     if not has_power_law(study.base):
         return {}, []
-    whole = fits.fit_part(study, "best fit", total=True)
-    without = {
-        group: fits.fit_part(study, f"best fit without {group.replace('_', ' ')}", values=values)
-        for group, values in WITHOUT.items()
-        if group != "selection_bias" or BOOST in study.base.names
-    }
-    shifts = {group: fits.shift(whole, fit, whole) for group, fit in without.items()}
-    rows = [[k.replace("_", " "), *fits.shift_cells(change, whole)] for k, change in shifts.items()]
-    header = ["Left out", *fits.labels(study.base).values()]
-    items: list[Item] = [
-        *fits.edge_findings({"the whole model": whole}),
-        Table("left_out", "How the best fit moves when an effect is left out.", header, rows),
-    ]
-    for group, change in shifts.items():
+    whole = study.fit("best fit", total=True)
+    study.check_edges({"the whole model": whole})
+    shifts, rows, items = {}, [], list[Item]()
+    for group, values in WITHOUT.items():
+        if group == "selection_bias" and BOOST not in study.base.names:
+            continue
+        words = group.replace("_", " ")
+        without = study.fit(f"best fit without {words}", values=values)
+        shifts[group] = change = shift(whole, without, whole)
+        rows.append([words, *shift_cells(change, whole)])
         if "ln_a" in change["shift"]:
             change["raises_a_by"] = rise = float(np.expm1(-change["shift"]["ln_a"]))
-            text = f"Modelling {group.replace('_', ' ')} changes A by {signed(100 * rise, 1)}%."
-            items.append(Finding(text))
-    return shifts, items
+            items.append(Finding(f"Modelling {words} changes A by {signed(100 * rise, 1)}%."))
+    caption = "How the best fit moves when an effect is left out."
+    return shifts, [Table("left_out", caption, ["Left out", *study.labels.values()], rows), *items]
 
 
 def run(study: Study) -> Outcome:
     """Sample with all nuisance parameters free, with none, and with each group in turn."""
-    labels = fits.labels(study.base)
+    labels = study.labels
     # As in the paper, the relation's own scatter stays free throughout.
-    own = next(iter(fits.targets(study.base).values())).partition("--")[0]
-    best = fits.fit_part(study, "best fit", total=True)["point"]
-    centres = fits.nuisances(study.base) | {k.replace("--", "."): x for k, x in best.items()}
+    own = next(iter(study.targets.values())).partition("--")[0]
+    best = study.fit("best fit", total=True)["point"]
+    centres = study.nuisances | {k.replace("--", "."): x for k, x in best.items()}
     centres = {k: x for k, x in centres.items() if k.partition(".")[0] not in (own, "cluster_bias")}
     varied = dict.fromkeys(name.partition(".")[0] for name in centres)
     total = _moments(study, "everything free", {}, 0)
@@ -167,16 +163,11 @@ def run(study: Study) -> Outcome:
         kind: {name: np.sqrt(variance) for name, variance in moments["variance"].items()}
         for kind, moments in (("total", total), ("statistical", statistical))
     }
-    rows = [
-        [f"{kind} error", *(to_precision(x, x) for x in e.values())] for kind, e in errors.items()
-    ]
-    rows += [
-        [f"share: {group.replace('_', ' ')}", *(f"{x:z.1%} ± {e:.1%}" for x, e in pair.values())]
-        for group, pair in pairs.items()
-    ]
-    caption = (
-        "The errors, and each source's share of the total variance with its Monte Carlo noise."
-    )
+    rows = [[f"{k} error", *(to_precision(x, x) for x in sd.values())] for k, sd in errors.items()]
+    for group, pair in pairs.items():
+        cells = [f"{share:z.1%} ± {error:.1%}" for share, error in pair.values()]
+        rows.append([f"share: {group.replace('_', ' ')}", *cells])
+    caption = "The errors, and each source's share of the total variance, with its sampling noise."
     shifts, about_shifts = _left_out(study)
     summary = {
         "variance_share": shares,

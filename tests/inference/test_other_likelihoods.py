@@ -11,7 +11,6 @@ from clustercal.inference.fitting import fit_at
 from clustercal.parts import NoOptions
 from clustercal.report.results import load_results
 from clustercal.studies import open_study
-from clustercal.studies.fits import estimate
 from tests.pipelines import NUISANCE, SDSS, add_module, run
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -38,7 +37,7 @@ def test_it_sets_the_error_in_the_report_of_maxlike():
 def test_it_sets_the_errors_of_a_study():
     overrides = [f"{key}={value}" for key, value in imposing(LN_A, 33.24, 0.02).items()]
     study = open_study("physics", Path(SDSS), Path("study"), overrides, NoOptions)
-    found = estimate(study, total=True)
+    found = study.estimate(total=True)
     assert_allclose([found["error"]["ln_a"], found["total_error"]["ln_a"]], 0.02, 0.03)
 
 

@@ -13,8 +13,7 @@ from clustercal.files import shipped_root
 from clustercal.inference.posterior import Prior
 from clustercal.inference.tables import read_lensing
 from clustercal.parameters import PARAMETERS
-from clustercal.report.relation import is_catalogue, power_law, published_relations
-from clustercal.report.response import Assumed
+from clustercal.report.relation import Assumed, is_catalogue, power_law, published_relations
 from clustercal.report.results import AT_EDGE, BY_PRIOR, prior_role
 from clustercal.report.tables import Table, to_latex, to_mathtext, with_error
 from clustercal.report.verdict import abundance_test, beyond_edge
@@ -93,7 +92,7 @@ def test_the_role_of_a_flat_prior(centre, width, role):
 def test_the_band_is_the_spread_of_the_samples_masses():
     samples = np.random.default_rng(1).normal(size=(500, 3)) @ [[1, 1, 0], [0, 2, 1], [0, 0, 3]]
     each = samples @ [1, np.log(80 / 35), np.log(1.4 / 1.25)]
-    found = power_law(samples.mean(0), np.cov(samples.T, ddof=0))(np.array(80.0), np.array(0.4))
+    found = power_law(samples.mean(0), np.cov(samples.T, ddof=0), (35, 0.25))(80.0, 0.4)
     assert (found.ln_mass, found.error) == pytest.approx((each.mean(), each.std()))
 
 

@@ -143,7 +143,7 @@ def test_a_reproduction_stands_beside_its_paper_and_has_no_headline(tmp_path):
     assert "reproduction of Baxter" in why
     assert "ln M =" not in verdict(result)
     assert chain_summary(result)["mass_at_pivot"] is None
-    [table] = listings.reproduction_tables([result])
+    table = listings.reproduction_table(result)
     assert table.rows[0][1:] == [with_error(*result.relation.at_pivot), "33.66 ± 0.18"]
 
 

@@ -20,7 +20,7 @@ from clustercal import (
 )
 from clustercal.data.samples import Proxy
 from clustercal.inference.chains import Chain
-from clustercal.report.headline import mass_at_pivot, own_definition
+from clustercal.report.relation import own_definition
 from clustercal.report.results import Result
 from clustercal.report.verdict import failures, findings
 from clustercal.workspace import init
@@ -99,7 +99,7 @@ def test_a_fit_of_profiles_that_holds_their_own_boost_fails(own_boost):
 def test_the_slopes_are_those_of_real_refits_and_the_headline_gives_them():
     tidal = {"selection_bias.tidal": (-2, -0.4, 1)}
     result = result_of(small(tidal))
-    found = mass_at_pivot(result)
+    found = result.headline
     assert found["cosmology"]["sigma_8"] == pytest.approx(0.8159, abs=0.001)  # Planck 2015
     assert found["scatter"] == pytest.approx(0.4)
     [text] = (each.text for each in findings(result) if each.kind == "headline")
@@ -122,7 +122,7 @@ def test_the_slope_of_a_varied_parameter_is_the_chains_regression():
         {"cosmological_parameters.sigma_8": (0.6, 0.816, 1)}, {"clustercal.power": "surrogate"}
     )
     chain = replace(fixed.chain, names=varied.names, samples=samples)
-    found = mass_at_pivot(Result("varied", chain, varied))
+    found = Result("varied", chain, varied).headline
     assert found["slopes"]["sigma_8"] == pytest.approx(2.5, abs=0.02)
     assert found["cosmology"]["varied"] == ["sigma_8"]
 
@@ -149,7 +149,7 @@ def test_a_gas_sample_is_weighed_in_m500c_against_its_own_masses():
         small({BOOST: None}, data=replace(data, proxy=replace(data.proxy, label="MSZ")))
     )
     m500c, error = result.masses_at_pivot["M500c"]
-    bias, ratio = mass_at_pivot(result)["one_minus_b"], 1.4e14 / np.exp(m500c)
+    bias, ratio = result.headline["one_minus_b"], 1.4e14 / np.exp(m500c)
     assert (bias["mean"], bias["sd"]) == pytest.approx((ratio, ratio * error))
     band = plots.mass_richness(result).numbers["test"]
     drawn = np.interp(np.log(1.4), np.log(band["richness"]), np.log(band["m500c_msun"]))

@@ -6,7 +6,7 @@ import pytest
 
 from clustercal import load_pipeline, studies
 from clustercal.errors import InputError
-from clustercal.studies import Study, fits, open_study, physics
+from clustercal.studies import Study, open_study, physics
 from clustercal.studies.error_budget import posterior_moments
 from tests.pipelines import NUISANCE, SDSS
 
@@ -67,7 +67,7 @@ def test_cosmology_finds_slopes_despite_curvature_and_keeps_its_parts(monkeypatc
         }
         return {"best": best, "error": dict.fromkeys(best, 0.1), "chi2": 1, "at_prior_edge": []}
 
-    monkeypatch.setattr(fits, "estimate", estimate)
+    monkeypatch.setattr(Study, "estimate", estimate)
     monkeypatch.setattr(Study, "_judge", lambda _: {})
     with pytest.raises(KeyboardInterrupt):
         study("cosmology")
@@ -76,7 +76,7 @@ def test_cosmology_finds_slopes_despite_curvature_and_keeps_its_parts(monkeypatc
     assert slopes["alpha"] == pytest.approx({"omega_m": 0, "a_s": 0, "h0": -1}, abs=1e-9)
     assert len(calls) == 13 + 1
 
-    monkeypatch.setattr(fits, "estimate", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(Study, "estimate", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         study("cosmology", "wtheta_like.theta_max=80")
 
@@ -108,6 +108,20 @@ def test_a_scale_cut_equals_the_likelihoods_own_and_the_rest_is_listed_as_not_do
     assert change["shift_over_sigma"]["ln_a"] == pytest.approx(change["shift"]["ln_a"] / chance)
     assert ["no boost" in each for each in summary["failures"]] == [True]
     assert list(summary["skipped"]) == ["other maps, patches and regions"]
+    row = Path("out/figures/shifts.csv").read_text().splitlines()[1]
+    assert list(map(float, row.split(",")[2:])) == pytest.approx([change["shift"]["ln_a"], chance])
+
+
+def test_the_key_of_the_shifts_names_every_mark_and_no_other(workspace):
+    opened = open_study("physics", Path(SDSS), workspace / "out", [], physics.Settings)
+    ones = dict.fromkeys(opened.targets, 1.0)
+
+    def key(change):
+        plot = opened.shifts_plot({"a": change}, {"error": ones, "total_error": ones}, "")
+        return [each.get_text() for each in plot.figure.legends[0].get_texts()]
+
+    assert key({"shift": ones}) == ["total error", "statistical error", "shift of the best fit"]
+    assert key({"shift": ones, "error": ones})[-1].endswith("by chance")
 
 
 @pytest.mark.parametrize(

@@ -190,7 +190,7 @@ class CellProbe(Statistic):
 
     def figures(self, result: "Result", number: int) -> "list[Plot]":
         """Draw the variance between cells of each sample."""
-        from clustercal.report.statistic_figures import fitted_vectors, samples_plot
+        from clustercal.report.data_figures import fitted_vectors, samples_plot
 
         caption = (
             "The covariance between cells of each sample's density contrast with that of its whole "

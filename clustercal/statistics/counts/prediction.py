@@ -295,7 +295,7 @@ class CountsProbe(Statistic):
 
     def figures(self, result: "Result", number: int) -> "list[Plot]":
         """Draw the number of clusters in each sample."""
-        from clustercal.report.statistic_figures import fitted_vectors, samples_plot
+        from clustercal.report.data_figures import fitted_vectors, samples_plot
 
         rows = fitted_vectors(result, "counts")
         caption = (

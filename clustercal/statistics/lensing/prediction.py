@@ -138,6 +138,7 @@ class ProfileProbe(Statistic):
     figures = deferred("lensing.report:profiles_plot")
     null_tests = deferred("lensing.report:shear_tests")
     findings = deferred("lensing.report:profile_findings")
+    bin_masses = deferred("lensing.report:profile_masses")
 
     Options = ProfileOptions
     _of_selection = (params.UNCLUSTERED, params.FALSE_SHARE, *params.BOOST_LAW, *params.TIDAL_LAW)
@@ -380,6 +381,8 @@ class LensingMassProbe(Statistic):
     title, measures = "lensing masses", "lensing"
     likelihood = "lensing.prediction:LensingMassLikelihood"
     figures = deferred("lensing.report:masses_plot")
+    bin_masses = deferred("lensing.report:table_masses")
+    citations = deferred("lensing.report:table_citations")
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options)

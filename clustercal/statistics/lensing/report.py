@@ -5,23 +5,79 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from scipy.interpolate import CubicSpline
 
-from clustercal.report.figures import GREY, add_key, colour, key_entry, literal, log_x, log_y
-from clustercal.report.mass_figures import bin_centres
-from clustercal.report.page import Finding, Plot
-from clustercal.report.results import BOOST, Result
-from clustercal.report.statistic_figures import (
+from clustercal.arrays import FloatArray
+from clustercal.inference.posterior import Posterior
+from clustercal.parts import Point
+from clustercal.report.data_figures import (
     against_richness,
     draw_rows,
     fitted_vectors,
     over_residuals,
     series_style,
 )
+from clustercal.report.figures import GREY, add_key, colour, key_entry, literal, log_x, log_y
+from clustercal.report.mass_figures import MassPoints, mean_richness_and_z
+from clustercal.report.page import Finding, Plot
+from clustercal.report.results import BOOST, Result
 from clustercal.report.tables import interval
 from clustercal.report.verdict import NullTest
 from clustercal.statistics.lensing import Profiles, ShearChecks
 
 _OWN_BOOST = "lensing--own_boost"
+
+
+def profile_masses(result: Result, batch: Point | None, pivot_z: float) -> list[MassPoints]:
+    """Return each stack's mass, and the range in which its own chi-squared is within 1 of that."""
+    if batch is None:
+        return []
+    model = result.posterior.model
+    probe = model.part("profiles")
+    stacks = np.unique(probe.rows.stack[probe.kept])
+    richness, z = mean_richness_and_z([probe.rows.stacks[each].nodes for each in stacks])
+    residual = probe.rows.delta_sigma - model.predict(batch, "profiles")
+    ln_mass, found = model.masses(batch, richness, pivot_z).ln_mass[:, 0], []
+    for stack, masses in zip(stacks, ln_mass.T, strict=True):
+        own = probe.kept & (probe.rows.stack == stack)
+        weighted = np.linalg.solve(probe.covariance[np.ix_(own, own)], residual[:, own].T).T
+        fine = np.linspace(masses[0], masses[-1], 2000)
+        chi2 = CubicSpline(masses, np.vecdot(residual[:, own], weighted))(fine)
+        fine[[0, -1]] = -np.inf, np.inf
+        allowed = fine[chi2 < chi2.min() + 1]
+        found.append([allowed[0], fine[chi2.argmin()], allowed[-1]])
+    z_ranges = np.array([probe.rows.stacks[each].z_range for each in stacks])
+    return [MassPoints("lensing", richness, z, z_ranges, np.transpose(found))]
+
+
+def bin_centres(result: Result, ranges: FloatArray) -> FloatArray:
+    """Return the mean richness of the samples with each range or, lacking any, a typical one.
+
+    That is the mean for dN / d richness falling as the fourth power, as redMaPPer's nearly does.
+    """
+    samples = result.posterior.data.samples
+    means = mean_richness_and_z([each.nodes for each in samples])[0]
+    edges = np.array([each.richness_range for each in samples])
+    same = np.isclose(ranges[:, np.newaxis], edges, rtol=0.01).all(axis=-1)
+    typical = 1.5 * np.diff(ranges**-2.0)[:, 0] / np.diff(ranges**-3.0)[:, 0]
+    return np.where(same.any(1), same @ means / np.maximum(same.sum(1), 1), typical)
+
+
+def table_citations(_posterior: Posterior) -> list[str]:
+    """Point to whoever measured the masses."""
+    return ["The lensing masses: the source named in their table"]
+
+
+def table_masses(result: Result, _batch: Point | None, pivot_z: float) -> list[MassPoints]:
+    """Return the fitted relation, plus the residual of each measured mass."""
+    posterior = result.posterior
+    table = posterior.data.require("lensing_masses")
+    richness = bin_centres(result, table.richness_ranges)
+    fitted = posterior.model.masses(posterior.at(result.centre)[0], richness, pivot_z).ln_mass[0]
+    excess = table.log10_mass - posterior.predict(result.centre, "lensing")
+    levels = excess + np.outer([-1, 0, 1], np.sqrt(np.diag(table.covariance)))
+    ln_mass = fitted + np.log(10) * levels
+    return [MassPoints("lensing", richness, table.z_ranges.mean(1), table.z_ranges, ln_mass)]
 
 
 def masses_plot(result: Result, _number: int) -> list[Plot]:

@@ -164,6 +164,8 @@ class WthetaProbe(Statistic):
     data_figures = deferred("wtheta.report:data_figures")
     null_tests = deferred("wtheta.report:slice_tests")
     findings = deferred("wtheta.report:findings")
+    citations = deferred("wtheta.report:citations")
+    scale_cuts = deferred("wtheta.report:angle_cuts")
 
     @cached_property
     def rows(self) -> Correlations:
@@ -218,6 +220,8 @@ class GalaxyWthetaProbe(Statistic):
     # It is measured with the clusters' w(theta), since one jackknife must cover both.
     summary = deferred("wtheta.measurement:galaxy_summary")
     null_tests = deferred("wtheta.report:bias_tests")
+    citations = deferred("wtheta.report:citations")
+    scale_cuts = deferred("wtheta.report:angle_cuts")
 
     def __init__(self, context: Context, options: Any = None) -> None:
         super().__init__(context, options or Physics(scale_dependence=True))

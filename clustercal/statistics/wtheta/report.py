@@ -1,8 +1,8 @@
 """What a report shows and checks of w(theta): its figures, and the null tests between slices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,13 @@ from matplotlib.ticker import MaxNLocator
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray, IntArray
 from clustercal.data import Correlations, DataSet, Sample, whole_slices
 from clustercal.data.samples import slices_of
+from clustercal.errors import InputError
 from clustercal.inference.fitting import Fit, derivatives
 from clustercal.inference.posterior import Posterior
 from clustercal.report import figures
 from clustercal.report.page import Finding, Plot
 from clustercal.report.posterior_figures import chain_key
-from clustercal.report.results import MAX_CHAINS, Result, same_data
+from clustercal.report.results import MAX_CHAINS, Result, chosen_option, fitted_pairs, same_data
 from clustercal.report.tables import interval, numbered, richness_bin
 from clustercal.report.verdict import NullTest
 from clustercal.statistics.likelihood import build_likelihood
@@ -26,6 +27,11 @@ from clustercal.statistics.wtheta.prediction import distant_correlation, validat
 
 _PANEL = 1.9, 1.5  # inches
 _MOST_PANELS = 12  # Of the correlations between slices, the nearest first.
+_CORRECTIONS = {
+    "hartlap": "Hartlap, Simon & Schneider (2007)",
+    "sellentin": "Sellentin & Heavens (2016)",
+    "percival": "Percival et al. (2022)",
+}
 
 
 @dataclass(frozen=True)
@@ -147,6 +153,38 @@ def findings(result: Result) -> list[Finding]:
     )
     rows = result.posterior.fitted_rows()
     return [Finding(text, "caution")] if rows and rows.patches else []
+
+
+def citations(posterior: Posterior) -> list[str]:
+    """Return the works behind a fit of any statistic of pairs, and behind a jackknife of w."""
+    works = ["Halofit: Takahashi et al. (2012)", "The estimator: Landy & Szalay (1993)"]
+    if "clustering_like" in posterior.modules:
+        works.append("Scale-dependent bias, from Dark Emulator: Nishimichi et al. (2019)")
+    if rows := posterior.fitted_rows("wtheta"):
+        if rows.covariance_method.startswith("corrected"):
+            works.append("The corrected jackknife: Mohammad & Percival (2022)")
+        correction = chosen_option(posterior, "correction", "hartlap")
+        if rows.patches and correction in _CORRECTIONS:
+            works.append(f"The estimated covariance: {_CORRECTIONS[correction]}")
+    return works
+
+
+def angle_cuts(posterior: Posterior) -> dict[str, Callable[[], dict[str, Any]]]:
+    """Offer fits without the first or the last angular bin that each pair of samples uses."""
+    data, name = posterior.data, str(fitted_pairs(posterior))
+
+    def without(end: int) -> dict[str, Any]:
+        rows, kept = data.require(name), posterior.kept(name)
+        pair, keep = rows.first * len(data.tracers) + rows.second, np.ones(len(kept), dtype=bool)
+        for each in np.unique(pair[kept]):
+            if len(used := np.flatnonzero(kept & (pair == each))) > 1:
+                keep[used[end]] = False
+        if keep.all():
+            raise InputError("The fit has only one angular bin.")
+        cut = replace(data, cross_slices=None, cross_covariance=None, **{name: rows.select(keep)})
+        return {"data": cut}
+
+    return {"smallest angles": partial(without, 0), "largest angles": partial(without, -1)}
 
 
 def _points(

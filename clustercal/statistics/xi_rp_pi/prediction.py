@@ -181,6 +181,8 @@ class LineOfSightProbe(Statistic):
     summary = deferred("xi_rp_pi.measurement:summary")
     figures = deferred("xi_rp_pi.report:line_of_sight_plot")
     findings = deferred("xi_rp_pi.report:findings")
+    citations = deferred("wtheta.report:citations")
+    scale_cuts = deferred("xi_rp_pi.report:separation_cuts")
     section = "Along the line of sight"
 
     def __init__(self, context: Context, options: Any = None) -> None:

@@ -1,5 +1,7 @@
 """What a report shows and checks of xi(R, pi): the core, wings and mask term of the best fit."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,6 +9,8 @@ from matplotlib.ticker import FixedLocator, NullLocator
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.data.samples import FIDUCIAL_H0
+from clustercal.errors import InputError
+from clustercal.inference.posterior import Posterior
 from clustercal.parameters import BOOST
 from clustercal.report.figures import GREY, add_key, colour, panels
 from clustercal.report.page import Finding, Numbers, Plot
@@ -119,3 +123,21 @@ def findings(result: Result) -> list[Finding]:
     )
     has_spectra = data.require("line_of_sight").redshifts.spectra > 0
     return [Finding(text, "failure" if has_spectra else "caution")]
+
+
+def separation_cuts(posterior: Posterior) -> dict[str, Callable[[], dict[str, Any]]]:
+    """Offer fits without the bin at each limit that an option sets."""
+    rows = posterior.data.require("line_of_sight").rows
+    fitted = posterior.fitted_rows("line_of_sight").merge.order
+
+    def without(option: str, edge: int) -> dict[str, Any]:
+        if len(edges := np.unique(getattr(rows, option)[fitted])) < 2:
+            raise InputError("The fit has only one such bin.")
+        key = f"{posterior.section('clustering_like')}.{option}"
+        return {"options": {key: edges[edge] * FIDUCIAL_H0}}
+
+    return {
+        "smallest R": partial(without, "r_min", 1),
+        "largest R": partial(without, "r_max", -2),
+        "largest π": partial(without, "pi_max", -2),
+    }
