@@ -329,9 +329,8 @@ class GaussianPriorStage(Stage):
         read = read_prior_table if options.table else read_prior_chain
         keys, mean, covariance = read(Path(options.table or options.chain), wanted)
         if options.chain:
-            self.data_behind = _data_behind(
-                Path(options.chain), split_paths(setup.shared.data_file)
-            )
+            files = split_paths(setup.shared.data_file)
+            self.data_behind = _data_behind(Path(options.chain), files)
         ranges = self.model.context.ranges
         keys = [key if key in ranges else our_key(key) for key in keys]
         if len(set(keys)) < len(keys):

@@ -36,6 +36,11 @@ def squared_expansion(cosmology: Cosmology, z: FloatArray) -> FloatArray:
     return cosmology.omega_m * (1 + z) ** 3 + dark_energy_density(cosmology, z)
 
 
+def dark_energy_share(cosmology: Cosmology, z: FloatArray) -> FloatArray:
+    """Return Omega_de(z), which is dark energy's share of the density."""
+    return dark_energy_density(cosmology, z) / squared_expansion(cosmology, z)
+
+
 def hubble_rate(cosmology: Cosmology, z: FloatArray) -> FloatArray:
     """Return H(z) / c in 1 / Mpc, without radiation."""
     return cosmology.h0 / HUBBLE_DISTANCE * np.sqrt(squared_expansion(cosmology, z))
@@ -51,9 +56,7 @@ def early_dark_energy(cosmology: Cosmology) -> FloatArray:
 
     These rise steeply as w + wa nears 0, and the spectrum is smooth in them but not in w and wa.
     """
-    return dark_energy_density(cosmology, _EARLY_REDSHIFTS) / squared_expansion(
-        cosmology, _EARLY_REDSHIFTS
-    )
+    return dark_energy_share(cosmology, _EARLY_REDSHIFTS)
 
 
 @cache
@@ -77,9 +80,8 @@ def growth_factor(cosmology: Cosmology, z: FloatArray, first_ln_a: int = -6) -> 
     Linder & Jenkins (2003), Eq. 11, for g = D / a as a function of ln a:
     g'' + (5 - 3 w Omega_de) g' / 2 + 3 (1 - w) Omega_de g / 2 = 0.
     """
-    series = _growth_series(
-        Cosmology(cosmology.omega_m, w=cosmology.w, wa=cosmology.wa), first_ln_a
-    )
+    expansion = Cosmology(cosmology.omega_m, w=cosmology.w, wa=cosmology.wa)  # for the cache
+    series = _growth_series(expansion, first_ln_a)
     # T_n(cos t) = cos(n t), which is faster than NumPy's loop over the terms.
     angle = np.arccos(1 + 2 * np.log1p(z) / first_ln_a)
     return np.cos(np.multiply.outer(angle, np.arange(len(series)))) @ series / (1 + z)
@@ -90,9 +92,7 @@ def _growth_series(cosmology: Cosmology, first_ln_a: int) -> FloatArray:
     """Return the Chebyshev coefficients of g, which starts at 1 with no slope."""
     at, (value, slope, curvature) = _collocation(first_ln_a)
     w = (cosmology.w + cosmology.wa * at / (1 + at))[:, np.newaxis]
-    omega_de = (dark_energy_density(cosmology, at) / squared_expansion(cosmology, at))[
-        :, np.newaxis
-    ]
+    omega_de = dark_energy_share(cosmology, at)[:, np.newaxis]
     equations = curvature + (2.5 - 1.5 * w * omega_de) * slope + 1.5 * (1 - w) * omega_de * value
     equations[0], equations[-1] = value[0], slope[0]
     return np.linalg.solve(equations, np.eye(len(at))[0])
@@ -115,11 +115,6 @@ def sound_horizon(cosmology: Cosmology) -> FloatArray:
     return usual * np.sum(path * shorter, -1, keepdims=True) / path.sum(-1, keepdims=True)
 
 
-def primordial_power(cosmology: Cosmology, k: FloatArray) -> FloatArray:
-    """Return the dimensionless spectrum of curvature."""
-    return cosmology.a_s * (k / PIVOT_WAVENUMBER) ** (cosmology.n_s - 1)
-
-
 def smooth_power(cosmology: Cosmology, k: FloatArray, z: FloatArray) -> FloatArray:
     """Return the linear P(k) in Mpc^3, with no acoustic oscillations, indexed [z, k].
 
@@ -137,7 +132,8 @@ def smooth_power(cosmology: Cosmology, k: FloatArray, z: FloatArray) -> FloatArr
     logarithm = np.log(2 * np.e + 1.8 * q)
     transfer = logarithm / (logarithm + (14.2 + 731 / (1 + 62.5 * q)) * q**2)
     contrast = 0.4 * (k * HUBBLE_DISTANCE / c.h0) ** 2 / c.omega_m * transfer
-    at_unit_growth = 2 * np.pi**2 / k**3 * primordial_power(c, k) * contrast**2
+    primordial = c.a_s * (k / PIVOT_WAVENUMBER) ** (c.n_s - 1)  # dimensionless, of curvature
+    at_unit_growth = 2 * np.pi**2 / k**3 * primordial * contrast**2
     return np.outer(growth_factor(c, z) ** 2, at_unit_growth)
 
 
@@ -196,7 +192,7 @@ def halofit(
     c, at = cosmology, z[:, np.newaxis]
     variance = FINE_K**3 * fine / (2 * np.pi**2) * FINE_STEP
     radius, n, C = _nonlinear_scale(FINE_K, variance)  # noqa: N806, the paper's symbol
-    omega_de = dark_energy_density(c, at) / squared_expansion(c, at)
+    omega_de = dark_energy_share(c, at)
     de_term, f_nu = omega_de * (1 + c.w + c.wa * at / (1 + at)), c.omega_nu / c.omega_m
 
     log_a = 1.5222 + 2.8553 * n + 2.3706 * n**2 + 0.9903 * n**3 + 0.2250 * n**4 - 0.6038 * C
@@ -213,10 +209,6 @@ def halofit(
     one_halo = a * y ** (3 * f_1) / (1 + b * y**f_2 + (c_n * f_3 * y) ** (3 - gamma))
     one_halo *= (1 + 0.977 * f_nu) / (1 + nu / y**2)
     delta2_linear = linear / to_power * (1 + 47.48 * f_nu * k_h**2 / (1 + 1.5 * k_h**2))
-    two_halo = (
-        linear
-        * (1 + delta2_linear) ** beta
-        / (1 + alpha * delta2_linear)
-        * np.exp(-y / 4 - y**2 / 8)
-    )
+    quasi_linear = linear * (1 + delta2_linear) ** beta / (1 + alpha * delta2_linear)
+    two_halo = quasi_linear * np.exp(-y / 4 - y**2 / 8)
     return np.where(k_h > _LINEAR_BELOW, two_halo + one_halo * to_power, linear)

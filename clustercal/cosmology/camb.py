@@ -81,11 +81,12 @@ def camb_universe(
 
     Halos trace CDM and baryons, unless `total_matter` is set.
     """
+    h0, omega_m = cosmology.h0, cosmology.omega_m
     z, z_power = table_redshifts(z_max)
     results = _run(cosmology, z_power, k_max)
     if cosmology.sigma_8 is not None:
         k, _, linear = _spectrum(results, "delta_tot")
-        found = rms_contrast(8 / cosmology.h0, on_fine_grid(k, linear[0]))
+        found = rms_contrast(8 / h0, on_fine_grid(k, linear[0]))
         results.Params.InitPower.As *= (cosmology.sigma_8 / found) ** 2
         results.calc_power_spectra()
     k, _, linear = _spectrum(results, "delta_tot")
@@ -96,24 +97,13 @@ def camb_universe(
         nonlinear = halofit(cosmology, k, z_power, linear, fine)
     else:
         nonlinear = _spectrum(results, "delta_tot", nonlinear=True)[2]
-    total = Universe(
-        h0=cosmology.h0,
-        omega_m=cosmology.omega_m,
-        omega_traced=cosmology.omega_m,
-        z=z,
-        chi=results.comoving_radial_distance(z),
-        hubble=results.h_of_z(z),
-        z_power=z_power,
-        k=k,
-        linear=linear,
-        nonlinear=nonlinear,
-        a_s=results.Params.InitPower.As,
-        sigma_8=rms_contrast(8 / cosmology.h0, fine[0]),
-        cosmology=cosmology,
-    )
+    chi, hubble = results.comoving_radial_distance(z), results.h_of_z(z)
+    a_s, sigma_8 = results.Params.InitPower.As, rms_contrast(8 / h0, fine[0])
+    tables = z, chi, hubble, z_power, k, linear, nonlinear
+    total = Universe(h0, omega_m, omega_m, *tables, a_s, sigma_8, cosmology)
     if total_matter:
         return total
-    omega_nu = results.Params.omnuh2 / cosmology.h0**2
+    omega_nu = results.Params.omnuh2 / h0**2
     return without_neutrinos(total, _spectrum(results, "delta_nonu")[2], omega_nu)
 
 

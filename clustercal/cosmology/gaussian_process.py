@@ -139,9 +139,8 @@ def _learn(x: FloatArray, y: FloatArray, oblique: bool) -> tuple[FloatArray, flo
         stretch, turn, noise = unpack(trial)
         metric, cost = stretch * (np.eye(size) + turn), _ROTATION_PENALTY / len(x)
         value, by_metric, by_noise = _left_out_loss(x, y, metric, noise + _LEAST_NOISE)
-        slopes = (
-            np.diag(np.vecdot(by_metric, metric)) + stretch * by_metric * free + 2 * cost * turn
-        )
+        by_stretch = np.diag(np.vecdot(by_metric, metric))
+        slopes = by_stretch + stretch * by_metric * free + 2 * cost * turn
         return value + cost * float(np.sum(turn**2)), np.append(slopes, 3 * noise * by_noise)
 
     start, limits = np.zeros(size**2 + 1), {"maxfun": _MOST_STEPS, "ftol": 1e-4}

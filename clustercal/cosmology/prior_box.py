@@ -19,15 +19,8 @@ from clustercal.errors import InputError
 # Predictions are nearly power laws in these, so the box is spanned by their logarithms.
 _LOGARITHMIC = ("omega_m", "h0", "omega_b", "a_s", "sigma_8")
 # The change in each parameter, or in its logarithm, over which predictions stop being linear in it.
-_CURVATURE_LENGTHS = {
-    "omega_m": 1.0,
-    "h0": 0.6,
-    "omega_b": 1.6,
-    "n_s": 0.6,
-    "a_s": 2.4,
-    "sigma_8": 1.2,
-}
-_CURVATURE_LENGTHS |= {"mnu": 1.0, "w": 1.5, "wa": 5.0, "nnu": 5.0}
+_CURVATURE_LENGTHS = {"omega_m": 1.0, "h0": 0.6, "omega_b": 1.6, "mnu": 1.0, "nnu": 5.0}
+_CURVATURE_LENGTHS |= {"n_s": 0.6, "a_s": 2.4, "sigma_8": 1.2, "w": 1.5, "wa": 5.0}
 # Candidate points are drawn in blocks. If so many blocks lack enough possible ones, we give up.
 _BLOCK = 4096
 _MOST_BLOCKS = 40
@@ -121,10 +114,9 @@ class PriorBox:
     def scales(self) -> FloatArray:
         """The first guess at the kernel's length along each coordinate of a `position`."""
         _, low, high = self._axes
-        scales = (
-            4 * np.array([_CURVATURE_LENGTHS[name] for name, _, _ in self.varied]) / (high - low)
-        )
-        return np.append(scales, [each for _, more in self._steep for each in more])
+        lengths = np.array([_CURVATURE_LENGTHS[name] for name, _, _ in self.varied])
+        steep = [each for _, scales in self._steep for each in scales]
+        return np.append(4 * lengths / (high - low), steep)
 
     def position(self, cosmology: Cosmology) -> FloatArray:
         """Return a cosmology's place in the cube from -1 to 1, and refuse one outside the box.

@@ -30,20 +30,9 @@ TOLERANCE = 5e-4  # in P(k); about the noise of CAMB itself
 MOST_RUNS = 78  # of CAMB over the whole box
 SHIPPED_FILE = Path(__file__).with_name("camb_ratio.npz")  # from scripts/write_camb_ratio.py
 # The cosmologies for which it needs no further run, with tables to z = 5 and k = 10 / Mpc.
-SHIPPED_BOX = PriorBox(
-    (
-        ("omega_m", 0.1, 0.6),
-        ("h0", 0.5, 0.92),
-        ("omega_b", 0.03, 0.07),
-        ("mnu", 0.0, 0.6),
-        ("w", -2.0, -0.33),
-        ("wa", -3.0, 3.0),
-        ("nnu", 3.04, 3.05),
-    ),
-    z_max=5.0,
-    k_max=DEFAULT_K_MAX,
-    total_matter=False,
-)
+_SHIPPED_DENSITIES = ("omega_m", 0.1, 0.6), ("h0", 0.5, 0.92), ("omega_b", 0.03, 0.07)
+_SHIPPED_OTHERS = ("mnu", 0.0, 0.6), ("w", -2.0, -0.33), ("wa", -3.0, 3.0), ("nnu", 3.04, 3.05)
+SHIPPED_BOX = PriorBox(_SHIPPED_DENSITIES + _SHIPPED_OTHERS, 5.0, DEFAULT_K_MAX, total_matter=False)
 # Most runs stop at this wavenumber, in 1 / Mpc, which halves their cost. The ratio beyond it
 # changes so little that one run in a few gives it.
 _SHORT_K = 2.0
@@ -135,9 +124,8 @@ class Emulator:
     def ratios(self, run: Cosmology) -> tuple[FloatArray, FloatArray]:
         """Return ln of CAMB's results over the closed forms: up to `_SHORT_K`, and beyond it."""
         found, k = self._camb(run), np.append(_wavenumbers(run), self._tail)
-        spectra = [found["total"], found["cold"]] / approximate.smooth_power(
-            run, found["k"], self._z
-        )
+        smooth = approximate.smooth_power(run, found["k"], self._z)
+        spectra = [found["total"], found["cold"]] / smooth
         spline = scipy.interpolate.CubicSpline(np.log(found["k"]), np.log(spectra), axis=-1)
         near, tail = np.split(spline(np.log(np.clip(k, *found["k"][[0, -1]]))), [len(_NODES)], -1)
         hubble = np.log(found["hubble"] / approximate.hubble_rate(run, self._z))
@@ -158,13 +146,10 @@ class Emulator:
         # Each process takes the runs in an order of its own, and finds the others' in the cache.
         # So MPI ranks, or separate jobs, share the work with no messages and no locks.
         order = np.random.default_rng().permutation(len(self.runs)).tolist()
-        found = {each: self.ratios(self.runs[each]) for each in progress(order, "Surrogate: CAMB")}
-        near, tail = (
-            np.array(
-                [found[n][part] - self._shipped_ratios(x)[part] for n, x in enumerate(self.runs)]
-            )
-            for part in (0, 1)
-        )
+        near, tail = (np.empty((len(order), x.size)) for x in self._shipped_ratios(Cosmology()))
+        for index in progress(order, "Surrogate: CAMB"):
+            run = self.runs[index]
+            near[index], tail[index] = map(np.subtract, self.ratios(run), self._shipped_ratios(run))
         x = np.array(list(map(_coordinates, self.runs)))
         long = list(map(self._is_long, self.runs))
         return fit_process(x, near, _SCALES), fit_process(x[long], tail[long], _SCALES)
@@ -208,32 +193,20 @@ class Emulator:
         c, k = cosmology, np.append(_wavenumbers(cosmology), self._tail)
         z, z_power = table_redshifts(self.box.z_max)
         on_spectra, on_hubble = self._correction(c)
-        linear, cold = np.exp(self._between_times(z_power) @ on_spectra) * approximate.smooth_power(
-            c, k, z_power
-        )
+        smooth = approximate.smooth_power(c, k, z_power)
+        linear, cold = np.exp(self._between_times(z_power) @ on_spectra) * smooth
         fine = approximate.on_fine_grid(k, linear)
         unscaled = approximate.rms_contrast(8 / c.h0, fine[0])
         sigma_8 = unscaled if c.sigma_8 is None else c.sigma_8
         scale = (sigma_8 / unscaled) ** 2
         hubble = approximate.hubble_rate(c, z) * np.exp(self._between_times(z) @ on_hubble)
-        total = Universe(
-            h0=c.h0,
-            omega_m=c.omega_m,
-            omega_traced=c.omega_m,
-            z=z,
-            chi=scipy.interpolate.CubicSpline(z, 1 / hubble).antiderivative()(z),
-            hubble=hubble,
-            z_power=z_power,
-            k=k,
-            linear=scale * linear,
-            nonlinear=approximate.halofit(c, k, z_power, scale * linear, scale * fine),
-            a_s=scale * c.a_s,
-            sigma_8=sigma_8,
-            cosmology=c,
-        )
-        return (
-            total if self.box.total_matter else without_neutrinos(total, scale * cold, c.omega_nu)
-        )
+        chi = scipy.interpolate.CubicSpline(z, 1 / hubble).antiderivative()(z)
+        nonlinear = approximate.halofit(c, k, z_power, scale * linear, scale * fine)
+        tables = z, chi, hubble, z_power, k, scale * linear, nonlinear
+        total = Universe(c.h0, c.omega_m, c.omega_m, *tables, scale * c.a_s, sigma_8, c)
+        if self.box.total_matter:
+            return total
+        return without_neutrinos(total, scale * cold, c.omega_nu)
 
 
 @lru_cache(maxsize=8)
@@ -281,7 +254,6 @@ class Focus(NamedTuple):
     runs: tuple[Cosmology, ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
 class _Coding:
     """Turns arrays into one vector in which differences are relative errors.
 
@@ -289,16 +261,10 @@ class _Coding:
     zero, becomes the logarithm of its rms, followed by the array over that rms.
     """
 
-    shapes: list[tuple[int, ...]]
-    signs: list[float]
-    parts: list[slice]
-
-    @classmethod
-    def of(cls, example: Outputs, signs: FloatArray) -> "_Coding":
-        sizes = [np.size(each) + (sign == 0) for each, sign in zip(example, signs, strict=True)]
-        ends = np.cumsum(sizes).tolist()
-        parts = list(map(slice, [0, *ends], ends))
-        return cls([np.shape(each) for each in example], signs.tolist(), parts)
+    def __init__(self, example: Outputs, signs: FloatArray) -> None:
+        self.shapes, self.signs = list(map(np.shape, example)), signs.tolist()
+        ends = np.cumsum(list(map(np.size, example)) + (signs == 0)).tolist()
+        self.parts = list(map(slice, [0, *ends], ends))
 
     def encode(self, arrays: Outputs) -> FloatArray:
         coded = []
@@ -312,11 +278,11 @@ class _Coding:
         arrays = []
         for shape, sign, part in zip(self.shapes, self.signs, self.parts, strict=True):
             own = components[:, part]
-            array = (
-                np.exp(scores @ own)
-                if sign
-                else (scores * np.exp(scores @ own[:, :1])) @ own[:, 1:]
-            )
+            if sign:
+                array = scores @ own
+                np.exp(array, out=array)
+            else:
+                array = (scores * np.exp(scores @ own[:, :1])) @ own[:, 1:]
             arrays.append((-array if sign < 0 else array).reshape(scores.shape[:-1] + shape))
         return arrays
 
@@ -420,10 +386,9 @@ class _Training:
     ) -> tuple[FloatArray, list[Outputs]]:
         """Return the position and the arrays of each point at which they are finite."""
         emulator, done = train_emulator(self.box, runs), known.setdefault(runs, {})
-        new = [each for each in points if each not in done]
-        for index in progress(range(len(new)), f"Surrogate: {self.name}"):
+        for new in progress([x for x in points if x not in done], f"Surrogate: {self.name}"):
             with np.errstate(all="ignore"):
-                done[new[index]] = self._arrays(emulator(new[index]))
+                done[new] = self._arrays(emulator(new))
         found = {each: arrays for each in points if (arrays := done[each]) is not None}
         if 2 * len(found) < len(set(points)):
             raise InputError(
@@ -431,9 +396,6 @@ class _Training:
                 "surrogate can be trained. Narrow them, or set [clustercal] power = camb."
             )
         return np.array(list(map(self.box.position, found))), list(found.values())
-
-    def _fit(self, x: FloatArray, scores: FloatArray) -> GaussianProcess:
-        return fit_process(x, scores, self.box.scales, oblique=True)
 
     def over_the_box(self) -> Arrays:
         """Add points until the test points are within the tolerance, or more would be wasteful."""
@@ -443,10 +405,10 @@ class _Training:
         while True:
             x, every = self._evaluate(self.box.training_points(count), (), known)
             common = list(map(_common_sign, zip(*tests, *every, strict=True)))
-            coding = _Coding.of(every[0], signs := np.where(self.signed, 0.0, common))
+            coding = _Coding(every[0], signs := np.where(self.signed, 0.0, common))
             y = np.array(list(map(coding.encode, every)))
             components = _components(y, 0.01 * self.tolerance.min())
-            process = self._fit(x, y @ components.T)
+            process = fit_process(x, y @ components.T, self.box.scales, oblique=True)
             errors = list(map(coding.error, process(at) @ components, map(coding.encode, tests)))
             error = np.quantile(errors, 0.9, axis=0) / self.tolerance
             if error.max() <= 1 or count >= most:
@@ -467,9 +429,8 @@ class _Training:
         centre = y.mean(axis=0)
         both = np.r_[y, centre + weight * (far - centre)]
         components = _components(both, _NEGLIGIBLE_COMPONENT * self.tolerance.min())
-        process = self._fit(x, y @ components.T).with_loose(
-            spread, far @ components.T, _FAR_ERROR_SHARE
-        )
+        close = fit_process(x, y @ components.T, self.box.scales, oblique=True)
+        process = close.with_loose(spread, far @ components.T, _FAR_ERROR_SHARE)
         return asdict(process) | {"components": components}
 
 
@@ -499,9 +460,8 @@ def train_surrogate(
     names, example = list(probes[0]), list(probes[0].values())
     if not all(isinstance(each, np.ndarray | float) for each in example):
         raise InputError(f"[{name}] cannot use a surrogate. Set [clustercal] power = camb.")
-    allowed = np.array(
-        [tolerance[k] if isinstance(tolerance, Mapping) else tolerance for k in names]
-    )
+    tolerances = tolerance if isinstance(tolerance, Mapping) else dict.fromkeys(names, tolerance)
+    allowed = np.array([tolerances[each] for each in names])
     is_signed = [signed if isinstance(signed, bool) else each in signed for each in names]
     # Single precision, so that the rounding of another processor gives the same key.
     results = [np.frexp(each) for probe in probes for each in (*probe.values(), allowed)]
@@ -512,7 +472,7 @@ def train_surrogate(
 
     def surrogate(arrays: Mapping[str, Any]) -> Surrogate:
         process = GaussianProcess(*(arrays[each.name] for each in fields(GaussianProcess)))
-        coding, points = _Coding.of(example, stored["signs"]), len(stored["x"])
+        coding, points = _Coding(example, stored["signs"]), len(stored["x"])
         return Surrogate(process, arrays["components"], coding, names, points, stored["error"])
 
     def refined() -> Arrays:

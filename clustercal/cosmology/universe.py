@@ -9,21 +9,9 @@ import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
 from numpy.typing import ArrayLike
 
+from clustercal import parameters
 from clustercal.arrays import Arrays, FloatArray
 from clustercal.errors import InputError
-from clustercal.parameters import (
-    A_S,
-    COSMOLOGY_SECTION,
-    H0,
-    MASSIVE_NEUTRINOS,
-    MNU,
-    N_S,
-    NNU,
-    OMEGA_B,
-    OMEGA_M,
-    WA,
-    W,
-)
 
 CRITICAL_DENSITY = 2.77536627e11  # Msun / Mpc^3, for h = 1
 HUBBLE_DISTANCE = 2997.92458  # Mpc, for h = 1
@@ -41,17 +29,17 @@ class Cosmology:
     matter, replaces `a_s` where it is given.
     """
 
-    omega_m: float = OMEGA_M.default
-    h0: float = H0.default
-    omega_b: float = OMEGA_B.default
-    n_s: float = N_S.default
-    a_s: float = A_S.default
+    omega_m: float = parameters.OMEGA_M.default
+    h0: float = parameters.H0.default
+    omega_b: float = parameters.OMEGA_B.default
+    n_s: float = parameters.N_S.default
+    a_s: float = parameters.A_S.default
     sigma_8: float | None = None
-    mnu: float = MNU.default
-    w: float = W.default
-    wa: float = WA.default
-    nnu: float = NNU.default
-    num_massive_neutrinos: float = MASSIVE_NEUTRINOS.default
+    mnu: float = parameters.MNU.default
+    w: float = parameters.W.default
+    wa: float = parameters.WA.default
+    nnu: float = parameters.NNU.default
+    num_massive_neutrinos: float = parameters.MASSIVE_NEUTRINOS.default
 
     @classmethod
     def of(cls, values: Mapping[str, float]) -> "Cosmology":
@@ -60,7 +48,8 @@ class Cosmology:
         values.pop("tau", None)  # Reionisation leaves the matter spectrum alone.
         require_flat(values.pop("omega_k", 0.0))
         if "a_s" in values and "sigma_8" in values:
-            raise InputError(f"[{COSMOLOGY_SECTION}] sets both a_s and sigma_8. Keep one of them.")
+            section = parameters.COSMOLOGY_SECTION
+            raise InputError(f"[{section}] sets both a_s and sigma_8. Keep one of them.")
         return cls(**values)
 
     @property
@@ -215,9 +204,5 @@ def without_neutrinos(total: Universe, linear: FloatArray, omega_nu: float) -> U
 
     Halofit is calibrated for total matter, so its spectrum is scaled by the linear ratio.
     """
-    return replace(
-        total,
-        omega_traced=total.omega_m - omega_nu,
-        linear=linear,
-        nonlinear=total.nonlinear * linear / total.linear,
-    )
+    nonlinear = total.nonlinear * linear / total.linear
+    return replace(total, omega_traced=total.omega_m - omega_nu, linear=linear, nonlinear=nonlinear)

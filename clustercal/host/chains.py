@@ -6,8 +6,8 @@ import logging
 import os
 from collections.abc import Callable
 from datetime import datetime
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from cosmosis import Inifile
@@ -17,7 +17,6 @@ from clustercal.data.files import earlier_versions
 from clustercal.errors import InputError
 from clustercal.files import atomic_path, split_paths
 from clustercal.host import outputs
-from clustercal.host.outputs import file_digest, model_digest
 from clustercal.host.pipeline import Origin, PipelinePosterior, build_posterior, ini_text
 from clustercal.inference.chains import FORMAT_KEY, MODEL_KEY, Chain, ChainFile
 from clustercal.inference.posterior import Settings
@@ -76,13 +75,10 @@ def write_chain(path: str | Path, chain: Chain, *, overwrite: bool = False) -> P
     pipeline = run.posterior.pipeline
     files = [os.path.relpath(x, origin.folder) for x in _lasting_data(origin, path, overwrite)]
     params = Inifile(io.StringIO(origin.inis["params"]))
-    changes = {
-        ("clustercal", "data_file"): " ".join(files),
-        ("runtime", "root"): os.path.relpath(params.get("runtime", "root"), origin.folder),
-        ("runtime", "sampler"): "emcee",
-    }
-    for key, text in changes.items():
-        params.set(*key, text.replace("%", "%%"))
+    root = os.path.relpath(params.get("runtime", "root"), origin.folder)
+    params.set("clustercal", "data_file", " ".join(files).replace("%", "%%"))
+    params.set("runtime", "root", root.replace("%", "%%"))
+    params.set("runtime", "sampler", "emcee")
     metadata = outputs.header(pipeline, "emcee", path, origin.folder) | origin.digests
     metadata |= {"n_varied": len(chain.names), "walkers": run.rows.shape[1], "seed": run.seed}
     metadata["timestamp"] = datetime.now().isoformat()
@@ -114,27 +110,23 @@ def chain_posterior(chain: ChainFile, options: Settings | None = None) -> Pipeli
         for (section, name), text in values
         if f"{section}--{name}".lower() not in chain.columns
     }
-    if moved := (options or {}).get("clustercal.data_file"):
-        whole = " ".join(str(Path(each).resolve()) for each in split_paths(str(moved)))
-        options = {**(options or {}), "clustercal.data_file": whole}
-    name = (options or {}).get("clustercal.data_file") or params.get("clustercal", "data_file")
+    changes, name = dict(options or {}), params.get("clustercal", "data_file")
+    if moved := changes.get("clustercal.data_file"):
+        name = " ".join(str(Path(each).resolve()) for each in split_paths(str(moved)))
+        changes["clustercal.data_file"] = name
     folder, files = _find_data(chain, name)
-    changes = dict(options or {})
     if files != [folder / each for each in split_paths(name, folder)]:
         log.warning(
             "Caution: %s has been measured again since %s was run. The chain's own data are in %s.",
             *(name, chain.path, " ".join(map(os.path.relpath, files))),
         )
         changes["clustercal.data_file"] = files
+    recorded: dict[str, Any] = {"columns": chain.columns, "values": values, "priors": priors}
+
+    def build(options: Settings) -> PipelinePosterior:
+        return build_posterior(params, options, fixed, **recorded)
+
     with contextlib.chdir(folder):
-        build = partial(
-            build_posterior,
-            params,
-            changes=fixed,
-            columns=chain.columns,
-            values=values,
-            priors=priors,
-        )
         first_format = str(chain.metadata.get(FORMAT_KEY)) == "1"
         posterior = _with_every_scale(build, params, changes) if first_format else build(changes)
         # Version 0.2.0 let surveys share a relation unasked. The chain's columns show where it did.
@@ -145,7 +137,7 @@ def chain_posterior(chain: ChainFile, options: Settings | None = None) -> Pipeli
             posterior.pipeline.options.set("clustercal", "tie", asked)
             if not params.has_option("clustercal", "tie"):
                 posterior.pipeline.options.remove_option("clustercal", "tie")
-        if not options and model_digest(posterior.pipeline) != chain.metadata[MODEL_KEY]:
+        if not options and outputs.model_digest(posterior.pipeline) != chain.metadata[MODEL_KEY]:
             raise InputError(
                 f"A table that the pipeline of {chain.path} reads has changed since the "
                 "chain was run. Restore it, or run the chain again."
@@ -187,7 +179,7 @@ def _find_data(chain: ChainFile, name: str) -> tuple[Path, list[Path]]:
     for folder in filter(Path.is_dir, (beside, Path.cwd())):
         named = [folder / each for each in split_paths(name, folder)]
         versions = [path for each in named for path in (*earlier_versions(each), each)]
-        found = {file_digest(path): path for path in versions if path.is_file()}
+        found = {outputs.file_digest(path): path for path in versions if path.is_file()}
         if found.keys() >= set(digests) and len(named) == len(digests):
             return folder, [found[each] for each in digests]
     raise InputError(

@@ -25,7 +25,7 @@ _DERIVED = {"omega_m": "omegam", "sigma_8": "sigma8", "a_s": "As"}
 
 def _pipeline(path: str, options: Any) -> Any:
     pipeline = set_up(path, {**(options or {}), "clustercal.power": "block"})
-    if len(guards.stages_of(pipeline)) < len(pipeline.modules):
+    if not guards.is_all_ours(pipeline):
         raise InputError(f"{path} has other people's modules. Give Cobaya their likelihoods.")
     guards.check_options(pipeline, [tuple(key.split(".")) for key in options or ()])
     refuse_double_counting(pipeline.clustercal_setups[0].likelihoods)

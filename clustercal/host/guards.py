@@ -14,22 +14,11 @@ from cosmosis.runtime.prior import Prior
 
 from clustercal.arrays import FloatArray
 from clustercal.cosmology.camb import camb_universe
-from clustercal.cosmology.universe import (
-    GROWTH_WAVENUMBER,
-    Cosmology,
-    Universe,
-)
+from clustercal.cosmology.universe import GROWTH_WAVENUMBER, Cosmology, Universe
 from clustercal.errors import InputError, suggest
 from clustercal.host.stage import own_options
-from clustercal.inference.block import (
-    AMPLITUDES,
-    OTHER_NAMES,
-    OTHER_PHYSICS,
-    Key,
-    TableSource,
-    cure_for,
-    require_agreement,
-)
+from clustercal.inference import block as blocks
+from clustercal.inference.block import AMPLITUDES, OTHER_NAMES, OTHER_PHYSICS, Key, cure_for
 from clustercal.inference.evaluation import check_ranges, refuse_double_counting
 from clustercal.inference.stages import Stage
 from clustercal.parameters import COSMOLOGY, PARAMETERS
@@ -85,6 +74,11 @@ def stages_of(pipeline: LikelihoodPipeline) -> list[Stage]:
     return [module.data for module in pipeline.modules if isinstance(module.data, Stage)]
 
 
+def is_all_ours(pipeline: LikelihoodPipeline) -> bool:
+    """Say whether it has no one else's module."""
+    return len(stages_of(pipeline)) == len(pipeline.modules)
+
+
 def span(parameter: Parameter) -> tuple[float, float, float]:
     """Return a parameter's minimum, start and maximum."""
     return parameter.limits[0], parameter.start, parameter.limits[1]
@@ -100,9 +94,7 @@ def _near(name: str, known: Collection[str]) -> list[str]:
 
 
 def check_options(
-    pipeline: LikelihoodPipeline,
-    overridden: Collection[tuple[str, str]],
-    samplers: Collection[str] = (),
+    pipeline: LikelihoodPipeline, overridden: Collection[Key], samplers: Collection[str] = ()
 ) -> None:
     """Refuse unknown names in CosmoSIS's own sections, and sections that nothing reads.
 
@@ -120,7 +112,7 @@ def check_options(
         for name in set(own_options(ini, section)) - names:
             raise InputError(f"[{section}] has no option {name}. {suggest(name, names)}")
 
-    all_ours = len(stages_of(pipeline)) == len(pipeline.modules)
+    all_ours = is_all_ours(pipeline)
     if all_ours and ini.getboolean("pipeline", "fast_slow", fallback=False):
         raise InputError(
             "[pipeline] fast_slow can confuse two points, and gains nothing here. Remove it: "
@@ -151,9 +143,7 @@ def check_options(
             )
 
 
-def check_named_files(
-    pipeline: LikelihoodPipeline, overridden: Collection[tuple[str, str]]
-) -> None:
+def check_named_files(pipeline: LikelihoodPipeline, overridden: Collection[Key]) -> None:
     """Refuse a prior or a table of lensing masses that is named, but that no module fits."""
     ini, files = pipeline.options, {Path(each.filename).stem for each in pipeline.modules}
     for section, name, module in _NAMED_FILES:
@@ -161,7 +151,7 @@ def check_named_files(
         if ("pipeline", "modules") in overridden and (section, name) not in overridden:
             continue
         # Someone else's module may fit the masses that ours predict for the table.
-        if name == "lensing_file" and len(stages_of(pipeline)) < len(pipeline.modules):
+        if name == "lensing_file" and not is_all_ours(pipeline):
             continue
         if ini.get(section, name, fallback="") and f"clustercal_{module}" not in files:
             raise InputError(
@@ -175,9 +165,7 @@ def _run_once(pipeline: LikelihoodPipeline) -> DataBlock | None:
     stated = {each.name: each for each in pipeline.parameters if each.section == SECTION}
     amplitudes = [name for name in AMPLITUDES if name in stated]
     if len(amplitudes) > 1 and pipeline.values_filename:  # An old chain's header may have two.
-        raise InputError(
-            f"[{SECTION}] sets both {amplitudes[0]} and {amplitudes[1]}. Keep one of them."
-        )
+        raise InputError(f"[{SECTION}] sets both {' and '.join(amplitudes[:2])}. Keep one of them.")
     if (run := run_modules(pipeline, pipeline.start_vector())) is None:
         return None
     block, pipeline.clustercal_start = run.block, run
@@ -189,7 +177,8 @@ def _run_once(pipeline: LikelihoodPipeline) -> DataBlock | None:
         basic = {each.name for each in COSMOLOGY} & {name for _, name in block.keys(SECTION)}
         basic -= {"a_s"} if "sigma_8" in basic and "a_s" not in amplitudes else set()
         values = {name: float(block[SECTION, name]) for name in basic - {"tau", "omega_k"}}
-        require_agreement(Cosmology(**values), {name: each.start for name, each in unused.items()})
+        starts = {name: each.start for name, each in unused.items()}
+        blocks.require_agreement(Cosmology(**values), starts)
     if pipeline.values_filename:  # A chain's own run has been checked.
         check_moves(pipeline, run)
     return block
@@ -197,7 +186,7 @@ def _run_once(pipeline: LikelihoodPipeline) -> DataBlock | None:
 
 def _is_ours_to_judge(pipeline: LikelihoodPipeline, section: str, name: str) -> bool:
     """Other people's modules may read their parameters only now and then, or not at all."""
-    if len(stages_of(pipeline)) == len(pipeline.modules):
+    if is_all_ours(pipeline):
         return True
     if section == SECTION:
         names = [each.name for each in COSMOLOGY]
@@ -205,34 +194,30 @@ def _is_ours_to_judge(pipeline: LikelihoodPipeline, section: str, name: str) -> 
     return section in OTHER_PHYSICS or bool(_near(section, OUR_SECTIONS))
 
 
-def _refuse_stray(
-    file: str, stray: tuple[str, str], known: Collection[tuple[str, str]], fault: str
-) -> None:
-    section, name = stray
+def _refuse_stray(file: str, stray: Key, known: Collection[Key], fault: str) -> None:
+    (section, name), cure = stray, "Remove it."
     if section.startswith("cluster_bias") and re.fullmatch(r"b_z\d+_r\d+(_s\d+)?", name):
-        raise InputError(
-            f"{file} has [{section}] {name}, which {fault}. Was it written for other bins? "
-            "`clustercal init DIR --data FILE` writes values files that match a data vector."
+        cure = (
+            "Was it written for other bins? `clustercal init DIR --data FILE` writes values files "
+            "that match a data vector."
         )
-    if near := _near(f"[{section}] {name}", [f"[{s}] {n}" for s, n in known]):
-        raise InputError(
-            f"{file} has [{section}] {name}, which {fault}. Did you mean {near[0]}? "
-            "If not, remove it."
-        )
-    raise InputError(f"{file} has [{section}] {name}, which {fault}. Remove it.")
+    elif near := _near(f"[{section}] {name}", [f"[{s}] {n}" for s, n in known]):
+        cure = f"Did you mean {near[0]}? If not, remove it."
+    raise InputError(f"{file} has [{section}] {name}, which {fault}. {cure}")
 
 
 def check_parameters(pipeline: LikelihoodPipeline) -> None:
     """Run the pipeline once, and refuse parameters and priors that play no part in it."""
     check_ranges(stages_of(pipeline), {(x.section, x.name): span(x) for x in pipeline.parameters})
     varied = {(each.section, each.name) for each in pipeline.varied_params}
-    if pipeline.shortcut_module:
-        for section, name in sorted(varied, key=lambda key: (key[0] != SECTION, key)):
-            if section in (SECTION, "photoz") or _skips_a_bias(pipeline):
-                raise InputError(
-                    f"[pipeline] shortcut would freeze {name}, which is varied. Remove shortcut: "
-                    "clustercal's modules cache their slow work themselves."
-                )
+    skipped = [each.data for each in pipeline.modules[: pipeline.shortcut_module]]
+    skips_a_bias = any(isinstance(each, Stage) and each.parameters for each in skipped)
+    for section, name in sorted(varied, key=lambda key: (key[0] != SECTION, key)):
+        if pipeline.shortcut_module and (section in (SECTION, "photoz") or skips_a_bias):
+            raise InputError(
+                f"[pipeline] shortcut would freeze {name}, which is varied. Remove shortcut: "
+                "clustercal's modules cache their slow work themselves."
+            )
 
     given = {(each.section, each.name) for each in pipeline.parameters}
     if (block := _run_once(pipeline)) is not None:
@@ -242,12 +227,10 @@ def check_parameters(pipeline: LikelihoodPipeline) -> None:
         refuse_double_counting([name.removesuffix("_like") for _, name in terms])
         read = logged(block, ["READ-OK"])
         known = [*COSMOLOGY, *(each for stage in stages_of(pipeline) for each in stage.parameters)]
-        optional = {(each.section, each.name) for each in known} - given
+        usable = (read & given) | ({(each.section, each.name) for each in known} - given)
         for stray in sorted(given - read - {(SECTION, name) for name in OTHER_NAMES}):
             if _is_ours_to_judge(pipeline, *stray) or (stray in varied and stray[0] == SECTION):
-                _refuse_stray(
-                    "The values file", stray, (read & given) | optional, "no module reads"
-                )
+                _refuse_stray("The values file", stray, usable, "no module reads")
     _check_priors(pipeline)
 
 
@@ -293,11 +276,6 @@ def _check_extra_outputs(pipeline: LikelihoodPipeline, block: DataBlock) -> None
             raise InputError(f"[pipeline] extra_output has {name}, which no module writes. {hint}")
         if (size := np.size(block[key])) != int(asked.partition("#")[2] or 1):
             raise InputError(f"[pipeline] extra_output: {name} has {size} values. Add #{size}.")
-
-
-def _skips_a_bias(pipeline: LikelihoodPipeline) -> bool:
-    skipped = pipeline.modules[: pipeline.shortcut_module]
-    return any(isinstance(module.data, Stage) and module.data.parameters for module in skipped)
 
 
 def check_fisher_start(pipeline: LikelihoodPipeline) -> None:
@@ -400,9 +378,10 @@ def run_modules(pipeline: LikelihoodPipeline, point: FloatArray) -> Run | None:
             taken |= _taken_by(stage, block)
             ours |= logged(block, ["WRITE-OK"], since)
             if run.cosmology is None and stage.of_survey(0).uses_cosmology:
-                total = TableSource(True, stage.model.context.z_max)
-                from_tables = stage.setup.shared.power == "block"
-                run.cosmology = total(block) if from_tables else stage.setup.cosmology(block)
+                if stage.setup.shared.power == "block":
+                    run.cosmology = blocks.universe_of(block, True, stage.model.context.z_max)
+                else:
+                    run.cosmology = stage.setup.cosmology(block)
             continue
         read = logged(block, ("READ-OK", "READ-DEFAULT"), since)
         written = logged(block, ("WRITE-OK", "REPLACE-OK"), since)
@@ -455,9 +434,8 @@ def _ratios(block: DataBlock, universe: Universe) -> Iterator[tuple[Key, FloatAr
         return np.sqrt(universe.power(np.array([GROWTH_WAVENUMBER]), z)[:, 0])
 
     def reached(z: FloatArray) -> FloatArray:
-        return (z > max(0.01, universe.z_power[0])) & (
-            z < min(universe.z[-1], universe.z_power[-1])
-        )
+        top = min(universe.z[-1], universe.z_power[-1])
+        return (z > max(0.01, universe.z_power[0])) & (z < top)
 
     ours: dict[Key, Callable[[FloatArray], FloatArray]] = {
         ("distances", "h"): lambda z: 1 / universe.distance_slope(z),
@@ -511,12 +489,10 @@ def _run_moved(pipeline: LikelihoodPipeline, moved: Collection[Parameter]) -> Ru
 
 def _differs(first: Run, second: Run, *tables: str) -> bool:
     """Say whether two runs gave the clusters other cosmologies, or other such `tables`."""
-    if not isinstance(first.cosmology, Universe):
-        return first.cosmology != second.cosmology
-    return any(
-        not np.array_equal(getattr(first.cosmology, x), getattr(second.cosmology, x))
-        for x in tables
-    )
+    a, b = first.cosmology, second.cosmology
+    if not isinstance(a, Universe):
+        return a != b
+    return any(not np.array_equal(getattr(a, name), getattr(b, name)) for name in tables)
 
 
 def _refuse_unfelt(given: Parameter, start: Run, moved: Run, probes: Collection[str]) -> None:

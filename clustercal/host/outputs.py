@@ -16,20 +16,7 @@ from clustercal.data.dataset import BLIND_NOTICE
 from clustercal.errors import InputError
 from clustercal.files import split_paths
 from clustercal.host.stage import own_options
-from clustercal.inference.chains import (
-    CHAIN_FORMAT,
-    FORMAT_KEY,
-    INPUTS,
-    RANK_KEY,
-    SAME_POSTERIOR,
-    ChainFile,
-    is_fits_copy,
-    is_rank_file,
-    keep_first_rows,
-    numbered_paths,
-    rank_path,
-    read_chain_file,
-)
+from clustercal.inference import chains
 from clustercal.plugins import digest, is_plugin
 from clustercal.version import VERSION
 
@@ -69,21 +56,15 @@ def model_digest(pipeline: LikelihoodPipeline) -> str:
 def fingerprint(pipeline: LikelihoodPipeline, sampler: type[Sampler], files: int) -> dict[str, str]:
     """Return a hash of each kind of input that must not change within a chain."""
     ini = pipeline.options
+    walkers = ini.get(sampler.name, "walkers", fallback="")
     digests = [
         "+".join(file_digest(Path(each.file)) for each in pipeline.clustercal_setups),
         _digest((each, *map(float, each.limits)) for each in pipeline.parameters),
         _digest(each.prior for each in pipeline.varied_params),
         model_digest(pipeline),
-        _digest(
-            [
-                sampler.name,
-                ini.get(sampler.name, "walkers", fallback=""),
-                files,
-                *pipeline.output_names(),
-            ]
-        ),
+        _digest([sampler.name, walkers, files, *pipeline.output_names()]),
     ]
-    return dict(zip(INPUTS, digests, strict=True))
+    return dict(zip(chains.INPUTS, digests, strict=True))
 
 
 def header(
@@ -92,10 +73,10 @@ def header(
     """Return what the chain at `path` says of itself, for a run in the working `folder`."""
     found: dict[str, object] = {
         "sampler": sampler,
-        FORMAT_KEY: CHAIN_FORMAT,
+        chains.FORMAT_KEY: chains.CHAIN_FORMAT,
         "clustercal_version": VERSION,
         "clustercal_workdir": os.path.relpath(folder, path.resolve().parent),
-        RANK_KEY: rank,
+        chains.RANK_KEY: rank,
     }
     if pipeline.clustercal_setups[0].model.data.blind:
         found["clustercal_blind"] = BLIND_NOTICE
@@ -140,17 +121,18 @@ def clear_namesakes(name: Path, files: int, as_fits: bool, overwrite: bool, lock
     Under MPI some samplers write NAME_1.txt and so on in place of NAME.txt. Left beside those of
     a run with other processes or another format, they would be read in its place.
     """
-    mine = [rank_path(name, rank + 1) for rank in range(files)] if files > 1 else [name]
-    for path in (name, *numbered_paths(name), *numbered_paths(name.with_suffix(".fits"))):
+    mine = [chains.rank_path(name, rank + 1) for rank in range(files)] if files > 1 else [name]
+    numbered = chains.numbered_paths(name) + chains.numbered_paths(name.with_suffix(".fits"))
+    for path in (name, *numbered):
         text, fits = path.with_suffix(".txt"), path.with_suffix(".fits")
         found = [each for each in (text, fits) if each.is_file()]
         if found == [fits] and not as_fits:
             continue
         if found[:1] == [text] and text in mine:
-            if as_fits and fits in found and not overwrite and not is_fits_copy(fits, text):
+            if as_fits and fits in found and not overwrite and not chains.is_fits_copy(fits, text):
                 raise InputError(f"{fits} exists. Move it, or choose another [output] filename.")
             continue
-        if not found or (text not in (name, *mine) and not is_rank_file(found[0])):
+        if not found or (text not in (name, *mine) and not chains.is_rank_file(found[0])):
             continue
         if not overwrite and any(each.stat().st_size for each in found):
             raise InputError(
@@ -183,7 +165,7 @@ def prepare_chain(
                 f"{path} exists and is not a chain. Move it, or choose another name with "
                 "-p output.filename=NAME."
             )
-    chain = read_chain_file(path)
+    chain = chains.read_chain_file(path)
     if not len(chain.rows) and not (keeps_state(sampler) and _state_files(path)):
         return _start_afresh(path)
     can_resume = sampler.supports_resume or sampler.internal_resume
@@ -195,8 +177,8 @@ def prepare_chain(
             f"{path} already holds a chain. Run again with {more}-p output.filename=NAME "
             "to write another, or -p clustercal.overwrite=T to replace it."
         )
-    changed = [INPUTS[key] for key in inputs if chain.metadata.get(key) != inputs[key]]
-    if not changed and (drift := _drift(chain, pipeline)) > SAME_POSTERIOR:
+    changed = [chains.INPUTS[key] for key in inputs if chain.metadata.get(key) != inputs[key]]
+    if not changed and (drift := _drift(chain, pipeline)) > chains.SAME_POSTERIOR:
         changed = [f"a module's code or inputs, so that the log posterior differs by {drift:.2g}"]
     if changed:
         raise InputError(
@@ -208,11 +190,11 @@ def prepare_chain(
     whole = len(chain.rows) - len(chain.rows) % int(chain.metadata.get("walkers", 1))
     if not whole and not keeps_state(sampler):
         return _start_afresh(path)
-    keep_first_rows(path, whole)
+    chains.keep_first_rows(path, whole)
     return True
 
 
-def _drift(chain: ChainFile, pipeline: LikelihoodPipeline) -> float:
+def _drift(chain: chains.ChainFile, pipeline: LikelihoodPipeline) -> float:
     """Return how far the log posterior has moved at the last sample, which no hash can tell."""
     if "post" not in chain.columns or not np.isfinite(stored := chain.column("post")).any():
         return 0.0
@@ -247,6 +229,6 @@ def _start_afresh(path: Path) -> bool:
         if state.is_file():
             state.unlink()
     copy = path.with_suffix(".fits")
-    if copy.is_file() and path.stat().st_size and is_fits_copy(copy, path):
+    if copy.is_file() and path.stat().st_size and chains.is_fits_copy(copy, path):
         copy.unlink()
     return False

@@ -19,26 +19,17 @@ and 3.26. These are all the changes that `host` makes, each with its reason:
 
 import inspect
 import os
+import runpy
 import sys
 import traceback
 from collections.abc import Callable
 from functools import cache
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any, NoReturn
 
 import cosmosis.main
 import numpy as np
-from cosmosis import (
-    CosmosisConfigurationError,
-    DataBlock,
-    FitsOutput,
-    Inifile,
-    LikelihoodPipeline,
-    MPIPool,
-    Sampler,
-    TextColumnOutput,
-)
+from cosmosis import DataBlock, FitsOutput, Inifile, LikelihoodPipeline, MPIPool, Sampler
 from cosmosis.datablock import BlockError
 from cosmosis.datablock.cosmosis_py import lib
 from cosmosis.output import OutputBase, output_registry
@@ -48,24 +39,11 @@ from clustercal.arrays import FloatArray
 from clustercal.cosmology.universe import UnphysicalCosmologyError
 from clustercal.errors import InputError, abort_job, choose
 from clustercal.files import shipped_root
-from clustercal.host import guards, outputs
+from clustercal.host import guards, outputs, samplers
+from clustercal.host import stage as stages
 from clustercal.host.pipeline import PipelinePosterior
-from clustercal.host.samplers import (
-    STOCK_SAMPLERS,
-    EmceeSampler,
-    ImportanceSampler,
-    save_nautilus_atomically,
-    with_batches,
-)
-from clustercal.host.stage import (
-    PipelineError,
-    as_run,
-    build_stage,
-    load_parameters,
-    without_traceback,
-)
+from clustercal.host.stage import PipelineError, without_traceback
 from clustercal.inference import chains, fitting
-from clustercal.inference.chains import MARKOV_SAMPLERS, NESTED_SAMPLERS, read_chains
 from clustercal.inference.ensemble import NOTHING_FINITE
 from clustercal.inference.stages import Stage
 
@@ -73,7 +51,7 @@ HOPELESS_AFTER = 5000  # points; a run that has found no finite likelihood by th
 _STOCK_SETUP_OUTPUT = cosmosis.main.setup_output
 _STOCK_MAIN_LOOP = cosmosis.main.sampler_main_loop
 _COMPILED_SAMPLERS = ("multinest", "polychord")
-_POSTERIOR_SAMPLERS = (*MARKOV_SAMPLERS, *NESTED_SAMPLERS, "importance")
+_POSTERIOR_SAMPLERS = (*chains.MARKOV_SAMPLERS, *chains.NESTED_SAMPLERS, "importance")
 _STOCK_CLOSE_POOL = MPIPool.close
 _STOCK_WRITE_HEADER = cosmosis.main.write_header_output
 
@@ -84,7 +62,7 @@ _STOCK_WRITE_HEADER = cosmosis.main.write_header_output
 
 def message_of(error: BaseException) -> str:
     """Return the one message of bad input, or else a traceback."""
-    if isinstance(error, InputError | CosmosisConfigurationError):
+    if isinstance(error, InputError | cosmosis.CosmosisConfigurationError):
         return str(error)
     return "".join(traceback.format_exception(error))
 
@@ -98,39 +76,31 @@ class _Watch:
         self.sampler = ""
 
     def __call__(self, point: Any, return_data: bool = False, all_params: bool = False) -> Any:
-        self.calls += 1
         try:
             result = LikelihoodPipeline.likelihood(self.pipeline, point, True, all_params)
-            if abs(result[0]) < np.inf:
-                self.finite += 1
-            else:
-                self._explain(point, result[2])
+            if not (is_finite := abs(result[0]) < np.inf):
+                self._refuse_nan(point, result[2])
+            self._count(1, is_finite)
         except (Exception, SystemExit) as error:
             self._stop(error)
         return result if return_data else result[:2]
 
     def record(self, log_posteriors: FloatArray) -> None:
         """Count a batch of points that went round `likelihood`."""
-        self.calls += len(log_posteriors)
-        self.finite += int(np.isfinite(log_posteriors).sum())
-        self._stop_if_hopeless()
+        self._count(len(log_posteriors), np.isfinite(log_posteriors).sum())
 
-    def _explain(self, point: Any, block: DataBlock | None) -> None:
+    def _count(self, calls: int, finite: Any) -> None:
+        self.calls, self.finite = self.calls + calls, self.finite + int(finite)
+        if self.calls >= HOPELESS_AFTER and not self.finite:
+            raise PipelineError(NOTHING_FINITE)
+
+    def _refuse_nan(self, point: Any, block: DataBlock | None) -> None:
         for name in self.pipeline.likelihood_names if block else ():
             if not (value := block["likelihoods", f"{name}_like"]) < np.inf:  # type: ignore[index]
                 raise InputError(
                     f"The {name} likelihood is {value} at {np.array(point)}. Mend the module that "
                     "gives it: a point that is ruled out must give -inf."
                 )
-        self._stop_if_hopeless()
-
-    def _stop_if_hopeless(self) -> None:
-        if self.calls >= HOPELESS_AFTER:
-            self.require_finite(self.finite)
-
-    def require_finite(self, finite: int) -> None:
-        if not finite:
-            raise PipelineError(NOTHING_FINITE)
 
     def _stop(self, error: BaseException) -> NoReturn:
         if self.pool:
@@ -150,7 +120,7 @@ def _check_surrogates(sampler: Sampler, output: OutputBase) -> None:
     """Compare the finished chain with CAMB itself, and record the outcome in its footer."""
     if _is_emulated(sampler.pipeline) and sampler.name in _POSTERIOR_SAMPLERS:
         output.flush()
-        [chain] = read_chains([output.clustercal_path])
+        [chain] = chains.read_chains([output.clustercal_path])
         error = fitting.chain_error(PipelinePosterior(sampler.pipeline), chain)
         output.final(chains.SURROGATE_KEY, f"{error:.3g}")
         print(
@@ -174,7 +144,7 @@ def _begin_run(
         PipelinePosterior(pipeline).focus()
     pipeline.likelihood = _Watch(pipeline, pool)
     if "nautilus" in methods:
-        save_nautilus_atomically()
+        samplers.save_nautilus_atomically()
 
 
 def _chain_path(ini: Inifile, methods: list[str], number: int) -> Path:
@@ -203,9 +173,8 @@ def _open_chain(
         sampler.internal_resume and ini.getboolean(sampler.name, "resume")
     )
     if rank == 0:
-        outputs.clear_namesakes(
-            name, files, kind is FitsOutput, overwrite and not resume, use_locks
-        )
+        replaces = overwrite and not resume
+        outputs.clear_namesakes(name, files, kind is FitsOutput, replaces, use_locks)
     if pool:
         pool.allreduce(0)  # No rank touches its file before that.
     if writes := rank == 0 or files > 1:
@@ -223,7 +192,7 @@ def _open_chain(
 
     print(f"* Saving output -> {name.with_suffix(kind.FILE_EXTENSION)}")
     options = dict(ini.items("output")) | {"filename": str(path), "lock": "F"}
-    text = TextColumnOutput if kind is FitsOutput else kind
+    text = cosmosis.TextColumnOutput if kind is FitsOutput else kind
     output = text.from_options(options, resume and not sampler.internal_resume)
     header = outputs.header(pipeline, sampler.name, path, Path.cwd(), (rank + 1) * (files > 1))
     for key, item in (header | inputs).items():
@@ -251,7 +220,7 @@ def setup_output(*arguments: Any) -> OutputBase | None:
     # CosmoSIS passes on neither the pipeline, nor its file's name, nor which options came from -p.
     caller = inspect.currentframe().f_back.f_locals  # type: ignore[union-attr]
     pipeline, file, overridden = (caller[key] for key in ("pipeline", "ini_original", "override"))
-    for name, stock in STOCK_SAMPLERS.items():
+    for name, stock in samplers.STOCK_SAMPLERS.items():
         if Sampler.registry[name].__module__.startswith("clustercal"):
             Sampler.registry[name] = stock  # This run has chosen; a later one may not be ours.
     if not guards.stages_of(pipeline):
@@ -266,8 +235,8 @@ def setup_output(*arguments: Any) -> OutputBase | None:
             stem = Path(file).stem if isinstance(file, str | Path) else "clustercal"
             ini.set("output", "filename", f"output/{stem}_{methods[-1]}.txt".replace("%", "%%"))
         kind = choose(output_registry, ini.get("output", "format", fallback="text"), "format")
-        to_file = issubclass(kind, TextColumnOutput | FitsOutput) and given_output is None
-        if not (sampler.needs_output and to_file):
+        to_file = issubclass(kind, cosmosis.TextColumnOutput | FitsOutput)
+        if not (sampler.needs_output and to_file and given_output is None):
             return _STOCK_SETUP_OUTPUT(*arguments)
         return _open_chain(pipeline, sampler, ini, pool, _chain_path(ini, methods, number), kind)
 
@@ -285,12 +254,12 @@ def sampler_main_loop(sampler: Sampler, output: Any, pool: MPIPool | None, is_ro
             output._begun_sampling([])
             output.begun_sampling = True
             output.flush()
-        with with_batches(sampler, watch.record):
+        with samplers.with_batches(sampler, watch.record):
             _STOCK_MAIN_LOOP(sampler, output, pool, is_root)
         counts = np.array([watch.calls, watch.finite])
         calls, finite = pool.allreduce(counts) if pool else counts
-        if calls:
-            watch.require_finite(finite)
+        if calls and not finite:
+            raise PipelineError(NOTHING_FINITE)
         if lock and is_root:
             _check_surrogates(sampler, output)
     except InputError as error:
@@ -330,7 +299,7 @@ def _put_string(block: DataBlock, section: str, name: str, value: object) -> Non
 def _write_header(output: Any, ini: Any, given: Any, pipeline: Any, values_override: Any) -> None:
     """Record the values as they were run, without an amplitude that -v has replaced."""
     if given is None:
-        given = as_run(pipeline.values_filename, values_override or {})
+        given = stages.as_run(pipeline.values_filename, values_override or {})
     _STOCK_WRITE_HEADER(output, ini, given, pipeline)
 
 
@@ -339,7 +308,7 @@ def _patch_cosmosis() -> None:
     cosmosis.main.setup_output = setup_output
     cosmosis.main.sampler_main_loop = sampler_main_loop
     cosmosis.main.write_header_output = _write_header
-    Parameter.load_parameters = staticmethod(load_parameters)
+    Parameter.load_parameters = staticmethod(stages.load_parameters)
     DataBlock.put_string = _put_string
     MPIPool.close = _close_pool
 
@@ -354,16 +323,16 @@ def module_functions(stage: type[Stage]) -> Callable[[str], Any]:
     def setup(config: DataBlock) -> Stage:
         pipeline = LikelihoodPipeline.pipeline_being_set_up[-1]
         ini = pipeline.options
-        samplers = ini.get("runtime", "sampler", fallback="").split()
+        methods = ini.get("runtime", "sampler", fallback="").split()
         # We refuse unknown options ourselves, and CosmoSIS would call the known ones unused.
         for _, name in config.keys("module_options"):
             config["module_options", name]
         with without_traceback():
-            built = build_stage(pipeline, config["pipeline", "current_module"], stage)
-        if "emcee" in samplers and ini.has_option("emcee", "effective_samples"):
-            Sampler.registry["emcee"] = EmceeSampler  # Until `setup_output`.
-        if "importance" in samplers:
-            Sampler.registry["importance"] = ImportanceSampler
+            built = stages.build_stage(pipeline, config["pipeline", "current_module"], stage)
+        if "emcee" in methods and ini.has_option("emcee", "effective_samples"):
+            Sampler.registry["emcee"] = samplers.EmceeSampler  # Until `setup_output`.
+        if "importance" in methods:
+            Sampler.registry["importance"] = samplers.ImportanceSampler
         return built
 
     def execute(block: DataBlock, built: Stage) -> int:
@@ -386,9 +355,6 @@ def module_functions(stage: type[Stage]) -> Callable[[str], Any]:
 def installed_module(stub: str) -> Callable[[str], Any]:
     """Return `module_functions` of this installation's module, for its stub in a working folder."""
     path = shipped_root().joinpath("modules", *Path(stub).parts[-2:])
-    spec = spec_from_file_location(f"installed_{path.stem}", path)
-    if not (path.is_file() and spec and spec.loader):
+    if not path.is_file():
         raise PipelineError(f"This clustercal has no module {path.parent.name}. Upgrade it.")
-    module = sys.modules[spec.name] = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return vars(module)["__getattr__"]
+    return runpy.run_path(str(path))["__getattr__"]

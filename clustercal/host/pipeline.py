@@ -6,7 +6,7 @@ import copy
 import io
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -102,13 +102,10 @@ class OtherModules:
 def evaluator_of(pipeline: LikelihoodPipeline) -> Evaluator:
     """Return what runs a pipeline's points: without CosmoSIS, if every module is ours."""
     stages = guards.stages_of(pipeline)
-    evaluator = Evaluator(
-        pipeline.clustercal_setups,
-        stages,
-        {(each.section, each.name): float(each.start) for each in pipeline.fixed_params},
-        [(each.section, each.name) for each in pipeline.varied_params],
-    )
-    if len(stages) < len(pipeline.modules):
+    fixed = {(each.section, each.name): float(each.start) for each in pipeline.fixed_params}
+    varied = [(each.section, each.name) for each in pipeline.varied_params]
+    evaluator = Evaluator(pipeline.clustercal_setups, stages, fixed, varied)
+    if not guards.is_all_ours(pipeline):
         start = getattr(pipeline, "clustercal_start", None)
         if start and not start.writers.keys() & start.read_by_us and evaluator.can_batch(True):
             others = OtherModules(pipeline, start)
@@ -117,26 +114,19 @@ def evaluator_of(pipeline: LikelihoodPipeline) -> Evaluator:
     return evaluator
 
 
-@dataclass(frozen=True)
 class Origin:
     """What a pipeline was made from, kept as it was then: files may change during a session."""
 
-    folder: Path
-    inis: dict[str, str]
-    data: dict[Path, bytes]
-    digests: dict[str, str]
-
-    @classmethod
-    def of(cls, pipeline: LikelihoodPipeline, changes: dict[tuple[str, str], str]) -> "Origin":
+    def __init__(self, pipeline: LikelihoodPipeline, changes: dict[Key, str]) -> None:
         """Record a pipeline that has just been set up, with these `changes` to its values."""
-        inis = {
+        self.folder, self.digests = Path.cwd(), fingerprint(pipeline, EmceeSampler, 1)
+        self.inis = {
             "params": ini_text(pipeline.options),
             "values": ini_text(as_run(pipeline.values_file, changes)),
             "priors": "".join(ini_text(Inifile(each)) for each in pipeline.priors_files),
         }
         files = [Path(each.file).resolve() for each in pipeline.clustercal_setups]
-        data = {each: each.read_bytes() for each in files}
-        return cls(Path.cwd(), inis, data, fingerprint(pipeline, EmceeSampler, 1))
+        self.data = {each: each.read_bytes() for each in files}
 
 
 def ini_text(ini: Inifile) -> str:
@@ -247,14 +237,14 @@ def set_up(
             if files:
                 _use_installed_modules(ini)
             return LikelihoodPipeline(ini, override=as_texts(changes), **files)
-    except (OSError, ValueError, SetupError, configparser.Error) as error:
-        if isinstance(error, InputError):
-            raise
-        if isinstance(error, SetupError):
-            raise InputError(
-                f"{error} A module's file is relative to [runtime] root. If that is another "
-                "version's folder, set it to the one that `clustercal root` prints."
-            ) from error
+    except InputError:
+        raise
+    except SetupError as error:
+        raise InputError(
+            f"{error} A module's file is relative to [runtime] root. If that is another "
+            "version's folder, set it to the one that `clustercal root` prints."
+        ) from error
+    except (OSError, ValueError, configparser.Error) as error:
         raise InputError(
             f"The pipeline cannot be set up: {error}. Its paths are relative to the working "
             "folder, which must be the one that holds pipelines/."
@@ -281,7 +271,7 @@ def build_posterior(
         guards.check_named_files(pipeline, as_texts(options))
     with contextlib.redirect_stdout(io.StringIO()):
         guards.check_parameters(pipeline)
-        origin = None if files else Origin.of(pipeline, as_texts(changes))
+        origin = None if files else Origin(pipeline, as_texts(changes))
     posterior = PipelinePosterior(pipeline)
     posterior.origin = origin
     # A chain's own run has always tested its surrogates, and this must be the same posterior.
@@ -332,9 +322,8 @@ def load_pipeline(
         files = [Path(folder, f"data{number}.fits") for number in range(1, len(surveys) + 1)]
         for file, each in zip(files, surveys, strict=True):
             write_datavector(file, each)
-        return build_posterior(
-            str(path), {**(options or {}), "clustercal.data_file": files}, values
-        )
+        options = {**(options or {}), "clustercal.data_file": files}
+        return build_posterior(str(path), options, values)
 
 
 def _code_of(path: Path) -> Path:

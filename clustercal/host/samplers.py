@@ -46,16 +46,11 @@ class EmceeSampler(emcee_sampler.EmceeSampler):
         np.random.seed(seed)  # noqa: NPY002  (CosmoSIS draws the start from the global generator)
         super().config()
         if self.is_master():
-            self.run = Ensemble(
-                self._evaluator(),
-                [str(each) for each in self.pipeline.varied_params],
-                seed,
-                self.read_ini("effective_samples", int, EFFECTIVE_SAMPLES),
-                self.samples,
-                logs.overview,
-                fit_guide,
-                trial_samples(self.posterior) if self.posterior else None,
-            )
+            names = [str(each) for each in self.pipeline.varied_params]
+            wanted = self.read_ini("effective_samples", int, EFFECTIVE_SAMPLES)
+            self.run = Ensemble(self._evaluator(), names, seed, wanted, self.samples, logs.overview)
+            if self.posterior:
+                self.run.fit_guide, self.run.trial = fit_guide, trial_samples(self.posterior)
         self.steps: Iterator[tuple[FloatArray, FloatArray]] | None = None
         self.finished = False
 
@@ -94,9 +89,8 @@ class EmceeSampler(emcee_sampler.EmceeSampler):
         if (step := next(self.steps, None)) is None:
             self._finish()
             return
-        for point, (posterior, prior, *extra) in zip(
-            *(each.tolist() for each in step), strict=True
-        ):
+        points, rows = (each.tolist() for each in step)
+        for point, (posterior, prior, *extra) in zip(points, rows, strict=True):
             self.output.parameters([*point, *extra, prior, posterior])
 
     def _finish(self) -> None:
@@ -175,9 +169,8 @@ def from_unit_cube(pipeline: LikelihoodPipeline, shares: FloatArray) -> FloatArr
     for each, column in zip(pipeline.varied_params, shares.T, strict=True):
         # CosmoSIS searches for each quantile of a Gaussian, which takes longer than a likelihood.
         if isinstance(prior := each.prior, TruncatedGaussianPrior):
-            columns.append(
-                gaussian_quantiles(column, prior.mu, prior.sigma, prior.lower, prior.upper)
-            )
+            ends = prior.lower, prior.upper
+            columns.append(gaussian_quantiles(column, prior.mu, prior.sigma, *ends))
         else:
             columns.append(list(map(each.denormalize_from_prior, column.tolist())))
     return np.transpose(columns)

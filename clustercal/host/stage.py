@@ -5,7 +5,9 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from cosmosis import CosmosisConfigurationError, Inifile, LikelihoodPipeline
 from cosmosis.runtime.parameter import Parameter
@@ -14,23 +16,11 @@ from cosmosis.runtime.prior import Prior
 from clustercal.data import DataSet, read_datavector
 from clustercal.errors import InputError
 from clustercal.files import split_paths
-from clustercal.inference.block import AMPLITUDES, ParameterSource, TableSource
-from clustercal.inference.stages import (
-    EachSurvey,
-    Section,
-    Setup,
-    SharedOptions,
-    Stage,
-    start_model,
-)
-from clustercal.inference.surveys import (
-    NUISANCES,
-    OPTICAL_SECTIONS,
-    RELATIONS,
-    SurveyNames,
-    join_surveys,
-    require_independent,
-)
+from clustercal.inference import stages
+from clustercal.inference import surveys as several
+from clustercal.inference.block import AMPLITUDES, Key, ParameterSource, universe_of
+from clustercal.inference.stages import Section, Setup, SharedOptions, Stage
+from clustercal.inference.surveys import SurveyNames as Names
 from clustercal.parameters import COSMOLOGY_SECTION
 
 _STOCK_LOAD_PARAMETERS = Parameter.load_parameters
@@ -76,9 +66,7 @@ def _read(file: str | Inifile, parse: Callable[[str], object], cure: str) -> Ini
     return ini
 
 
-def _try_line(
-    where: str, key: tuple[str, str], text: str, parse: Callable[[str], object], cure: str
-) -> None:
+def _try_line(where: str, key: Key, text: str, parse: Callable[[str], object], cure: str) -> None:
     try:
         parse(text)
     except _FAULTS:
@@ -161,36 +149,32 @@ def _section(pipeline: LikelihoodPipeline, name: str) -> Section:
 
 
 def _survey_setup(
-    pipeline: LikelihoodPipeline,
-    shared: SharedOptions,
-    file: str,
-    data: DataSet,
-    names: SurveyNames,
+    pipeline: LikelihoodPipeline, shared: SharedOptions, file: str, data: DataSet, names: Names
 ) -> Setup:
     """Start one survey's model, with no parts."""
     ranges = {
         f"{names.section(each.section)}.{each.name}": (float(each.limits[0]), float(each.limits[1]))
         for each in pipeline.parameters
     }
-    model = start_model(shared, data, ranges)
+    model = stages.start_model(shared, data, ranges)
     as_shipped = all(Path(x.filename).name.startswith("clustercal_") for x in pipeline.modules)
-    source = (
-        TableSource(model.context.total_matter, model.context.z_max)
-        if shared.power == "block"
-        else ParameterSource(shared.power is not None, as_shipped, ranges)
-    )
+    source: Any = ParameterSource(shared.power is not None, as_shipped, ranges)
+    if shared.power == "block":
+        context = model.context
+        source = partial(universe_of, total_matter=context.total_matter, z_max=context.z_max)
     samplers = set(pipeline.options.get("runtime", "sampler", fallback="test").split())
     detailed, integrates = bool({"fisher", "test"} & samplers), bool(samplers - _PEAK_SAMPLERS)
     return Setup(shared, model, source, detailed, integrates, file, names)
 
 
-def _copy_parameters(pipeline: LikelihoodPipeline, names: SurveyNames, data: DataSet) -> None:
+def _copy_parameters(pipeline: LikelihoodPipeline, names: Names, data: DataSet) -> None:
     """Give a survey the first one's range, and prior, wherever the files give it none."""
     priors = Prior.load_priors(pipeline.priors_files) if pipeline.priors_files else {}
-    skipped = () if data.proxy.is_optical else OPTICAL_SECTIONS
+    copied = {*several.RELATIONS, *several.NUISANCES}
+    copied -= set(() if data.proxy.is_optical else several.OPTICAL_SECTIONS)
     for first in list(pipeline.parameters):
         key = names.key(first.section, first.name)
-        if first.section not in (*RELATIONS, *NUISANCES) or first.section in skipped:
+        if first.section not in copied:
             continue
         # Another survey has other bins of sources, with errors of their own.
         if key[0] != f"{first.section}_{names.number}" or re.fullmatch(r"(m|dz)_\d+", first.name):
@@ -219,7 +203,7 @@ def pipeline_setups(pipeline: LikelihoodPipeline) -> list[Setup]:
     files = split_paths(shared.data_file)
     surveys = [read_datavector(file) for file in files]
     if len(files) == 1:
-        return [_survey_setup(pipeline, shared, files[0], surveys[0], SurveyNames())]
+        return [_survey_setup(pipeline, shared, files[0], surveys[0], Names())]
     if shared.lensing_file:
         raise InputError(
             "[clustercal] lensing_file holds for one catalogue, and data_file lists several. "
@@ -227,16 +211,16 @@ def pipeline_setups(pipeline: LikelihoodPipeline) -> list[Setup]:
         )
     if len(matrices := split_paths(shared.covariance_file) or [""] * len(files)) != len(files):
         raise InputError(f"[clustercal] covariance_file takes {len(files)} files, one a survey.")
-    require_independent(surveys, files)
-    joined = join_surveys(surveys, shared.tie, {each.section for each in pipeline.parameters})
+    several.require_independent(surveys, files)
+    given = {each.section for each in pipeline.parameters}
+    joined = several.join_surveys(surveys, shared.tie, given)
     for names, data in joined[1:]:
         _copy_parameters(pipeline, names, data)
     setups: list[Setup] = []
     for file, matrix, (names, data) in zip(files, matrices, joined, strict=True):
+        own = replace(shared, covariance_file=matrix)
         try:
-            setup = _survey_setup(
-                pipeline, replace(shared, covariance_file=matrix), file, data, names
-            )
+            setup = _survey_setup(pipeline, own, file, data, names)
         except InputError as error:
             raise InputError(f"Survey {names.number}, {file}: {error}") from error
         if names.number > 1:
@@ -256,4 +240,5 @@ def build_stage(pipeline: LikelihoodPipeline, section: str, kind: type[Stage]) -
     def build(setup: Setup) -> Stage:
         return kind.build(setup, _section(pipeline, section))
 
-    return EachSurvey(setups, build) if len(setups) > 1 and kind.per_survey else build(setups[0])
+    is_each = len(setups) > 1 and kind.per_survey
+    return stages.EachSurvey(setups, build) if is_each else build(setups[0])

@@ -13,31 +13,14 @@ from typing import Any
 import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
 
+from clustercal import parameters as ours
 from clustercal.arrays import FloatArray
+from clustercal.cosmology import universe
 from clustercal.cosmology.approximate import hubble_rate, on_fine_grid, rms_contrast
-from clustercal.cosmology.universe import (
-    Cosmologies,
-    Cosmology,
-    Universe,
-    require_flat,
-    without_neutrinos,
-)
+from clustercal.cosmology.universe import Cosmologies, Cosmology, Universe
 from clustercal.errors import InputError
-from clustercal.parameters import (
-    A_S,
-    H0,
-    N_S,
-    NNU,
-    OMEGA_B,
-    OMEGA_M,
-    OPTIONAL_COSMOLOGY,
-    SIGMA_8,
-    WA,
-    Parameter,
-    W,
-    values_lines,
-)
 from clustercal.parameters import COSMOLOGY_SECTION as SECTION
+from clustercal.parameters import Parameter, values_lines
 from clustercal.parts import Ranges
 
 Key = tuple[str, str]  # section, name
@@ -88,13 +71,11 @@ def read_parameters(block: Block, parameters: Sequence[Parameter]) -> list[Any]:
         # The slow way also takes integers, such as `w = -1`.
         missing = [each for each in parameters if not block.has_value(each.section, each.name)]
         if missing:
-            raise InputError(_missing_message(block, missing, parameters)) from None
+            raise InputError(_lacking(block, missing, parameters)) from None
         return [float(block[each.section, each.name]) for each in parameters]
 
 
-def _missing_message(
-    block: Block, missing: Sequence[Parameter], wanted: Sequence[Parameter]
-) -> str:
+def _lacking(block: Block, missing: Sequence[Parameter], wanted: Sequence[Parameter]) -> str:
     others = {f"[{section}] {name}" for section, name in block.keys()}  # noqa: SIM118
     others -= {f"[{each.section}] {each.name}" for each in wanted}
     message = f"The values file lacks {', '.join(each.name for each in missing)}. "
@@ -143,7 +124,7 @@ def _omega_c(c: Cosmology) -> float:
 
 def _massless_neutrinos(c: Cosmology) -> float:
     """Return what is left of nnu, of which CAMB gives each massive one a third of the usual."""
-    return max(c.nnu - bool(c.mnu) * c.num_massive_neutrinos * min(c.nnu, NNU.default) / 3, 0)
+    return max(c.nnu - bool(c.mnu) * c.num_massive_neutrinos * min(c.nnu, ours.NNU.default) / 3, 0)
 
 
 # Each gives the implied value, or None if ours imply none, and the difference allowed from it.
@@ -213,9 +194,8 @@ def require_agreement(cosmology: Cosmology, stated: Mapping[str, float]) -> None
             amplitude = "sigma_8" if cosmology.sigma_8 else "a_s"
             model = f"takes its amplitude from {amplitude}, and " * (name in AMPLITUDES)
             model += "would ignore it" if implied is None else f"would use {implied:.5g}"
-            raise InputError(
-                f"[{SECTION}] {name} = {value:.5g}, but the model {model}. " + cure_for(name)
-            )
+            found = f"[{SECTION}] {name} = {value:.5g}"
+            raise InputError(f"{found}, but the model {model}. {cure_for(name)}")
 
 
 def cosmological(name: str, usual: str = "") -> Parameter:
@@ -255,23 +235,22 @@ class ParameterSource:
                 "[clustercal] power = block to use it, or camb or surrogate for our own."
             )
         # The standard library's camb writes its defaults to [recfast].
-        for section in filter(
-            block.has_section, OTHER_PHYSICS - ({"recfast"} if after_boltzmann else set())
-        ):
+        unusable = OTHER_PHYSICS - {"recfast"} if after_boltzmann else OTHER_PHYSICS
+        for section in filter(block.has_section, unusable):
             raise InputError(
                 f"[{section}] is given, but clustercal's own CAMB, with the Halofit of Takahashi "
                 f"et al. (2012), would ignore it. {cure_for(section)}"
             )
-        amplitudes = [each for each in (SIGMA_8, A_S) if block.has_value(SECTION, each.name)]
+        amplitudes = [x for x in (ours.SIGMA_8, ours.A_S) if block.has_value(SECTION, x.name)]
         others = {name for name in OTHER_NAMES if block.has_value(SECTION, name)}
         if after_boltzmann:
             # It has written every form of the amplitude, of which sigma_8 is the outcome.
-            amplitudes = [A_S] if A_S.key in self.ranges else amplitudes[:1]
+            amplitudes = [ours.A_S] if ours.A_S.key in self.ranges else amplitudes[:1]
             others -= {"log1e10as", "a_s_1e9", "sigma_12", "s_8"}
         if block.has_value(SECTION, "consistency_module_was_used"):
             others -= {"cosmomc_theta"}  # It has become h0.
-        given = [each for each in OPTIONAL_COSMOLOGY if block.has_value(SECTION, each.name)]
-        required = [OMEGA_M, H0, OMEGA_B, N_S, *(amplitudes or [A_S])]
+        given = [each for each in ours.OPTIONAL_COSMOLOGY if block.has_value(SECTION, each.name)]
+        required = [ours.OMEGA_M, ours.H0, ours.OMEGA_B, ours.N_S, *(amplitudes or [ours.A_S])]
         missing = [each.name for each in required if not block.has_value(SECTION, each.name)]
         if missing and others:
             raise InputError(
@@ -379,50 +358,37 @@ def require_consistent(
         _require_same(what, np.array(sigma_8), np.array(stated["sigma_8"]), 0.005)
 
 
-class TableSource:
-    """Universes from the standard library's sections, keyed on their bytes."""
-
-    def __init__(self, total_matter: bool, z_max: float) -> None:
-        self.total_matter, self.z_max = total_matter, z_max
-
-    def __call__(self, block: Block) -> Universe:
-        """Return the universe in a block's tables."""
-        sections = ["matter_power_lin", "matter_power_nl"]
-        if not self.total_matter:
-            massless = block.has_value(SECTION, "mnu") and block[SECTION, "mnu"] == 0
-            if not massless:
-                sections.append("cdm_baryon_power_lin")
-        for section in ["distances", *sections]:
-            if not block.has_section(section):
-                cure = "Put one that does first in [pipeline] modules."
-                if "cdm" in section:
-                    cure = (
-                        "Give the standard library's camb `power_spectra = delta_tot delta_nonu`, "
-                        "or set [clustercal] matter = total."
-                    )
-                raise InputError(
-                    f"[clustercal] power = block, but no earlier module wrote the {section} "
-                    f"section. {cure}"
+def universe_of(block: Block, total_matter: bool, z_max: float) -> Universe:
+    """Return the universe in the standard library's sections, which is cached by their bytes."""
+    sections = ["matter_power_lin", "matter_power_nl"]
+    stated = [ours.OMEGA_M, ours.H0]
+    if not (total_matter or (block.has_value(SECTION, "mnu") and block[SECTION, "mnu"] == 0)):
+        sections.append("cdm_baryon_power_lin")
+        stated.append(cosmological("omega_nu", "0.0014"))
+    for section in ["distances", *sections]:
+        if not block.has_section(section):
+            cure = "Put one that does first in [pipeline] modules."
+            if "cdm" in section:
+                cure = (
+                    "Give the standard library's camb `power_spectra = delta_tot delta_nonu`, "
+                    "or set [clustercal] matter = total."
                 )
-        stated = [OMEGA_M, H0, *[cosmological("omega_nu", "0.0014")] * (len(sections) == 3)]
-        # A table of w(z) takes the place of w and wa.
-        optional = [A_S, SIGMA_8, *[W, WA] * (not block.has_section("de_equation_of_state"))]
-        stated += [each for each in optional if block.has_value(SECTION, each.name)]
-        if block.has_value(SECTION, "omega_k"):
-            require_flat(block[SECTION, "omega_k"])
-        arrays = [block["distances", name] for name in ("z", "d_m", "h")]
-        for section in sections:
-            arrays += block.get_grid(section, "z", "k_h", "p_k")
-        values = zip((each.name for each in stated), read_parameters(block, stated), strict=True)
-        tables = (np.ascontiguousarray(each).tobytes() for each in arrays)
-        return _block_universe(tuple(values), self.z_max, tuple(sections), *tables)
-
-
-def _regrid(
-    z: FloatArray, k: FloatArray, power: FloatArray, new_z: FloatArray, new_k: FloatArray
-) -> FloatArray:
-    spline = scipy.interpolate.RectBivariateSpline(z, np.log(k), np.log(power).reshape(len(z), -1))
-    return np.exp(spline(new_z, np.log(new_k)))
+            raise InputError(
+                f"[clustercal] power = block, but no earlier module wrote the {section} "
+                f"section. {cure}"
+            )
+    optional = [ours.A_S, ours.SIGMA_8]
+    if not block.has_section("de_equation_of_state"):  # a table of w(z), in place of w and wa
+        optional += [ours.W, ours.WA]
+    stated += [each for each in optional if block.has_value(SECTION, each.name)]
+    if block.has_value(SECTION, "omega_k"):
+        universe.require_flat(block[SECTION, "omega_k"])
+    arrays = [block["distances", name] for name in ("z", "d_m", "h")]
+    for section in sections:
+        arrays += block.get_grid(section, "z", "k_h", "p_k")
+    values = zip((each.name for each in stated), read_parameters(block, stated), strict=True)
+    tables = (np.ascontiguousarray(each).tobytes() for each in arrays)
+    return _block_universe(tuple(values), z_max, tuple(sections), *tables)
 
 
 @lru_cache(maxsize=2)
@@ -442,24 +408,16 @@ def _block_universe(
         for axes in (z_axes, k_axes)
     )
     _require_fine("The range that all spectra cover", z_power, z_max)
-    linear, nonlinear, *cdm_baryon = (
-        _regrid(z_axis, k_axis, p_k, z_power, k_h) / h0**3
-        for z_axis, k_axis, p_k in zip(z_axes, k_axes, grids[2::3], strict=True)
-    )
-    order = np.argsort(z)
-    total = Universe(
-        h0,
-        omega_m,
-        omega_m,
-        z[order],
-        chi[order],
-        hubble[order],
-        z_power,
-        k_h * h0,
-        linear,
-        nonlinear,
-        stated.get("a_s", np.nan),
-        stated.get("sigma_8", np.nan),
-    )
+    spectra = []
+    for z_axis, k_axis, p_k in zip(z_axes, k_axes, grids[2::3], strict=True):
+        ln_power = np.log(p_k).reshape(len(z_axis), -1)
+        spline = scipy.interpolate.RectBivariateSpline(z_axis, np.log(k_axis), ln_power)
+        spectra.append(np.exp(spline(z_power, np.log(k_h))) / h0**3)
+    linear, nonlinear, *cdm_baryon = spectra
+    order, a_s, sigma_8 = np.argsort(z), stated.get("a_s", np.nan), stated.get("sigma_8", np.nan)
+    tables = z[order], chi[order], hubble[order], z_power, k_h * h0, linear, nonlinear
+    total = Universe(h0, omega_m, omega_m, *tables, a_s, sigma_8)
     require_consistent(total, cdm_baryon[0] if cdm_baryon else None, stated)
-    return without_neutrinos(total, cdm_baryon[0], stated["omega_nu"]) if cdm_baryon else total
+    if not cdm_baryon:
+        return total
+    return universe.without_neutrinos(total, cdm_baryon[0], stated["omega_nu"])

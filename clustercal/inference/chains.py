@@ -286,15 +286,10 @@ def markov_chain(
     """Judge steps indexed [step, walker, parameter], and drop their burn-in."""
     diagnosis = diagnose(positions, log_posteriors)
     log_posteriors = log_posteriors[diagnosis.burn_in :].ravel()
-    return Chain(
-        names,
-        sampler,
-        positions[diagnosis.burn_in :].reshape(len(log_posteriors), -1),
-        np.full(len(log_posteriors), 1 / len(log_posteriors)),
-        log_posteriors,
-        diagnosis.ess,
-        diagnosis.problem(names, effective_samples),
-    )
+    samples = positions[diagnosis.burn_in :].reshape(len(log_posteriors), -1)
+    weights = np.full(len(samples), 1 / len(samples))
+    problem = diagnosis.problem(names, effective_samples)
+    return Chain(names, sampler, samples, weights, log_posteriors, diagnosis.ess, problem)
 
 
 def _from_markov(files: Sequence[ChainFile], names: list[str], sampler: str) -> Chain:
@@ -341,16 +336,10 @@ def _from_weighted(files: Sequence[ChainFile], names: list[str], sampler: str) -
         problem = "the run stopped at its cap"
     elif ess < MIN_EFFECTIVE_SAMPLES:
         problem = f"it has {ess:.0f} of the {MIN_EFFECTIVE_SAMPLES} effective samples needed"
-    used = weights > 0
-    return Chain(
-        names,
-        sampler,
-        np.concatenate([file.rows[:, : len(names)] for file in files])[used],
-        weights[used] / total,
-        np.concatenate([file.column("post") for file in files])[used],
-        np.full(len(names), ess),
-        problem,
-    )
+    used, weights = weights > 0, weights[weights > 0] / total
+    samples = np.concatenate([file.rows[:, : len(names)] for file in files])[used]
+    log_posterior = np.concatenate([file.column("post") for file in files])[used]
+    return Chain(names, sampler, samples, weights, log_posterior, np.full(len(names), ess), problem)
 
 
 def _finished(file: ChainFile) -> bool:
@@ -359,17 +348,10 @@ def _finished(file: ChainFile) -> bool:
     return "complete" in file.metadata or (counted and FORMAT_KEY not in file.metadata)
 
 
-def _last_samples(file: ChainFile) -> ChainFile:
-    """Drop the earlier sets of samples, which old nested samplers wrote before the final one."""
-    return replace(file, rows=file.rows[-int(file.metadata.get("nsample", 0)) :])
-
-
 def _stopped_at_cap(file: ChainFile) -> bool:
     """Say whether a nested sampler ran out of iterations, which it marks complete all the same."""
-    limits = {
-        "max_iterations": len(file.rows),
-        "n_like_max": int(file.metadata.get("evaluations", 0)),
-    }
+    evaluations = int(file.metadata.get("evaluations", 0))
+    limits = {"max_iterations": len(file.rows), "n_like_max": evaluations}
     return any(0 < float(file.metadata.get(key, 0)) <= used for key, used in limits.items())
 
 
@@ -380,9 +362,8 @@ def _from_single_point(file: ChainFile, names: list[str], sampler: str) -> Chain
     else:
         point = file.rows[np.argmax(file.column("post")), : len(names)]
         problem = f"the {sampler} sampler gives a best point, and no posterior"
-    return Chain(
-        names, sampler, point[np.newaxis], np.ones(1), np.zeros(1), np.zeros(len(names)), problem
-    )
+    no_samples = np.zeros(len(names))
+    return Chain(names, sampler, point[np.newaxis], np.ones(1), np.zeros(1), no_samples, problem)
 
 
 def chain_paths(path: str | Path) -> list[Path]:
@@ -403,10 +384,7 @@ def _refuse_superseded(path: Path) -> None:
     if not all(metadata_of(each).get("sampler") == "metropolis" for each in ranks):
         return
     serial, first = read_chain_file(path), read_chain_file(ranks[0])
-    names = [
-        [line for line in each.comments if line.startswith("filename =")]
-        for each in (serial, first)
-    ]
+    names = [re.findall("(?m)^filename =.*", "\n".join(each.comments)) for each in (serial, first)]
     later = first.metadata.get("timestamp", "") > serial.metadata.get("timestamp", "")
     if later and names[0] == names[1]:
         raise InputError(
@@ -463,12 +441,12 @@ def read_chains(paths: ChainPaths) -> list[Chain]:
 def _join(files: Sequence[ChainFile]) -> Chain:
     first = files[0]
     names, sampler = first.columns[: int(first.metadata["n_varied"])], first.metadata["sampler"]
+    if sampler in NESTED_SAMPLERS:
+        # Old ones wrote earlier sets of samples before the final one.
+        files = [replace(x, rows=x.rows[-int(x.metadata.get("nsample", 0)) :]) for x in files]
     if sampler in MARKOV_SAMPLERS:
         chain = _from_markov(files, names, sampler)
-    elif sampler in NESTED_SAMPLERS:
-        files = list(map(_last_samples, files))
-        chain = _from_weighted(files, names, sampler)
-    elif sampler in REWEIGHTED_SAMPLERS:
+    elif sampler in NESTED_SAMPLERS + REWEIGHTED_SAMPLERS:
         chain = _from_weighted(files, names, sampler)
     elif sampler in POINT_SAMPLERS:
         chain = _from_single_point(first, names, sampler)

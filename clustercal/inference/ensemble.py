@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations_with_replacement
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -123,11 +122,12 @@ class Guide:
         size, (lower, upper) = samples.shape[1], bounds
         i, j = np.triu_indices(size)
         n_terms = len(i) + (1 + _CUBIC_TERMS) * size
-        count = (_NEW_POINTS if earlier else _FIRST_POINTS) * n_terms
+        n_first = _FIRST_POINTS * n_terms
+        count = _NEW_POINTS * n_terms if earlier else n_first
         base, first, second = random.choice(samples, (3, _CANDIDATES * count))
         near = base + _JITTER * (first - second)
         near = near[np.all((near > lower) & (near < upper), axis=1)]
-        typical = near[: _FIRST_POINTS * n_terms]
+        typical = near[:n_first]
         if len(near) < count or not np.ptp(typical, axis=0).all():
             return None
         centre, scale = typical.mean(axis=0), typical.std(axis=0)
@@ -149,17 +149,14 @@ class Guide:
         values = np.column_stack([rest - rest.mean(), components])
         terms = np.column_stack([np.ones(len(u)), u, u[:, i] * u[:, j]])
         residuals = values - terms @ _least_squares(terms, values)
-        triples = _telling_triples(
-            u[: _FIRST_POINTS * n_terms], residuals[: _FIRST_POINTS * n_terms]
-        )
+        triples = _telling_triples(u[:n_first], residuals[:n_first])
         found = _least_squares(np.column_stack([terms, u[:, triples].prod(axis=2)]), values)
         constant, linear, products, cubic = np.split(found, [1, 1 + size, terms.shape[1]])
         # In single precision, which is twice as quick.
         quadratic = np.zeros((size, found.shape[1], size), np.float32)
         quadratic[i, :, j] = products
-        return cls(
-            typical, bounds, constant, linear, quadratic + quadratic.T, cubic, triples, known
-        )
+        quadratic = quadratic + quadratic.T
+        return cls(typical, bounds, constant, linear, quadratic, cubic, triples, known)
 
     def gradient(self, points: FloatArray) -> FloatArray:
         """Return that of ln P, indexed [point, parameter]."""
@@ -369,13 +366,8 @@ def _piecewise_linear(
     return values[piece, axis] + slope * (x - knots[piece, axis]), np.log(slope).sum(axis=1)
 
 
-class _Shear(NamedTuple):
-    """Takes `slope` times the product of axes `a` and `b` from a third, which keeps volumes."""
-
-    axis: int
-    a: int
-    b: int
-    slope: float
+# (axis, a, b, slope): takes slope times the product of axes a and b from a third; volumes stay.
+_Shear = tuple[int, int, int, float]
 
 
 def _straighten(x: FloatArray) -> list[_Shear]:
@@ -393,8 +385,9 @@ def _straighten(x: FloatArray) -> list[_Shear]:
         axis, pair = np.unravel_index(np.argmax(gain), gain.shape)
         if gain[axis, pair] < _LEAST_GAIN:
             break
-        shears.append(_Shear(int(axis), a[pair], b[pair], float(overlap[axis, pair] / norm[pair])))
-        x[:, axis] -= shears[-1].slope * products[pair]
+        slope = float(overlap[axis, pair] / norm[pair])
+        shears.append((int(axis), a[pair], b[pair], slope))
+        x[:, axis] -= slope * products[pair]
         # Only the terms with that axis have changed.
         changed = (a == axis) | (b == axis)
         centred[:, axis] = x[:, axis] - x[:, axis].mean()
@@ -404,7 +397,6 @@ def _straighten(x: FloatArray) -> list[_Shear]:
     return shears
 
 
-@dataclass(frozen=True, eq=False)
 class Proposal:
     """A proposal distribution that is fitted to the posterior.
 
@@ -413,26 +405,14 @@ class Proposal:
     The t distribution has this `mean`, and `root` is the Cholesky factor of its scale matrix.
     """
 
-    quantiles: FloatArray
-    scores: FloatArray
-    shears: list[_Shear]
-    mean: FloatArray
-    root: FloatArray
-    whitening: FloatArray
-
-    @classmethod
-    def of(cls, samples: FloatArray) -> "Proposal | None":
-        """Fit samples [point, parameter], unless they hardly differ."""
-        quantiles = np.quantile(samples, ndtr(_SCORES), axis=0)
-        if not np.all(np.diff(quantiles, axis=0) > 0):
-            return None
-        scores = np.broadcast_to(_SCORES[:, np.newaxis], quantiles.shape)
-        mapped = np.clip(_piecewise_linear(samples, quantiles, scores)[0], -4, 4)
-        shears = _straighten(mapped)
-        root = np.linalg.cholesky(np.cov(mapped.T) + 1e-12 * np.eye(samples.shape[1])).T.astype(
-            float
-        )
-        return cls(quantiles, scores, shears, mapped.mean(axis=0), root, inverse_of(root))
+    def __init__(self, samples: FloatArray, quantiles: FloatArray) -> None:
+        self.quantiles = quantiles
+        self.scores = np.broadcast_to(_SCORES[:, np.newaxis], quantiles.shape)
+        mapped = np.clip(_piecewise_linear(samples, quantiles, self.scores)[0], -4, 4)
+        self.shears = _straighten(mapped)
+        scale = np.cov(mapped.T) + 1e-12 * np.eye(samples.shape[1])
+        self.mean, self.root = mapped.mean(axis=0), np.linalg.cholesky(scale).T.astype(float)
+        self.whitening = inverse_of(self.root)
 
     def propose(
         self, walkers: FloatArray, step_size: float, random: np.random.Generator
@@ -481,7 +461,9 @@ class _Walkers:
 
     def learn(self, samples: FloatArray) -> None:
         """Fit the proposal to past samples. It settles as they grow, so the chain stays true."""
-        self.proposal = Proposal.of(samples)
+        quantiles = np.quantile(samples, ndtr(_SCORES), axis=0)
+        samples_differ = np.all(np.diff(quantiles, axis=0) > 0)
+        self.proposal = Proposal(samples, quantiles) if samples_differ else None
         if self.accepted:
             change = np.exp(2 * (np.mean(self.accepted) - _ACCEPTANCE))
             self.step_size, self.accepted = float(np.clip(self.step_size * change, 0.02, 1)), []
@@ -499,14 +481,13 @@ class _Walkers:
         if self.guide and self.random.random() < np.clip(3 * np.mean(self.guided), *_GUIDED_SHARE):
             move = self.guide.propose(self.points[order], self.random)
             self.guided.append(self._try(order, *move))
-            return
-        if self.proposal and self.random.random() > _DIFFERENTIAL_SHARE:
+        elif self.proposal and self.random.random() > _DIFFERENTIAL_SHARE:
             move = self.proposal.propose(self.points[order], self.step_size, self.random)
             self.accepted.append(self._try(order, *move))
-            return
-        for half, others in ((order[::2], order[1::2]), (order[1::2], order[::2])):
-            points = differential_step(self.points[half], self.points[others], self.random)
-            self._try(half, points, 0.0)
+        else:
+            for half, others in ((order[::2], order[1::2]), (order[1::2], order[::2])):
+                points = differential_step(self.points[half], self.points[others], self.random)
+                self._try(half, points, 0.0)
 
 
 @dataclass

@@ -12,7 +12,7 @@ from clustercal.cosmology.universe import Cosmologies, Cosmology, UnphysicalCosm
 from clustercal.errors import InputError
 from clustercal.inference.block import Block, Key
 from clustercal.inference.stages import Setup, Stage
-from clustercal.parameters import COSMOLOGY_SECTION
+from clustercal.parameters import COSMOLOGY, COSMOLOGY_SECTION
 
 _CHUNK = 64  # points; few enough that the work arrays stay in the processor's cache
 _LARGEST_KEPT_BYTES = 32_000_000  # glibc raises its threshold for returning memory no further
@@ -53,9 +53,9 @@ class Evaluator:
 
     @cached_property
     def _unbatched(self) -> set[Key]:
-        """The varied parameters that some stage cannot take as a column."""
-        scalars = {(x.section, x.name) for stage in self.stages for x in stage.scalar_parameters}
-        return scalars & set(self.varied)
+        """The varied parameters that cannot be columns without a surrogate: the cosmology."""
+        is_used = any(stage.uses_cosmology for stage in self.stages)
+        return {(each.section, each.name) for each in COSMOLOGY if is_used} & set(self.varied)
 
     def _takes_cosmologies(self) -> bool:
         contexts = [each.model.context for each in self.setups]
@@ -127,11 +127,9 @@ class Evaluator:
 
 def check_ranges(stages: Sequence[Stage], given: Mapping[Key, Sequence[float]]) -> None:
     """Refuse a minimum, start and maximum that are out of order, or beyond the model's limits."""
-    meanings = {
-        (each.section, each.name): each
-        for stage in stages
-        for each in stage.parameters + stage.scalar_parameters
-    }
+    known = [each for stage in stages for each in stage.parameters]
+    known += COSMOLOGY if any(stage.uses_cosmology for stage in stages) else ()
+    meanings = {(each.section, each.name): each for each in known}
     for (section, name), (low, start, high) in given.items():
         where = f"[{section}] {name}"
         if not low <= start <= high:
@@ -144,8 +142,7 @@ def check_ranges(stages: Sequence[Stage], given: Mapping[Key, Sequence[float]]) 
             least, most = meaning.limits
             raise InputError(
                 f"{where} reaches {low if low < least else high:g}, but the model takes "
-                f"{least:g} to {most:g}. "
-                f"For example: {name} = {meaning.usual}"
+                f"{least:g} to {most:g}. For example: {name} = {meaning.usual}"
             )
 
 

@@ -6,13 +6,7 @@ import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
 
 from clustercal.arrays import Arrays, FloatArray
-from clustercal.cosmology.approximate import (
-    halofit,
-    hubble_rate,
-    on_fine_grid,
-    rms_contrast,
-    sound_horizon,
-)
+from clustercal.cosmology import approximate
 from clustercal.cosmology.camb import camb_background, camb_universe
 from clustercal.cosmology.surrogate import train_emulator
 from clustercal.cosmology.universe import Cosmology, Universe
@@ -69,8 +63,8 @@ class FastCambStage(Stage):
         assert universe.cosmology
         hubble, horizon, z_drag = camb_background(universe.cosmology, self.nodes)
         return {
-            "hubble": hubble / hubble_rate(universe.cosmology, self.nodes),
-            "horizon": horizon / sound_horizon(universe.cosmology),
+            "hubble": hubble / approximate.hubble_rate(universe.cosmology, self.nodes),
+            "horizon": horizon / approximate.sound_horizon(universe.cosmology),
             "z_drag": np.array([z_drag]),
             "amplitudes": np.array([universe.a_s, universe.sigma_8]),
         }
@@ -87,8 +81,9 @@ class FastCambStage(Stage):
         for name, value in values.items():
             if not block.has_value(COSMOLOGY_SECTION, name):
                 block.put_double(COSMOLOGY_SECTION, name, value)
-        horizon = _scalar(ratios["horizon"] * sound_horizon(cosmology))
-        self._put_distances(block, ratios["hubble"] * hubble_rate(cosmology, self.nodes), horizon)
+        horizon = _scalar(ratios["horizon"] * approximate.sound_horizon(cosmology))
+        hubble = ratios["hubble"] * approximate.hubble_rate(cosmology, self.nodes)
+        self._put_distances(block, hubble, horizon)
         block.put_double("distances", "zdrag", _scalar(ratios["z_drag"]))
         if self.options.spectra:
             self._put_spectra(block, cosmology)
@@ -119,7 +114,8 @@ class FastCambStage(Stage):
         k = _K_H * h0
         linear = total.power(k, z)
         # The linear spectra are nearly power laws beyond their tables, but Halofit's is not.
-        nonlinear = halofit(cosmology, k, z, linear, on_fine_grid(k, linear))
+        fine = approximate.on_fine_grid(k, linear)
+        nonlinear = approximate.halofit(cosmology, k, z, linear, fine)
         spectra = {"matter_power_lin": linear, "matter_power_nl": nonlinear}
         for section, power in (spectra | {"cdm_baryon_power_lin": cold.power(k, z)}).items():
             block.put_grid(section, "z", z, "k_h", _K_H, "p_k", power * h0**3)
@@ -138,5 +134,6 @@ def _scalar(values: FloatArray) -> Value:
 
 def _sigma_8(universe: Universe) -> "scipy.interpolate.CubicSpline":
     """Return that of a universe's spectra, as a function of ln(1 + z)."""
-    values = [rms_contrast(8 / universe.h0, x) for x in on_fine_grid(universe.k, universe.linear)]
+    fine = approximate.on_fine_grid(universe.k, universe.linear)
+    values = [approximate.rms_contrast(8 / universe.h0, each) for each in fine]
     return scipy.interpolate.CubicSpline(np.log1p(universe.z_power), values)

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass, replace
 from functools import partial
@@ -14,17 +14,11 @@ from clustercal.cache import cached_arrays
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.prior_box import progress
 from clustercal.cosmology.surrogate import Emulator, Focus, train_emulator
-from clustercal.cosmology.universe import Cosmologies, Cosmology, Universe
+from clustercal.cosmology.universe import Cosmologies, Cosmology
 from clustercal.errors import InputError
+from clustercal.inference import ensemble
 from clustercal.inference.chains import Chain, Run, markov_chain
-from clustercal.inference.ensemble import (
-    EFFECTIVE_SAMPLES,
-    MAX_STEPS,
-    Ensemble,
-    Guide,
-    GuideFitter,
-    default_walkers,
-)
+from clustercal.inference.ensemble import Ensemble, Guide, GuideFitter, default_walkers
 from clustercal.inference.posterior import Posterior
 from clustercal.optimise import OfPoints, curvature, information_in_mean, minimise, slopes
 from clustercal.parameters import COSMOLOGY_SECTION
@@ -78,9 +72,8 @@ def _peak(
 ) -> FloatArray:
     bounds = posterior.lower, posterior.upper
     tolerance = tolerance if posterior.is_fast else max(tolerance, 1e-4)
-    found = minimise(
-        lambda x: -log_probability(x), start, covariance, _steps(posterior), bounds, tolerance
-    )
+    steps = _steps(posterior)
+    found = minimise(lambda x: -log_probability(x), start, covariance, steps, bounds, tolerance)
     if not found.converged:
         raise InputError("No best fit was found. Start nearer to it, in the values file.")
     return found.point
@@ -203,10 +196,9 @@ def best_fit(posterior: Posterior, start: FloatArray | None = None) -> Fit:
 def first_walkers(posterior: Posterior, random: np.random.Generator, guided: bool) -> FloatArray:
     """Return a point for each walker: close to the start, unless there is a `better_start`."""
     size = len(posterior.names)
+    shape = default_walkers(size, guided), size
     # A mix of the start and a draw from the whole range is always inside that range.
-    anywhere = random.uniform(
-        posterior.lower, posterior.upper, (default_walkers(size, guided), size)
-    )
+    anywhere = random.uniform(posterior.lower, posterior.upper, shape)
     ball = posterior.start + 0.01 * (anywhere - posterior.start)
     return better_start(posterior, ball, random, guided)
 
@@ -276,9 +268,9 @@ def better_start(
 
 def sample(
     posterior: Posterior,
-    effective_samples: int = EFFECTIVE_SAMPLES,
+    effective_samples: int = ensemble.EFFECTIVE_SAMPLES,
     seed: int = 1,
-    max_steps: int = MAX_STEPS,
+    max_steps: int = ensemble.MAX_STEPS,
     progress: bool = True,
 ) -> Chain:
     """Run the pipelines' ensemble sampler until it converges. `write_chain` saves the result.
@@ -310,16 +302,9 @@ def sample(
     """
     random, fit_guide = np.random.default_rng(seed), guide_fitter(posterior)
     start = first_walkers(posterior, random, bool(fit_guide))
-    run = Ensemble(
-        posterior.chain_columns,
-        posterior.names,
-        seed,
-        effective_samples,
-        max_steps,
-        print if progress else lambda _: None,
-        fit_guide,
-        trial_samples(posterior),
-    )
+    run = Ensemble(posterior.chain_columns, posterior.names, seed, effective_samples, max_steps)
+    run.fit_guide, run.trial = fit_guide, trial_samples(posterior)
+    run.report = print if progress else lambda _: None
     rows = np.array([rows for _, rows in run.steps(start)])
     positions, log_posteriors = np.array(run.positions), np.array(run.log_posteriors)
     chain = markov_chain(posterior.names, "emcee", positions, log_posteriors, effective_samples)
@@ -356,38 +341,27 @@ def _contexts(posterior: Posterior) -> list[Context]:
     return [each.model.context for each in posterior.surveys if each.model.context.is_emulated]
 
 
-def _chi2_by(
-    posterior: Posterior,
-    points: FloatArray,
-    source: Callable[[Context], Callable[[Cosmology], Universe]],
-    label: str,
-) -> FloatArray:
-    """Return -2 ln L with no surrogates, from the universes that each survey's `source` gives."""
-    with ExitStack() as stack:
-        for context in _contexts(posterior):
-            stack.enter_context(context.surrogates.bypass(source(context)))
-        indices = progress(range(len(points)), f"Surrogate: check against {label}")
-        return -2 * np.array([posterior.log_likelihood(points[index]) for index in indices])
-
-
-def _camb(context: Context) -> Callable[[Cosmology], Universe]:
-    tables = context.surrogates.z_max, context.k_max, context.total_matter
-    return lambda cosmology: stored_universe(cosmology, *tables)
-
-
 def _emulator(context: Context, runs: tuple[Cosmology, ...]) -> Emulator:
     return train_emulator(context.box(context.surrogates.z_max), runs)
 
 
-def _emulated_chi2(
-    posterior: Posterior, points: FloatArray, runs: tuple[Cosmology, ...]
+def _direct_chi2(
+    posterior: Posterior, points: FloatArray, runs: tuple[Cosmology, ...] | None = None
 ) -> FloatArray:
-    return _chi2_by(posterior, points, partial(_emulator, runs=runs), "its spectra")
+    """Return -2 ln L with no surrogates: from CAMB, or its emulator with these further `runs`."""
+    with ExitStack() as stack:
+        for each in _contexts(posterior):
+            z_max, k_max, total = each.surrogates.z_max, each.k_max, each.total_matter
+            camb = partial(stored_universe, z_max=z_max, k_max=k_max, total_matter=total)
+            source = camb if runs is None else _emulator(each, runs)
+            stack.enter_context(each.surrogates.bypass(source))
+        label = f"Surrogate: check against {'CAMB' if runs is None else 'its spectra'}"
+        return -2 * np.array([posterior.log_likelihood(x) for x in progress(points, label)])
 
 
 def chi2_errors(posterior: Posterior, points: FloatArray) -> FloatArray:
     """Return -2 ln L of the surrogates less that of CAMB itself, at each point."""
-    return -2 * posterior.log_likelihood(points) - _chi2_by(posterior, points, _camb, "CAMB")
+    return -2 * posterior.log_likelihood(points) - _direct_chi2(posterior, points)
 
 
 def chain_error(posterior: Posterior, chain: Chain) -> float:
@@ -430,10 +404,6 @@ def _cosmologies(posterior: Posterior, context: Context, points: FloatArray) -> 
     return box.around(centre + np.resize(_WIDER, (len(points), 1)) * (positions - centre))
 
 
-def _as_rows(cosmologies: Sequence[Cosmology]) -> FloatArray:
-    return np.array(list(map(astuple, cosmologies)), dtype=float)
-
-
 def _from_rows(rows: FloatArray) -> tuple[Cosmology, ...]:
     return tuple(Cosmology(*(None if np.isnan(x) else x for x in row)) for row in rows.tolist())  # type: ignore[arg-type]
 
@@ -448,22 +418,16 @@ def _further_runs(
 ) -> tuple[tuple[Cosmology, ...], FloatArray]:
     """Run CAMB at cosmologies `near` the posterior until chi2 settles. Return those, and chi2."""
     context, runs = _contexts(posterior)[0], tuple[Cosmology, ...]()
-    n_slow, chi2 = context.box().n_slow, _emulated_chi2(posterior, points, runs)
-    while n_slow and (done := len((emulator := _emulator(context, runs)).runs)) < _most_runs(
-        n_slow
-    ):
-        count = min(2 + n_slow * done // 12, _most_runs(n_slow) - done)
+    n_slow, chi2 = context.box().n_slow, _direct_chi2(posterior, points, runs)
+    most = min(12 + 8 * n_slow**2, _MOST_RUNS)
+    while n_slow and (done := len((emulator := _emulator(context, runs)).runs)) < most:
+        count = min(2 + n_slow * done // 12, most - done)
         runs += tuple(emulator.most_telling(near, count))
-        before, chi2 = chi2, _emulated_chi2(posterior, points, runs)
+        before, chi2 = chi2, _direct_chi2(posterior, points, runs)
         if (change := _usual_error(before, chi2)) <= 2 * _CHI2_TOLERANCE:
             break
         log.warning("Surrogate: %d more runs of CAMB changed chi2 by %.2g.", count, change)
     return runs, chi2
-
-
-def _most_runs(n_slow: int) -> int:
-    """Return the cap on runs of CAMB, for so many parameters that change its transfer function."""
-    return min(12 + 8 * n_slow**2, _MOST_RUNS)
 
 
 def _further_points(
@@ -489,7 +453,7 @@ def _find_focus(posterior: Posterior) -> Arrays:
             points = random.permutation(points)[:_CANDIDATES]
             tests, near = points[:_TRIAL_POINTS], _cosmologies(posterior, contexts[0], points)
             if trial:
-                exact = _emulated_chi2(posterior, tests, runs)
+                exact = _direct_chi2(posterior, tests, runs)
             else:
                 runs, exact = _further_runs(posterior, tests, near)
         chi2 = -2 * posterior.log_likelihood(tests)
@@ -507,7 +471,9 @@ def _find_focus(posterior: Posterior) -> Arrays:
             break
         has_moved = not np.std(chi2 + 2 * posterior.log_likelihood(tests)) < _NEW_TRIAL
     samples = dict(zip(posterior.names, points.T, strict=True))
-    return {"points": _as_rows(focus.points), "runs": _as_rows(focus.runs), **samples}
+    for name, cosmologies in focus._asdict().items():
+        samples[name] = np.array(list(map(astuple, cosmologies)), dtype=float)
+    return samples
 
 
 def focus_surrogates(posterior: Posterior, *, if_rough: bool = False) -> None:

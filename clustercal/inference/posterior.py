@@ -13,37 +13,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtr, ndtri
 
+from clustercal import parameters as ours
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data import DataSet
 from clustercal.errors import InputError, choose, suggest
+from clustercal.inference import stages as steps
 from clustercal.inference.block import Key, ParameterSource
 from clustercal.inference.evaluation import Evaluator, check_ranges, refuse_double_counting
-from clustercal.inference.stages import (
-    AMPLITUDE_PRIOR,
-    LikelihoodStage,
-    OwnStatisticStage,
-    PointReader,
-    PopulationStage,
-    Section,
-    Setup,
-    SharedOptions,
-    Stage,
-    start_model,
-)
+from clustercal.inference.stages import AMPLITUDE_PRIOR, Section, Setup, SharedOptions
 from clustercal.inference.surveys import survey_block
 from clustercal.model import Model
-from clustercal.parameters import (
-    A_S,
-    COSMOLOGY,
-    COSMOLOGY_SECTION,
-    H0,
-    N_S,
-    OMEGA_B,
-    OMEGA_M,
-    SIGMA_8,
-)
+from clustercal.parameters import COSMOLOGY, COSMOLOGY_SECTION
 from clustercal.parts import Point
-from clustercal.plugins import digests, is_plugin
+from clustercal.plugins import digests
 from clustercal.selection.population import Clusters
 from clustercal.statistics.base import STATISTICS
 
@@ -151,6 +133,8 @@ class JointPrior:
 # The posterior, and the settings that it takes from Python.
 
 Settings = Mapping[str, Any]
+# The options of [clustercal] that a `Model` does not settle.
+_FILE_OPTIONS = {"lensing_file", "covariance_file", "covariance_of"}
 
 
 def as_key(setting: str) -> Key:
@@ -172,11 +156,8 @@ def as_texts(settings: Settings | None) -> dict[Key, str]:
 def _numbers(key: str, value: Any, sizes: tuple[int, ...], meaning: str) -> list[float]:
     """Return a user's value as so many finite numbers."""
     numbers = np.atleast_1d(value)
-    if (
-        numbers.dtype.kind not in "fiu"
-        or numbers.shape not in [(size,) for size in sizes]
-        or not np.isfinite(numbers).all()
-    ):
+    has_size = numbers.ndim == 1 and len(numbers) in sizes
+    if not (has_size and numbers.dtype.kind in "fiu" and np.isfinite(numbers).all()):
         raise InputError(f"{key} = {value!r} cannot be read. Give {meaning}.")
     return numbers.astype(float).tolist()
 
@@ -185,8 +166,8 @@ def _read_values(values: Settings) -> dict[Key, list[float]]:
     """Return each parameter's minimum, start and maximum. The cosmology has its defaults."""
     meaning = "one number, or (minimum, start, maximum)"
     given = {as_key(key): _numbers(key, x, (1, 3), meaning) for key, x in values.items()}
-    amplitude = SIGMA_8 if as_key(SIGMA_8.key) in given else A_S
-    for each in (OMEGA_M, H0, OMEGA_B, N_S, amplitude):
+    amplitude = ours.SIGMA_8 if as_key(ours.SIGMA_8.key) in given else ours.A_S
+    for each in (ours.OMEGA_M, ours.H0, ours.OMEGA_B, ours.N_S, amplitude):
         given.setdefault(as_key(each.key), [each.default])
     return {key: 3 * each if len(each) == 1 else each for key, each in given.items()}
 
@@ -203,22 +184,6 @@ def _read_priors(varied: Mapping[Key, list[float]], gaussians: Settings) -> list
             raise InputError(f"The prior of {name} misses its range, or has no width. Mend it.")
         priors[key] = Prior.normal(mean, sd, low, high)
     return list(priors.values())
-
-
-def _build_stages(
-    setup: Setup, relation: str, statistics: Sequence[str], sections: Mapping[str, Section]
-) -> list[Stage]:
-    """Return the stages that a pipeline would have: the relation, then each statistic."""
-    population: Any = type("Population", (PopulationStage,), {"relation": relation})
-    stages = [population.build(setup, sections[relation])]
-    for name in statistics:
-        kind: Any = OwnStatisticStage
-        if is_plugin(name):
-            section = replace(sections[name], texts={"statistic": name, **sections[name].texts})
-        else:
-            kind, section = type("Fit", (LikelihoodStage,), {"statistic": name}), sections[name]
-        stages.append(kind.build(setup, section))
-    return stages
 
 
 class Posterior:
@@ -281,18 +246,13 @@ class Posterior:
         if not (model.relation and statistics and len(set(statistics)) == len(statistics)):
             raise InputError("Give a model with a relation, and name each statistic once.")
         given, texts = _read_values(values), as_texts(options)
-        by_section = {
-            name: dict[str, str]() for name in ("clustercal", model.relation, *statistics)
-        }
+        readers = ("clustercal", model.relation, *statistics)
+        by_section: dict[str, dict[str, str]] = {name: {} for name in readers}
         for (section, name), text in texts.items():
             if section not in by_section:
                 raise InputError(f"Nothing reads {section}.{name}. {suggest(section, by_section)}")
             by_section[section][name] = text
-        for name in by_section["clustercal"].keys() - {
-            "lensing_file",
-            "covariance_file",
-            "covariance_of",
-        }:
+        for name in by_section["clustercal"].keys() - _FILE_OPTIONS:
             raise InputError(f"clustercal.{name} is for pipelines. Here the Model says that.")
         sections = {
             name: Section(name, each, preset=model.chosen_options(name))
@@ -306,8 +266,8 @@ class Posterior:
         )
         ranges = {".".join(key): (low, high) for key, (low, _, high) in given.items()}
         cosmology = ParameterSource(camb_chosen=True, is_steady=True, ranges=ranges)
-        setup = Setup(shared, start_model(shared, model.data, ranges), cosmology)
-        stages = _build_stages(setup, model.relation, statistics, sections)
+        setup = Setup(shared, steps.start_model(shared, model.data, ranges), cosmology)
+        stages = steps.build_stages(setup, model.relation, statistics, sections)
         check_ranges(stages, given)
         known = [x.key for each in stages for x in (*each.parameters, *COSMOLOGY)]
         for key in sorted(ranges.keys() - known):
@@ -347,11 +307,8 @@ class Posterior:
         """Show one survey's model and parameters under the plain names."""
         evaluator = self.evaluator
         self.survey, self.setup = survey, evaluator.setups[survey]
-        self.model, self.naming, self.data_file = (
-            self.setup.model,
-            self.setup.names,
-            self.setup.file,
-        )
+        self.model, self.naming = self.setup.model, self.setup.names
+        self.data_file = self.setup.file
         self.stages = [each.of_survey(survey) for each in evaluator.stages]
         self.names = ["--".join(self.naming.key(*key)) for key in evaluator.varied]
         self.fixed = {"--".join(self.naming.key(*key)): x for key, x in evaluator.fixed.items()}
@@ -383,12 +340,10 @@ class Posterior:
     @cached_property
     def surveys(self) -> list["Posterior"]:
         """The same posterior for each data file, with that survey's model under the plain names."""
-        every = [
-            self if k == self.survey else copy.copy(self) for k in range(len(self.evaluator.setups))
-        ]
+        every = [copy.copy(self) for _ in self.evaluator.setups]
         for survey, each in enumerate(every):
-            if each is not self:
-                each._name_for(survey)
+            each._name_for(survey)
+        every[self.survey] = self
         return every
 
     @cached_property
@@ -407,7 +362,7 @@ class Posterior:
 
     def fitted_rows(self, likelihood: str = "wtheta") -> Any:
         """Return the rows that a statistic of pairs fits, with their covariance, or else None."""
-        fits = (each.likelihood for each in self.stages if isinstance(each, LikelihoodStage))
+        fits = (each.likelihood for each in self.stages if isinstance(each, steps.LikelihoodStage))
         return next((each.rows for each in fits if each.name == likelihood), None)
 
     def section(self, module: str) -> str:
@@ -476,7 +431,8 @@ class Posterior:
     def _read(self) -> Callable[[Any], tuple[Point, Clusters]]:
         stages = [stage for stage in self.stages if stage.per_survey] or self.stages
         parameters = [each for stage in stages for each in stage.parameters]
-        point = PointReader(self.setup, parameters, any(each.uses_cosmology for each in stages))
+        uses_cosmology = any(each.uses_cosmology for each in stages)
+        point = steps.PointReader(self.setup, parameters, uses_cosmology)
 
         def read(block: Any) -> tuple[Point, Clusters]:
             own = survey_block(block, self.naming)
@@ -530,16 +486,14 @@ class Posterior:
         for entry in (f"{name}_model", f"{name}_theory"):
             if self.writes("data_vector", entry):
                 return self.outputs(points, ("data_vector", entry))[0]
-        choose(
-            dict.fromkeys([*self.likelihoods_with("theory"), *STATISTICS]), name, "The statistic"
-        )
+        known = dict.fromkeys([*self.likelihoods_with("theory"), *STATISTICS])
+        choose(known, name, "The statistic")
         model = self._unfitted
 
         def predicted(point: Point, clusters: Clusters) -> FloatArray:
-            whole = (
-                replace(model.clusters(point), bias=clusters.bias) if model.relation else clusters
-            )
-            return model.part(name).predict(point, whole)
+            if model.relation:
+                clusters = replace(model.clusters(point), bias=clusters.bias)
+            return model.part(name).predict(point, clusters)
 
         return self.evaluate(points, predicted)
 
@@ -601,9 +555,8 @@ class Posterior:
         prior = self.log_parameter_priors(points)
         inside = np.isfinite(prior)
         keys = [("likelihoods", f"{name}_like") for name in self.named_priors]
-        ln_like, *found = self._sum_and(
-            points[inside], self.likelihoods, *keys, *self.extra_outputs
-        )
+        wanted = [*keys, *self.extra_outputs]
+        ln_like, *found = self._sum_and(points[inside], self.likelihoods, *wanted)
         prior = prior[inside] + sum(found[: len(keys)])
         columns = np.column_stack([prior + ln_like, prior, *found[len(keys) :]])
         rows = np.full((len(points), columns.shape[1]), -np.inf)

@@ -19,20 +19,15 @@ from clustercal.errors import InputError
 from clustercal.inference.block import Block, read_parameters, read_vector
 from clustercal.inference.surveys import RELATIONS, SurveyNames, survey_block
 from clustercal.model import POPULATIONS, Model
-from clustercal.parameters import COSMOLOGY, COSMOLOGY_SECTION, OMEGA_M, SIGMA_8, Parameter
+from clustercal.parameters import COSMOLOGY_SECTION, OMEGA_M, SIGMA_8, Parameter
 from clustercal.parts import NoOptions, Point, Ranges, option
-from clustercal.plugins import Checked
+from clustercal.plugins import Checked, is_plugin
 from clustercal.selection.population import Clusters, HaloOptions, StackHalos
+from clustercal.statistics import likelihood as comparison
 from clustercal.statistics.base import STATISTICS, own_statistic
-from clustercal.statistics.likelihood import (
-    GivenCovariance,
-    Likelihood,
-    Noise,
-    OwnLikelihood,
-    Term,
-    likelihood_class,
-    recast,
-)
+from clustercal.statistics.likelihood import Likelihood, Noise, Term, likelihood_class
+
+log = logging.getLogger("clustercal")
 
 # A prior that depends on the prediction. CosmoSIS can only take it as one of the likelihoods.
 AMPLITUDE_PRIOR = "amplitude_prior"
@@ -124,7 +119,7 @@ class Setup:
     likelihoods: dict[str, Likelihood] = field(default_factory=dict)
 
     @cached_property
-    def covariance(self) -> GivenCovariance | None:
+    def covariance(self) -> comparison.GivenCovariance | None:
         """That of ``covariance_file`` and of a SACC file's counts, if there is either.
 
         It is read once all the `likelihoods` are set up.
@@ -134,7 +129,7 @@ class Setup:
         if (supplied := data.counts_covariance) and "counts" in left:
             matrix = supplied.matrix(data if "profiles" in left else replace(data, profiles=None))
             matrices[("counts", "profiles")[: 1 + (len(matrix) > len(data.samples))]] = matrix
-        return GivenCovariance(matrices, self.likelihoods) if matrices else None
+        return comparison.GivenCovariance(matrices, self.likelihoods) if matrices else None
 
     def _users_covariance(self) -> dict[tuple[str, ...], FloatArray]:
         file, names = self.shared.covariance_file, self.shared.covariance_of
@@ -156,9 +151,9 @@ class Setup:
 def start_model(shared: SharedOptions, data: DataSet, ranges: Ranges) -> Model:
     """Return one survey's model, with no parts: each stage adds its own."""
     if data.blind:
-        logging.getLogger("clustercal").warning(BLIND_NOTICE)
+        log.warning(BLIND_NOTICE)
     if shared.lensing_file and data.lensing_masses and data.truth:
-        logging.getLogger("clustercal").warning(
+        log.warning(
             "The data vector's simulated lensing masses take the place of %s.", shared.lensing_file
         )
     elif shared.lensing_file:
@@ -183,16 +178,12 @@ class PointReader:
         self.parameters = parameters
         self.cosmology = setup.cosmology if cosmology else None
         self.given: list[Parameter] | None = None
-        self.keys: list[str] = []
 
     def __call__(self, block: Block) -> Point:
         """Return a block's point."""
         if self.given is None:
-            self.given = [
-                each
-                for each in self.parameters
-                if each.required or block.has_value(each.section, each.name)
-            ]
+            has = block.has_value
+            self.given = [x for x in self.parameters if x.required or has(x.section, x.name)]
             self.keys = [each.key for each in self.given]
         values = dict(zip(self.keys, read_parameters(block, self.given), strict=True))
         return Point(values, self.cosmology(block) if self.cosmology else _NO_COSMOLOGY)
@@ -220,11 +211,6 @@ class Stage:
     def build(cls, setup: Setup, section: Section) -> "Stage":
         """Set it up from the text of its options."""
         return cls(setup, section.options(cls.Options))
-
-    @property
-    def scalar_parameters(self) -> tuple[Parameter, ...]:
-        """Those that cannot be columns; where one is varied, points run one at a time."""
-        return COSMOLOGY if self.uses_cosmology else ()
 
     def of_survey(self, index: int) -> "Stage":
         """Return the stage that does this step for one survey, counted from 0."""
@@ -362,7 +348,7 @@ class LikelihoodStage(Stage):
     def fit(self, name: str) -> Likelihood:
         """Do that for one of the `STATISTICS`, with those of the options that it knows."""
         kind = likelihood_class(name)
-        options = recast(self.options, kind.options_for(self.data))
+        options = comparison.recast(self.options, kind.options_for(self.data))
         return kind(self.model.use(name, kind.physics(options)), options)
 
     def reads(self, likelihood: Likelihood) -> tuple[Parameter, ...]:
@@ -450,13 +436,29 @@ class OwnStatisticStage(LikelihoodStage):
         """Add the statistic to the model, and return its likelihood."""
         statistic = Checked(self.kind, "a statistic").run(self.model.context, self.options)
         statistic.population = self.model.population
-        likelihood = OwnLikelihood(statistic, self.options)
+        likelihood = comparison.OwnLikelihood(statistic, self.options)
         if (name := likelihood.name) in (*STATISTICS, *self.model.parts):
             raise InputError(
                 f"There is already a statistic called {name}. Give yours another name."
             )
         self.model.parts[name] = statistic
         return likelihood
+
+
+def build_stages(
+    setup: Setup, relation: str, statistics: Sequence[str], sections: Mapping[str, Section]
+) -> list[Stage]:
+    """Return the stages that a pipeline would have: the relation, then each statistic."""
+    population: Any = type("Population", (PopulationStage,), {"relation": relation})
+    stages = [population.build(setup, sections[relation])]
+    for name in statistics:
+        kind: Any = OwnStatisticStage
+        if is_plugin(name):
+            section = replace(sections[name], texts={"statistic": name, **sections[name].texts})
+        else:
+            kind, section = type("Fit", (LikelihoodStage,), {"statistic": name}), sections[name]
+        stages.append(kind.build(setup, section))
+    return stages
 
 
 @contextmanager
@@ -482,20 +484,13 @@ class EachSurvey(Stage):
             with _naming(setup):
                 self.stages.append(build(setup))
         super().__init__(setups[0], self.stages[0].options)
-        self.parameters = self._renamed("parameters")
-        self.takes_cosmologies = self.stages[0].takes_cosmologies
-
-    def _renamed(self, attribute: str) -> tuple[Parameter, ...]:
-        return tuple(
+        self.parameters = tuple(
             replace(each, section=stage.setup.names.section(each.section))
             for stage in self.stages
-            for each in getattr(stage, attribute)
+            for each in stage.parameters
         )
-
-    @property
-    def scalar_parameters(self) -> tuple[Parameter, ...]:
-        """Those that cannot be columns, in any survey."""
-        return self._renamed("scalar_parameters")
+        self.takes_cosmologies = self.stages[0].takes_cosmologies
+        self.uses_cosmology = self.stages[0].uses_cosmology
 
     def of_survey(self, index: int) -> Stage:
         """Return one survey's stage."""

@@ -16,15 +16,8 @@ log = logging.getLogger("clustercal")
 
 MAX_SURVEYS = 6
 # The sections of a relation, which the parts of one catalogue share.
-RELATIONS = (
-    "mass_richness",
-    "richness_mass",
-    "occupation",
-    "richness_model",
-    "bias_richness",
-    "planck_sz",
-    "spt_sz",
-)
+_OF_RICHNESS = ("mass_richness", "richness_mass", "occupation", "richness_model", "bias_richness")
+RELATIONS = (*_OF_RICHNESS, "planck_sz", "spt_sz")
 OPTICAL_SECTIONS = ("selection_bias", "projection", "assembly_bias")
 # Those that belong to one survey, unless the user ties them.
 NUISANCES = (*OPTICAL_SECTIONS, "photoz", "lensing", "profile", "galaxies")

@@ -70,15 +70,12 @@ def read_kernel(path: Path, section: str) -> Kernel:
     true, at_true = np.unique(richness, return_inverse=True)
     grid = np.full((len(z), len(true), 5), np.nan)
     if len(richness) == len(z) * len(true):
-        grid[at_z, at_true] = np.column_stack(
-            [
-                table.get("mu", -100, 1e4, "the Gaussian's mean"),
-                table.get("sigma", 0.1, 1e3, "the Gaussian's standard deviation"),
-                table.get("tau", 1e-3, 100, "the rate of the exponential gain"),
-                table.get("fprj", 0, 1, "the chance of a gain"),
-                table.get("fmsk", 0, 1, "the chance of a loss"),
-            ]
-        )
+        mu = table.get("mu", -100, 1e4, "the Gaussian's mean")
+        sigma = table.get("sigma", 0.1, 1e3, "the Gaussian's standard deviation")
+        tau = table.get("tau", 1e-3, 100, "the rate of the exponential gain")
+        f_prj = table.get("fprj", 0, 1, "the chance of a gain")
+        f_msk = table.get("fmsk", 0, 1, "the chance of a loss")
+        grid[at_z, at_true] = np.column_stack([mu, sigma, tau, f_prj, f_msk])
     if np.isnan(grid).any() or len(z) < 2 or true[0] > 10 or true[-1] < 100:
         raise InputError(
             f"{path}: needs one row for each z and lambda_true of a grid, with two redshifts or "
