@@ -1,12 +1,14 @@
 """The emulator's own Halofit, distances and normalisation, against CAMB's."""
 
 from dataclasses import replace
+from importlib.metadata import version
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import hyp2f1, spherical_jn
 
+from clustercal.cosmology import camb
 from clustercal.cosmology.approximate import growth_factor
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.prior_box import PriorBox
@@ -29,6 +31,16 @@ def test_one_run_gives_the_universe_of_any_amplitude_and_tilt():
     assert_allclose([ours.a_s, ours.omega_traced], [exact.a_s, exact.omega_traced], 2e-4)
 
 
+@pytest.fixture
+def accurate_universe(monkeypatch):
+    """CAMB 1 is itself 3e-4 from its converged P(k) at the acoustic peaks, unless it is boosted."""
+    if not version("camb").startswith("1."):
+        return stored_universe
+    usual = camb._settings
+    monkeypatch.setattr(camb, "_settings", lambda c: usual(c).set_accuracy(AccuracyBoost=2))
+    return camb.camb_universe.__wrapped__
+
+
 @pytest.mark.parametrize(
     ("cosmology", "tolerance"),
     [
@@ -38,11 +50,11 @@ def test_one_run_gives_the_universe_of_any_amplitude_and_tilt():
         (UNUSUAL, 1e-3),
     ],
 )
-def test_the_shipped_ratio_needs_no_run_of_camb(cosmology, tolerance):
+def test_the_shipped_ratio_needs_no_run_of_camb(cosmology, tolerance, accurate_universe):
     fixed = [(name, x, x) for name, x in vars(cosmology).items() if name != "h0" and x is not None]
     emulator = train_emulator(PriorBox((("h0", 0.55, 0.85), *fixed), 1.0, 10.0, False), ())
     assert not emulator.runs
-    ours, exact = emulator(cosmology), stored_universe(cosmology, 1.0)
+    ours, exact = emulator(cosmology), accurate_universe(cosmology, 1.0)
     k, z = np.geomspace(1e-2, 9, 80), np.array([0.1, 0.45, 0.9])
     assert np.sqrt(np.mean(np.log(ours.power(k, z) / exact.power(k, z)) ** 2)) < tolerance
     assert_allclose(ours.distance(z), exact.distance(z), 2e-5)
