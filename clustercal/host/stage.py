@@ -16,11 +16,10 @@ from cosmosis.runtime.prior import Prior
 from clustercal.data import DataSet, read_datavector
 from clustercal.errors import InputError
 from clustercal.files import split_paths
-from clustercal.inference import stages
-from clustercal.inference import surveys as several
+from clustercal.inference import stages, surveys
 from clustercal.inference.block import AMPLITUDES, Key, ParameterSource, universe_of
 from clustercal.inference.stages import Section, Setup, SharedOptions, Stage
-from clustercal.inference.surveys import SurveyNames as Names
+from clustercal.inference.surveys import SurveyNames
 from clustercal.parameters import COSMOLOGY_SECTION
 
 _STOCK_LOAD_PARAMETERS = Parameter.load_parameters
@@ -149,7 +148,11 @@ def _section(pipeline: LikelihoodPipeline, name: str) -> Section:
 
 
 def _survey_setup(
-    pipeline: LikelihoodPipeline, shared: SharedOptions, file: str, data: DataSet, names: Names
+    pipeline: LikelihoodPipeline,
+    shared: SharedOptions,
+    file: str,
+    data: DataSet,
+    names: SurveyNames,
 ) -> Setup:
     """Start one survey's model, with no parts."""
     ranges = {
@@ -167,11 +170,11 @@ def _survey_setup(
     return Setup(shared, model, source, detailed, integrates, file, names)
 
 
-def _copy_parameters(pipeline: LikelihoodPipeline, names: Names, data: DataSet) -> None:
+def _copy_parameters(pipeline: LikelihoodPipeline, names: SurveyNames, data: DataSet) -> None:
     """Give a survey the first one's range, and prior, wherever the files give it none."""
     priors = Prior.load_priors(pipeline.priors_files) if pipeline.priors_files else {}
-    copied = {*several.RELATIONS, *several.NUISANCES}
-    copied -= set(() if data.proxy.is_optical else several.OPTICAL_SECTIONS)
+    copied = {*surveys.RELATIONS, *surveys.NUISANCES}
+    copied -= set(() if data.proxy.is_optical else surveys.OPTICAL_SECTIONS)
     for first in list(pipeline.parameters):
         key = names.key(first.section, first.name)
         if first.section not in copied:
@@ -201,9 +204,9 @@ def pipeline_setups(pipeline: LikelihoodPipeline) -> list[Setup]:
     if not shared.data_file:
         raise InputError("[clustercal] has no data_file. Add a line `data_file = ...` to it.")
     files = split_paths(shared.data_file)
-    surveys = [read_datavector(file) for file in files]
+    data_sets = [read_datavector(file) for file in files]
     if len(files) == 1:
-        return [_survey_setup(pipeline, shared, files[0], surveys[0], Names())]
+        return [_survey_setup(pipeline, shared, files[0], data_sets[0], SurveyNames())]
     if shared.lensing_file:
         raise InputError(
             "[clustercal] lensing_file holds for one catalogue, and data_file lists several. "
@@ -211,9 +214,9 @@ def pipeline_setups(pipeline: LikelihoodPipeline) -> list[Setup]:
         )
     if len(matrices := split_paths(shared.covariance_file) or [""] * len(files)) != len(files):
         raise InputError(f"[clustercal] covariance_file takes {len(files)} files, one a survey.")
-    several.require_independent(surveys, files)
+    surveys.require_independent(data_sets, files)
     given = {each.section for each in pipeline.parameters}
-    joined = several.join_surveys(surveys, shared.tie, given)
+    joined = surveys.join_surveys(data_sets, shared.tie, given)
     for names, data in joined[1:]:
         _copy_parameters(pipeline, names, data)
     setups: list[Setup] = []

@@ -17,7 +17,7 @@ from clustercal import parameters as ours
 from clustercal.arrays import BoolArray, FloatArray
 from clustercal.data import DataSet
 from clustercal.errors import InputError, choose, suggest
-from clustercal.inference import stages as steps
+from clustercal.inference import stages
 from clustercal.inference.block import Key, ParameterSource
 from clustercal.inference.evaluation import Evaluator, check_ranges, refuse_double_counting
 from clustercal.inference.stages import AMPLITUDE_PRIOR, Section, Setup, SharedOptions
@@ -266,10 +266,10 @@ class Posterior:
         )
         ranges = {".".join(key): (low, high) for key, (low, _, high) in given.items()}
         cosmology = ParameterSource(camb_chosen=True, is_steady=True, ranges=ranges)
-        setup = Setup(shared, steps.start_model(shared, model.data, ranges), cosmology)
-        stages = steps.build_stages(setup, model.relation, statistics, sections)
-        check_ranges(stages, given)
-        known = [x.key for each in stages for x in (*each.parameters, *COSMOLOGY)]
+        setup = Setup(shared, stages.start_model(shared, model.data, ranges), cosmology)
+        built = stages.build_stages(setup, model.relation, statistics, sections)
+        check_ranges(built, given)
+        known = [x.key for each in built for x in (*each.parameters, *COSMOLOGY)]
         for key in sorted(ranges.keys() - known):
             raise InputError(f"{key} is no parameter of this fit. {suggest(key, known)}")
 
@@ -277,7 +277,7 @@ class Posterior:
         fixed = {key: each[1] for key, each in given.items() if key not in varied}
         self.modules, self.options = {}, {".".join(key): text for key, text in texts.items()}
         self._own_code = digests(*statistics, *texts.values())
-        evaluator = Evaluator([setup], stages, fixed, list(varied))
+        evaluator = Evaluator([setup], built, fixed, list(varied))
         self._begin(evaluator, list(varied.values()), _read_priors(varied, priors or {}))
         refuse_double_counting(self.likelihoods)
         if self.model.context.is_emulated:
@@ -356,13 +356,13 @@ class Posterior:
         """A text that changes with the data, parameters, priors, options or users' code."""
         data = hashlib.sha256(pickle.dumps(self.data)).hexdigest()
         priors = [(name, each.text) for name, each in self.priors.items()]
-        stages = [(self.model.relation, self.likelihoods), *(each.options for each in self.stages)]
+        options = [(self.model.relation, self.likelihoods), *(each.options for each in self.stages)]
         context = self.model.context
-        return repr([data, context.ranges, context.total_matter, priors, stages, self._own_code])
+        return repr([data, context.ranges, context.total_matter, priors, options, self._own_code])
 
     def fitted_rows(self, likelihood: str = "wtheta") -> Any:
         """Return the rows that a statistic of pairs fits, with their covariance, or else None."""
-        fits = (each.likelihood for each in self.stages if isinstance(each, steps.LikelihoodStage))
+        fits = (each.likelihood for each in self.stages if isinstance(each, stages.LikelihoodStage))
         return next((each.rows for each in fits if each.name == likelihood), None)
 
     def section(self, module: str) -> str:
@@ -429,14 +429,13 @@ class Posterior:
 
     @cached_property
     def _read(self) -> Callable[[Any], tuple[Point, Clusters]]:
-        stages = [stage for stage in self.stages if stage.per_survey] or self.stages
-        parameters = [each for stage in stages for each in stage.parameters]
-        uses_cosmology = any(each.uses_cosmology for each in stages)
-        point = steps.PointReader(self.setup, parameters, uses_cosmology)
+        own = [stage for stage in self.stages if stage.per_survey] or self.stages
+        parameters = [each for stage in own for each in stage.parameters]
+        point = stages.PointReader(self.setup, parameters, any(x.uses_cosmology for x in own))
 
         def read(block: Any) -> tuple[Point, Clusters]:
-            own = survey_block(block, self.naming)
-            return point(own), stages[0].clusters(own)
+            view = survey_block(block, self.naming)
+            return point(view), own[0].clusters(view)
 
         return read
 
