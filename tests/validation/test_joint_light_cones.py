@@ -50,6 +50,11 @@ LENSING_LINKS = [
 
 RICHNESS_LINKS = ["boost_variance", "tail", "missed", "incompleteness"]
 LINKS = LENSING_LINKS + RICHNESS_LINKS
+NOT_IN_CONES = {
+    "lensing.m": 0,
+    "mass_function.log10_baryon_mass": 12,
+    "selection_bias.false_share": 0,
+}
 # A log-normal richness, and profiles with miscentring as in McClintock et al. (2019).
 USUAL_VALUES = """
 [richness_mass]
@@ -186,12 +191,32 @@ def test_counts_and_lensing_with_no_selection_miss_by_far_more(cone):
     assert np.mean(misses, axis=0)[0] > 0.1
 
 
-def lensing_links(own, folder, shipped):
-    """Fit the links between clustering and lensing at the true masses, with loose priors."""
+def sample_numbers(table):
+    """Return each cluster's sample, numbered as in the data vector; others lie outside 0 to 11."""
+    z_bin = np.digitize(table["Z_LAMBDA"], SLICES["deep"]) - 1
+    return 4 * z_bin + np.digitize(table["LAMBDA"], [30, 45, 60])
+
+
+def lensing_links(public_data, own, folder, shipped):
+    """Fit the links between clustering and lensing with loose priors, given the true masses.
+
+    They multiply the boost that clustering measures, so only a joint fit can find them.
+    """
     loose = {key: (shipped[key][0], 3 * shipped[key][1]) for key in LENSING_LINKS}
-    held = dict(zip(RELATION, own.truth, strict=True))
-    best = clustercal.best_fit(with_priors(own, folder, loose).posterior("lensing", values=held))
-    return {key: best.point[best.names.index(f"lensing--{key}")] for key in LENSING_LINKS}
+    posterior = with_priors(own, folder, loose).posterior("joint", values=NOT_IN_CONES)
+    best, table = clustercal.best_fit(posterior), read_cone(public_data, own.name)
+    masses = [np.array(table["M200M"][sample_numbers(table) == n], float) for n in range(12)]
+    true = np.log([each.mean() for each in masses])
+    noise = np.diag([each.var() / each.mean() ** 2 / len(each) for each in masses])
+
+    def ln_masses(points):
+        return np.log(posterior.outputs(points, ("cluster_mass", "mean"))[0])
+
+    # The Gaussian about the best fit, with the true masses as further data.
+    slopes, miss = derivatives(ln_masses, posterior, best.point), ln_masses(best.point[None])[0] - true
+    pull = np.linalg.solve(slopes.T @ best.covariance @ slopes + noise, miss)
+    point = best.point - best.covariance @ slopes @ pull
+    return {key: point[best.names.index(f"lensing--{key}")] for key in LENSING_LINKS}
 
 
 def richness_links(public_data, own):
@@ -235,7 +260,7 @@ def links(public_data, cone, shipped, tmp_path_factory):
     """Each finder's links, given its true masses and cosmology."""
     folder, cones = tmp_path_factory.mktemp("links"), [cone(name, fixed=True) for name in DEEP]
     return {
-        own.name: lensing_links(own, folder / own.name, shipped) | richness_links(public_data, own)
+        own.name: lensing_links(public_data, own, folder / own.name, shipped) | richness_links(public_data, own)
         for own in cones
     }
 
@@ -268,9 +293,7 @@ def test_the_covariance_between_probes_moves_no_error_by_a_tenth(public_data, co
     with survey(public_data, name, 0.0) as (inputs, settings):
         pairs = measure_statistics(inputs, settings, centres=centres).line_of_sight.realisations
     kept = nearest_patch(points, centres) != np.arange(n_patches)[:, np.newaxis]
-    z_bin = np.digitize(table["Z_LAMBDA"], SLICES["deep"]) - 1
-    sample = 4 * z_bin + np.digitize(table["LAMBDA"], [30, 45, 60])
-    members = (sample == np.arange(12)[:, np.newaxis]) * 1.0
+    members = (sample_numbers(table) == np.arange(12)[:, np.newaxis]) * 1.0
     area = np.bincount(nearest_patch(inputs.randoms.points, centres)) / len(inputs.randoms)
     profiles = members.T[..., np.newaxis] * np.array(table["DELTA_SIGMA"], float)[:, np.newaxis, 2:]
     counts = kept @ members.T
