@@ -216,8 +216,11 @@ SELECTION_TERMS = TIDAL, TIDAL_RICHNESS_SLOPE, WING_COUPLING = _declare(
      "Rise of the correlation per unit of the overdensity that selection adds; from N-body cones",
      2.7, (-10, 10), "2.7"),
 )
-LOCAL_SLOPES = _declare(
+LOCAL_TERMS = _declare(
     "selection_bias",
+    ("centre_bias", "centre bias",
+     "What wrong centres add to ln b of the clusters that are placed by spectra, per unit boost",
+     0.0, (-2, 2), "-0.6  -0.1  0.4"),
     ("local_richness_slope", "local richness slope",
      "Slope with ln(richness) of what selection adds to ln b on all scales, per unit boost",
      0.0, (-3, 3), "-1.2  -0.2  0.8"),
@@ -305,10 +308,10 @@ OWN_BOOST = _declare(
     ("own_boost", "one-halo share",
      "Selection's boost of the halo's own profile, over its boost on large scales, at the pivot",
      0.0, (-1, 2), "0.0  0.55  1.1"),
-    ("own_boost_richness_slope", "one-halo richness slope", "Power of richness in that share",
-     0.0, (-3, 3), "-1.5  0.1  1.7"),
-    ("own_boost_z_slope", "one-halo z slope", "Power of 1 + z in that share",
-     0.0, (-6, 6), "-2.0  1.0  4.0"),
+    ("own_boost_richness_slope", "one-halo richness slope", "Its slope with ln(richness)",
+     0.0, (-3, 3), "-0.75  0.15  1.05"),
+    ("own_boost_z_slope", "one-halo z slope", "Its slope with ln(1 + z)",
+     0.0, (-6, 6), "-1.0  0.6  2.2"),
 )
 [PHOTOZ_SCALE] = _declare(
     "photoz",

@@ -70,7 +70,13 @@ _JOINT = Path("pipelines/joint.ini")
 _WITH_LIBRARY = (Path("pipelines/joint_bao_sn.ini"), Path("pipelines/joint_planck.ini"))
 _JOINT_LIKELIHOODS = ("counts_like", "profiles_like", "clustering_like")
 # Without spectra, nothing measures how many photo-zs are far off. Simulated finders have up to 5%.
-_WITHOUT_SPECTRA = {("priors", "selection_bias", "unclustered"): "gaussian 0.0 0.025"}
+# False clusters are no likelier for that, so they make a smaller part of the wider prior.
+_WITHOUT_SPECTRA = {
+    ("priors", "selection_bias", "unclustered"): "gaussian 0.0 0.025",
+    ("values", "selection_bias", "false_share"): "0.0  0.3  0.6",
+    ("values", "selection_bias", "centre_bias"): "0.0",
+    ("priors", "selection_bias", "centre_bias"): "",
+}
 # A fit of w(theta) brings its own prior on the boost.
 _WITH_ANGLES_ALONE = {("priors", "selection_bias", "boost"): ""}
 _ALL_POOR = "; Every bin starts below 20, where clusters and halos match poorly.\nfree_below = 0"

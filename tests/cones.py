@@ -32,6 +32,7 @@ NOT_IN_MOCKS = {
     "mass_richness.boost_variance": 0,
     "mass_richness.skewness": 0,
     "selection_bias.unclustered": 0,
+    "selection_bias.centre_bias": 0,
     "selection_bias.local_richness_slope": 0,
     "selection_bias.local_z_slope": 0,
     "selection_bias.centre_velocity": 0,

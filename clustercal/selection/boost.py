@@ -62,19 +62,26 @@ def sample_tidal(point: Point, trends: FloatArray) -> FloatArray:
     return tidal * np.exp(richness_slope * trends[:, 0])
 
 
-def local_factor(point: Point, trends: FloatArray) -> FloatArray:
+def local_factor(point: Point, trends: FloatArray, with_spectra: FloatArray) -> FloatArray:
     """Return the factor on each sample's bias from selection within a few Mpc of the halo.
 
-    `trends` are the `trend_terms`, less their mean over all clusters.
+    `trends` are the `trend_terms`, less their mean over all clusters. `with_spectra` is the share
+    of each sample that is placed by its centre's spectrum.
 
     Notes
     -----
+    ln(factor) = boost (centre_bias with_spectra + the local slopes times the trends)
+
+    A wrong centre often lies in a lighter halo on the same line of sight. Its spectrum puts the
+    cluster there, with that halo's lower bias. A photo-z is a mean over all members, and does not.
+
     Close neighbours add to a halo's richness, which raises the bias, and take its galaxies, which
     lowers it. Neither makes wings, so no measurement can tell them from mass. In simulated finders
     they nearly cancel on average, but the first gains with redshift and the second with richness.
     """
-    boost, richness_slope, z_slope = point.each((params.BOOST, *params.LOCAL_SLOPES))
-    return np.exp(boost * (richness_slope * trends[:, 0] + z_slope * trends[:, 1]))
+    centre_bias, richness_slope, z_slope = point.each(params.LOCAL_TERMS)
+    neighbours = richness_slope * trends[:, 0] + z_slope * trends[:, 1]
+    return np.exp(point.get(params.BOOST) * (centre_bias * with_spectra + neighbours))
 
 
 def clustered_pairs(point: Point) -> Value:

@@ -39,7 +39,7 @@ from clustercal.parameters import (
     EXCESS,
     GALAXY_SMALL_SCALE,
     INFALL,
-    LOCAL_SLOPES,
+    LOCAL_TERMS,
     PHOTOZ_PULL,
     SELECTION_BOOST,
     SELECTION_TERMS,
@@ -59,7 +59,7 @@ from clustercal.selection.boost import (
 from clustercal.statistics.projection import Physics
 
 # The parameters that make clusters more than linear tracers.
-BEYOND_LINEAR = (*SELECTION_BOOST, *SELECTION_TERMS, *LOCAL_SLOPES, SMALL_SCALE_ERROR, PHOTOZ_PULL)
+BEYOND_LINEAR = (*SELECTION_BOOST, *SELECTION_TERMS, *LOCAL_TERMS, SMALL_SCALE_ERROR, PHOTOZ_PULL)
 # Mpc. Beyond this the correlation of matter along the line of sight is negligible.
 _CORRELATION_REACH = 400.0
 # The finder's kernel passes next to nothing above this wavenumber, for any depth over 60 Mpc.
@@ -335,7 +335,7 @@ class PairSum:
         """
         boost, tidal = sample_boost(point, self.trends), sample_tidal(point, self.trends)
         pull = point.get(PHOTOZ_PULL) * self.photometric
-        local = local_factor(point, self.centred_trends) - 1
+        local = local_factor(point, self.centred_trends, 1 - self.photometric) - 1
         if galaxies := bias.shape[-1] - len(self.trends):
             of_clusters = np.atleast_2d(boost, pull, tidal, local)
             boost, pull, tidal, local = (np.pad(x, ((0, 0), (0, galaxies))) for x in of_clusters)

@@ -99,6 +99,10 @@ inputs:
       meaning: 'Rise of the correlation per unit of the overdensity that selection adds; from N-body cones
         (optional: 2.7)'
       type: real
+    centre_bias:
+      meaning: 'What wrong centres add to ln b of the clusters that are placed by spectra, per unit boost
+        (optional: 0)'
+      type: real
     local_richness_slope:
       meaning: 'Slope with ln(richness) of what selection adds to ln b on all scales, per unit boost (optional:
         0)'

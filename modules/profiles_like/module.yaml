@@ -110,10 +110,10 @@ inputs:
         pivot (optional: 0)'
       type: real
     own_boost_richness_slope:
-      meaning: 'Power of richness in that share (optional: 0)'
+      meaning: 'Its slope with ln(richness) (optional: 0)'
       type: real
     own_boost_z_slope:
-      meaning: 'Power of 1 + z in that share (optional: 0)'
+      meaning: 'Its slope with ln(1 + z) (optional: 0)'
       type: real
     m_I:
       meaning: 'Shear bias of source bin I, from 1, beyond the measurement''s [shear] m (optional: 0)'

@@ -122,6 +122,22 @@ def test_a_boost_that_is_all_the_halos_own_multiplies_the_profile(data):
     assert_allclose(ratio[outer], 1.2, 0.005)
 
 
+def test_each_stacks_own_boost_is_linear_in_ln_richness_and_redshift(data):
+    model, stack = Model(data, "richness_mass", {"selection_bias.boost": (0, 1)}), 5
+    nodes, pivot = data.profiles.stacks[stack].nodes, data.proxy
+    trends = np.log([nodes.richness / pivot.pivot, (1 + nodes.z) / (1 + pivot.pivot_z)])
+    names = ("own_boost", "own_boost_richness_slope", "own_boost_z_slope")
+    sloped, flat = (
+        model.predict(
+            {"selection_bias.boost": 0.2}
+            | {f"lensing.{k}": x for k, x in zip(names, own, strict=False)},
+            "profiles",
+        )[data.profiles.stack == stack]
+        for own in ([0.4, 0.3, -0.8], [0.4 + [0.3, -0.8] @ trends @ nodes.weight])
+    )
+    assert_allclose(sloped, flat)
+
+
 @pytest.mark.parametrize(
     ("change", "likelihoods"),
     [

@@ -42,7 +42,7 @@ def predict(errors, values, cosmology=None, physics=(True, False), ranges=None):
     return probe.predict(Point(values, cosmology or universe()), Clusters(np.array([BIAS])))
 
 
-def in_three_dimensions(true, damping, boost, depth, pull=0.0, tidal=0.0, velocity=300.0):
+def in_three_dimensions(true, damping, boost, depth, pull=0.0, tidal=0.0, velocity=300.0, lost=0.0):
     """Integrate P(k) (b + f mu^2 + tidal (mu^2 - 1/3) + boost b K)^2 over both components of k."""
     z = np.array([0.25])
     across = true.distance(z) / fiducial_distance(z)
@@ -57,7 +57,7 @@ def in_three_dimensions(true, damping, boost, depth, pull=0.0, tidal=0.0, veloci
     moved = np.sin(np.outer(k_par, reach)) @ (reach * np.exp(-((reach / rms) ** 2) / 2))
     pulled = pull * k_par * moved / np.sum(np.exp(-((reach / rms) ** 2) / 2))
     mu2 = (k_par / k) ** 2
-    selection = boost * BIAS * kernel + pulled + tidal * (mu2 - 1 / 3)
+    selection = boost * BIAS * kernel + pulled + tidal * (mu2 - 1 / 3) - lost
     power *= (BIAS + true.growth_rate(z) * mu2 + selection) ** 2
     volume_z = np.cbrt(np.linspace(0.1**3, 0.4**3, 50))  # where the pairs are
     power *= np.mean(damping(np.outer(fiducial_slope(volume_z), k_par * along)), axis=0)
@@ -119,6 +119,16 @@ def test_tides_moving_centres_and_unclustered_entries_are_those_of_the_spectrum(
     )
     expected = in_three_dimensions(universe(), np.ones_like, 0.3, 180.0, 0.0, -0.8, 900.0)
     assert_allclose(found, 0.9**2 * expected, rtol=0.005, atol=5e-4)
+
+
+def test_wrong_centres_lower_the_bias_of_clusters_with_spectra_alone():
+    values = {"selection_bias.boost": 0.3, "selection_bias.centre_bias": -0.5}
+    lost = BIAS * (1 - np.exp(-0.5 * 0.3))
+    expected = in_three_dimensions(universe(), np.ones_like, 0.3, 180.0, lost=lost)
+    assert_allclose(predict(RedshiftErrors(np.ones(1)), values), expected, rtol=0.005, atol=5e-4)
+    photometric = RedshiftErrors(np.zeros(1))
+    unchanged = predict(photometric, {"selection_bias.boost": 0.3})
+    assert_allclose(predict(photometric, values), unchanged)
 
 
 def test_spectra_that_end_at_a_redshift_pair_with_each_other():

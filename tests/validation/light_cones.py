@@ -69,14 +69,19 @@ def read_cone(public_data, name):
     return table[table["LAMBDA"] >= 20]
 
 
-def true_relation(table, cone):
-    """Return ln A, alpha and beta of the mean of the clusters' own masses."""
+def true_relation(table, cone, curved=False):
+    """Return ln A, alpha and beta of the mean of the clusters' own masses.
+
+    They are those of the best power law or, for a `curved` relation, its own at the pivot.
+    """
     table = table[(table["Z_LAMBDA"] > SLICES[cone][0]) & (table["Z_LAMBDA"] < SLICES[cone][-1])]
     richness, z, mass = (np.array(table[key], float) for key in ("LAMBDA", "Z_LAMBDA", "M200M"))
-    terms = np.array([z * 0 + 1, np.log(richness / PIVOT), np.log((1 + z) / (1 + PIVOT_Z[cone]))])
+    x, y = np.log(richness / PIVOT), np.log((1 + z) / (1 + PIVOT_Z[cone]))
+    terms = np.array([z * 0 + 1, x, y, *([x**2, x * y, y**2] if curved else [])])
+    start = [1, 1, 0, 0, 0, 0][: len(terms)]
     # A gamma regression, whose solution is the mean whatever the shape of the scatter.
-    found = minimize(lambda p: np.mean(p @ terms + mass / 1e14 * np.exp(-p @ terms)), [1, 1, 0]).x
-    return found + np.array([np.log(1e14), 0, 0])
+    found = minimize(lambda p: np.mean(p @ terms + mass / 1e14 * np.exp(-p @ terms)), start).x
+    return found[:3] + np.array([np.log(1e14), 0, 0])
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,7 @@ class Cone:
     name: str
     folder: Path
     truth: np.ndarray
+    curved_truth: np.ndarray
     cosmology: dict
 
     def posterior(self, pipeline="mass_richness", options=None, values=None):
@@ -128,7 +134,8 @@ def prepare(public_data, folder, name, spectra, *overrides, free=()):
     keys = ("omega_m", "sigma_8", "h0", "omega_b", "n_s", "mnu")
     cosmology = {key: table.meta[key.upper()] for key in keys}
     init(folder, folder / "data.fits", cosmology={k: cosmology[k] for k in keys if k not in free})
-    return Cone(name, folder, true_relation(table, name.split("_")[1]), cosmology)
+    truths = (true_relation(table, name.split("_")[1], curved) for curved in (False, True))
+    return Cone(name, folder, *truths, cosmology)
 
 
 def with_priors(cone, folder, priors):
@@ -158,7 +165,7 @@ class Outcome:
 
 def fit(cone, pipeline="mass_richness", values=None):
     posterior = cone.posterior(pipeline, values=values)
-    chain = clustercal.sample(posterior, effective_samples=400, progress=False)
+    chain = clustercal.sample(posterior, effective_samples=800, progress=False)
     mean, sd = (dict(zip(chain.names, each, strict=True)) for each in (chain.mean, chain.sd))
     miss, error = (np.array([each[name] for name in RELATION]) for each in (mean, sd))
     with chdir(cone.folder):

@@ -102,8 +102,9 @@ def results(posterior, points):
 
 
 def truth(cone):
+    """Return the true `results`. The forward model's relation is no power law."""
     omega_m, sigma_8 = cone.cosmology["omega_m"], cone.cosmology["sigma_8"]
-    return np.array([cone.truth[0], omega_m, sigma_8 * np.sqrt(omega_m / 0.3)])
+    return np.array([cone.curved_truth[0], omega_m, sigma_8 * np.sqrt(omega_m / 0.3)])
 
 
 def true_scatter(public_data, cone):
@@ -213,7 +214,10 @@ def lensing_links(public_data, own, folder, shipped):
         return np.log(posterior.outputs(points, ("cluster_mass", "mean"))[0])
 
     # The Gaussian about the best fit, with the true masses as further data.
-    slopes, miss = derivatives(ln_masses, posterior, best.point), ln_masses(best.point[None])[0] - true
+    slopes, miss = (
+        derivatives(ln_masses, posterior, best.point),
+        ln_masses(best.point[None])[0] - true,
+    )
     pull = np.linalg.solve(slopes.T @ best.covariance @ slopes + noise, miss)
     point = best.point - best.covariance @ slopes @ pull
     return {key: point[best.names.index(f"lensing--{key}")] for key in LENSING_LINKS}
@@ -260,7 +264,8 @@ def links(public_data, cone, shipped, tmp_path_factory):
     """Each finder's links, given its true masses and cosmology."""
     folder, cones = tmp_path_factory.mktemp("links"), [cone(name, fixed=True) for name in DEEP]
     return {
-        own.name: lensing_links(public_data, own, folder / own.name, shipped) | richness_links(public_data, own)
+        own.name: lensing_links(public_data, own, folder / own.name, shipped)
+        | richness_links(public_data, own)
         for own in cones
     }
 

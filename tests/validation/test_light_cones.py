@@ -31,6 +31,7 @@ GROUPS = {
     "halos": [(name, 0.8) for name in HALOS],
 }
 LOCAL = ("local_richness_slope", "local_z_slope")
+BIAS_SLOPE = 0.43  # d ln b / d ln M
 FIRST_BOX_INFALL = 0.85  # from the true members of the cones in nbody/, a separate simulation
 BOOST, TIDAL = "selection_bias--boost", "selection_bias--tidal"
 
@@ -112,13 +113,12 @@ def test_small_scales_need_no_correction(outcomes):
 def best(cone, values):
     """Return each parameter's best value and error, with the errors of halo bias held at 0."""
     held = {"halo_bias.b_scaling": 0, "halo_bias.small_scale": 0}
-    held |= {f"selection_bias.{name}": 0 for name in LOCAL}
+    held |= {f"selection_bias.{name}": 0 for name in ("centre_bias", *LOCAL)}
     # These priors leave the boost and the infall flat.
     priors = {"pipeline.priors": "priors/clustering.ini"}
     found = clustercal.best_fit(cone.posterior(options=priors, values=held | values))
     fitted = dict(zip(found.names, zip(found.point, found.error, strict=True), strict=True))
-    # ln b rises by 0.43 for each unit of ln M.
-    return fitted | {"tilt": 0.43 * (found.point[1:3] - cone.truth[1:])}
+    return fitted | {"tilt": BIAS_SLOPE * (found.point[1:3] - cone.truth[1:])}
 
 
 @pytest.fixture(scope="module")
@@ -136,12 +136,29 @@ def spanning(values):
     return (max(values) + min(values)) / 2, np.ptp(values) / 2
 
 
-def settings_from(boxes, calibrations):
+def coupling_from(boxes, calibrations):
+    value, error = np.transpose(
+        [calibrations[name]["selection_bias--coupling"] for name in NEAR + DEEP if name[0] in boxes]
+    )
+    return float(np.average(value, weights=error**-2))
+
+
+def centre_bias_from(boxes, cone, constants):
+    """Return the `centre_bias` that would make some boxes' masses right, with 80% spectra."""
+    held = constants | {f"selection_bias.{name}": 0 for name in ("centre_bias", "unclustered")}
+    cones = [cone(name, 0.8) for name in NEAR + DEEP if name[0] in boxes]
+    fits = [clustercal.best_fit(own.posterior(values=held)) for own in cones]
+    miss = sum(found.point[0] - own.truth[0] for found, own in zip(fits, cones, strict=True))
+    boost = sum(found.point[found.names.index(BOOST)] for found in fits)
+    return BIAS_SLOPE * miss / (0.8 * boost)
+
+
+def settings_from(boxes, cone, calibrations):
     """Return the constants, and the Gaussian priors on selection, that some boxes give."""
     fits = [found for name, found in calibrations.items() if name[0] in boxes]
-    finders, priors = [found for found in fits if TIDAL in found], {}
-    value, error = np.transpose([found["selection_bias--coupling"] for found in finders])
-    constants = {WING_COUPLING.key: float(np.average(value, weights=error**-2))}
+    finders = [found for found in fits if TIDAL in found]
+    constants = {WING_COUPLING.key: coupling_from(boxes, calibrations)}
+    priors = {"centre_bias": spanning([centre_bias_from(boxes, cone, constants), 0])}
     for name in ("boost", "tidal", "centre_velocity", "richness_slope", "z_slope", "depth"):
         # One sigma spans the finders and, where that has a meaning, no selection at all.
         values = [found[f"selection_bias--{name}"][0] for found in finders]
@@ -157,8 +174,10 @@ def settings_from(boxes, calibrations):
     return constants, priors
 
 
-def test_the_shipped_constants_are_those_of_all_three_boxes(calibrations):
-    constants, _ = settings_from("abc", calibrations)
+def test_the_shipped_constants_are_those_of_all_three_boxes(cone, calibrations):
+    constants, priors = settings_from("abc", cone, calibrations)
+    shipped = cone(NEAR[0], 0.8).posterior().priors["selection_bias--centre_bias"].gaussian
+    assert priors["centre_bias"] == pytest.approx(shipped, abs=0.03)
     # The limits are the errors of one joint fit of all the catalogues, twice over.
     assert constants[WING_COUPLING.key] == pytest.approx(WING_COUPLING.default, abs=0.9)
     infall, error = np.transpose([calibrations[name]["halo_bias--infall"] for name in HALOS])
@@ -166,10 +185,11 @@ def test_the_shipped_constants_are_those_of_all_three_boxes(calibrations):
 
 
 def test_constants_and_priors_from_two_boxes_serve_the_third(cone, calibrations, tmp_path):
-    settings = {box: settings_from("abc".replace(box, ""), calibrations) for box in "abc"}
+    settings = {box: settings_from("abc".replace(box, ""), cone, calibrations) for box in "abc"}
 
     def held_out(name, spectra):
         constants, priors = settings[name[0]]
+        priors = {key: x for key, x in priors.items() if spectra or key != "centre_bias"}
         own = with_priors(cone(name, spectra), tmp_path / f"{name}_{spectra}", priors)
         return fit(own, values=constants)
 

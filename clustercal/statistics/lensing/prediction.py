@@ -18,7 +18,7 @@ from clustercal.halos.profiles import PROFILES, RADII, Profile, Projector, own_p
 from clustercal.parameters import BOOST, LENSING, LENSING_TRANSITION, OWN_BOOST, Parameter
 from clustercal.parts import Context, Point, option, with_axes
 from clustercal.plugins import resolve
-from clustercal.selection.boost import purity, sample_boost, sample_tidal, trend_terms, with_trends
+from clustercal.selection.boost import purity, sample_boost, sample_tidal, trend_terms
 from clustercal.selection.population import Clusters, StackHalos
 from clustercal.statistics import lensing
 from clustercal.statistics.base import Statistic, deferred
@@ -308,7 +308,10 @@ class ProfileProbe(Statistic):
         """
         tidal = sample_tidal(point, self.trends)
         large_scale = sample_boost(point, self.trends) - tidal / (3 * bias)
-        own = with_trends(point, OWN_BOOST, self.trends) * np.maximum(large_scale, 0)
+        share, richness_slope, z_slope = point.each(OWN_BOOST)
+        # Slopes that multiplied the share would have more room at low shares, and so favour them.
+        share = share + richness_slope * self.trends[:, 0] + z_slope * self.trends[:, 1]
+        own = share * np.maximum(large_scale, 0)
         everywhere, outside, h0 = with_axes(own, (large_scale - own) * bias, tables.h0, count=2)
         radius, slope, tilt = with_axes(*point.each(LENSING_TRANSITION), count=2)
         r = h0 * tables.r  # Mpc/h
