@@ -2,45 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import isqrt
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.arrays import FloatArray, IntArray
 from clustercal.compiled import compiled, inlined
+from clustercal.counting import lanes, tree
 from clustercal.counting.jackknife import PatchSums
-from clustercal.counting.lanes import (
-    WIDTH,
-    absolute,
-    aligned_zeros,
-    bits_below,
-    first_lane,
-    floor,
-    larger,
-    load,
-    spread,
-    sqrt,
-    squared_distances,
-    store,
-    store_indices,
-    where_below,
-)
+from clustercal.counting.lanes import WIDTH, Lanes, absolute, bits_below, load, stepped, where_below
 from clustercal.counting.points import Points
-from clustercal.counting.tree import (
-    RADIUS,
-    TWIG_SIZE,
-    WEIGHT,
-    Tree,
-    X,
-    Y,
-    Z,
-    build_tree,
-    groups_of,
-    next_patch,
-)
-from clustercal.counting.workers import Workers, sum_over_patches
+from clustercal.counting.tree import RADIUS, WEIGHT, Tree, X, Y, Z, groups_of
+from clustercal.counting.workers import Share, Workers, sum_over_patches
 
 # --------------------------------------------------------------------------------------------------
 # The tree of several samples together, whose points have distances as well as directions.
@@ -96,28 +70,17 @@ def build_deep_tree(samples: Sequence[Located], centres: FloatArray, workers: Wo
     # Each point takes its number through the tree in place of its weight. Spare lanes get 0.
     order, height = _by_distance(distance)
     numbered = Points(ra[order], dec[order], np.add(order, 1, dtype=np.float64))
-    sky = build_tree(numbered, centres, workers, height)
-    number = sky.points[WEIGHT::4].astype(np.int64)
-    rows = np.where(number > 0, number, number[:, :1]) - 1
-    sky.points[WEIGHT::4] = weight = weight[rows] * (number > 0)
-    points = aligned_zeros(2 * len(rows))
-    points[DISTANCE::2], points[SAMPLE::2] = distance, label = distance[rows], label[rows]
-
-    twig, lane = _owners(sky.twigs["first_leaf"], len(rows))
-    leaves = aligned_zeros(2 * len(sky.twigs))
-    leaves[NEAR::2] = np.inf
-    leaves[2 * twig + NEAR, lane] = distance.min(axis=1)
-    leaves[2 * twig + FAR, lane] = distance.max(axis=1)
-    twigs = np.column_stack([leaves[NEAR::2].min(axis=1), leaves[FAR::2].max(axis=1)])
-    patch, _ = _owners(sky.patches["first_twig"], len(twigs))
-    patches = np.tile([np.inf, 0.0], (len(centres), 1))
-    np.minimum.at(patches[:, NEAR], patch, twigs[:, NEAR])
-    np.maximum.at(patches[:, FAR], patch, twigs[:, FAR])
-
-    cell = np.repeat(patch[twig], WIDTH) * len(samples) + label.ravel()
-    sums = (np.bincount(cell, weight.ravel() ** k, len(centres) * len(samples)) for k in (1, 2))
-    total, squared = (np.reshape(s, (len(centres), -1)).astype(np.float64) for s in sums)
-    return DeepTree(sky, points, leaves, twigs, patches, total, squared)
+    sky = tree.build_tree(numbered, centres, workers, height)
+    deep = DeepTree(
+        sky,
+        lanes.aligned_zeros(len(sky.points) // 2),
+        lanes.aligned_zeros(2 * len(sky.twigs)),
+        np.tile([np.inf, 0.0], (len(sky.twigs), 1)),
+        np.tile([np.inf, 0.0], (len(centres), 1)),
+        *np.zeros((2, len(centres), len(samples))),
+    )
+    _add_depths(deep, weight, distance, label)
+    return deep
 
 
 def _by_distance(distance: FloatArray) -> tuple[IntArray, float]:
@@ -128,10 +91,26 @@ def _by_distance(distance: FloatArray) -> tuple[IntArray, float]:
     return np.argsort(step, kind="stable"), float(depth / distance.mean()) / _LEAF_ASPECT
 
 
-def _owners(first: IntArray, n_members: int) -> tuple[IntArray, IntArray]:
-    """Return the cell that holds each member and its place there, given each cell's first."""
-    owner = np.repeat(np.arange(len(first)), np.diff(first, append=n_members))
-    return owner, np.arange(n_members) - first[owner]
+@compiled
+def _add_depths(deep: DeepTree, weight: FloatArray, distance: FloatArray, label: IntArray) -> None:
+    """Exchange each point's number for its weight, distance and sample, and bound the distances."""
+    for p in range(len(deep.patches)):
+        patch = deep.sky.patches[p]
+        for n in range(groups_of(WIDTH, patch.n_points)):
+            leaf, twig, near, far = patch.first_leaf + n, patch.first_twig + n // WIDTH, np.inf, 0.0
+            weights = deep.sky.points[4 * leaf + WEIGHT]
+            for lane in range(min(patch.n_points - WIDTH * n, WIDTH)):
+                row = int(weights[lane]) - 1
+                weights[lane] = weight[row]
+                deep.points[2 * leaf + DISTANCE, lane] = distance[row]
+                deep.points[2 * leaf + SAMPLE, lane] = label[row]
+                deep.weight[p, label[row]] += weight[row]
+                deep.squared_weight[p, label[row]] += weight[row] ** 2
+                near, far = min(near, distance[row]), max(far, distance[row])
+            deep.leaves[2 * twig + NEAR, n % WIDTH] = near
+            deep.leaves[2 * twig + FAR, n % WIDTH] = far
+            for span in deep.twigs[twig], deep.patches[p]:
+                span[NEAR], span[FAR] = min(span[NEAR], near), max(span[FAR], far)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -139,41 +118,55 @@ def _owners(first: IntArray, n_members: int) -> tuple[IntArray, IntArray]:
 #
 # For points at distances chi_1 and chi_2, pi = |chi_1 - chi_2| and R^2 = chord^2 chi_1 chi_2. Bins
 # are too many, and tracers too sparse, for cells to be counted whole. So each pair that the tree
-# cannot rule out is given its place in a histogram, a leaf at a time, in float64.
+# cannot rule out is measured, in float64, and compared with the edges that pass between its two
+# leaves. About half are in no bin. The rest join a queue, which is then added to a histogram.
+# Dense galaxies put two leaves' pairs in so few bins that they are summed in registers instead.
 
 # A factor on the largest R^2, so that rounding rules out no pair that the exact test would keep.
 _ROUNDING_MARGIN = 1 + 1e-12
 # The most in all copies of the histogram together, so that they stay in the processor's cache.
-_CACHED_VALUES = 8192
-# The rows of `_Tally.offsets`.
-_COPY, _NOWHERE = range(2)
+_CACHED_VALUES = 4096
+# Working space is read once for each two patches. With so many possible pairs for each of its
+# values, that costs less than the pairs do.
+_PAIRS_PER_VALUE = 100
+_QUEUE = 256  # pairs, beyond which the queue is emptied. Two leaves add at most as many again.
+_FEWEST_SUMMED = 9  # points of a leaf within reach of another; fewer are quicker to queue
+Positions = tuple[Lanes, Lanes, Lanes, Lanes]  # x, y, z and distance
 
 
 class _Tally(NamedTuple):
-    """The bin edges, and working space.
+    """Two trees, the bin edges, and working space. A bin is [sample of a, of b, R, pi], flattened.
 
-    `bins_per_length` is from `_bins_per_length`, for pi.
-    `histogram` is [sample of a, sample of b, R, pi], flattened, and in several copies, so that one
-    addition need not wait for the last. `offsets` has each lane's copy, and its place beyond them
-    for pairs in no bin. Pairs wait in `places` and `weights`. For each leaf of a twig, `spans`
-    counts the edges in R, then in pi, below the least and the most of its pairs with another leaf.
+    Attributes
+    ----------
+    r_squared
+        The edges in R^2, with 0 put first. No pair is then too close to have a bin.
+    bins_per_length
+        One over the step of `pi_edges` if they are even, or else 0.
+    histogram, copy
+        Indexed [copy, bin], so that one addition need not wait for the last; and where each lane's
+        copy starts.
+    by_lane
+        The sums from registers, indexed [bin, lane]. It has no rows if there are to be none.
+    places, weights
+        The queue: each pair's place in the histogram, and the product of its weights.
+    chosen, spans
+        For each leaf of a twig of `b`, against one leaf of `a`: a bit for each point within reach;
+        and the number of edges in R, then in pi, at or below the least and the most of their pairs.
     """
 
+    a: DeepTree
+    b: DeepTree
     r_squared: FloatArray
     pi_edges: FloatArray
     bins_per_length: float
     histogram: FloatArray
-    offsets: FloatArray
-    spans: NDArray[np.uint32]
+    copy: FloatArray
+    by_lane: FloatArray
     places: NDArray[np.uint32]
     weights: FloatArray
-
-
-def _bins_per_length(edges: FloatArray) -> float:
-    """Return one over the step of even edges, or else 0. It puts an edge in the bin above it."""
-    step = (edges[-1] - edges[0]) / (len(edges) - 1)
-    is_even = np.allclose(edges, edges[0] + step * np.arange(len(edges)), 1e-15, 0)
-    return float(is_even * (1 + 1e-15) / step)
+    chosen: IntArray
+    spans: NDArray[np.uint32]
 
 
 def count_cylinders(
@@ -184,79 +177,75 @@ def count_cylinders(
     When `a` is `b`, each pair counts in both orders. The first of `r_edges` must be above 0.
     """
     if a.sky.size < b.sky.size:  # the denser catalogue has the smaller leaves: it takes the lanes
-        sums = count_cylinders(b, a, r_edges, pi_edges, workers)
-        return PatchSums(sums.inside.swapaxes(1, 2), sums.crossing.swapaxes(1, 2))
-    shape = (*a.weight.shape, b.weight.shape[1], len(r_edges) - 1, len(pi_edges) - 1)
-    n_bins, lanes = int(np.prod(shape[1:])), np.arange(WIDTH)
-    # Every copy is read once for each two patches, which must not cost more than their pairs.
-    pairs_of_patches = a.sky.size * b.sky.size // shape[0] ** 2
-    copies = int(np.clip(min(pairs_of_patches // 20, _CACHED_VALUES) // n_bins, 1, WIDTH))
+        return count_cylinders(b, a, r_edges, pi_edges, workers).transposed()
+    shape = (*a.weight.shape, b.weight.shape[1], len(r_edges), len(pi_edges) - 1)
+    n_bins, step = int(np.prod(shape[1:])), np.ptp(pi_edges) / shape[-1]
+    is_even = np.allclose(pi_edges, pi_edges[0] + step * np.arange(len(pi_edges)), 1e-15, 0)
+    n_values = a.sky.size * b.sky.size // shape[0] ** 2 // _PAIRS_PER_VALUE
+    copies = int(np.clip(min(n_values, _CACHED_VALUES) // n_bins, 1, WIDTH))
+    can_sum = shape[1:3] == (1, 1) and n_values > WIDTH * n_bins
 
-    def count_from(first: int, last: int, sums: FloatArray, touched: BoolArray) -> None:
+    def count(share: Share) -> None:
         bins = _Tally(
-            np.square(r_edges, dtype=np.float64),
-            np.array(pi_edges, np.float64),
-            _bins_per_length(pi_edges),
-            np.zeros(copies * n_bins + WIDTH),
-            np.array([lanes % copies * n_bins, copies * n_bins + lanes], np.float64),
-            np.zeros((4, WIDTH), np.uint32),
-            np.zeros((TWIG_SIZE, WIDTH), np.uint32),
-            aligned_zeros(TWIG_SIZE),
+            a,
+            b,
+            r_squared=np.square(np.append(0.0, r_edges)),
+            pi_edges=np.array(pi_edges, np.float64),
+            bins_per_length=float(is_even * (1 + 1e-15) / step),  # an edge is in the bin above it
+            histogram=np.zeros((copies, n_bins)),
+            copy=np.arange(WIDTH, dtype=np.float64)[np.newaxis] % copies * n_bins,
+            by_lane=lanes.aligned_zeros(n_bins * can_sum),
+            places=np.zeros(_QUEUE + WIDTH * WIDTH, np.uint32),
+            weights=np.zeros(_QUEUE + WIDTH * WIDTH),
+            chosen=np.zeros(WIDTH, np.int64),
+            spans=np.zeros((4, WIDTH), np.uint32),
         )
-        _count_patches(a, b, a is b, first, last, bins, sums, touched)
+        _count_patches(bins, a is b, b.patches[:, NEAR].min(), share)
 
-    sums = sum_over_patches(count_from, shape[0], n_bins, isqrt(a.sky.size * b.sky.size), workers)
-    inside, crossing = sums.inside.reshape(shape), sums.crossing.reshape(shape)
-    if a is b:
-        return PatchSums(inside + inside.swapaxes(1, 2), crossing + crossing.swapaxes(1, 2))
-    return PatchSums(inside, crossing)
+    sums = sum_over_patches(count, a.sky, b.sky, n_bins, workers)
+    sums = PatchSums(*(x.reshape(shape)[..., 1:, :] for x in (sums.inside, sums.crossing)))
+    return sums + sums.transposed() if a is b else sums
 
 
 @compiled
-def _count_patches(
-    a: DeepTree,
-    b: DeepTree,
-    auto: bool,
-    first: int,
-    last: int,
-    bins: _Tally,
-    sums: FloatArray,
-    touched: BoolArray,
-) -> None:
+def _count_patches(bins: _Tally, auto: bool, nearest_b: float, share: Share) -> None:
     """Add the pairs between some patches of `a` and all of `b`; if `auto`, in one order only."""
-    histogram, n_bins = bins.histogram, sums.shape[2]
-    nearest = np.inf
-    for q in range(len(b.patches)):
-        nearest = min(nearest, b.patches[q, NEAR])
-    for p in range(first, last):
+    a, b = bins.a, bins.b
+    for p in range(share.first, share.last):
         here = a.sky.patches[p]
-        if here.n_points == 0:
-            continue
-        chord = np.sqrt(bins.r_squared[-1] * _ROUNDING_MARGIN / (a.patches[p, NEAR] * nearest))
-        q = p - 1 if auto else -1
-        while True:
-            q = next_patch(b.sky, q + 1, here, chord)
-            if q < 0:
-                break
-            there = b.sky.patches[q]
-            if _apart(here, a.patches[p], there, b.patches[q], bins):
-                continue
-            for i in range(here.first_twig, here.first_twig + groups_of(TWIG_SIZE, here.n_points)):
-                end = there.first_twig + groups_of(TWIG_SIZE, there.n_points)
-                for j in range(i if auto and p == q else there.first_twig, end):
-                    if not _apart(a.sky.twigs[i], a.twigs[i], b.sky.twigs[j], b.twigs[j], bins):
-                        _count_twigs(a, i, b, j, auto and i == j, bins)
-            touched[p] = touched[q] = True
-            for start in range(n_bins, len(histogram) - WIDTH, n_bins):
-                _move(histogram[start:], histogram[:n_bins], 0.0)
-            if p != q:
-                _move(histogram, sums[q, 1], 1.0)
-            _move(histogram, sums[p, int(p != q)], 0.0)
+        chord = np.sqrt(bins.r_squared[-1] * _ROUNDING_MARGIN / (a.patches[p, NEAR] * nearest_b))
+        q = tree.next_patch(b.sky, p if auto else 0, here, chord) if here.n_points else -1
+        while q >= 0:
+            there, waiting = b.sky.patches[q], np.int64(0)
+            if not _apart(here, a.patches[p], there, b.patches[q], bins):
+                for i in range(here.first_twig, tree.end_of_twigs(here)):
+                    first = i if auto and p == q else there.first_twig
+                    for j in range(first, tree.end_of_twigs(there)):
+                        if not _apart(a.sky.twigs[i], a.twigs[i], b.sky.twigs[j], b.twigs[j], bins):
+                            waiting = _count_twigs(bins, i, j, auto and i == j, waiting)
+                _empty_queue(bins, waiting)
+                _move_to_patches(bins, p, q, share)
+            q = tree.next_patch(b.sky, q + 1, here, chord)
+
+
+@inlined
+def _move_to_patches(bins: _Tally, p: int, q: int, share: Share) -> None:
+    """Add what has been counted to two patches' sums, and clear it."""
+    found = bins.histogram[0]
+    for k in range(len(bins.by_lane)):
+        found[k] += bins.by_lane[k].sum()
+        lanes.store(bins.by_lane, k, 0.0)
+    for copy in range(1, len(bins.histogram)):
+        _move(bins.histogram[copy], found, 0.0)
+    if p != q:
+        _move(found, share.sums[q, 1], 1.0)
+    _move(found, share.sums[p, int(p != q)], 0.0)
+    share.touched[p] = share.touched[q] = True
 
 
 @inlined
 def _move(source: FloatArray, target: FloatArray, kept: float) -> None:
-    """Add the first values of `source` to `target`, and keep a multiple of them."""
+    """Add `source` to `target`, and keep a multiple of it."""
     for k in range(len(target)):
         target[k] += source[k]
         source[k] *= kept
@@ -267,156 +256,188 @@ def _apart(
     a: np.record, span_a: FloatArray, b: np.record, span_b: FloatArray, bins: _Tally
 ) -> bool:
     """Say whether two cells surely have no pair in any bin."""
-    dx, dy, dz = a.x - b.x, a.y - b.y, a.z - b.z
-    gap = np.sqrt(dx * dx + dy * dy + dz * dz) - a.radius - b.radius
+    gap = np.sqrt(tree.squared_chord(a, b.x, b.y, b.z)) - a.radius - b.radius
     if gap * abs(gap) * span_a[NEAR] * span_b[NEAR] > bins.r_squared[-1] * _ROUNDING_MARGIN:
         return True
     return max(span_a[NEAR] - span_b[FAR], span_b[NEAR] - span_a[FAR]) >= bins.pi_edges[-1]
 
 
 @inlined
-def _count_twigs(a: DeepTree, i: int, b: DeepTree, j: int, same: bool, bins: _Tally) -> None:
-    """Add two twigs' pairs to the histogram, taking each leaf of `a` with all the leaves of `b`."""
+def _count_twigs(bins: _Tally, i: int, j: int, same: bool, waiting: int) -> int:
+    """Take each leaf of a twig of `a` with all those of one of `b`; return the queue's length."""
+    a, b = bins.a, bins.b
     twig_a, twig_b = a.sky.twigs[i], b.sky.twigs[j]
-    cells_a, cells_b = a.sky.leaves, b.sky.leaves
-    widest, deepest = spread(bins.r_squared[-1] * _ROUNDING_MARGIN), spread(bins.pi_edges[-1])
-    near_b, far_b = load(b.leaves, 2 * j + NEAR), load(b.leaves, 2 * j + FAR)
-    occupied = (1 << groups_of(WIDTH, twig_b.n_points)) - 1
     for n in range(groups_of(WIDTH, twig_a.n_points)):
-        x, y, z = cells_a[5 * i + X, n], cells_a[5 * i + Y, n], cells_a[5 * i + Z, n]
-        radius = spread(cells_a[5 * i + RADIUS, n])
-        near, far = spread(a.leaves[2 * i + NEAR, n]), spread(a.leaves[2 * i + FAR, n])
-        chord = sqrt(squared_distances(cells_b, 5 * j, x, y, z))
-        extent = radius + load(cells_b, 5 * j + RADIUS)
-        least_square = (chord - extent) * absolute(chord - extent) * near * near_b
-        least_pi = larger(larger(near - far_b, near_b - far), spread(0.0))
-        close = occupied & bits_below(least_square, widest) & bits_below(least_pi, deepest)
-        if same:
-            close &= -1 << n  # each pair of leaves once
-        if not close:
-            continue
-        most_square = (chord + extent) * (chord + extent) * far * far_b
-        _span(
-            bins.r_squared,
-            least_square * spread(1 / _ROUNDING_MARGIN),
-            most_square * spread(_ROUNDING_MARGIN),
-            0,
-            bins.spans,
-        )
-        _span(bins.pi_edges, least_pi, larger(far - near_b, far_b - near), 2, bins.spans)
-        waiting = 0
+        close = _within_reach(bins, i, n, j, n if same else 0)  # each pair of leaves once
         while close:
-            m = first_lane(close)
+            m = lanes.first_lane(close)
             close &= close - 1
-            leaf = twig_b.first_leaf + m
-            distances = load(b.points, 2 * leaf + DISTANCE)
-            gap = sqrt(squared_distances(b.sky.points, 4 * leaf, x, y, z)) - radius
-            chosen = (1 << min(twig_b.n_points - WIDTH * m, WIDTH)) - 1
-            chosen &= bits_below(gap * absolute(gap) * near * distances, widest)
-            chosen &= bits_below(larger(near - distances, distances - far), deepest)
-            share = 0.5 if same and m == n else 1.0  # a leaf with itself gives both orders
-            waiting = _place(a, twig_a.first_leaf + n, b, leaf, m, chosen, share, waiting, bins)
-        for row in range(waiting):
-            for lane in range(WIDTH):
-                bins.histogram[bins.places[row, lane]] += bins.weights[row, lane]
-
-
-@inlined
-def _span(edges: FloatArray, least: Any, most: Any, row: int, spans: NDArray[np.uint32]) -> None:
-    """Write how many edges lie at or below each end of each lane's range of values, as two rows."""
-    first = last = spread(0.0)
-    for e in range(len(edges)):
-        first = where_below(least, spread(edges[e]), first, first + spread(1.0))
-        last = where_below(most, spread(edges[e]), last, last + spread(1.0))
-    store_indices(spans, row, first)
-    store_indices(spans, row + 1, last)
-
-
-@inlined
-def _place(
-    a: DeepTree,
-    leaf_a: int,
-    b: DeepTree,
-    leaf_b: int,
-    lane: int,
-    chosen: int,
-    share: float,
-    waiting: int,
-    bins: _Tally,
-) -> int:
-    """Queue the pairs of a leaf with the `chosen` points of another; return the queue's length."""
-    r_squared, pi_edges, spans = bins.r_squared, bins.pi_edges, bins.spans
-    n_r, n_pi = len(r_squared) - 1, len(pi_edges) - 1
-    # The first and last bins that these pairs may fall in, and whether any may fall in none.
-    first_r, last_r = max(spans[0, lane] - 1, 0), min(spans[1, lane], n_r) - 1
-    first_pi, last_pi = max(spans[2, lane] - 1, 0), min(spans[3, lane], n_pi) - 1
-    leaves_r = spans[0, lane] == 0 or spans[1, lane] > n_r
-    leaves_pi = spans[2, lane] == 0 or spans[3, lane] > n_pi
-    weights = load(a.sky.points, 4 * leaf_a + WEIGHT) * spread(share)
-    start = load(a.points, 2 * leaf_a + SAMPLE) * spread(b.weight.shape[1] * n_r * n_pi)
-    start = start + load(bins.offsets, _COPY) + spread(first_r * n_pi)
-    is_whole = chosen == (1 << WIDTH) - 1 and b.weight.shape[1] == 1
-    if is_whole and last_r < first_r + 3 and last_pi < first_pi + 2:
-        # Dense galaxies put two leaves' pairs in so few bins that they can be summed first.
-        for p in range(first_pi, last_pi + 1):
-            sums = _in_three_annuli(a, leaf_a, b, leaf_b, first_r, p, bins)
-            for r in range(last_r - first_r + 1):
-                store_indices(bins.places, waiting, start + spread(r * n_pi + p))
-                store(bins.weights, waiting, weights * sums[r])
-                waiting += 1
-        return waiting
-
-    nowhere, one, stride = load(bins.offsets, _NOWHERE), spread(1.0), spread(n_pi)
-    r_low, r_high = spread(r_squared[0]), spread(r_squared[n_r])
-    pi_low, pi_high = spread(pi_edges[0]), spread(pi_edges[n_pi])
-    while chosen:
-        k = np.uint64(first_lane(chosen))
-        chosen &= chosen - 1
-        squares, pi = _separations(a, leaf_a, b, leaf_b, k)
-        if bins.bins_per_length and last_pi > first_pi + 1:
-            place = floor((pi - pi_low) * spread(bins.bins_per_length))
-            place = where_below(place, spread(last_pi), place, spread(last_pi))
-        else:
-            place = spread(first_pi)
-            for e in range(first_pi, last_pi):
-                place = where_below(pi, spread(pi_edges[1:][e]), place, place + one)
-        place = place + start + spread(b.points[2 * leaf_b :][SAMPLE, k] * n_r * n_pi)
-        for e in range(first_r, last_r):
-            place = where_below(squares, spread(r_squared[1:][e]), place, place + stride)
-        if leaves_r:
-            place = where_below(squares, r_high, place, nowhere)
-            place = where_below(squares, r_low, nowhere, place)
-        if leaves_pi:
-            place = where_below(pi, pi_low, nowhere, where_below(pi, pi_high, place, nowhere))
-        store_indices(bins.places, waiting, place)
-        store(bins.weights, waiting, weights * spread(b.sky.points[4 * leaf_b :][WEIGHT, k]))
-        waiting += 1
+            leaf_a, leaf_b, spans = twig_a.first_leaf + n, twig_b.first_leaf + m, bins.spans[:, m]
+            # A leaf with itself gives both orders.
+            weights = load(a.sky.points, 4 * leaf_a + WEIGHT) * (0.5 if same and m == n else 1.0)
+            is_narrow = (spans[1] <= spans[0] + 3) & (spans[3] <= spans[2] + 1)
+            is_full = lanes.count_lanes(bins.chosen[m]) >= _FEWEST_SUMMED
+            if (len(bins.by_lane) > 0) & is_narrow & is_full:
+                _sum_leaves(bins, _positions(a, leaf_a), weights, leaf_b, m)
+            else:
+                waiting = _queue(bins, leaf_a, weights, leaf_b, m, waiting)
+            if waiting > _QUEUE:
+                waiting = _empty_queue(bins, waiting)
     return waiting
 
 
 @inlined
-def _separations(a: DeepTree, leaf_a: int, b: DeepTree, leaf_b: int, k: Any) -> tuple[Any, Any]:
-    """Return R^2 and pi between the points of one leaf and point `k` of another."""
-    other, distances = b.sky.points[4 * leaf_b :], load(a.points, 2 * leaf_a + DISTANCE)
-    distance = spread(b.points[2 * leaf_b :][DISTANCE, k])
-    chords = squared_distances(a.sky.points, 4 * leaf_a, other[X, k], other[Y, k], other[Z, k])
-    return chords * (distances * distance), absolute(distances - distance)
+def _within_reach(bins: _Tally, i: int, n: int, j: int, first: int) -> int:
+    """Return a bit for each leaf of twig `j`, from the `first`, that leaf `n` of twig `i` reaches.
+
+    Fill `chosen` and `spans` for them.
+    """
+    a, b, twig = bins.a, bins.b, bins.b.sky.twigs[j]
+    widest, deepest = bins.r_squared[-1] * _ROUNDING_MARGIN, bins.pi_edges[-1]
+    (x, y, z), radius = tree.leaf_centre(a.sky, i, n), a.sky.leaves[5 * i + RADIUS, n]
+    near, far = a.leaves[2 * i + NEAR, n], a.leaves[2 * i + FAR, n]
+    near_b, far_b = load(b.leaves, 2 * j + NEAR), load(b.leaves, 2 * j + FAR)
+    chord = lanes.sqrt(lanes.squared_distances(b.sky.leaves, 5 * j, x, y, z))
+    extent = radius + load(b.sky.leaves, 5 * j + RADIUS)
+    least_square = (chord - extent) * absolute(chord - extent) * near * near_b
+    least_pi = lanes.larger(lanes.larger(near - far_b, near_b - far), 0.0)
+    close = lanes.first_lanes(groups_of(WIDTH, twig.n_points)) & -1 << first
+    close &= bits_below(least_square, widest) & bits_below(least_pi, deepest)
+    if not close:
+        return 0
+    most_square = (chord + extent) * (chord + extent) * far * far_b * _ROUNDING_MARGIN
+    _span(bins.r_squared[1:], least_square * (1 / _ROUNDING_MARGIN), most_square, bins.spans)
+    _span(bins.pi_edges, least_pi, lanes.larger(far - near_b, far_b - near), bins.spans[2:])
+    reached = 0
+    while close:
+        m = lanes.first_lane(close)
+        close &= close - 1
+        leaf = twig.first_leaf + m
+        distances = load(b.points, 2 * leaf + DISTANCE)
+        gap = lanes.sqrt(lanes.squared_distances(b.sky.points, 4 * leaf, x, y, z)) - radius
+        chosen = lanes.first_lanes(twig.n_points - WIDTH * m)
+        chosen &= bits_below(gap * absolute(gap) * near * distances, widest)
+        chosen &= bits_below(lanes.larger(near - distances, distances - far), deepest)
+        bins.chosen[m] = chosen
+        reached |= (chosen != 0) << m
+    return reached
 
 
 @inlined
-def _in_three_annuli(
-    a: DeepTree, leaf_a: int, b: DeepTree, leaf_b: int, first_r: int, pi_bin: int, bins: _Tally
-) -> tuple[Any, Any, Any]:
-    """Return the weight of a whole leaf of `b` about each point of `a`'s, in three bins of R."""
-    edges, zero = bins.r_squared[first_r:], spread(0.0)
-    low, high = spread(bins.pi_edges[pi_bin]), spread(bins.pi_edges[pi_bin + 1])
-    hole = inner = middle = outer = zero  # the weight within each edge
+def _span(edges: FloatArray, least: Lanes, most: Lanes, spans: NDArray[np.uint32]) -> None:
+    """Write how many edges lie at or below each end of each lane's range of values, as two rows."""
+    first = last = lanes.truncated(0.0)
+    for e in range(len(edges)):
+        first, last = stepped(first, 1, least, edges[e]), stepped(last, 1, most, edges[e])
+    lanes.store_places(spans, 0, first)
+    lanes.store_places(spans, 1, last)
+
+
+@inlined
+def _positions(deep: DeepTree, leaf: int) -> Positions:
+    sky, distances = deep.sky.points, load(deep.points, 2 * leaf + DISTANCE)
+    return load(sky, 4 * leaf + X), load(sky, 4 * leaf + Y), load(sky, 4 * leaf + Z), distances
+
+
+@inlined
+def _pairs(positions: Positions, b: DeepTree, leaf: int, k: int) -> tuple[Lanes, Lanes, float]:
+    """Return R^2 and pi between some positions and point `k` of a leaf, and that point's weight."""
+    x, y, z, distances = positions
+    # Through `flat`, Numba adds no test for a negative index.
+    sky, first = b.sky.points.flat, 4 * WIDTH * leaf + k
+    dx, dy, dz = x - sky[first + WIDTH * X], y - sky[first + WIDTH * Y], z - sky[first + WIDTH * Z]
+    distance = b.points.flat[WIDTH * (2 * leaf + DISTANCE) + k]
+    squares = (dx * dx + dy * dy + dz * dz) * (distances * distance)
+    return squares, absolute(distances - distance), sky[first + WIDTH * WEIGHT]
+
+
+@inlined
+def _queue(bins: _Tally, leaf_a: int, weights: Lanes, leaf_b: int, lane: int, waiting: int) -> int:
+    """Queue the pairs of a leaf with the chosen points of another; return the queue's length."""
+    a, b, spans, chosen = bins.a, bins.b, bins.spans[:, lane], bins.chosen[lane]
+    n_r, n_pi, n_samples = len(bins.r_squared) - 1, len(bins.pi_edges) - 1, b.weight.shape[1]
+    r_high, pi_low, pi_high = bins.r_squared[n_r], bins.pi_edges[0], bins.pi_edges[n_pi]
+    # The first and last bins that these pairs may fall in.
+    first_r, last_r = min(spans[0], n_r - 1), min(spans[1], n_r - 1)
+    first_pi, last_pi = max(spans[2] - 1, 0), min(spans[3], n_pi) - 1
+    start = load(a.points, 2 * leaf_a + SAMPLE) * (n_samples * n_r * n_pi) + load(bins.copy, 0)
+    start, positions = lanes.truncated(start) + first_r * n_pi, _positions(a, leaf_a)
+    while chosen:
+        k = lanes.first_lane(chosen)
+        chosen &= chosen - 1
+        squares, pi, weight = _pairs(positions, b, leaf_b, k)
+        kept = bits_below(squares, r_high)
+        if pi_low > 0:
+            kept &= ~bits_below(pi, pi_low)
+        if bins.bins_per_length:
+            steps = (pi - pi_low) * bins.bins_per_length
+            kept &= bits_below(steps, n_pi)
+            places = start + lanes.truncated(steps)
+        else:
+            kept &= bits_below(pi, pi_high)
+            places = _climb(start + first_pi, 1, pi, bins.pi_edges, first_pi, last_pi)
+        places = _climb(places, n_pi, squares, bins.r_squared, first_r, last_r)
+        if n_samples > 1:
+            places = places + int(b.points.flat[WIDTH * (2 * leaf_b + SAMPLE) + k]) * n_r * n_pi
+        lanes.pack_places(bins.places, waiting, places, kept)
+        waiting = lanes.pack(bins.weights, waiting, weights * weight, kept)
+    return waiting
+
+
+@inlined
+def _climb(
+    places: Lanes, step: int, values: Lanes, edges: FloatArray, first: int, last: int
+) -> Lanes:
+    """Add a step for each bin by which values lie above the `first`. None is above the `last`."""
+    while first < last:  # two edges at a time, so that fewer loops end unexpectedly
+        places = stepped(places, step, values, edges.flat[first + 1])
+        places = stepped(places, step, values, edges.flat[first + 2])
+        first += 2
+    return places
+
+
+@inlined
+def _empty_queue(bins: _Tally, waiting: int) -> int:
+    """Add the pairs that are waiting to the histogram, and return the number left."""
+    for i in range(waiting):
+        bins.histogram.flat[bins.places[i]] += bins.weights[i]
+    return 0
+
+
+@inlined
+def _sum_leaves(bins: _Tally, positions: Positions, weights: Lanes, leaf: int, lane: int) -> None:
+    """Add the pairs of two leaves, between which pass at most three edges in R and one in pi."""
+    first_r, _, below_least, below_most = bins.spans[:, lane]
+    n_r, n_pi = len(bins.r_squared) - 1, len(bins.pi_edges) - 1
+    for p in range(max(below_least - 1, 0), min(below_most, n_pi)):
+        # Each constant compiles to a loop of its own.
+        if below_least == below_most:
+            annuli = _in_annuli(bins, positions, leaf, first_r, p, False)
+        else:
+            annuli = _in_annuli(bins, positions, leaf, first_r, p, True)
+        for r in range(4):
+            if first_r + r < n_r:
+                lanes.add_to(bins.by_lane, (first_r + r) * n_pi + p, weights * annuli[r])
+
+
+@inlined
+def _in_annuli(
+    bins: _Tally, positions: Positions, leaf: int, first_r: int, pi_bin: int, is_cut: bool
+) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    """Return a leaf's weight about each position, in four bins of R and one of pi.
+
+    Unless it `is_cut` by an edge, all of the leaf lies in that bin of pi.
+    """
+    edges, low, high = bins.r_squared[first_r:], bins.pi_edges[pi_bin], bins.pi_edges[pi_bin + 1]
+    e1, e2, e3 = edges[:2][-1], edges[:3][-1], edges[:4][-1]  # the last repeats, if there are few
+    sum1 = sum2 = sum3 = total = lanes.spread(0.0)
     for k in range(WIDTH):
-        squares, pi = _separations(a, leaf_a, b, leaf_b, k)
-        weight = spread(b.sky.points[4 * leaf_b :][WEIGHT, k])
-        weight = where_below(pi, low, zero, where_below(pi, high, weight, zero))
-        hole = where_below(squares, spread(edges[0]), hole + weight, hole)
-        inner = where_below(squares, spread(edges[:2][-1]), inner + weight, inner)
-        middle = where_below(squares, spread(edges[:3][-1]), middle + weight, middle)
-        outer = where_below(squares, spread(edges[:4][-1]), outer + weight, outer)
-    return inner - hole, middle - inner, outer - middle
+        squares, pi, own = _pairs(positions, bins.b, leaf, k)
+        weight = lanes.spread(own)
+        if is_cut:
+            weight = where_below(pi, low, 0.0, where_below(pi, high, weight, 0.0))
+        sum1 = where_below(squares, e1, sum1 + weight, sum1)
+        sum2 = where_below(squares, e2, sum2 + weight, sum2)
+        sum3 = where_below(squares, e3, sum3 + weight, sum3)
+        total = total + weight
+    return sum1, sum2 - sum1, sum3 - sum2, total - sum3

@@ -1,90 +1,119 @@
 """The Landy-Szalay estimates of w(theta) and of xi(R, pi), from pair counts."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
-from importlib import import_module
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from itertools import chain
 from operator import add
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray
 from clustercal.counting.cylinders import DeepTree, Located, build_deep_tree, count_cylinders
+from clustercal.counting.engines import ENGINES, Advance, Engine
 from clustercal.counting.jackknife import PatchSums, dropped_fraction
-from clustercal.counting.points import Points, group_count, group_rows, matched_groups, select_rows
+from clustercal.counting.points import Points, group_count, group_rows, select_rows
 from clustercal.counting.samples import check_size
 from clustercal.counting.workers import Workers, available_workers
 from clustercal.errors import InputError, suggest
 
 # --------------------------------------------------------------------------------------------------
-# The interface that pair counters share.
+# The terms of the estimate: DD, DR, RD and RR.
 
-ENGINES = {"fast": "fast_engine", "treecorr": "treecorr_engine"}
-
-
-class Patched(Protocol):
-    """Points divided among the patches, in whatever form their engine needs."""
-
-    @property
-    def weight(self) -> FloatArray:
-        """The sum of the weights in each patch."""
-
-    @property
-    def squared_weight(self) -> FloatArray:
-        """The sum of the squared weights in each patch."""
+_ROUNDING = 1e-11  # what is left of a sum, at most, when all its terms are subtracted
 
 
-class Engine(Protocol):
-    """A module that counts pairs."""
+@dataclass(frozen=True, eq=False)
+class PairCounts:
+    """Sums of w_i w_j over the ordered pairs in each bin, and over those at any separation.
 
-    def prepare(self, points: Points, centres: FloatArray, workers: Workers) -> Patched:
-        """Divide points among the patches."""
+    `squares` is the sum of (w_i w_j)^2 over the latter.
+    """
 
-    def count(
-        self, a: Any, b: Any, edges: FloatArray, workers: Workers, advance: Callable[[float], Any]
-    ) -> PatchSums:
-        """Count ordered pairs of prepared points in the bins [low, high), in radians.
+    binned: PatchSums
+    possible: PatchSums
+    squares: FloatArray
 
-        When `a` is `b`, each pair counts twice. `advance` is told each fraction of the work done.
-        """
+    def __add__(self, other: "PairCounts") -> "PairCounts":
+        binned, possible = self.binned + other.binned, self.possible + other.possible
+        return PairCounts(binned, possible, self.squares + other.squares)
+
+    def shares(self, dropped: float) -> FloatArray:
+        """Return the fraction of pairs in each bin: for the whole sky, then without each patch."""
+        binned, possible = (
+            np.vstack([sums.total()[np.newaxis], sums.without_each_patch(dropped)])
+            for sums in (self.binned, self.possible)
+        )
+        return binned / possible
 
 
-def load_engine(name: str) -> Engine:
-    """Import the engine that the user named."""
-    if name not in ENGINES:
-        raise InputError(f"[counting] engine = {name} is unknown. {suggest(name, ENGINES)}")
-    return import_module(f"clustercal.counting.{ENGINES[name]}")
+def count_groups(ours: Any, theirs: Any, count: Callable[[Any, Any], PatchSums]) -> PairCounts:
+    """Count the fewest pairs of prepared groups that use every group of two catalogues.
+
+    That is every pair of points if either catalogue is whole, as a cluster sample always is.
+    """
+
+    def counted(g: int) -> PairCounts:
+        a, b = ours[g % len(ours)], theirs[g % len(theirs)]
+        return PairCounts(count(a, b), *_possible_pairs(a, b))
+
+    return reduce(add, map(counted, range(max(len(ours), len(theirs)))))
+
+
+def _possible_pairs(a: Any, b: Any) -> tuple[PatchSums, FloatArray]:
+    """Return the `possible` and `squares` of two prepared catalogues, to broadcast with the bins.
+
+    Notes
+    -----
+    Their sums of weights are indexed [patch], or [patch, sample]. A point does not pair with
+    itself, so a catalogue has (sum w)^2 - sum w^2 pairs.
+    """
+    n_patches, shape = len(a.weight), a.weight.shape + b.weight.shape[1:] + (1,) * a.weight.ndim
+    ours, theirs = a.weight.reshape(n_patches, -1, 1), b.weight.reshape(n_patches, 1, -1)
+    inside = ours * theirs
+    crossing = ours * (theirs.sum(axis=0) - theirs) + theirs * (ours.sum(axis=0) - ours)
+    squares = np.outer(a.squared_weight.sum(axis=0), b.squared_weight.sum(axis=0))
+    if a is b:
+        inside -= a.squared_weight.reshape(ours.shape) * np.eye(len(squares))
+        with np.errstate(invalid="ignore"):  # The sum of w^4 is as if the weights were equal.
+            squares -= np.diag(np.diag(squares) ** 1.5 / a.weight.sum(axis=0) ** 2)
+    return PatchSums(inside.reshape(shape), crossing.reshape(shape)), squares.reshape(shape[1:])
+
+
+def landy_szalay(dd: FloatArray, dr: FloatArray, rd: FloatArray, rr: FloatArray) -> FloatArray:
+    """Return w from pair counts, each divided by its sum over all separations.
+
+    Notes
+    -----
+    w = (DD - DR - RD + RR) / RR, where D stands for the data and R for the randoms: Landy & Szalay
+    (1993), and Baxter et al. (2016), Eq. 6.
+    """
+    return (dd - dr - rd) / rr + 1
+
+
+def emptied(sums: PatchSums, dropped: float) -> BoolArray:
+    """Say which sums are left with no pairs without each patch."""
+    return sums.without_each_patch(dropped) <= _ROUNDING * sums.total()
 
 
 # --------------------------------------------------------------------------------------------------
-# Count several pairs of catalogues with one engine, each only once.
+# The Landy-Szalay estimate of w(theta), with its jackknife realisations.
 
 Term = tuple[Points, Points]
 _PROGRESS = "Counting pairs: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
-@dataclass(frozen=True, eq=False)
-class PairCounts:
-    """Weighted pairs in each angular bin, and in one column those at any separation."""
-
-    binned: PatchSums
-    possible: PatchSums
-
-    def __add__(self, other: "PairCounts") -> "PairCounts":
-        return PairCounts(self.binned + other.binned, self.possible + other.possible)
-
-
 def count_pairs(
-    wanted: Sequence[Term],
+    wanted: Iterable[Term],
     groups: Mapping[Points, int],
     edges: FloatArray,
     centres: FloatArray,
     engine: Engine,
     workers: Workers,
 ) -> dict[Term, PairCounts]:
-    """Count the wanted pairs of catalogues, each catalogue being split into so many `groups`."""
+    """Count each wanted pair of catalogues once, each being split into so many `groups`."""
     costs: dict[Term, float] = {}
     for a, b in wanted:
         if (b, a) not in costs:
@@ -96,49 +125,25 @@ def count_pairs(
         disable=workers.rank > 0,
     ) as bar:  # fmt: skip
         parts = {
-            points: [
-                engine.prepare(select_rows(points, rows), centres, workers)
-                for rows in group_rows(points, n_groups)
-            ]
-            for points, n_groups in groups.items()
+            x: [engine.prepare(select_rows(x, rows), centres, workers) for rows in group_rows(x, n)]
+            for x, n in groups.items()
         }
-        # Sparse catalogues cost more per pair, so starting with them would overstate the time left.
-        for (a, b), cost in sorted(costs.items(), key=lambda item: -item[1]):
-            matches = matched_groups(groups[a], groups[b])
 
-            def advance(fraction: float, step: float = cost / len(matches) * n_ranks) -> None:
+        def count(a: Points, b: Points) -> PairCounts:
+            step = costs[a, b] / max(groups[a], groups[b]) * n_ranks
+
+            def advance(fraction: float) -> None:
                 with bar.get_lock():
                     bar.update(min(fraction * step, bar.total - bar.n))
 
-            for g, h in matches:
-                first, second = parts[a][g], parts[b][h]
-                binned = engine.count(first, second, edges, workers, advance)
-                found = PairCounts(binned, possible_pairs(first, second))
-                counts[a, b] = counts[b, a] = counts[a, b] + found if (a, b) in counts else found
+            in_bins = partial(engine.count_bins, edges=edges, workers=workers, advance=advance)
+            return count_groups(parts[a], parts[b], in_bins)
+
+        # Sparse catalogues cost more per pair, so starting with them would overstate the time left.
+        for a, b in sorted(costs, key=costs.__getitem__, reverse=True):
+            counts[a, b] = counts[b, a] = count(a, b)
         bar.update(bar.total - bar.n)
     return counts
-
-
-def possible_pairs(a: Patched, b: Patched) -> PatchSums:
-    """Return the weighted number of ordered pairs at any separation, which normalises the counts.
-
-    Notes
-    -----
-    A point does not pair with itself, so a catalogue has (sum w)^2 - sum w^2 pairs.
-    """
-    return pairs_by_patch(a.weight, b.weight, a.squared_weight if a is b else 0.0)
-
-
-def pairs_by_patch(a: FloatArray, b: FloatArray, own: FloatArray | float) -> PatchSums:
-    """Pair two catalogues' sums of weights in each patch, less each point's pair with itself."""
-    crossing = a * (b.sum(axis=0) - b) + b * (a.sum(axis=0) - a)
-    return PatchSums((a * b - own)[..., np.newaxis], crossing[..., np.newaxis])
-
-
-# --------------------------------------------------------------------------------------------------
-# The Landy-Szalay estimate of w(theta), with its jackknife realisations.
-
-_ROUNDING = 1e-11  # what is left of a sum, at most, when all its terms are subtracted
 
 
 @dataclass(frozen=True, eq=False)
@@ -221,10 +226,10 @@ def estimate_wtheta(
         [(first[i], second[j]) for first in (clusters, randoms) for second in (clusters, randoms)]
         for i, j in pairs
     ]
-    wanted = [term for four in terms for term in four]
-    counts = count_pairs(
-        wanted, groups, edges, centres, load_engine(engine), available_workers(comm)
-    )
+    if engine not in ENGINES:
+        raise InputError(f"[counting] engine = {engine} is unknown. {suggest(engine, ENGINES)}")
+    workers = available_workers(comm)
+    counts = count_pairs(chain(*terms), groups, edges, centres, ENGINES[engine], workers)
 
     w = np.empty((1 + len(centres), len(pairs), len(edges) - 1))
     n_pairs, random_share = np.empty((2, *w.shape[1:]))
@@ -233,36 +238,11 @@ def estimate_wtheta(
         four = [counts[term] for term in terms[k]]
         label = names[i] if i == j else f"{names[i]} with {names[j]}"
         _check_counts(four, dropped, edges, label)
-        dd, dr, rd, rr = (normalised(term, dropped) for term in four)
+        dd, dr, rd, rr = (term.shares(dropped) for term in four)
         w[:, k], random_share[k] = landy_szalay(dd, dr, rd, rr), rr[0]
         influence[:, k] = _influence(four)
         n_pairs[k] = four[0].binned.total() / (2 if clusters[i] is clusters[j] else 1)
     return Estimate(w[0], n_pairs, w[1:], random_share, influence)
-
-
-def landy_szalay(dd: FloatArray, dr: FloatArray, rd: FloatArray, rr: FloatArray) -> FloatArray:
-    """Return w from pair counts, each divided by its sum over all separations.
-
-    Notes
-    -----
-    w = (DD - DR - RD + RR) / RR, where D stands for the data and R for the randoms: Landy & Szalay
-    (1993), and Baxter et al. (2016), Eq. 6.
-    """
-    return (dd - dr - rd) / rr + 1
-
-
-def normalised(counts: PairCounts, dropped: float) -> FloatArray:
-    """Return the fraction of pairs in each bin: for the whole sky, then without each patch."""
-    binned, possible = (
-        np.vstack([sums.total()[np.newaxis], sums.without_each_patch(dropped)])
-        for sums in (counts.binned, counts.possible)
-    )
-    return binned / possible
-
-
-def emptied(sums: PatchSums, dropped: float) -> BoolArray:
-    """Say which sums are left with no pairs without each patch."""
-    return sums.without_each_patch(dropped) <= _ROUNDING * sums.total()
 
 
 def _influence(four: Sequence[PairCounts]) -> FloatArray:
@@ -341,19 +321,29 @@ MIN_RANDOM_PAIRS = 25
 MOST_RANDOMS_HELD = 5_000_000
 
 
-class Trees(NamedTuple):
-    """So many trees, which a function gives by number."""
-
-    size: int
-    tree: Callable[[int], DeepTree]
-
-
 @dataclass(frozen=True, eq=False)
-class Layer:
+class _OneAtATime:
+    """A list of trees that holds only the last. It lets go of that before building the next."""
+
+    build: Callable[[int], DeepTree]
+    size: int
+    held: dict[int, DeepTree] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, g: int) -> DeepTree:
+        if g not in self.held:
+            self.held.clear()
+            self.held[g] = self.build(g)
+        return self.held[g]
+
+
+class Layer(NamedTuple):
     """Samples that are counted together, such as a slice's: their data, and groups of randoms."""
 
-    data: DeepTree
-    randoms: Trees
+    data: list[DeepTree]
+    randoms: list[DeepTree] | _OneAtATime
 
 
 @dataclass(frozen=True, eq=False)
@@ -395,24 +385,10 @@ def build_layer(
         ]
         return build_deep_tree(group, centres, workers)
 
+    whole = [build_deep_tree(data, centres, workers)]
     if sum(len(own.distance) for own in randoms) > MOST_RANDOMS_HELD:
-        groups = Trees(n_groups, _only_the_last(tree))
-    else:
-        groups = Trees(n_groups, list(map(tree, range(n_groups))).__getitem__)
-    return Layer(build_deep_tree(data, centres, workers), groups)
-
-
-def _only_the_last(build: Callable[[int], DeepTree]) -> Callable[[int], DeepTree]:
-    """Keep one tree. Unlike `lru_cache`, let go of it before building the next."""
-    held: dict[int, DeepTree] = {}
-
-    def tree(g: int) -> DeepTree:
-        if g not in held:
-            held.clear()
-            held[g] = build(g)
-        return held[g]
-
-    return tree
+        return Layer(whole, _OneAtATime(tree, n_groups))
+    return Layer(whole, [tree(g) for g in range(n_groups)])
 
 
 def estimate_xi(
@@ -422,7 +398,7 @@ def estimate_xi(
     pi_edges: FloatArray,
     workers: Workers,
     method: str = "corrected",
-    advance: Callable[[float], object] = lambda fraction: None,
+    advance: Advance = lambda fraction: None,
 ) -> SeparationEstimate:
     """Correlate every sample of one layer with every sample of another, or of itself.
 
@@ -435,34 +411,30 @@ def estimate_xi(
     advance
         Is told each fraction of the work done.
     """
-    dropped = dropped_fraction(method, len(first.data.patches))
-
-    n_first, n_second = first.randoms.size, second.randoms.size
+    dropped = dropped_fraction(method, len(first.data[0].patches))
+    n_first, n_second = len(first.randoms), len(second.randoms)
     n_counts = 1 + max(n_first, n_second) + n_second + n_first * (first is not second)
 
-    def count(a: DeepTree, b: DeepTree) -> tuple[Any, ...]:
+    def count(a: DeepTree, b: DeepTree) -> PatchSums:
         sums = count_cylinders(a, b, r_edges, pi_edges, workers)
         advance(1 / n_counts)
-        return sums, _possible_pairs(a, b), _squared_pair_weight(a, b)
+        return sums
 
-    def term(ours: Trees, theirs: Trees) -> _Term:
-        groups = matched_groups(ours.size, theirs.size)
-        counts = (count(ours.tree(g), theirs.tree(h)) for g, h in groups)
-        binned, possible, squares = reduce(lambda x, y: tuple(map(add, x, y)), counts)
+    def term(ours: Any, theirs: Any) -> _Term:
+        counts = count_groups(ours, theirs, count)
         return _Term(
-            normalised(PairCounts(binned, possible), dropped),
-            possible.total(),
-            squares / possible.total() ** 2,
-            emptied(binned, dropped).sum(axis=0) == 0,
-            emptied(possible, dropped).sum(axis=0) == 0,
+            share=counts.shares(dropped),
+            pairs=counts.binned.total(),
+            noise=counts.squares / counts.possible.total() ** 2,
+            filled=emptied(counts.binned, dropped).sum(axis=0) == 0,
+            paired=emptied(counts.possible, dropped).sum(axis=0) == 0,
         )
 
     # Empty samples and bins divide by zero, and are then not `defined`.
     with np.errstate(divide="ignore", invalid="ignore"):
-        ours, theirs = Trees(1, lambda _: first.data), Trees(1, lambda _: second.data)
-        dd, rr = term(ours, theirs), term(first.randoms, second.randoms)
-        dr = term(ours, second.randoms)
-        rd = dr.transposed() if first is second else term(first.randoms, theirs)
+        dd, rr = term(first.data, second.data), term(first.randoms, second.randoms)
+        dr = term(first.data, second.randoms)
+        rd = dr.transposed() if first is second else term(first.randoms, second.data)
         xi = landy_szalay(dd.share, dr.share, rd.share, rr.share)
         # A sample with itself has each pair in both orders.
         orders = 1 + (first is second) * np.eye(*xi.shape[1:3])[..., np.newaxis, np.newaxis]
@@ -470,7 +442,7 @@ def estimate_xi(
         return SeparationEstimate(
             defined=enough & rr.filled & dd.paired & dr.paired & rd.paired,
             xi=xi[0],
-            pairs=dd.share[0] * dd.possible / orders,
+            pairs=dd.pairs / orders,
             random_share=rr.share[0],
             shot_variance=orders * (dd.noise + dr.noise + rd.noise + rr.noise) / rr.share[0],
             realisations=xi[1:],
@@ -480,13 +452,13 @@ def estimate_xi(
 class _Term(NamedTuple):
     """One of DD, DR, RD and RR. The last four axes of each array are those of the estimate.
 
-    `share` is the fraction of the `possible` pairs in each bin: for the whole sky, then without
+    `share` is each bin's `pairs` over those at any separation: for the whole sky, then without
     each patch. `noise` is one over the effective number of possible pairs. Whichever patch is left
     out, `filled` bins still hold pairs, and `paired` samples still have some at any separation.
     """
 
     share: FloatArray
-    possible: FloatArray
+    pairs: FloatArray
     noise: FloatArray
     filled: BoolArray
     paired: BoolArray
@@ -494,18 +466,3 @@ class _Term(NamedTuple):
     def transposed(self) -> "_Term":
         """Return the term with its two layers exchanged."""
         return _Term._make(np.swapaxes(values, -4, -3) for values in self)
-
-
-def _possible_pairs(a: DeepTree, b: DeepTree) -> PatchSums:
-    """Return the ordered pairs at any separation, with shape [patch, of a, of b, 1, 1]."""
-    own = a.squared_weight[..., np.newaxis] * np.eye(a.weight.shape[1]) if a is b else 0.0
-    sums = pairs_by_patch(a.weight[:, :, np.newaxis], b.weight[:, np.newaxis], own)
-    return PatchSums(sums.inside[..., np.newaxis], sums.crossing[..., np.newaxis])
-
-
-def _squared_pair_weight(a: DeepTree, b: DeepTree) -> FloatArray:
-    """Return the sum of (w_i w_j)^2 over ordered pairs, with shape [of a, of b, 1, 1]."""
-    squares = np.outer(a.squared_weight.sum(axis=0), b.squared_weight.sum(axis=0))
-    if a is b:  # less the points with themselves, as if their weights were equal
-        squares -= np.diag(np.diag(squares) ** 1.5 / a.weight.sum(axis=0) ** 2)
-    return squares[..., np.newaxis, np.newaxis]

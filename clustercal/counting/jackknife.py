@@ -24,6 +24,10 @@ class PatchSums:
     def __add__(self, other: "PatchSums") -> "PatchSums":
         return PatchSums(self.inside + other.inside, self.crossing + other.crossing)
 
+    def transposed(self) -> "PatchSums":
+        """Exchange the two catalogues, in sums that are indexed [patch, sample, sample, ...]."""
+        return PatchSums(self.inside.swapaxes(1, 2), self.crossing.swapaxes(1, 2))
+
     def total(self) -> FloatArray:
         """Return the sum over all pairs."""
         return self.inside.sum(axis=0) + self.crossing.sum(axis=0) / 2

@@ -9,15 +9,8 @@ from threadpoolctl import threadpool_limits
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.compiled import compiled, inlined
-from clustercal.counting.lanes import (
-    WIDTH,
-    aligned_zeros,
-    bits_below,
-    first_lane,
-    least,
-    spread,
-    squared_distances,
-)
+from clustercal.counting import lanes
+from clustercal.counting.lanes import WIDTH, bits_below, first_lane, squared_distances
 from clustercal.counting.points import Points, blocks, random_keys, select_rows, unit_vectors
 from clustercal.counting.workers import Workers, available_workers
 from clustercal.errors import InputError
@@ -66,20 +59,18 @@ def nearest_centres(points: Points, centres: FloatArray, workers: Workers) -> Pa
 
 
 def _no_shortlists(centres: FloatArray, spare_groups: int) -> _Shortlists:
-    n_groups = -(-len(centres) // WIDTH)
-    table = np.full((n_groups * WIDTH, 4), _FAR)
-    table[: len(centres)] = np.column_stack([centres, np.arange(len(centres))])
-    rows = aligned_zeros(4 * (n_groups + spare_groups))
-    rows[: 4 * n_groups] = table.reshape(-1, WIDTH, 4).transpose(0, 2, 1).reshape(-1, WIDTH)
+    table = lanes.side_by_side(np.column_stack([centres, np.arange(len(centres))]), _FAR)
+    rows = lanes.aligned_zeros(len(table) + 4 * spare_groups)
+    rows[: len(table)] = table
 
-    some = table[: len(centres) : len(centres) // 8 + 1, np.newaxis, :3]
+    some = np.asarray(centres, np.float64)[:: len(centres) // 8 + 1, np.newaxis]
     distances = np.linalg.norm(some - centres, axis=2)
     spacing = np.where(distances > 0, distances, 2).min(axis=1).mean()
     extent = np.ptp(centres, axis=0) + 2 * spacing
     side = max(_CUBE_OVER_SPACING * spacing, extent.max() / _MAX_CUBES_ACROSS)
     spans = np.zeros((*np.ceil(extent / side).astype(int), 2), np.int32)
     corner = centres.min(axis=0).astype(np.float64) - spacing
-    return _Shortlists(rows, np.array([n_groups]), spans, corner, float(side))
+    return _Shortlists(rows, np.array([len(table) // 4]), spans, corner, float(side))
 
 
 @compiled
@@ -92,13 +83,9 @@ def _assign(xyz: FloatArray, lists: _Shortlists, n_groups: int, patch: PatchArra
         if 0 <= u < spans.shape[0] and 0 <= v < spans.shape[1] and 0 <= w < spans.shape[2]:
             span = spans[int(u), int(v), int(w)]
             if span[1] == 0 and 4 * (used[0] + n_groups) <= len(rows):
+                middle = (int(u) + 0.5) * side, (int(v) + 0.5) * side, (int(w) + 0.5) * side
                 span[0] = used[0]
-                span[1] = used[0] = _shortlist(
-                    rows, n_groups, used[0], side,
-                    corner[0] + (int(u) + 0.5) * side,
-                    corner[1] + (int(v) + 0.5) * side,
-                    corner[2] + (int(w) + 0.5) * side,
-                )  # fmt: skip
+                span[1] = used[0] = _shortlist(lists, n_groups, middle)
             if span[1]:
                 start, stop = span[0], span[1]
         patch[i] = _nearest(rows, start, stop, x, y, z)[1]
@@ -112,21 +99,21 @@ def _nearest(
     best, index = np.inf, 0.0
     for group in range(start, stop):
         squares = squared_distances(rows, 4 * group, x, y, z)
-        if bits_below(squares, spread(best)):
-            best = least(squares)
-            index = rows[4 * group + 3, first_lane(~bits_below(spread(best), squares))]
+        if bits_below(squares, best):
+            best = lanes.least(squares)
+            index = rows[4 * group + 3, first_lane(~bits_below(best, squares))]
     return best, index
 
 
 @inlined
-def _shortlist(
-    rows: FloatArray, n_groups: int, start: int, side: float, x: float, y: float, z: float
-) -> int:
-    """Fill groups from `start` for the cube about a point, and return where they end."""
+def _shortlist(lists: _Shortlists, n_groups: int, middle: tuple[float, float, float]) -> int:
+    """Fill the next groups for a cube, given its middle from the corner. Return where they end."""
+    rows, used, _, corner, side = lists
+    x, y, z = corner[0] + middle[0], corner[1] + middle[1], corner[2] + middle[2]
     reach = np.sqrt(_nearest(rows, 0, n_groups, x, y, z)[0]) + 1.74 * side  # over the diagonal
-    slot = WIDTH * start
+    slot = WIDTH * used[0]
     for group in range(n_groups):
-        near = bits_below(squared_distances(rows, 4 * group, x, y, z), spread(reach * reach))
+        near = bits_below(squared_distances(rows, 4 * group, x, y, z), reach * reach)
         while near:
             lane = first_lane(near)
             for row in range(4):

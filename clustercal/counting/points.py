@@ -102,11 +102,3 @@ def group_rows(randoms: Points, n_groups: int) -> list[IntArray] | list[slice]:
     return np.split(
         np.argsort(group, kind="stable").astype(np.min_scalar_type(len(group))), ends[:-1]
     )
-
-
-def matched_groups(n_first: int, n_second: int) -> list[tuple[int, int]]:
-    """Return the pairs of groups to count: the fewest that use every group of both catalogues.
-
-    That is every pair of points if either catalogue is whole, as a cluster sample always is.
-    """
-    return [(g % n_first, g % n_second) for g in range(max(n_first, n_second))]

@@ -16,19 +16,8 @@ from numpy.typing import NDArray
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.compiled import compiled, inlined
-from clustercal.counting.lanes import (
-    WIDTH,
-    aligned_zeros,
-    bits_below,
-    first_lane,
-    load,
-    prefetch,
-    spread,
-    sqrt,
-    squared_distances,
-    store,
-    where_below,
-)
+from clustercal.counting import lanes
+from clustercal.counting.lanes import WIDTH, Lanes, aligned_zeros, bits_below, load, where_below
 from clustercal.counting.points import Points, blocks, unit_vectors
 from clustercal.counting.tree import RADIUS, Tree, X, Y, Z, empty_tree, fill_patch, groups_of
 from clustercal.counting.workers import Workers
@@ -131,6 +120,15 @@ class _Patches(NamedTuple):
     reach: FloatArray
 
 
+class _Run(NamedTuple):
+    """Sources of one bin in a tree, their weighted shapes in the same lanes, and sums by lane."""
+
+    source_bin: int
+    tree: Tree
+    shapes: FloatArray
+    tally: FloatArray
+
+
 def sum_shears(
     lenses: Lenses,
     sources: Sources,
@@ -151,12 +149,12 @@ def sum_shears(
     bins = np.split(keys, np.searchsorted(keys, np.arange(1, len(lenses.strength)) << _BIN_SHIFT))
     runs = [own[rows] for own in bins for rows in blocks(len(own), _TREE_SIZE)]
 
-    def count(run: IntArray) -> tuple[IntArray, FloatArray]:
-        tree = empty_tree(np.array([len(run)]))
-        shapes, tally = aligned_zeros(len(tree.points)), aligned_zeros(sums[0, 0].size)
-        _fill_tree(tree, shapes, sources.rows, run & (1 << _ROW_BITS) - 1)
+    def count(own: IntArray) -> tuple[IntArray, FloatArray]:
+        tree, tally = empty_tree(np.array([len(own)])), aligned_zeros(sums[0, 0].size)
+        run = _Run(own[0] >> _BIN_SHIFT, tree, aligned_zeros(len(tree.points)), tally)
+        _fill_tree(tree, run.shapes, sources.rows, own & (1 << _ROW_BITS) - 1)
         last, found = np.empty(len(patch), np.int64), np.empty_like(sums.reshape(-1, len(tally)))
-        size = _sum_tree(lenses, patches, run[0] >> _BIN_SHIFT, tree, shapes, tally, last, found)
+        size = _sum_tree(lenses, patches, run, last, found)
         return last[:size].copy(), found[:size].reshape(-1, *sums.shape[2:]).copy()
 
     for some in blocks(len(runs), _TREES_AT_ONCE * workers.threads):
@@ -169,7 +167,7 @@ def sum_shears(
 def _fill_tree(tree: Tree, shapes: FloatArray, rows: FloatArray, order: IntArray) -> None:
     """Put the sources in a tree of one patch, and their weighted shapes in the same lanes."""
     for i in range(len(order)):
-        prefetch(rows[order[min(i + _AHEAD, len(order) - 1)]])
+        lanes.prefetch(rows[order[min(i + _AHEAD, len(order) - 1)]])
         for column in range(4):
             shapes[i // WIDTH * 4 + column, i % WIDTH] = rows[order[i], _SHAPE + column]
     fill_patch(tree, tree.patches[0], rows, order)
@@ -177,34 +175,27 @@ def _fill_tree(tree: Tree, shapes: FloatArray, rows: FloatArray, order: IntArray
 
 @compiled
 def _sum_tree(
-    lenses: Lenses,
-    patches: _Patches,
-    source_bin: int,
-    tree: Tree,
-    shapes: FloatArray,
-    tally: FloatArray,
-    last: IntArray,
-    found: FloatArray,
+    lenses: Lenses, patches: _Patches, run: _Run, last: IntArray, found: FloatArray
 ) -> int:
     """Fill a row of `found` for each patch's group that reaches the tree, and return their number.
 
-    `last` gets one lens of each. `tally` is working space for the sums, by lane.
+    `last` gets one lens of each.
     """
-    whole, size = tree.patches[0], 0
+    whole, tally, size = run.tree.patches[0], run.tally, 0
     for p in range(len(patches.reach)):
         start, stop, is_reached = patches.starts[p], patches.starts[p + 1], False
         if _distance(whole, lenses.xyz[start]) > patches.reach[p] + whole.radius:
             continue
         for i in range(start, stop):
-            strength, reach = lenses.strength[source_bin, i], lenses.chords[i, -1]
+            strength, reach = lenses.strength[run.source_bin, i], lenses.chords[i, -1]
             if strength != 0 and _distance(whole, lenses.xyz[i]) < reach + whole.radius:
                 is_reached = True
-                for t in range(len(tree.twigs)):
-                    _sum_twig(lenses, i, strength, tree, tree.twigs[t], shapes, tally)
+                for t in range(len(run.tree.twigs)):
+                    _sum_twig(lenses, i, strength, run, run.tree.twigs[t])
             if is_reached and (i + 1 == stop or lenses.group[i + 1] != lenses.group[i]):
                 for row in range(len(tally)):
                     found[size, row] = tally[row].sum()
-                    store(tally, row, spread(0.0))
+                    lanes.store(tally, row, 0.0)
                 last[size], size, is_reached = i, size + 1, False
     return size
 
@@ -215,61 +206,51 @@ def _distance(cell: np.record, lens: FloatArray) -> float:
 
 
 @inlined
-def _sum_twig(
-    lenses: Lenses,
-    i: int,
-    strength: float,
-    tree: Tree,
-    twig: np.record,
-    shapes: FloatArray,
-    tally: FloatArray,
-) -> None:
+def _sum_twig(lenses: Lenses, i: int, strength: float, run: _Run, twig: np.record) -> None:
     """Add the pairs of one lens with a twig, from the outermost annulus inwards."""
-    edges, (x, y, z), zero = lenses.chords[i], lenses.xyz[i], spread(0.0)
-    to_twig, top = _distance(twig, lenses.xyz[i]), 5 * twig.first_twig
-    if to_twig > edges[-1] + twig.radius:
+    _, tree, shapes, tally = run
+    edges, (x, y, z), top = lenses.chords[i], lenses.xyz[i], 5 * twig.first_twig
+    if _distance(twig, lenses.xyz[i]) > edges[-1] + twig.radius:
         return
-    to_leaf = sqrt(squared_distances(tree.leaves, top, x, y, z))
+    to_leaf = lanes.sqrt(lanes.squared_distances(tree.leaves, top, x, y, z))
     radius, in_use = load(tree.leaves, top + RADIUS), (1 << groups_of(WIDTH, twig.n_points)) - 1
-    slope, limit = spread(strength * lenses.distance[i]), spread(lenses.nearness_limit[i])
+    slope, limit, weight = strength * lenses.distance[i], lenses.nearness_limit[i], lenses.weight[i]
     for annulus in range(len(edges) - 2, -1, -1):
-        low, high = spread(edges[annulus]), spread(edges[annulus + 1])
+        low, high = edges[annulus], edges[annulus + 1]
         within = in_use & bits_below(to_leaf - radius, high)
         if within == 0:
             return
         chosen = within & bits_below(low, to_leaf + radius)
         if chosen == 0:
             continue
-        e1_cos = e2_sin = e1_sin = e2_cos = response = variance = zero
+        e1_cos = e2_sin = e1_sin = e2_cos = response = variance = lanes.spread(0.0)
         while chosen:
-            row = 4 * (twig.first_leaf + first_lane(chosen))
+            row = 4 * (twig.first_leaf + lanes.first_lane(chosen))
             chosen &= chosen - 1
-            square, nearness = (
-                squared_distances(tree.points, row, x, y, z),
-                load(shapes, row + _NEARNESS),
-            )
+            square = lanes.squared_distances(tree.points, row, x, y, z)
             cos_2phi, sin_2phi = _twice_the_angle(tree.points, row, x, y, z, square)
-            inverse = where_below(nearness, limit, spread(strength) - slope * nearness, zero)
-            inverse = where_below(square, high * high, inverse, zero)
-            inverse = where_below(square, low * low, zero, inverse)
+            nearness = load(shapes, row + _NEARNESS)
+            inverse = where_below(nearness, limit, strength - slope * nearness, 0.0)
+            inverse = where_below(square, high * high, inverse, 0.0)
+            inverse = where_below(square, low * low, 0.0, inverse)
             e1, e2 = inverse * load(shapes, row + _E1), inverse * load(shapes, row + _E2)
             e1_cos, e2_sin = e1_cos + e1 * cos_2phi, e2_sin + e2 * sin_2phi
             e1_sin, e2_cos = e1_sin + e1 * sin_2phi, e2_cos + e2 * cos_2phi
             response = response + inverse * inverse * load(shapes, row + _RESPONSE)
             variance = variance + (e1 * e1 + e2 * e2)
-        weight, first = spread(lenses.weight[i]), annulus * N_SUMS
-        _add(tally, first + E1_COS, weight * e1_cos)
-        _add(tally, first + E2_SIN, weight * e2_sin)
-        _add(tally, first + E1_SIN, weight * e1_sin)
-        _add(tally, first + E2_COS, weight * e2_cos)
-        _add(tally, first + RESPONSE, weight * response)
-        _add(tally, first + VARIANCE, weight * weight * spread(0.5) * variance)
+        first = annulus * N_SUMS
+        lanes.add_to(tally, first + E1_COS, weight * e1_cos)
+        lanes.add_to(tally, first + E2_SIN, weight * e2_sin)
+        lanes.add_to(tally, first + E1_SIN, weight * e1_sin)
+        lanes.add_to(tally, first + E2_COS, weight * e2_cos)
+        lanes.add_to(tally, first + RESPONSE, weight * response)
+        lanes.add_to(tally, first + VARIANCE, weight * weight / 2 * variance)
 
 
 @inlined
 def _twice_the_angle(
-    points: FloatArray, row: int, x: float, y: float, z: float, squared_chord: Any
-) -> tuple[Any, Any]:
+    points: FloatArray, row: int, x: float, y: float, z: float, squared_chord: Lanes
+) -> tuple[Lanes, Lanes]:
     """Return cos and sin of 2 phi, for the great circle to a lens, at each source of a leaf.
 
     Notes
@@ -277,13 +258,7 @@ def _twice_the_angle(
     phi runs from west through north. `west` and `north` are the lens's components along those
     directions at the source, both times cos(Dec), which cancels.
     """
-    west = spread(x) * load(points, row + Y) - spread(y) * load(points, row + X)
-    source_z = load(points, row + Z)
-    north = spread(z) - source_z * (spread(1.0) - spread(0.5) * squared_chord)
-    ratio = (west + west) / (west * west + (north * north + spread(_TINY)))
-    return ratio * west - spread(1.0), ratio * north
-
-
-@inlined
-def _add(tally: FloatArray, row: int, values: Any) -> None:
-    store(tally, row, load(tally, row) + values)
+    west = x * load(points, row + Y) - y * load(points, row + X)
+    north = z - load(points, row + Z) * (1 - 0.5 * squared_chord)
+    ratio = (west + west) / (west * west + (north * north + _TINY))
+    return ratio * west - 1, ratio * north

@@ -7,16 +7,8 @@ from numpy.typing import NDArray
 
 from clustercal.arrays import FloatArray, IntArray
 from clustercal.compiled import compiled, inlined
-from clustercal.counting.lanes import (
-    WIDTH,
-    aligned_zeros,
-    bits_below,
-    first_lane,
-    least,
-    load,
-    spread,
-    squared_distances,
-)
+from clustercal.counting import lanes
+from clustercal.counting.lanes import WIDTH, aligned_zeros, least, load, squared_distances
 from clustercal.counting.patches import PatchArray, nearest_centres
 from clustercal.counting.points import Points, blocks, select_rows, unit_vectors
 from clustercal.counting.workers import Workers
@@ -33,19 +25,13 @@ _U_SHIFT, _V_SHIFT = 47, 32
 
 
 @inlined
-def order_into_cells(
-    points: FloatArray,
-    n_points: int,
-    axes: FloatArray,
-    height: float,
-    order: IntArray,
-    stack: IntArray,
-) -> None:
+def order_into_cells(points: FloatArray, axes: FloatArray, height: float, order: IntArray) -> None:
     """Fill `order` with the rows of a k-d tree along two axes, cut at whole twigs and leaves.
 
     The rows may rise along a third axis, over a `height` in radians. They are then first cut into
     shells, about as thick as their leaves are wide.
     """
+    n_points = len(points)
     u_low = v_low = np.inf
     u_high = v_high = -np.inf
     for i in range(n_points):
@@ -62,18 +48,17 @@ def order_into_cells(
     if height > 0:
         shell = int(1.4 * (WIDTH * area * (n_points / height) ** 2) ** (1 / 3))
 
-    stack[0, 0], stack[0, 1], depth = 0, n_points, 1
-    while depth:
-        depth -= 1
-        start, stop = stack[depth, 0], stack[depth, 1]
+    # Go down the tree to each leaf in turn. A cell is cut on the way to its first leaf.
+    for leaf in range(0, n_points, WIDTH):
+        start, stop = 0, n_points
         while stop - start > WIDTH:
-            unit = WIDTH if stop - start <= WIDTH * WIDTH else WIDTH * WIDTH
-            cut = start + (stop - start + unit - 1) // unit // 2 * unit
-            if stop - start <= shell:
+            if stop - start > TWIG_SIZE:
+                cut = start + groups_of(TWIG_SIZE, stop - start) // 2 * TWIG_SIZE
+            else:
+                cut = start + groups_of(WIDTH, stop - start) // 2 * WIDTH
+            if start == leaf and stop - start <= shell:
                 _select(order[start:stop], cut - start)
-            stack[depth, 0], stack[depth, 1] = cut, stop
-            depth += 1
-            stop = cut
+            start, stop = (start, cut) if leaf < cut else (cut, stop)
     for i in range(n_points):
         order[i] &= _ROW
 
@@ -211,18 +196,16 @@ def build_tree(points: Points, centres: FloatArray, workers: Workers, height: fl
 
     def arrange(part: slice) -> None:
         largest = n_points[part].max()
-        keys, copy = np.empty(largest, np.int64), np.empty((largest, 4))
-        stack = np.empty((64, 2), np.int64)
-        _arrange(tree, patches[part], axes[part], height, table, keys, copy, stack)
+        order, copy = np.empty(largest, np.int64), np.empty((largest, 4))
+        _arrange(tree, patches[part], axes[part], height, order, copy)
 
     axes = _sky_axes(np.asarray(centres, np.float64))
     workers.map_here(deal, range(len(pieces)))
     step = -(-n_patches * _POINTS_PER_TASK // max(len(patch), 1))
     workers.map_here(arrange, blocks(n_patches, step))
-    bounds = np.full((len(tree.bounds) // 4 * WIDTH, 4), np.nan)
-    bounds[:n_patches] = np.column_stack([patches[name] for name in ("x", "y", "z", "radius")])
-    bounds[:n_patches][n_points == 0] = np.nan
-    tree.bounds[:] = bounds.reshape(-1, WIDTH, 4).transpose(0, 2, 1).reshape(-1, WIDTH)
+    bounds = np.column_stack([patches[name] for name in ("x", "y", "z", "radius")])
+    bounds[n_points == 0] = np.nan
+    tree.bounds[:] = lanes.side_by_side(bounds, np.nan)
     return tree
 
 
@@ -231,11 +214,11 @@ def next_patch(tree: Tree, start: int, sphere: np.record, chord: float) -> int:
     """Return the first patch from `start` on that comes within a chord of a sphere, or -1."""
     wanted = -1 << start % WIDTH
     for group in range(start // WIDTH, len(tree.bounds) // 4):
-        reach = load(tree.bounds, 4 * group + 3) + spread(sphere.radius + chord)
+        reach = load(tree.bounds, 4 * group + 3) + (sphere.radius + chord)
         squares = squared_distances(tree.bounds, 4 * group, sphere.x, sphere.y, sphere.z)
-        near = wanted & bits_below(squares, reach * reach)
+        near = wanted & lanes.bits_below(squares, reach * reach)
         if near:
-            return WIDTH * group + first_lane(near)
+            return WIDTH * group + lanes.first_lane(near)
         wanted = -1
     return -1
 
@@ -253,6 +236,25 @@ def groups_of(size: int, n_points: int) -> int:
     return (n_points + size - 1) // size
 
 
+@inlined
+def end_of_twigs(patch: np.record) -> int:
+    """Return the number of the twig after a patch's last."""
+    return patch.first_twig + groups_of(TWIG_SIZE, patch.n_points)
+
+
+@inlined
+def leaf_centre(tree: Tree, twig: int, lane: int) -> tuple[float, float, float]:
+    """Return x, y and z for one leaf of a twig."""
+    rows, first = tree.leaves.flat, 5 * WIDTH * twig + lane
+    return rows[first + WIDTH * X], rows[first + WIDTH * Y], rows[first + WIDTH * Z]
+
+
+@inlined
+def squared_chord(cell: np.record, x: float, y: float, z: float) -> float:
+    """Return the squared distance from the centre of a patch or twig to a point."""
+    return (cell.x - x) ** 2 + (cell.y - y) ** 2 + (cell.z - z) ** 2
+
+
 @compiled
 def _deal(
     xyz: FloatArray, weight: FloatArray, patch: PatchArray, place: IntArray, table: FloatArray
@@ -266,25 +268,18 @@ def _deal(
 
 @compiled
 def _arrange(
-    tree: Tree,
-    patches: Spheres,
-    axes: FloatArray,
-    height: float,
-    table: FloatArray,
-    order: IntArray,
-    copy: FloatArray,
-    stack: IntArray,
+    tree: Tree, cells: Spheres, axes: FloatArray, height: float, order: IntArray, copy: FloatArray
 ) -> None:
     """Put the points of some patches into leaves, and bound the leaves, twigs and patches."""
-    for p in range(len(patches)):
-        patch, n_points = patches[p], patches[p].n_points
-        if n_points == 0:
+    for p in range(len(cells)):
+        patch = cells[p]
+        if patch.n_points == 0:
             continue
-        for i in range(n_points):
+        for i in range(patch.n_points):
             for column in range(4):
-                copy[i, column] = table[WIDTH * patch.first_leaf + i, column]
+                copy[i, column] = tree.points.flat[4 * (WIDTH * patch.first_leaf + i) + column]
             patch.squared_weight += copy[i, WEIGHT] * copy[i, WEIGHT]
-        order_into_cells(copy, n_points, axes[p], height, order, stack)
+        order_into_cells(copy[: patch.n_points], axes[p], height, order)
         fill_patch(tree, patch, copy, order)
 
 
@@ -318,9 +313,9 @@ def _fill_leaf(
         weight += points[row + WEIGHT, i]
     for axis in range(3):
         values = load(points, row + axis)
-        leaves[top + axis, lane] = (least(values) - least(spread(0.0) - values)) / 2
-    x, y, z = leaves[top + X, lane], leaves[top + Y, lane], leaves[top + Z, lane]
-    farthest = -least(spread(0.0) - squared_distances(points, row, x, y, z))
+        leaves[top + axis, lane] = (least(values) - least(0.0 - values)) / 2
+    x, y, z = leaf_centre(tree, twig.first_twig, lane)
+    farthest = -least(0.0 - squared_distances(points, row, x, y, z))
     leaves[top + RADIUS, lane], leaves[top + WEIGHT, lane] = np.sqrt(farthest) + _MARGIN, weight
 
 
@@ -336,8 +331,6 @@ def _bound(sphere: np.record, leaves: FloatArray) -> None:
         sphere.weight += leaves[top + WEIGHT, lane]
     for leaf in range(n_leaves):
         top, lane = 5 * (sphere.first_twig + leaf // WIDTH), leaf % WIDTH
-        dx = leaves[top + X, lane] - sphere.x
-        dy = leaves[top + Y, lane] - sphere.y
-        dz = leaves[top + Z, lane] - sphere.z
-        reach = np.sqrt(dx * dx + dy * dy + dz * dz) + leaves[top + RADIUS, lane]
+        x, y, z = leaves[top + X, lane], leaves[top + Y, lane], leaves[top + Z, lane]
+        reach = np.sqrt(squared_chord(sphere, x, y, z)) + leaves[top + RADIUS, lane]
         sphere.radius = max(sphere.radius, reach)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from math import isqrt
+from typing import Any, NamedTuple, TypeVar
 
 import numba
 import numpy as np
@@ -82,25 +83,30 @@ _MAX_TASKS = 512
 _MAX_TASK_VALUES = 20_000_000  # at wide angles, each task returns sums for every patch and bin
 
 
-def sum_over_patches(
-    count: Callable[[int, int, FloatArray, BoolArray], None],
-    n_patches: int,
-    n_bins: int,
-    n_points: int,
-    workers: Workers,
-) -> PatchSums:
-    """Add up the tasks of a count. They, and so the order of summation, depend on the data alone.
+class Share(NamedTuple):
+    """One task of a count: the pairs that start in the patches from `first` to before `last`.
 
-    ``count(first, last, sums, touched)`` takes the pairs that start in a range of patches. It adds
-    them to `sums` [patch, inside or crossing, bin], and marks in `touched` the patches it added to.
+    It adds them to `sums` [patch, inside or crossing, bin], and marks the patches as `touched`.
     """
+
+    first: int
+    last: int
+    sums: FloatArray
+    touched: BoolArray
+
+
+def sum_over_patches(
+    count: Callable[[Share], None], a: Any, b: Any, n_bins: int, workers: Workers
+) -> PatchSums:
+    """Add up the tasks of two trees' count. They, and so the sums, depend on the data alone."""
+    n_patches, n_points = len(a.patches), isqrt(a.size * b.size)
     # A power of two divides evenly among the usual numbers of threads.
     wanted = 2 << (n_points // _POINTS_PER_TASK).bit_length()
     n_tasks = max(min(wanted, n_patches, _MAX_TASKS, _MAX_TASK_VALUES // (n_patches * n_bins)), 1)
 
     def run(task: int) -> tuple[IntArray, FloatArray]:
         sums, touched = np.zeros((n_patches, 2, n_bins)), np.zeros(n_patches, np.bool_)
-        count(task * n_patches // n_tasks, (task + 1) * n_patches // n_tasks, sums, touched)
+        count(Share(task * n_patches // n_tasks, (task + 1) * n_patches // n_tasks, sums, touched))
         return np.flatnonzero(touched), sums[touched]
 
     total = np.zeros((n_patches, 2, n_bins))

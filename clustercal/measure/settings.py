@@ -14,7 +14,7 @@ from clustercal.catalogs.members import MemberFile, SzFile
 from clustercal.catalogs.selection import SelectionFiles
 from clustercal.catalogs.sources import ShearFiles
 from clustercal.config import WITHHELD, Config
-from clustercal.counting.estimator import ENGINES
+from clustercal.counting.engines import ENGINES
 from clustercal.counting.jackknife import METHODS
 from clustercal.counting.samples import Bins, check_size
 from clustercal.errors import InputError, require, suggest

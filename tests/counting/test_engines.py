@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial import KDTree
 
-from clustercal.counting.estimator import ENGINES, load_engine
+from clustercal.counting.engines import ENGINES
 from clustercal.counting.points import Points, select_rows
 from clustercal.counting.workers import Workers
 
@@ -14,10 +14,10 @@ engines = pytest.mark.parametrize("engine", ENGINES)
 
 
 def count(engine, a, b, edges, centres):
-    module, workers = load_engine(engine), Workers(1)
-    first = module.prepare(a, centres, workers)
-    second = first if a is b else module.prepare(b, centres, workers)
-    return module.count(first, second, edges, workers, lambda fraction: None)
+    (prepare, count_bins), workers = ENGINES[engine], Workers(1)
+    first = prepare(a, centres, workers)
+    second = first if a is b else prepare(b, centres, workers)
+    return count_bins(first, second, edges, workers, lambda fraction: None)
 
 
 def assert_equals_brute_force(brute, engine, a, b, edges, centres):

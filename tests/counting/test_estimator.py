@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.transform import Rotation
 
-from clustercal.counting import fast_engine
-from clustercal.counting.estimator import ENGINES, estimate_wtheta
+from clustercal.counting.engines import ENGINES
+from clustercal.counting.estimator import estimate_wtheta
 from clustercal.counting.points import Points, select_rows
 from clustercal.errors import InputError
 
@@ -130,8 +130,13 @@ def test_a_pair_named_in_reverse_order_is_the_same(sky):
 )
 def test_only_what_is_needed_is_counted_and_only_once(sky, monkeypatch, pairs, shared, expected):
     clusters, randoms, centres = sky
-    calls, count = [], fast_engine.count
-    monkeypatch.setattr(fast_engine, "count", lambda *args: calls.append(1) or count(*args))
+    calls, fast = [], ENGINES["fast"]
+
+    def count(*args, **keywords):
+        calls.append(1)
+        return fast.count_bins(*args, **keywords)
+
+    monkeypatch.setitem(ENGINES, "fast", fast._replace(count_bins=count))
     estimate(clusters, [randoms[0]] * 2 if shared else randoms, centres, pairs)
     assert len(calls) == expected
 

@@ -1,3 +1,8 @@
+import os
+import platform
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -189,3 +194,22 @@ def test_groups_built_one_at_a_time_give_the_same_estimate(brute, monkeypatch):
         layer = build_layer(data, randoms, 3, centres, ONE)
         found.append(estimate_xi(layer, layer, R_EDGES, PI_EDGES, ONE).realisations)
     assert_array_equal(*found)
+
+
+@pytest.mark.parametrize("pi_edges", [PI_EDGES[:3], np.arange(8.0, 50, 8)])
+@pytest.mark.parametrize("r_edges", [R_EDGES, R_EDGES[:2], R_EDGES[2:] / 3])
+def test_leaves_summed_in_registers_equal_brute_force(brute, monkeypatch, r_edges, pi_edges):
+    monkeypatch.setattr("clustercal.counting.cylinders._PAIRS_PER_VALUE", 1)
+    rng = np.random.default_rng(7)
+    ours, theirs = ([cone(brute, rng, n, 0.02, depth=(500, 560))] for n in (700, 500))
+    centres = brute.to_vectors(brute.cap(rng, 2, 0.02))
+    for other in ours, theirs:
+        assert_equals_brute_force(brute, ours, other, centres, r_edges, pi_edges)
+
+
+@pytest.mark.validation
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="others never have AVX-512")
+def test_counts_equal_brute_force_without_avx512(tmp_path):
+    older = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": tmp_path}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not avx512"]
+    subprocess.run(command, env=os.environ | older, check=True)
