@@ -160,5 +160,5 @@ def prepare(public_data, folder, box, cone, kind, *overrides):
         data = clustercal.measure_wtheta("config.ini", overrides)
     write_datavector(folder / "data.fits", data)
     init(folder, folder / "data.fits", cosmology={key: cosmology[key] for key in keys[2:]})
-    truth = true_mass(halos, draw, data.proxy.pivot, data.proxy.pivot_z, rng)
-    return Cone(f"{box}_{cone}_{kind.__name__}", folder, np.array([truth]), cosmology)
+    truth = np.array([true_mass(halos, draw, data.proxy.pivot, data.proxy.pivot_z, rng)])
+    return Cone(f"{box}_{cone}_{kind.__name__}", folder, truth, truth, cosmology)
