@@ -391,7 +391,9 @@ def _measurement_cautions(result: Result) -> list[Finding]:
     """Repeat what the measurement warned of, but for what concerns only data that are unfitted."""
     fitted = {each.measures for each in result.statistics}
     unfitted = [each for each in all_statistics() if each.measures not in fitted]
-    marks = [words for each in unfitted for words in each.own_cautions]
+    # A likelihood of the user's own may fit any of the data.
+    foreign = result.fitted_statistics - {each.measures for each in all_statistics()}
+    marks = [] if foreign else [words for each in unfitted for words in each.own_cautions]
     notes = result.posterior.data.survey.notes
     return [Finding(note, "caution") for note in notes if not any(x in note for x in marks)]
 

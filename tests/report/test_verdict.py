@@ -25,7 +25,7 @@ from clustercal.report.results import Result
 from clustercal.report.verdict import failures, findings
 from clustercal.workspace import init
 from tests.builders import elsewhere, in_unit, sz_survey
-from tests.pipelines import edit
+from tests.pipelines import add_module, edit
 from tests.report.test_figures import around
 from tests.test_frozen_likelihoods import STACKS
 
@@ -213,14 +213,18 @@ def test_a_fit_of_counts_alone_repeats_no_caution_about_the_errors_of_clustering
     of_pairs = "The analytic errors are uncertain by up to 40%, since these rows hardly measure"
     of_sky = "3% of the footprint has no clusters at any redshift"
 
-    def cautions(pipeline, data):
+    def cautions(pipeline, data, options=None):
         data = replace(data, survey=replace(data.survey, notes=(of_pairs, of_sky)))
-        result = around(load_pipeline(pipeline, data=data), count=4)
+        result = around(load_pipeline(pipeline, options, data=data), count=4)
         unfinished = replace(result, chain=replace(result.chain, problem="it is short"))
         return [each.text for each in findings(unfinished) if each.kind == "caution"]
 
     assert cautions("pipelines/planck_sz.ini", sz_survey("planck")) == [of_sky]
     assert cautions(PIPELINE, read_datavector(NORTH)) == [of_pairs, of_sky]
+    own = add_module(
+        "w", "block['likelihoods', 'w_like'] = 0.0", "pass", "richness_mass counts_like {}"
+    )
+    assert cautions("pipelines/planck_sz.ini", sz_survey("planck"), own) == [of_pairs, of_sky]
 
 
 def test_an_sz_relations_own_m500c_is_not_named_for_an_nfw_halo(monkeypatch):
