@@ -74,6 +74,9 @@ _JOINT_LIKELIHOODS = ("counts_like", "profiles_like", "clustering_like")
 _WITHOUT_SPECTRA = {
     ("priors", "selection_bias", "unclustered"): "gaussian 0.0 0.025",
     ("values", "selection_bias", "false_share"): "0.0  0.3  0.6",
+}
+# Spectra that replaced their photo-zs measure no errors, but do place wrong centres.
+_ALL_PHOTOMETRIC = {
     ("values", "selection_bias", "centre_bias"): "0.0",
     ("priors", "selection_bias", "centre_bias"): "",
 }
@@ -196,6 +199,8 @@ def _fitted_section(
     lines = {} if data.proxy.counts_galaxies else _WITHOUT_POISSON
     if not (data.line_of_sight and data.line_of_sight.redshifts.spectra):
         lines = lines | _WITHOUT_SPECTRA
+    if not (data.line_of_sight and data.line_of_sight.redshifts.spec_fraction.any()):
+        lines = lines | _ALL_PHOTOMETRIC
     if not data.line_of_sight and file.stem == "mass_richness":
         lines = lines | _WITH_ANGLES_ALONE
     for (*where, name), value in (lines | ({} if data.proxy.is_optical else _FOR_GAS)).items():

@@ -31,7 +31,7 @@ def test_init_matches_the_values_to_the_bins_of_the_data(tmp_path, monkeypatch, 
         "free_bias": free,
         "bias_richness": 3 + low,
         "baxter2016": 10 + low,
-        "sdss_dr8": len(usual) + low,
+        "sdss_dr8": len(usual) + low - (name == "mock_sdss"),  # No spectra, so no centre_bias.
     }
     for pipeline, count in expected.items():
         posterior = load_pipeline(f"pipelines/{pipeline}.ini")
@@ -74,6 +74,19 @@ def test_a_catalogue_of_poor_clusters_alone_gets_a_folder_that_weighs_them(tmp_p
     write_datavector("poor.fits", replace(in_unit(data, 0.4), proxy=Proxy(14)))
     assert main(["init", ".", "--data", "poor.fits"]) == 0
     assert not load_pipeline("pipelines/mass_richness.ini").model.population.free
+
+
+@pytest.mark.parametrize("share", [0.0, 0.6])
+def test_init_frees_centre_bias_for_spectra_that_calibrate_no_errors(tmp_path, share):
+    data = read_datavector(shipped_root() / "data/sdss_dr8_ngc.fits")
+    errors = data.line_of_sight.redshifts
+    errors = replace(errors, spectra=0, spec_fraction=0 * errors.spec_fraction + share)
+    data = replace(data, line_of_sight=replace(data.line_of_sight, redshifts=errors))
+    write_datavector(tmp_path / "best.fits", data)
+    assert main(["init", str(tmp_path / "fit"), "--data", str(tmp_path / "best.fits")]) == 0
+    priors = (tmp_path / "fit/priors/mass_richness.ini").read_text()
+    assert "unclustered = gaussian 0.0 0.025" in priors
+    assert ("centre_bias = gaussian" in priors) == (share > 0)
 
 
 def test_init_fixes_the_named_cosmology_in_every_pipeline(tmp_path, monkeypatch):
