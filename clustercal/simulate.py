@@ -81,15 +81,16 @@ def run(
     _check_outputs(paths := list(map(Path, output)), len(posterior.surveys))
     # The other statistics' models weigh the samples by their counts, so they must follow the
     # simulated counts, as a fit's will.
-    first = _at_start(posterior, seed)
-    sources = [
-        replace(survey.data, samples=each.samples)
-        for survey, each in zip(posterior.surveys, first, strict=True)
+    simulated = _at_start(posterior, seed)
+    both = [
+        (survey.data, x.samples) for survey, x in zip(posterior.surveys, simulated, strict=True)
     ]
-    recounted = load_pipeline(pipeline, options, values, sources)
+    if any(data.samples is not samples for data, samples in both):
+        sources = [replace(data, samples=samples) for data, samples in both]
+        simulated = _at_start(load_pipeline(pipeline, options, values, sources), seed)
     made = NOISELESS if seed is None else f"{SIMULATED} with the noise of seed {seed}"
     fitted = [x.likelihood.name for x in posterior.stages if isinstance(x, LikelihoodStage)]
-    for path, data in zip(paths, _at_start(recounted, seed), strict=True):
+    for path, data in zip(paths, simulated, strict=True):
         origin = f"{made}, by {Path(pipeline).name}, on the bins of: {data.origin}"
         kept = replace_datavector(path, replace(data, origin=origin))
         print(f"Wrote {path}: {', '.join(fitted)}, {made}.")

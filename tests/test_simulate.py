@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from clustercal import load_pipeline, read_datavector, write_datavector
 from clustercal.cli import main
 from clustercal.inference.stages import LikelihoodStage
+from clustercal.statistics import likelihood
 from clustercal.statistics.cells.prediction import CellLikelihood, ExcessVariance, slice_cells
 from clustercal.workspace import init
 from tests.builders import elsewhere
@@ -159,3 +160,14 @@ def test_each_survey_gets_a_file_with_its_own_truth(tmp_path, monkeypatch):
     posterior = load_pipeline(pipeline, {"clustercal.data_file": "a.fits b.fits"})
     assert posterior.chi2(posterior.point({changed: 0.6})) == pytest.approx(0, abs=1e-9)
     assert [x.data.truth["selection_bias--boost"] for x in posterior.surveys] == [0.2, 0.6]
+
+
+@pytest.mark.parametrize("correlation", [0.6, 1.0])
+def test_the_noise_of_many_rows_has_their_covariance_even_if_singular(monkeypatch, correlation):
+    monkeypatch.setattr(likelihood, "MANY_ROWS", 1)
+    error, rng = np.array([4.0, 2.0**-20]), np.random.default_rng(1)
+    expected = np.array([[1, correlation], [correlation, 1]])
+    covariance = expected * np.outer(error, error)
+    pulls = [likelihood.with_noise(error, covariance, rng) / error - 1 for _ in range(3000)]
+    np.testing.assert_allclose(np.cov(pulls, rowvar=False), expected, atol=0.1)
+    np.testing.assert_allclose(np.mean(pulls, axis=0), 0, atol=0.1)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from clustercal.arrays import FloatArray, IntArray
+from clustercal.cosmology.prior_box import progress
 from clustercal.cosmology.universe import Cosmologies, Cosmology, UnphysicalCosmologyError
 from clustercal.errors import InputError
 from clustercal.inference.block import Block, Key
@@ -15,6 +16,7 @@ from clustercal.inference.stages import Setup, Stage
 from clustercal.parameters import COSMOLOGY, COSMOLOGY_SECTION
 
 _CHUNK = 64  # points; few enough that the work arrays stay in the processor's cache
+_MANY_POINTS = 1000  # For fewer, even a hidden progress bar would be a measurable cost.
 _LARGEST_KEPT_BYTES = 32_000_000  # glibc raises its threshold for returning memory no further
 _COSMOLOGY = {(COSMOLOGY_SECTION, name) for name in vars(Cosmology())}
 _PAIR_STATISTICS = ("cells", "line_of_sight", "wtheta", "galaxy_wtheta")
@@ -113,7 +115,8 @@ class Evaluator:
             for result, found in zip(results, read(block), strict=True):
                 result[chunk] = np.reshape(found, (-1, *result.shape[1:]))
 
-        for start in range(0, len(rows), _CHUNK):
+        starts = range(0, len(rows), _CHUNK)
+        for start in progress(starts, "Batches", delay=5) if len(rows) > _MANY_POINTS else starts:
             chunk = rows[start : start + _CHUNK]
             block = self.run(points[chunk]) if batched else None
             if block and (not self.finish_batch or self.finish_batch(block, len(chunk), keys)):

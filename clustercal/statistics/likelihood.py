@@ -1,6 +1,7 @@
 """How a statistic is compared with its data: what all likelihoods share."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -22,6 +23,9 @@ from clustercal.statistics.base import imported, statistic_class
 
 # A bin's edge may pass a cut by this factor, since people type edges to two or three figures.
 EDGE_TOLERANCE = 1.01
+# Beyond so many rows a covariance's eigenvectors take seconds, and soon minutes. Cholesky's factor
+# is twenty times as quick, but a singular covariance has none.
+MANY_ROWS = 3000
 # A simulation's noise: its source, the noise in each row if that is drawn already, or None.
 Noise = np.random.Generator | FloatArray | None
 
@@ -124,6 +128,9 @@ def with_noise(mean: FloatArray, covariance: FloatArray, rng: Noise) -> FloatArr
     """Return a draw from a Gaussian, or else its mean plus any given noise."""
     if not isinstance(rng, np.random.Generator):
         return mean if rng is None else mean + rng
+    if len(mean) > MANY_ROWS:
+        with suppress(np.linalg.LinAlgError):
+            return mean + rng.standard_normal(len(mean)) @ cholesky(covariance.T)
     # Rows may differ in size by many powers of ten, so the draw is of unit variances.
     error = np.sqrt(np.diag(covariance))
     correlation = covariance / np.outer(error, error)

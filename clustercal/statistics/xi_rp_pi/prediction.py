@@ -411,5 +411,10 @@ class LineOfSightLikelihood(likelihood.Likelihood):
     def with_rows(self, data: DataSet, mean: FloatArray, rng: likelihood.Noise) -> DataSet:
         """Return `data` with this xi(R, pi), as measured through a mask that is right."""
         measured: LineOfSight = self.data.require(self.name)
-        rows = replace(measured.rows, xi=likelihood.with_noise(mean, measured.covariance, rng))
+        covariance = np.empty(0)  # That of all rows is slow to make, and only a draw needs it.
+        if isinstance(rng, np.random.Generator):
+            if len(mean) > likelihood.MANY_ROWS:
+                log.warning("Drawing the noise of all %d rows of xi(R, pi) ...", len(mean))
+            covariance = measured.covariance
+        rows = replace(measured.rows, xi=likelihood.with_noise(mean, covariance, rng))
         return replace(data, line_of_sight=replace(measured, rows=rows))
