@@ -1,4 +1,4 @@
-"""Array types, the angular units used at the package's edges, and polynomial interpolation."""
+"""Array types, the angular units used at the package's edges, and small steps on arrays."""
 
 import numpy as np
 import scipy  # loads scipy.special on first use
@@ -10,8 +10,23 @@ IntArray = NDArray[np.int64]
 BoolArray = NDArray[np.bool_]
 Arrays = dict[str, FloatArray]
 
-ARCMIN = np.pi / (180 * 60)
-SQUARE_DEGREE = (np.pi / 180) ** 2
+ARCMIN = np.pi / (180 * 60)  # radians
+SQUARE_DEGREE = (np.pi / 180) ** 2  # steradians
+
+
+def midpoints(edges: FloatArray) -> FloatArray:
+    """Return the middle of each bin."""
+    return (edges[1:] + edges[:-1]) / 2
+
+
+def sky_directions(ra: FloatArray, dec: FloatArray) -> FloatArray:
+    """Return the unit vectors of positions in radians, with x, y and z on a new last axis."""
+    return np.stack([np.cos(dec) * np.cos(ra), np.cos(dec) * np.sin(ra), np.sin(dec)], axis=-1)
+
+
+def row_labels(*columns: FloatArray | IntArray) -> IntArray:
+    """Return the place of each row of a table among its distinct rows, in sorted order."""
+    return np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1]
 
 
 def inverse_of(matrix: FloatArray) -> FloatArray:

@@ -1,12 +1,16 @@
 """The errors that users can cure, and how they are told."""
 
 import difflib
+import logging
 import sys
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 Choice = TypeVar("Choice")
+
+# Cautions and news of long work go here, so that a user can silence or record them all at once.
+log = logging.getLogger("clustercal")
 
 
 class InputError(Exception):

@@ -15,7 +15,7 @@ import numpy as np
 
 from clustercal.arrays import FloatArray, is_positive_definite
 from clustercal.catalogs.tables import NumberTable, reading
-from clustercal.cosmology.universe import Cosmology
+from clustercal.cosmology.universe import Cosmology, s_8_over_sigma_8
 from clustercal.data import DataSet, read_datavector
 from clustercal.errors import InputError, suggest
 from clustercal.files import split_paths
@@ -71,7 +71,7 @@ _RULES: list[tuple[str, Callable[[Columns], FloatArray]]] = [
     ("omega_m", lambda c: c["ommh2"] / c["h0"] ** 2),
     ("omega_m", lambda c: 1 - c["omega_lambda"] - c.get("omega_k", 0)),
     ("omega_m", lambda c: c["omega_b"] + c["omega_c"] + _omega_nu(c)),
-    ("sigma_8", lambda c: c["s_8"] / np.sqrt(c["omega_m"] / 0.3)),
+    ("sigma_8", lambda c: c["s_8"] / s_8_over_sigma_8(c["omega_m"])),
     ("sigma_8", lambda c: c["s8omegamp5"] / np.sqrt(c["omega_m"])),
     ("a_s", lambda c: 1e-10 * np.exp(c["log1e10as"])),
     ("a_s", lambda c: 1e-9 * c["a_s_1e9"]),
@@ -80,7 +80,7 @@ _RULES: list[tuple[str, Callable[[Columns], FloatArray]]] = [
     ("ombh2", lambda c: c["omega_b"] * c["h0"] ** 2),
     ("omch2", lambda c: c["omega_c"] * c["h0"] ** 2),
     ("ommh2", lambda c: c["omega_m"] * c["h0"] ** 2),
-    ("s_8", lambda c: c["sigma_8"] * np.sqrt(c["omega_m"] / 0.3)),
+    ("s_8", lambda c: c["sigma_8"] * s_8_over_sigma_8(c["omega_m"])),
     ("log1e10as", lambda c: np.log(1e10 * c["a_s"])),
     ("a_s_1e9", lambda c: 1e9 * c["a_s"]),
 ]

@@ -352,11 +352,16 @@ def gaps_around(clusters: Catalogue, loose: Footprint | None = None) -> Gaps:
     return found
 
 
+def is_auto(footprint: Path | None) -> bool:
+    """Say whether a config asks for its footprint to be found from the catalogue."""
+    return str(footprint).lower() == "auto"
+
+
 def footprint_for(
     catalogue: Catalogue, source: MapFile, vetoes: Sequence[Path], min_coverage: float = 0.0
 ) -> Footprint:
     """Read a catalogue's footprint or, if its file is ``auto``, find it from the catalogue."""
-    if str(source.path).lower() == "auto":
+    if is_auto(source.path):
         return footprint_of(catalogue, _read_vetoes(source, vetoes))
     return read_footprint(source, vetoes, min_coverage)
 

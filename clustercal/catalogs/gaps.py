@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 from scipy.spatial import KDTree
 
-from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.arrays import BoolArray, FloatArray, IntArray, sky_directions
 from clustercal.catalogs.healpix import SkyMap, pixel_of
 from clustercal.counting.points import Points, unit_vectors
 from clustercal.judgements import DISC_GAP_RARITY, STRIP_GAP_RARITY
@@ -91,8 +91,7 @@ def empty_strips(
 
 def _frames(clusters: FloatArray, radius: float) -> Iterator[tuple[Frame, list[float]]]:
     lengths = [radius * each for each in _LENGTHS]
-    ra, dec = _POLES.T
-    poles = np.column_stack([np.cos(dec) * np.cos(ra), np.cos(dec) * np.sin(ra), np.sin(dec)])
+    poles = sky_directions(*_POLES.T)
     for frame in (*map(Frame, poles), Frame(poles[0], meridians=True)):
         yield frame, [*lengths, 2 * np.pi]
     # Poles at right angles to the middle of the survey give strips that cross it every way.

@@ -14,7 +14,7 @@ from clustercal.arrays import FloatArray
 from clustercal.catalogs import Catalogue
 from clustercal.catalogs import columns as usual
 from clustercal.catalogs.columns import Columns, Names, Rows, Table, as_numbers, plain, sentinels
-from clustercal.catalogs.footprint import Footprint, footprint_for
+from clustercal.catalogs.footprint import Footprint, footprint_for, is_auto
 from clustercal.catalogs.healpix import MapLayout, rotated
 from clustercal.catalogs.tables import open_table
 from clustercal.counting.points import unit_vectors
@@ -467,11 +467,6 @@ class GalaxyFile(SkyTable, MapLayout):
         require(rules)
 
     @property
-    def is_auto(self) -> bool:
-        """Whether the footprint is to be found from the catalogue."""
-        return str(self.footprint).lower() == "auto"
-
-    @property
     def randoms_file(self) -> Path | None:
         """The file that holds their randoms, if any."""
         return self.randoms or (self.file if self.randoms_table else None)
@@ -479,7 +474,8 @@ class GalaxyFile(SkyTable, MapLayout):
     @property
     def files(self) -> list[Path | None]:
         """Every file that the section names."""
-        return [self.file, self.randoms, None if self.is_auto else self.footprint, *self.veto]
+        mask = None if is_auto(self.footprint) else self.footprint
+        return [self.file, self.randoms, mask, *self.veto]
 
 
 @dataclass(frozen=True, eq=False)

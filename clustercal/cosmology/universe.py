@@ -78,6 +78,14 @@ class Cosmologies(Cosmology):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
 
+def s_8_over_sigma_8(omega_m: Any) -> Any:
+    """Return (Omega_m / 0.3)^(1/2), for a number or an array.
+
+    S_8 is sigma_8 times this: about the combination that lensing and counts measure best.
+    """
+    return np.sqrt(omega_m / 0.3)
+
+
 def require_flat(omega_k: float) -> None:
     """Refuse curvature."""
     if abs(omega_k) > 1e-8:

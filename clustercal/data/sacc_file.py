@@ -44,7 +44,6 @@ exact redshifts, and their covariance if it is more than shot noise.
 
 import base64
 import io
-import logging
 import warnings
 import zlib
 from collections.abc import Sequence
@@ -57,19 +56,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from astropy.io import fits
 
-from clustercal.arrays import SQUARE_DEGREE, IntArray
+from clustercal.arrays import SQUARE_DEGREE, IntArray, midpoints
 from clustercal.data.dataset import STORAGE, DataSet, check_datavector
 from clustercal.data.samples import Sample, binned_sample, nz, nz_edges
 from clustercal.data.storage import BETWEEN_STATISTICS, Edit, tracer_names
 from clustercal.data.survey import Survey
 from clustercal.data.twopoint import from_hdus, to_hdus
-from clustercal.errors import InputError
+from clustercal.errors import InputError, log
 from clustercal.statistics.counts import COUNTS, with_covariance
 
 if TYPE_CHECKING:
     from sacc import BaseTracer, DataPoint, Sacc
 
-log = logging.getLogger("clustercal")
 
 _REST = "clustercal_data_set"
 # Version 1 wrote only the second.
@@ -309,5 +307,5 @@ def add_redshift_tracers(file: "Sacc", data: DataSet) -> None:
             edges, quantity = nz_edges(data.samples), "cluster_density"
         else:
             edges, quantity = nz_edges(data.galaxies), "galaxy_density"
-        z = (edges[:-1] + edges[1:]) / 2
+        z = midpoints(edges)
         file.add_tracer("NZ", name, z, nz(tracer, edges), quantity=quantity, metadata=about)

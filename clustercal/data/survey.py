@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtr
 
-from clustercal.arrays import FloatArray, IntArray, smoothed_ramp
+from clustercal.arrays import FloatArray, IntArray, midpoints, smoothed_ramp
 from clustercal.errors import InputError
 
 
@@ -127,7 +127,7 @@ class Completeness:
 
     def in_cells(self, ln_edges: FloatArray, z: FloatArray) -> FloatArray:
         """Return the chance in narrow cells of ln(richness), which are a new first axis."""
-        return self.at(np.exp((ln_edges[1:] + ln_edges[:-1]) / 2), z)
+        return self.at(np.exp(midpoints(ln_edges)), z)
 
 
 @dataclass(frozen=True, eq=False)

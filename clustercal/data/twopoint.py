@@ -111,7 +111,7 @@ from astropy.io import fits
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from clustercal.arrays import SQUARE_DEGREE, FloatArray
+from clustercal.arrays import SQUARE_DEGREE, FloatArray, midpoints
 from clustercal.data.dataset import STORAGE, DataSet, check_datavector
 from clustercal.data.samples import Nodes, Sample, Window, nz, nz_edges
 from clustercal.data.survey import Dropped, Survey
@@ -185,7 +185,7 @@ def _one_line(text: str) -> str:
 
 def _nz_table(samples: Sequence[Sample]) -> fits.BinTableHDU:
     edges = nz_edges(samples)
-    columns = {"Z_LOW": edges[:-1], "Z_MID": (edges[:-1] + edges[1:]) / 2, "Z_HIGH": edges[1:]}
+    columns = {"Z_LOW": edges[:-1], "Z_MID": midpoints(edges), "Z_HIGH": edges[1:]}
     columns |= {f"BIN{i}": nz(sample, edges) for i, sample in enumerate(samples, start=1)}
     hdu = table("nz_cluster", columns)
     hdu.header.update({"NZDATA": True, "NBIN": len(samples), "NZ": len(edges) - 1})
@@ -239,7 +239,7 @@ def _check_format(hdus: fits.HDUList, path: str | Path) -> None:
 
 def _check_nz(rows: fits.FITS_rec, data: DataSet, path: str | Path) -> None:
     edges = np.append(rows["Z_LOW"], rows["Z_HIGH"][-1])
-    on_grid = np.allclose(rows["Z_MID"], (edges[:-1] + edges[1:]) / 2, rtol=0, atol=1e-7)
+    on_grid = np.allclose(rows["Z_MID"], midpoints(edges), rtol=0, atol=1e-7)
     for number, sample in enumerate(data.samples, start=1):
         expected = nz(sample, edges)
         if not (on_grid and np.allclose(rows[f"BIN{number}"], expected, 0, 1e-5 * expected.max())):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import scipy  # loads scipy.linalg, which is slow to import, on first use
 
-from clustercal.arrays import ARCMIN, SQUARE_DEGREE, FloatArray, inverse_of
+from clustercal.arrays import ARCMIN, SQUARE_DEGREE, FloatArray, inverse_of, midpoints
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.prior_box import progress
 from clustercal.cosmology.universe import DEFAULT_K_MAX, Cosmology, Universe
@@ -114,7 +114,7 @@ def population(survey: Survey, fiducial: Cosmology, sigma_z: float) -> Populatio
     model = CountsModel(replace(survey, z_edges=z_edges, ln_edges=ln_edges), fiducial)
     plain, true = (model.cells({**model.truth, "r": r}) for r in (0.0, survey.r))
     number = survey.cells * plain.counts
-    z, richness = np.meshgrid(_middles(z_edges), np.exp(_middles(ln_edges)), indexing="ij")
+    z, richness = np.meshgrid(midpoints(z_edges), np.exp(midpoints(ln_edges)), indexing="ij")
 
     samples, sums = [], []
     for i, j in np.ndindex(n_slices, len(steps)):
@@ -128,7 +128,7 @@ def population(survey: Survey, fiducial: Cosmology, sigma_z: float) -> Populatio
                 f"bin from richness {np.exp(limits[j]):g}, and w(theta) needs {FEWEST_CLUSTERS} in "
                 "each. Merge bins, or change the redshift range."
             )
-        scatter, shares = sigma_z * (1 + _middles(hats)), weight.sum(axis=1) / weight.sum()
+        scatter, shares = sigma_z * (1 + midpoints(hats)), weight.sum(axis=1) / weight.sum()
         samples.append(
             Sample(
                 slice_index=i,
@@ -146,10 +146,6 @@ def population(survey: Survey, fiducial: Cosmology, sigma_z: float) -> Populatio
     fitted = np.linalg.lstsq(design * root, np.log(mass) * root)[0]
     relation = np.append(fitted, _mass_scatter(model))
     return Population(tuple(samples), counts, bias_sum / counts, true_sum / bias_sum, relation)
-
-
-def _middles(edges: FloatArray) -> FloatArray:
-    return (edges[1:] + edges[:-1]) / 2
 
 
 def _mass_scatter(model: CountsModel) -> float:

@@ -13,7 +13,7 @@ from clustercal.arrays import FloatArray
 from clustercal.config import parse_config
 from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.prior_box import progress
-from clustercal.cosmology.universe import Cosmology, Universe
+from clustercal.cosmology.universe import Cosmology, Universe, s_8_over_sigma_8
 from clustercal.data import DataSet
 from clustercal.errors import InputError
 from clustercal.forecast.fisher import by_name, page, table_lines
@@ -44,7 +44,7 @@ def _s_8(cosmology: Cosmology | Universe) -> float:
         amplitude = sigma_8(cosmology)
     else:
         amplitude = cosmology.sigma_8 or sigma_8(stored_universe(cosmology, 0.1, total_matter=True))
-    return amplitude * np.sqrt(cosmology.omega_m / 0.3)
+    return amplitude * s_8_over_sigma_8(cosmology.omega_m)
 
 
 def _derived(posterior: Posterior) -> tuple[list[str], OfPoints]:

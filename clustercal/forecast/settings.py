@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from clustercal.arrays import SQUARE_DEGREE, FloatArray
+from clustercal.arrays import SQUARE_DEGREE, FloatArray, midpoints
 from clustercal.config import Between, Config, optional_numbers, read_config
 from clustercal.cosmology.universe import Cosmology
 from clustercal.errors import InputError, choose, suggest
@@ -108,7 +108,7 @@ class Survey:
     @property
     def z_middle(self) -> FloatArray:
         """The middle of each slice."""
-        return (self.z_edges[1:] + self.z_edges[:-1]) / 2
+        return midpoints(self.z_edges)
 
     def distribution(self, table: HaloTable, values: Values) -> Observable:
         """Return the observable's distribution on the nodes of a table."""

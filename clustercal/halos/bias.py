@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy.special import gammaln
 
 from clustercal.arrays import FloatArray
-from clustercal.cosmology.universe import Universe
+from clustercal.cosmology.universe import Universe, s_8_over_sigma_8
 from clustercal.halos.profiles import duffy08_concentration, nfw_enclosed
 from clustercal.halos.variance import COLLAPSE_THRESHOLD, OVERDENSITY, mass_variance, sigma_8
 
@@ -129,7 +129,7 @@ def castro24_virial_bias(universe: Universe, ln_mass: FloatArray, z: FloatArray)
     s = 3 * variance.slope(ln_mass, z)
     ln_sigma_step = 2 * _LN_MASS_STEP * s / 3
     peak_background_split = 1 + rise / ln_sigma_step / threshold
-    s_8 = sigma_8(universe) * np.sqrt(universe.omega_traced / 0.3)
+    s_8 = sigma_8(universe) * s_8_over_sigma_8(universe.omega_traced)
     correction = 1.150 * (1 + 0.0929 * omega) * (1 + 0.256 * s + 0.173 * s**2) * (1 - 0.0372 * s_8)
     return peak_background_split * correction
 

@@ -25,6 +25,8 @@ CONCENTRATION_ERROR, CONCENTRATION_SCATTER = 0.2, 0.35
 # Profiles are tabulated at these radii, in Mpc. Their number is odd, for then FFTLog does not ring.
 RADII = np.geomspace(3e-5, 1e3, 165)
 _LN_STEP = np.log(RADII[1] / RADII[0])
+# It fades out the correlation of matter beyond 400 Mpc, so that its transforms do not ring.
+TWO_HALO_TAPER = np.exp(-((RADII / 400) ** 2))
 # In 1 / Mpc: the wavenumbers that FFTLog pairs with `RADII`, and finer ones for Halofit's xi(r).
 _K = 1 / RADII[::-1]
 _FINE_K = np.geomspace(1e-6, 1e7, 2047)
@@ -38,6 +40,11 @@ def duffy08_concentration(mass_over_h: FloatArray, z: ArrayLike) -> FloatArray:
 def halo_radius(mass: FloatArray, mean_density: ArrayLike) -> FloatArray:
     """Return R200m in comoving Mpc, for M200m in Msun and a density in Msun per comoving Mpc^3."""
     return np.cbrt(3 * mass / (4 * np.pi * OVERDENSITY * np.asarray(mean_density)))
+
+
+def richness_radius(richness: FloatArray) -> FloatArray:
+    """Return redMaPPer's radius of a cluster, R_lambda = (richness / 100)^0.2, in Mpc/h."""
+    return (richness / 100) ** 0.2
 
 
 def nfw_enclosed(x: FloatArray) -> FloatArray:

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import logging
 import os
 from collections.abc import Callable
 from datetime import datetime
@@ -14,14 +13,12 @@ from cosmosis import Inifile
 from cosmosis.runtime.parameter import Parameter
 
 from clustercal.data.files import earlier_versions
-from clustercal.errors import InputError
+from clustercal.errors import InputError, log
 from clustercal.files import atomic_path, split_paths
 from clustercal.host import outputs
 from clustercal.host.pipeline import Origin, PipelinePosterior, build_posterior, ini_text
 from clustercal.inference.chains import FORMAT_KEY, MODEL_KEY, Chain, ChainFile
 from clustercal.inference.posterior import Settings
-
-log = logging.getLogger("clustercal")
 
 
 def _lasting_data(origin: Origin, path: Path, overwrite: bool) -> list[Path]:

@@ -17,7 +17,7 @@ from clustercal import parameters as ours
 from clustercal.arrays import FloatArray
 from clustercal.cosmology import universe
 from clustercal.cosmology.approximate import hubble_rate, on_fine_grid, rms_contrast
-from clustercal.cosmology.universe import Cosmologies, Cosmology, Universe
+from clustercal.cosmology.universe import Cosmologies, Cosmology, Universe, s_8_over_sigma_8
 from clustercal.errors import InputError
 from clustercal.parameters import COSMOLOGY_SECTION as SECTION
 from clustercal.parameters import Parameter, values_lines
@@ -141,7 +141,7 @@ _DERIVED: dict[str, _Implied] = {
     "omega_nu": (lambda c: c.omega_nu, 5e-5),
     "omega_lambda": (lambda c: 1 - c.omega_m, 2e-4),
     "baryon_fraction": (lambda c: c.omega_b / c.omega_m, 2e-4),
-    "s_8": (lambda c: c.sigma_8 and c.sigma_8 * math.sqrt(c.omega_m / 0.3), 5e-4),
+    "s_8": (lambda c: c.sigma_8 and c.sigma_8 * s_8_over_sigma_8(c.omega_m), 5e-4),
     "log1e10as": (lambda c: None if c.sigma_8 else math.log(1e10 * c.a_s), 1e-3),
     "a_s_1e9": (lambda c: None if c.sigma_8 else 1e9 * c.a_s, 2e-3),
 }

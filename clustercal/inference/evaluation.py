@@ -14,12 +14,12 @@ from clustercal.errors import InputError
 from clustercal.inference.block import Block, Key
 from clustercal.inference.stages import Setup, Stage
 from clustercal.parameters import COSMOLOGY, COSMOLOGY_SECTION
+from clustercal.statistics.base import statistics_among
 
 _CHUNK = 64  # points; few enough that the work arrays stay in the processor's cache
 _MANY_POINTS = 1000  # For fewer, even a hidden progress bar would be a measurable cost.
 _LARGEST_KEPT_BYTES = 32_000_000  # glibc raises its threshold for returning memory no further
 _COSMOLOGY = {(COSMOLOGY_SECTION, name) for name in vars(Cosmology())}
-_PAIR_STATISTICS = ("cells", "line_of_sight", "wtheta", "galaxy_wtheta")
 
 
 @dataclass(eq=False)
@@ -151,10 +151,11 @@ def check_ranges(stages: Sequence[Stage], given: Mapping[Key, Sequence[float]]) 
 
 def refuse_double_counting(likelihoods: Collection[str]) -> None:
     """Refuse likelihoods that measure the same thing, since their covariance is taken as zero."""
-    if len(fitted := [each for each in _PAIR_STATISTICS if each in likelihoods]) > 1:
+    measures = {name: kind.measures for name, kind in statistics_among(likelihoods).items()}
+    if len(fitted := sorted(name for name in measures if measures[name] == "clustering")) > 1:
         raise InputError(
             f"The likelihoods {' and '.join(fitted)} measure the same pairs of clusters, so "
             "together they would count them twice. Keep one."
         )
-    if "lensing" in likelihoods and "profiles" in likelihoods:
+    if list(measures.values()).count("lensing") > 1:
         raise InputError("Lensing masses and profiles measure the same shear. Keep one.")

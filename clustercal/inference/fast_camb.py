@@ -9,7 +9,7 @@ from clustercal.arrays import Arrays, FloatArray
 from clustercal.cosmology import approximate
 from clustercal.cosmology.camb import camb_background, camb_universe
 from clustercal.cosmology.surrogate import train_emulator
-from clustercal.cosmology.universe import Cosmology, Universe
+from clustercal.cosmology.universe import Cosmology, Universe, s_8_over_sigma_8
 from clustercal.errors import InputError
 from clustercal.inference.block import Block, derived_parameters
 from clustercal.inference.stages import Setup, Stage
@@ -77,7 +77,7 @@ class FastCambStage(Stage):
         a_s, sigma_8 = (_scalar(ratios["amplitudes"][..., [k]]) for k in (0, 1))
         sigma_8 = sigma_8 if cosmology.sigma_8 is None else cosmology.sigma_8
         values = vars(cosmology) | derived_parameters(cosmology) | {"omega_k": 0.0, "a_s": a_s}
-        values |= {"sigma_8": sigma_8, "s_8": sigma_8 * (cosmology.omega_m / 0.3) ** 0.5}
+        values |= {"sigma_8": sigma_8, "s_8": sigma_8 * s_8_over_sigma_8(cosmology.omega_m)}
         for name, value in values.items():
             if not block.has_value(COSMOLOGY_SECTION, name):
                 block.put_double(COSMOLOGY_SECTION, name, value)

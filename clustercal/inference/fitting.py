@@ -1,7 +1,6 @@
 """The best fit of a posterior, its Gaussian errors, samples from it, and its surrogates' errors."""
 
 import copy
-import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass, replace
@@ -15,7 +14,7 @@ from clustercal.cosmology.camb import stored_universe
 from clustercal.cosmology.prior_box import progress
 from clustercal.cosmology.surrogate import Emulator, Focus, train_emulator
 from clustercal.cosmology.universe import Cosmologies, Cosmology
-from clustercal.errors import InputError
+from clustercal.errors import InputError, log
 from clustercal.inference import ensemble
 from clustercal.inference.chains import Chain, Run, markov_chain
 from clustercal.inference.ensemble import Ensemble, Guide, GuideFitter, default_walkers
@@ -333,8 +332,6 @@ _NEW_TRIAL = 1.0  # It is run again if refining the surrogates changes chi2 alon
 _WIDER = (1.1, 1.4, 2.0)
 # A surrogate is rough if its error over the whole prior is this many times its tolerance.
 _FAR_OUTSIDE_TOLERANCE = 3.0
-
-log = logging.getLogger("clustercal")
 
 
 def _contexts(posterior: Posterior) -> list[Context]:

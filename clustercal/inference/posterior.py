@@ -27,7 +27,7 @@ from clustercal.parameters import COSMOLOGY, COSMOLOGY_SECTION
 from clustercal.parts import Point
 from clustercal.plugins import digests
 from clustercal.selection.population import Clusters
-from clustercal.statistics.base import STATISTICS
+from clustercal.statistics.base import STATISTICS, statistics_among
 
 # --------------------------------------------------------------------------------------------------
 # The prior of one parameter, and the sum of those of all that are varied.
@@ -479,7 +479,7 @@ class Posterior:
         >>> posterior.likelihoods[0], posterior.predict(posterior.start, "wtheta").shape
         ('line_of_sight', (24,))
         """
-        pairs = [x for x in ("line_of_sight", "wtheta", "galaxy_wtheta") if x in self.likelihoods]
+        pairs = [x for x, kind in statistics_among(self.likelihoods).items() if kind.is_of_pairs]
         name = likelihood or [*pairs, *self.likelihoods][0]
         # With a user's covariance, the theory depends on other statistics' data, unlike the model.
         for entry in (f"{name}_model", f"{name}_theory"):

@@ -1,6 +1,5 @@
 """The steps from parameters to ln L. Each CosmoSIS module is one, and a `Posterior` runs them."""
 
-import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
@@ -12,10 +11,10 @@ import numpy as np
 
 from clustercal.arrays import FloatArray
 from clustercal.config import Config
-from clustercal.cosmology.universe import Cosmology, Universe
+from clustercal.cosmology.universe import Cosmology, Universe, s_8_over_sigma_8
 from clustercal.data import DataSet
 from clustercal.data.dataset import BLIND_NOTICE
-from clustercal.errors import InputError
+from clustercal.errors import InputError, log
 from clustercal.inference.block import Block, read_parameters, read_vector
 from clustercal.inference.surveys import RELATIONS, SurveyNames, survey_block
 from clustercal.model import POPULATIONS, Model
@@ -26,8 +25,6 @@ from clustercal.selection.population import Clusters, HaloOptions, StackHalos
 from clustercal.statistics import likelihood as comparison
 from clustercal.statistics.base import STATISTICS, own_statistic
 from clustercal.statistics.likelihood import Likelihood, Noise, Term, likelihood_class
-
-log = logging.getLogger("clustercal")
 
 # A prior that depends on the prediction. CosmoSIS can only take it as one of the likelihoods.
 AMPLITUDE_PRIOR = "amplitude_prior"
@@ -305,7 +302,7 @@ class PopulationStage(Stage):
         else:
             sigma_8 = self.sigma_8(self.setup.cosmology(block))
         [omega_m] = read_parameters(block, [OMEGA_M])
-        block.put_double(COSMOLOGY_SECTION, "s_8", sigma_8 * (omega_m / 0.3) ** 0.5)
+        block.put_double(COSMOLOGY_SECTION, "s_8", sigma_8 * s_8_over_sigma_8(omega_m))
 
 
 class LikelihoodStage(Stage):

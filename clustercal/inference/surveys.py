@@ -1,6 +1,5 @@
 """Several surveys in one fit: what they share, the names of what they do not, and overlaps."""
 
-import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
@@ -8,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from clustercal.arrays import sky_directions
 from clustercal.data import DataSet, Patches
-from clustercal.errors import InputError
+from clustercal.errors import InputError, log
 from clustercal.inference.block import Block
-
-log = logging.getLogger("clustercal")
 
 MAX_SURVEYS = 6
 # The sections of a relation, which the parts of one catalogue share.
@@ -132,8 +130,7 @@ def join_surveys(
 
 def _share_inside(a: Patches, b: Patches) -> float:
     """Return the greater share of either survey's patches that lie within the other."""
-    cosine = np.outer(np.sin(a.dec), np.sin(b.dec))
-    cosine += np.outer(np.cos(a.dec), np.cos(b.dec)) * np.cos(np.subtract.outer(a.ra, b.ra))
+    cosine = sky_directions(a.ra, a.dec) @ sky_directions(b.ra, b.dec).T
     near = cosine > np.cos(_INSIDE * max(a.size, b.size))
     return max(near.any(axis=0).mean(), near.any(axis=1).mean())
 

@@ -1,6 +1,5 @@
 """Prepare the catalogues once, describe the survey, and let each statistic measure itself."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,11 +20,12 @@ from clustercal.counting.points import blocks, select_rows
 from clustercal.counting.samples import bin_index, make_samples, rounding_step
 from clustercal.data import Abundance, DataSet, DeltaSummary, Patches, Survey, Trend
 from clustercal.data.dataset import with_notes
-from clustercal.errors import InputError
+from clustercal.errors import InputError, log
 from clustercal.measure.inputs import (
     Inputs,
     describe_proxy,
     filled_bins,
+    is_on_sky,
     proxy_notes,
     require_delta,
     truth_at_pivot,
@@ -43,7 +43,6 @@ from clustercal.statistics.base import all_statistics
 # --------------------------------------------------------------------------------------------------
 # Prepare the catalogues once, and let each statistic measure itself from them.
 
-log = logging.getLogger("clustercal")
 
 # Patches that differ from the survey by more than this share of its area describe another sky.
 _SAME_AREA = 0.1
@@ -140,10 +139,7 @@ def _prepare(
 
 def on_measured_sky(points: Catalogue, inputs: Inputs, settings: Settings) -> Catalogue:
     """Return the points within the region and the footprint."""
-    inside = settings.region.contains(points.ra, points.dec)
-    if inputs.footprint:
-        inside &= inputs.footprint.allows(points.ra, points.dec, None)
-    return points.select(inside)
+    return points.select(is_on_sky(points, inputs, settings))
 
 
 def with_lacking_redshifts(inputs: Inputs, settings: Settings) -> Inputs:

@@ -12,7 +12,7 @@ from clustercal.catalogs import Catalogue, loading, selection
 from clustercal.catalogs.columns import RICHNESS as USUAL_NAMES
 from clustercal.catalogs.columns import plain, row_list
 from clustercal.catalogs.conditions import read_condition_map
-from clustercal.catalogs.footprint import Footprint, footprint_for, without_galactic_plane
+from clustercal.catalogs.footprint import Footprint, footprint_for, is_auto, without_galactic_plane
 from clustercal.catalogs.healpix import SkyMap
 from clustercal.catalogs.lensing import read_profiles
 from clustercal.catalogs.members import concentration, match_sz, member_radius
@@ -61,6 +61,16 @@ class Inputs:
         return tuple(f"{name}: {x.read_as}" for name, x in catalogues.items() if x and x.read_as)
 
 
+def is_on_sky(
+    points: Catalogue, inputs: Inputs, settings: Settings, z: FloatArray | None = None
+) -> BoolArray:
+    """Say which points lie within the region and the footprint; given `z`, within its depth too."""
+    inside = settings.region.contains(points.ra, points.dec)
+    if inputs.footprint:
+        inside &= inputs.footprint.allows(points.ra, points.dec, z)
+    return inside
+
+
 def read_inputs(settings: Settings) -> Inputs:
     """Read and check the files, the small ones first."""
     source, split = settings.randoms, settings.bins.split
@@ -105,7 +115,7 @@ def read_inputs(settings: Settings) -> Inputs:
         mask = source.map_file(source.footprint, "randoms")
         footprint = footprint_for(clusters, mask, source.veto, source.min_coverage)
         # The patches of a selection function describe any thinning themselves.
-        if source.is_auto and not (table and len(table.names) > 1):
+        if is_auto(source.footprint) and not (table and len(table.names) > 1):
             footprint = without_galactic_plane(footprint, clusters)
     randoms = None
     if source.file:

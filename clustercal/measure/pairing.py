@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from clustercal.arrays import BoolArray, FloatArray
+from clustercal.arrays import BoolArray, FloatArray, row_labels
 from clustercal.catalogs import Catalogue
 from clustercal.catalogs import footprint as footprints
 from clustercal.catalogs.footprint import Footprint, GalacticPlane
@@ -34,6 +34,7 @@ from clustercal.measure.inputs import (
     Inputs,
     Labels,
     check_few_outside,
+    is_on_sky,
     sample_labels,
     select_clusters,
 )
@@ -262,12 +263,10 @@ def pair_on_one_sky(
 
 def _gaps(paired: Paired, inputs: Inputs, settings: Settings) -> Gaps | None:
     """Search the randoms' sky with every row of the catalogue, whether it is measured or not."""
-    clusters, footprint, randoms = inputs.clusters, inputs.footprint, paired.randoms
+    clusters, randoms = inputs.clusters, paired.randoms
     if settings.region.max_empty == 1:
         return None
-    covered = settings.region.contains(clusters.ra, clusters.dec)
-    if footprint is not None:
-        covered &= footprint.allows(clusters.ra, clusters.dec, None)
+    covered = is_on_sky(clusters, inputs, settings)
     if covered.sum() < FEWEST_CLUSTERS:
         return None
     wanted = min(RANDOMS_PER_CLUSTER * int(covered.sum()), _MOST_RANDOMS_SEARCHED)
@@ -290,7 +289,7 @@ def check_coverage(paired: Paired, settings: Settings, *, drawn: bool) -> Paired
     for rows in blocks(len(randoms)):
         theirs[rows] = pixel_of(2**_FINEST, randoms.ra[rows], randoms.dec[rows])
     # Depth may differ between slices, and a split column may vary over the sky.
-    part = np.unique(bins.places[:, :2], axis=0, return_inverse=True)[1].ravel()
+    part = row_labels(bins.places[:, :2])
     parts = [np.flatnonzero(part == each) for each in range(part.max() + 1)]
     outside = np.zeros(len(clusters), dtype=bool)
     if not drawn:

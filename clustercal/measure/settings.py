@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from clustercal.catalogs.conditions import Condition
-from clustercal.catalogs.footprint import Region
+from clustercal.catalogs.footprint import Region, is_auto
 from clustercal.catalogs.healpix import MapLayout
 from clustercal.catalogs.lensing import LensingFiles
 from clustercal.catalogs.loading import CatalogueFile, ClusterFile, GalaxyFile
@@ -46,11 +46,6 @@ class Randoms(CatalogueFile, MapLayout):
     """Seed of the drawn randoms."""
     min_coverage: float = 0.0
     """Leave out the sky whose coverage fraction is lower."""
-
-    @property
-    def is_auto(self) -> bool:
-        """Whether the footprint is to be found from the catalogue."""
-        return str(self.footprint).lower() == "auto"
 
 
 @dataclass(frozen=True)
@@ -246,7 +241,7 @@ class Settings:
     @property
     def input_files(self) -> list[Path]:
         """Every file that the measurement reads."""
-        mask = None if self.randoms.is_auto else self.randoms.footprint
+        mask = None if is_auto(self.randoms.footprint) else self.randoms.footprint
         paths = [self.clusters.file, self.randoms.file, mask, *self.randoms.veto]
         paths += [self.members.file, self.sz.file, *(c.map for c in self.conditions.values())]
         paths += [self.region.area_file, self.region.completeness_file, self.selection.file]

@@ -17,6 +17,7 @@ from clustercal.data import DataSet
 from clustercal.data.twopoint import table
 from clustercal.errors import InputError
 from clustercal.files import Outputs
+from clustercal.halos.profiles import richness_radius
 from clustercal.measure import Inputs, Settings, measure_catalogue
 from clustercal.mocks.expected import expected_samples, expected_wtheta, integral_constraint
 from clustercal.mocks.halos import clusters_from_halos, realised_relation
@@ -199,7 +200,7 @@ def _members(clusters: Catalogue, rng: np.random.Generator) -> fits.BinTableHDU:
         )
     host = np.repeat(np.arange(len(clusters), dtype=np.int32), count)
     radius = rng.uniform(0.05, 1, len(host))
-    mean = (richness / 100) ** 0.2 / 2 * (1 + clusters["delta"])
+    mean = richness_radius(richness) / 2 * (1 + clusters["delta"])
     radius *= (mean * count / np.bincount(host, radius))[host]
     columns = {"R": radius, "P": (richness / count)[host]}
     columns |= dict.fromkeys(("P_FREE", "THETA_I", "THETA_R"), np.ones(len(host), np.float32))

@@ -333,7 +333,7 @@ def _profiles(
     for shell in np.unique(z // _SHELL):
         own, middle = z // _SHELL == shell, np.array([(shell + 0.5) * _SHELL])
         matter = profiles.matter_correlation(universe, middle, RADII[np.newaxis])[0]
-        matter *= np.exp(-((RADII / 400) ** 2))
+        matter *= profiles.TWO_HALO_TAPER
         m, b, boost = (each[own, np.newaxis] for each in (mass, bias, boosts))
         selection = 1 + boost * (_OWN_BOOST + (1 - _OWN_BOOST) * outside)
         correlation = profiles.splashback_correlation(

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from clustercal.arrays import ARCMIN, BoolArray, FloatArray
+from clustercal.arrays import ARCMIN, BoolArray, FloatArray, midpoints, sky_directions
 from clustercal.catalogs.healpix import SkyMap, centre_of
 from clustercal.data import DataSet, Patches
 from clustercal.data.survey import DensityMaps
@@ -175,7 +175,7 @@ def redshift_plot(data: DataSet) -> list[Plot]:
     edges = np.unique(edges)
     figure, [axes] = figures.panels(1, size=(7.0, 2.9))
     labels = [literal(richness_bin(sample, data)) for sample in data.samples]
-    middles, numbers = (edges[1:] + edges[:-1]) / 2, Numbers()
+    middles, numbers = midpoints(edges), Numbers()
     for label, sample in zip(labels, data.samples, strict=True):
         density = np.diff(sample.window.cumulative(edges)) / np.diff(edges)
         numbers[sample.name] = {"z": middles, "n": density}
@@ -234,7 +234,7 @@ def delta_plot(data: DataSet) -> list[Plot]:
     numbers: Numbers = {}
     for index, (name, summary) in enumerate(summaries.items()):
         edges, counts = summary.delta_edges, summary.counts.sum(axis=0)
-        middles, scale = (edges[1:] + edges[:-1]) / 2, summary.count * np.diff(edges)
+        middles, scale = midpoints(edges), summary.count * np.diff(edges)
         low, high = ((counts + sign * np.sqrt(counts)) / scale for sign in (-1, 1))
         label = f"{name}: ⟨Δ⟩ = {with_error(summary.mean, summary.error)}"
         right.fill_between(middles, low, high, color=colour(index), alpha=0.55, lw=0, label=label)
@@ -323,12 +323,10 @@ def _maps_plot(maps: DensityMaps) -> Plot:
 def _patches_plot(patches: Patches) -> Plot:
     from scipy.spatial import KDTree
 
-    def directions(ra: FloatArray, dec: FloatArray) -> FloatArray:
-        return np.stack([np.cos(dec) * np.cos(ra), np.cos(dec) * np.sin(ra), np.sin(dec)], axis=-1)
-
     figure, axes, ra, dec = _sky(patches.ra, patches.dec, 1.5 * patches.size)
-    centres = KDTree(directions(patches.ra, patches.dec))
-    distance, patch = centres.query(directions(ra, dec), distance_upper_bound=0.8 * patches.size)
+    centres = KDTree(sky_directions(patches.ra, patches.dec))
+    grid = sky_directions(ra, dec)
+    distance, patch = centres.query(grid, distance_upper_bound=0.8 * patches.size)
     shades = np.random.default_rng(1).random(len(patches.ra) + 1)[patch]
     _show(axes, np.where(np.isfinite(distance), shades, np.nan), cmap="tab20")
     caption = (

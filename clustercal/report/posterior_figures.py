@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from clustercal.arrays import FloatArray
+from clustercal.arrays import FloatArray, midpoints
+from clustercal.cosmology.universe import s_8_over_sigma_8
 from clustercal.errors import InputError, suggest
 from clustercal.inference.chains import MARKOV_SAMPLERS, even_draws
 from clustercal.report import figures
@@ -51,7 +52,7 @@ def _quantities(result: Result) -> dict[str, FloatArray]:
     """Return the samples of all that varies, with whichever of sigma_8 and S_8 the other gives."""
     found = {name: x for name, x in result.columns[0].items() if 0 < np.ptp(x) < np.inf}
     if _OMEGA_M in found and found.keys() & {_SIGMA_8, _S_8}:
-        factor = np.sqrt(found[_OMEGA_M] / 0.3)
+        factor = s_8_over_sigma_8(found[_OMEGA_M])
         found.setdefault(_SIGMA_8, found.get(_S_8, factor) / factor)
         found.setdefault(_S_8, found[_SIGMA_8] * factor)
     return found
@@ -61,7 +62,7 @@ def _truth(result: Result) -> dict[str, float]:
     """Return a mock's true parameters, with the S_8 that they give."""
     truth = dict(result.truth)
     if truth.keys() >= {_OMEGA_M, _SIGMA_8}:
-        truth[_S_8] = truth[_SIGMA_8] * np.sqrt(truth[_OMEGA_M] / 0.3)
+        truth[_S_8] = truth[_SIGMA_8] * s_8_over_sigma_8(truth[_OMEGA_M])
     return truth
 
 
@@ -274,7 +275,7 @@ def marginals_plot(results: Sequence[Result]) -> list[Plot]:
             numbers[f"{result.legend}: {name.replace('--', '.')}"] = columns
         first, limits = having[0][0], panel.get_xlim()
         steps = first.priors[name].quantiles
-        middles, density = (steps[1:] + steps[:-1]) / 2, 1 / (len(steps) * np.diff(steps))
+        middles, density = midpoints(steps), 1 / (len(steps) * np.diff(steps))
         panel.fill_between(middles, density, color=GREY, alpha=0.3, linewidth=0, label="prior")
         if name in first.truth:
             panel.axvline(first.truth[name], label="truth", **TRUTH)

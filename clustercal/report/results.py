@@ -21,7 +21,7 @@ from clustercal.optimise import marginal_errors
 from clustercal.parameters import BOOST_VARIANCE, COSMOLOGY_SECTION
 from clustercal.report import relation as relations
 from clustercal.report.relation import MOST_DRAWS, Assumed, Relation, SurveyTest
-from clustercal.statistics.base import STATISTICS, Statistic, statistic_class
+from clustercal.statistics.base import STATISTICS, Statistic, statistic_class, statistics_among
 
 MAX_CHAINS = 6  # in one report, which has so many colours
 BOOST = "selection_bias--boost"
@@ -242,7 +242,7 @@ class Result:
     @cached_property
     def statistics(self) -> list[type[Statistic]]:
         """The class of each statistic that is fitted: ours, and then any of the user's own."""
-        ours = [statistic_class(x) for x in self.posterior.likelihoods if x in STATISTICS]
+        ours = statistics_among(self.posterior.likelihoods).values()
         others = (type(each.statistic) for each in self.posterior.setup.likelihoods.values())
         return list(dict.fromkeys([*ours, *others]))
 

@@ -33,20 +33,13 @@ def trend_terms(data: DataSet, tracers: Sequence[Sample | Stack] = ()) -> FloatA
     return np.array([x.weight @ power_law_terms(x.richness, x.z, data.proxy)[:, 1:] for x in nodes])
 
 
-def with_trends(
-    point: Point, parameters: Sequence[params.Parameter], trends: FloatArray
-) -> FloatArray:
-    """Return a power law for each sample, on the last axis, given their `trend_terms`.
-
-    The `parameters` are its value at the pivot, and its powers of richness and of 1 + z.
-    """
-    at_pivot, richness_slope, z_slope = point.each(parameters)
-    return at_pivot * np.exp(richness_slope * trends[:, 0] + z_slope * trends[:, 1])
-
-
 def sample_boost(point: Point, trends: FloatArray) -> FloatArray:
-    """Return the boost of each sample, on the last axis, given their `trend_terms`."""
-    return with_trends(point, params.BOOST_LAW, trends)
+    """Return the boost of each sample, on the last axis, given their `trend_terms`.
+
+    It is the boost at the pivot, times a power of richness and a power of 1 + z.
+    """
+    at_pivot, richness_slope, z_slope = point.each(params.BOOST_LAW)
+    return at_pivot * np.exp(richness_slope * trends[:, 0] + z_slope * trends[:, 1])
 
 
 def sample_tidal(point: Point, trends: FloatArray) -> FloatArray:

@@ -1,6 +1,6 @@
 """What every statistic gives, and the table of statistics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -58,6 +58,8 @@ class Statistic(Part):
     # What a report calls it, and what it measures: clustering, counts or lensing.
     title: ClassVar[str] = ""
     measures: ClassVar[str] = ""
+    # Whether its rows are pairs of tracers, in bins of separation.
+    is_of_pairs: ClassVar[bool] = False
     # Whether it can tell the boost of optical selection from mass by itself.
     measures_boost: ClassVar[bool] = False
     # Why a fit of it alone gives no masses of real optical clusters, if it does not.
@@ -161,6 +163,11 @@ def deferred(name: str) -> Any:
 def statistic_class(name: str) -> type[Statistic]:
     """Return the class of one of the `STATISTICS`."""
     return imported(choose(STATISTICS, name, "The statistic"))
+
+
+def statistics_among(names: Iterable[str]) -> dict[str, type[Statistic]]:
+    """Return the class of each of the `STATISTICS` that is among some likelihoods' names."""
+    return {name: statistic_class(name) for name in names if name in STATISTICS}
 
 
 def own_statistic(text: str) -> type[Statistic]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from clustercal import parameters
-from clustercal.arrays import FloatArray
+from clustercal.arrays import FloatArray, midpoints
 from clustercal.cosmology.correlation import correlation_table
 from clustercal.cosmology.universe import HUBBLE_DISTANCE, SPEED_OF_LIGHT, Cosmology, Universe
 from clustercal.data import DataSet
@@ -17,6 +17,7 @@ from clustercal.data.samples import fiducial_distance, fiducial_slope
 from clustercal.parts import Context, Point
 from clustercal.selection.boost import clustered_pairs
 from clustercal.statistics.base import PhotozCases, photoz_scales
+from clustercal.statistics.lensing import mean_radius
 from clustercal.statistics.pair_sum import PairLayout, RadialShells
 from clustercal.statistics.projection import angular_nodes, redshift_range
 
@@ -154,7 +155,7 @@ def lensing_in_angle(context: Context) -> LensingTerms:
     """
     rows, windows = context.data.require("galaxy_wtheta"), [x.window for x in context.data.tracers]
     edges = np.linspace(0, redshift_range(windows)[1], _LENS_PLANES + 1)
-    z, a, b = (edges[1:] + edges[:-1]) / 2, rows.first, rows.second
+    z, a, b = midpoints(edges), rows.first, rows.second
     share = np.array([np.diff(each.cumulative(edges)) for each in windows])
     theta, weight = angular_nodes(np.c_[rows.theta_min, rows.theta_max], bin_average=True)
 
@@ -185,7 +186,7 @@ def lensing_in_separation(context: Context, shells: list[RadialShells]) -> Lensi
     # [term, row, radius], and the tracer at whose redshift each term has its lens.
     weights = np.zeros((2, len(rows.xi), len(_LENSING_RADII)))
     lens = np.array([rows.first, rows.second])
-    radius = 2 / 3 * (rows.r_max**3 - rows.r_min**3) / (rows.r_max**2 - rows.r_min**2)
+    radius = mean_radius(rows.r_min, rows.r_max)
     labels = np.c_[rows.first, rows.second, rows.pi_min, rows.pi_max]
     cells, cell = np.unique(labels, axis=0, return_inverse=True)
     step = np.log(_LENSING_RADII[1] / _LENSING_RADII[0])

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.polynomial.legendre import leggauss
 from numpy.typing import NDArray
 
-from clustercal.arrays import Arrays, FloatArray, IntArray
+from clustercal.arrays import Arrays, FloatArray, IntArray, midpoints
 from clustercal.cosmology.correlation import correlation_table, redshift_space_terms
 from clustercal.cosmology.universe import Universe
 from clustercal.data import Correlations, Window
@@ -80,7 +80,7 @@ class RadialShells:
     @property
     def chi(self) -> FloatArray:
         """The middle of each shell."""
-        return (self.edges[1:] + self.edges[:-1]) / 2
+        return midpoints(self.edges)
 
     @property
     def share(self) -> FloatArray:
@@ -158,7 +158,7 @@ def matter_spectra(universe: Universe, z: FloatArray, r_edges: FloatArray, k: Fl
     weight = weight * radius / (radius @ weight)[..., np.newaxis]
     # The true separations, in Mpc, are indexed [group, annulus, node in the annulus, pi].
     at_z, stretch_r, stretch_pi = np.reshape([z, across, along], (3, -1, 1, 1, 1))
-    pi = stretch_pi * (_PI_EDGES[1:] + _PI_EDGES[:-1]) / 2
+    pi = stretch_pi * midpoints(_PI_EDGES)
     r = np.hypot(stretch_r * radius[..., np.newaxis], pi)
     multipoles = [table.at(each, at_z, r) for each in table.multipoles]
     density, mu2, _, mu4 = redshift_space_terms(multipoles, 1.0, 1.0, pi / r, pi / r, 1.0)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.polynomial.legendre import leggauss
 from numpy.typing import ArrayLike
 
-from clustercal.arrays import ARCMIN, FloatArray, IntArray, lagrange_basis
+from clustercal.arrays import ARCMIN, FloatArray, IntArray, lagrange_basis, midpoints
 from clustercal.cosmology.correlation import K_MAX_TIMES_SEPARATION, correlation_table, kaiser_terms
 from clustercal.cosmology.universe import DEFAULT_K_MAX, Universe
 from clustercal.data import Correlations, Window
@@ -147,7 +147,7 @@ def _quadrature(a: _Side, b: _Side, lags: FloatArray, widths: FloatArray) -> _Qu
 
     nodes, _ = leggauss(8 + int(10 * span.max()))
     edges = np.linspace(-1, 1, _FINE_CELLS + 1)
-    basis = lagrange_basis(nodes, (edges[1:] + edges[:-1]) / 2)
+    basis = lagrange_basis(nodes, midpoints(edges))
     z, cells = mean_z(nodes), mean_z(edges)
     measure, weight = widths[:, np.newaxis] / np.diff(cells), []
     for scale_a, scale_b in zip(a.scales, b.scales, strict=True):
@@ -175,7 +175,7 @@ def _slice_pair(
     unit = 0.1 * min(high_a, high_b) * bins.min()
     first, last = np.arcsinh(np.array([low_a - high_b, high_a - low_b]) / unit)
     steps = np.linspace(first, last, 64 + int((last - first) / _LAG_STEP))
-    middle = (steps[1:] + steps[:-1]) / 2
+    middle = midpoints(steps)
     exact = _quadrature(a, b, unit * np.sinh(middle), unit * np.cosh(middle) * np.diff(steps))
     limber = _quadrature(a, b, np.zeros(1), np.ones(1)) if physics.limber else exact
     theta, weight = angular_nodes(bins, physics.bin_average)

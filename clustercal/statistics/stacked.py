@@ -1,6 +1,5 @@
 """The base of a user's statistic that is the mean of some signal over each sample's clusters."""
 
-import logging
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +14,7 @@ from clustercal.arrays import Arrays, FloatArray, hartlap_factor
 from clustercal.cosmology.universe import Universe
 from clustercal.data import DataSet
 from clustercal.data.storage import Stacked
-from clustercal.errors import InputError
+from clustercal.errors import InputError, log
 from clustercal.halos.mass_function import Expansion
 from clustercal.parameters import LN_A
 from clustercal.parts import Context, Point, option
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
     from clustercal.report.page import Plot
     from clustercal.report.results import Result
 
-log = logging.getLogger("clustercal")
 
 _MOST_ROWS = 2000  # in a table
 _REDSHIFT_NODES = 24  # A spline through so many follows H(z) and the distance to 1e-5.

@@ -1,6 +1,5 @@
 """Counts in cells: their variance, and the likelihood of the counts."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -14,7 +13,7 @@ from scipy.special import j1
 from clustercal.arrays import FloatArray, lagrange_basis
 from clustercal.cosmology.universe import HUBBLE_DISTANCE
 from clustercal.data import Cells, Correlations, DataSet, Sample
-from clustercal.errors import InputError
+from clustercal.errors import InputError, log
 from clustercal.parameters import EXCESS, PHOTOZ_SCALE, SKEWNESS, UNCLUSTERED
 from clustercal.parts import Context, Point, option
 from clustercal.selection.boost import clustered_pairs
@@ -203,7 +202,6 @@ class CellProbe(Statistic):
 # --------------------------------------------------------------------------------------------------
 # The likelihood of counts in cells, given each sample's total: a Poisson mixture.
 
-log = logging.getLogger("clustercal")
 
 FEWEST_CELLS = 20  # in a slice; fewer give its variance to worse than 30%
 FEWEST_RANDOMS = 7  # in the median cell; fewer leave its coverage too noisy

@@ -22,7 +22,7 @@ from clustercal.judgements import COMPLETE_ABOVE_MEDIAN, INCOMPLETE_SHARE
 from clustercal.measure import blinding
 from clustercal.measure.blinding import LN_RICHNESS, MASS_SLOPE, Z_SLOPE, Blinder, Reference
 from clustercal.measure.core import Catalogues, caution, on_measured_sky
-from clustercal.measure.inputs import Inputs
+from clustercal.measure.inputs import Inputs, is_on_sky
 from clustercal.measure.pairing import Paired
 from clustercal.measure.settings import Settings
 from clustercal.selection.binning import NEARBY_Z
@@ -148,9 +148,7 @@ def _on_sky(
     rows: Catalogue, inputs: Inputs, settings: Settings, maps: DensityMaps | None
 ) -> BoolArray:
     """Say which rows lie on the measured sky: a cut that only narrows the sky loses nothing."""
-    inside = settings.region.contains(rows.ra, rows.dec)
-    if inputs.footprint:
-        inside &= inputs.footprint.allows(rows.ra, rows.dec, np.nan_to_num(rows["z"]))
+    inside = is_on_sky(rows, inputs, settings, np.nan_to_num(rows["z"]))
     if maps:
         covered = maps.pixel[maps.randoms > _WELL_COVERED]
         inside &= np.isin(pixel_of(maps.nside, rows.ra, rows.dec), covered)

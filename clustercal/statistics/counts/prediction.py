@@ -10,7 +10,7 @@ import scipy  # loads scipy.interpolate, which is slow to import, on first use
 from numpy.polynomial.legendre import legvander
 from scipy.special import kl_div, spherical_jn
 
-from clustercal.arrays import FloatArray, IntArray
+from clustercal.arrays import FloatArray, IntArray, midpoints, sky_directions
 from clustercal.cosmology.universe import GROWTH_WAVENUMBER, HUBBLE_DISTANCE, Universe
 from clustercal.data import DataSet, Patches, Sample
 from clustercal.data.samples import slices_of
@@ -46,7 +46,7 @@ class UnbinnedCounts:
         self.on_grid = (in_z.T * rows.weight[known] @ in_richness).ravel()
 
         edges = np.linspace(rows.z_grid[0], rows.z_grid[-1], _STEPS + 1)
-        z = (edges[1:] + edges[:-1]) / 2
+        z = midpoints(edges)
         self.lacking_bases = self._bases(z, rows.richness[~known])
         self.lacking_sky = self._sky(z, rows.richness[~known]) * (edges[1] - edges[0])
         self.lacking_weight = rows.weight[~known]
@@ -130,8 +130,8 @@ def footprint_power(area: float, patches: Patches | None, highest: int) -> Float
     The footprint is taken as equal discs about the patches' centres, or else as one disc.
     """
     ra, dec = (patches.ra, patches.dec) if patches else np.zeros((2, 1))
-    centres = np.array([np.cos(dec) * np.cos(ra), np.cos(dec) * np.sin(ra), np.sin(dec)])
-    angles = np.arccos(np.clip(centres.T @ centres, -1, 1))
+    centres = sky_directions(ra, dec)
+    angles = np.arccos(np.clip(centres @ centres.T, -1, 1))
     pairs = np.bincount(np.rint(angles.ravel() * (_PAIR_BINS / np.pi)).astype(int))
     between = pairs @ legvander(np.cos(np.arange(len(pairs)) * np.pi / _PAIR_BINS), highest)
 
@@ -167,7 +167,7 @@ class SurveyVariance:
         power = (2 * every + 1) / (4 * np.pi) * footprint_power(area, patches, every[-1])
         weight = [power @ np.interp(every, multipoles, multipoles == each) for each in multipoles]
 
-        x = np.outer(self.phase, (edges[1:] + edges[:-1]) / 2)
+        x = np.outer(self.phase, midpoints(edges))
         fine = np.arange(0, x.max() + 0.1, 0.05)
         bessel = [np.interp(x, fine, spherical_jn(int(each), fine)) for each in multipoles]
         self.bessel, self.multipole_weight = np.array(bessel), np.array(weight)
@@ -186,7 +186,7 @@ class SurveyVariance:
         """
         chi = universe.distance(self.z)
         edges, k = self.edges * chi[-1], self.phase / chi[-1]
-        z = np.interp((edges[1:] + edges[:-1]) / 2, chi, self.z)
+        z = np.interp(midpoints(edges), chi, self.z)
         power = universe.power(np.append(k, GROWTH_WAVENUMBER), self.z[:1])[0]
         growth = np.sqrt(universe.power(np.array([GROWTH_WAVENUMBER]), z)[:, 0] / power[-1])
         density = np.array([np.diff(np.interp(edges, chi, each)) for each in self.below]) * growth

@@ -228,5 +228,5 @@ def _halo_scatter(
     chance /= chance.sum()
     mean, square = chance @ signals, (signals.T * chance) @ signals
     matter = profiles.matter_correlation(universe, np.array([z]), RADII[np.newaxis])[0]
-    column = halo.bias * project(matter * np.exp(-((RADII / 400) ** 2)))[0]
+    column = halo.bias * project(matter * profiles.TWO_HALO_TAPER)[0]
     return (1 + _ORIENTATION_SCATTER**2) * square - np.outer(mean, mean), np.maximum(column, 0)

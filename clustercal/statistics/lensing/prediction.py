@@ -1,6 +1,5 @@
 """Predictions and likelihoods: of profiles, after McClintock et al. (2019), and of masses."""
 
-import logging
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +11,7 @@ from clustercal import parameters as params
 from clustercal.arrays import Arrays, BoolArray, FloatArray
 from clustercal.cosmology.universe import HUBBLE_DISTANCE, Universe
 from clustercal.data import DataSet
-from clustercal.errors import InputError
+from clustercal.errors import InputError, log
 from clustercal.halos import profiles as halo_profiles
 from clustercal.halos.profiles import PROFILES, RADII, Profile, Projector, own_profile
 from clustercal.parameters import BOOST, LENSING, LENSING_TRANSITION, OWN_BOOST, Parameter
@@ -31,8 +30,6 @@ from clustercal.statistics.likelihood import (
     cut_for_each,
     with_noise,
 )
-
-log = logging.getLogger("clustercal")
 
 # The radii over which the model has been tested, in physical Mpc.
 _LEAST_VALIDATED, _MOST_VALIDATED = 0.2, 30.0
@@ -169,7 +166,8 @@ class ProfileProbe(Statistic):
         # The data's lengths over physical ones.
         unit = (1 + mean_z) ** self.rows.comoving
         shrunk = (1 + mean_z) ** (self.options.richness_radius == "comoving")
-        self.richness_radius = (self.richness / 100) ** 0.2 / self.rows.h0 * unit / shrunk
+        radius = halo_profiles.richness_radius(self.richness) / self.rows.h0
+        self.richness_radius = radius * unit / shrunk
         distances = self.rows.distance(mean_z), self.rows.distance(self.source_z)
         self.inverse_critical = inverse_critical_density(mean_z, *distances) * unit**2
         self.kept = self._within_cuts(unit)
@@ -259,7 +257,7 @@ class ProfileProbe(Statistic):
     def _tables(arrays: Arrays) -> _Tables:
         stretch, weight = np.moveaxis(arrays["geometry"], -3, 0)[..., np.newaxis]
         r = stretch * RADII
-        correlation = arrays["correlation"] / (_RELEVANCE * r**2) * np.exp(-((RADII / 400) ** 2))
+        correlation = arrays["correlation"] / (_RELEVANCE * r**2) * halo_profiles.TWO_HALO_TAPER
         return _Tables(r, correlation, weight * RADII**2, *np.split(arrays["constants"], 2, -1))
 
     def _correlation(self, point: Point, halos: StackHalos, tables: _Tables) -> FloatArray:

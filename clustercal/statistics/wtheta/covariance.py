@@ -14,7 +14,7 @@ import scipy  # loads scipy.linalg, which is slow to import, on first use
 from numpy.polynomial.legendre import leggauss
 
 from clustercal import judgements
-from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.arrays import BoolArray, FloatArray, IntArray, midpoints
 from clustercal.cosmology.prior_box import progress
 from clustercal.cosmology.universe import Universe
 from clustercal.data import Correlations, DataSet, Patches, Sample
@@ -246,7 +246,7 @@ def plan_covariance(rings: Rings, rows: Correlations, sampling: Sampling) -> Cov
     whole = np.broadcast_to(cap_area(radii)[:, np.newaxis, np.newaxis], (*within.shape[:2], 1))
     caps = np.diff(within, prepend=0, append=whole)
     in_ring = (caps[ends[:, 1]] - caps[ends[:, 0]]) / area[..., np.newaxis]
-    middles = (rings.edges[1:] + rings.edges[:-1]) / 2
+    middles = midpoints(rings.edges)
     in_ring *= np.sqrt(np.maximum(kept_in_round_survey(sampling.area.mean(), middles), 0))
     on_point = ((bins[:, :1] < distance) & (distance < bins[:, 1:])) / area
     kernel = np.concatenate([in_ring, on_point[..., np.newaxis]], axis=2)

@@ -1,6 +1,5 @@
 """w(theta) of each pair of samples, of clusters or galaxies: its model and likelihood."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, make_dataclass, replace
 from functools import cached_property, partial
@@ -11,7 +10,7 @@ import numpy as np
 from clustercal.arrays import ARCMIN, BoolArray, FloatArray, is_positive_definite
 from clustercal.data import Correlations, DataSet, Sample
 from clustercal.data.samples import FIDUCIAL_H0, fiducial_distance, slices_of
-from clustercal.errors import InputError
+from clustercal.errors import InputError, log
 from clustercal.judgements import (
     BOOST_PRIOR,
     CATALOGUE_SCALE_ERROR,
@@ -49,8 +48,6 @@ from clustercal.statistics.projection import (
 )
 from clustercal.statistics.wtheta import describe_angles
 from clustercal.statistics.xi_rp_pi import DISTANT
-
-log = logging.getLogger("clustercal")
 
 _ROUNDED_EDGE = 0.97  # A bin may start 3% inside the limit, since angles are rounded.
 _BEYOND_LINEAR = {each.key for each in pair_sum.BEYOND_LINEAR}
@@ -143,7 +140,7 @@ def matter_terms(
 class WthetaProbe(Statistic):
     """Applies the samples' biases to the projected correlations of matter."""
 
-    title, measures = "w(θ)", "clustering"
+    title, measures, is_of_pairs = "w(θ)", "clustering", True
     own_cautions = (
         "Fits leave out",
         "The analytic errors",
@@ -212,7 +209,7 @@ class WthetaProbe(Statistic):
 class GalaxyWthetaProbe(Statistic):
     """Predicts `DataSet.galaxy_wtheta`, with the parameters of xi(R, pi) and with magnification."""
 
-    title, measures = "w(θ) of clusters and galaxies", "clustering"
+    title, measures, is_of_pairs = "w(θ) of clusters and galaxies", "clustering", True
     likelihood = "wtheta.prediction:GalaxyWthetaLikelihood"
     Options = Physics
     parameters: tuple[Parameter, ...] = (*pair_sum.BEYOND_LINEAR, UNCLUSTERED, PHOTOZ_SCALE)

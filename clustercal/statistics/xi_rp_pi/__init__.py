@@ -14,7 +14,7 @@ import numpy as np
 from scipy.sparse import csr_array, diags_array, eye_array
 
 from clustercal import judgements
-from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.arrays import BoolArray, FloatArray, IntArray, row_labels
 from clustercal.data.samples import FIDUCIAL_H0, Tracer, fiducial_distance, layers, slices_of
 from clustercal.data.storage import MEASURE_AGAIN, Edit, Points, Storage, pair_labels
 from clustercal.errors import InputError
@@ -357,11 +357,6 @@ class FittedSeparations:
     covariance: FloatArray
 
 
-def _labels(*columns: FloatArray | IntArray) -> IntArray:
-    """Return the place of each row of a table among its distinct rows, in sorted order."""
-    return np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1]
-
-
 def _starts(cell: IntArray, pairs: FloatArray, fewest: float) -> IntArray:
     """Cut each cell's rows, which rise in pairs, into runs that each hold enough."""
     starts, held = [], fewest
@@ -384,16 +379,16 @@ def merge_sparse_rows(data: "DataSet", keep: BoolArray) -> Merging:
     kinds = (np.arange(len(layer)) - np.searchsorted(layer, layer))[ends]  # places in their slices
     bands = slices // math.ceil((slices.max() + 1) / _MOST_BANDS)
     bands[len(data.samples) :] += _MOST_BANDS  # Galaxies are not merged with clusters.
-    cell = _labels(*bands[ends], rows.r_min, rows.pi_min)
+    cell = row_labels(*bands[ends], rows.r_min, rows.pi_min)
     one_plus_xi = 1 + np.maximum(measured.analytic.xi, 0)
     pairs = one_plus_xi / rows.shot_variance
     # One pair in a row that expects far fewer would fail any chi2. So such rows join those of
     # other bands, and then of other pi, apart from the first bin, which has most signal.
     for shared in ([rows.r_min, rows.pi_min], [rows.r_min, rows.pi_min > 0]):
         is_sparse = np.bincount(cell, pairs * keep)[cell] < 1
-        cell = _labels(np.where(is_sparse, -1 - _labels(measured.galaxy_ends, *shared), cell))
+        cell = row_labels(np.where(is_sparse, -1 - row_labels(measured.galaxy_ends, *shared), cell))
     # Rows of the same two richnesses stay together, so that the trend with richness survives.
-    alike = _labels(cell, *np.where(np.diff(bands[ends], axis=0), kinds, np.sort(kinds, axis=0)))
+    alike = row_labels(cell, *np.where(np.diff(bands[ends], axis=0), kinds, np.sort(kinds, axis=0)))
     order = np.lexsort((pairs, alike, np.bincount(alike, pairs)[alike], cell))
     order = order[keep[order]]
     fewest, most = judgements.FEWEST_PAIRS_IN_A_ROW, max(MOST_ROWS, 2 * len(np.unique(cell[order])))
@@ -427,12 +422,12 @@ def mask_modes(
     bumps /= np.linalg.norm(bumps, axis=1, keepdims=True)
     kinds = measured.galaxy_ends[:, np.newaxis]
     bumps = np.hstack([bumps * (kinds == each) for each in np.unique(kinds)])
-    group = _labels(*layers(samples)[[rows.first, rows.second]])
+    group = row_labels(*layers(samples)[[rows.first, rows.second]])
     modes = error * np.hstack(
         [bumps, judgements.MASK_SHARE_BY_SLICE * np.eye(group.max() + 1)[group]]
     )
     if measured.uneven_depth and error:
-        pair = _labels(rows.first, rows.second)
+        pair = row_labels(rows.first, rows.second)
         own = np.eye(pair.max() + 1)[pair]
         tilt = own * np.subtract.outer(ln_angle, ln_angle @ own / own.sum(axis=0))
         modes = np.hstack([modes, measured.uneven_depth * np.hstack([2 * own, tilt / 4])])

@@ -14,7 +14,7 @@ import scipy  # loads scipy.interpolate, which is slow to import, on first use
 from scipy.sparse import csr_array, vstack
 from scipy.special import j1
 
-from clustercal.arrays import FloatArray, IntArray
+from clustercal.arrays import FloatArray, IntArray, midpoints
 from clustercal.cosmology.universe import Universe
 from clustercal.counting.jackknife import jackknife_covariance
 from clustercal.data import DataSet
@@ -66,7 +66,7 @@ class _Slice:
 
     @property
     def chi(self) -> FloatArray:
-        return (self.edges[1:] + self.edges[:-1]) / 2
+        return midpoints(self.edges)
 
 
 def _slice(data: DataSet, index: int, universe: Universe, bias: FloatArray, boost: float) -> _Slice:

@@ -11,7 +11,7 @@ from scipy.special import chdtrc
 from tqdm import tqdm
 
 from clustercal import judgements, parameters
-from clustercal.arrays import FloatArray, IntArray
+from clustercal.arrays import FloatArray, IntArray, row_labels
 from clustercal.counting.cylinders import Located
 from clustercal.counting.estimator import Layer, SeparationEstimate, build_layer, estimate_xi
 from clustercal.counting.points import group_count, select_rows
@@ -337,7 +337,7 @@ def without_uneven_depth(
     ends = own * np.array([rows.first, rows.second])
     reach = np.clip(3 * np.hypot(*blur[ends]), DISTANT / 2, DISTANT)
     weight = own * (rows.pi_min > reach) / rows.shot_variance
-    pair = np.unique(np.sort(_pools(samples)[ends].T), axis=0, return_inverse=True)[1]
+    pair = row_labels(np.sort(_pools(samples)[ends].T))
     pairs = np.bincount(pair, weight).astype(np.float64) + 1e-10
     if (uneven := _uneven(np.bincount(pair, weight * rows.xi) / pairs, pairs)) is None:
         return measured, []
@@ -370,7 +370,7 @@ def _reference(data: DataSet) -> blinding.Reference:
 
 def _pair_rows(measured: LineOfSight) -> blinding.PairRows:
     rows, error = measured.rows, measured.jackknife_error
-    annulus = np.unique(np.c_[measured.galaxy_ends, rows.r_min], axis=0, return_inverse=True)[1]
+    annulus = row_labels(measured.galaxy_ends, rows.r_min)
     return blinding.PairRows(
         rows.first, rows.second, annulus, rows.xi, blinding.rounded(rows.random_share, 2), error
     )

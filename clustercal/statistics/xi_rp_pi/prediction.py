@@ -1,6 +1,5 @@
 """xi(R, pi) in bins of transverse and line-of-sight separation: its model and likelihood."""
 
-import logging
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
@@ -10,11 +9,11 @@ from typing import Any
 import numpy as np
 import scipy  # loads scipy.interpolate, which is slow to import, on first use
 
-from clustercal.arrays import BoolArray, FloatArray, IntArray
+from clustercal.arrays import BoolArray, FloatArray, IntArray, midpoints
 from clustercal.cosmology.universe import SPEED_OF_LIGHT
 from clustercal.data import DataSet
 from clustercal.data.samples import FIDUCIAL_H0, fiducial_slope
-from clustercal.errors import InputError
+from clustercal.errors import InputError, log
 from clustercal.judgements import (
     CLOSE_PAIR_DEPTH,
     MASK_ERROR,
@@ -46,8 +45,6 @@ from clustercal.statistics.xi_rp_pi import (
     RedshiftErrors,
     fitted_separations,
 )
-
-log = logging.getLogger("clustercal")
 
 _LAG_STEP = 2.5  # Mpc, in the mean over a bin of pi
 # At a separation R, the spectrum along the line of sight falls about as exp(-k R).
@@ -140,7 +137,7 @@ def _lag_weights(
         for number, (near, far) in enumerate(ranges):
             # Within a fixed R, the number of pairs goes as the two shares over the two distances.
             grid, own = np.linspace(near, far, 129), range_of[first] == number
-            chi = (grid[1:] + grid[:-1]) / 2
+            chi = midpoints(grid)
             shares = {a: shells[a].between(grid) / chi for a in np.unique(first[own])}
             for other, sign in product(np.unique(second[own]), (-1, 1)):
                 b, there = shells[other], chi[:, np.newaxis] + sign * pi
@@ -167,7 +164,7 @@ def _fewer_wavenumbers(k: FloatArray) -> tuple[FloatArray, FloatArray]:
 class LineOfSightProbe(Statistic):
     """Predicts xi(R, pi): the halos' core, the wings from selection, and redshift errors."""
 
-    title, measures = "ξ(R, π)", "clustering"
+    title, measures, is_of_pairs = "ξ(R, π)", "clustering", True
     measures_boost = True
     likelihood = "xi_rp_pi.prediction:LineOfSightLikelihood"
     Options = LineOfSightPhysics

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import FixedLocator, NullLocator
 
-from clustercal.arrays import FloatArray, IntArray
+from clustercal.arrays import FloatArray, IntArray, midpoints
 from clustercal.data.samples import FIDUCIAL_H0
 from clustercal.errors import InputError
 from clustercal.inference.posterior import Posterior
@@ -81,7 +81,7 @@ def _profile_plot(
         panel.stairs(mask, edges, baseline=None, color="#b3261e", ls="--", label="mask term")
         total = core + wings + mask
         panel.stairs(total, edges, baseline=None, color=shade, lw=1.5, label="best fit")
-        middles, error = (edges[1:] + edges[:-1]) / 2, np.sqrt(np.diag(stack.covariance(measured)))
+        middles, error = midpoints(edges), np.sqrt(np.diag(stack.covariance(measured)))
         panel.errorbar(middles, stack(rows.xi), error, fmt="o", ms=3, lw=1, c="black", label="data")
         low, high = group[0] * FIDUCIAL_H0, rows.r_max[own].max() * FIDUCIAL_H0
         panel.set_title(f"{low:.3g} ≤ R < {high:.3g} Mpc/h", fontsize="medium")
