@@ -49,8 +49,8 @@ _CORRECTIONS = (
 _EVEN_STEPS = 0.2
 # The density of clusters is measured between these angles, in radians, where they hardly cluster.
 _NEIGHBOURHOOD = np.radians([1.0, 2.0])
-_MOST_NEIGHBOURS = 20_000
-MAX_ANNULI = 50
+_MOST_NEIGHBOURS = 20_000  # clusters among which those are counted; more would only take longer
+MAX_ANNULI = 50  # in one profile
 
 # McClintock et al. (2019). Their richness bins count from 0, and l3 is the first above 20.
 _DES_Z = (0.2, 0.35, 0.5, 0.65)

@@ -23,11 +23,11 @@ from clustercal.errors import InputError
 
 # Sources in memory at once. They take 300 MB.
 PIECE_SIZE = 1 << 22
-MAX_SOURCE_Z = 10.0
-MAX_SOURCE_BINS = 20
+MAX_SOURCE_Z = 10.0  # No lensing survey has sources beyond this.
+MAX_SOURCE_BINS = 20  # Tomographic bins. Each adds two parameters to a fit.
 # Noise takes a measured shape beyond 1, but not this far. Failed fits and sentinels lie beyond.
 _LARGEST_SHAPE = 4.0
-_MOST_NZ_ROWS = 100_000
+_MOST_NZ_ROWS = 100_000  # A longer table of n(z) is some other file, such as a catalogue.
 _HSC = "i_hsmshaperegauss"
 _RA: Names = [*usual.RA, ["alpha_j2000", "i_ra", "coord_ra"]]
 _DEC: Names = [*usual.DEC, ["delta_j2000", "i_dec", "coord_dec"]]

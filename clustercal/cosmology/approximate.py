@@ -22,6 +22,8 @@ _TERMS_PER_E_FOLD = 4  # of the Chebyshev series for the growth factor, in ln a
 _EARLY_REDSHIFTS = np.array([5.0, 50.0, 1000.0])  # at which `early_dark_energy` is taken
 _MIDPOINTS = (np.arange(12) + 0.5) / 12  # of the steps in a / a_drag, for the sound horizon
 _NODES, _WEIGHTS = legendre.leggauss(16)  # for the integral that gives a distance
+_DRAG_REDSHIFT = 1060  # about 1 + z at which baryons leave the photons, in any usual cosmology
+_BARYON_LOADING = 3.04e4  # R = 3 rho_b / (4 rho_gamma), which slows sound, over Omega_b h^2 a
 _RADIATION = 4.18e-5  # Omega h^2 of photons and three massless neutrinos
 
 
@@ -106,11 +108,11 @@ def sound_horizon(cosmology: Cosmology) -> FloatArray:
     Aubourg et al. (2015), Eq. 17, without massive neutrinos.
     Any early dark energy shortens it, by the mean of its effect on 1 / H along the sound's path.
     """
-    c, h2, a = cosmology, cosmology.h0**2, _MIDPOINTS / 1060
+    c, h2, a = cosmology, cosmology.h0**2, _MIDPOINTS / _DRAG_REDSHIFT
     cold, baryons = (c.omega_m - c.omega_nu) * h2, c.omega_b * h2
     usual = 56.067 / (cold**0.2436 * baryons**0.128876 * (1 + (c.nnu - 3.046) / 30.6))
     density = c.omega_m / a**3 + _RADIATION / h2 / a**4
-    path = 1 / (a**2 * np.sqrt(density * (1 + 3.04e4 * baryons * a)))
+    path = 1 / (a**2 * np.sqrt(density * (1 + _BARYON_LOADING * baryons * a)))
     shorter = (1 + dark_energy_density(c, 1 / a - 1) / density) ** -0.5
     return usual * np.sum(path * shorter, -1, keepdims=True) / path.sum(-1, keepdims=True)
 

@@ -54,7 +54,10 @@ class Cosmology:
 
     @property
     def omega_nu(self) -> float:
-        """The massive neutrinos' share of the critical density."""
+        """The massive neutrinos' share of the critical density.
+
+        Omega_nu h^2 = (N_eff / 3)^(3/4) m_nu / 94.0641 eV, where m_nu is the sum of the masses.
+        """
         return self.mnu * (self.nnu / 3) ** 0.75 / 94.0641 / self.h0**2
 
     @property

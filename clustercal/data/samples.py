@@ -13,14 +13,7 @@ import numpy as np
 from numpy.polynomial import Polynomial, chebyshev, legendre
 from scipy.special import hyp2f1, log_softmax
 
-from clustercal.arrays import (
-    BoolArray,
-    FloatArray,
-    IntArray,
-    lagrange_basis,
-    midpoints,
-    smoothed_ramp,
-)
+from clustercal.arrays import BoolArray, FloatArray, IntArray, lagrange_basis, smoothed_ramp
 from clustercal.data.survey import Limit
 from clustercal.judgements import NZ_HIGHEST_ORDER
 
@@ -326,7 +319,7 @@ def make_window(
     weight = np.ones(len(z)) if weight is None else np.asarray(weight, dtype=float)
     edges = np.linspace(*z_range, N_TOP_HATS + 1)
     shares = smooth_shares(z, z_range, weight, shape)
-    sigma, group_shares = _error_groups(z, z_err, weight, midpoints(edges))
+    sigma, group_shares = _error_groups(z, z_err, weight, (edges[:-1] + edges[1:]) / 2)
     return Window(
         z_low=np.tile(edges[:-1], len(sigma)),
         z_high=np.tile(edges[1:], len(sigma)),

@@ -118,7 +118,7 @@ from clustercal.data.survey import Dropped, Survey
 from clustercal.errors import InputError
 from clustercal.version import VERSION
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 3  # of the files that we write. All earlier ones must still open.
 # The fields that have a layout of their own. All others go through `record_tables`.
 _DATASET_LAID_OUT = {"samples", "config", "origin", "truth", "survey"}
 _DATASET_LAID_OUT |= {name for each in STORAGE.values() for name in each.fits_fields}

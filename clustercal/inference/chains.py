@@ -45,7 +45,7 @@ from clustercal.files import atomic_path
 from clustercal.inference.ensemble import diagnose
 from clustercal.inference.posterior import Posterior
 
-CHAIN_FORMAT = 2
+CHAIN_FORMAT = 2  # of the headers that we write. A chain of a later one is refused.
 FORMAT_KEY = "clustercal_chain_format"
 # The most by which a stored log posterior may differ from today's, for the same posterior.
 # Samplers write their columns to many digits, but CAMB is not the same to the last on all machines.

@@ -12,7 +12,7 @@ from clustercal.data import DataSet, Patches
 from clustercal.errors import InputError, log
 from clustercal.inference.block import Block
 
-MAX_SURVEYS = 6
+MAX_SURVEYS = 6  # data files in one fit; reports take a survey's number to be one digit
 # The sections of a relation, which the parts of one catalogue share.
 _OF_RICHNESS = ("mass_richness", "richness_mass", "occupation", "richness_model", "bias_richness")
 RELATIONS = (*_OF_RICHNESS, "planck_sz", "spt_sz")

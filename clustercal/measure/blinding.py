@@ -33,6 +33,7 @@ S_8_SHIFT, OMEGA_M_SHIFT = 0.06, 0.1
 RELATION_PRIORS = {LN_A: (33.5, 1.0), ALPHA: (1.2, 0.3), BETA: (0.0, 1.5)}
 LN_RICHNESS, MASS_SLOPE, Z_SLOPE, _ = parameters.RICHNESS_MASS
 CLUSTERING_PRIORS = RELATION_PRIORS | {BOOST: (0.1, 0.3)}
+# The factors on the photo-z errors for which the reference is tabulated.
 REFERENCE_RANGES = {parameters.PHOTOZ_SCALE.key: (0.5, 2.0)}
 _SZ_MASS_BIASES = {parameters.PLANCK_SZ[0].key, parameters.SPT_SZ[0].key}  # Each is 1 - b.
 # The share of its prediction by which the reference may miss a row, besides the row's own error.

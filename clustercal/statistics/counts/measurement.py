@@ -45,7 +45,7 @@ _CHANCE = {"optical": 0.003, "gas": 0.02}
 # How well the area is known from a footprint, and from the pairs of randoms.
 _FOOTPRINT_ERROR = 0.01
 _DRAWN_EDGE_ERROR = 0.04  # where the clusters themselves drew its edge
-_PAIRS_ERROR = 0.06
+_PAIRS_ERROR = 0.06  # relative, like the other two
 # For blinding: loose priors as (centre, width), and the step to which noise x count is rounded.
 _REFERENCE_PRIORS = {LN_RICHNESS: (4.2, 1.0), MASS_SLOPE: (0.8, 0.15), Z_SLOPE: (0.0, 1.5)}
 _NOISE_STEP = 0.02

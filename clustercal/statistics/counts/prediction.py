@@ -156,6 +156,7 @@ class SurveyVariance:
         windows = [each.window.cumulative(z) for each in samples]
         self.z, self.below = z, share @ windows / share.sum(1, keepdims=True)
 
+        # In Mpc: about the distance to the last redshift, for h = 0.7. It only sizes the grids.
         usual_distance = 1.25 * HUBBLE_DISTANCE / 0.7 * np.log1p(z[-1])
         reach = _K_MAX * usual_distance
         self.phase = np.arange(_PHASE_STEP, reach, 2 * _PHASE_STEP)

@@ -29,7 +29,7 @@ LEAST_RADIUS = 0.01
 # their distances assume.
 DES_RADII, DES_COSMOLOGY = np.geomspace(0.0323, 30.0, 16), (0.3, 0.7)
 DELTA_SIGMA = "cluster_delta_sigma"
-PC2_PER_MPC2 = 1e12
+PC2_PER_MPC2 = 1e12  # square parsecs in a square megaparsec
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,7 @@ from clustercal.statistics.lensing import PC2_PER_MPC2, Noise, Profiles, inverse
 
 # The multipoles of the integrals. They resolve the oscillations of annuli up to a few degrees.
 _ELL = np.geomspace(1, 1e6, 3000)
+# The measure ell d ell / (2 pi).
 _ELL_WEIGHT = _ELL**2 * np.log(_ELL[1] / _ELL[0]) / (2 * np.pi)
 # The scatter in ln of a halo's projected profile, from its shape and orientation.
 _ORIENTATION_SCATTER = 0.2
@@ -133,8 +134,8 @@ def covariance_terms(
             radius = lensing.mean_radius(inner[own], outer[own]) * universe.distance(mean_z[k])
             scatter, column = _halo_scatter(universe, halo, mean_z[k], radius)
             # The matter that gathers about a cluster lenses as so much more of the line of sight.
-            crowded = filtered * np.sqrt(_POWER_RESPONSE * column)[:, np.newaxis]
-            neighbours = integral(crowded, density**2 * power, crowded)
+            enhanced = filtered * np.sqrt(_POWER_RESPONSE * column)[:, np.newaxis]
+            neighbours = integral(enhanced, density**2 * power, enhanced)
             scatter = scatter * np.outer(expansion[own], expansion[own]) ** 2
             terms.halos[block] = (scatter + neighbours) / noise.clusters[k]
     return terms

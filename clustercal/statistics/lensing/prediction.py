@@ -35,6 +35,7 @@ from clustercal.statistics.likelihood import (
 _LEAST_VALIDATED, _MOST_VALIDATED = 0.2, 30.0
 # The concentration over that of Duffy et al. (2008) at this pivot in Msun/h, and its power of mass.
 _CONCENTRATION_LAW, _PIVOT_MASS = (params.CONCENTRATION, params.CONCENTRATION_SLOPE), 2e14
+# Gauss-Hermite nodes and weights, for the mean over the scatter of ln M within a stack.
 _DEVIATES, _SHARES = hermegauss(4)
 # d ln b / d ln M. It only shares a stack's mean bias among its halos, so it may be rough.
 _BIAS_SLOPE = 0.36
@@ -165,9 +166,9 @@ class ProfileProbe(Statistic):
 
         # The data's lengths over physical ones.
         unit = (1 + mean_z) ** self.rows.comoving
-        shrunk = (1 + mean_z) ** (self.options.richness_radius == "comoving")
+        expansion = (1 + mean_z) ** (self.options.richness_radius == "comoving")
         radius = halo_profiles.richness_radius(self.richness) / self.rows.h0
-        self.richness_radius = radius * unit / shrunk
+        self.richness_radius = radius * unit / expansion
         distances = self.rows.distance(mean_z), self.rows.distance(self.source_z)
         self.inverse_critical = inverse_critical_density(mean_z, *distances) * unit**2
         self.kept = self._within_cuts(unit)

@@ -59,6 +59,7 @@ def bin_centres(result: Result, ranges: FloatArray) -> FloatArray:
     means = mean_richness_and_z([each.nodes for each in samples])[0]
     edges = np.array([each.richness_range for each in samples])
     same = np.isclose(ranges[:, np.newaxis], edges, rtol=0.01).all(axis=-1)
+    # The mean richness within each range, if dN / d richness falls as richness^-4.
     typical = 1.5 * np.diff(ranges**-2.0)[:, 0] / np.diff(ranges**-3.0)[:, 0]
     return np.where(same.any(1), same @ means / np.maximum(same.sum(1), 1), typical)
 
