@@ -23,7 +23,7 @@ CLUSTERS = "catalogs/mock_selection/clusters.fits"
 # Twenty samples have ten times as many pairs as the usual six.
 MORE_SAMPLES = "bins.richness=20 21 22.2 23.6 25.3 27.5 30.5 34.5 41 53 inf"
 PRIOR = (
-    f"cosmosis pipelines/mass_richness.ini -p runtime.sampler=test gaussian_prior.chain={CHAIN} "
+    f"cosmosis pipelines/baxter2016.ini -p runtime.sampler=test gaussian_prior.chain={CHAIN} "
     "clustercal.data_file=data/des_y1_counts.fits "  # the mock covers SDSS's sky
     "'pipeline.modules=mass_richness gaussian_prior' "
     "'gaussian_prior.parameters=mass_richness.ln_a mass_richness.alpha'"

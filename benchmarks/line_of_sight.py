@@ -68,6 +68,13 @@ CONES = {
         pi_edges=tuple(range(0, 62, 2)),
         r_edges=tuple(np.geomspace(0.5, 30, 16)),
     ),
+    "two-samples": Cone(
+        _job("two samples", (40_000, 15_000), 15, 3000),
+        (800, 1400),
+        1 / 8,
+        pi_edges=tuple(range(0, 85, 5)),
+        r_edges=tuple(np.geomspace(2, 50, 9)),
+    ),
 }
 # Like DESI's luminous red galaxies: so many in 14,000 square degrees, from z = 0.2 to 0.95.
 SURVEY_GALAXIES = 3_000_000
