@@ -22,10 +22,10 @@ CHAIN = "output/mass_richness_emcee.txt"
 CLUSTERS = "catalogs/mock_selection/clusters.fits"
 # Twenty samples have ten times as many pairs as the usual six.
 MORE_SAMPLES = "bins.richness=20 21 22.2 23.6 25.3 27.5 30.5 34.5 41 53 inf"
+SOUTH = "region.dec=-54.5 0"  # A prior for SDSS must come from other sky.
 PRIOR = (
-    f"cosmosis pipelines/baxter2016.ini -p runtime.sampler=test gaussian_prior.chain={CHAIN} "
-    "clustercal.data_file=data/des_y1_counts.fits "  # the mock covers SDSS's sky
-    "'pipeline.modules=mass_richness gaussian_prior' "
+    f"cosmosis pipelines/sdss_dr8.ini -p runtime.sampler=test gaussian_prior.chain={CHAIN} "
+    "'pipeline.modules=mass_richness clustering_like gaussian_prior' "
     "'gaussian_prior.parameters=mass_richness.ln_a mass_richness.alpha'"
 )
 # Later jobs read what these write, so they always run.
@@ -57,7 +57,7 @@ def on_a_mock(clusters: int = 1, bins: str = "") -> dict[str, str]:
     measure = f"{MEASURE} -p '{bins}'" if bins else MEASURE
     return {
         "mock": "clustercal mock measurement/mock_selection_catalog.ini "
-        f"-p mass_function.scaling={clusters * ABUNDANCE - 1:g}",
+        f"-p mass_function.scaling={clusters * ABUNDANCE - 1:g} '{SOUTH}'",
         **({"measure, compiling": MEASURE} if clusters == 1 and not bins else {}),
         "measure": measure,
         "init --data": "clustercal init suited --data data/mock_selection.fits",
