@@ -22,7 +22,7 @@ CHAIN = "output/mass_richness_emcee.txt"
 CLUSTERS = "catalogs/mock_selection/clusters.fits"
 # Twenty samples have ten times as many pairs as the usual six.
 MORE_SAMPLES = "bins.richness=20 21 22.2 23.6 25.3 27.5 30.5 34.5 41 53 inf"
-SOUTH = "region.dec=-54.5 0"  # A prior for SDSS must come from other sky.
+SOUTH = "region.dec=-81.1 -10"  # The same area. A prior for SDSS must come from other sky.
 PRIOR = (
     f"cosmosis pipelines/sdss_dr8.ini -p runtime.sampler=test gaussian_prior.chain={CHAIN} "
     "'pipeline.modules=mass_richness clustering_like gaussian_prior' "
