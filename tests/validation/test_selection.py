@@ -83,61 +83,77 @@ def test_holes_that_the_randoms_lack_leave_the_mass_alone(public_data, radius):
     assert abs(np.mean(shifts)) < 0.1
 
 
-def mock_fits(count, *overrides):
-    """Yield each mock's data and its posterior, with what mocks leave out held at zero.
-
-    Both have linear bias. A mock could only share the fit's scale dependence, which the cones test.
-    """
-    overrides = ("mock.scale_dependent_bias=F", *overrides)
+def measured_mocks(seeds, *overrides):
     plan = mocks.plan_mock(
         mocks.read_mock_settings(CONFIGS / "mock_selection_catalog.ini", overrides)
     )
     cheaper = ("randoms.multiple=30", "cross_slices.pairs=none", "jackknife.patches=100")
     config = read_config(CONFIGS / "mock_selection.ini", (*cheaper, "cells.nside=0", *_NO_WTHETA))
-    settings, centres = read_settings(config), None
-    for seed in range(101, 101 + count):  # The first hundred served to design the priors.
-        data = mocks.measure_mock(plan, mocks.draw_clusters(plan, seed), settings, seed, centres)
-        held = NOT_IN_MOCKS | {"mass_richness.sigma": data.truth["mass_richness--sigma"]}
-        yield data, summarise(default_posterior(data, LINEAR, held))
+    for seed in seeds:
+        yield mocks.measure_mock(plan, mocks.draw_clusters(plan, seed), read_settings(config), seed)
+
+
+def mocks_from_the_priors():
+    """Yield 100 mocks, in ten sets that follow the shipped priors on what no fit can measure.
+
+    An interval can cover the truth as often as it says only if the truth varies as its priors do.
+    A mock's wrong centres stay in their halos, so its `b_scaling` stands for `centre_bias` too.
+    """
+    levels, boost, with_spectra = (np.arange(10) + 0.5) / 10, 0.28, 0.8
+    centres = boost * with_spectra * np.array([-0.1, 0.1])
+    scalings = stats.norm.ppf(levels, centres[0], np.hypot(0.03, centres[1]))
+    # This order leaves the two uncorrelated.
+    false_shares = stats.halfnorm.ppf(levels, 0, 0.015)[[4, 9, 1, 6, 2, 7, 3, 0, 8, 5]]
+    # These give the centres of the priors on the scatter, the tide and the centres' velocity.
+    usual = ("richness_mass.scatter=0.28", "selection_bias.tidal=-0.5", "centres.wrong=0.25")
+    for number, (scaling, false_share) in enumerate(zip(scalings, false_shares, strict=True)):
+        first = 101 + 10 * number  # The first hundred seeds served to design the priors.
+        own = f"halo_bias.b_scaling={scaling}", f"selection_bias.unclustered={false_share}"
+        yield from measured_mocks(range(first, first + 10), *usual, *own)
 
 
 def recovery(fits):
-    """Return the mean error of ln A, its statistical error, the coverage and chi2's p-values."""
+    """Return each mock's miss and error of ln A, the rank of its truth, and its chi2's p-value."""
     rows = []
     for data, fit in fits:
         ln_a = (fit.mean(LN_A) - data.truth[LN_A], fit.sd(LN_A), fit.rank(LN_A, data.truth[LN_A]))
         boost = (fit.mean(BOOST) - data.truth[BOOST], fit.sd(BOOST))
         rows.append((*ln_a, *boost, fit.fit.chi2, fit.fit.dof))
     offset, error, rank, boost, boost_error, chi2, dof = np.transpose(rows)
-    covered = np.mean(np.abs(rank - 0.5) < 0.34)
     print(
         f"\n{len(rows)} mocks: ln A less truth {offset.mean():+.3f} +- {stats.sem(offset):.3f}, "
-        f"error {error.mean():.3f}, scatter {offset.std():.3f}, covered {covered:.0%}; boost "
-        f"{boost.mean():+.3f}, error {boost_error.mean():.3f}, scatter {boost.std():.3f}; chi2 "
-        f"{chi2.mean():.1f} +- {chi2.std():.1f} for {dof.mean():.1f}"
+        f"error {error.mean():.3f}, scatter {offset.std():.3f}, covered "
+        f"{np.mean(np.abs(rank - 0.5) < 0.34):.0%}; boost {boost.mean():+.3f}, error "
+        f"{boost_error.mean():.3f}, scatter {boost.std():.3f}; chi2 {chi2.mean():.1f} +- "
+        f"{chi2.std():.1f} for {dof.mean():.1f}"
     )
-    return offset.mean(), error.mean(), covered, stats.chi2.sf(chi2, dof)
+    return offset, error, rank, stats.chi2.sf(chi2, dof)
 
 
 @pytest.fixture(scope="module")
 def hundred():
-    return recovery(mock_fits(100))
+    """The fit as it ships: every parameter is free, and the bias depends on scale."""
+    return recovery((data, summarise(default_posterior(data))) for data in mocks_from_the_priors())
 
 
 def test_the_posterior_mean_is_unbiased(hundred):
     offset, error, _, _ = hundred
-    assert abs(offset) < error / 4
+    assert abs(offset.mean()) < error.mean() / 4
 
 
 def test_errors_are_honest_and_chi2_follows_its_distribution(hundred):
-    _, _, covered, p_values = hundred
-    assert 0.61 <= covered <= 0.75
+    _, _, rank, p_values = hundred
+    assert 0.61 <= np.mean(np.abs(rank - 0.5) < 0.34) <= 0.75
+    assert stats.kstest(rank, "uniform").pvalue > 0.01
     assert stats.kstest(p_values, "uniform").pvalue > 0.01
 
 
 @pytest.mark.parametrize(("kernel", "depth"), [("gaussian", 150), ("tophat", 240)])
 def test_a_kernel_of_another_shape_and_depth_leaves_the_mass_alone(kernel, depth):
-    fits = mock_fits(
-        12, f"counting.kernel={kernel}", f"counting.depth={depth}", "counting.fraction=0.07"
-    )
-    assert abs(recovery(fits)[0]) < 0.1
+    """Both mock and fit have linear bias here, and what mocks leave out is held at zero."""
+    own = f"counting.kernel={kernel}", f"counting.depth={depth}", "counting.fraction=0.07"
+    fits = []
+    for data in measured_mocks(range(101, 113), "mock.scale_dependent_bias=F", *own):
+        held = NOT_IN_MOCKS | {"mass_richness.sigma": data.truth["mass_richness--sigma"]}
+        fits.append((data, summarise(default_posterior(data, LINEAR, held))))
+    assert abs(recovery(fits)[0].mean()) < 0.1
