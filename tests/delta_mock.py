@@ -8,15 +8,18 @@ from clustercal import measure, mocks, studies
 DATA = "clustercal.data_file=dense.fits"
 
 
+def dense_mock(c1):
+    """Return its config, and the overrides."""
+    return "measurement/mock_sdss_catalog.ini", [
+        *("region.ra=150 180", "region.dec=-15 15", "mock.redshift=0.18 0.33"),
+        *("richness.range=20 300", "richness.density=4e-5", "output.randoms=10"),
+        *(f"assembly_bias.c1={c1}", "assembly_bias.mean_delta=0"),
+    ]
+
+
 def make_dense_mock(c1, seed=1, more=()):
-    mocks.run(
-        "measurement/mock_sdss_catalog.ini",
-        [
-            *("region.ra=150 180", "region.dec=-15 15", "mock.redshift=0.18 0.33"),
-            *("richness.range=20 300", "richness.density=4e-5", "output.randoms=10"),
-            *(f"assembly_bias.c1={c1}", "assembly_bias.mean_delta=0", f"mock.seed={seed}", *more),
-        ],
-    )
+    config, overrides = dense_mock(c1)
+    mocks.run(config, [*overrides, f"mock.seed={seed}", *more])
     measure.run(
         "measurement/mock_sdss.ini",
         [

@@ -2,17 +2,21 @@
 
 import contextlib
 from dataclasses import replace
+from functools import cache
+from unittest.mock import patch
 
 import healpy as hp
 import numpy as np
 import pytest
+from scipy.stats import sem
 
 import clustercal
 from clustercal import mocks
 from clustercal.arrays import SQUARE_DEGREE
-from clustercal.catalogs.footprint import Footprint
+from clustercal.catalogs.footprint import Footprint, uniform_randoms
 from clustercal.catalogs.healpix import SkyMap
 from clustercal.config import parse_config
+from clustercal.counting.patches import patch_centres
 from clustercal.data import Correlations
 from clustercal.files import shipped_root
 from clustercal.measure import Inputs, measure_catalogue, read_settings
@@ -20,7 +24,7 @@ from clustercal.statistics.cells.prediction import ExcessVariance, slice_cells
 
 pytestmark = pytest.mark.validation
 
-N_MOCKS = 40
+N_MOCKS = 200  # enough to show a bias of a fifth of one survey's error
 CONFIGS = shipped_root() / "measurement"
 TRUTH = {
     "richness_mass.ln_richness": 3.9,
@@ -68,43 +72,86 @@ def plan():
 
 
 @pytest.fixture(scope="module")
-def files(plan, tmp_path_factory):
-    footprints = dict.fromkeys(CASES, plan.sky.footprint) | {"masked": holed(plan.sky.footprint)}
-    areas = {case: each.areas([0.1, 0.2])[0] / SQUARE_DEGREE for case, each in footprints.items()}
-    folder, paths = tmp_path_factory.mktemp("cells"), {case: [] for case in CASES}
-    for seed in range(1, N_MOCKS + 1):
-        clusters = mocks.draw_clusters(plan, seed)
-        for case, footprint in footprints.items():
-            own = [*CASES[case], f"randoms.seed={seed}"]
-            settings = read_settings(parse_config(MEASUREMENT, own))
-            region = replace(settings.region, **vars(footprint.region), area=areas[case])
-            inputs = Inputs(clusters, footprint=footprint)
-            data = measure_catalogue(inputs, replace(settings, region=region))
-            paths[case].append(folder / f"{case}{seed}.fits")
-            clustercal.write_datavector(paths[case][-1], data)
-    return paths
+def catalogues(plan):
+    return [mocks.draw_clusters(plan, seed) for seed in range(1, N_MOCKS + 1)]
 
 
-def posterior_of(path, values):
+@pytest.fixture(scope="module")
+def measured(plan, catalogues):
+    """Return a function that gives a case's data vector of every mock."""
+
+    @cache
+    def vectors(case):
+        footprint = holed(plan.sky.footprint) if case == "masked" else plan.sky.footprint
+        settings = read_settings(parse_config(MEASUREMENT, CASES[case]))
+        area = footprint.areas([0.1, 0.2])[0] / SQUARE_DEGREE
+        region = replace(settings.region, **vars(footprint.region), area=area)
+        randoms = uniform_randoms(footprint, 20_000, np.random.default_rng(0))
+        centres = patch_centres(randoms.points, settings.jackknife.patches, 1)
+        found = []
+        # The same for every mock, and slow to find.
+        with patch.object(Footprint, "areas", return_value=footprint.areas(settings.bins.redshift)):
+            for seed, clusters in enumerate(catalogues, 1):
+                own = replace(settings, region=region, randoms=replace(settings.randoms, seed=seed))
+                inputs = Inputs(clusters, footprint=footprint)
+                found.append(measure_catalogue(inputs, own, centres=centres))
+        return found
+
+    return vectors
+
+
+def posterior_of(data, values):
     with contextlib.chdir(shipped_root()):
-        options = {"clustercal.data_file": path}
         # These mocks have no selection.
         values = {"selection_bias.boost": 0, "selection_bias.tidal": 0} | values
-        return clustercal.load_pipeline("pipelines/counts_in_cells.ini", options, values)
+        return clustercal.load_pipeline("pipelines/counts_in_cells.ini", None, values, data=data)
 
 
-def lattice_factor(plan, path):
-    """Return the mocks' cell variance over the model's: their lattice smooths the closest pairs."""
-    posterior = posterior_of(path, TRUTH)
-    samples, cells = posterior.data.samples, posterior.data.cells
+def expected_variances(plan, data):
+    """Return the mocks' own variance in each slice, [kind of cell, sample], to first order."""
+    samples, cells = data.samples, data.cells
     edges, n = np.maximum(cells.theta_edges, cells.theta_edges[1] / 10), len(cells.theta_edges) - 1
     sample, k = np.divmod(np.arange(len(samples) * n), n)
     rows = Correlations(sample, sample, k, edges[k], edges[k + 1], 0.0 * k, 0.0 * k, None, "", 0)
     w = mocks.expected_wtheta(plan, samples, rows).reshape(-1, n)
     parts = slice_cells(samples, cells)
-    own = [pairs @ w[part.samples].T for pairs, part in zip(cells.separations, parts, strict=True)]
-    model = posterior.at_start("data_vector", "cells_theory")
-    return ExcessVariance(parts).predict(own).sum() / model.sum()
+    return [pairs @ w[part.samples].T for pairs, part in zip(cells.separations, parts, strict=True)]
+
+
+def lattice_factor(plan, data):
+    """Return the mocks' cell variance over the model's: their lattice smooths the closest pairs."""
+    summary = ExcessVariance(slice_cells(data.samples, data.cells))
+    model = posterior_of(data, TRUTH).at_start("data_vector", "cells_theory")
+    return summary.predict(expected_variances(plan, data)).sum() / model.sum()
+
+
+def realised_variance(plan, catalogues, data):
+    """Return each mock's variance over that expected, by brute force in cells wholly on its sky.
+
+    That needs no randoms, and takes the mean density from all the mocks together.
+    """
+    nside, n_pixels = data.cells.nside, 12 * data.cells.nside**2
+    corners = hp.boundaries(nside, np.arange(n_pixels), 4).transpose(0, 2, 1).reshape(-1, 3)
+    inside = plan.sky.footprint.region.contains(*np.radians(hp.vec2ang(corners, lonlat=True)))
+    whole = inside.reshape(n_pixels, -1).all(axis=1)
+    found = expected = 0
+    parts = slice_cells(data.samples, data.cells)
+    for part, variance in zip(parts, expected_variances(plan, data), strict=True):
+        samples = [data.samples[index] for index in part.samples]
+        edges = [samples[0].richness_range[0], *(each.richness_range[1] for each in samples)]
+        bins = np.arange(n_pixels + 1), samples[0].z_range, edges
+        counts = np.array(
+            [
+                np.histogramdd((hp.ang2pix(nside, np.pi / 2 - x.dec, x.ra), x.z, x.richness), bins)[
+                    0
+                ][whole, 0]
+                for x in catalogues
+            ]
+        )
+        mean, total = counts.mean(axis=(0, 1)), counts.sum(axis=2)
+        found += np.mean((total - mean.sum()) ** 2 - total, axis=1) / mean.sum() ** 2
+        expected += np.average(np.sqrt(variance[-1]), weights=mean) ** 2
+    return found / expected
 
 
 def assert_recovered(what, offsets, errors):
@@ -117,17 +164,21 @@ def assert_recovered(what, offsets, errors):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_cells_alone_give_the_true_bias(plan, files, case):
-    factor = lattice_factor(plan, files[case][0])
-    print(f"lattice factor, {case}: {factor:.3f}")
-    shipped = posterior_of(files[case][0], TRUTH)
+def test_the_cells_alone_give_the_true_bias(plan, catalogues, measured, case):
+    vectors = measured(case)
+    factor = lattice_factor(plan, vectors[0])
+    realised = realised_variance(plan, catalogues, vectors[0])
+    print(f"\n{case}: lattice factor {factor:.3f};", end=" ")
+    print(f"realised over expected {realised.mean():.3f} +- {sem(realised):.3f}")
+    assert realised.mean() == pytest.approx(1, abs=3 * sem(realised))
+    shipped = posterior_of(vectors[0], TRUTH)
     index = shipped.names.index("cells--skewness")
     midpoints = np.linspace(shipped.lower[index], shipped.upper[index], 15)[1::2]
     grid = np.meshgrid(np.linspace(-0.5, 0.5, 41), midpoints)
     scaling, skewness = (each.ravel() for each in grid)
     means, errors, ratios = [], [], []
-    for path in files[case]:
-        posterior = posterior_of(path, TRUTH)
+    for each in vectors:
+        posterior = posterior_of(each, TRUTH)
         points = posterior.point({"halo_bias.b_scaling": scaling, "cells.skewness": skewness})
         [ln_like] = posterior.outputs(points, ("likelihoods", "cells_like"))
         weight = np.exp(ln_like - ln_like.max())
@@ -135,18 +186,21 @@ def test_the_cells_alone_give_the_true_bias(plan, files, case):
         errors.append(np.sqrt(np.cov(scaling, aweights=weight, ddof=0)))
         data, theory = (posterior.at_start("data_vector", f"cells_{k}") for k in ("data", "theory"))
         ratios.append(data.sum() / theory.sum() / factor)
-    spread = np.std(ratios, ddof=1) / N_MOCKS**0.5
-    print(f"variance over the model's, {case}: {np.mean(ratios):.3f} +- {spread:.3f}")
-    assert np.mean(ratios) == pytest.approx(1, abs=3 * spread)
-    assert_recovered(f"b / b_true - 1, {case}", np.array(means) - (factor**0.5 - 1), errors)
+    # Mock by mock, most of the noise cancels. So a variance that is 5% off would show.
+    excess = ratios - realised
+    print(f"variance over the model's {np.mean(ratios):.3f} +- {sem(ratios):.3f};", end=" ")
+    print(f"less the realised {excess.mean():+.3f} +- {sem(excess):.3f}")
+    assert abs(excess.mean()) < 3 * sem(excess) < 0.05
+    true_scaling = np.sqrt(factor * realised.mean()) - 1
+    assert_recovered("b / b_true - 1", np.array(means) - true_scaling, errors)
 
 
-def test_the_pipeline_gives_the_true_relation(plan, files):
-    smoothing = lattice_factor(plan, files["whole"][0]) ** 0.5 - 1
+def test_the_pipeline_gives_the_true_relation(plan, measured):
+    smoothing = lattice_factor(plan, measured("whole")[0]) ** 0.5 - 1
     exact = {"halo_bias.b_scaling": smoothing, "mass_function.scaling": 0.0}
     offsets, errors = [], []
-    for path in files["whole"]:
-        posterior = posterior_of(path, exact)
+    for data in measured("whole"):
+        posterior = posterior_of(data, exact)
         fit = clustercal.best_fit(posterior, truth := posterior.point(TRUTH))
         steps = np.diag(0.01 * fit.error)
         points = np.vstack([truth, fit.point, fit.point + steps])

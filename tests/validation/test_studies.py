@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -9,9 +10,9 @@ import numpy as np
 import pytest
 from astropy.table import Table
 
-from clustercal import measure, read_datavector, studies
-from clustercal.studies import Study
-from tests.delta_mock import make_dense_mock, study_of_mock
+from clustercal import measure, mocks, read_datavector, studies
+from clustercal.studies import Study, assembly_bias
+from tests.delta_mock import dense_mock, make_dense_mock, study_of_mock
 from tests.pipelines import PAPER_PHYSICS, SDSS
 
 pytestmark = [pytest.mark.validation, pytest.mark.usefixtures("workspace")]
@@ -110,14 +111,21 @@ def test_a_stored_jackknife_is_used_only_while_the_catalogue_gives_it(
 
 @pytest.mark.parametrize("d1", [0.0, 3.6])
 def test_d1_is_recovered_over_many_mocks(d1, monkeypatch):
+    """One mock goes through the command. The rest repeat its measurement and fit, in memory."""
     monkeypatch.setattr(Study, "_judge", lambda _: {})
-    found = []
-    for seed in range(1, 41):
-        make_dense_mock(d1, seed)
-        summary = study_of_mock("assembly-bias")
-        found.append((summary["d1"], summary["d1_error"]))
-    values, errors = np.transpose(found)
+    split = Mock(wraps=assembly_bias.measure_delta_bins)
+    monkeypatch.setattr(assembly_bias, "measure_delta_bins", split)
+    make_dense_mock(d1)
+    found = [study_of_mock("assembly-bias")]
+    base, best, settings = split.call_args.args
+    plan = mocks.plan_mock(mocks.read_mock_settings(*dense_mock(d1)))
+    for seed in range(2, 151):
+        inputs = measure.Inputs(mocks.draw_clusters(plan, seed), footprint=plan.sky.footprint)
+        monkeypatch.setattr(measure, "read_inputs", Mock(return_value=inputs))
+        randoms = replace(settings.randoms, seed=seed, multiple=10)
+        found.append(assembly_bias.analyse(split(base, best, replace(settings, randoms=randoms))))
+    values, errors = np.transpose([(each["d1"], each["d1_error"]) for each in found])
     print(f"d1 = {d1}:", values.mean(), values.std(ddof=1), errors.mean())
+    # So many mocks show a bias of a quarter of the error, and measure a scatter to 6%.
     assert values.mean() == pytest.approx(d1, abs=3 * errors.mean() / np.sqrt(len(values)))
-    # Forty mocks measure a scatter to 11%.
-    assert np.std((values - d1) / errors, ddof=1) == pytest.approx(1, abs=0.28)
+    assert np.std((values - d1) / errors, ddof=1) == pytest.approx(1, abs=0.18)
