@@ -1,5 +1,5 @@
 name: bias_richness
-version: 0.2.0
+version: 0.3.0
 purpose: Bias as a power law in richness and redshift
 url: ''
 interface: clustercal_bias_richness.py

@@ -1,5 +1,5 @@
 name: cells_like
-version: 0.2.0
+version: 0.3.0
 purpose: Likelihood of the counts of clusters in cells, given each sample's total
 url: ''
 interface: clustercal_cells_like.py

@@ -1,5 +1,5 @@
 name: clustering_like
-version: 0.2.0
+version: 0.3.0
 purpose: Likelihood of the clusters' correlation along and across the line of sight
 url: ''
 interface: clustercal_clustering_like.py

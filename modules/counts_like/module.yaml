@@ -1,5 +1,5 @@
 name: counts_like
-version: 0.2.0
+version: 0.3.0
 purpose: Likelihood of the number of clusters in each sample
 url: ''
 interface: clustercal_counts_like.py

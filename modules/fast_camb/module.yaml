@@ -1,5 +1,5 @@
 name: fast_camb
-version: 0.2.0
+version: 0.3.0
 purpose: Distances, growth and spectra from the surrogate
 url: ''
 interface: clustercal_fast_camb.py

@@ -1,5 +1,5 @@
 name: free_bias
-version: 0.2.0
+version: 0.3.0
 purpose: One free bias per sample
 url: ''
 interface: clustercal_free_bias.py

@@ -1,5 +1,5 @@
 name: gaussian_prior
-version: 0.2.0
+version: 0.3.0
 purpose: A correlated Gaussian prior
 url: ''
 interface: clustercal_gaussian_prior.py

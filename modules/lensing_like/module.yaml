@@ -1,5 +1,5 @@
 name: lensing_like
-version: 0.2.0
+version: 0.3.0
 purpose: Likelihood of mean masses from weak lensing
 url: ''
 interface: clustercal_lensing_like.py

@@ -1,5 +1,5 @@
 name: mass_richness
-version: 0.2.0
+version: 0.3.0
 purpose: Bias from the mass-richness relation
 url: ''
 interface: clustercal_mass_richness.py

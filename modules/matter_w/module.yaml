@@ -1,5 +1,5 @@
 name: matter_w
-version: 0.2.0
+version: 0.3.0
 purpose: Angular correlation of matter through each pair of redshift windows
 url: ''
 interface: clustercal_matter_w.py

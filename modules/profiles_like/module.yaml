@@ -1,5 +1,5 @@
 name: profiles_like
-version: 0.2.0
+version: 0.3.0
 purpose: Likelihood of stacked lensing profiles
 url: ''
 interface: clustercal_profiles_like.py

@@ -1,5 +1,5 @@
 name: richness_mass
-version: 0.2.0
+version: 0.3.0
 purpose: Counts, mean masses and biases from a forward model of richness
 url: ''
 interface: clustercal_richness_mass.py

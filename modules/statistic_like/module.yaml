@@ -1,5 +1,5 @@
 name: statistic_like
-version: 0.2.0
+version: 0.3.0
 purpose: Gaussian likelihood of a statistic of your own
 url: ''
 interface: clustercal_statistic_like.py

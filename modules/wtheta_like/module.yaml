@@ -1,5 +1,5 @@
 name: wtheta_like
-version: 0.2.0
+version: 0.3.0
 purpose: Likelihood of the measured w(theta)
 url: ''
 interface: clustercal_wtheta_like.py
