@@ -112,15 +112,18 @@ class Summary:
 
 
 def summarise(posterior, effective_samples=400):
-    """Integrate a posterior by importance sampling, which is quicker than a chain."""
+    """Integrate a posterior by importance sampling, or by a slower chain where that fails."""
     fit, rng = clustercal.best_fit(posterior), np.random.default_rng(0)
     mean, covariance = fit.point, fit.covariance
-    for size in (1000, 3000, 6000, 20_000):
+    for size in (1000, 3000, 6000):
         proposal = multivariate_t(mean, covariance, df=6)
         points = proposal.rvs(size, rng)
         weight = softmax(posterior.log_posterior(points) - proposal.logpdf(points))
         mean, covariance = weight @ points, (np.cov(points.T, aweights=weight) + covariance) / 2
         if 1 / (weight @ weight) > effective_samples:
             break
-    assert 1 / (weight @ weight) > effective_samples / 2
+    else:
+        chain = clustercal.sample(posterior, effective_samples, progress=False)
+        assert chain.converged
+        points, weight = chain.samples, np.full(len(chain.samples), 1 / len(chain.samples))
     return Summary(fit, dict(zip(posterior.names, points.T, strict=True)), weight)

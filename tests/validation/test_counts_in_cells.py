@@ -19,6 +19,7 @@ from clustercal.config import parse_config
 from clustercal.counting.patches import patch_centres
 from clustercal.data import Correlations
 from clustercal.files import shipped_root
+from clustercal.inference.fitting import derivatives
 from clustercal.measure import Inputs, measure_catalogue, read_settings
 from clustercal.statistics.cells.prediction import ExcessVariance, slice_cells
 
@@ -53,7 +54,7 @@ pairs = none
 CASES = {
     "whole": ["randoms.multiple=30"],
     "masked": ["randoms.multiple=10", "region.max_outside=1"],
-    "sparse": ["randoms.multiple=30", "bins.richness=41 60 500", "cells.nside=32"],
+    "sparse": ["randoms.multiple=40", "bins.richness=41 60 500", "cells.nside=32"],
 }
 
 
@@ -105,6 +106,12 @@ def posterior_of(data, values):
         # These mocks have no selection.
         values = {"selection_bias.boost": 0, "selection_bias.tidal": 0} | values
         return clustercal.load_pipeline("pipelines/counts_in_cells.ini", None, values, data=data)
+
+
+def typical(vectors):
+    """Return the first, with the mean shapes of all their cells: its own are 1% noisy."""
+    separations = np.mean([data.cells.separations for data in vectors], axis=0)
+    return replace(vectors[0], cells=replace(vectors[0].cells, separations=separations))
 
 
 def expected_variances(plan, data):
@@ -166,8 +173,9 @@ def assert_recovered(what, offsets, errors):
 @pytest.mark.parametrize("case", CASES)
 def test_the_cells_alone_give_the_true_bias(plan, catalogues, measured, case):
     vectors = measured(case)
-    factor = lattice_factor(plan, vectors[0])
-    realised = realised_variance(plan, catalogues, vectors[0])
+    factor = lattice_factor(plan, typical(vectors))
+    unmasked = typical(measured(case.replace("masked", "whole")))
+    realised = realised_variance(plan, catalogues, unmasked)
     print(f"\n{case}: lattice factor {factor:.3f};", end=" ")
     print(f"realised over expected {realised.mean():.3f} +- {sem(realised):.3f}")
     assert realised.mean() == pytest.approx(1, abs=3 * sem(realised))
@@ -196,17 +204,24 @@ def test_the_cells_alone_give_the_true_bias(plan, catalogues, measured, case):
 
 
 def test_the_pipeline_gives_the_true_relation(plan, measured):
-    smoothing = lattice_factor(plan, measured("whole")[0]) ** 0.5 - 1
-    exact = {"halo_bias.b_scaling": smoothing, "mass_function.scaling": 0.0}
+    smoothing = lattice_factor(plan, typical(measured("whole"))) ** 0.5 - 1
+    values = {"halo_bias.b_scaling": smoothing, "mass_function.scaling": 0.0}
+    # A best fit's errors count each range as a prior, so these two are made too wide to matter.
+    values |= {"richness_mass.ln_richness": (0, 3.9, 9), "richness_mass.scatter": (0, 0.4, 1.5)}
     offsets, errors = [], []
     for data in measured("whole"):
-        posterior = posterior_of(data, exact)
+        posterior = posterior_of(data, values)
+
+        def results(points, posterior=posterior):
+            """The model is nearly linear in the square of the scatter, and not in the scatter."""
+            [ln_a] = posterior.outputs(points, ("cluster_mass", "ln_a"))
+            return np.column_stack([points[:, :3], points[:, 3] ** 2, ln_a])
+
         fit = clustercal.best_fit(posterior, truth := posterior.point(TRUTH))
-        steps = np.diag(0.01 * fit.error)
-        points = np.vstack([truth, fit.point, fit.point + steps])
-        [ln_a] = posterior.outputs(points, ("cluster_mass", "ln_a"))
-        slope = (ln_a[2:] - ln_a[1]) / np.diag(steps)
-        offsets.append([*(fit.point - truth)[:4], ln_a[1] - ln_a[0]])
-        errors.append([*fit.error[:4], np.sqrt(slope @ fit.covariance @ slope)])
-    for k, name in enumerate([*TRUTH, "ln A"]):
-        assert_recovered(name, np.array(offsets)[:, k], np.array(errors)[:, k])
+        slopes = derivatives(results, posterior, fit.point)
+        offsets.append(np.diff(results(np.array([truth, fit.point])), axis=0)[0])
+        errors.append(np.sqrt(np.diag(slopes.T @ fit.covariance @ slopes)))
+    # The median, since Gaussian errors fail for the tenth of the fits that end at no scatter.
+    usual = np.median(errors, axis=0)
+    for k, name in enumerate(["ln_richness", "mass_slope", "z_slope", "scatter^2", "ln A"]):
+        assert_recovered(name, np.array(offsets)[:, k], usual[k])

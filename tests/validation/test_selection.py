@@ -28,6 +28,18 @@ pytestmark = pytest.mark.validation
 LINEAR = {"clustering_like.scale_dependence": "F"}
 _NO_WTHETA = ("bins.n_theta=1", "bins.theta_max=60", "covariance.method=jackknife")
 CONFIGS = shipped_root() / "measurement"
+# The mocks' own values of the parameters that their headers lack, by section and name.
+IN_EVERY_MOCK = {
+    "mass_richness--boost_variance": 1.2,
+    "selection_bias--tidal_richness_slope": 0.0,
+    "selection_bias--local_richness_slope": 0.0,
+    "selection_bias--local_z_slope": 0.0,
+    "selection_bias--centre_velocity": 300.0,
+    "photoz--pull": 0.0,
+    "halo_bias--small_scale": 0.0,
+    "halo_bias--infall": 0.0,
+}
+VARIED_BETWEEN_MOCKS = ("b_scaling", "centre_bias", "unclustered")
 
 
 @pytest.mark.parametrize(
@@ -130,10 +142,37 @@ def recovery(fits):
     return offset, error, rank, stats.chi2.sf(chi2, dof)
 
 
+def drawn_priors(data, number):
+    """Return the shipped priors, with centres that are drawn about the mock's truth.
+
+    For a Gaussian that is the same as drawing the truth about the centre, which mocks cannot do.
+    Each two mocks take opposite draws, so that these add no noise to the mean.
+    """
+    rng, sign = np.random.default_rng(number // 2), (-1) ** number
+    truth, text = data.truth | IN_EVERY_MOCK, "%include priors/mass_richness.ini\n"
+    from_boost = truth["mass_richness--boost_variance"] * truth[BOOST]
+    truth["mass_richness--sigma"] = np.sqrt(truth["mass_richness--sigma"] ** 2 - from_boost)
+    for column, prior in default_posterior(data).priors.items():
+        section, name = column.split("--")
+        if prior.gaussian and column in truth and name not in VARIED_BETWEEN_MOCKS:
+            width = prior.gaussian[1]
+            centre = truth[column] + sign * rng.normal(0, width)
+            text += f"[{section}]\n{name} = gaussian {centre} {width}\n"
+    return text
+
+
 @pytest.fixture(scope="module")
-def hundred():
-    """The fit as it ships: every parameter is free, and the bias depends on scale."""
-    return recovery((data, summarise(default_posterior(data))) for data in mocks_from_the_priors())
+def hundred(tmp_path_factory):
+    """The fit as it ships: every parameter is free, and the bias depends on scale.
+
+    One constant differs. A mock's selection is linear, and so has no `coupling`.
+    """
+    priors, fits = tmp_path_factory.mktemp("priors") / "priors.ini", []
+    for number, data in enumerate(mocks_from_the_priors()):
+        priors.write_text(drawn_priors(data, number))
+        changes = {"pipeline.priors": priors}, {"selection_bias.coupling": 0}
+        fits.append((data, summarise(default_posterior(data, *changes), 200)))
+    return recovery(fits)
 
 
 def test_the_posterior_mean_is_unbiased(hundred):
