@@ -203,6 +203,13 @@ and so favours low rows a little. It was set on mocks, each fitted with its nois
 
 Moves: at 3.5, ln M of SDSS by -0.003."""
 
+SHAPES_FROM_SPECTRA = 1.7
+"""What that m gains if all clusters have spectra and the tidal term is free. They measure it, and
+in part the infall and the centres' velocities. This is the sum of 1 - (error / prior width)^2 over
+those three, on mocks like SDSS.
+
+Moves: at 0, ln M of SDSS by -0.004."""
+
 WEAK_SIGNAL = 10.0
 """That prior is an expansion in noise over signal, so it fades out below this (S / N)^2.
 

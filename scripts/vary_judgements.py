@@ -60,6 +60,7 @@ TRIALS: dict[str, tuple[str, Any]] = {
     "MASK_SHARE_BY_SLICE": ("SDSS", 0.2),
     "NATURAL_DEPTH_SCATTER": ("SDSS", 0.015),
     "MEASURED_SHAPES": ("SDSS", 3.5),
+    "SHAPES_FROM_SPECTRA": ("SDSS", 0.0),
     "WEAK_SIGNAL": ("ACT", 20.0),
     "BOOST_PRIOR": ("SDSS w(theta)", (0.15, 0.15)),
 }

@@ -18,6 +18,7 @@ from clustercal.judgements import (
     CLOSE_PAIR_DEPTH,
     MASK_ERROR,
     MEASURED_SHAPES,
+    SHAPES_FROM_SPECTRA,
     VALIDATED_GALAXY_R,
     VALIDATED_R,
     WEAK_SIGNAL,
@@ -27,6 +28,7 @@ from clustercal.parameters import (
     GALAXY_PHOTOZ_SCALE,
     INFALL,
     PHOTOZ_SCALE,
+    TIDAL,
     UNCLUSTERED,
 )
 from clustercal.parts import Context, Point, Value, option
@@ -292,7 +294,11 @@ def amplitude_prior(
 
 
 def amplitude_prior_of_rows(
-    gaussian: likelihood.Gaussian, covariance: FloatArray, smooth: FloatArray, own: BoolArray
+    gaussian: likelihood.Gaussian,
+    covariance: FloatArray,
+    smooth: FloatArray,
+    own: BoolArray,
+    shapes: float = MEASURED_SHAPES,
 ) -> AmplitudePrior:
     """Return the term for the amplitude of the clusters' `own` rows, as if there were no others.
 
@@ -300,9 +306,9 @@ def amplitude_prior_of_rows(
     the prior would move their bias and not the mass.
     """
     if own.all() or not own.any():
-        return amplitude_prior(gaussian, smooth)
+        return amplitude_prior(gaussian, smooth, shapes)
     alone = likelihood.build_likelihood(gaussian.data[own], covariance[np.ix_(own, own)])
-    term, weights = amplitude_prior(alone, smooth[own]), np.zeros(len(own))
+    term, weights = amplitude_prior(alone, smooth[own], shapes), np.zeros(len(own))
     weights[own] = term.weights
     return AmplitudePrior(weights, term.power)
 
@@ -395,7 +401,12 @@ class LineOfSightLikelihood(likelihood.Likelihood):
         self.marginalised = float(np.sum((modes @ self.gaussian.whitening) ** 2))
         if options.amplitude_prior:
             smooth, own = merge(measured.analytic.xi), merge(1.0 * measured.galaxy_ends) == 0
-            self.amplitude_prior = amplitude_prior_of_rows(self.gaussian, covariance, smooth, own)
+            shapes = MEASURED_SHAPES
+            if np.ptp(statistic.context.range_of(TIDAL)):
+                shapes += SHAPES_FROM_SPECTRA * float(measured.redshifts.spec_fraction.mean())
+            self.amplitude_prior = amplitude_prior_of_rows(
+                self.gaussian, covariance, smooth, own, shapes
+            )
         # Without spectra, nothing has checked the catalogue's stated photo-z errors.
         width, unchecked = measured.redshifts.scale_error, not measured.redshifts.spectra
         scale = likelihood.Calibration(PHOTOZ_SCALE, 0.0, width, in_log=True, heavy_tails=unchecked)
