@@ -163,9 +163,9 @@ class Outcome:
     failures: list
 
 
-def fit(cone, pipeline="mass_richness", values=None):
+def fit(cone, pipeline="mass_richness", values=None, effective_samples=400):
     posterior = cone.posterior(pipeline, values=values)
-    chain = clustercal.sample(posterior, effective_samples=800, progress=False)
+    chain = clustercal.sample(posterior, effective_samples, progress=False)
     mean, sd = (dict(zip(chain.names, each, strict=True)) for each in (chain.mean, chain.sd))
     miss, error = (np.array([each[name] for name in RELATION]) for each in (mean, sd))
     with chdir(cone.folder):

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import healpy as hp
 import numpy as np
 import pytest
+from scipy.special import softmax
 from scipy.stats import sem
 
 import clustercal
@@ -181,17 +182,14 @@ def test_the_cells_alone_give_the_true_bias(plan, catalogues, measured, case):
     assert realised.mean() == pytest.approx(1, abs=3 * sem(realised))
     shipped = posterior_of(vectors[0], TRUTH)
     index = shipped.names.index("cells--skewness")
-    midpoints = np.linspace(shipped.lower[index], shipped.upper[index], 15)[1::2]
-    grid = np.meshgrid(np.linspace(-0.5, 0.5, 41), midpoints)
-    scaling, skewness = (each.ravel() for each in grid)
-    means, errors, ratios = [], [], []
+    midpoints = np.linspace(shipped.lower[index], shipped.upper[index], 21)[1::2]
+    scalings = np.linspace(-0.5, 0.5, 26)
+    scaling, skewness = (each.ravel() for each in np.meshgrid(scalings, midpoints))
+    ln_likes, ratios = [], []
     for each in vectors:
         posterior = posterior_of(each, TRUTH)
         points = posterior.point({"halo_bias.b_scaling": scaling, "cells.skewness": skewness})
-        [ln_like] = posterior.outputs(points, ("likelihoods", "cells_like"))
-        weight = np.exp(ln_like - ln_like.max())
-        means.append(np.average(scaling, weights=weight))
-        errors.append(np.sqrt(np.cov(scaling, aweights=weight, ddof=0)))
+        ln_likes += posterior.outputs(points, ("likelihoods", "cells_like"))
         data, theory = (posterior.at_start("data_vector", f"cells_{k}") for k in ("data", "theory"))
         ratios.append(data.sum() / theory.sum() / factor)
     # Mock by mock, most of the noise cancels. So a variance that is 5% off would show.
@@ -199,8 +197,16 @@ def test_the_cells_alone_give_the_true_bias(plan, catalogues, measured, case):
     print(f"variance over the model's {np.mean(ratios):.3f} +- {sem(ratios):.3f};", end=" ")
     print(f"less the realised {excess.mean():+.3f} +- {sem(excess):.3f}")
     assert abs(excess.mean()) < 3 * sem(excess) < 0.05
+
+    weights = softmax(ln_likes, axis=1)
+    means = weights @ scaling
+    errors = np.sqrt(weights @ scaling**2 - means**2)
+    # The prior on the skewness is for N-body halos. Take the mocks' own, from all of them together.
+    own = skewness == skewness[np.argmax(np.sum(ln_likes, axis=0))]
+    shift = np.mean(softmax(np.array(ln_likes)[:, own], axis=1) @ scalings - means)
+    print(f"the mocks' skewness of {skewness[own][0]:.2f} moves b by {shift:+.4f}")
     true_scaling = np.sqrt(factor * realised.mean()) - 1
-    assert_recovered("b / b_true - 1", np.array(means) - true_scaling, errors)
+    assert_recovered("b / b_true - 1", means + shift - true_scaling, errors)
 
 
 def test_the_pipeline_gives_the_true_relation(plan, measured):

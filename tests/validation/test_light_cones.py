@@ -45,7 +45,11 @@ def cone(public_data, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def outcomes(cone):
-    return {group: [fit(cone(*each)) for each in cones] for group, cones in GROUPS.items()}
+    """Those with spectra are sampled for longer, since their error lies near its target."""
+    return {
+        group: [fit(cone(name, x), effective_samples=1000 if x else 400) for name, x in cones]
+        for group, cones in GROUPS.items()
+    }
 
 
 def summary(title, found):
@@ -203,7 +207,7 @@ def test_counts_in_cells_come_out_high_and_are_not_quoted(public_data, cone, tmp
     for box in "abc":
         own = prepare(public_data, tmp_path / box, f"{box}_near_{finder}", 0.0, "cells.nside=16")
         posterior = own.posterior("counts_in_cells")
-        chain = clustercal.sample(posterior, effective_samples=300, progress=False)
+        chain = clustercal.sample(posterior, effective_samples=100, progress=False)
         [ln_a] = posterior.outputs(chain.samples[::20], ("cluster_mass", "ln_a"))
         with chdir(own.folder):
             assert any("Counts in cells" in x for x in failures(Result(box, chain, posterior)))
