@@ -119,6 +119,8 @@ def test_d1_is_recovered_over_many_mocks(d1, monkeypatch):
     found = [study_of_mock("assembly-bias")]
     base, best, settings = split.call_args.args
     plan = mocks.plan_mock(mocks.read_mock_settings(*dense_mock(d1)))
+    region = replace(settings.region, **vars(plan.sky.footprint.region), max_empty=1)
+    settings = replace(settings, region=region)
     for seed in range(2, 151):
         inputs = measure.Inputs(mocks.draw_clusters(plan, seed), footprint=plan.sky.footprint)
         monkeypatch.setattr(measure, "read_inputs", Mock(return_value=inputs))
