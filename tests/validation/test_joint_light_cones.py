@@ -157,7 +157,7 @@ def test_the_joint_fit_of_plain_halos_is_right_too(public_data, cone):
 
 @pytest.mark.parametrize("names", [DEEP, DEEP_HALOS], ids=["finders", "halos"])
 def test_lensing_alone_gives_back_the_mass(cone, names):
-    found = [fit(cone(name, fixed=True), "lensing") for name in names]
+    found = [fit(cone(name, fixed=True), "lensing", effective_samples=1500) for name in names]
     miss, error = np.transpose([(each.miss[0], each.error[0]) for each in found])
     print(f"\nlensing.ini: {miss.round(3)} +- {error.round(3)}, mean {miss.mean():+.3f}")
     assert abs(miss.mean()) < 0.06
