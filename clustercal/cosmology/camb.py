@@ -97,10 +97,21 @@ def camb_universe(
         nonlinear = halofit(cosmology, k, z_power, linear, fine)
     else:
         nonlinear = _spectrum(results, "delta_tot", nonlinear=True)[2]
-    chi, hubble = results.comoving_radial_distance(z), results.h_of_z(z)
-    a_s, sigma_8 = results.Params.InitPower.As, rms_contrast(8 / h0, fine[0])
-    tables = z, chi, hubble, z_power, k, linear, nonlinear
-    total = Universe(h0, omega_m, omega_m, *tables, a_s, sigma_8, cosmology)
+    total = Universe(
+        h0=h0,
+        omega_m=omega_m,
+        omega_traced=omega_m,
+        z=z,
+        chi=results.comoving_radial_distance(z),
+        hubble=results.h_of_z(z),
+        z_power=z_power,
+        k=k,
+        linear=linear,
+        nonlinear=nonlinear,
+        a_s=results.Params.InitPower.As,
+        sigma_8=rms_contrast(8 / h0, fine[0]),
+        cosmology=cosmology,
+    )
     if total_matter:
         return total
     omega_nu = results.Params.omnuh2 / h0**2

@@ -200,10 +200,21 @@ class Emulator:
         sigma_8 = unscaled if c.sigma_8 is None else c.sigma_8
         scale = (sigma_8 / unscaled) ** 2
         hubble = approximate.hubble_rate(c, z) * np.exp(self._between_times(z) @ on_hubble)
-        chi = scipy.interpolate.CubicSpline(z, 1 / hubble).antiderivative()(z)
-        nonlinear = approximate.halofit(c, k, z_power, scale * linear, scale * fine)
-        tables = z, chi, hubble, z_power, k, scale * linear, nonlinear
-        total = Universe(c.h0, c.omega_m, c.omega_m, *tables, scale * c.a_s, sigma_8, c)
+        total = Universe(
+            h0=c.h0,
+            omega_m=c.omega_m,
+            omega_traced=c.omega_m,
+            z=z,
+            chi=scipy.interpolate.CubicSpline(z, 1 / hubble).antiderivative()(z),
+            hubble=hubble,
+            z_power=z_power,
+            k=k,
+            linear=scale * linear,
+            nonlinear=approximate.halofit(c, k, z_power, scale * linear, scale * fine),
+            a_s=scale * c.a_s,
+            sigma_8=sigma_8,
+            cosmology=c,
+        )
         if self.box.total_matter:
             return total
         return without_neutrinos(total, scale * cold, c.omega_nu)

@@ -70,8 +70,14 @@ def planned_rows(survey: Survey, settings: PlannedWtheta) -> Correlations:
             "Use fewer slices, richness bins or angles."
         )
     try:
-        angles = settings.theta_max, settings.n_theta, settings.theta_min, settings.r_min
-        bins = Bins(tuple(np.exp(survey.ln_edges)), tuple(survey.z_edges), *angles)
+        bins = Bins(
+            richness=tuple(np.exp(survey.ln_edges)),
+            redshift=tuple(survey.z_edges),
+            theta_max=settings.theta_max,
+            n_theta=settings.n_theta,
+            theta_min=settings.theta_min,
+            r_min=settings.r_min,
+        )
         edges = np.array([bins.angular_edges(index) for index in range(n_slices)])
     except InputError as error:
         raise InputError(f"{survey.name}: {str(error).replace('[bins]', '[wtheta]')}") from None

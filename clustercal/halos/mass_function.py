@@ -253,10 +253,17 @@ def table_at(table: HaloTable, z: FloatArray) -> HaloTable:
         ratio = np.exp(between.ev(z[:, np.newaxis], ln_mass))
     if expansion is not None:
         expansion = Expansion(*(np.exp(at_z(np.log(each))) for each in expansion))
-    sigma, slope, volume = np.exp(moved(np.log(table.sigma))), moved(table.slope), np.ones(len(z))
-    share = None if table.m500c_share is None else moved(table.m500c_share)
-    constants = table.mean_density, table.h0
-    return HaloTable(z, ln_mass, sigma, slope, volume, *constants, ratio, expansion, share)
+    return replace(
+        table,
+        z=z,
+        ln_mass=ln_mass,
+        sigma=np.exp(moved(np.log(table.sigma))),
+        slope=moved(table.slope),
+        volume=np.ones(len(z)),
+        ratio=ratio,
+        expansion=expansion,
+        m500c_share=None if table.m500c_share is None else moved(table.m500c_share),
+    )
 
 
 # --------------------------------------------------------------------------------------------------

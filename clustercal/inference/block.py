@@ -414,9 +414,21 @@ def _block_universe(
         spline = scipy.interpolate.RectBivariateSpline(z_axis, np.log(k_axis), ln_power)
         spectra.append(np.exp(spline(z_power, np.log(k_h))) / h0**3)
     linear, nonlinear, *cdm_baryon = spectra
-    order, a_s, sigma_8 = np.argsort(z), stated.get("a_s", np.nan), stated.get("sigma_8", np.nan)
-    tables = z[order], chi[order], hubble[order], z_power, k_h * h0, linear, nonlinear
-    total = Universe(h0, omega_m, omega_m, *tables, a_s, sigma_8)
+    order = np.argsort(z)
+    total = Universe(
+        h0=h0,
+        omega_m=omega_m,
+        omega_traced=omega_m,
+        z=z[order],
+        chi=chi[order],
+        hubble=hubble[order],
+        z_power=z_power,
+        k=k_h * h0,
+        linear=linear,
+        nonlinear=nonlinear,
+        a_s=stated.get("a_s", np.nan),
+        sigma_8=stated.get("sigma_8", np.nan),
+    )
     require_consistent(total, cdm_baryon[0] if cdm_baryon else None, stated)
     if not cdm_baryon:
         return total

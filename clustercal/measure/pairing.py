@@ -439,9 +439,18 @@ def pair_galaxies(
         z_range = paired.bins.redshift[index], paired.bins.redshift[index + 1]
         z = np.clip(z, *z_range)
         window = make_window(z, z_err, occupied_range(z, z_range), weight)
-        mean_z = float(np.average(z, weights=weight))
-        described = slice_index, len(z), mean_z, window, noise[index]
-        samples.append(Galaxies(*described, area, overlap, float(weight.mean()), own_edge))
+        galaxies = Galaxies(
+            slice_index=slice_index,
+            count=len(z),
+            mean_z=float(np.average(z, weights=weight)),
+            window=window,
+            noise=noise[index],
+            area=area,
+            overlap=overlap,
+            mean_weight=float(weight.mean()),
+            edge_from_catalogue=own_edge,
+        )
+        samples.append(galaxies)
     return PairedGalaxies(
         paired,
         tuple(samples),

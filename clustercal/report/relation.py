@@ -138,8 +138,11 @@ class Relation:
         def at(richness: FloatArray, z: FloatArray) -> Masses:
             found = self.at(richness, z)
             ln_ratio, error, scatter = self.convert(found.ln_mass, np.asarray(z), definition)
-            errors = np.hypot(found.error, error), np.hypot(found.scatter, scatter)
-            return Masses(found.ln_mass + ln_ratio, *errors)
+            return Masses(
+                ln_mass=found.ln_mass + ln_ratio,
+                error=np.hypot(found.error, error),
+                scatter=np.hypot(found.scatter, scatter),
+            )
 
         return self if definition == "M200m" else replace(self, at=at)
 

@@ -1,9 +1,7 @@
 """What rows with galaxies need: their bias, motions and photo-z errors, and magnification."""
 
 from collections.abc import Callable
-from functools import reduce
 from itertools import product
-from operator import add, mul
 from typing import Any
 
 import numpy as np
@@ -118,9 +116,11 @@ class GalaxyTerms:
             point.each((parameters.CLUSTER_MAGNIFICATION, parameters.GALAXY_MAGNIFICATION))
         )
         slope, (a, b) = _of_tracers(self.data, slopes), self.ends_of_rows
-        factors = bias[:, a] * slope[:, b], slope[:, a] * bias[:, b], slope[:, a] * slope[:, b]
-        terms = np.moveaxis(self.lensing(point.cosmology), -2, 0)  # xi(R, pi) lacks the last.
-        return reduce(add, map(mul, factors, terms))
+        delta_kappa, kappa_delta, *kappa_kappa = np.moveaxis(self.lensing(point.cosmology), -2, 0)
+        added = bias[:, a] * slope[:, b] * delta_kappa + slope[:, a] * bias[:, b] * kappa_delta
+        if kappa_kappa:  # xi(R, pi) leaves it out.
+            added = added + slope[:, a] * slope[:, b] * kappa_kappa[0]
+        return added
 
 
 def _lensing_strength(universe: Universe, z: FloatArray) -> FloatArray:

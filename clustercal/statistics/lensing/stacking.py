@@ -344,7 +344,9 @@ def stack_shears(
     lenses = [weighed[k] for k in kept]
     points = [weighed[len(stacks) + k] or stacks[k].randoms for k in kept]
     n_clusters, n_randoms = (np.array(list(map(effective_number, x))) for x in (lenses, points))
-    checks = cross.value[rows], cross_error, about_randoms.value[rows], randoms_error
+    checks = records.ShearChecks(
+        cross.value[rows], cross_error, about_randoms.value[rows], randoms_error
+    )
     widths = [shear.for_each_bin(key, len(trends[0][0])) for key in ("m_error", "z_error")]
     row_trends = np.array([trends[k].ravel("F") for k in number])
     profiles = records.Profiles(
@@ -357,7 +359,7 @@ def stack_shears(
         comoving=False,
         stacks=tuple(_stack(stacks[k], planes[k], boost, k, radius, rows[k]) for k in kept),
         notes=sums.notes,
-        checks=records.ShearChecks(*checks),
+        checks=checks,
         sources=records.SourceBins(np.ravel(widths, "F"), row_trends, tangential.value[rows]),
         jackknife=tangential.covariance(rows),
         noise=records.Noise(noise, n_clusters, sky_area(lenses), n_randoms),

@@ -1,9 +1,7 @@
 """xi(R, pi) in bins of transverse and line-of-sight separation: its model and likelihood."""
 
 from dataclasses import dataclass, replace
-from functools import reduce
 from itertools import product
-from operator import mul
 from typing import Any
 
 import numpy as np
@@ -242,11 +240,12 @@ class LineOfSightProbe(Statistic):
         is over the random pairs in the bin of pi. Galaxies add their `magnification`.
         """
         bias, small_scale = clusters.bias, None
-        factors = [np.atleast_2d(blend(point)) @ table for blend, table in self.dampings]
+        damping = self._wrong_centres(point)
+        for blend, table in self.dampings:
+            damping = damping * (np.atleast_2d(blend(point)) @ table)
         if self.galaxies:
             bias, small_scale = self.galaxies.bias(point, bias), self.galaxies.small_scale(point)
-            factors.append(self.galaxies.damping(point, self.spectra.k))
-        damping = reduce(mul, factors) * self._wrong_centres(point)
+            damping = damping * self.galaxies.damping(point, self.spectra.k)
         spectra, non_linear = self.spectra(point, bias, small_scale, linear=True)
         in_place = spectra if spectra.shape[1] >= damping.shape[1] else None
         spectra = np.multiply(spectra, damping[:, :, np.newaxis], out=in_place)
