@@ -119,13 +119,15 @@ def fit_at(
     point: FloatArray,
     *,
     expected: bool = False,
+    slopes_at: FloatArray | None = None,
     watch: Callable[[OfPoints], OfPoints] = lambda function: function,
 ) -> Fit:
     """Return the goodness of fit and the Gaussian errors at a given point.
 
     Every likelihood counts: by its theory vector and covariance or, lacking those, by its
-    curvature. `expected` asks for the errors that data without noise would give there. `watch`
-    wraps each function of points, to show progress.
+    curvature. `expected` asks for the errors that data without noise would give there.
+    `slopes_at` is another point at which to differentiate the theory. `watch` wraps each function
+    of points, to show progress.
     """
     names = gaussian_likelihoods(posterior)
     fisher = tested = np.zeros((len(point), len(point)))
@@ -134,7 +136,8 @@ def fit_at(
         keys = [("data_vector", f"{name}_theory") for name in names]
         theory = watch(lambda points: np.column_stack(posterior.outputs(points, *keys)))
         ends = np.cumsum([np.size(posterior.at_start(*key)) for key in keys])
-        parts = np.split(derivatives(theory, posterior, point), ends[:-1], axis=1)
+        d_theory = derivatives(theory, posterior, point if slopes_at is None else slopes_at)
+        parts = np.split(d_theory, ends[:-1], axis=1)
         for name, d_mean in zip(names, parts, strict=True):
             inverse = posterior.inverse_covariance(name)
             fisher = fisher + (own := information_in_mean(d_mean, inverse))
@@ -160,6 +163,31 @@ def fit_at(
     return Fit(posterior.names, point, covariance, float(posterior.chi2(point)), dof)
 
 
+def fit_at_peak(posterior: Posterior, start: FloatArray) -> Fit:
+    """Search for the peak from `start`, and return the model's linear fit about it."""
+    fit = fit_at(posterior, start)
+    # A search stalls in a curved valley, and goes on when it is given the errors where it stopped.
+    for _ in range(_MOST_SEARCHES):
+        fit = fit_at(posterior, _peak(posterior.log_profile, posterior, fit.point, fit.covariance))
+        room = np.minimum(fit.point - posterior.lower, posterior.upper - fit.point) / fit.error
+        slope = derivatives(posterior.log_profile, posterior, fit.point) * (room > _AT_PEAK)
+        if slope @ fit.covariance @ slope < _AT_PEAK**2:
+            break
+    return fit
+
+
+def with_errors_from_inside(posterior: Posterior, fit: Fit) -> Fit:
+    """Return a fit whose errors come from the theory's slopes one error inside the ranges, or more.
+
+    That is where the posterior lies when its peak is at an edge. At the edge itself a slope can
+    vanish, as that of a scatter does at zero, and hide a degeneracy that sets the other errors.
+    """
+    inside = np.clip(fit.point, posterior.lower + fit.error, posterior.upper - fit.error)
+    if np.array_equal(inside, fit.point) or not np.isfinite(posterior.log_profile(inside)):
+        return fit
+    return replace(fit, covariance=fit_at(posterior, fit.point, slopes_at=inside).covariance)
+
+
 def best_fit(posterior: Posterior, start: FloatArray | None = None) -> Fit:
     """Find the peak of the posterior, without its prior on the amplitude.
 
@@ -173,6 +201,7 @@ def best_fit(posterior: Posterior, start: FloatArray | None = None) -> Fit:
     Returns
     -------
     The `point` and its Gaussian `error`, in the order of `names`; `covariance`, `chi2` and `dof`.
+    Near the edge of a range the errors are rough, so quote a chain's.
 
     Examples
     --------
@@ -180,16 +209,8 @@ def best_fit(posterior: Posterior, start: FloatArray | None = None) -> Fit:
     >>> fit.names[0], round(float(fit.point[0]))
     ('mass_richness--ln_a', 33)
     """
-    start = posterior.start if start is None else start
-    fit = fit_at(posterior, start)
-    # A search stalls in a curved valley, and goes on when it is given the errors where it stopped.
-    for _ in range(_MOST_SEARCHES):
-        fit = fit_at(posterior, _peak(posterior.log_profile, posterior, fit.point, fit.covariance))
-        room = np.minimum(fit.point - posterior.lower, posterior.upper - fit.point) / fit.error
-        slope = derivatives(posterior.log_profile, posterior, fit.point) * (room > _AT_PEAK)
-        if slope @ fit.covariance @ slope < _AT_PEAK**2:
-            break
-    return fit
+    peak = fit_at_peak(posterior, posterior.start if start is None else start)
+    return with_errors_from_inside(posterior, peak)
 
 
 def first_walkers(posterior: Posterior, random: np.random.Generator, guided: bool) -> FloatArray:

@@ -15,7 +15,13 @@ from clustercal.errors import InputError
 from clustercal.host.chains import chain_posterior
 from clustercal.inference import chains as chain_files
 from clustercal.inference.chains import Chain, ChainFile, ChainPaths
-from clustercal.inference.fitting import Fit, best_fit, fit_at, gaussian_likelihoods
+from clustercal.inference.fitting import (
+    Fit,
+    fit_at,
+    fit_at_peak,
+    gaussian_likelihoods,
+    with_errors_from_inside,
+)
 from clustercal.inference.posterior import Posterior, Prior, Settings
 from clustercal.optimise import marginal_errors
 from clustercal.parameters import BOOST_VARIANCE, COSMOLOGY_SECTION
@@ -130,7 +136,7 @@ class Result:
         best = self._inside(self.chain.best)
         if self.chain.converged and not (self.is_point or self.posterior.is_slow):
             with suppress(InputError):
-                return best_fit(self.posterior, best)
+                return fit_at_peak(self.posterior, best)
         return fit_at(self.posterior, best)
 
     @property
@@ -138,10 +144,12 @@ class Result:
         """The probability to exceed the best fit's chi-squared."""
         return float(chdtrc(self.fit.dof, self.fit.chi2)) if self.fit.dof > 0 else np.nan
 
-    @property
+    @cached_property
     def sd(self) -> FloatArray:
         """The posterior's widths or, about a single point, their Gaussian approximation."""
-        return self.fit.error if self.is_point else self.chain.sd
+        if self.is_point:
+            return with_errors_from_inside(self.posterior, self.fit).error
+        return self.chain.sd
 
     @cached_property
     def moments(self) -> dict[str, tuple[float, float]]:

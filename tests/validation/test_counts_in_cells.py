@@ -227,7 +227,16 @@ def test_the_pipeline_gives_the_true_relation(plan, measured):
         slopes = derivatives(results, posterior, fit.point)
         offsets.append(np.diff(results(np.array([truth, fit.point])), axis=0)[0])
         errors.append(np.sqrt(np.diag(slopes.T @ fit.covariance @ slopes)))
-    # The median, since Gaussian errors fail for the tenth of the fits that end at no scatter.
+    # The median, since the error of scatter^2 vanishes for the tenth of the fits that end at zero.
     usual = np.median(errors, axis=0)
     for k, name in enumerate(["ln_richness", "mass_slope", "z_slope", "scatter^2", "ln A"]):
         assert_recovered(name, np.array(offsets)[:, k], usual[k])
+
+
+def test_a_best_fit_at_no_scatter_has_errors_like_the_chains(workspace):
+    """The slopes at the peak itself give a third of the chain's error in `ln_richness`."""
+    posterior = clustercal.load_pipeline("pipelines/counts_in_cells.ini")
+    fit, chain = clustercal.best_fit(posterior), clustercal.sample(posterior, progress=False)
+    assert fit.point[posterior.names.index("richness_mass--scatter")] < 0.01
+    print(f"\nerrors over the chain's: {fit.error[:4] / chain.sd[:4]}")
+    assert fit.error[:4] == pytest.approx(chain.sd[:4], rel=1 / 3)
