@@ -227,7 +227,7 @@ NOTHING_FINITE = (
     "None of the points tried has a finite likelihood. Check the ranges in the values file, and "
     "run with -p runtime.sampler=test to see why."
 )
-_SECONDS_BETWEEN_REPORTS = 5.0  # of the chain's progress
+SECONDS_BETWEEN_REPORTS = 5.0  # of the chain's progress
 _FIRST_FIT, _BETWEEN_FITS = 100, 50  # steps before the proposal is fitted, and between refits
 _DIFFERENTIAL_SHARE = 0.25  # of the steps; they keep the chain moving where the proposal is poor
 # The acceptance rate to aim for. Longer steps seldom visit a curved posterior's tails.
@@ -555,7 +555,7 @@ class Ensemble:
                 self.positions.append(moving.points.copy())
                 self.log_posteriors.append(moving.rows[:, 0].copy())
                 yield self.positions[-1], moving.rows.copy()
-                if time.monotonic() > reported + _SECONDS_BETWEEN_REPORTS:
+                if time.monotonic() > reported + SECONDS_BETWEEN_REPORTS:
                     reported = time.monotonic()
                     self.report(f"Step {len(self.positions)}" + f": {status}" * (done > 0))
             if not np.isfinite(moving.rows[:, 0]).any():

@@ -7,6 +7,7 @@ from nautilus import Sampler
 
 from clustercal.arrays import FloatArray
 from clustercal.errors import InputError
+from clustercal.inference.ensemble import SECONDS_BETWEEN_REPORTS
 from clustercal.inference.fitting import guide_fitter, sample
 from clustercal.inference.posterior import Posterior
 from clustercal.report.figures import add_key, colour, literal, panels
@@ -69,8 +70,11 @@ def posterior_moments(
         seed=seed,
     )
     most = 100_000 + 100 * effective_samples
-    if not sampler.run(n_eff=effective_samples, n_like_max=most, discard_exploration=True):
-        raise InputError(_NOT_COMPACT)
+    until = {"n_eff": effective_samples, "n_like_max": most, "timeout": SECONDS_BETWEEN_REPORTS}
+    while not sampler.run(**until, discard_exploration=True):
+        if sampler.n_like >= most:
+            raise InputError(_NOT_COMPACT)
+        print(f"{sampler.n_like:,} points evaluated so far", flush=True)
     points, log_weights, _ = sampler.posterior()
     mean = np.average(points, 0, weights := np.exp(log_weights))
     return mean, np.average((points - mean) ** 2, 0, weights), sampler.n_eff
