@@ -13,7 +13,7 @@ from clustercal import load_pipeline, mocks
 from clustercal.cosmology.camb import camb_universe
 from clustercal.cosmology.universe import Cosmology
 from clustercal.data import write_datavector
-from clustercal.inference.fitting import best_fit, sample
+from clustercal.inference.fitting import best_fit, fit_at_peak, sample
 from clustercal.statistics.counts.prediction import (
     SurveyVariance,
     counts_covariance,
@@ -169,7 +169,7 @@ def test_the_covariance_of_the_counts_is_that_of_the_mocks(rich):
 def change_of_errors(r):
     """Return the fractional change in each SDSS error if the two amplitudes correlate by r."""
     posterior = load_pipeline(JOINT)
-    fit = best_fit(posterior)
+    fit = fit_at_peak(posterior, posterior.start)  # Its covariance matches the slopes below.
     steps = 0.01 * fit.error
     pulls = []
     for name in ("counts", "wtheta"):
