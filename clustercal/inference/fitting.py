@@ -434,15 +434,24 @@ def _usual_error(found: FloatArray, better: FloatArray) -> float:
 def _further_runs(
     posterior: Posterior, points: FloatArray, near: list[Cosmology]
 ) -> tuple[tuple[Cosmology, ...], FloatArray]:
-    """Run CAMB at cosmologies `near` the posterior until chi2 settles. Return those, and chi2."""
+    """Run CAMB at cosmologies `near` the posterior until chi2 settles. Return those, and chi2.
+
+    The first runs test the shipped ratio, at typical cosmologies. The most telling ones are
+    extreme, and with no other runs their corrections would be spread over the whole posterior.
+    If the ratio passes it is left as it is, since so few runs would add only their own noise.
+    """
+    typical = near[:: len(_WIDER)]  # those that were spread out least
     context, runs = _contexts(posterior)[0], tuple[Cosmology, ...]()
     n_slow, chi2 = context.box().n_slow, _direct_chi2(posterior, points, runs)
     most = min(12 + 8 * n_slow**2, _MOST_RUNS)
     while n_slow and (done := len((emulator := _emulator(context, runs)).runs)) < most:
         count = min(2 + n_slow * done // 12, most - done)
-        runs += tuple(emulator.most_telling(near, count))
+        runs += tuple(emulator.most_telling(near, count) if done else typical[:count])
         before, chi2 = chi2, _direct_chi2(posterior, points, runs)
-        if (change := _usual_error(before, chi2)) <= 2 * _CHI2_TOLERANCE:
+        change = _usual_error(before, chi2)
+        if not done and change <= _CHI2_TOLERANCE:
+            return (), before
+        if change <= 2 * _CHI2_TOLERANCE:
             break
         log.warning("Surrogate: %d more runs of CAMB changed chi2 by %.2g.", count, change)
     return runs, chi2
