@@ -1,5 +1,7 @@
 """Distances and power spectra from CAMB."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from functools import lru_cache
 from importlib.metadata import version
@@ -15,6 +17,24 @@ from clustercal.errors import InputError
 
 if TYPE_CHECKING:
     import camb
+
+_ACCURACY_TARGET = 1  # CAMB 2's default. With 0, which is CAMB 1's accuracy, P(k) moves by 0.2%.
+
+
+@contextmanager
+def usual_accuracy() -> Iterator[None]:
+    """Meanwhile, run CAMB at its default accuracy.
+
+    That is one setting for the whole process, and CCL lowers it whenever it runs CAMB.
+    """
+    import camb
+
+    theirs = getattr(camb.config, "AccuracyTarget", _ACCURACY_TARGET)  # CAMB 1 has none.
+    camb.config.AccuracyTarget = _ACCURACY_TARGET
+    try:
+        yield
+    finally:
+        camb.config.AccuracyTarget = theirs
 
 
 def table_redshifts(z_max: float) -> tuple[FloatArray, FloatArray]:
@@ -38,6 +58,7 @@ def _settings(cosmology: Cosmology) -> "camb.CAMBparams":
     return settings
 
 
+@usual_accuracy()
 def camb_background(cosmology: Cosmology, z: FloatArray) -> tuple[FloatArray, float, float]:
     """Return H / c in 1 / Mpc; and the drag epoch's sound horizon in Mpc, and its redshift."""
     import camb
@@ -65,6 +86,7 @@ def _spectrum(
     )
 
 
+@usual_accuracy()
 def camb_linear(cosmology: Cosmology, z: FloatArray, k_max: float) -> Arrays:
     """Return H / c, and the linear spectra [z, k] of all matter and of the cold, given a_s."""
     results = _run(cosmology, z, k_max)
@@ -74,6 +96,7 @@ def camb_linear(cosmology: Cosmology, z: FloatArray, k_max: float) -> Arrays:
 
 
 @lru_cache(maxsize=64)
+@usual_accuracy()
 def camb_universe(
     cosmology: Cosmology, z_max: float, k_max: float = DEFAULT_K_MAX, total_matter: bool = False
 ) -> Universe:

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from clustercal import best_fit, load_pipeline
+from clustercal.cosmology.camb import usual_accuracy
 from clustercal.errors import InputError
 from clustercal.host.pipeline import set_up
 from clustercal.inference.fitting import chi2_errors
@@ -33,6 +34,13 @@ CAMB = {
     "camb.nz": 40,
 }
 FIXED = {"omega_m": 0.28, "h0": 0.7, "omega_b": 0.046, "n_s": 0.96, "a_s": 2.2e-9, "mnu": 0.3}
+
+
+@pytest.fixture(autouse=True)
+def camb_as_installed():
+    """These tests run CAMB themselves, perhaps after one that ran CCL."""
+    with usual_accuracy():
+        yield
 
 
 def counts(modules=COUNTS, options=(), **cosmology):
