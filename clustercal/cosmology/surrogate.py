@@ -172,8 +172,7 @@ class Emulator:
     def most_telling(self, candidates: Sequence[Cosmology], count: int) -> list[Cosmology]:
         """Return some of the `candidates`, at which further runs would teach it much."""
         x = np.array(list(map(_coordinates, candidates)))
-        process = self.processes[0] if self.runs else _shipped("near")[0]
-        return [candidates[each] for each in process.most_telling(x, count)]
+        return [candidates[each] for each in self.processes[0].most_telling(x, count)]
 
     def _between_times(self, z: FloatArray) -> FloatArray:
         return lagrange_basis(TIMES, 2 * np.log1p(z) / np.log1p(self._z[-1]) - 1)
