@@ -20,7 +20,7 @@ from clustercal.config import parse_config
 from clustercal.counting.patches import patch_centres
 from clustercal.data import Correlations
 from clustercal.files import shipped_root
-from clustercal.inference.fitting import derivatives
+from clustercal.inference.fitting import derivatives, fit_at_peak
 from clustercal.measure import Inputs, measure_catalogue, read_settings
 from clustercal.statistics.cells.prediction import ExcessVariance, slice_cells
 
@@ -223,7 +223,7 @@ def test_the_pipeline_gives_the_true_relation(plan, measured):
             [ln_a] = posterior.outputs(points, ("cluster_mass", "ln_a"))
             return np.column_stack([points[:, :3], points[:, 3] ** 2, ln_a])
 
-        fit = clustercal.best_fit(posterior, truth := posterior.point(TRUTH))
+        fit = fit_at_peak(posterior, truth := posterior.point(TRUTH))
         slopes = derivatives(results, posterior, fit.point)
         offsets.append(np.diff(results(np.array([truth, fit.point])), axis=0)[0])
         errors.append(np.sqrt(np.diag(slopes.T @ fit.covariance @ slopes)))

@@ -10,7 +10,7 @@ from astropy.io import fits
 
 import clustercal
 from clustercal.halos.mass_function import table_at
-from clustercal.inference.fitting import derivatives
+from clustercal.inference.fitting import derivatives, fit_at_peak
 from clustercal.measure import run
 from tests.validation.gas_cones import flux_limited, noise_limited, prepare
 from tests.validation.test_joint_light_cones import truth
@@ -25,7 +25,7 @@ def misses(posterior, cone):
     def results(points):
         return np.column_stack(posterior.outputs(points, *keys))
 
-    best = clustercal.best_fit(posterior)
+    best = fit_at_peak(posterior, posterior.start)  # Its covariance matches the slopes below.
     slopes = derivatives(results, posterior, best.point)
     miss = results(best.point[np.newaxis])[0] - truth(cone)
     flat = np.log(posterior.upper - posterior.lower)[[x.startswith("cosmo") for x in best.names]]

@@ -15,7 +15,7 @@ from clustercal.cosmology.universe import Cosmology
 from clustercal.counting.patches import nearest_patch, patch_centres
 from clustercal.counting.points import Points
 from clustercal.halos.mass_function import halo_counts, halo_table, tinker08_multiplicity
-from clustercal.inference.fitting import derivatives
+from clustercal.inference.fitting import derivatives, fit_at_peak
 from clustercal.measure.core import measure_statistics
 from clustercal.parameters import BOOST, INCOMPLETENESS
 from clustercal.parts import Point
@@ -168,7 +168,7 @@ def test_lensing_alone_gives_back_the_mass(cone, names):
 
 def gaussian_results(posterior):
     """Return the best fit, and the derivatives of its `results`, indexed [parameter, result]."""
-    best = clustercal.best_fit(posterior)
+    best = fit_at_peak(posterior, posterior.start)  # Its covariance matches the slopes there.
     return best, derivatives(lambda points: results(posterior, points), posterior, best.point)
 
 
@@ -205,7 +205,7 @@ def lensing_links(public_data, own, folder, shipped):
     """
     loose = {key: (shipped[key][0], 3 * shipped[key][1]) for key in LENSING_LINKS}
     posterior = with_priors(own, folder, loose).posterior("joint", values=NOT_IN_CONES)
-    best, table = clustercal.best_fit(posterior), read_cone(public_data, own.name)
+    best, table = fit_at_peak(posterior, posterior.start), read_cone(public_data, own.name)
     masses = [np.array(table["M200M"][sample_numbers(table) == n], float) for n in range(12)]
     true = np.log([each.mean() for each in masses])
     noise = np.diag([each.var() / each.mean() ** 2 / len(each) for each in masses])
